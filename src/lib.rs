@@ -1,0 +1,4 @@
+//! A sharding proxy for plain MongoDB replica sets.
+
+#[macro_use]
+mod wire;
