@@ -2,3 +2,8 @@
 
 #[macro_use]
 mod wire;
+
+pub mod dev;
+mod settings;
+
+pub use settings::Settings;
