@@ -4,6 +4,7 @@
 mod wire;
 
 pub mod dev;
+mod key;
 mod settings;
 
 pub use settings::Settings;

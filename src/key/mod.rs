@@ -1,0 +1,24 @@
+//! Shard keys: BSON order, the hash, key patterns, ranges, and the keys that a filter can match.
+
+mod decimal;
+mod error;
+mod filter;
+mod hash;
+mod order;
+mod ownership;
+mod path;
+mod pattern;
+mod range;
+mod span;
+mod target;
+#[cfg(test)]
+mod tests;
+
+pub use error::KeyError;
+pub use filter::equality;
+pub use hash::hash;
+pub use order::compare;
+pub use ownership::{ownership_expr, ownership_expr_over};
+pub use pattern::{KeyField, KeyPattern};
+pub use range::{Key, KeyRange};
+pub use target::{Interval, KeySet};

@@ -1,0 +1,91 @@
+//! Keys and ranges of them.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use super::order::compare;
+use crate::wire::{Value, ValueBuf, kind};
+
+/// One value for each field of a pattern. A hashed field holds the hash.
+#[derive(Clone)]
+pub struct Key(pub(super) SmallVec<[ValueBuf; 2]>);
+
+/// The keys from `min` up to, but without, `max`. The last range also holds its `max`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyRange {
+    pub min: Key,
+    pub max: Key,
+}
+
+impl Key {
+    pub fn values(&self) -> impl Iterator<Item = Value<'_>> + Clone {
+        self.0.iter().map(ValueBuf::value)
+    }
+
+    /// Whether every field is MinKey.
+    pub fn is_min(&self) -> bool {
+        self.values().all(|value| value.kind == kind::MIN_KEY)
+    }
+
+    /// Whether every field is MaxKey.
+    pub fn is_max(&self) -> bool {
+        self.values().all(|value| value.kind == kind::MAX_KEY)
+    }
+
+    /// This key, with `filler` in the fields that it lacks of `len`.
+    pub(super) fn padded(mut self, len: usize, filler: Value) -> Key {
+        self.0.resize_with(len, || filler.to_buf());
+        self
+    }
+
+    pub(super) fn empty() -> Key {
+        Key(SmallVec::new())
+    }
+}
+
+impl Ord for Key {
+    fn cmp(&self, other: &Key) -> Ordering {
+        let mut orders = self.values().zip(other.values()).map(|(a, b)| compare(a, b));
+        orders.find(|order| order.is_ne()).unwrap_or_else(|| self.0.len().cmp(&other.0.len()))
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Key) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Key) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Key {}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl KeyRange {
+    pub fn contains(&self, key: &Key) -> bool {
+        self.min <= *key && self.ends_above(key)
+    }
+
+    pub fn overlaps(&self, other: &KeyRange) -> bool {
+        self.ends_above(&other.min) && other.ends_above(&self.min)
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.max.is_max()
+    }
+
+    pub(super) fn ends_above(&self, key: &Key) -> bool {
+        *key < self.max || self.is_last()
+    }
+}

@@ -1,0 +1,11 @@
+mod generate;
+mod order;
+mod pattern;
+mod target;
+
+use crate::key::KeyPattern;
+use crate::wire::DocBuf;
+
+fn pattern(doc: DocBuf) -> KeyPattern {
+    KeyPattern::parse(doc.doc()).unwrap()
+}
