@@ -1,0 +1,1 @@
+"""Gets the programs that the demo and the tests need."""
