@@ -1,10 +1,13 @@
 //! What an operator can set, from flags or from a TOML file.
 
+use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use mongodb::options::ConnectionString;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
+use toml::de::DeTable;
 
 /// A year: beyond any real need, and far from overflowing a clock.
 const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
@@ -16,12 +19,14 @@ const POOL_SIZE_MAX: usize = 65_535;
 #[non_exhaustive]
 pub struct Settings {
     /// Where clients connect. Port 0 picks a free one.
+    #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
     /// The URI of the first shard's replica set.
     pub backend: String,
     /// The URI of the replica set that holds the catalog, if that isn't the backend.
     pub catalog: Option<String>,
     /// Where to serve Prometheus's `/metrics`. Without it, no HTTP port opens.
+    #[serde(deserialize_with = "address")]
     pub http: Option<SocketAddr>,
     /// The most connections to each backend server.
     pub pool_size: usize,
@@ -54,18 +59,41 @@ impl Settings {
         }
     }
 
-    /// Checks that a proxy can run with these settings. The error names the first one that is wrong.
-    pub fn validate(&self) -> Result<()> {
-        self.checks().try_for_each(|(_, outcome)| outcome)
+    /// Reads a TOML file. A mistake in it is reported with its line. Settings that it leaves out keep
+    /// their defaults, and `backend`, which has none, stays empty.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))?;
+        Self::parse(&text).with_context(|| path.display().to_string())
     }
 
-    /// Each checked setting's key and verdict, so that a caller can point at the line that set it.
-    pub(crate) fn checks(&self) -> impl Iterator<Item = (&'static str, Result<()>)> {
+    /// Checks that a proxy can run with these settings. The error names the first one that is wrong.
+    pub fn validate(&self) -> Result<()> {
+        self.checks().try_for_each(|(_, outcome)| outcome)?;
+        ensure!(
+            self.listen.port() == 0 || self.http != Some(self.listen),
+            "http and listen are both {}; give them different ports",
+            self.listen
+        );
+        Ok(())
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let settings: Self = toml::from_str(text)?;
+        let written = DeTable::parse(text)?.into_inner();
+        for (key, outcome) in settings.checks() {
+            if let Some(value) = written.get(key) {
+                outcome.with_context(|| format!("line {}", text[..value.span().start].lines().count()))?;
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Each checked setting's key and verdict.
+    fn checks(&self) -> impl Iterator<Item = (&'static str, Result<()>)> {
         let duration = |key, value, least| (key, within(key, value, least, DURATION_MS_MAX));
         [
             ("backend", check_uri("backend", &self.backend)),
             ("catalog", self.catalog.as_ref().map_or(Ok(()), |uri| check_uri("catalog", uri))),
-            ("http", self.check_http()),
             ("pool_size", within("pool_size", self.pool_size as u64, 1, POOL_SIZE_MAX as u64)),
             duration("pool_wait_ms", self.pool_wait_ms, 1),
             duration("failover_wait_ms", self.failover_wait_ms, 1),
@@ -80,15 +108,13 @@ impl Settings {
     fn without_backend() -> Self {
         Self::new("")
     }
+}
 
-    fn check_http(&self) -> Result<()> {
-        ensure!(
-            self.listen.port() == 0 || self.http != Some(self.listen),
-            "http and listen are both {}; give them different ports",
-            self.listen
-        );
-        Ok(())
-    }
+fn address<'de, D: Deserializer<'de>, T: From<SocketAddr>>(deserializer: D) -> Result<T, D::Error> {
+    let address = String::deserialize(deserializer).ok().and_then(|text| text.parse::<SocketAddr>().ok());
+    address
+        .map(T::from)
+        .ok_or_else(|| de::Error::custom(r#"expected an IP address and a port, like "127.0.0.1:27017""#))
 }
 
 fn within(key: &str, value: u64, least: u64, most: u64) -> Result<()> {
@@ -100,6 +126,7 @@ fn within(key: &str, value: u64, least: u64, most: u64) -> Result<()> {
 fn check_uri(key: &str, uri: &str) -> Result<()> {
     let cure = || format!("{key} must be a replica set's URI, like mongodb://HOST:PORT/?replicaSet=NAME");
     ensure!(!uri.is_empty(), cure());
+    ensure!(uri.trim() == uri, "{key} starts or ends with a space; remove it");
     ConnectionString::parse(uri).map(drop).map_err(|error| *error.kind).with_context(cure)
 }
 
@@ -129,5 +156,39 @@ mod tests {
         assert!(complaint(|s| s.http = Some(s.listen)).starts_with("http and listen are both"));
         assert_eq!(complaint(|s| s.pool_size = 0), "pool_size is 0, but must be from 1 to 65535");
         assert!(complaint(|s| s.hold_limit_ms = u64::MAX).starts_with("hold_limit_ms is 1844"));
+    }
+
+    #[test]
+    fn a_mistake_in_a_file_names_its_line_and_key() {
+        for (line, key) in [
+            ("pool_sise = 4", "pool_sise"),
+            ("pool_size = 'many'", "pool_size"),
+            ("pool_size = 0", "pool_size"),
+            ("hold_limit_ms = -1", "hold_limit_ms"),
+            ("listen = 127.0.0.1:27017", "listen"),
+            ("listen = 27017", "listen"),
+            ("http = 'localhost:9090'", "an IP address and a port"),
+            ("catalog = 'mongodb://h/?replicaSet=rs0 '", "catalog starts or ends with a space"),
+            ("backend = 'localhost'", "backend"),
+        ] {
+            let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());
+            assert!(error.contains("line 3") && error.contains(key), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let text = format!("\u{feff}# A comment.\r\nbackend = '{BACKEND}'\r\n");
+        assert_eq!(Settings::parse(&text).unwrap(), Settings::new(BACKEND));
+    }
+
+    #[test]
+    fn the_examples_load() {
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("config");
+        for entry in fs::read_dir(&examples).unwrap() {
+            Settings::load(&entry.unwrap().path()).unwrap().validate().unwrap();
+        }
+        let defaults = Settings::load(&examples.join("shardgate.toml")).unwrap();
+        assert_eq!(defaults, Settings::new(&defaults.backend), "this example claims to show the defaults");
     }
 }
