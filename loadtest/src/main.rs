@@ -1,1 +1,76 @@
-fn main() {}
+//! Benchmarks that run shardgate and MongoDB's mongos side by side on this machine.
+
+mod cluster;
+mod data;
+mod merge_memory;
+mod point_reads;
+mod usage;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+
+/// Benchmarks for shardgate. Each starts its own servers, checks every reply, and fails if it misses its target
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "mongod and mongos come from the folder in MONGO_BIN, or from where `make bench` installs them."
+)]
+struct Cli {
+    /// The shardgate program to measure [default: the one beside this program]
+    #[arg(long, value_name = "FILE", global = true)]
+    shardgate: Option<PathBuf>,
+    #[command(subcommand)]
+    benchmark: Benchmark,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Router CPU per point read, beside mongos's; the target is a third at most
+    PointReads(point_reads::Args),
+    /// The router's peak memory over a large sorted merge; the target is under 100 MB
+    MergeMemory(merge_memory::Args),
+    /// Every benchmark, at its default size
+    All,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match run(Cli::parse()).await {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Returns whether every target was met.
+async fn run(cli: Cli) -> Result<bool> {
+    let program = cli.shardgate.unwrap_or(std::env::current_exe()?.with_file_name("shardgate"));
+    ensure!(
+        program.is_file(),
+        "{} is missing; run `cargo build --release --workspace`, or pass --shardgate",
+        program.display()
+    );
+    let program = std::path::absolute(program)?;
+    if cfg!(debug_assertions) {
+        eprintln!("warning: this is a debug build; for figures that mean something, run `make bench`");
+    }
+    match cli.benchmark {
+        Benchmark::PointReads(args) => point_reads::run(&program, &args).await,
+        Benchmark::MergeMemory(args) => merge_memory::run(&program, &args).await,
+        Benchmark::All => {
+            let reads = point_reads::run(&program, &point_reads::Args::parse_from(["all"])).await?;
+            let merge = merge_memory::run(&program, &merge_memory::Args::parse_from(["all"])).await?;
+            Ok(reads && merge)
+        }
+    }
+}
+
+fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "MISSED" }
+}
