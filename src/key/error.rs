@@ -10,6 +10,9 @@ pub enum KeyError {
     #[error("the shard key field '{path}' has the deprecated type undefined; use null")]
     Undefined { path: String },
 
+    #[error("the shard key field '{path}' holds the deprecated type DBPointer; use an ObjectId or a DBRef")]
+    DbPointer { path: String },
+
     #[error("a field name on the shard key path '{path}' appears twice in one document; remove one")]
     Repeated { path: String },
 

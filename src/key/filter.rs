@@ -7,6 +7,7 @@ use std::cmp::Ordering;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::order::nested;
 use super::path::{self, Found};
 use super::pattern::KeyField;
 use super::span::{End, Span};
@@ -56,7 +57,7 @@ pub(super) type Cases<'a> = SmallVec<[Case<'a>; 1]>;
 pub fn equality<'a>(filter: Doc<'a>, path: &str) -> Option<Value<'a>> {
     let mut values = SmallVec::new();
     collect_equalities(filter, path, &mut values)?;
-    let (&first, others) = values.split_first()?;
+    let (&first, others) = values.split_first().filter(|_| !may_fold_to_false(filter))?;
     // By bytes: equal numbers of two types can hash apart, and the server may keep either.
     others.iter().all(|&other| other == first).then_some(first)
 }
@@ -274,4 +275,14 @@ fn collect_equalities<'a>(filter: Doc<'a>, path: &str, values: &mut SmallVec<[Va
         }
     }
     Some(())
+}
+
+/// mongod reduces a filter such as `{k: 5, j: {$in: []}}` to a constant, and an upsert then takes
+/// nothing from it: not even `k`.
+fn may_fold_to_false(filter: Doc) -> bool {
+    filter.iter().any(|Element { name, value }| match name {
+        b"$alwaysFalse" | b"$nor" | b"$expr" | b"$jsonSchema" | b"$sampleRate" => true,
+        b"$in" | b"$nin" | b"$all" if value.as_array().is_some_and(Doc::is_empty) => true,
+        _ => nested(value).is_some_and(may_fold_to_false),
+    })
 }

@@ -2,7 +2,7 @@
 
 use super::error::KeyError;
 use super::hash::hash;
-use super::order::Number;
+use super::order::{Number, nested};
 use super::path::{self, Found};
 use super::range::{Key, KeyRange};
 use crate::wire::{Builder, Doc, DocBuf, Element, Value, ValueBuf, kind};
@@ -141,6 +141,7 @@ impl KeyField {
         match value.kind {
             kind::ARRAY => Err(KeyError::Array { path: self.path.clone() }),
             kind::UNDEFINED => Err(KeyError::Undefined { path: self.path.clone() }),
+            _ if holds_db_pointer(value) => Err(KeyError::DbPointer { path: self.path.clone() }),
             _ => Ok(()),
         }
     }
@@ -149,6 +150,11 @@ impl KeyField {
 /// A hash as a part of a key, without the allocation of [`ValueBuf::new`].
 pub(super) fn hash_part(hash: i64) -> ValueBuf {
     Value { kind: kind::INT64, bytes: &hash.to_le_bytes() }.to_buf()
+}
+
+/// Expressions order two of these differently from indexes, so no range could be tested exactly.
+pub(super) fn holds_db_pointer(value: Value) -> bool {
+    value.kind == kind::DB_POINTER || nested(value).is_some_and(|inner| inner.values().any(holds_db_pointer))
 }
 
 fn parse_fields(doc: Doc) -> Result<Vec<KeyField>, String> {

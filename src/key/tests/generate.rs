@@ -110,12 +110,17 @@ impl Generator {
         }
         let mut operators = Builder::new();
         for _ in 0..self.pick(&[1, 1, 2]) {
-            match self.below(12) {
+            match self.below(14) {
                 0..3 => operators
                     .put("$in", (0..self.below(5)).map(|_| self.operand(model, path)).collect::<List>()),
                 3..5 => operators.put("$eq", self.operand(model, path)),
                 5..10 => operators.put(self.pick(&["$gt", "$gte", "$lt", "$lte"]), self.operand(model, path)),
                 10 => operators.put("$exists", self.0.random::<bool>()),
+                11 => operators.put("$ne", self.operand(model, path)),
+                12 => {
+                    let operands: List = (0..self.below(2)).map(|_| self.operand(model, path)).collect();
+                    operators.put(self.pick(&["$nin", "$all"]), operands)
+                }
                 _ => operators.put("$not", raw! { "$eq" => self.operand(model, path) }),
             };
         }

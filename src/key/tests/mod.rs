@@ -1,6 +1,7 @@
 mod generate;
 mod order;
 mod pattern;
+mod server;
 mod target;
 
 use crate::key::KeyPattern;

@@ -62,6 +62,8 @@ fn documents_without_one_stable_key_are_refused() {
         KeyError::Undefined { path: "k".into() }
     );
     assert_eq!(refusal(raw! { "a" => 1, "a" => raw! {} }), KeyError::Repeated { path: "a.0".into() });
+    let pointer = typed(kind::DB_POINTER, b"\x02\0\0\0c\0twelve bytes");
+    assert_eq!(refusal(raw! { "k" => raw! { "x" => pointer } }), KeyError::DbPointer { path: "k".into() });
     assert_eq!(refusal(raw! { "k" => zero }), KeyError::EmptyTimestamp { path: "k".into() });
     assert!(
         pattern.key_of(raw! { "k" => raw! { "x" => list![1] }, "a" => raw! { "0" => zero } }.doc()).is_ok()

@@ -128,6 +128,7 @@ fn an_upsert_takes_equalities() {
         (raw! { "a" => raw! { "c" => 5 } }, None),
         (raw! { "a.b" => 5, "a" => raw! { "b" => 6 } }, None),
         (raw! { "a.b" => regex("a") }, None),
+        (raw! { "a.b" => 5, "x" => raw! { "$in" => list![] } }, None),
         (raw! { "a.b" => raw! { "$gte" => 5, "$lte" => 5 } }, None),
         (raw! { "a.bc" => 5, "a.b.c" => 5 }, None),
     ] {
