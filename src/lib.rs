@@ -1,10 +1,33 @@
 //! A sharding proxy for plain MongoDB replica sets.
+//!
+//! [`Proxy::start`] runs one on the current tokio runtime. `docs/architecture.md` follows a request
+//! and a move through the modules.
 
 #[macro_use]
 mod wire;
 
+mod admin;
+mod backend;
+mod catalog;
+mod clock;
+mod command;
+mod cursor;
 pub mod dev;
+mod error;
+mod execute;
+mod fence;
+mod frontend;
+mod jobs;
 mod key;
+mod observe;
+mod plan;
+mod proxy;
+mod routing;
+mod session;
 mod settings;
+mod socket;
 
+#[cfg(feature = "hooks")]
+pub use jobs::{Step, Stop};
+pub use proxy::Proxy;
 pub use settings::Settings;

@@ -14,11 +14,9 @@ mod target;
 #[cfg(test)]
 mod tests;
 
-pub use error::KeyError;
 pub use filter::equality;
-pub use hash::hash;
 pub use order::compare;
 pub use ownership::{ownership_expr, ownership_expr_over};
 pub use pattern::{KeyField, KeyPattern};
 pub use range::{Key, KeyRange};
-pub use target::{Interval, KeySet};
+pub use target::KeySet;

@@ -62,6 +62,7 @@ impl KeySet {
         self.0.iter().any(|interval| interval.overlaps(range))
     }
 
+    #[cfg(test)]
     pub fn contains(&self, key: &Key) -> bool {
         self.0.iter().any(|interval| interval.low <= *key && interval.reaches(key))
     }

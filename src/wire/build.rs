@@ -174,14 +174,7 @@ impl Builder {
 
     /// `name` must hold no NUL; names read from BSON never do.
     pub fn put(&mut self, name: impl AsRef<[u8]>, value: impl Encode) -> &mut Self {
-        let start = self.0.len();
-        self.0.push(0);
-        self.0.extend_from_slice(name.as_ref());
-        self.0.push(0);
-        match value.encode(&mut self.0) {
-            Some(kind) => self.0[start] = kind,
-            None => self.0.truncate(start),
-        }
+        put(&mut self.0, name.as_ref(), value);
         self
     }
 
@@ -206,6 +199,17 @@ impl Builder {
         out.extend_from_slice(&(self.0.len() as i32 + 1).to_le_bytes());
         out.extend_from_slice(&self.0[4..]);
         out.push(0);
+    }
+}
+
+pub(super) fn put(out: &mut Vec<u8>, name: &[u8], value: impl Encode) {
+    let start = out.len();
+    out.push(0);
+    out.extend_from_slice(name);
+    out.push(0);
+    match value.encode(out) {
+        Some(kind) => out[start] = kind,
+        None => out.truncate(start),
     }
 }
 
@@ -323,5 +327,18 @@ impl<T: Encode> Encode for Option<T> {
 impl<T: Encode + ?Sized> Encode for &T {
     fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {
         (**self).encode(out)
+    }
+}
+
+/// Catalog records embed users' keys, which must survive byte for byte.
+impl serde::Serialize for DocBuf {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        bson::RawDocument::from_bytes(&self.0).map_err(serde::ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for DocBuf {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        bson::RawDocumentBuf::deserialize(deserializer).map(DocBuf::from)
     }
 }

@@ -1,0 +1,78 @@
+//! One member of a replica set.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::CONNECT_TIMEOUT;
+use super::pool::{Lane, Pool, Pooled};
+use crate::error::{Code, Error, Result};
+
+pub struct Server {
+    pub address: String,
+    pub(super) pool: Pool,
+    /// Set when it failed or disowned being primary. The driver's monitor can't be told, and may
+    /// take a while to notice.
+    pub(super) is_suspect: AtomicBool,
+    /// Wakes the requests in flight when the monitor can no longer reach it.
+    pub(super) lost: Notify,
+    last_write_ms: AtomicI64,
+}
+
+impl Server {
+    pub(super) fn new(address: String, pool_size: usize, pool_wait: Duration) -> Self {
+        Server {
+            address,
+            pool: Pool::new(pool_size, pool_wait),
+            is_suspect: AtomicBool::new(false),
+            lost: Notify::new(),
+            last_write_ms: AtomicI64::new(0),
+        }
+    }
+
+    /// Nothing of the caller's has been sent when this fails.
+    pub async fn connect(
+        self: Arc<Self>,
+        lane: Lane,
+        app_name: &Arc<str>,
+        as_primary: bool,
+    ) -> Result<Pooled> {
+        let mut connection = Pooled::take(self, lane, app_name).await?;
+        if as_primary && connection.server.is_suspect.load(Relaxed) {
+            let hello =
+                timeout(CONNECT_TIMEOUT, connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]))
+                    .await;
+            if !matches!(hello, Ok(Ok(reply)) if reply.doc().flag("isWritablePrimary")) {
+                return Err(connection.server.unreachable("it is not the primary"));
+            }
+            connection.server.is_suspect.store(false, Relaxed);
+        }
+        Ok(connection)
+    }
+
+    pub(super) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
+        self.is_suspect.store(true, Relaxed);
+        Error::new(Code::HOST_UNREACHABLE, format!("no answer from {}: {cause}", self.address))
+    }
+
+    pub(super) fn lose(&self) {
+        self.trim(&|_, _| true);
+        self.lost.notify_waiters();
+    }
+
+    pub(super) fn trim(&self, is_stale: &impl Fn(&str, Duration) -> bool) {
+        self.pool.trim(is_stale);
+    }
+
+    pub(super) fn heard(&self, last_write: bson::DateTime) {
+        self.last_write_ms.store(last_write.timestamp_millis(), Relaxed);
+    }
+
+    pub(super) fn last_write_ms(&self) -> i64 {
+        self.last_write_ms.load(Relaxed)
+    }
+}

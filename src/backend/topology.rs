@@ -1,0 +1,101 @@
+//! Turns the driver's monitoring events into a list of members.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, Guard};
+use mongodb::ServerType;
+use mongodb::event::EventHandler;
+use mongodb::event::sdam::{SdamEvent, TopologyDescription};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::Server;
+use crate::settings::Settings;
+
+pub struct Topology {
+    members: ArcSwap<Vec<Member>>,
+    /// Every address that the set has, up or down.
+    servers: Mutex<HashMap<String, Arc<Server>>>,
+    changed: Notify,
+    pool_size: usize,
+    pool_wait: Duration,
+}
+
+/// A primary or a secondary.
+pub struct Member {
+    pub server: Arc<Server>,
+    pub is_primary: bool,
+    pub tags: HashMap<String, String>,
+    pub round_trip: Duration,
+    pub wire_version: i32,
+}
+
+impl Topology {
+    pub fn new(settings: &Settings) -> Self {
+        Topology {
+            members: ArcSwap::default(),
+            servers: Mutex::default(),
+            changed: Notify::new(),
+            pool_size: settings.pool_size,
+            pool_wait: Duration::from_millis(settings.pool_wait_ms),
+        }
+    }
+
+    /// A plain callback: the driver's other kinds of handler can reorder events.
+    pub fn handler(self: &Arc<Self>) -> EventHandler<SdamEvent> {
+        let topology = self.clone();
+        EventHandler::callback(move |event| match event {
+            SdamEvent::TopologyDescriptionChanged(event) => topology.describe(&event.new_description),
+            SdamEvent::ServerHeartbeatSucceeded(event) => {
+                let last_write =
+                    event.reply.get_document("lastWrite").and_then(|last| last.get_datetime("lastWriteDate"));
+                if let Ok(last_write) = last_write {
+                    topology.server(event.server_address.to_string()).heard(*last_write);
+                }
+            }
+            SdamEvent::ServerHeartbeatFailed(event)
+                if matches!(*event.failure.kind, mongodb::error::ErrorKind::Io(_)) =>
+            {
+                topology.server(event.server_address.to_string()).lose();
+            }
+            SdamEvent::ServerClosed(event) => {
+                drop(topology.servers.lock().remove(&event.address.to_string()))
+            }
+            _ => {}
+        })
+    }
+
+    fn describe(&self, description: &TopologyDescription) {
+        let members = description.servers().into_iter().filter_map(|(address, info)| {
+            let is_primary = info.server_type() == ServerType::RsPrimary;
+            (is_primary || info.server_type() == ServerType::RsSecondary).then(|| Member {
+                server: self.server(address.to_string()),
+                is_primary,
+                tags: info.tags().cloned().unwrap_or_default(),
+                round_trip: info.average_round_trip_time().unwrap_or_default(),
+                wire_version: info.max_wire_version().unwrap_or_default(),
+            })
+        });
+        self.members.store(Arc::new(members.collect()));
+        self.changed.notify_waiters();
+    }
+
+    fn server(&self, address: String) -> Arc<Server> {
+        let new = || Arc::new(Server::new(address.clone(), self.pool_size, self.pool_wait));
+        self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
+    }
+
+    pub fn members(&self) -> Guard<Arc<Vec<Member>>> {
+        self.members.load()
+    }
+
+    pub fn servers(&self) -> Vec<Arc<Server>> {
+        self.servers.lock().values().cloned().collect()
+    }
+
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+}

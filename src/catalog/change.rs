@@ -1,0 +1,134 @@
+//! One atomic change of the catalog, as plain data.
+
+use bson::oid::ObjectId;
+use bson::{Timestamp, Uuid};
+
+use crate::routing::records::{
+    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord, ViewRecord,
+};
+use crate::routing::{Namespace, ShardId, Table};
+use crate::wire::DocBuf;
+
+/// Takes the catalog from the version of `table` to the next.
+pub struct Change<'a> {
+    pub table: &'a Table,
+    pub version: i64,
+    pub holds: Vec<HoldRecord>,
+    pub edits: Vec<Edit>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Shard(ShardRecord),
+    Database(DatabaseRecord),
+    ForgetDatabase(String),
+    Collection(CollectionRecord),
+    /// With its chunks and retries.
+    ForgetCollection(Uuid),
+    Chunk(ChunkRecord),
+    Retries(RetriesRecord),
+    /// Whether the job has changed something, and so goes before any other on its namespace.
+    Started(ObjectId, bool),
+    Finished {
+        job: ObjectId,
+        reply: DocBuf,
+    },
+    Log {
+        what: &'static str,
+        namespace: String,
+        details: DocBuf,
+    },
+}
+
+impl<'a> Change<'a> {
+    pub fn new(table: &'a Table) -> Self {
+        let holds = table.holds.iter().map(|hold| hold.record.clone()).collect();
+        Change { table, version: table.version + 1, holds, edits: Vec::new() }
+    }
+
+    /// The version, in the form that `config` gives versions.
+    pub fn stamp(&self) -> Timestamp {
+        Timestamp { time: self.version as u32, increment: (self.version >> 32) as u32 }
+    }
+
+    pub fn start(&mut self, job: ObjectId) {
+        self.edits.push(Edit::Started(job, true));
+    }
+
+    /// The job has undone its work, and starts again in its turn.
+    pub fn requeue(&mut self, job: ObjectId) {
+        self.release(job);
+        self.edits.push(Edit::Started(job, false));
+    }
+
+    /// Also releases the job's holds.
+    pub fn finish(&mut self, job: ObjectId, reply: DocBuf) {
+        self.release(job);
+        self.edits.push(Edit::Finished { job, reply });
+    }
+
+    pub fn hold(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
+        let hold = HoldRecord { job, scope: scope.clone(), range };
+        if !self.holds.contains(&hold) {
+            self.holds.push(hold);
+        }
+    }
+
+    pub fn release(&mut self, job: ObjectId) {
+        self.holds.retain(|hold| hold.job != job);
+    }
+
+    pub fn add_shard(&mut self, record: ShardRecord) {
+        self.edits.push(Edit::Shard(record));
+    }
+
+    pub fn put_database(&mut self, name: &str, primary: String, views: Vec<ViewRecord>) {
+        let is_same = |old: &DatabaseRecord| old.primary == primary && old.views == views;
+        if !self.table.database(name).is_some_and(is_same) {
+            self.edits.push(Edit::Database(DatabaseRecord {
+                name: name.to_owned(),
+                primary,
+                version: self.version,
+                views,
+            }));
+        }
+    }
+
+    /// Lists the database where it lives now, with these views.
+    pub fn put_views(&mut self, database: &str, views: Vec<ViewRecord>) {
+        self.put_database(database, self.table.shard_name(self.table.primary(database)).to_owned(), views);
+    }
+
+    pub fn forget_database(&mut self, name: &str) {
+        self.edits.push(Edit::ForgetDatabase(name.to_owned()));
+    }
+
+    pub fn put_collection(&mut self, record: CollectionRecord) {
+        self.edits.push(Edit::Collection(CollectionRecord { version: self.version, ..record }));
+    }
+
+    pub fn forget_collection(&mut self, uuid: Uuid) {
+        self.edits.push(Edit::ForgetCollection(uuid));
+    }
+
+    pub fn put_chunk(&mut self, collection: &CollectionRecord, id: ObjectId, bounds: Bounds, shard: ShardId) {
+        self.edits.push(Edit::Chunk(ChunkRecord {
+            id,
+            uuid: collection.uuid,
+            ns: collection.namespace.clone(),
+            min: bounds.min,
+            max: bounds.max,
+            shard: self.table.shard_name(shard).to_owned(),
+            lastmod: self.stamp(),
+            version: self.version,
+        }));
+    }
+
+    pub fn put_retries(&mut self, uuid: Uuid, shard: ShardId, sessions: &[(Uuid, i64)]) {
+        self.edits.push(Edit::Retries(RetriesRecord::new(uuid, shard, self.version, sessions)));
+    }
+
+    pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {
+        self.edits.push(Edit::Log { what, namespace: namespace.to_owned(), details });
+    }
+}

@@ -1,0 +1,99 @@
+//! Writes a change as one transaction.
+
+use bson::{Document, RawDocumentBuf, doc};
+use mongodb::ClientSession;
+use mongodb::error::Result as DriverResult;
+use mongodb::options::WriteConcern;
+use serde::Serialize;
+
+use super::Catalog;
+use super::change::{Change, Edit};
+use crate::error::Result;
+use crate::routing::records::{FORMAT, RoutingRecord};
+
+impl Catalog {
+    /// Has no effect unless the catalog still has the version and epoch that the change was made
+    /// from. Whether it took effect shows in the next [`Catalog::load`].
+    pub async fn commit(&self, change: &Change<'_>) -> Result<()> {
+        let mut session = self.backend.driver.start_session().await?;
+        session.start_transaction().write_concern(WriteConcern::majority()).await?;
+        let expected = doc! { "version": change.table.version, "epoch": change.table.epoch };
+        let next = RoutingRecord {
+            format: FORMAT,
+            version: change.version,
+            epoch: change.table.epoch,
+            holds: change.holds.clone(),
+        };
+        let routing =
+            self.database.collection("routing").replace_one(expected, next).session(&mut session).await?;
+        if routing.matched_count == 0 {
+            return Ok(session.abort_transaction().await?);
+        }
+        for edit in &change.edits {
+            self.apply(edit, &mut session).await?;
+        }
+        Ok(session.commit_transaction().await?)
+    }
+
+    async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {
+        match edit {
+            Edit::Shard(shard) => self.put("shards", doc! { "_id": &shard.name }, shard, session).await?,
+            Edit::Database(database) => {
+                self.put("databases", doc! { "_id": &database.name }, database, session).await?
+            }
+            Edit::Collection(collection) => {
+                self.put("collections", doc! { "_id": collection.namespace.as_str() }, collection, session)
+                    .await?;
+            }
+            Edit::Chunk(chunk) => self.put("chunks", doc! { "_id": chunk.id }, chunk, session).await?,
+            Edit::Retries(retries) => {
+                let filter = doc! { "uuid": retries.uuid, "shard": i32::from(retries.shard.0) };
+                self.put("retries", filter, retries, session).await?;
+            }
+            Edit::ForgetDatabase(name) => {
+                self.collection("databases").delete_one(doc! { "_id": name }).session(session).await?;
+            }
+            Edit::ForgetCollection(uuid) => {
+                for name in ["collections", "chunks", "retries"] {
+                    self.collection(name).delete_many(doc! { "uuid": *uuid }).session(&mut *session).await?;
+                }
+            }
+            Edit::Started(job, is_started) => {
+                let started = doc! { "$set": { "started": is_started } };
+                self.collection("jobs").update_one(doc! { "_id": job }, started).session(session).await?;
+            }
+            Edit::Finished { job, reply } => {
+                let reply = bson::Binary {
+                    subtype: bson::spec::BinarySubtype::Generic,
+                    bytes: reply.bytes().to_vec(),
+                };
+                let finished = doc! { "$set": { "reply": reply, "finished": bson::DateTime::now() } };
+                self.collection("jobs").update_one(doc! { "_id": job }, finished).session(session).await?;
+            }
+            Edit::Log { what, namespace, details } => {
+                let entry = raw! { "time" => bson::DateTime::now(), "what" => what, "ns" => namespace, "details" => details };
+                let entry = RawDocumentBuf::from_bytes(entry.bytes().to_vec())?;
+                self.database
+                    .collection::<RawDocumentBuf>("changelog")
+                    .insert_one(entry)
+                    .session(session)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn put<T>(
+        &self,
+        name: &str,
+        filter: Document,
+        record: &T,
+        session: &mut ClientSession,
+    ) -> DriverResult<()>
+    where
+        T: Serialize + Send + Sync,
+    {
+        self.database.collection::<T>(name).replace_one(filter, record).upsert(true).session(session).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Which proxy leads the jobs. The heartbeat decides when another takes over; safety rests only on
+//! the epoch.
+
+use bson::doc;
+use mongodb::options::{ReturnDocument, WriteConcern};
+use serde::Deserialize;
+
+use super::Catalog;
+use crate::error::Result;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct LeaderRecord {
+    /// `None` while nobody leads.
+    pub proxy: Option<String>,
+    pub beat: Option<i64>,
+}
+
+impl Catalog {
+    pub async fn leader(&self) -> Result<LeaderRecord> {
+        Ok(self.database.collection("leader").find_one(doc! { "_id": "leader" }).await?.unwrap_or_default())
+    }
+
+    /// Replaces the leader if it is still as `seen`, and gives the new epoch.
+    pub async fn take_lead(&self, proxy: &str, seen: &LeaderRecord) -> Result<Option<i64>> {
+        let mut session = self.backend.driver.start_session().await?;
+        session.start_transaction().write_concern(WriteConcern::majority()).await?;
+        let unchanged = doc! { "_id": "leader", "proxy": &seen.proxy, "beat": seen.beat };
+        let claim = doc! { "$set": { "proxy": proxy }, "$inc": { "beat": 1i64 } };
+        if self.collection("leader").update_one(unchanged, claim).session(&mut session).await?.matched_count
+            == 0
+        {
+            session.abort_transaction().await?;
+            return Ok(None);
+        }
+        let routing = self.collection("routing");
+        let raise = routing.find_one_and_update(doc! {}, doc! { "$inc": { "epoch": 1i64, "version": 1i64 } });
+        let raised = raise.return_document(ReturnDocument::After).session(&mut session).await?;
+        session.commit_transaction().await?;
+        Ok(raised.and_then(|routing| routing.get_i64("epoch").ok()))
+    }
+
+    /// False if another proxy has taken over.
+    pub async fn beat(&self, proxy: &str) -> Result<bool> {
+        let leader = self.collection("leader");
+        let beat =
+            leader.update_one(doc! { "_id": "leader", "proxy": proxy }, doc! { "$inc": { "beat": 1i64 } });
+        Ok(beat.await?.matched_count == 1)
+    }
+
+    pub async fn resign(&self, proxy: &str) -> Result<()> {
+        let leader = self.collection("leader");
+        leader
+            .update_one(doc! { "_id": "leader", "proxy": proxy }, doc! { "$set": { "proxy": null } })
+            .await?;
+        Ok(())
+    }
+}

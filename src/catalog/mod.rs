@@ -1,0 +1,133 @@
+//! Durable metadata, in the database `_shardgate` of the catalog's replica set.
+
+mod change;
+mod commit;
+mod jobs;
+mod leader;
+mod open;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use bson::{Document, RawDocumentBuf, doc};
+use futures_util::TryStreamExt;
+use mongodb::options::ReadConcern;
+use tokio::sync::{Notify, watch};
+
+pub use change::Change;
+pub use jobs::{JobRecord, MoveSpec, ShardSpec, Task};
+pub use leader::LeaderRecord;
+
+use crate::backend::Backend;
+use crate::error::{Error, Result};
+use crate::routing::Snapshot;
+use crate::routing::records::FORMAT;
+
+/// The collections that clients may read as `config.<name>`.
+pub const PUBLIC_COLLECTIONS: [&str; 7] =
+    ["version", "shards", "databases", "collections", "chunks", "settings", "changelog"];
+
+pub struct Catalog {
+    pub backend: Arc<Backend>,
+    pub cluster: ObjectId,
+    /// Told whenever the routing may have changed.
+    pub routing_changed: Notify,
+    jobs_changed: watch::Sender<()>,
+    database: mongodb::Database,
+}
+
+impl Catalog {
+    /// One snapshot, in one round trip. `known` is the version that the caller already has.
+    pub async fn load(&self, known: i64) -> Result<Snapshot> {
+        let tagged = |name: &str| doc! { "$replaceWith": { name: "$$ROOT" } };
+        let all = |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [tagged(name)] } };
+        let newer = doc! { "$match": { "version": { "$gt": known } } };
+        let changed =
+            |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [&newer, tagged(name)] } };
+        let pipeline = [
+            tagged("routing"),
+            all("shards"),
+            all("databases"),
+            all("collections"),
+            changed("chunks"),
+            changed("retries"),
+        ];
+        let routing = self.collection("routing");
+        let rows = routing.aggregate(pipeline).read_concern(ReadConcern::snapshot());
+        let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
+
+        let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
+        check_format(routing.and_then(|routing| routing.get_i32("format").ok()).unwrap_or(FORMAT))?;
+        Ok(Snapshot {
+            routing: records(&rows, "routing")?
+                .pop()
+                .ok_or_else(|| Error::internal("the catalog has been deleted"))?,
+            shards: records(&rows, "shards")?,
+            databases: records(&rows, "databases")?,
+            collections: records(&rows, "collections")?,
+            chunks: records(&rows, "chunks")?,
+            retries: records(&rows, "retries")?,
+        })
+    }
+
+    /// Announces changes for as long as it is polled.
+    pub async fn watch(&self) {
+        loop {
+            if let Err(error) = self.follow().await {
+                tracing::warn!(%error, "lost the catalog's change stream");
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn follow(&self) -> Result<()> {
+        let pipeline = [
+            doc! { "$match": { "ns.coll": { "$in": ["routing", "jobs"] } } },
+            doc! { "$project": { "ns": 1 } },
+        ];
+        let mut events = self.database.watch().pipeline(pipeline).await?.with_type::<Document>();
+        // Anything may have happened before the stream opened.
+        self.routing_changed.notify_one();
+        self.jobs_changed.send_replace(());
+        while let Some(event) = events.try_next().await? {
+            match event.get_document("ns").and_then(|namespace| namespace.get_str("coll")) {
+                Ok("jobs") => self.jobs_changed.send_replace(()),
+                _ => self.routing_changed.notify_one(),
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn is_balancer_on(&self) -> Result<bool> {
+        let setting = self.collection("settings").find_one(doc! { "_id": "balancer" }).await?;
+        Ok(!setting.is_some_and(|setting| setting.get_bool("stopped").unwrap_or(false)))
+    }
+
+    pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
+        let setting = doc! { "$set": { "mode": if is_on { "full" } else { "off" }, "stopped": !is_on } };
+        self.collection("settings").update_one(doc! { "_id": "balancer" }, setting).upsert(true).await?;
+        Ok(())
+    }
+
+    fn collection(&self, name: &str) -> mongodb::Collection<Document> {
+        self.database.collection(name)
+    }
+}
+
+pub fn check_format(format: i32) -> Result<()> {
+    if format > FORMAT {
+        return Err(Error::unsupported(format!(
+            "the cluster is stored in format {format}, and this shardgate reads up to {FORMAT}; upgrade shardgate"
+        )));
+    }
+    Ok(())
+}
+
+fn records<T: serde::de::DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) -> Result<Vec<T>> {
+    let read = |record: &bson::RawDocument| {
+        bson::deserialize_from_slice(record.as_bytes())
+            .map_err(|error| Error::internal(format!("a record in the catalog's {name} is damaged: {error}")))
+    };
+    rows.iter().filter_map(|row| row.get_document(name).ok()).map(read).collect()
+}

@@ -1,0 +1,69 @@
+//! A cursor on one shard.
+
+use std::sync::Arc;
+
+use crate::backend::{Lane, Server};
+use crate::error::Result;
+use crate::routing::ShardId;
+use crate::session::{Answer, Caller, Purpose};
+use crate::wire::{Doc, DocBuf};
+
+/// Kills the shard's cursor on drop.
+pub struct Remote {
+    pub shard: ShardId,
+    pub id: i64,
+    pub namespace: String,
+    server: Arc<Server>,
+    lsid: Option<DocBuf>,
+}
+
+impl Remote {
+    pub fn new(caller: &Caller, shard: ShardId, answer: &Answer) -> Self {
+        let cursor = answer.reply.doc().doc("cursor").unwrap_or(Doc::EMPTY);
+        Remote {
+            shard,
+            id: cursor.int("id").unwrap_or(0),
+            namespace: cursor.str("ns").unwrap_or_default().to_owned(),
+            server: answer.server.clone(),
+            lsid: caller.command.lsid.map(Doc::to_buf),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.id != 0
+    }
+
+    /// `options` go into the `getMore`. The reply may be the shard's error.
+    pub async fn more(&mut self, caller: &Caller<'_>, options: Doc<'_>, lane: Lane) -> Result<DocBuf> {
+        let (database, collection) = self.namespace.split_once('.').unwrap_or_default();
+        let body = caller
+            .command
+            .derive(raw! { "getMore" => self.id, "collection" => collection })
+            .extend(options)
+            .finish();
+        let body = body.doc().with("$db", database);
+        let reply = caller.send(self.shard, body.doc(), &[], Purpose::More(&self.server, lane)).await?.reply;
+        if reply.doc().flag("ok") {
+            self.id = reply.doc().cursor_id();
+        }
+        Ok(reply)
+    }
+
+    /// Like dropping it, but done when this returns.
+    pub async fn kill(mut self) {
+        let id = std::mem::take(&mut self.id);
+        if id != 0 {
+            self.server.kill_cursor(&self.namespace, id, self.lsid.as_ref()).await;
+        }
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        if self.is_open()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(self.server.kill_cursor(&self.namespace, self.id, self.lsid.as_ref()));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Drives a merge by fetching from the shards' cursors.
+
+use futures_util::future::{join_all, try_join_all};
+
+use super::Remote;
+use super::merge::{Batch, Filled, Merge, MergeSpec};
+use crate::backend::Lane;
+use crate::error::{Result, succeeded};
+use crate::routing::{ShardId, ShardSet};
+use crate::session::{Caller, Purpose};
+use crate::wire::{Doc, DocBuf, List, Timestamp};
+
+/// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
+const FETCH_BYTES: usize = 2 * 1024 * 1024;
+const FETCH_DOCUMENTS_MIN: usize = 101;
+
+/// The documents of several shards, as one stream.
+pub struct Stream {
+    merge: Merge,
+    remotes: Vec<Remote>,
+    /// The average in the last batch.
+    document_bytes: usize,
+    /// The latest that any shard reported.
+    pub operation_time: Option<Timestamp>,
+}
+
+impl Stream {
+    /// Sends each shard its command. With `allows_partial`, the shards that are out of reach are
+    /// left out, and the second value tells whether there were any.
+    pub async fn open(
+        caller: &Caller<'_>,
+        parts: &[(ShardId, DocBuf)],
+        spec: MergeSpec,
+        allows_partial: bool,
+    ) -> Result<(Stream, bool)> {
+        let open = async |(shard, body): &(ShardId, DocBuf)| {
+            let answer = caller.send(*shard, body.doc(), &[], Purpose::Read).await?;
+            Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
+        };
+        // All are awaited, so that a failure leaves no cursor open on the others.
+        let mut results: Vec<Result<_>> = join_all(parts.iter().map(open)).await;
+        if allows_partial {
+            results.retain(|result| !result.as_ref().is_err_and(|error| error.is_transient()));
+        }
+        let merge = Merge::new(spec, results.len());
+        let mut stream = Stream { merge, remotes: Vec::new(), document_bytes: 1024, operation_time: None };
+        for (index, result) in results.into_iter().enumerate() {
+            let (remote, reply) = result?;
+            stream.remotes.push(remote);
+            stream.feed(index, &reply)?;
+        }
+        let is_partial = stream.remotes.len() < parts.len();
+        Ok((stream, is_partial))
+    }
+
+    /// The next batch, and whether it is the last.
+    pub async fn next(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
+        let mut batch = Batch::new(size);
+        loop {
+            match self.merge.fill(&mut batch)? {
+                Filled::Full => return Ok((batch.documents, false)),
+                Filled::Ended => return Ok((batch.documents, true)),
+                Filled::Needs(sources) => self.fetch(caller, &sources, size).await?,
+            }
+        }
+    }
+
+    async fn fetch(&mut self, caller: &Caller<'_>, sources: &[usize], size: Option<usize>) -> Result<()> {
+        let wanted = self.merge.wanted().map(|wanted| wanted as usize);
+        let wanted = wanted.or(size.map(|size| size.max(FETCH_DOCUMENTS_MIN))).unwrap_or(usize::MAX);
+        let options = raw! { "batchSize" => wanted.min(FETCH_BYTES / self.document_bytes).max(1) as i64 };
+        let starved = self.remotes.iter_mut().enumerate().filter(|(index, _)| sources.contains(index));
+        let fetch = async |(index, remote): (usize, &mut Remote)| -> Result<_> {
+            Ok((index, succeeded(remote.more(caller, options.doc(), Lane::Client).await?)?))
+        };
+        for (index, reply) in try_join_all(starved.map(fetch)).await? {
+            self.feed(index, &reply)?;
+        }
+        Ok(())
+    }
+
+    fn feed(&mut self, index: usize, reply: &DocBuf) -> Result<()> {
+        let batch: Doc = reply.doc().cursor_batch();
+        self.document_bytes =
+            batch.bytes().len().checked_div(batch.iter().count()).unwrap_or(self.document_bytes);
+        self.operation_time = self.operation_time.max(reply.doc().operation_time());
+        self.merge.feed(index, &reply.share(batch), !self.remotes[index].is_open())
+    }
+
+    pub fn open_shards(&self) -> ShardSet {
+        self.remotes.iter().filter(|remote| remote.is_open()).map(|remote| remote.shard).collect()
+    }
+
+    pub async fn kill(self) {
+        join_all(self.remotes.into_iter().map(Remote::kill)).await;
+    }
+}

@@ -1,0 +1,170 @@
+//! Runs clients' commands: plans each, pins its routing, and does the I/O.
+
+mod count;
+mod fan_out;
+mod read;
+mod reply;
+mod sessions;
+mod write;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::admin;
+use crate::catalog::Task;
+use crate::command::Command;
+use crate::cursor::Cursors;
+use crate::error::{Error, Result, succeeded};
+use crate::fence::{Fence, Pin};
+use crate::plan::{Plan, Planned, plan};
+use crate::routing::{Namespace, ShardSet, Table};
+use crate::session::{Caller, Sessions, Transaction, rerouted};
+use crate::wire::DocBuf;
+
+pub struct Router {
+    pub fence: Arc<Fence>,
+    cursors: Cursors,
+    sessions: Sessions,
+    /// The shards known to have the collection in which upserts are tried out.
+    has_scratch: Mutex<ShardSet>,
+    /// The shards known to expire the choices of retryable writes.
+    has_choices: Mutex<ShardSet>,
+}
+
+impl Router {
+    pub fn new(fence: Arc<Fence>) -> Self {
+        Router {
+            fence,
+            cursors: Cursors::default(),
+            sessions: Sessions::default(),
+            has_scratch: Mutex::default(),
+            has_choices: Mutex::default(),
+        }
+    }
+
+    /// Always gives a reply, with the labels that tell a driver whether to retry.
+    pub async fn run(&self, command: &Command<'_>) -> DocBuf {
+        let deadline = command.max_time_ms.map(|limit| Instant::now() + Duration::from_millis(limit as u64));
+        let caller =
+            Caller { fence: &self.fence, command, pin: None, transaction: None, deadline, floors: &[] };
+        let result = match command.name {
+            "commitTransaction" | "abortTransaction" => Box::pin(self.end_transaction(&caller)).await,
+            "killCursors" => Box::pin(self.cursors.kill_cursors(command)).await,
+            "endSessions"
+            | "killSessions"
+            | "killAllSessions"
+            | "killAllSessionsByPattern"
+            | "refreshSessions" => Box::pin(self.on_sessions(&caller)).await,
+            _ if command.in_transaction => Box::pin(self.in_transaction(&caller)).await,
+            "getMore" => Box::pin(self.cursors.get_more(&caller)).await,
+            _ => self.outside_transaction(&caller).await,
+        };
+        self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
+    }
+
+    async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        loop {
+            let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
+            let pin = match plan {
+                Plan::Admin => {
+                    return caller.in_time(Box::pin(admin::run(&self.fence, caller.command))).await;
+                }
+                Plan::Job(scope, task) => return self.run_job(caller, scope, task).await,
+                Plan::DropFirst(collections) => {
+                    for namespace in collections {
+                        succeeded(self.run_job(caller, namespace, Task::Drop {}).await?)?;
+                    }
+                    continue;
+                }
+                _ => self.fence.routes.pin(table, access),
+            };
+            if pin.is_some() {
+                return self.execute(&Caller { floors: &floors, ..*caller }, plan, pin).await;
+            }
+        }
+    }
+
+    /// Waits before pinning, so that a hold never waits for the requests that it holds.
+    async fn plan_unheld<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
+        let mut table = self.fence.table();
+        loop {
+            let planned = plan(caller.command, &table)?;
+            if !planned.is_held {
+                return Ok((table, planned));
+            }
+            let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
+            table = caller.in_time(Box::pin(next)).await?;
+        }
+    }
+
+    async fn in_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        let command = caller.command;
+        let transaction = match command.starts_transaction {
+            true => self.begin(caller).await?,
+            false => self.sessions.resume(command)?,
+        };
+        let result =
+            self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
+        if result.is_err() {
+            // Some shard may have done its part of the statement.
+            transaction.abandon(&self.fence).await;
+        }
+        Ok(result?.doc().with("recoveryToken", transaction.recovery_token()))
+    }
+
+    async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
+        self.cursors.end_transaction(caller.command).await;
+        let transaction = self.sessions.begin(&self.fence, caller.command).await?;
+        // Nothing has been read yet, so it may take whichever table lets its first statement run.
+        loop {
+            let result = self.plan_unheld(caller).await;
+            if result.is_err() {
+                transaction.abandon(&self.fence).await;
+            }
+            let (table, planned) = result?;
+            if transaction.adopt(&self.fence.routes, table, &planned.access) {
+                return Ok(transaction);
+            }
+        }
+    }
+
+    async fn statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<DocBuf> {
+        if caller.command.name == "getMore" {
+            return self.cursors.get_more(caller).await;
+        }
+        let Planned { plan, access, is_held, .. } = plan(caller.command, &transaction.table())?;
+        if is_held {
+            return Err(rerouted(&access.namespaces));
+        }
+        let pin = transaction.pin(&self.fence.routes, &access)?;
+        self.execute(caller, plan, pin).await
+    }
+
+    async fn execute(&self, caller: &Caller<'_>, plan: Plan<'_>, pin: Option<Pin>) -> Result<DocBuf> {
+        let pinned = &Caller { pin: pin.as_ref(), ..*caller };
+        match plan {
+            Plan::Forward(forward) => self.forward(pinned, forward).await,
+            Plan::Scatter(scatter) => Box::pin(self.scatter(pinned, scatter)).await,
+            Plan::Count(count) => Box::pin(count::run(pinned, count)).await,
+            Plan::Write(write) => Box::pin(write::run(self, pinned, write)).await,
+            Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
+            Plan::ListDatabases(shards) => Box::pin(fan_out::list_databases(pinned, &shards)).await,
+            Plan::DropListedDatabase(forward) => {
+                let reply = succeeded(Box::pin(self.forward(pinned, forward)).await?)?;
+                drop(pin);
+                let database = Namespace::of_database(caller.command.database);
+                succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
+            }
+            Plan::Admin | Plan::Job(..) | Plan::DropFirst(_) => {
+                Err(Error::internal("this plan runs without a pin"))
+            }
+        }
+    }
+
+    async fn run_job(&self, caller: &Caller<'_>, scope: Namespace, task: Task) -> Result<DocBuf> {
+        caller.in_time(Box::pin(admin::run_job(&self.fence, scope, task))).await
+    }
+}

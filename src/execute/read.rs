@@ -1,0 +1,72 @@
+//! Forwarding to one shard, and merging cursors from several.
+
+use super::Router;
+use crate::cursor::{Cursor, Lifetime, Remote, Source, Stream, relabel};
+use crate::error::Result;
+use crate::fence::Pin;
+use crate::plan::{Forward, Scatter};
+use crate::routing::ShardSet;
+use crate::session::{Caller, Purpose};
+use crate::wire::{DocBuf, cursor_reply};
+
+impl Router {
+    pub(super) async fn forward(&self, caller: &Caller<'_>, forward: Forward) -> Result<DocBuf> {
+        let Forward { shard, body, writes, lifetime, cursor_namespace } = forward;
+        let command = caller.command;
+        if let (Some("snapshot"), Some(session), false) =
+            (command.read_level(), command.session(), command.in_transaction)
+        {
+            let is_new = command.read_concern.is_some_and(|concern| !concern.has("atClusterTime"));
+            self.sessions.keep_snapshot_on(session, shard, is_new)?;
+        }
+        let body = body.as_ref().map_or(command.body, DocBuf::doc);
+        let answer = caller
+            .send(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
+            .await?;
+        if answer.reply.doc().cursor_id() == 0 {
+            return Ok(match cursor_namespace {
+                Some(namespace) => relabel(answer.reply, 0, namespace.as_str()),
+                None => answer.reply,
+            });
+        }
+        let remote = Remote::new(caller, shard, &answer);
+        let namespace =
+            cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
+        let pin = cursor_pin(caller, [shard].into_iter().collect())
+            .filter(|_| !matches!(lifetime, Lifetime::Watching(_)));
+        let id = self.cursors.insert(
+            Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin },
+            command,
+        );
+        Ok(relabel(answer.reply, id, &namespace))
+    }
+
+    pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
+        let (mut stream, is_partial) =
+            Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        let (batch, is_last) = stream.next(caller, Some(scatter.first_batch)).await?;
+        let (namespace, time) = (scatter.namespace.to_string(), stream.operation_time);
+        let id = if is_last || scatter.is_single_batch {
+            stream.kill().await;
+            0
+        } else {
+            let pin = cursor_pin(caller, stream.open_shards());
+            self.cursors.insert(
+                Cursor { namespace: namespace.clone(), source: Source::Merged(Box::new(stream)), pin },
+                caller.command,
+            )
+        };
+        let reply = cursor_reply(&namespace, id, true, batch, time);
+        let partial = reply
+            .doc()
+            .doc("cursor")
+            .filter(|_| is_partial)
+            .map(|cursor| cursor.with("partialResultsReturned", true));
+        Ok(partial.map_or(reply.clone(), |cursor| reply.doc().with("cursor", cursor)))
+    }
+}
+
+/// A transaction's cursors end with it, so its pins cover them.
+fn cursor_pin(caller: &Caller, shards: ShardSet) -> Option<Pin> {
+    caller.pin.filter(|_| caller.transaction.is_none()).cloned().inspect(|pin| pin.narrow(shards))
+}

@@ -1,0 +1,160 @@
+//! Runs a write that is split over shards, or whose shard must be found first.
+
+mod choice;
+mod search;
+mod sender;
+mod tally;
+mod upsert;
+
+use std::collections::{BTreeMap, HashSet};
+
+use bson::oid::ObjectId;
+use futures_util::future::join_all;
+
+use super::Router;
+use crate::error::{Error, Result};
+use crate::plan::{Route, WriteKind, WritePlan, place};
+use crate::routing::ShardId;
+use crate::session::Caller;
+use crate::wire::{Builder, Doc, DocBuf};
+use sender::{Sender, was_replayed};
+use tally::Tally;
+
+/// Statements for one shard, each with its position in the client's command.
+type Batch<'a> = Vec<(usize, Doc<'a>)>;
+
+pub async fn run(router: &Router, caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
+    let identified = give_ids(&mut plan);
+    let sender = Sender::new(router, caller, &plan)?;
+    if plan.kind == WriteKind::FindAndModify {
+        return find_and_modify(&sender).await;
+    }
+    let mut tally = Tally::new(caller.command, &plan);
+    let replayed = replay(&sender, &mut tally).await?;
+    // Statements gather in a wave while it doesn't matter which shard runs its part first.
+    let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
+    for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
+        let joins_wave = match &statement.route {
+            Route::Owner(shard) => !plan.is_ordered || wave.keys().eq([shard]),
+            Route::Each(parts) => !plan.is_ordered && parts.iter().all(|part| part.leavers.is_none()),
+            Route::Search(_) => false,
+            Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
+        };
+        if !joins_wave {
+            flush(&sender, &mut wave, &mut tally).await?;
+        }
+        if tally.has_stopped() {
+            break;
+        }
+        match &statement.route {
+            Route::Owner(shard) => {
+                let doc = identified.get(&index).map_or(statement.doc, DocBuf::doc);
+                wave.entry(*shard).or_default().push((index, doc));
+            }
+            Route::Each(parts) => match search::refuse_leavers(&sender, parts).await {
+                Ok(()) => {
+                    parts.iter().for_each(|part| {
+                        wave.entry(part.shard).or_default().push((index, part.statement.doc()))
+                    });
+                    if plan.is_ordered {
+                        flush(&sender, &mut wave, &mut tally).await?;
+                    }
+                }
+                Err(error) => tally.reject(index, &error)?,
+            },
+            Route::Search(search) => match search::run(&sender, index, search).await {
+                Ok(result) => tally.add(vec![(vec![index], result)])?,
+                Err(error) => tally.reject(index, &error)?,
+            },
+            Route::Refused(error) => tally.reject(index, error)?,
+            Route::NeedsId => return Err(Error::internal("an insert was left without an _id")),
+        }
+    }
+    flush(&sender, &mut wave, &mut tally).await?;
+    if let Some(transaction) = caller.transaction.filter(|_| tally.has_errors()) {
+        // As on one replica set, a write error ends the transaction.
+        transaction.abandon(caller.fence).await;
+    }
+    Ok(tally.into_reply())
+}
+
+async fn flush(
+    sender: &Sender<'_>,
+    wave: &mut BTreeMap<ShardId, Batch<'_>>,
+    tally: &mut Tally,
+) -> Result<()> {
+    let send = async |(shard, batch): (ShardId, Batch)| {
+        let mut results = Vec::new();
+        for part in sender::pieces(&batch) {
+            let result = sender.send(shard, part).await;
+            let has_failed = result.as_ref().map_or(true, |reply| reply.doc().has("writeErrors"));
+            results.push((part.iter().map(|(index, _)| *index).collect(), result));
+            if has_failed && sender.plan.is_ordered {
+                break;
+            }
+        }
+        results
+    };
+    tally.add(join_all(std::mem::take(wave).into_iter().map(send)).await.into_iter().flatten().collect())
+}
+
+/// Counts the statements that an earlier attempt ran on a shard which no longer has their keys.
+async fn replay(sender: &Sender<'_>, tally: &mut Tally) -> Result<Vec<bool>> {
+    let statements = &sender.plan.statements;
+    let mut replayed = vec![false; statements.len()];
+    if sender.plan.history.is_empty() {
+        return Ok(replayed);
+    }
+    let probes: Vec<DocBuf> =
+        statements.iter().map(|statement| sender.never_matching(statement.doc)).collect();
+    let probes: Batch = probes.iter().map(DocBuf::doc).enumerate().collect();
+    for shard in sender.plan.history.iter() {
+        for part in sender::pieces(&probes) {
+            let reply = sender.probe(shard, part).await?;
+            let ids: HashSet<i64> =
+                reply.doc().array("retriedStmtIds").values().filter_map(|id| id.as_int()).collect();
+            for (index, _) in
+                part.iter().filter(|(index, _)| ids.contains(&sender.statement_id(*index).into()))
+            {
+                replayed[*index] = true;
+            }
+            tally.add(vec![(
+                part.iter().map(|(index, _)| *index).collect(),
+                Ok(reply.doc().without(&["writeErrors"]).finish()),
+            )])?;
+        }
+    }
+    Ok(replayed)
+}
+
+async fn find_and_modify(sender: &Sender<'_>) -> Result<DocBuf> {
+    let statement = &sender.plan.statements[0];
+    for shard in sender.plan.history.iter() {
+        let reply = sender.probe(shard, &[(0, sender.never_matching(statement.doc).doc())]).await?;
+        if was_replayed(reply.doc()) {
+            return Ok(reply);
+        }
+    }
+    match &statement.route {
+        Route::Owner(shard) => sender.send(*shard, &[(0, statement.doc)]).await,
+        Route::Search(search) => search::run(sender, 0, search).await?,
+        Route::Refused(error) => Err(error.clone()),
+        Route::NeedsId | Route::Each(_) => {
+            Err(Error::unsupported("findAndModify changes one document; leave out multi"))
+        }
+    }
+}
+
+/// Routes the inserts that lacked an `_id`, and gives them by position.
+fn give_ids(plan: &mut WritePlan) -> BTreeMap<usize, DocBuf> {
+    let mut identified = BTreeMap::new();
+    for (index, statement) in plan.statements.iter_mut().enumerate() {
+        if let Route::NeedsId = statement.route {
+            let doc = Builder::new().put("_id", ObjectId::new()).extend(statement.doc).finish();
+            statement.route = place(&plan.collection, doc.doc())
+                .map_or_else(Route::Refused, |(_, shard)| Route::Owner(shard));
+            identified.insert(index, doc);
+        }
+    }
+    identified
+}

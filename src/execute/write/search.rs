@@ -1,0 +1,144 @@
+//! A write of one document whose shard the filter doesn't tell: ask all, then write on one.
+
+use futures_util::future::{join, join_all};
+
+use super::choice::Choice;
+use super::sender::{Sender, was_replayed};
+use super::upsert;
+use crate::cursor::{SORT_KEY, compare_sort_keys};
+use crate::error::{Code, Error, Result};
+use crate::plan::{Part, Search, and, place};
+use crate::routing::ShardId;
+use crate::session::Purpose;
+use crate::wire::{Doc, DocBuf, List};
+
+/// Each failed round means that another write changed the document first.
+const ROUNDS_MAX: usize = 1000;
+
+/// The outer error is the statement's; the inner result is that of the command that carried it.
+pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
+    let statement = sender.plan.statements[index].doc;
+    let (history, mut found) = join(history(sender, index, search), look(sender, search)).await;
+    if let Some(reply) = history? {
+        return Ok(Ok(reply));
+    }
+    let choice = Choice::new(sender, index).filter(|_| !search.is_by_id);
+    let write = async |shard: ShardId, statement: DocBuf| -> Result<Result<DocBuf>> {
+        if let Some(choice) = &choice {
+            choice.claim(shard).await?;
+        }
+        Ok(sender.send(shard, &[(index, statement.doc())]).await)
+    };
+    let mut duplicate = None;
+    for _ in 0..ROUNDS_MAX {
+        match (found?, duplicate.take()) {
+            (Some((part, document)), _) => {
+                let id = raw! { "_id" => raw! { "$eq" => document.doc().get("_id") } };
+                check_stays(sender, part, Some(id.doc())).await?;
+                // Otherwise any match on that shard will do.
+                let is_particular = part.leavers.is_some() || !search.descending.is_empty();
+                let statement = if is_particular {
+                    sender.narrowed(part.statement.doc(), id.doc())
+                } else {
+                    part.statement.clone()
+                };
+                let result = write(part.shard, statement).await?;
+                if !result.as_ref().is_ok_and(|reply| has_missed(reply.doc())) {
+                    return Ok(result);
+                }
+            }
+            (None, Some(duplicate)) => return Ok(duplicate),
+            (None, None) if search.is_upsert => {
+                let document = upsert::build(sender, statement, search.parts[0].shard).await?;
+                let (_, shard) = place(&sender.plan.collection, document.doc())?;
+                let result = write(shard, upsert::insertion(sender, statement, &document)).await?;
+                // Another upsert may have made the document first, and then this one updates it.
+                if !is_duplicate(&result) || sender.caller.transaction.is_some() {
+                    return Ok(result);
+                }
+                duplicate = Some(result);
+            }
+            // A shard still checks the update, and waits for the write concern.
+            (None, None) => {
+                return Ok(sender
+                    .send(search.parts[0].shard, &[(index, sender.never_matching(statement).doc())])
+                    .await);
+            }
+        }
+        found = look(sender, search).await;
+    }
+    Err(Error::new(
+        Code::WRITE_CONFLICT,
+        "other writes kept changing the document that this one picked; run it again",
+    ))
+}
+
+/// The reply of an earlier attempt at the statement, on whichever shard it ran.
+async fn history(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Option<DocBuf>> {
+    if !sender.caller.command.is_retryable_write() {
+        return Ok(None);
+    }
+    let shards: Vec<ShardId> = match search.is_upsert {
+        true => sender.plan.collection.chunks.owners().iter().collect(),
+        false => search.parts.iter().map(|part| part.shard).collect(),
+    };
+    let probe = sender.never_matching(sender.plan.statements[index].doc);
+    let batch = [(index, probe.doc())];
+    let replies = join_all(shards.into_iter().map(|shard| sender.probe(shard, &batch))).await;
+    Ok(replies.into_iter().collect::<Result<Vec<_>>>()?.into_iter().find(|reply| was_replayed(reply.doc())))
+}
+
+/// The first match over all shards, as its `_id` and sort key.
+async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s Part, DocBuf)>> {
+    let command = sender.caller.command;
+    let first_on = async |part: &'s Part| -> Result<_> {
+        let find =
+            raw! { "find" => command.subject, "filter" => &part.filter, "limit" => 1, "singleBatch" => true };
+        let find = command.derive(find).extend(search.look.doc()).extend(part.options.doc()).finish();
+        let reply = sender.caller.ask(part.shard, find.doc(), Purpose::Look).await?;
+        Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document))))
+    };
+    let firsts = join_all(search.parts.iter().map(first_on)).await.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(firsts.into_iter().flatten().min_by(|(_, a), (_, b)| {
+        compare_sort_keys(a.doc().array(SORT_KEY), b.doc().array(SORT_KEY), &search.descending)
+    }))
+}
+
+/// Refuses a write of many documents, before it changes any, if one would leave its shard.
+pub async fn refuse_leavers(sender: &Sender<'_>, parts: &[Part]) -> Result<()> {
+    join_all(parts.iter().map(|part| check_stays(sender, part, None))).await.into_iter().collect()
+}
+
+async fn check_stays(sender: &Sender<'_>, part: &Part, id: Option<Doc<'_>>) -> Result<()> {
+    let Some(leavers) = &part.leavers else { return Ok(()) };
+    let command = sender.caller.command;
+    let mut pipeline: List =
+        list![raw! { "$match" => id.map_or(part.filter.clone(), |id| and(part.filter.doc(), id)) }];
+    pipeline.extend(leavers);
+    pipeline.extend([raw! { "$limit" => 1 }, raw! { "$project" => raw! { "_id" => 1 } }]);
+    let aggregate = raw! { "aggregate" => command.subject, "pipeline" => pipeline, "cursor" => raw! {} };
+    let aggregate = command.derive(aggregate).extend(part.options.doc()).finish();
+    let reply = sender.caller.ask(part.shard, aggregate.doc(), Purpose::Look).await?;
+    match reply.doc().cursor_batch().docs().next() {
+        None => Ok(()),
+        Some(leaver) => Err(Error::new(
+            Code::INVALID_OPTIONS,
+            format!(
+                "the update would give the document {leaver:?} a shard key that is an array or belongs on another shard, \
+                 so nothing was changed; insert it under its new key, and delete the old one"
+            ),
+        )),
+    }
+}
+
+fn has_missed(reply: Doc) -> bool {
+    !reply.doc("lastErrorObject").unwrap_or(reply).flag("n") && !reply.has("writeErrors")
+}
+
+fn is_duplicate(result: &Result<DocBuf>) -> bool {
+    let has_code = |error: Doc| error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
+    result.as_ref().map_or_else(
+        |error| error.is(Code::DUPLICATE_KEY),
+        |reply| reply.doc().array("writeErrors").docs().any(has_code),
+    )
+}

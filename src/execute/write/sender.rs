@@ -1,0 +1,111 @@
+//! Sends some of a write's statements to a shard, under the ids that they have in the whole.
+
+use super::super::Router;
+use crate::error::{Code, Error, Result, succeeded};
+use crate::plan::{WriteKind, WritePlan, and};
+use crate::routing::ShardId;
+use crate::session::{Caller, Purpose};
+use crate::wire::{Doc, DocBuf, List, Sequence, batches};
+
+/// Leaves room in a message for the ids, and for the filters that we add.
+const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
+
+pub struct Sender<'a> {
+    pub router: &'a Router,
+    pub caller: &'a Caller<'a>,
+    pub plan: &'a WritePlan<'a>,
+    /// The client's own `stmtIds`.
+    ids: Vec<i32>,
+    first_id: i32,
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(router: &'a Router, caller: &'a Caller<'a>, plan: &'a WritePlan<'a>) -> Result<Self> {
+        let body = caller.command.body;
+        let ids: Vec<i32> =
+            body.array("stmtIds").values().filter_map(|id| id.as_int()).map(|id| id as i32).collect();
+        if body.has("stmtIds") && ids.len() != plan.statements.len() {
+            return Err(Error::new(Code::INVALID_LENGTH, "stmtIds must hold one number for each statement"));
+        }
+        Ok(Sender { router, caller, plan, ids, first_id: body.int("stmtId").unwrap_or(0) as i32 })
+    }
+
+    pub fn statement_id(&self, index: usize) -> i32 {
+        self.ids.get(index).copied().unwrap_or(self.first_id.saturating_add(index as i32))
+    }
+
+    /// A reply with `ok: 0` is an error.
+    pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
+        self.send_as(self.plan.kind, self.caller.command.body, shard, batch).await
+    }
+
+    /// Reads the shard's history of a retryable write. The statements match nothing, so those that
+    /// it ran before are replayed, and the others do nothing.
+    pub async fn probe(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
+        let command = self.caller.command;
+        let reply = match self.plan.kind {
+            WriteKind::FindAndModify => self.send(shard, batch).await?,
+            // An insert can't be made to do nothing, but a delete replays its history as well.
+            WriteKind::Insert => {
+                let fields = raw! { "delete" => command.subject, "ordered" => false, "writeConcern" => command.write_concern };
+                let body = command.derive(fields).put("txnNumber", command.txn_number).finish();
+                self.send_as(WriteKind::Delete, body.doc(), shard, batch).await?
+            }
+            kind => self.send_as(kind, command.body.with("ordered", false).doc(), shard, batch).await?,
+        };
+        // Any other write error is the statement's own, and comes again when it runs.
+        let mut errors =
+            reply.doc().array("writeErrors").docs().map(|error| Error::from_shard(error.to_buf()));
+        match errors.find(|error| {
+            error.is(Code::INCOMPLETE_HISTORY) || error.is(Code::MAX_TIME_EXPIRED) || error.is_transient()
+        }) {
+            Some(error) => Err(error),
+            None => Ok(reply.clone()),
+        }
+    }
+
+    async fn send_as(
+        &self,
+        kind: WriteKind,
+        body: Doc<'_>,
+        shard: ShardId,
+        batch: &[(usize, Doc<'_>)],
+    ) -> Result<DocBuf> {
+        if let (WriteKind::FindAndModify, [(_, command)]) = (kind, batch) {
+            return self.caller.ask(shard, *command, Purpose::Write).await;
+        }
+        let mut body = body.without(&[kind.batch_field(), "stmtIds", "stmtId"]);
+        if self.caller.command.is_retryable_write() {
+            body.put("stmtIds", batch.iter().map(|(index, _)| self.statement_id(*index)).collect::<List>());
+        }
+        let sequence = Sequence::new(kind.batch_field(), batch.iter().map(|(_, statement)| *statement));
+        succeeded(self.caller.send(shard, body.finish().doc(), &[sequence], Purpose::Write).await?.reply)
+    }
+
+    /// A statement that the shard still checks and answers, but that changes nothing.
+    pub fn never_matching(&self, statement: Doc) -> DocBuf {
+        match self.plan.kind {
+            WriteKind::Insert => raw! { "q" => nothing(), "limit" => 1 },
+            _ => self.narrowed(statement.without(&["upsert"]).finish().doc(), nothing().doc()),
+        }
+    }
+
+    pub fn narrowed(&self, statement: Doc, condition: Doc) -> DocBuf {
+        let field = self.plan.kind.filter_field();
+        statement.with(field, and(statement.doc(field).unwrap_or(Doc::EMPTY), condition))
+    }
+}
+
+/// A filter that no document matches.
+pub fn nothing() -> DocBuf {
+    raw! { "_id" => raw! { "$in" => list![] } }
+}
+
+pub fn was_replayed(reply: Doc) -> bool {
+    reply.has("retriedStmtIds") || reply.has("retriedStmtId")
+}
+
+/// Cuts a batch into pieces that fit a message.
+pub fn pieces<'b, 'd>(batch: &'b [(usize, Doc<'d>)]) -> Vec<&'b [(usize, Doc<'d>)]> {
+    batches(batch, PIECE_BYTES_MAX, |(_, statement)| statement.bytes().len()).collect()
+}

@@ -1,0 +1,64 @@
+//! An upsert that matches nothing, and whose new key we can't tell: a shard builds the document in
+//! a transaction that is then aborted, and exactly that document goes to its owner.
+
+use std::time::Duration;
+
+use super::sender::{Sender, nothing};
+use crate::backend::ControlSession;
+use crate::error::{Code, Error, Result};
+use crate::routing::{OWN_DATABASE, ShardId};
+use crate::wire::{Doc, DocBuf};
+
+/// Always empty, since nothing is ever committed to it.
+const SCRATCH: &str = "scratch";
+
+pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> Result<DocBuf> {
+    let backend = sender.caller.fence.backend(shard)?;
+    if !sender.router.has_scratch.lock().contains(shard) {
+        // Transactions that each made the collection would conflict.
+        match backend.run(OWN_DATABASE, raw! { "create" => SCRATCH }).await {
+            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => return Err(error),
+            _ => sender.router.has_scratch.lock().insert(shard),
+        }
+    }
+    let kind = sender.plan.kind;
+    let default_collation = sender.plan.collection.record.default_collation.as_ref().map(DocBuf::doc);
+    let command = raw! {
+        "findAndModify" => SCRATCH, "upsert" => true, "new" => true,
+        "query" => statement.get(kind.filter_field()), "update" => statement.get(kind.update_field()),
+        "arrayFilters" => statement.get("arrayFilters"), "let" => sender.caller.command.body.get("let"),
+        "collation" => statement.doc("collation").or(default_collation),
+    };
+    let mut session = ControlSession::new(backend);
+    let building = async {
+        // Another upsert of the same `_id` may be trying out its own.
+        let mut tries = 0;
+        loop {
+            match session.run(OWN_DATABASE, command.clone(), &[]).await {
+                Err(error) if error.is_transient() && tries < 100 => tries += 1,
+                result => return result,
+            }
+            tokio::time::sleep(Duration::from_millis(rand::random_range(1..=tries))).await;
+        }
+    };
+    let reply = sender.caller.in_time(building).await.map_err(|error| error.without_labels())?;
+    session.abort().await;
+    reply
+        .doc()
+        .doc("value")
+        .map(|document| reply.share(document))
+        .ok_or_else(|| Error::internal("an upsert built nothing"))
+}
+
+/// The statement, turned into one that inserts exactly `document` and answers as an upsert does.
+pub fn insertion(sender: &Sender, statement: Doc, document: &DocBuf) -> DocBuf {
+    let kind = sender.plan.kind;
+    let statement = statement
+        .without(&["arrayFilters", "hint", "sort", "c"])
+        .finish()
+        .doc()
+        .with(kind.filter_field(), nothing());
+    statement
+        .doc()
+        .with(kind.update_field(), list![raw! { "$replaceWith" => raw! { "$literal" => document } }])
+}

@@ -1,0 +1,111 @@
+//! The I/O of barriers, and of the quarantine that follows a strike.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep};
+
+use super::Fence;
+use super::barrier::{Barrier, Passage, Step};
+use super::gate::GateStore;
+use crate::backend::Backend;
+use crate::clock::Moment;
+use crate::error::{Code, Error, Result};
+use crate::routing::ShardId;
+use crate::wire::{DocBuf, List};
+
+const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
+
+impl Fence {
+    /// Waits for live proxies as long as it takes, and fails if a shard stays out of reach.
+    pub async fn pass(&self, barriers: &[Barrier]) -> Result<()> {
+        try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier))).await.map(drop)
+    }
+
+    async fn pass_one(&self, barrier: &Barrier) -> Result<()> {
+        let backend = self.backend(barrier.shard)?;
+        let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
+        let mut passage = Passage::new(barrier);
+        let (began, mut reached) = (Instant::now(), None);
+        loop {
+            let gate = if reached.is_none() {
+                store.raise(barrier.version).await
+            } else {
+                store.read("local").await
+            };
+            let step = match gate {
+                Ok(gate) => passage.next(&gate, Moment::now()),
+                Err(error)
+                    if error.is_transient() && reached.unwrap_or(began).elapsed() < self.patience() =>
+                {
+                    passage.forgive_silence();
+                    sleep(POLL_PAUSE_MAX).await;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            reached = Some(Instant::now());
+            match step {
+                Step::Passed => return Ok(()),
+                Step::Wait => sleep((began.elapsed() / 8).min(POLL_PAUSE_MAX)).await,
+                Step::Strike(name) => {
+                    tracing::warn!(shard = backend.name, proxy = name, "striking a silent proxy");
+                    store.strike(&name).await?;
+                }
+                Step::Expel(name) => {
+                    kill_operations(&backend, &name).await?;
+                    store.mark_expelled(&name).await?;
+                }
+            }
+        }
+    }
+
+    /// Whether a struck proxy could still land a write on the shard, over a connection it has kept.
+    pub async fn is_quarantined(&self, shard: ShardId) -> Result<bool> {
+        let backend = self.backend(shard)?;
+        let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
+        let mut is_quarantined = false;
+        for (name, strike) in store.read("majority").await?.struck {
+            let servers = backend.servers();
+            let found =
+                try_join_all(servers.iter().map(|server| server.operations(raw! { "appName" => &name })))
+                    .await?;
+            if strike.expelled && !found.is_empty() && found.iter().all(Vec::is_empty) {
+                store.forget(&name).await?;
+            } else {
+                is_quarantined = true;
+            }
+        }
+        Ok(is_quarantined)
+    }
+
+    /// How long a request waits for a primary or a lease.
+    pub fn patience(&self) -> Duration {
+        Duration::from_millis(self.settings.failover_wait_ms)
+    }
+}
+
+/// Returns once the primary runs nothing, and has no transaction open, for that registration.
+async fn kill_operations(backend: &Backend, name: &str) -> Result<()> {
+    let primary = backend.primary().await?;
+    let busy = list![raw! { "active" => true }, raw! { "transaction" => raw! { "$exists" => true } }];
+    for _ in 0..100 {
+        let operations = primary.operations(raw! { "appName" => name, "$or" => &busy }).await?;
+        if operations.is_empty() {
+            return Ok(());
+        }
+        for id in operations.iter().filter_map(|operation| operation.doc().get("opid")) {
+            primary.run("admin", raw! { "killOp" => 1, "op" => id }).await?;
+        }
+        let transactions =
+            operations.iter().map(DocBuf::doc).filter(|operation| operation.has("transaction"));
+        let sessions: List =
+            transactions.filter_map(|operation| Some(raw! { "lsid" => operation.doc("lsid")? })).collect();
+        // An empty list would kill every session.
+        if !sessions.is_empty() {
+            primary.run("admin", raw! { "killAllSessionsByPattern" => sessions }).await?;
+        }
+        sleep(POLL_PAUSE_MAX).await;
+    }
+    Err(Error::new(Code::EXCEEDED_TIME_LIMIT, format!("operations of the struck proxy {name} won't end")))
+}

@@ -1,0 +1,193 @@
+//! The gate document of a shard, and the reads and writes of it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use serde::{Deserialize, Serialize};
+
+use super::Access;
+use crate::backend::{Backend, majority};
+use crate::catalog::check_format;
+use crate::error::{Code, Error, Result};
+use crate::routing::records::FORMAT;
+use crate::routing::{Namespace, OWN_DATABASE};
+use crate::wire::{Doc, DocBuf};
+
+/// A gate operation is tried again rather than waited for.
+const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Gate {
+    pub format: i32,
+    /// The routing version that a proxy must have before it may start to use the shard.
+    pub required: i64,
+    /// By registration, which is also the `appName` of its connections.
+    pub proxies: BTreeMap<String, Entry>,
+    /// Kept until no connection of the registration is left, since a write may still come over one.
+    pub struck: BTreeMap<String, Strike>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub acknowledged: Acknowledgement,
+    /// Rises while a proxy with old pins is alive.
+    pub beat: i64,
+}
+
+/// "I have loaded this version, and only these pins are older."
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Acknowledgement {
+    pub loaded: i64,
+    pub pins: Vec<OldPins>,
+}
+
+/// The oldest versions pinned on one namespace, by kind of pin.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OldPins {
+    pub namespace: Namespace,
+    pub writes: i64,
+    pub commands: i64,
+    pub unfiltered: i64,
+    pub any: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Strike {
+    pub id: ObjectId,
+    /// Its lease has run out, and its operations have been killed.
+    pub expelled: bool,
+}
+
+impl OldPins {
+    pub fn none(namespace: Namespace, loaded: i64) -> Self {
+        OldPins { namespace, writes: loaded, commands: loaded, unfiltered: loaded, any: loaded }
+    }
+
+    pub fn add(&mut self, version: i64, access: &Access) {
+        self.any = self.any.min(version);
+        if access.writes {
+            self.writes = self.writes.min(version);
+        }
+        if !access.is_cursor {
+            self.commands = self.commands.min(version);
+        }
+        if access.is_unfiltered {
+            self.unfiltered = self.unfiltered.min(version);
+        }
+    }
+}
+
+/// The cluster that a replica set is a shard of.
+pub async fn joined_cluster(backend: &Backend) -> Result<Option<ObjectId>> {
+    let gate = backend
+        .read(OWN_DATABASE, raw! { "find" => "gate", "projection" => raw! { "cluster" => 1 } })
+        .await?;
+    Ok(gate.first().and_then(|gate| gate.doc().decode().ok()?.get_object_id("cluster").ok()))
+}
+
+pub struct GateStore<'a> {
+    pub backend: &'a Backend,
+    pub cluster: ObjectId,
+}
+
+impl GateStore<'_> {
+    /// Makes the gate if need be, and so claims the replica set for this cluster.
+    pub async fn raise(&self, version: i64) -> Result<Gate> {
+        self.upsert(raw! { "$max" => raw! { "required" => version, "format" => FORMAT } }).await
+    }
+
+    pub(super) async fn register(&self, name: &str, entry: &Entry) -> Result<Gate> {
+        let set =
+            raw! { format!("proxies.{name}") => DocBuf::from(bson::serialize_to_raw_document_buf(entry)?) };
+        self.upsert(raw! { "$set" => set, "$max" => raw! { "format" => FORMAT } }).await
+    }
+
+    /// A deposed primary answers majority reads for seconds, so a lease needs `linearizable`.
+    pub(super) async fn read(&self, level: &str) -> Result<Gate> {
+        let find = raw! { "find" => "gate", "filter" => self.filter(None), "readConcern" => raw! { "level" => level } };
+        let reply = self.run(find).await?;
+        parse(reply.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY))
+    }
+
+    /// Needs no majority: it states a fact, and a lost one is written again.
+    pub(super) async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
+        let field = format!("proxies.{name}");
+        let set = raw! { &field => DocBuf::from(bson::serialize_to_raw_document_buf(entry)?) };
+        self.update(&field, raw! { "$set" => set }, raw! { "w" => 1 }).await
+    }
+
+    pub(super) async fn leave(&self, name: &str) -> Result<()> {
+        self.remove(&format!("proxies.{name}")).await
+    }
+
+    pub(super) async fn strike(&self, name: &str) -> Result<()> {
+        let field = format!("proxies.{name}");
+        let strike =
+            raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new(), "expelled" => false } };
+        self.update(&field, raw! { "$unset" => raw! { &field => 1 }, "$set" => strike }, majority()).await
+    }
+
+    pub(super) async fn mark_expelled(&self, name: &str) -> Result<()> {
+        let field = format!("struck.{name}");
+        self.update(&field, raw! { "$set" => raw! { format!("{field}.expelled") => true } }, majority()).await
+    }
+
+    pub(super) async fn forget(&self, name: &str) -> Result<()> {
+        self.remove(&format!("struck.{name}")).await
+    }
+
+    async fn remove(&self, field: &str) -> Result<()> {
+        self.update(field, raw! { "$unset" => raw! { field => 1 } }, majority()).await
+    }
+
+    async fn update(&self, existing: &str, update: DocBuf, concern: DocBuf) -> Result<()> {
+        let updates = list![raw! { "q" => self.filter(Some(existing)), "u" => update }];
+        self.run(raw! { "update" => "gate", "updates" => updates, "writeConcern" => concern }).await.map(drop)
+    }
+
+    async fn upsert(&self, update: DocBuf) -> Result<Gate> {
+        let command = raw! {
+            "findAndModify" => "gate", "query" => self.filter(None), "update" => update,
+            "upsert" => true, "new" => true, "writeConcern" => majority(),
+        };
+        let mut result = self.run(command.clone()).await;
+        // Two proxies may race to make the gate. A second clash is with another cluster's.
+        if result.as_ref().is_err_and(|error| error.is(Code::DUPLICATE_KEY)) {
+            result = self.run(command).await;
+        }
+        match result {
+            Err(error) if error.is(Code::DUPLICATE_KEY) => Err(Error::new(
+                Code::ILLEGAL_OPERATION,
+                format!(
+                    "{} is a shard of another cluster; a replica set can serve only one",
+                    self.backend.name
+                ),
+            )),
+            result => parse(result?.doc().doc("value").unwrap_or(Doc::EMPTY)),
+        }
+    }
+
+    fn filter(&self, existing: Option<&str>) -> DocBuf {
+        let filter = raw! { "_id" => "gate", "cluster" => self.cluster };
+        existing.map_or(filter.clone(), |field| filter.doc().with(field, raw! { "$exists" => true }))
+    }
+
+    async fn run(&self, command: DocBuf) -> Result<DocBuf> {
+        let command = command.doc().with("maxTimeMS", OPERATION_TIMEOUT.as_millis() as i64);
+        let result = tokio::time::timeout(OPERATION_TIMEOUT, self.backend.run(OWN_DATABASE, command)).await;
+        match result {
+            Ok(result) if !result.as_ref().is_err_and(|error| error.is(Code::MAX_TIME_EXPIRED)) => result,
+            _ => Err(Error::new(
+                Code::EXCEEDED_TIME_LIMIT,
+                format!("{} has no primary with a majority", self.backend.name),
+            )),
+        }
+    }
+}
+
+fn parse(gate: Doc) -> Result<Gate> {
+    check_format(gate.int("format").unwrap_or(0) as i32)?;
+    Ok(bson::deserialize_from_slice(gate.bytes())?)
+}

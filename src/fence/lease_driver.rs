@@ -1,0 +1,201 @@
+//! A shard as requests see it, and the I/O that keeps its lease and acknowledgement current.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use bson::oid::ObjectId;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use super::gate::{Entry, GateStore};
+use super::lease::{Lease, RENEWAL_PERIOD, Step};
+use super::{Fence, Pin};
+use crate::backend::Backend;
+use crate::clock::Moment;
+use crate::error::{Code, Error, Result};
+use crate::routing::ShardId;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const IDLE_CONNECTION_KEPT: Duration = Duration::from_secs(300);
+/// Well within the silence after which a barrier strikes a proxy.
+const BEAT_PERIOD: Duration = Duration::from_millis(500);
+
+pub struct Shard {
+    pub id: ShardId,
+    pub backend: Arc<Backend>,
+    lease: ArcSwap<Lease>,
+    lease_changed: watch::Sender<()>,
+    is_given_up: AtomicBool,
+    /// Told when the gate turns out not to hold our latest acknowledgement.
+    unacknowledged: Notify,
+    /// The catalog holds no chunks, so reads of it go under this name instead of a lease.
+    unfenced_name: Option<Arc<str>>,
+}
+
+impl Shard {
+    pub(super) fn new(id: ShardId, backend: Arc<Backend>, incarnation: &str) -> Self {
+        let lease = ArcSwap::from_pointee(Lease::new(incarnation));
+        Shard {
+            id,
+            backend,
+            lease,
+            lease_changed: watch::Sender::new(()),
+            is_given_up: false.into(),
+            unacknowledged: Notify::new(),
+            unfenced_name: None,
+        }
+    }
+
+    pub(super) fn unfenced(backend: Arc<Backend>, incarnation: &str) -> Self {
+        Shard {
+            unfenced_name: Some("shardgate-config".into()),
+            ..Shard::new(ShardId::CATALOG, backend, incarnation)
+        }
+    }
+
+    /// Waits for the lease, and gives the name that connections must carry.
+    pub async fn admit(&self, pin: Option<&Pin>, patience: Duration) -> Result<Arc<str>> {
+        if let Some(name) = &self.unfenced_name {
+            return Ok(name.clone());
+        }
+        let permit =
+            |lease: &Lease| lease.permit(Moment::now()).map(|permit| (permit.name.clone(), permit.floor));
+        let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| {
+            let cause = format!(
+                "the shard {} has had no primary with a majority for {patience:?}",
+                self.backend.name
+            );
+            Error::new(Code::NO_SUCH_MEMBER, format!("{cause}, so nothing was sent to it"))
+        })?;
+        if pin.is_some_and(|pin| !pin.is_as_new_as(floor)) {
+            let cause = format!(
+                "this proxy lost touch with the shard {} while the routing changed",
+                self.backend.name
+            );
+            return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}; run the operation again")));
+        }
+        Ok(name)
+    }
+
+    /// Whether the lease under `name` has held until now. It must, both before a request goes out
+    /// and before its answer is believed: a paused proxy can land a late write, but never
+    /// acknowledge one.
+    pub async fn still_holds(&self, name: &str, patience: Duration) -> bool {
+        self.unfenced_name.is_some()
+            || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
+    }
+
+    async fn wait<T>(&self, check: impl Fn(&Lease) -> Option<T>, patience: Duration) -> Option<T> {
+        let check = |lease: &Lease| check(lease).filter(|_| !self.is_given_up.load(Ordering::SeqCst));
+        if let Some(found) = check(&self.lease.load()) {
+            return Some(found);
+        }
+        let mut changes = self.lease_changed.subscribe();
+        let waiting = async {
+            loop {
+                if let Some(found) = check(&self.lease.load()) {
+                    return found;
+                }
+                let _ = changes.changed().await;
+            }
+        };
+        timeout(patience, Box::pin(waiting)).await.ok()
+    }
+
+    pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {
+        let gate = GateStore { backend: &self.backend, cluster: fence.catalog.cluster };
+        tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate));
+    }
+
+    async fn renew(&self, fence: &Arc<Fence>, gate: &GateStore<'_>) {
+        let mut lease = Lease::clone(&self.lease.load());
+        let mut is_failing = false;
+        loop {
+            let result = self.step(&mut lease, fence, gate).await;
+            self.lease.store(Arc::new(lease.clone()));
+            self.lease_changed.send_replace(());
+            if let (Err(error), false) = (&result, is_failing) {
+                tracing::warn!(shard = self.backend.name, %error, "can't renew the lease");
+            }
+            is_failing = result.is_err();
+            sleep(result.unwrap_or(RETRY_PAUSE)).await;
+        }
+    }
+
+    /// Gives the pause before the next step.
+    async fn step(&self, lease: &mut Lease, fence: &Arc<Fence>, gate: &GateStore<'_>) -> Result<Duration> {
+        let asked = Moment::now();
+        match lease.next(fence.table().version) {
+            Step::Register(name) => {
+                let entry = Entry { acknowledged: fence.routes.acknowledge(self.id), beat: 0 };
+                lease.saw(&gate.register(&name, &entry).await?, asked);
+            }
+            Step::Load(version) => {
+                if fence.reload().await?.version < version {
+                    return Err(Error::internal(
+                        "the shard's gate is ahead of the catalog; was the catalog restored?",
+                    ));
+                }
+            }
+            Step::Renew => {
+                let seen = gate.read("linearizable").await?;
+                lease.saw(&seen, asked);
+                let own = format!("shardgate-{}-", fence.incarnation);
+                let name = lease.registration().map_or("", |registration| &registration.name);
+                // Connections of a struck registration keep its quarantine open.
+                self.backend
+                    .trim(|app, idle| idle > IDLE_CONNECTION_KEPT || (app.starts_with(&own) && app != name));
+                let Some(entry) = seen.proxies.get(name) else {
+                    tracing::warn!(
+                        shard = self.backend.name,
+                        "struck from the gate for being silent; registering again"
+                    );
+                    return Ok(Duration::ZERO);
+                };
+                if seen.required > fence.table().version {
+                    fence.catalog.routing_changed.notify_one();
+                }
+                if entry.acknowledged != fence.routes.acknowledge(self.id) {
+                    self.unacknowledged.notify_one();
+                }
+                return Ok(RENEWAL_PERIOD);
+            }
+        }
+        Ok(Duration::ZERO)
+    }
+
+    async fn acknowledge(&self, fence: &Fence, gate: &GateStore<'_>) {
+        let mut changes = fence.routes.changes();
+        let mut entry = Entry::default();
+        let mut beats = tokio::time::interval(BEAT_PERIOD);
+        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            let is_due = tokio::select! {
+                _ = changes.changed() => false,
+                () = self.unacknowledged.notified() => true,
+                _ = beats.tick(), if !entry.acknowledged.pins.is_empty() => true,
+            };
+            let acknowledged = fence.routes.acknowledge(self.id);
+            let name = self.lease.load().registration().map(|registration| registration.name.clone());
+            if let Some(name) = name.filter(|_| is_due || acknowledged != entry.acknowledged) {
+                entry = Entry { acknowledged, beat: entry.beat + 1 };
+                // The next renewal notices a failure.
+                let _ = gate.acknowledge(&name, &entry).await;
+            }
+        }
+    }
+
+    /// For good. Gives the name of the registration.
+    pub(super) fn give_up_lease(&self) -> Option<Arc<str>> {
+        self.is_given_up.store(true, Ordering::SeqCst);
+        self.lease.load().registration().map(|registration| registration.name.clone())
+    }
+
+    pub(super) async fn leave(&self, cluster: ObjectId, name: Option<&str>) {
+        if let Some(name) = name {
+            let _ = GateStore { backend: &self.backend, cluster }.leave(name).await;
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Keeps a proxy with a stale route away from a shard, since a plain mongod can't.
+//!
+//! Each request *pins* a routing table. Each shard has a *gate*, in which proxies register and
+//! acknowledge the versions that they have moved on to. A proxy uses a shard only under a *lease*,
+//! renewed by finding itself still in the gate. A *barrier* passes once no proxy can act on an older
+//! version. [`lease`] and [`barrier`] decide; the drivers beside them do the I/O.
+
+mod barrier;
+mod barrier_driver;
+mod gate;
+mod lease;
+mod lease_driver;
+mod pins;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures_util::future::join_all;
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+pub use barrier::{Awaited, Barrier};
+pub use gate::{GateStore, joined_cluster};
+pub use lease_driver::Shard;
+pub use pins::{Access, Pin, Routes};
+
+use crate::backend::Backend;
+use crate::catalog::Catalog;
+use crate::error::{Code, Error, Result};
+use crate::routing::{ShardId, Table};
+use crate::settings::Settings;
+
+pub struct Fence {
+    /// Names this run of this proxy.
+    pub incarnation: String,
+    pub settings: Settings,
+    pub catalog: Arc<Catalog>,
+    pub routes: Arc<Routes>,
+    shards: ArcSwap<HashMap<ShardId, Arc<Shard>>>,
+    first: Arc<Backend>,
+    loading: Mutex<()>,
+    stopped: CancellationToken,
+}
+
+impl Fence {
+    /// Loads the routing, and keeps it and the leases fresh until [`Fence::stop`].
+    pub async fn start(settings: Settings, catalog: Arc<Catalog>, first: Arc<Backend>) -> Result<Arc<Fence>> {
+        let incarnation = format!("{:016x}", rand::random::<u64>());
+        let home = Shard::unfenced(catalog.backend.clone(), &incarnation);
+        let fence = Arc::new(Fence {
+            incarnation,
+            settings,
+            catalog,
+            routes: Arc::default(),
+            shards: ArcSwap::from_pointee(HashMap::from([(ShardId::CATALOG, Arc::new(home))])),
+            first,
+            loading: Mutex::default(),
+            stopped: CancellationToken::new(),
+        });
+        fence.reload().await?;
+        let follower = fence.clone();
+        fence.spawn(async move {
+            tokio::join!(follower.catalog.watch(), follower.follow_catalog());
+        });
+        Ok(fence)
+    }
+
+    pub fn table(&self) -> Arc<Table> {
+        self.routes.table()
+    }
+
+    pub fn shard(&self, id: ShardId) -> Result<Arc<Shard>> {
+        let shard = self.shards.load().get(&id).cloned();
+        shard.ok_or_else(|| {
+            Error::new(Code::SHARD_NOT_FOUND, format!("there is no shard with the number {}", id.0))
+        })
+    }
+
+    pub fn backend(&self, id: ShardId) -> Result<Arc<Backend>> {
+        Ok(self.shard(id)?.backend.clone())
+    }
+
+    /// The oldest wire version that a shard speaks.
+    pub fn wire_version(&self) -> Option<i32> {
+        self.shards.load().values().filter_map(|shard| shard.backend.wire_version()).min()
+    }
+
+    /// Gives a table with everything that the catalog had committed before the call.
+    pub async fn reload(self: &Arc<Self>) -> Result<Arc<Table>> {
+        let _alone = self.loading.lock().await;
+        let old = self.table();
+        let snapshot = self.catalog.load(old.version).await?;
+        if snapshot.routing.version <= old.version {
+            return Ok(old);
+        }
+        let table = Arc::new(old.advanced(snapshot)?);
+        let mut shards = HashMap::clone(&self.shards.load());
+        let mut added = Vec::new();
+        for record in table.shards().iter().filter(|record| !shards.contains_key(&record.number)) {
+            let backend = match record.number {
+                ShardId::FIRST => self.first.clone(),
+                _ => Arc::new(Backend::from_seed(&record.host, &self.settings).await?),
+            };
+            added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation)));
+        }
+        shards.extend(added.iter().map(|shard| (shard.id, shard.clone())));
+        self.shards.store(Arc::new(shards));
+        self.routes.publish(table.clone());
+        added.into_iter().for_each(|shard| self.start_leasing(shard));
+        Ok(table)
+    }
+
+    fn start_leasing(self: &Arc<Self>, shard: Arc<Shard>) {
+        let fence = self.clone();
+        self.spawn(async move { shard.keep_lease(&fence).await });
+    }
+
+    async fn follow_catalog(self: &Arc<Self>) {
+        loop {
+            self.catalog.routing_changed.notified().await;
+            while let Err(error) = self.reload().await {
+                tracing::warn!(%error, "can't load the routing; serving by the last one");
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+
+    /// Runs a task until it ends or the proxy stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Leaves the gates, so that no barrier waits for this proxy, and closes the connections.
+    pub async fn stop(&self) {
+        let shards = self.shards.load_full();
+        // In this order, a write is either counted here or refused for want of a lease.
+        let names: Vec<_> = shards.values().map(|shard| (shard, shard.give_up_lease())).collect();
+        let has_writes = self.routes.has_writes();
+        self.abandon();
+        // A write that may still be running must be killed by a strike.
+        if !has_writes {
+            let leaving = join_all(
+                names.iter().map(|(shard, name)| shard.leave(self.catalog.cluster, name.as_deref())),
+            );
+            let _ = tokio::time::timeout(Duration::from_secs(2), leaving).await;
+        }
+        join_all(shards.values().map(|shard| shard.backend.close())).await;
+    }
+
+    /// Stops all tasks at once, as a crash would.
+    pub fn abandon(&self) {
+        self.stopped.cancel();
+    }
+}

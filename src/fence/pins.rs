@@ -1,0 +1,160 @@
+//! The current routing table, and the requests that still act on older ones.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use slab::Slab;
+use smallvec::SmallVec;
+use tokio::sync::watch;
+
+use super::gate::{Acknowledgement, OldPins};
+use crate::routing::{Namespace, ShardId, ShardSet, Table};
+
+/// Threads pin in different stripes, so that they share no lock.
+const STRIPES: usize = 32;
+
+/// What a request, a cursor or a transaction may touch.
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    pub namespaces: SmallVec<[Namespace; 1]>,
+    pub shards: ShardSet,
+    pub writes: bool,
+    /// It would meet documents that a later move brings to one of its shards.
+    pub is_unfiltered: bool,
+    /// Its command has ended, and only a cursor is left.
+    pub is_cursor: bool,
+}
+
+#[derive(Default)]
+pub struct Routes {
+    table: ArcSwap<Table>,
+    stripes: [Stripe; STRIPES],
+    /// Marked when a table is published, and when a pin of an older one shrinks or ends.
+    changed: watch::Sender<()>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Stripe(Mutex<Slab<(i64, Access)>>);
+
+/// Holds back the barriers that would pull `table` from under its user, until dropped.
+pub struct Pin {
+    pub table: Arc<Table>,
+    routes: Arc<Routes>,
+    version: i64,
+    stripe: usize,
+    slot: usize,
+}
+
+impl Routes {
+    pub fn table(&self) -> Arc<Table> {
+        self.table.load_full()
+    }
+
+    pub(super) fn publish(&self, table: Arc<Table>) {
+        self.table.store(table);
+        self.changed.send_replace(());
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// The first table, from now on, that satisfies `is_wanted`.
+    pub async fn wait_for(&self, mut is_wanted: impl FnMut(&Table) -> bool) -> Arc<Table> {
+        let mut changes = self.changes();
+        loop {
+            let table = self.table();
+            if is_wanted(&table) {
+                return table;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// `None` if the routing of these namespaces has changed since `table`: plan again.
+    pub fn pin(self: &Arc<Self>, table: Arc<Table>, access: Access) -> Option<Pin> {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static STRIPE: usize = NEXT.fetch_add(1, Ordering::Relaxed) % STRIPES);
+        let stripe = STRIPE.with(|stripe| *stripe);
+        // Read under the lock, so that an acknowledgement sees this pin or this pin sees its table.
+        let mut pins = self.stripes[stripe].0.lock();
+        let current = self.table.load();
+        if !access.namespaces.iter().all(|namespace| table.routes_alike(&current, namespace)) {
+            return None;
+        }
+        let slot = pins.insert((current.version, access));
+        Some(Pin { table, routes: self.clone(), version: current.version, stripe, slot })
+    }
+
+    /// What this proxy can promise a shard's gate. It stays true, since new pins are never old.
+    pub(super) fn acknowledge(&self, shard: ShardId) -> Acknowledgement {
+        let loaded = self.table.load().version;
+        let mut old: BTreeMap<Namespace, OldPins> = BTreeMap::new();
+        for stripe in &self.stripes {
+            let pins = stripe.0.lock();
+            for (_, (version, access)) in
+                pins.iter().filter(|(_, pin)| pin.0 < loaded && pin.1.shards.contains(shard))
+            {
+                for namespace in &access.namespaces {
+                    let entry = old
+                        .entry(namespace.clone())
+                        .or_insert_with(|| OldPins::none(namespace.clone(), loaded));
+                    entry.add(*version, access);
+                }
+            }
+        }
+        Acknowledgement { loaded, pins: old.into_values().collect() }
+    }
+
+    pub fn has_writes(&self) -> bool {
+        self.stripes.iter().any(|stripe| stripe.0.lock().iter().any(|(_, (_, access))| access.writes))
+    }
+}
+
+impl Pin {
+    /// For a cursor: it only reads from now on, and only from these shards.
+    pub fn narrow(&self, shards: ShardSet) {
+        if let Some((_, access)) = self.pins().lock().get_mut(self.slot) {
+            (access.shards, access.writes, access.is_cursor) = (shards, false, true);
+        }
+        self.announce();
+    }
+
+    /// Whether it may use a shard whose gate required `version` when this proxy registered.
+    pub(super) fn is_as_new_as(&self, version: i64) -> bool {
+        self.version >= version || {
+            let (pins, current) = (self.pins().lock(), self.routes.table.load());
+            let is_alike = |namespace| self.table.routes_alike(&current, namespace);
+            current.version >= version && pins[self.slot].1.namespaces.iter().all(is_alike)
+        }
+    }
+
+    fn pins(&self) -> &Mutex<Slab<(i64, Access)>> {
+        &self.routes.stripes[self.stripe].0
+    }
+
+    fn announce(&self) {
+        if self.version < self.routes.table.load().version {
+            self.routes.changed.send_replace(());
+        }
+    }
+}
+
+impl Clone for Pin {
+    fn clone(&self) -> Pin {
+        let mut pins = self.pins().lock();
+        let copy = pins[self.slot].clone();
+        Pin { table: self.table.clone(), routes: self.routes.clone(), slot: pins.insert(copy), ..*self }
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.pins().lock().remove(self.slot);
+        self.announce();
+    }
+}

@@ -1,0 +1,138 @@
+//! One client's connection: read a frame, run it, write the reply.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+
+use super::Frontend;
+use super::hello::{is_awaited, is_hello};
+use crate::command::Command;
+use crate::error::{Code, Error, is_state_change};
+use crate::socket::Socket;
+use crate::wire::{DocBuf, Frame, Header, List, Message, Outgoing};
+
+/// The document sequences that stay beside the body.
+const BATCHES: [&str; 5] = ["documents", "updates", "deletes", "ops", "nsInfo"];
+
+pub struct Connection {
+    pub(super) frontend: Arc<Frontend>,
+    pub(super) peer: SocketAddr,
+    pub(super) id: i32,
+    socket: Socket,
+    replies: i32,
+}
+
+impl Connection {
+    pub fn new(frontend: Arc<Frontend>, stream: TcpStream, peer: SocketAddr, id: i32) -> io::Result<Self> {
+        Ok(Connection { frontend, peer, id, socket: Socket::new(stream)?, replies: 0 })
+    }
+
+    pub async fn serve(mut self) {
+        let frontend = self.frontend.clone();
+        let _open = frontend.metrics.connection();
+        if let Err(error) = self.serve_requests(&frontend).await
+            && error.kind() == ErrorKind::InvalidData
+        {
+            tracing::info!(client = %self.peer, %error, "closed a connection that sent a broken frame");
+        }
+    }
+
+    async fn serve_requests(&mut self, frontend: &Frontend) -> io::Result<()> {
+        let mut draining = std::pin::pin!(frontend.draining.child_token().cancelled_owned());
+        loop {
+            let frame = tokio::select! {
+                biased;
+                () = &mut draining => return Ok(()),
+                frame = self.socket.read() => frame?,
+            };
+            // Nothing in a broken frame can be trusted, not even that it wants a reply.
+            let frame =
+                Frame::decode(frame).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))?;
+            // Boxed, so that an idle connection doesn't carry the state of a request.
+            Box::pin(self.answer(frame)).await?;
+        }
+    }
+
+    async fn answer(&mut self, Frame { header, mut message }: Frame) -> io::Result<()> {
+        let checked = message.validate().map_err(|cause| Error::new(Code::INVALID_BSON, cause));
+        fold_sequences(&mut message);
+        let command = match checked.and_then(|()| Command::parse(&message)) {
+            Ok(command) => command,
+            Err(error) => return self.reply(header, error.to_reply(), false).await.map(drop),
+        };
+        let (mut request, mut command) = (header, command);
+        let awaiting =
+            is_awaited(&command).then(|| message.body.doc().with("topologyVersion", self.topology_version()));
+        loop {
+            let reply = self.run(&command, header).await?;
+            let streams =
+                header.exhaust_allowed && !header.more_to_come && !self.frontend.draining.is_cancelled();
+            let goes_on = streams
+                && match command.name {
+                    "getMore" => reply.doc().cursor_id() != 0,
+                    _ => awaiting.is_some() && reply.doc().flag("ok"),
+                };
+            request.id = self.reply(request, reply, goes_on).await?;
+            if !goes_on {
+                return Ok(());
+            }
+            // The client now has our version, whichever it sent.
+            command.body = awaiting.as_ref().map_or(command.body, DocBuf::doc);
+        }
+    }
+
+    async fn run(&self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
+        let router = &self.frontend.router;
+        let running = async {
+            match self.answer_locally(command, header).await {
+                Some(result) => router.stamp(result.unwrap_or_else(|error| error.to_reply())),
+                None => router.run(command).await,
+            }
+        };
+        // As on mongod, a read ends when its client leaves, and a write runs to its end.
+        let is_read =
+            matches!(command.name, "find" | "count" | "distinct" | "aggregate") || is_hello(command);
+        let ends_with_client = is_read && !header.more_to_come && !command.in_transaction;
+        let reply = tokio::select! {
+            biased;
+            reply = running => reply,
+            () = self.socket.closed(), if ends_with_client => return Err(ErrorKind::UnexpectedEof.into()),
+        };
+        self.frontend.metrics.request(reply.doc().flag("ok"));
+        Ok(self.as_own_topology(reply))
+    }
+
+    /// A driver takes "not primary" as news about the server that said it, and would stop using us
+    /// until our next heartbeat. With our unchanged `topologyVersion` it keeps the error, and us.
+    fn as_own_topology(&self, reply: DocBuf) -> DocBuf {
+        let concern_error = reply.doc().doc("writeConcernError");
+        if !concern_error.unwrap_or(reply.doc()).int("code").is_some_and(is_state_change) {
+            return reply;
+        }
+        let version = self.topology_version();
+        let concern_error = concern_error.map(|error| error.with("topologyVersion", &version));
+        reply.doc().with("writeConcernError", concern_error).doc().with("topologyVersion", version)
+    }
+
+    /// Gives the reply's own id.
+    async fn reply(&mut self, request: Header, body: DocBuf, more_to_come: bool) -> io::Result<i32> {
+        self.replies = self.replies.wrapping_add(1);
+        if !request.more_to_come {
+            let header = Header { id: self.replies, response_to: request.id, more_to_come, ..request };
+            self.socket.write(&Outgoing::new(header, body, &[])?).await?;
+        }
+        Ok(self.replies)
+    }
+}
+
+/// Any array may travel as a sequence, but the planner reads only batches of writes from there.
+fn fold_sequences(message: &mut Message) {
+    for sequence in
+        message.sequences.extract_if(.., |sequence| !BATCHES.iter().any(|name| sequence.name == name))
+    {
+        message.body =
+            message.body.doc().without(&[]).put(&sequence.name, sequence.docs().collect::<List>()).finish();
+    }
+}

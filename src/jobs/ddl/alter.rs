@@ -1,0 +1,125 @@
+//! `createIndexes`, `dropIndexes` and `collMod`, on every shard that has the collection.
+
+use futures_util::future::{join_all, try_join_all};
+
+use super::super::collections::indexes;
+use super::{Script, ok};
+use crate::backend::majority;
+use crate::error::{Code, Error, Result};
+use crate::key::compare;
+use crate::routing::Collection;
+use crate::routing::index::{is_key_index, unenforceable};
+use crate::routing::records::HomeRecord;
+use crate::wire::{Doc, DocBuf, List, Value, kind};
+
+impl Script<'_> {
+    pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
+        let table = self.fence.table();
+        let dropped =
+            || Error::new(Code::NAMESPACE_NOT_FOUND, format!("{} has been dropped", self.namespace));
+        let collection = table.collection(self.namespace).ok_or_else(dropped)?;
+        // The database's primary shard is the first home, and its reply stands for all.
+        let homes = &collection.record.homes;
+        let before = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+        let command = keep_key_index(collection, command, &before[0])?;
+        let is_resumed = self.is_started();
+        self.commit(|_| Ok(())).await?;
+        let results = join_all(homes.iter().map(|home| self.run_on(home, command.doc()))).await;
+
+        // An index that some shard lacks is as good as dropped there.
+        let may_be_missing = is_resumed || results.iter().any(Result::is_ok);
+        let is_failure = |error: &&Error| {
+            !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && !command.doc().has("collMod"))
+        };
+        let mut failures = results.iter().filter_map(|result| result.as_ref().err()).filter(is_failure);
+        match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
+            Some(error) if !error.is_transient() && command.doc().has("createIndexes") => {
+                self.undo_indexes(homes, command.doc()).await.and(Err(error.clone()))
+            }
+            Some(error) => Err(error.clone()),
+            None => {
+                self.finish(results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok), |_| {
+                    Ok(())
+                })
+                .await
+            }
+        }
+    }
+
+    /// One replica set would have built none of them, so drop those that some shard couldn't build.
+    async fn undo_indexes(&self, homes: &[HomeRecord], command: Doc<'_>) -> Result<()> {
+        let after = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+        for name in command.array("indexes").docs().filter_map(|index| index.get("name")) {
+            let has_it =
+                |indexes: &Vec<DocBuf>| indexes.iter().any(|index| index.doc().get("name") == Some(name));
+            for (home, _) in
+                homes.iter().zip(&after).filter(|(_, indexes)| has_it(indexes) && !after.iter().all(has_it))
+            {
+                self.run_on(
+                    home,
+                    raw! { "dropIndexes" => self.namespace.collection(), "index" => name }.doc(),
+                )
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
+        let command = command.with("collectionUUID", home.uuid).doc().with("writeConcern", majority());
+        self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
+    }
+
+    async fn indexes_on(&self, home: &HomeRecord) -> Result<Vec<DocBuf>> {
+        indexes(&*self.fence.backend(home.shard)?, self.namespace).await
+    }
+}
+
+/// The command to run, or a refusal if it would break what sharding rests on. As on mongos, a
+/// ranged key keeps an index, while a hashed one may lose it: no query needs that, and moves rebuild it.
+fn keep_key_index(collection: &Collection, command: Doc, indexes: &[DocBuf]) -> Result<DocBuf> {
+    let pattern = &collection.pattern;
+    let indexes = || indexes.iter().map(DocBuf::doc);
+    let is_named = |index: Doc, name: Value| {
+        let is_key =
+            name.kind == kind::DOCUMENT && index.get("key").is_some_and(|key| compare(key, name).is_eq());
+        is_key
+            || index.get("name") == Some(name)
+            || name.as_array().is_some_and(|names| names.values().any(|name| index.get("name") == Some(name)))
+    };
+    let key_indexes: Vec<Doc> =
+        indexes().filter(|&index| is_key_index(index, pattern) && !pattern.is_hashed()).collect();
+    let is_last =
+        |name: Value| !key_indexes.is_empty() && key_indexes.iter().all(|&index| is_named(index, name));
+    let needed = format!(
+        "the shard key {:?} needs this index; create another that starts with the key first",
+        pattern.doc()
+    );
+    match (command.first().map(|first| first.name), command.get("index")) {
+        (Some(b"collMod"), Some(change)) => {
+            let change = change.as_doc().unwrap_or(Doc::EMPTY);
+            let name = change.get("name").or(change.get("keyPattern")).unwrap_or(Value::NULL);
+            if change.flag("hidden") && is_last(name) {
+                return Err(Error::new(Code::INVALID_OPTIONS, needed));
+            }
+            let index = indexes()
+                .find(|&index| is_named(index, name))
+                .filter(|_| change.flag("unique") || change.flag("prepareUnique"));
+            match index.and_then(|index| {
+                unenforceable(index.with("unique", true).doc(), pattern, !index.has("collation"))
+            }) {
+                Some(cause) => Err(Error::new(Code::INVALID_OPTIONS, cause)),
+                None => Ok(command.to_buf()),
+            }
+        }
+        (_, Some(name)) if name.as_str() == Some("*") && !key_indexes.is_empty() => {
+            let others =
+                indexes().filter(|&index| index != key_indexes[0] && index.str("name") != Some("_id_"));
+            Ok(command.with("index", others.map(|index| index.get("name")).collect::<List>()))
+        }
+        (_, Some(name)) if is_last(name) && key_indexes[0].str("name") != Some("_id_") => {
+            Err(Error::new(Code::CANNOT_DROP_KEY_INDEX, needed))
+        }
+        _ => Ok(command.to_buf()),
+    }
+}

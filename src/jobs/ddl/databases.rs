@@ -1,0 +1,179 @@
+//! Where databases live: `addShard`, `enableSharding`, and the end of `dropDatabase`.
+//!
+//! A database that the catalog doesn't list lives on the first shard. It changes its home only while
+//! it is on hold and has nothing in the old one, or writes there would be lost from sight.
+
+use super::{Script, ok};
+use crate::backend::Backend;
+use crate::error::{Code, Error, Result};
+use crate::fence::{Awaited, GateStore, joined_cluster};
+use crate::routing::records::ShardRecord;
+use crate::routing::{Namespace, OWN_DATABASE, ShardId, ShardSet};
+
+/// mongod 6.0.
+const WIRE_VERSION_MIN: i64 = 17;
+const REACH_WAIT_MS: u64 = 10_000;
+
+impl Script<'_> {
+    pub(super) async fn add_shard(&self, seed: &str, name: Option<&str>) -> Result<()> {
+        let mut settings = self.fence.settings.clone();
+        settings.failover_wait_ms = settings.failover_wait_ms.min(REACH_WAIT_MS);
+        let backend = Backend::from_seed(seed, &settings).await?;
+        let result = self.adopt(&backend, name.unwrap_or(&backend.name)).await;
+        backend.close().await;
+        result
+    }
+
+    async fn adopt(&self, backend: &Backend, name: &str) -> Result<()> {
+        let table = self.fence.table();
+        let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
+        let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
+        let host = check_backend(backend).await?;
+        let joined = joined_cluster(backend).await?;
+        let has_set = |shard: &ShardRecord| shard.host.split('/').next() == Some(&backend.name);
+        match table.shards().iter().find(|shard| shard.name == name || has_set(shard)) {
+            Some(shard)
+                if shard.name == name && has_set(shard) && joined == Some(self.fence.catalog.cluster) =>
+            {
+                return self.finish(reply, |_| Ok(())).await;
+            }
+            Some(shard) => {
+                return illegal(format!(
+                    "{} is already the shard {}; each shard needs a set and a name of its own",
+                    shard.host, shard.name
+                ));
+            }
+            None if name.is_empty() || name == "config" || name.contains('\0') => {
+                return illegal(format!("a shard can't be named {name:?}"));
+            }
+            None => {}
+        }
+        let databases = user_databases(backend).await?;
+        let scopes: Vec<Namespace> =
+            databases.iter().map(|database| Namespace::of_database(database)).collect();
+        self.check_unused(&databases, backend).await?;
+        GateStore { backend, cluster: self.fence.catalog.cluster }.raise(table.version).await?;
+        if !scopes.is_empty() {
+            self.freeze(&scopes, &ShardSet::from_iter([ShardId::FIRST]), Awaited::Writes).await?;
+            self.check_unused(&databases, backend).await?;
+        }
+        self.finish(reply, |change| {
+            if let Some(database) =
+                databases.iter().find(|database| change.table.database(database).is_some())
+            {
+                return Err(clash(database, backend));
+            }
+            let number = ShardId(change.table.shards().last().map_or(0, |last| last.number.0 + 1));
+            change.log("addShard", "", raw! { "name" => name, "host" => &host });
+            change.add_shard(ShardRecord { name: name.to_owned(), host, state: 1, number });
+            databases.iter().for_each(|database| change.put_database(database, name.to_owned(), Vec::new()));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn check_unused(&self, databases: &[String], backend: &Backend) -> Result<()> {
+        let (table, used) =
+            (self.fence.table(), user_databases(&*self.fence.backend(ShardId::FIRST)?).await?);
+        let clashing =
+            databases.iter().find(|database| used.contains(database) || table.database(database).is_some());
+        clashing.map_or(Ok(()), |database| Err(clash(database, backend)))
+    }
+
+    pub(super) async fn place_database(&self, wanted: Option<ShardId>) -> Result<()> {
+        let (table, database) = (self.fence.table(), self.namespace.database());
+        let (present, is_listed) = (table.primary(database), table.database(database).is_some());
+        let Some(wanted) = wanted.filter(|&wanted| wanted != present) else {
+            return self
+                .finish(ok(), |change| {
+                    Ok(if !is_listed {
+                        change.put_views(database, Vec::new())
+                    })
+                })
+                .await;
+        };
+        if is_listed || !self.vacate(present).await? {
+            let message = format!(
+                "the database {database} already lives on {}; leave out primaryShard",
+                table.shard_name(present)
+            );
+            return Err(Error::new(Code::NAMESPACE_EXISTS, message));
+        }
+        self.finish(ok(), |change| {
+            Ok(change.put_database(database, table.shard_name(wanted).to_owned(), Vec::new()))
+        })
+        .await
+    }
+
+    /// It stays listed if it has been used again since the drop.
+    pub(super) async fn forget_database(&self) -> Result<()> {
+        let (table, database) = (self.fence.table(), self.namespace.database());
+        let primary = table.primary(database);
+        let is_unused = table.collections_in(database).next().is_none()
+            && (primary == ShardId::FIRST || self.vacate(primary).await?);
+        self.finish(ok(), |change| {
+            Ok(if is_unused {
+                change.forget_database(database)
+            })
+        })
+        .await
+    }
+
+    /// Whether the database has nothing on `shard`. If so, it is on hold and stays that way.
+    async fn vacate(&self, shard: ShardId) -> Result<bool> {
+        let backend = self.fence.backend(shard)?;
+        let list = raw! { "listCollections" => 1, "nameOnly" => true };
+        if !backend.read(self.namespace.database(), list.clone()).await?.is_empty() {
+            return Ok(false);
+        }
+        self.freeze(std::slice::from_ref(self.namespace), &ShardSet::from_iter([shard]), Awaited::Writes)
+            .await?;
+        Ok(backend.read(self.namespace.database(), list).await?.is_empty())
+    }
+}
+
+/// Checks that a set can serve as a shard, and gives its `set/host:port,...`.
+pub async fn check_backend(backend: &Backend) -> Result<String> {
+    let unfit = |cause: String| {
+        Error::new(Code::OPERATION_FAILED, format!("{} can't be a shard: {cause}", backend.name))
+    };
+    let hello = backend.run("admin", raw! { "hello" => 1 }).await;
+    let hello =
+        hello.map_err(|error| unfit(format!("{error}; check that it runs as a replica set of that name")))?;
+    if hello.doc().int("maxWireVersion") < Some(WIRE_VERSION_MIN) {
+        return Err(unfit("it is older than MongoDB 6.0; upgrade it".to_owned()));
+    }
+    let options = backend
+        .run("admin", raw! { "getCmdLineOpts" => 1 })
+        .await
+        .map_err(|error| unfit(error.to_string()))?;
+    if options
+        .doc()
+        .doc("parsed")
+        .and_then(|parsed| parsed.doc("sharding"))
+        .is_some_and(|sharding| sharding.has("clusterRole"))
+    {
+        return Err(unfit(
+            "it was started with --shardsvr or --configsvr; use a plain replica set".to_owned(),
+        ));
+    }
+    let hosts = hello.doc().array("hosts").values().chain(hello.doc().array("passives").values());
+    Ok(format!("{}/{}", backend.name, hosts.filter_map(|host| host.as_str()).collect::<Vec<_>>().join(",")))
+}
+
+async fn user_databases(backend: &Backend) -> Result<Vec<String>> {
+    let reply = backend.run("admin", raw! { "listDatabases" => 1, "nameOnly" => true }).await?;
+    let names = reply.doc().array("databases").docs().filter_map(|database| database.str("name"));
+    Ok(names
+        .filter(|name| !["admin", "config", "local", OWN_DATABASE].contains(name))
+        .map(str::to_owned)
+        .collect())
+}
+
+fn clash(database: &str, backend: &Backend) -> Error {
+    let message = format!(
+        "{} has a database {database}, and so does the cluster; drop one of the two first",
+        backend.name
+    );
+    Error::new(Code::OPERATION_FAILED, message)
+}

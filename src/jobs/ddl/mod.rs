@@ -1,0 +1,170 @@
+//! Jobs that change what exists. Each is a script that can run again from its start, after a crash
+//! at any point: it reads how far it got from the catalog and the shards.
+
+mod alter;
+mod databases;
+mod drop;
+mod shard;
+
+pub use databases::check_backend;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+
+use super::collections::views;
+use super::leader::{Leader, barrier};
+use crate::backend::majority;
+use crate::catalog::{Change, JobRecord, Task};
+use crate::error::{Code, Error, Result};
+use crate::fence::{Awaited, Fence};
+use crate::routing::records::Bounds;
+use crate::routing::{Namespace, ShardSet, Table};
+use crate::wire::{Doc, DocBuf};
+
+struct Script<'a> {
+    leader: &'a Leader,
+    fence: &'a Fence,
+    id: ObjectId,
+    namespace: &'a Namespace,
+    /// Once it has changed something, an outage is waited out rather than reported.
+    is_started: AtomicBool,
+}
+
+pub async fn run(leader: &Leader, job: &JobRecord) {
+    let script = Script {
+        leader,
+        fence: &leader.fence,
+        id: job.id,
+        namespace: &job.scope,
+        is_started: job.started.into(),
+    };
+    while let Err(error) = script.run(&job.task).await {
+        if !(script.is_started() && (error.is_transient() || error.is(Code::INTERRUPTED))) {
+            let _ = script.finish(error.to_reply(), |_| Ok(())).await;
+            return;
+        }
+        tracing::warn!(namespace = %job.scope, %error, "a job is held up; trying again");
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+impl Script<'_> {
+    /// Finishes the job, unless it gives an error.
+    async fn run(&self, task: &Task) -> Result<()> {
+        match task {
+            Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
+            Task::PlaceDatabase { primary } => self.place_database(*primary).await,
+            Task::ForgetDatabase {} => self.forget_database().await,
+            Task::Shard(spec) => self.shard(spec).await,
+            Task::Split { uuid, at } => self.finish(ok(), |change| self.split(change, *uuid, at.doc())).await,
+            Task::Drop {} => self.drop_collection().await,
+            Task::Alter { command } => self.alter(command.doc()).await,
+            Task::View { command } => self.change_view(command.doc()).await,
+            Task::Move(_) => Err(Error::internal("a move is not DDL")),
+        }
+    }
+
+    fn is_started(&self) -> bool {
+        self.is_started.load(Ordering::Relaxed)
+    }
+
+    async fn commit(&self, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<Arc<Table>> {
+        let table = self.leader.commit(|change| build(change).map(|()| change.start(self.id))).await?;
+        self.is_started.store(true, Ordering::Relaxed);
+        Ok(table)
+    }
+
+    async fn finish(&self, reply: DocBuf, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<()> {
+        // The times and the topology of a shard's reply are stale by the time that a client reads it.
+        let reply = reply
+            .doc()
+            .without(&["$clusterTime", "operationTime", "topologyVersion", "errorLabels"])
+            .finish();
+        self.leader
+            .commit(|change| build(change).map(|()| change.finish(self.id, reply)))
+            .await
+            .map(std::mem::drop)
+    }
+
+    /// Passes a barrier at the present version.
+    async fn drain(&self, scopes: &[Namespace], shards: &ShardSet, awaited: Awaited) -> Result<()> {
+        let table = self.fence.table();
+        let on = |shard| {
+            let mut barriers =
+                scopes.iter().map(|scope| barrier(&table, table.version, scope, shard, awaited));
+            let mut first = barriers.next()?;
+            first.namespaces.extend(barriers.flat_map(|other| other.namespaces));
+            Some(first)
+        };
+        self.fence.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
+    }
+
+    /// Holds the scopes until the job ends, and returns when nothing older can act on them.
+    async fn freeze(&self, scopes: &[Namespace], shards: &ShardSet, awaited: Awaited) -> Result<()> {
+        // A shard that is down, or a dead proxy, shows here, before anything has to wait for it.
+        if !self.is_started() {
+            self.drain(scopes, shards, awaited).await?;
+        }
+        self.commit(|change| Ok(scopes.iter().for_each(|scope| change.hold(self.id, scope, None)))).await?;
+        self.drain(scopes, shards, awaited).await
+    }
+
+    fn primary(&self) -> ShardSet {
+        [self.fence.table().primary(self.namespace.database())].into_iter().collect()
+    }
+
+    fn split(&self, change: &mut Change, uuid: bson::Uuid, at: Doc) -> Result<()> {
+        let collection = change.table.sharded(self.namespace)?;
+        if collection.record.uuid != uuid {
+            return Err(Error::new(
+                Code::CONFLICTING_OPERATION,
+                "the collection was dropped before it could be split",
+            ));
+        }
+        let key = collection.pattern.parse_bound(at).map_err(Error::internal)?;
+        let chunk = collection.chunks.containing(&key);
+        if key == chunk.range.min || key == chunk.range.max {
+            return Err(Error::new(
+                Code::CANNOT_SPLIT,
+                format!("{at:?} is already a boundary of a chunk; split at another key"),
+            ));
+        }
+        let (Bounds { min, max }, at) = (collection.bounds(&chunk.range), collection.pattern.bound_doc(&key));
+        change.log("split", self.namespace.as_str(), raw! { "min" => &min, "max" => &max, "at" => &at });
+        change.put_chunk(&collection.record, chunk.id, Bounds { min, max: at.clone() }, chunk.shard);
+        change.put_chunk(&collection.record, ObjectId::new(), Bounds { min: at, max }, chunk.shard);
+        Ok(())
+    }
+
+    /// Every proxy must know a view before its shard has it, or one would forward a read of it.
+    async fn change_view(&self, command: Doc<'_>) -> Result<()> {
+        let (database, is_resumed) = (self.namespace.database(), self.is_started());
+        self.freeze(std::slice::from_ref(self.namespace), &self.primary(), Awaited::Commands).await?;
+        let backend = self.fence.backend(self.fence.table().primary(database))?;
+        let reply = match backend.run(database, command.with("writeConcern", majority())).await {
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error)
+                if is_resumed
+                    && (error.is(Code::NAMESPACE_EXISTS) || error.is(Code::NAMESPACE_NOT_FOUND)) =>
+            {
+                ok()
+            }
+            result => result.unwrap_or_else(|error| error.to_reply()),
+        };
+        let views = views(&backend, database).await?;
+        self.finish(reply, |change| {
+            if change.table.collections_in(database).next().is_some() {
+                change.put_views(database, views);
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn ok() -> DocBuf {
+    raw! { "ok" => 1.0 }
+}

@@ -1,0 +1,22 @@
+//! Work that outlives a request: moves, the deletes after them, and DDL on sharded collections.
+//!
+//! One proxy at a time leads. Each job records a step in the catalog before it takes it, so whoever
+//! leads next can resume it or roll it back.
+
+mod collections;
+mod ddl;
+mod election;
+mod hooks;
+mod leader;
+mod mover;
+mod runner;
+mod sweep;
+mod token;
+
+pub use collections::KeyIndex;
+pub use ddl::check_backend;
+pub use election::campaign;
+pub use hooks::Hooks;
+#[cfg(feature = "hooks")]
+pub use hooks::{Step, Stop};
+pub use token::foreign_changes;

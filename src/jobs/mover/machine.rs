@@ -1,0 +1,433 @@
+//! The mover's decisions, without I/O or a clock.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::super::hooks;
+use super::super::leader::barrier;
+use super::steps::{Move, Step};
+use crate::clock::Moment;
+use crate::error::{Code, Error, Result};
+use crate::fence::{Awaited, Barrier};
+use crate::routing::{ShardId, Table};
+use crate::wire::{Timestamp, ValueBuf};
+
+/// Copies that a failover or a lost connection may spoil before the move gives up.
+const ATTEMPTS_MAX: u32 = 4;
+const HOLDS_MAX: u32 = 12;
+/// Rounds of catching up that may fail to get close before the writers count as too fast.
+const ROUNDS_MAX: u32 = 30;
+/// A round with no more changes than this is as close as a round gets.
+const CLOSE_ENOUGH: usize = 200;
+const COLLISIONS_MAX: u32 = 5;
+const DIRTY_MAX: usize = 5_000_000;
+const BATCH_IDS_MAX: usize = 1000;
+const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
+
+/// Call [`Mover::next`] with `Done` first, and then with the outcome of each action that it gives.
+pub struct Mover {
+    order: Move,
+    hold_limit: Duration,
+    began: Moment,
+    attempts: u32,
+    state: State,
+    attempt: Attempt,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Commit(Step),
+    Pass(Vec<Barrier>),
+    /// A wait that may be long, and before which nothing was copied.
+    PassOrMakeWay(Vec<Barrier>),
+    /// Wait for a table newer than this version.
+    AwaitRouting(i64),
+    Pause(Duration),
+    Reach(hooks::Step),
+    /// Give the recipient the collection, and check that it has nothing in the range.
+    Prepare {
+        from: ShardId,
+    },
+    /// Take the token, note the donor's time, and open the scan.
+    Begin {
+        from: ShardId,
+        range: ObjectId,
+        token: i64,
+    },
+    Transfer(Work),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Work {
+    /// The next batch of the scan.
+    Copy,
+    /// Write a marker on the donor.
+    Mark,
+    /// The next batch of the donor's changes.
+    ReadChanges,
+    /// Replace the recipient's copies of these `_id`s by the donor's present documents.
+    Sync(Vec<ValueBuf>),
+    /// Only delete those copies.
+    Evict(Vec<ValueBuf>),
+    /// Read what the flip must record.
+    Conclude,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Done,
+    /// Other work on the collection is waiting.
+    Interrupted,
+    Prepared {
+        uuid: Uuid,
+    },
+    /// `dirty` are the `_id`s that collided in a unique index, and so weren't copied.
+    Copied {
+        dirty: Vec<ValueBuf>,
+        is_last: bool,
+    },
+    Changed {
+        dirty: Vec<ValueBuf>,
+        has_marker: bool,
+    },
+    Collided(Error),
+    Concluded {
+        documents: i64,
+        floor: Timestamp,
+        sessions: Vec<(Uuid, i64)>,
+    },
+}
+
+/// Named for the action that is under way.
+#[derive(Debug)]
+enum State {
+    Starting,
+    Preparing,
+    Announcing,
+    Fencing,
+    Beginning,
+    Copying,
+    /// Any action after which a round of catching up starts.
+    BeforeRound,
+    Marking,
+    Reading,
+    Syncing(Vec<ValueBuf>),
+    Evicting,
+    Holding,
+    Concluding,
+    BeforeFlip(Step),
+    RollingBack,
+    Ending,
+}
+
+/// What one try at the copy has come to.
+#[derive(Default)]
+struct Attempt {
+    from: Option<ShardId>,
+    /// The `_id`s whose copy on the recipient may differ from the donor's document.
+    dirty: BTreeSet<ValueBuf>,
+    /// Dirty ones whose stale copy is yet to be deleted, after a collision.
+    to_evict: BTreeSet<ValueBuf>,
+    has_collided: bool,
+    collisions: u32,
+    round_began: Moment,
+    round_size: usize,
+    rounds: u32,
+    holds: u32,
+    held_since: Option<Moment>,
+}
+
+impl Mover {
+    pub fn new(order: Move, hold_limit: Duration, now: Moment) -> Self {
+        Mover {
+            order,
+            hold_limit,
+            began: now,
+            attempts: 0,
+            state: State::Starting,
+            attempt: Attempt::default(),
+        }
+    }
+
+    /// `None` once the job has ended, or has gone back into the queue.
+    pub fn next(&mut self, outcome: Result<Outcome>, table: &Table, now: Moment) -> Option<Action> {
+        let state = std::mem::replace(&mut self.state, State::Ending);
+        if matches!((&state, &outcome), (State::Ending, Ok(_))) {
+            return None;
+        }
+        let (state, action) = outcome
+            .and_then(|outcome| self.advance(state, outcome, table, now))
+            .unwrap_or_else(|error| self.fail(&error));
+        self.state = state;
+        Some(action)
+    }
+
+    /// When the driver must commit [`Step::Release`] if this action is still under way.
+    pub fn release_at(&self, action: &Action) -> Option<Moment> {
+        let since =
+            self.attempt.held_since.filter(|_| !matches!(action, Action::Commit(_) | Action::Reach(_)))?;
+        Some(since + self.hold_limit)
+    }
+
+    fn advance(
+        &mut self,
+        state: State,
+        outcome: Outcome,
+        table: &Table,
+        now: Moment,
+    ) -> Result<(State, Action)> {
+        if !self.order.is_holding(table) {
+            self.attempt.held_since = None;
+        }
+        Ok(match (state, outcome) {
+            (_, Outcome::Interrupted) => (State::Ending, Action::Commit(Step::RollBack { reply: None })),
+            (State::Starting, _) => self.start(table)?,
+            (State::RollingBack, _) => {
+                (State::Starting, Action::Pause(Duration::from_millis(500) * self.attempts))
+            }
+            (State::Preparing, Outcome::Prepared { uuid }) => {
+                (State::Announcing, Action::Commit(Step::Announce { uuid }))
+            }
+            (State::Announcing, _) => {
+                // The donor's barrier strikes dead proxies now, rather than while the range is on hold.
+                let barriers =
+                    vec![self.barrier(table, self.order.spec.to, Awaited::Unfiltered), self.drain(table)?];
+                (State::Fencing, Action::PassOrMakeWay(barriers))
+            }
+            (State::Fencing, _) => {
+                let incoming =
+                    self.order.incoming(table).ok_or_else(|| Error::internal("the move isn't announced"))?;
+                (
+                    State::Beginning,
+                    Action::Begin { from: self.donor()?, range: incoming.id, token: incoming.since },
+                )
+            }
+            (State::Beginning, _) => (State::Copying, Action::Transfer(Work::Copy)),
+            (State::Copying, Outcome::Copied { dirty, is_last }) => {
+                self.soil(dirty)?;
+                if is_last {
+                    (State::BeforeRound, Action::Reach(hooks::Step::Copied))
+                } else {
+                    (State::Copying, Action::Transfer(Work::Copy))
+                }
+            }
+            (State::BeforeRound, _) => {
+                (self.attempt.round_began, self.attempt.round_size) = (now, 0);
+                (State::Marking, Action::Transfer(Work::Mark))
+            }
+            (State::Marking, _) => (State::Reading, Action::Transfer(Work::ReadChanges)),
+            (State::Reading, Outcome::Changed { dirty, has_marker }) => {
+                self.soil(dirty)?;
+                if !has_marker {
+                    return Ok((State::Reading, Action::Transfer(Work::ReadChanges)));
+                }
+                if std::mem::take(&mut self.attempt.has_collided) {
+                    self.attempt.to_evict = self.attempt.dirty.clone();
+                }
+                self.catch_up(table, now)?
+            }
+            // The copy that was in the way is stale, so by the next marker it is known to be dirty.
+            (State::Syncing(ids), Outcome::Collided(error)) => {
+                self.collide(ids, &error, table)?;
+                (State::Marking, Action::Transfer(Work::Mark))
+            }
+            (State::Syncing(_) | State::Evicting, _) => self.catch_up(table, now)?,
+            (State::Holding, _) => {
+                self.attempt.held_since = Some(now);
+                (State::BeforeRound, Action::Pass(vec![self.drain(table)?]))
+            }
+            (State::Concluding, Outcome::Concluded { .. }) if self.attempt.held_since.is_none() => {
+                self.after_round(table, now)?
+            }
+            (State::Concluding, Outcome::Concluded { documents, floor, sessions }) => {
+                let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
+                let flip = Step::Flip { from: self.donor()?, documents, floor, sessions, reply };
+                (State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip))
+            }
+            (State::BeforeFlip(flip), _) => (State::Ending, Action::Commit(flip)),
+            (state, outcome) => {
+                return Err(Error::internal(format!("the mover got {outcome:?} while {state:?}")));
+            }
+        })
+    }
+
+    fn start(&mut self, table: &Table) -> Result<(State, Action)> {
+        // A copy that another leader began can't be trusted: nobody followed the donor's changes.
+        if self.order.incoming(table).is_some() {
+            return Ok((State::Starting, Action::Commit(Step::RollBack { reply: None })));
+        }
+        let (collection, chunk) = self.order.chunk(table)?;
+        let to = self.order.spec.to;
+        if chunk.shard == to {
+            return Ok((
+                State::Ending,
+                Action::Commit(Step::RollBack { reply: Some(raw! { "millis" => 0, "ok" => 1.0 }) }),
+            ));
+        }
+        if collection
+            .foreign
+            .iter()
+            .any(|foreign| foreign.record.shard == to && foreign.range.overlaps(&chunk.range))
+        {
+            return Ok((State::Starting, Action::AwaitRouting(table.version)));
+        }
+        self.attempt = Attempt { from: Some(chunk.shard), ..Attempt::default() };
+        Ok((State::Preparing, Action::Prepare { from: chunk.shard }))
+    }
+
+    /// Works off the dirty `_id`s, a batch at a time.
+    fn catch_up(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
+        if !self.attempt.to_evict.is_empty() {
+            return Ok((
+                State::Evicting,
+                Action::Transfer(Work::Evict(take_batch(&mut self.attempt.to_evict))),
+            ));
+        }
+        if self.attempt.dirty.is_empty() {
+            self.attempt.collisions = 0;
+            return self.after_round(table, now);
+        }
+        let ids = take_batch(&mut self.attempt.dirty);
+        self.attempt.round_size += ids.len();
+        Ok((State::Syncing(ids.clone()), Action::Transfer(Work::Sync(ids))))
+    }
+
+    /// The recipient now has all that the donor had at the last marker.
+    fn after_round(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
+        let attempt = &mut self.attempt;
+        if attempt.held_since.is_some() {
+            return Ok((State::Concluding, Action::Transfer(Work::Conclude)));
+        }
+        let too_busy = |cause: &str| {
+            Error::new(
+                Code::OPERATION_FAILED,
+                format!(
+                    "the chunk stays on {}, whole: {cause}",
+                    table.shard_name(attempt.from.unwrap_or(ShardId::FIRST))
+                ),
+            )
+        };
+        if attempt.holds >= HOLDS_MAX {
+            let cause = format!("writes didn't end within {:?} in any of {HOLDS_MAX} holds", self.hold_limit);
+            return Err(too_busy(&format!(
+                "{cause}; raise hold_limit_ms, or move it when transactions are shorter"
+            )));
+        }
+        if attempt.rounds >= ROUNDS_MAX {
+            return Err(too_busy(
+                "it is written faster than it can be copied; move it when the load is lower",
+            ));
+        }
+        let is_close =
+            attempt.round_size <= CLOSE_ENOUGH || now.since(attempt.round_began) <= self.hold_limit / 4;
+        if is_close {
+            (attempt.holds, attempt.rounds) = (attempt.holds + 1, 0);
+            return Ok((State::Holding, Action::Commit(Step::Hold)));
+        }
+        attempt.rounds += 1;
+        Ok((State::BeforeRound, Action::Pause(Duration::ZERO)))
+    }
+
+    fn soil(&mut self, ids: Vec<ValueBuf>) -> Result<()> {
+        self.attempt.dirty.extend(ids);
+        if self.attempt.dirty.len() > DIRTY_MAX {
+            let cause = format!(
+                "over {DIRTY_MAX} documents changed during the copy; move the chunk when the load is lower"
+            );
+            return Err(Error::new(Code::OPERATION_FAILED, cause));
+        }
+        Ok(())
+    }
+
+    /// A collision that outlasts the eviction of every stale copy is with a document of the recipient's own.
+    fn collide(&mut self, ids: Vec<ValueBuf>, error: &Error, table: &Table) -> Result<()> {
+        self.attempt.collisions += 1;
+        if self.attempt.collisions > COLLISIONS_MAX {
+            let recipient = table.shard_name(self.order.spec.to);
+            let cause = format!(
+                "a document in the chunk clashes with one that {recipient} already has, so the chunk stays"
+            );
+            return Err(Error::new(
+                Code::DUPLICATE_KEY,
+                format!("{cause}; change or delete one of the two: {error}"),
+            ));
+        }
+        self.attempt.has_collided = true;
+        self.soil(ids)
+    }
+
+    fn fail(&mut self, error: &Error) -> (State, Action) {
+        self.attempts += 1;
+        // A lost cursor, or a lost position in the oplog, spoils only this copy.
+        let is_passing = error.is_transient()
+            || [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::HISTORY_LOST, Code::INTERRUPTED]
+                .iter()
+                .any(|&code| error.is(code));
+        if is_passing && self.attempts < ATTEMPTS_MAX {
+            return (State::RollingBack, Action::Commit(Step::RollBack { reply: None }));
+        }
+        // The shard's own code would tell a driver something about the proxy.
+        let error = if error.is_from_shard() {
+            &Error::new(Code::OPERATION_FAILED, format!("the move failed: {error}"))
+        } else {
+            error
+        };
+        (State::Ending, Action::Commit(Step::RollBack { reply: Some(error.to_reply()) }))
+    }
+
+    fn donor(&self) -> Result<ShardId> {
+        self.attempt.from.ok_or_else(|| Error::internal("the move hasn't started"))
+    }
+
+    /// Passes once the donor has no write from before this table.
+    fn drain(&self, table: &Table) -> Result<Barrier> {
+        Ok(self.barrier(table, self.donor()?, Awaited::Writes))
+    }
+
+    fn barrier(&self, table: &Table, shard: ShardId, awaited: Awaited) -> Barrier {
+        barrier(table, table.version, &self.order.namespace, shard, awaited)
+    }
+}
+
+impl Action {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Action::Commit(Step::Announce { .. }) => "announce",
+            Action::Commit(Step::Hold) => "hold",
+            Action::Commit(Step::Release) => "release",
+            Action::Commit(Step::Flip { .. }) => "flip",
+            Action::Commit(Step::RollBack { reply: None }) => "roll back",
+            Action::Commit(Step::RollBack { .. }) => "end",
+            Action::Pass(_) | Action::PassOrMakeWay(_) => "barrier",
+            Action::AwaitRouting(_) => "await delete",
+            Action::Pause(_) => "pause",
+            Action::Reach(_) => "hook",
+            Action::Prepare { .. } => "prepare",
+            Action::Begin { .. } => "begin",
+            Action::Transfer(Work::Copy) => "copy",
+            Action::Transfer(Work::Mark) => "mark",
+            Action::Transfer(Work::ReadChanges) => "read changes",
+            Action::Transfer(Work::Sync(_)) => "sync",
+            Action::Transfer(Work::Evict(_)) => "evict",
+            Action::Transfer(Work::Conclude) => "conclude",
+        }
+    }
+}
+
+fn take_batch(ids: &mut BTreeSet<ValueBuf>) -> Vec<ValueBuf> {
+    let (mut batch, mut bytes) = (Vec::new(), 0);
+    while batch.len() < BATCH_IDS_MAX
+        && bytes < BATCH_ID_BYTES_MAX
+        && let Some(id) = ids.pop_first()
+    {
+        bytes += id.value().bytes.len();
+        batch.push(id);
+    }
+    batch
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,1 @@
+//! Walks the mover through scripted outcomes.

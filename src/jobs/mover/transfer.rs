@@ -1,0 +1,238 @@
+//! The reads on the donor and the writes on the recipient that make up one copy.
+//!
+//! Every read is a majority read after the latest change that we know of. No write goes by `_id`
+//! alone, since the recipient may own another document with that `_id`.
+
+use std::sync::Arc;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::super::collections::{KeyIndex, id_of, key_of, with_ids};
+use super::super::token::{Role, TokenSession, is_worth_retrying};
+use super::changes::Changes;
+use super::machine::{Outcome, Work};
+use super::steps::Move;
+use crate::backend::{Backend, ControlCursor};
+use crate::error::{Code, Error, Result};
+use crate::fence::Fence;
+use crate::key::KeyRange;
+use crate::routing::{Collection, ShardId};
+use crate::wire::{Doc, DocBuf, Sequence, Timestamp, ValueBuf, kind};
+
+/// Larger transactions are no faster, and strain the recipient's cache.
+const BATCH_BYTES_MAX: usize = 1024 * 1024;
+const BATCH_DOCUMENTS_MAX: i32 = 1000;
+const BATCH_TRIES_MAX: u32 = 12;
+
+pub struct Transfer {
+    donor: Arc<Backend>,
+    donor_uuid: Uuid,
+    scan: ControlCursor,
+    changes: Changes,
+    recipient: Recipient,
+}
+
+struct Recipient {
+    backend: Arc<Backend>,
+    session: TokenSession,
+    collection: Arc<Collection>,
+    uuid: Uuid,
+    range: KeyRange,
+    documents: i64,
+    /// The time of our last write there.
+    time: Timestamp,
+}
+
+impl Transfer {
+    pub async fn begin(
+        fence: &Fence,
+        order: &Move,
+        from: ShardId,
+        range_id: ObjectId,
+        token: i64,
+    ) -> Result<Self> {
+        let collection = fence.table().sharded(&order.namespace)?.clone();
+        let range = order.spec.bounds.range(&collection.pattern)?;
+        let uuid = |shard| {
+            collection
+                .home(shard)
+                .map(|home| home.uuid)
+                .ok_or_else(|| Error::internal("a shard lacks the collection"))
+        };
+        let (donor_uuid, uuid) = (uuid(from)?, uuid(order.spec.to)?);
+        let (donor, backend) = (fence.backend(from)?, fence.backend(order.spec.to)?);
+        let session = TokenSession::claim(backend.clone(), &collection, Role::Copy, token, range_id).await?;
+        let changes = Changes::start(donor.clone(), order.namespace.clone()).await?;
+        let mut scan = KeyIndex::on(fence, &collection, from).await?.scan(&range, donor_uuid);
+        let scan =
+            scan.put("readConcern", read_after(changes.time)).put("batchSize", BATCH_DOCUMENTS_MAX).finish();
+        let scan = donor.open(order.namespace.database(), scan).await?;
+        let time = backend.latest_time().await?;
+        let recipient = Recipient { backend, session, collection, uuid, range, documents: 0, time };
+        Ok(Transfer { donor, donor_uuid, scan, changes, recipient })
+    }
+
+    pub async fn perform(&mut self, work: Work) -> Result<Outcome> {
+        match work {
+            Work::Copy => self.copy().await,
+            Work::Mark => self.changes.mark().await.and(Ok(Outcome::Done)),
+            Work::ReadChanges => {
+                self.changes.read().await.map(|(dirty, has_marker)| Outcome::Changed { dirty, has_marker })
+            }
+            Work::Sync(ids) => match self.sync(&ids).await {
+                Err(error) if error.is(Code::DUPLICATE_KEY) => Ok(Outcome::Collided(error)),
+                result => result.and(Ok(Outcome::Done)),
+            },
+            Work::Evict(ids) => self.recipient.write(&ids, &[]).await.and(Ok(Outcome::Done)),
+            Work::Conclude => {
+                let (documents, floor) = (self.recipient.documents, self.recipient.time);
+                Ok(Outcome::Concluded { documents, floor, sessions: self.changes.sessions().await? })
+            }
+        }
+    }
+
+    async fn copy(&mut self) -> Result<Outcome> {
+        let Some(documents) = self.scan.next(raw! { "batchSize" => BATCH_DOCUMENTS_MAX }.doc()).await? else {
+            return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true });
+        };
+        if self.recipient.in_range(&documents, &self.donor)?.len() != documents.len() {
+            return Err(Error::internal(
+                "the donor's index and the proxy disagree on which keys are in the chunk",
+            ));
+        }
+        let mut dirty = Vec::new();
+        for batch in batches(&documents) {
+            match self.recipient.write(&[], batch).await {
+                // The scan isn't a snapshot: it may meet a document, or a unique value, twice.
+                Err(error) if error.is(Code::DUPLICATE_KEY) => dirty.extend(batch.iter().filter_map(id_of)),
+                result => result?,
+            }
+        }
+        Ok(Outcome::Copied { dirty, is_last: false })
+    }
+
+    async fn sync(&mut self, ids: &[ValueBuf]) -> Result<()> {
+        let namespace = self.recipient.collection.namespace().clone();
+        let find = raw! {
+            "find" => namespace.collection(), "filter" => with_ids(ids), "collectionUUID" => self.donor_uuid,
+            "readConcern" => read_after(self.changes.time), "batchSize" => BATCH_DOCUMENTS_MAX + 1,
+        };
+        let mut cursor = self.donor.open(namespace.database(), find).await?;
+        // The stale copies go in the same transaction as the first of the new ones.
+        let mut stale = ids;
+        while let Some(documents) = cursor.next(Doc::EMPTY).await? {
+            for batch in batches(&self.recipient.in_range(&documents, &self.donor)?) {
+                self.recipient.write(std::mem::take(&mut stale), batch).await?;
+            }
+        }
+        self.recipient.write(stale, &[]).await
+    }
+}
+
+impl Recipient {
+    /// Deletes the copies of `stale` that are in the range, and inserts `documents`.
+    async fn write(&mut self, stale: &[ValueBuf], documents: &[DocBuf]) -> Result<()> {
+        let mut pending = vec![(stale, documents, 1)];
+        while let Some((stale, documents, tries)) = pending.pop() {
+            match self.transact(stale, documents).await {
+                Err(error) if error.is(Code::TRANSACTION_TOO_LARGE) && stale.len() + documents.len() > 1 => {
+                    let (deletes, inserts) =
+                        (stale.split_at(stale.len() / 2), documents.split_at(documents.len() / 2));
+                    pending.extend([
+                        (&[][..], inserts.1, 1),
+                        (&[], inserts.0, 1),
+                        (deletes.1, &[], 1),
+                        (deletes.0, &[], 1),
+                    ]);
+                }
+                Err(error) if is_worth_retrying(&error) && tries < BATCH_TRIES_MAX => {
+                    tokio::time::sleep(std::time::Duration::from_millis(1 << tries.min(8))).await;
+                    pending.push((stale, documents, tries + 1));
+                }
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn transact(&mut self, stale: &[ValueBuf], documents: &[DocBuf]) -> Result<()> {
+        let deleted = self.delete(stale).await?;
+        if deleted == 0 && documents.is_empty() {
+            self.session.abort().await;
+            return Ok(());
+        }
+        self.insert(documents).await?;
+        let change = documents.len() as i64 - deleted;
+        self.time = self.session.commit(change).await?;
+        self.documents += change;
+        Ok(())
+    }
+
+    async fn delete(&mut self, ids: &[ValueBuf]) -> Result<i64> {
+        if ids.is_empty() {
+            return Ok(0);
+        }
+        let find = raw! { "filter" => with_ids(ids), "projection" => self.collection.pattern.projection(), "batchSize" => ids.len() as i64 + 1 };
+        let reply = self.session.run(self.command("find", find), &[]).await?;
+        if reply.doc().cursor_id() != 0 {
+            self.session.abort().await;
+            return Err(Error::new(Code::TRANSACTION_TOO_LARGE, "the keys of a batch don't fit one reply"));
+        }
+        let found: Vec<DocBuf> =
+            reply.doc().cursor_batch().docs().map(|document| reply.share(document)).collect();
+        let copies: Vec<ValueBuf> = self.in_range(&found, &self.backend)?.iter().filter_map(id_of).collect();
+        if copies.is_empty() {
+            return Ok(0);
+        }
+        let delete = raw! { "deletes" => list![raw! { "q" => with_ids(&copies), "limit" => 0 }] };
+        Ok(self.session.run(self.command("delete", delete), &[]).await?.doc().int("n").unwrap_or(0))
+    }
+
+    async fn insert(&mut self, documents: &[DocBuf]) -> Result<()> {
+        let has_empty_time = |document: &Doc| {
+            document.values().any(|value| value.kind == kind::TIMESTAMP && value.bytes == [0; 8])
+        };
+        let (delicate, plain): (Vec<Doc>, Vec<Doc>) =
+            documents.iter().map(DocBuf::doc).partition(has_empty_time);
+        let options = raw! { "bypassDocumentValidation" => true };
+        if !plain.is_empty() {
+            self.session
+                .run(self.command("insert", options.clone()), &[Sequence::new("documents", plain)])
+                .await?;
+        }
+        // An insert would fill in an empty timestamp; an upsert by pipeline doesn't.
+        for document in delicate {
+            let pipeline = list![raw! { "$replaceWith" => raw! { "$literal" => document } }];
+            let upsert = raw! { "q" => with_ids(&[]), "u" => pipeline, "upsert" => true };
+            self.session
+                .run(self.command("update", options.clone()), &[Sequence::new("updates", [upsert.doc()])])
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn command(&self, name: &str, fields: DocBuf) -> DocBuf {
+        let command =
+            raw! { name => self.collection.namespace().collection(), "collectionUUID" => self.uuid };
+        command.doc().without(&[]).extend(fields.doc()).finish()
+    }
+
+    fn in_range(&self, documents: &[DocBuf], holder: &Backend) -> Result<Vec<DocBuf>> {
+        let mut kept = Vec::with_capacity(documents.len());
+        for document in documents {
+            if self.range.contains(&key_of(&self.collection.pattern, document.doc(), holder)?) {
+                kept.push(document.clone());
+            }
+        }
+        Ok(kept)
+    }
+}
+
+fn read_after(time: Timestamp) -> DocBuf {
+    raw! { "level" => "majority", "afterClusterTime" => time }
+}
+
+fn batches(documents: &[DocBuf]) -> impl Iterator<Item = &[DocBuf]> {
+    crate::wire::batches(documents, BATCH_BYTES_MAX, |document| document.bytes().len())
+}

@@ -1,0 +1,187 @@
+//! Starts each job when its turn comes, and the deletes and settling that the routing calls for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+use tokio::task::{Id, JoinSet};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::leader::Leader;
+use super::{ddl, mover, sweep};
+use crate::catalog::{JobRecord, Task};
+use crate::routing::records::CollectionRecord;
+use crate::routing::{Namespace, ShardId, Table};
+
+const TICK: Duration = Duration::from_millis(250);
+/// A collection stays unsettled this long after its last delete, so that a run of moves waits only
+/// once for unfiltered cursors.
+const SETTLE_DELAY: Duration = Duration::from_secs(1);
+/// How long DDL waits behind a move before the move, if it is only waiting too, makes way.
+const DDL_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Job(ObjectId),
+    Sweep(Uuid, ShardId),
+    Settle(Uuid),
+}
+
+struct Running {
+    work: Work,
+    scopes: Vec<Namespace>,
+    make_way: CancellationToken,
+}
+
+struct Runner {
+    leader: Arc<Leader>,
+    tasks: JoinSet<()>,
+    running: HashMap<Id, Running>,
+    /// Since when each job has waited for its turn.
+    waiting: HashMap<ObjectId, Instant>,
+    /// Since when each unsettled collection has had nothing going on.
+    quiet: HashMap<Uuid, Instant>,
+}
+
+/// Dropping this stops all the work at once, as a crash would.
+pub async fn run(leader: Arc<Leader>) {
+    let fence = leader.fence.clone();
+    let mut changes = fence.catalog.job_changes();
+    let mut runner = Runner {
+        leader,
+        tasks: JoinSet::new(),
+        running: HashMap::new(),
+        waiting: HashMap::new(),
+        quiet: HashMap::new(),
+    };
+    loop {
+        // A task ends only after a majority has its last commit, so the list never revives it.
+        if let Ok(Ok(jobs)) = timeout(Duration::from_secs(5), fence.catalog.unfinished_jobs()).await {
+            let table = fence.table();
+            runner.start_sweeps(&table);
+            runner.start_settling(&table, &jobs);
+            runner.start_jobs(jobs);
+        }
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = sleep(TICK) => {}
+            Some(ended) = runner.tasks.join_next_with_id() => {
+                runner.running.remove(&ended.map_or_else(|panic| panic.id(), |(id, ())| id));
+            }
+        }
+    }
+}
+
+impl Runner {
+    fn start_jobs(&mut self, mut jobs: Vec<JobRecord>) {
+        jobs.sort_by_key(|job| (!job.started, matches!(job.task, Task::Move(_))));
+        self.waiting.retain(|id, _| jobs.iter().any(|job| job.id == *id));
+        let mut reserved: Vec<Namespace> = Vec::new();
+        for job in jobs.into_iter() {
+            if self.is_running(Work::Job(job.id)) {
+                continue;
+            }
+            let scopes = scopes(&job);
+            let clashes = |others: &[Namespace]| {
+                others.iter().any(|other| scopes.iter().any(|scope| scope.overlaps(other)))
+            };
+            let in_the_way: Vec<&Running> =
+                self.running.values().filter(|running| clashes(&running.scopes)).collect();
+            if in_the_way.is_empty() && !clashes(&reserved) {
+                let (leader, make_way) = (self.leader.clone(), CancellationToken::new());
+                self.spawn(
+                    Running { work: Work::Job(job.id), scopes, make_way: make_way.clone() },
+                    async move {
+                        match &job.task {
+                            Task::Move(spec) => mover::run(&leader, &job, spec, make_way).await,
+                            _ => ddl::run(&leader, &job).await,
+                        }
+                    },
+                );
+                continue;
+            }
+            let has_waited = self.waiting.entry(job.id).or_insert_with(Instant::now).elapsed() > DDL_PATIENCE;
+            if has_waited && !matches!(job.task, Task::Move(_)) {
+                in_the_way.iter().for_each(|running| running.make_way.cancel());
+            }
+            reserved.extend(scopes);
+        }
+    }
+
+    fn start_sweeps(&mut self, table: &Table) {
+        for collection in table.collections() {
+            for leftover in collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()) {
+                let work = Work::Sweep(collection.record.uuid, leftover.shard);
+                if !self.is_running(work) {
+                    let (leader, namespace, id) =
+                        (self.leader.clone(), collection.namespace().clone(), leftover.id);
+                    self.spawn(Running::aside(work), async move { sweep::run(&leader, namespace, id).await });
+                }
+            }
+        }
+    }
+
+    fn start_settling(&mut self, table: &Table, jobs: &[JobRecord]) {
+        let was_quiet = std::mem::take(&mut self.quiet);
+        for record in
+            table.collections().map(|collection| &collection.record).filter(|record| can_settle(record))
+        {
+            if jobs.iter().any(|job| job.scope == record.namespace)
+                || self.is_running(Work::Settle(record.uuid))
+            {
+                continue;
+            }
+            let since = was_quiet.get(&record.uuid).copied().unwrap_or_else(Instant::now);
+            self.quiet.insert(record.uuid, since);
+            if since.elapsed() >= SETTLE_DELAY {
+                let (leader, namespace) = (self.leader.clone(), record.namespace.clone());
+                self.spawn(Running::aside(Work::Settle(record.uuid)), async move {
+                    settle(&leader, &namespace).await
+                });
+            }
+        }
+    }
+
+    fn is_running(&self, work: Work) -> bool {
+        self.running.values().any(|running| running.work == work)
+    }
+
+    fn spawn(&mut self, running: Running, task: impl Future<Output = ()> + Send + 'static) {
+        self.running.insert(self.tasks.spawn(task).id(), running);
+    }
+}
+
+impl Running {
+    /// Work that excludes no job.
+    fn aside(work: Work) -> Self {
+        Running { work, scopes: Vec::new(), make_way: CancellationToken::new() }
+    }
+}
+
+fn scopes(job: &JobRecord) -> Vec<Namespace> {
+    match job.task {
+        // Both read the database's views into the catalog.
+        Task::Shard(_) | Task::View { .. } => vec![job.scope.clone(), job.scope.views()],
+        _ => vec![job.scope.clone()],
+    }
+}
+
+fn can_settle(record: &CollectionRecord) -> bool {
+    record.unsettled && record.foreign.is_empty()
+}
+
+async fn settle(leader: &Leader, namespace: &Namespace) {
+    // It fails only if the collection is gone.
+    let _ = leader
+        .commit(|change| {
+            let record = &change.table.sharded(namespace)?.record;
+            if can_settle(record) {
+                change.put_collection(CollectionRecord { unsettled: false, ..record.clone() });
+            }
+            Ok(())
+        })
+        .await;
+}

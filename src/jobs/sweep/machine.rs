@@ -1,0 +1,133 @@
+//! When a leftover range may be deleted, and when it is gone for good, without I/O.
+
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+
+use super::super::hooks;
+use super::super::leader::barrier;
+use crate::catalog::Change;
+use crate::error::Result;
+use crate::fence::{Awaited, Barrier};
+use crate::routing::records::ForeignRecord;
+use crate::routing::{Namespace, Table};
+use crate::wire::Timestamp;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Call [`Sweeper::next`] with `Done` first, and then with the outcome of each action that it gives.
+pub struct Sweeper {
+    pub namespace: Namespace,
+    pub id: ObjectId,
+    pause: Duration,
+    state: State,
+    /// A struck proxy could still land a write in the range, so it must be swept again.
+    is_quarantined: bool,
+    batches: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Pass(Barrier),
+    /// Raise the copy token to this, so that the aborted mover can add nothing.
+    Seal(i64),
+    CheckQuarantine,
+    /// Take a new sweep token, and start from the range's first key.
+    Claim,
+    Delete,
+    Pause(Duration),
+    Reach(hooks::Step),
+    /// Commit [`Sweeper::finish`].
+    Finish(Timestamp),
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Done,
+    Quarantined(bool),
+    /// The range was empty at this time, which a majority has.
+    Empty(Timestamp),
+}
+
+/// Named for the action that is under way.
+#[derive(Clone, Copy)]
+enum State {
+    Starting,
+    Fencing,
+    Checking,
+    BeforeClaim,
+    BeforeDelete,
+    Deleting,
+}
+
+impl Sweeper {
+    pub fn new(namespace: Namespace, id: ObjectId, pause: Duration) -> Self {
+        Sweeper { namespace, id, pause, state: State::Starting, is_quarantined: false, batches: 0 }
+    }
+
+    /// `None` once the catalog no longer has the leftover. Errors are tried again without end,
+    /// since the range stays filtered and nothing is at risk.
+    pub fn next(&mut self, outcome: Result<Outcome>, table: &Table) -> Option<Action> {
+        let leftover = self.leftover(table)?;
+        let (state, action) = match (self.state, outcome) {
+            (_, Err(_)) => (State::Starting, Action::Pause(RETRY_PAUSE)),
+            (State::Starting, _) => match leftover.token {
+                // The shard never owned these copies, so no request reads them.
+                Some(token) => (State::BeforeClaim, Action::Seal(token + 1)),
+                None => (
+                    State::Fencing,
+                    Action::Pass(barrier(
+                        table,
+                        leftover.since,
+                        &self.namespace,
+                        leftover.shard,
+                        Awaited::Any,
+                    )),
+                ),
+            },
+            (State::Fencing, _) => (State::Checking, Action::CheckQuarantine),
+            (State::Checking, Ok(outcome)) => {
+                self.is_quarantined = !matches!(outcome, Outcome::Quarantined(false));
+                (State::BeforeClaim, Action::Reach(hooks::Step::Flipped))
+            }
+            (State::BeforeClaim, _) => (State::BeforeDelete, Action::Claim),
+            (State::BeforeDelete, _) => (State::Deleting, Action::Delete),
+            (State::Deleting, Ok(Outcome::Empty(_))) if self.is_quarantined => {
+                (State::Starting, Action::Pause(RETRY_PAUSE))
+            }
+            (State::Deleting, Ok(Outcome::Empty(time))) => (State::Starting, Action::Finish(time)),
+            (State::Deleting, _) => {
+                self.batches += 1;
+                (
+                    State::BeforeDelete,
+                    if self.batches == 1 {
+                        Action::Reach(hooks::Step::Deleting)
+                    } else {
+                        Action::Pause(self.pause)
+                    },
+                )
+            }
+        };
+        self.state = state;
+        Some(action)
+    }
+
+    pub fn leftover<'t>(&self, table: &'t Table) -> Option<&'t ForeignRecord> {
+        table
+            .collection(&self.namespace)?
+            .record
+            .foreign
+            .iter()
+            .find(|foreign| foreign.id == self.id && foreign.job.is_none())
+    }
+
+    pub fn finish(&self, time: Timestamp, change: &mut Change) -> Result<()> {
+        if let Some(leftover) = self.leftover(change.table) {
+            let mut record = change.table.sharded(&self.namespace)?.record.clone();
+            record.foreign.retain(|foreign| foreign.id != self.id);
+            record.raise_floor(leftover.shard, time);
+            change.put_collection(record);
+        }
+        Ok(())
+    }
+}

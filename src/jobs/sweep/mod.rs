@@ -1,0 +1,137 @@
+//! Deletes a leftover range: the donor's copy after a flip, or the recipient's after a roll-back.
+
+mod machine;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::collections::{KeyIndex, id_of, key_of, with_ids};
+use super::leader::Leader;
+use super::token::{self, Role, TokenSession};
+use crate::backend::Backend;
+use crate::error::{Code, Error, Result};
+use crate::key::KeyRange;
+use crate::routing::{Collection, Namespace};
+use crate::wire::{DocBuf, batches};
+use machine::{Action, Outcome, Sweeper};
+
+const BATCH_DOCUMENTS_MAX: i64 = 1000;
+const BATCH_KEY_BYTES_MAX: usize = 1024 * 1024;
+
+/// One pass over the range, under one token.
+struct Pass {
+    backend: Arc<Backend>,
+    collection: Arc<Collection>,
+    uuid: Uuid,
+    index: KeyIndex,
+    session: TokenSession,
+    /// What is left. Starting each batch at the range's first key would wade through the deleted ones.
+    rest: KeyRange,
+    batch_size: i64,
+}
+
+pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
+    let mut sweeper =
+        Sweeper::new(namespace, id, Duration::from_millis(leader.fence.settings.delete_pause_ms));
+    let (mut pass, mut outcome) = (None, Ok(Outcome::Done));
+    while let Some(action) = sweeper.next(outcome, &leader.fence.table()) {
+        outcome = act(leader, &sweeper, &mut pass, action).await;
+        if let Err(error) = &outcome
+            && sweeper.leftover(&leader.fence.table()).is_some()
+        {
+            tracing::warn!(namespace = %sweeper.namespace, %error, "can't delete a moved range yet");
+        }
+    }
+}
+
+async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action: Action) -> Result<Outcome> {
+    let (fence, table) = (&leader.fence, leader.fence.table());
+    let Some(leftover) = sweeper.leftover(&table) else { return Ok(Outcome::Done) };
+    let (collection, backend) = (table.sharded(&sweeper.namespace)?, fence.backend(leftover.shard)?);
+    match action {
+        Action::Pass(barrier) => tokio::select! {
+            result = fence.pass(std::slice::from_ref(&barrier)) => result?,
+            _ = fence.routes.wait_for(|table| sweeper.leftover(table).is_none()) => {}
+        },
+        Action::Seal(token) => token::raise(&backend, collection, Role::Copy, token, None).await?,
+        Action::CheckQuarantine => {
+            return fence.is_quarantined(leftover.shard).await.map(Outcome::Quarantined);
+        }
+        Action::Claim => {
+            let home = collection
+                .home(leftover.shard)
+                .ok_or_else(|| Error::internal("a shard lacks the collection"))?;
+            *pass = Some(Pass {
+                index: KeyIndex::on(fence, collection, leftover.shard).await?,
+                session: TokenSession::claim(
+                    backend.clone(),
+                    collection,
+                    Role::Sweep,
+                    leader.draw_token(),
+                    leftover.id,
+                )
+                .await?,
+                rest: leftover.bounds.range(&collection.pattern)?,
+                backend,
+                collection: collection.clone(),
+                uuid: home.uuid,
+                batch_size: BATCH_DOCUMENTS_MAX,
+            });
+        }
+        Action::Delete => {
+            return pass.as_mut().ok_or_else(|| Error::internal("the sweep has no token"))?.delete().await;
+        }
+        Action::Pause(duration) if duration.is_zero() => {}
+        Action::Pause(duration) => tokio::time::sleep(duration).await,
+        Action::Reach(step) => leader.hooks.reach(&sweeper.namespace, step).await,
+        Action::Finish(time) => drop(leader.commit(|change| sweeper.finish(time, change)).await?),
+    }
+    Ok(Outcome::Done)
+}
+
+impl Pass {
+    async fn delete(&mut self) -> Result<Outcome> {
+        match self.delete_batch().await {
+            Err(error) if error.is(Code::TRANSACTION_TOO_LARGE) && self.batch_size > 1 => {
+                self.batch_size /= 2;
+                Ok(Outcome::Done)
+            }
+            result => result,
+        }
+    }
+
+    /// Finds and deletes in one transaction, so an `_id` can't come to mean another document in between.
+    async fn delete_batch(&mut self) -> Result<Outcome> {
+        let pattern = &self.collection.pattern;
+        let mut find = self.index.scan(&self.rest, self.uuid);
+        find.put("projection", pattern.projection())
+            .put("limit", self.batch_size)
+            .put("batchSize", self.batch_size);
+        let reply = self.session.run(find.put("singleBatch", true).finish(), &[]).await?;
+        let found: Vec<DocBuf> =
+            reply.doc().cursor_batch().docs().map(|document| reply.share(document)).collect();
+        let Some(batch) = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len()).next()
+        else {
+            // The commit proves that we still had the token, and that a majority has what we saw.
+            return self.session.commit(0).await.map(Outcome::Empty);
+        };
+        let keys = batch.iter().map(|document| key_of(pattern, document.doc(), &self.backend));
+        let mut keys = keys.collect::<Result<Vec<_>>>()?;
+        if !keys.iter().all(|key| self.rest.contains(key)) {
+            return Err(Error::internal(
+                "the shard's index and the proxy disagree on which keys are in the range",
+            ));
+        }
+        let deletes = list![
+            raw! { "q" => with_ids(&batch.iter().filter_map(id_of).collect::<Vec<_>>()), "limit" => 0 }
+        ];
+        let delete = raw! { "delete" => self.collection.namespace().collection(), "deletes" => deletes, "collectionUUID" => self.uuid };
+        let deleted = self.session.run(delete, &[]).await?.doc().int("n").unwrap_or(0);
+        self.session.commit(-deleted).await?;
+        self.rest.min = keys.pop().filter(|key| !key.is_max()).unwrap_or_else(|| self.rest.min.clone());
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,138 @@
+//! Fences the mover itself.
+//!
+//! Each of its batches is a transaction that also writes a token document on that shard, and
+//! commits only if the token is still its own. Tokens only rise and are never deleted, so a mover
+//! that was paused and replaced can write nothing when it wakes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bson::oid::ObjectId;
+
+use crate::backend::{Backend, ControlSession, majority};
+use crate::error::{Code, Error, Result};
+use crate::routing::{Collection, Namespace, OWN_DATABASE};
+use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};
+
+const TOKENS: &str = "tokens";
+
+/// A shard has one token per collection for each, since the two can go on side by side.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Copy,
+    Sweep,
+}
+
+/// Writes one foreign range, in batches, for as long as it has the token.
+pub struct TokenSession {
+    session: ControlSession,
+    database: String,
+    /// Matches the token document while the token is ours.
+    filter: DocBuf,
+    range: ObjectId,
+}
+
+impl TokenSession {
+    pub async fn claim(
+        backend: Arc<Backend>,
+        collection: &Collection,
+        role: Role,
+        token: i64,
+        range: ObjectId,
+    ) -> Result<Self> {
+        let session = ControlSession::new(backend.clone());
+        raise(&backend, collection, role, token, Some(&session.lsid)).await?;
+        let filter = raw! { "_id" => id(collection.namespace(), role), "token" => token };
+        Ok(TokenSession { session, database: collection.namespace().database().to_owned(), filter, range })
+    }
+
+    /// A statement of the current batch. An error ends the batch, with nothing written.
+    pub async fn run(&mut self, command: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
+        self.session.run(&self.database, command, sequences).await
+    }
+
+    pub async fn abort(&mut self) {
+        self.session.abort().await;
+    }
+
+    /// `change` is by how many documents the batch grew the range.
+    pub async fn commit(&mut self, change: i64) -> Result<Timestamp> {
+        // An update that changed nothing wouldn't conflict with a raise.
+        let update =
+            raw! { "$inc" => raw! { "batches" => 1i64, format!("counts.{}", self.range) => change } };
+        let command =
+            raw! { "update" => TOKENS, "updates" => list![raw! { "q" => &self.filter, "u" => update }] };
+        let counted = self.session.run(OWN_DATABASE, command, &[]).await?;
+        // One that matched nothing would still let the transaction commit.
+        if counted.doc().int("n") != Some(1) {
+            self.session.abort().await;
+            return Err(Error::new(Code::CONFLICTING_OPERATION, "another mover has taken over the range"));
+        }
+        self.session.commit().await.map_err(|error| {
+            // Never to be taken for a failure that wrote nothing.
+            Error::new(Code::HOST_UNREACHABLE, format!("a batch may or may not have been committed: {error}"))
+        })
+    }
+}
+
+/// Ends every lower token. `holder` is the session that will use this one.
+pub async fn raise(
+    backend: &Backend,
+    collection: &Collection,
+    role: Role,
+    token: i64,
+    holder: Option<&DocBuf>,
+) -> Result<()> {
+    let id = id(collection.namespace(), role);
+    let old =
+        backend.read(OWN_DATABASE, raw! { "find" => TOKENS, "filter" => raw! { "_id" => &id } }).await?;
+    let old = old.first().map_or(Doc::EMPTY, DocBuf::doc);
+    // A paused mover's open transaction would block the raise.
+    if let Some(session) = old.doc("session").filter(|_| old.int("token") < Some(token)) {
+        backend.run("admin", raw! { "killSessions" => list![session] }).await?;
+    }
+    let mut gone = Builder::new();
+    for count in old.doc("counts").unwrap_or(Doc::EMPTY) {
+        if !collection.record.foreign.iter().any(|foreign| foreign.id.to_hex().as_bytes() == count.name) {
+            gone.put([b"counts.", count.name].concat(), 1);
+        }
+    }
+    let updates = list![
+        raw! { "q" => raw! { "_id" => &id }, "u" => raw! { "$setOnInsert" => raw! { "token" => 0i64 } }, "upsert" => true },
+        raw! {
+            "q" => raw! { "_id" => &id, "token" => raw! { "$lt" => token } },
+            "u" => raw! { "$set" => raw! { "token" => token, "session" => holder }, "$unset" => gone.finish() },
+        },
+    ];
+    backend
+        .run(OWN_DATABASE, raw! { "update" => TOKENS, "updates" => updates, "writeConcern" => majority() })
+        .await
+        .map(drop)
+}
+
+/// By how many documents each foreign range on a shard has grown since it was recorded.
+pub async fn foreign_changes(backend: &Backend, namespace: &Namespace) -> Result<HashMap<ObjectId, i64>> {
+    let ids = raw! { "$in" => list![id(namespace, Role::Copy), id(namespace, Role::Sweep)] };
+    let mut changes = HashMap::new();
+    for token in
+        backend.read(OWN_DATABASE, raw! { "find" => TOKENS, "filter" => raw! { "_id" => ids } }).await?
+    {
+        for count in token.doc().doc("counts").unwrap_or(Doc::EMPTY) {
+            let range = ObjectId::parse_str(String::from_utf8_lossy(count.name))?;
+            *changes.entry(range).or_default() += count.value.as_int().unwrap_or(0);
+        }
+    }
+    Ok(changes)
+}
+
+fn id(namespace: &Namespace, role: Role) -> String {
+    match role {
+        Role::Copy => format!("copy {namespace}"),
+        Role::Sweep => format!("sweep {namespace}"),
+    }
+}
+
+/// Whether a batch that failed wrote nothing, and may succeed if tried again, or in halves.
+pub fn is_worth_retrying(error: &Error) -> bool {
+    error.is_from_shard() && (error.is_transient() || error.is(Code::TRANSACTION_TOO_LARGE))
+}

@@ -1,0 +1,50 @@
+//! Reads of `config.*`, which are the same reads of the catalog.
+
+use super::aggregate::references;
+use super::{Forward, Plan, Planner};
+use crate::catalog::PUBLIC_COLLECTIONS;
+use crate::error::{Code, Error, Result};
+use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+
+impl<'a> Planner<'a, '_> {
+    /// `None` unless the command is about the catalog. Other collections of `config`, such as
+    /// `system.sessions`, are the first shard's.
+    pub(super) fn config(&mut self) -> Result<Option<Plan<'a>>> {
+        let is_public = |namespace: &Namespace| {
+            namespace.database() == "config" && PUBLIC_COLLECTIONS.contains(&namespace.collection())
+        };
+        if self.command.database != "config" {
+            return Ok(None);
+        }
+        let name = self.command.name;
+        let read_only = || {
+            Error::new(
+                Code::UNAUTHORIZED,
+                format!("config is read-only, so {name} is refused; use the sharding commands"),
+            )
+        };
+        let joined = references(self.command.body.array("pipeline"), "config")?;
+        let Some(namespace) = self.command.namespace().filter(is_public) else {
+            return if name == "dropDatabase" || joined.all().any(is_public) {
+                Err(read_only())
+            } else {
+                Ok(None)
+            };
+        };
+        if !matches!(name, "find" | "count" | "distinct" | "aggregate" | "listIndexes")
+            || joined.written.is_some()
+        {
+            return Err(read_only());
+        }
+        if let Some(other) = joined.all().find(|namespace| !is_public(namespace)) {
+            let cure = PUBLIC_COLLECTIONS.join(", ");
+            return Err(Error::unsupported(format!(
+                "{namespace} can't be joined with {other}, only with {cure}"
+            )));
+        }
+        let body = Some(self.command.body.with("$db", OWN_DATABASE));
+        let forward =
+            Forward { body, cursor_namespace: Some(namespace), ..self.forward(ShardId::CATALOG, false) };
+        Ok(Some(Plan::Forward(forward)))
+    }
+}

@@ -1,0 +1,91 @@
+//! Command + routing table -> what to send where, or a refusal. No I/O and no clock.
+
+mod aggregate;
+mod commands;
+mod config;
+mod count;
+mod ddl;
+mod find;
+#[cfg(test)]
+mod golden;
+mod key_change;
+mod planner;
+mod write;
+
+pub use aggregate::reached_from;
+pub use count::Count;
+use planner::Planner;
+pub use planner::and;
+pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
+
+use crate::catalog::Task;
+use crate::command::Command;
+use crate::cursor::{Lifetime, MergeSpec};
+use crate::error::Result;
+use crate::fence::Access;
+use crate::routing::{Namespace, ShardId, ShardSet, Table};
+use crate::wire::{DocBuf, Timestamp};
+
+pub fn plan<'a>(command: &Command<'a>, table: &Table) -> Result<Planned<'a>> {
+    let mut planner = Planner::new(command, table);
+    let plan = planner.command()?;
+    planner.finish(plan)
+}
+
+pub struct Planned<'a> {
+    pub plan: Plan<'a>,
+    /// What to pin while the plan runs.
+    pub access: Access,
+    /// It could touch something on hold: wait for the next table, and plan again.
+    pub is_held: bool,
+    /// For reads that may lag: the time, per shard, from which its data agrees with the table.
+    pub floors: Vec<(ShardId, Timestamp)>,
+}
+
+#[derive(Debug)]
+pub enum Plan<'a> {
+    Forward(Forward),
+    Scatter(Scatter),
+    Count(Count),
+    Write(WritePlan<'a>),
+    /// The command as it is, on each of these shards; the first one's reply stands for all.
+    Broadcast(ShardSet),
+    ListDatabases(ShardSet),
+    /// For the leader. A job waits for older pins, so this plan runs without one.
+    Job(Namespace, Task),
+    /// Drop these collections by jobs, then plan again.
+    DropFirst(Vec<Namespace>),
+    /// Forward, and then take the database out of the catalog.
+    DropListedDatabase(Forward),
+    /// A sharding command.
+    Admin,
+}
+
+/// One shard answers, and its reply passes through.
+#[derive(Debug)]
+pub struct Forward {
+    pub shard: ShardId,
+    /// Replaces the client's.
+    pub body: Option<DocBuf>,
+    pub writes: bool,
+    pub lifetime: Lifetime,
+    /// The cursor's namespace for the client, if the shard's is another.
+    pub cursor_namespace: Option<Namespace>,
+}
+
+/// Several shards open cursors, which we merge.
+#[derive(Debug)]
+pub struct Scatter {
+    pub namespace: Namespace,
+    pub parts: Vec<(ShardId, DocBuf)>,
+    pub merge: MergeSpec,
+    pub first_batch: usize,
+    pub is_single_batch: bool,
+    pub allows_partial: bool,
+}
+
+impl Forward {
+    fn to(shard: ShardId, writes: bool) -> Self {
+        Forward { shard, body: None, writes, lifetime: Lifetime::Finite, cursor_namespace: None }
+    }
+}

@@ -1,0 +1,185 @@
+//! What every kind of plan needs: where data is, and a record of what was touched.
+
+use super::{Forward, Plan, Planned, reached_from};
+use crate::command::{Command, mistyped};
+use crate::error::{Code, Error, Result};
+use crate::fence::Access;
+use crate::key::{Key, KeyRange, KeySet};
+use crate::routing::{Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, Table};
+use crate::session::snapshot_across_shards;
+use crate::wire::{Doc, DocBuf, Timestamp, kind};
+
+pub struct Planner<'a, 't> {
+    pub command: &'t Command<'a>,
+    pub table: &'t Table,
+    access: Access,
+    is_held: bool,
+    floors: Vec<(ShardId, Timestamp)>,
+}
+
+/// The shards that own a key which a filter can match.
+pub struct Targets<'t> {
+    pub collection: &'t Collection,
+    pub shards: ShardSet,
+    /// The one key that every match has, if there is one.
+    pub key: Option<Key>,
+    pub is_simple: bool,
+}
+
+impl<'a, 't> Planner<'a, 't> {
+    pub fn new(command: &'t Command<'a>, table: &'t Table) -> Self {
+        Planner { command, table, access: Access::default(), is_held: false, floors: Vec::new() }
+    }
+
+    pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
+        let Planner { command, access, is_held, floors, .. } = self;
+        if command.read_level() == Some("snapshot") && access.shards.len() > 1 {
+            return Err(snapshot_across_shards());
+        }
+        let runs_on_shards =
+            matches!(plan, Plan::Forward(_) | Plan::Scatter(_) | Plan::Count(_) | Plan::Write(_));
+        if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
+            let message = format!("this {} can't run in a transaction; run it outside of one", command.name);
+            return Err(Error::new(Code::NOT_IN_TRANSACTION, message));
+        }
+        Ok(Planned { plan, access, is_held, floors })
+    }
+
+    /// The collection that the command names.
+    pub fn namespace(&self) -> Result<Namespace> {
+        self.command.namespace().ok_or_else(|| {
+            Error::new(
+                Code::INVALID_NAMESPACE,
+                format!("{} needs the name of a collection", self.command.name),
+            )
+        })
+    }
+
+    /// Every namespace that a plan depends on goes through here, so that it is pinned.
+    pub fn locate(&mut self, namespace: &Namespace) -> Result<Location<'t>> {
+        match namespace.database() {
+            OWN_DATABASE => {
+                let message =
+                    format!("{OWN_DATABASE} is the proxy's own database; read the database config instead");
+                return Err(Error::new(Code::UNAUTHORIZED, message));
+            }
+            "local" => {
+                let message = "each member has its own database local; connect to the member to use it";
+                return Err(Error::new(Code::ILLEGAL_OPERATION, message));
+            }
+            _ => {}
+        }
+        // A transaction's later statements may touch the range, and mustn't wait while it pins.
+        let holds_all = self.command.in_transaction || namespace.is_database();
+        self.is_held |= self.table.holds_on(namespace).any(|hold| hold.range.is_none() || holds_all);
+        if !self.access.namespaces.contains(namespace) {
+            self.access.namespaces.push(namespace.clone());
+        }
+        let location = self.table.locate(namespace);
+        self.access.is_unfiltered |= matches!(location, Location::Whole(_));
+        Ok(location)
+    }
+
+    /// The shard of a namespace, for a command that works only on unsharded data.
+    pub fn whole(&mut self, namespace: &Namespace) -> Result<ShardId> {
+        let name = self.command.name;
+        if let (Location::Whole(shard), None) = (self.locate(namespace)?, self.table.view(namespace)) {
+            return Ok(shard);
+        }
+        for part in reached_from(self.table, namespace)? {
+            if let Location::Sharded(_) = self.locate(&part)? {
+                let way = if part == *namespace {
+                    String::new()
+                } else {
+                    format!(", which the view {namespace} reads")
+                };
+                return Err(Error::unsupported(format!(
+                    "{name} is not supported on the sharded collection {part}{way}; it works on unsharded collections"
+                )));
+            }
+        }
+        Ok(self.table.primary(namespace.database()))
+    }
+
+    pub fn target(&mut self, collection: &'t Collection, filter: Doc, collation: Option<Doc>) -> Targets<'t> {
+        let is_simple = collection.is_simple(collation);
+        let keys = KeySet::of_filter(filter, &collection.pattern, is_simple);
+        self.wait_if_held(collection, |range| keys.overlaps(range));
+        let shards = collection.chunks.owners_of(&keys);
+        self.access.is_unfiltered |= shards.len() > 1 && !collection.record.unsettled;
+        self.uses(&shards);
+        if self.command.read_preference.is_some() || self.command.read_concern.is_some() {
+            self.floors
+                .extend(shards.iter().filter_map(|shard| Some((shard, collection.home(shard)?.floor?))));
+        }
+        Targets { collection, shards, key: keys.single().cloned(), is_simple }
+    }
+
+    pub fn wait_if_held(&mut self, collection: &Collection, touches: impl Fn(&KeyRange) -> bool) {
+        self.is_held |=
+            self.table.holds_on(collection.namespace()).any(|hold| hold.range.as_ref().is_none_or(&touches));
+    }
+
+    pub fn uses(&mut self, shards: &ShardSet) {
+        self.access.shards.extend(shards.iter());
+    }
+
+    pub fn writes(&mut self) {
+        self.access.writes = true;
+    }
+
+    pub fn forward(&mut self, shard: ShardId, writes: bool) -> Forward {
+        self.access.shards.insert(shard);
+        self.access.writes |= writes;
+        Forward::to(shard, writes)
+    }
+
+    /// An optional document of the command. Null counts as absent.
+    pub fn option(&self, name: &str) -> Result<Option<Doc<'a>>> {
+        optional_doc(self.command.body, name)
+    }
+}
+
+impl Targets<'_> {
+    /// `filter`, narrowed to what `shard` owns if it may hold other documents that match.
+    ///
+    /// A sole target needs no narrowing: it owns every key that can match.
+    pub fn filter_for(&self, shard: ShardId, filter: Doc) -> Result<DocBuf> {
+        if !self.collection.record.unsettled || self.shards.len() == 1 {
+            return Ok(filter.to_buf());
+        }
+        Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
+    }
+}
+
+pub fn and(filter: Doc, condition: Doc) -> DocBuf {
+    if filter.is_empty() {
+        condition.to_buf()
+    } else {
+        raw! { "$and" => list![filter, condition] }
+    }
+}
+
+pub fn optional_doc<'a>(parent: Doc<'a>, name: &str) -> Result<Option<Doc<'a>>> {
+    let value = parent.get(name).filter(|value| value.kind != kind::NULL);
+    value.map(|value| value.as_doc().ok_or_else(|| mistyped(name))).transpose()
+}
+
+/// An optional number of documents. Null counts as absent, and a fraction is cut off.
+pub fn optional_count(parent: Doc, name: &str) -> Result<Option<u64>> {
+    optional_number(parent, name)?
+        .map(|number| {
+            u64::try_from(number)
+                .map_err(|_| Error::new(Code::BAD_VALUE, format!("{name} must not be negative")))
+        })
+        .transpose()
+}
+
+pub fn optional_number(parent: Doc, name: &str) -> Result<Option<i64>> {
+    let value = parent.get(name).filter(|value| value.kind != kind::NULL);
+    value
+        .map(|value| {
+            value.as_int().or(value.as_f64().map(|number| number as i64)).ok_or_else(|| mistyped(name))
+        })
+        .transpose()
+}

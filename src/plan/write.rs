@@ -1,0 +1,325 @@
+//! `insert`, `update`, `delete` and `findAndModify`: a route for each statement.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::find::{directions, is_near, with_sort_key};
+use super::key_change::KeyChange;
+use super::planner::{Targets, and, optional_doc};
+use super::{Plan, Planner};
+use crate::command::mistyped;
+use crate::error::{Code, Error, Result};
+use crate::key::{Key, equality};
+use crate::routing::{Collection, Location, ShardId, ShardSet};
+use crate::wire::{Doc, DocBuf, List, Value, WRITE_BATCH_MAX, kind};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WriteKind {
+    Insert,
+    Update,
+    Delete,
+    /// Its one statement is the command itself.
+    FindAndModify,
+}
+
+pub struct WritePlan<'a> {
+    pub kind: WriteKind,
+    pub collection: Arc<Collection>,
+    pub is_ordered: bool,
+    /// Shards that may have run some of a retried command, and might not be sent it now.
+    pub history: ShardSet,
+    pub statements: Vec<Statement<'a>>,
+}
+
+pub struct Statement<'a> {
+    pub doc: Doc<'a>,
+    pub route: Route,
+}
+
+#[derive(Debug)]
+pub enum Route {
+    /// As it is, to this shard.
+    Owner(ShardId),
+    /// An insert whose key depends on the `_id` that it is yet to be given.
+    NeedsId,
+    /// For every match, on each of these shards.
+    Each(Vec<Part>),
+    /// For one document, whose shard must be found first.
+    Search(Box<Search>),
+    Refused(Error),
+}
+
+/// A statement, as one shard is to run it.
+#[derive(Debug)]
+pub struct Part {
+    pub shard: ShardId,
+    /// The client's filter, narrowed to what the shard owns.
+    pub filter: DocBuf,
+    /// With that filter, any guard on the key, and no upsert.
+    pub statement: DocBuf,
+    /// Stages that pass the matches whose key would leave the shard. One is enough to refuse.
+    pub leavers: Option<Vec<DocBuf>>,
+    /// The statement's `collation`, `hint` and `let`, for the reads that precede it.
+    pub options: DocBuf,
+}
+
+#[derive(Debug)]
+pub struct Search {
+    pub parts: Vec<Part>,
+    /// The `sort` and `projection` of the search.
+    pub look: DocBuf,
+    pub descending: Vec<bool>,
+    pub is_upsert: bool,
+    /// All attempts at it mean the same document, so a retry can't pick another.
+    pub is_by_id: bool,
+}
+
+impl WriteKind {
+    pub fn batch_field(self) -> &'static str {
+        match self {
+            WriteKind::Insert => "documents",
+            WriteKind::Update => "updates",
+            WriteKind::Delete | WriteKind::FindAndModify => "deletes",
+        }
+    }
+
+    pub fn filter_field(self) -> &'static str {
+        if self == WriteKind::FindAndModify { "query" } else { "q" }
+    }
+
+    pub fn update_field(self) -> &'static str {
+        if self == WriteKind::FindAndModify { "update" } else { "u" }
+    }
+}
+
+impl<'a, 't> Planner<'a, 't> {
+    pub(super) fn write(&mut self, kind: WriteKind) -> Result<Plan<'a>> {
+        let collection = match self.locate(&self.namespace()?)? {
+            Location::Whole(shard) => return Ok(Plan::Forward(self.forward(shard, true))),
+            Location::Sharded(collection) => collection,
+        };
+        let command = self.command;
+        let docs = if kind == WriteKind::FindAndModify {
+            vec![command.body]
+        } else {
+            command.documents(kind.batch_field())?
+        };
+        if !(1..=WRITE_BATCH_MAX).contains(&docs.len()) {
+            let message =
+                format!("a write takes 1 to {WRITE_BATCH_MAX} operations, and this has {}", docs.len());
+            return Err(Error::new(Code::INVALID_LENGTH, message));
+        }
+        let mut statements = Vec::with_capacity(docs.len());
+        for doc in docs {
+            check_form(kind, doc)?;
+            let route = if kind == WriteKind::Insert {
+                self.insertion(collection, doc)
+            } else {
+                self.change(kind, collection, doc)
+            };
+            statements.push(Statement { doc, route: route.unwrap_or_else(Route::Refused) });
+        }
+        let mut history = ShardSet::default();
+        if let (Some(session), Some(number), false) =
+            (command.session(), command.txn_number, command.in_transaction)
+        {
+            history.extend(collection.past_donors(session, number));
+            if statements.iter().any(|statement| matches!(statement.route, Route::NeedsId)) {
+                history.extend(collection.chunks.owners().iter());
+            }
+        }
+        let owner = |statement: &Statement| {
+            if let Route::Owner(shard) = statement.route { Some(shard) } else { None }
+        };
+        let owners: Option<ShardSet> = statements.iter().map(owner).collect();
+        if let Some(shard) =
+            owners.as_ref().and_then(ShardSet::only).filter(|&shard| history.iter().all(|past| past == shard))
+        {
+            return Ok(Plan::Forward(self.forward(shard, true)));
+        }
+        self.writes();
+        self.uses(owners.as_ref().unwrap_or(collection.chunks.owners()));
+        let is_ordered = command.body.get("ordered").is_none_or(Value::is_truthy);
+        Ok(Plan::Write(WritePlan { kind, collection: collection.clone(), is_ordered, history, statements }))
+    }
+
+    fn insertion(&mut self, collection: &Collection, doc: Doc) -> Result<Route> {
+        let mut paths = collection.pattern.fields().iter().map(|field| field.path.split('.').next());
+        if paths.any(|root| root == Some("_id")) && !doc.has("_id") {
+            self.wait_if_held(collection, |_| true);
+            return Ok(Route::NeedsId);
+        }
+        let (key, shard) = place(collection, doc)?;
+        self.wait_if_held(collection, |range| range.contains(&key));
+        Ok(Route::Owner(shard))
+    }
+
+    fn change(&mut self, kind: WriteKind, collection: &'t Collection, doc: Doc) -> Result<Route> {
+        let filter = optional_doc(doc, kind.filter_field())?.unwrap_or(Doc::EMPTY);
+        let targets = self.target(collection, filter, optional_doc(doc, "collation")?);
+        let update = doc.get(kind.update_field());
+        let change = |is_insert| {
+            update.map_or(Ok(KeyChange::None), |update| KeyChange::of(update, &collection.pattern, is_insert))
+        };
+        let (on_match, is_upsert) = (change(false)?, doc.flag("upsert"));
+        let pinned = |path: &str| equality(filter, path).filter(|_| targets.key.is_some());
+        let stays = |shard| {
+            matches!(on_match, KeyChange::None) || on_match.new_owner(collection, pinned) == Some(shard)
+        };
+        let on_insert = is_upsert.then(|| change(true)).transpose()?;
+        if is_upsert || !matches!(on_match, KeyChange::None) {
+            self.wait_if_held(collection, |_| true);
+        }
+        let inserts_on = |shard| {
+            on_insert
+                .as_ref()
+                .is_none_or(|new| new.new_owner(collection, |path| equality(filter, path)) == Some(shard))
+        };
+        if let Some(shard) = targets.shards.only().filter(|&shard| stays(shard) && inserts_on(shard)) {
+            return Ok(Route::Owner(shard));
+        }
+        let part = |shard| self.part(kind, doc, &targets, shard, Some(&on_match).filter(|_| !stays(shard)));
+        let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
+        let is_multi =
+            if kind == WriteKind::Delete { doc.int("limit") == Some(0) } else { doc.flag("multi") };
+        if is_multi && is_upsert {
+            let cause = "an upsert of many documents must name the whole shard key, and keep it on its shard";
+            return Err(Error::new(
+                Code::SHARD_KEY_NOT_FOUND,
+                format!("{cause}; add {:?} to the filter", collection.pattern.doc()),
+            ));
+        }
+        if is_multi {
+            return Ok(Route::Each(parts));
+        }
+        let sort = optional_doc(doc, "sort")?;
+        let descending = directions(sort);
+        let id = raw! { "_id" => 1 };
+        let look = raw! { "sort" => sort, "projection" => if descending.is_empty() { id } else { with_sort_key(Some(id.doc())) } };
+        if descending.is_empty() && is_near(filter) {
+            return Err(Error::unsupported(
+                "$near can't pick a document to write across shards; add the shard key",
+            ));
+        }
+        let is_by_id = equality(filter, "_id").is_some();
+        Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id })))
+    }
+
+    /// `change` is what the update does to the key, unless that is known to stay on `shard`.
+    fn part(
+        &self,
+        kind: WriteKind,
+        doc: Doc,
+        targets: &Targets,
+        shard: ShardId,
+        change: Option<&KeyChange>,
+    ) -> Result<Part> {
+        let filter = targets.filter_for(shard, doc.doc(kind.filter_field()).unwrap_or(Doc::EMPTY))?;
+        let options = raw! { "collation" => doc.doc("collation"), "hint" => doc.get("hint"), "let" => self.option("let")? };
+        let statement = doc.without(&["upsert"]).finish().doc().with(kind.filter_field(), &filter);
+        let Some(change) = change else {
+            return Ok(Part { shard, filter, statement, leavers: None, options });
+        };
+        let stays = change.stays_on(targets.collection, shard, targets.is_simple)?;
+        let leaves = raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![&stays] } } };
+        // The guard repeats the check, since the document may change in between.
+        let (statement, leavers) = if let KeyChange::Pipeline = change {
+            let stages = doc.array(kind.update_field());
+            if targets
+                .collection
+                .pattern
+                .fields()
+                .iter()
+                .any(|field| field.path.split('.').next() == Some("_id"))
+            {
+                let cause = "a pipeline can't change a shard key that includes _id";
+                return Err(Error::new(Code::INVALID_OPTIONS, format!("{cause}; use update operators")));
+            }
+            let fail = raw! { "$toInt" => raw! { "$concat" => list!["the shard key would leave its shard: ", raw! { "$type" => "$_id" }] } };
+            let guard = raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![&stays, "$_id", fail] } } };
+            let mut guarded: List = stages.values().collect();
+            guarded.push(guard);
+            (
+                statement.doc().with(kind.update_field(), guarded),
+                stages.docs().map(Doc::to_buf).chain([leaves]).collect(),
+            )
+        } else {
+            (
+                statement
+                    .doc()
+                    .with(kind.filter_field(), and(filter.doc(), raw! { "$expr" => &stays }.doc())),
+                vec![leaves],
+            )
+        };
+        Ok(Part { shard, filter, statement, leavers: Some(leavers), options })
+    }
+}
+
+/// A new document's key and owner.
+pub fn place(collection: &Collection, doc: Doc) -> Result<(Key, ShardId)> {
+    let key = collection
+        .pattern
+        .key_of(doc)
+        .map_err(|error| Error::new(Code::SHARD_KEY_NOT_FOUND, error.to_string()))?;
+    let shard = collection.chunks.owner(&key);
+    Ok((key, shard))
+}
+
+/// mongod rejects a whole command for one malformed statement, so we must before any part is sent.
+fn check_form(write: WriteKind, doc: Doc) -> Result<()> {
+    let required: &[&str] = match write {
+        WriteKind::Update => &["q", "u"],
+        WriteKind::Delete => &["q", "limit"],
+        WriteKind::Insert | WriteKind::FindAndModify => return Ok(()),
+    };
+    for (index, field) in doc.iter().enumerate() {
+        let name = || String::from_utf8_lossy(field.name);
+        let kinds: &[u8] = match (write, field.name) {
+            (_, b"q" | b"collation") | (WriteKind::Update, b"c" | b"sort") => &[kind::DOCUMENT],
+            (_, b"hint") => &[kind::DOCUMENT, kind::STRING],
+            (WriteKind::Update, b"u") => &[kind::DOCUMENT, kind::ARRAY],
+            (WriteKind::Update, b"arrayFilters") => &[kind::ARRAY],
+            (WriteKind::Update, b"multi" | b"upsert") => &[kind::BOOL],
+            (WriteKind::Delete, b"limit") if matches!(field.value.as_int(), Some(0 | 1)) => {
+                &[field.value.kind]
+            }
+            (WriteKind::Delete, b"limit") => {
+                return Err(Error::new(Code::FAILED_TO_PARSE, "a delete's limit must be 0 or 1"));
+            }
+            _ => {
+                return Err(Error::new(
+                    Code(40415, "IDLUnknownField"),
+                    format!("the field '{}' is unknown", name()),
+                ));
+            }
+        };
+        if doc.iter().take(index).any(|earlier| earlier.name == field.name) {
+            return Err(Error::new(
+                Code(40413, "IDLDuplicateField"),
+                format!("the field '{}' is repeated", name()),
+            ));
+        }
+        if !kinds.contains(&field.value.kind)
+            && (field.value.kind != kind::NULL || required.contains(&&*name()))
+        {
+            return Err(mistyped(&name()));
+        }
+    }
+    match required.iter().find(|name| !doc.has(name)) {
+        Some(name) => {
+            Err(Error::new(Code(40414, "IDLFailedToParse"), format!("a statement needs the field '{name}'")))
+        }
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for WritePlan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let routes: Vec<&Route> = self.statements.iter().map(|statement| &statement.route).collect();
+        let mut plan = f.debug_struct(&format!("{:?}", self.kind));
+        plan.field("is_ordered", &self.is_ordered)
+            .field("history", &self.history)
+            .field("routes", &routes)
+            .finish()
+    }
+}

@@ -1,0 +1,112 @@
+//! A sharded collection, ready for routing.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use bson::Uuid;
+
+use super::chunks::{Chunk, ChunkMap};
+use super::records::{Bounds, CollectionRecord, ForeignRecord, HomeRecord, RetriesRecord};
+use super::{Namespace, ShardId, ShardSet};
+use crate::error::{Error, Result};
+use crate::key::{KeyPattern, KeyRange, ownership_expr};
+use crate::wire::{Doc, DocBuf};
+
+#[derive(Debug)]
+pub struct Collection {
+    pub record: CollectionRecord,
+    pub pattern: KeyPattern,
+    pub chunks: Arc<ChunkMap>,
+    pub foreign: Vec<Foreign>,
+    /// For each past donor, the last transaction number of each session that wrote there.
+    retries: HashMap<ShardId, Arc<HashMap<Uuid, i64>>>,
+    /// Built on first use, for each shard, with and without simple collation.
+    ownership: HashMap<ShardId, [OnceLock<Result<DocBuf>>; 2]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Foreign {
+    pub record: ForeignRecord,
+    pub range: KeyRange,
+}
+
+impl Collection {
+    /// `chunks` and `retries` are those that changed since `old`.
+    pub(super) fn new(
+        record: CollectionRecord,
+        old: Option<&Collection>,
+        chunks: impl FnOnce(&KeyPattern) -> Result<Vec<Chunk>>,
+        retries: &[RetriesRecord],
+    ) -> Result<Self> {
+        let pattern = KeyPattern::parse(record.key.doc()).map_err(Error::internal)?;
+        let chunks = match (old, chunks(&pattern)?) {
+            (Some(old), changed) if changed.is_empty() => old.chunks.clone(),
+            (old, changed) => {
+                let map =
+                    ChunkMap::new(old.map_or(&[], |old| old.chunks.all()), changed, &pattern.full_range());
+                let gap =
+                    || Error::internal(format!("the chunks of {} don't tile its keys", record.namespace));
+                Arc::new(map.ok_or_else(gap)?)
+            }
+        };
+        let foreign = record
+            .foreign
+            .iter()
+            .map(|record| Ok(Foreign { range: record.bounds.range(&pattern)?, record: record.clone() }));
+        let foreign = foreign.collect::<Result<_>>()?;
+        let mut all_retries = old.map(|old| old.retries.clone()).unwrap_or_default();
+        all_retries
+            .extend(retries.iter().map(|record| (record.shard, Arc::new(record.sessions().collect()))));
+        let ownership = chunks.owners().iter().map(|shard| (shard, Default::default())).collect();
+        Ok(Collection { record, pattern, chunks, foreign, retries: all_retries, ownership })
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.record.namespace
+    }
+
+    pub fn homes(&self) -> ShardSet {
+        self.record.homes.iter().map(|home| home.shard).collect()
+    }
+
+    pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
+        self.record.homes.iter().find(|home| home.shard == shard)
+    }
+
+    /// Whether a request compares strings as bytes, given its own `collation`.
+    pub fn is_simple(&self, collation: Option<Doc>) -> bool {
+        let collation = collation.filter(|given| !given.is_empty());
+        let collation = collation.or(self.record.default_collation.as_ref().map(DocBuf::doc));
+        collation.is_none_or(|collation| collation.str("locale") == Some("simple"))
+    }
+
+    /// An expression that is true for the documents that `shard` owns.
+    pub fn ownership(&self, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
+        let build = || {
+            ownership_expr(&self.pattern, &self.chunks.ranges_of(shard), is_simple)
+                .map_err(|error| Error::unsupported(error.to_string()))
+        };
+        match self.ownership.get(&shard) {
+            Some(cached) => cached[usize::from(is_simple)].get_or_init(build).clone(),
+            None => build(),
+        }
+    }
+
+    /// Past donors on which the session has used this transaction number or a later one.
+    pub fn past_donors(&self, session: Uuid, number: i64) -> impl Iterator<Item = ShardId> {
+        let knows =
+            move |sessions: &HashMap<Uuid, i64>| sessions.get(&session).is_some_and(|&last| last >= number);
+        self.retries.iter().filter(move |(_, sessions)| knows(sessions)).map(|(&shard, _)| shard)
+    }
+
+    pub fn bounds(&self, range: &KeyRange) -> Bounds {
+        Bounds { min: self.pattern.bound_doc(&range.min), max: self.pattern.bound_doc(&range.max) }
+    }
+}
+
+impl Bounds {
+    pub fn range(&self, pattern: &KeyPattern) -> Result<KeyRange> {
+        let key = |bound: &DocBuf| pattern.parse_bound(bound.doc()).map_err(Error::internal);
+        Ok(KeyRange { min: key(&self.min)?, max: key(&self.max)? })
+    }
+}

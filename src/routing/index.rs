@@ -1,0 +1,46 @@
+//! What an index, as `listIndexes` or `createIndexes` gives it, means for a shard key.
+
+use crate::key::KeyPattern;
+use crate::wire::Doc;
+
+/// Whether a range of keys can be scanned with this listed index.
+pub fn is_key_index(index: Doc, pattern: &KeyPattern) -> bool {
+    let mut fields = index.doc("key").unwrap_or(Doc::EMPTY).iter();
+    let has_key = pattern.fields().iter().all(|own| {
+        fields.next().is_some_and(|field| {
+            let is_alike = if own.hashed {
+                field.value.as_str() == Some("hashed")
+            } else {
+                field.value.as_f64() > Some(0.0)
+            };
+            field.name == own.path.as_bytes() && is_alike
+        })
+    });
+    let is_plain = fields.all(|field| field.value.is_number() && !field.name.ends_with(b"$**"));
+    let is_whole = !["sparse", "hidden"].iter().any(|option| index.flag(option))
+        && !index.has("partialFilterExpression");
+    has_key && is_plain && is_whole && !index.has("collation")
+}
+
+/// Why shards couldn't enforce a unique index, each by itself. They can if documents that collide
+/// in it have the same shard key. `is_simple` is whether the index compares strings as bytes.
+pub fn unenforceable(index: Doc, pattern: &KeyPattern, is_simple: bool) -> Option<String> {
+    let key = index.doc("key").unwrap_or(Doc::EMPTY);
+    let is_id = key.iter().map(|field| field.name).eq([b"_id"]);
+    let mut names = key.iter().map(|field| field.name);
+    let has_key = pattern.fields().iter().all(|own| names.next() == Some(own.path.as_bytes()));
+    let cause = match (has_key, is_simple) {
+        // `_id` is unique per shard only, unless it is the key.
+        (false, _) if is_id => return None,
+        _ if !(is_id || index.flag("unique") || index.flag("prepareUnique")) => return None,
+        (true, true) => return None,
+        (true, false) => {
+            "its collation makes keys on different shards equal; use the collation {locale: \"simple\"}"
+        }
+        (false, _) => "it doesn't start with the shard key, so equal values could be on different shards",
+    };
+    Some(format!(
+        "the unique index {key:?} can't be enforced under the shard key {:?}: {cause}",
+        pattern.doc()
+    ))
+}

@@ -1,0 +1,13 @@
+//! The routing table: an immutable picture of the catalog at one version.
+
+mod chunks;
+mod collection;
+pub mod index;
+mod names;
+pub mod records;
+mod table;
+
+pub use chunks::Chunk;
+pub use collection::Collection;
+pub use names::{Namespace, OWN_DATABASE, ShardId, ShardSet};
+pub use table::{Location, Snapshot, Table};

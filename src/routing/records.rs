@@ -1,0 +1,159 @@
+//! What the catalog stores about routing. Records keep the shapes of MongoDB's `config`
+//! collections, with our own fields added, so that clients can read them as they are.
+
+use bson::oid::ObjectId;
+use bson::{Timestamp, Uuid};
+use serde::{Deserialize, Serialize};
+
+use super::{Namespace, ShardId};
+use crate::wire::DocBuf;
+
+/// The format of the catalog, the gates and the jobs. A proxy refuses a higher one.
+pub const FORMAT: i32 = 1;
+
+/// The one document that every change of routing writes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RoutingRecord {
+    pub format: i32,
+    pub version: i64,
+    /// Rises with each new leader, and so fences the last one.
+    pub epoch: i64,
+    pub holds: Vec<HoldRecord>,
+}
+
+/// New operations on `scope` wait until the job releases it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HoldRecord {
+    pub job: ObjectId,
+    pub scope: Namespace,
+    /// Only these keys are held.
+    pub range: Option<Bounds>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bounds {
+    pub min: DocBuf,
+    pub max: DocBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardRecord {
+    #[serde(rename = "_id")]
+    pub name: String,
+    /// `set/host:port,host:port`
+    pub host: String,
+    pub state: i32,
+    pub number: ShardId,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DatabaseRecord {
+    #[serde(rename = "_id")]
+    pub name: String,
+    pub primary: String,
+    pub version: i64,
+    /// Kept up to date only while the database has a sharded collection.
+    pub views: Vec<ViewRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ViewRecord {
+    pub name: String,
+    /// As `listCollections` gives them: `viewOn`, `pipeline` and perhaps `collation`.
+    pub options: DocBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CollectionRecord {
+    #[serde(rename = "_id")]
+    pub namespace: Namespace,
+    pub uuid: Uuid,
+    pub timestamp: Timestamp,
+    pub key: DocBuf,
+    pub unique: bool,
+    pub no_balance: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_collation: Option<DocBuf>,
+    /// The routing version of the last change that affects requests. A split doesn't.
+    pub version: i64,
+    /// The `shardCollection` job that made it.
+    pub made_by: ObjectId,
+    /// Every shard on which the collection exists, with or without a chunk.
+    pub homes: Vec<HomeRecord>,
+    /// While set, requests for several shards carry an ownership filter.
+    pub unsettled: bool,
+    pub foreign: Vec<ForeignRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HomeRecord {
+    pub shard: ShardId,
+    /// Each replica set gives the collection a UUID of its own.
+    pub uuid: Uuid,
+    /// A read of this shard from before this time would not agree with the routing.
+    pub floor: Option<Timestamp>,
+}
+
+/// A range of which a shard holds documents without owning them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ForeignRecord {
+    pub id: ObjectId,
+    pub shard: ShardId,
+    pub bounds: Bounds,
+    /// The move that is copying it in. Without one it is a leftover, to be deleted.
+    pub job: Option<ObjectId>,
+    /// The routing version since which it has been incoming, or a leftover.
+    pub since: i64,
+    /// The token under which it was copied in, if it was.
+    pub token: Option<i64>,
+    /// How many documents it began with. The shard's tokens count the changes since.
+    pub documents: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChunkRecord {
+    #[serde(rename = "_id")]
+    pub id: ObjectId,
+    pub uuid: Uuid,
+    pub ns: Namespace,
+    pub min: DocBuf,
+    pub max: DocBuf,
+    pub shard: String,
+    pub lastmod: Timestamp,
+    /// The routing version of its last change, so that a proxy loads only what is new.
+    pub version: i64,
+}
+
+/// The retryable writes whose history stayed on a shard when a range last left it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RetriesRecord {
+    pub uuid: Uuid,
+    pub shard: ShardId,
+    pub version: i64,
+    /// 24 bytes a session: its UUID, then its last transaction number, little-endian.
+    pub sessions: bson::Binary,
+}
+
+impl RetriesRecord {
+    pub fn new(uuid: Uuid, shard: ShardId, version: i64, sessions: &[(Uuid, i64)]) -> Self {
+        let bytes =
+            sessions.iter().flat_map(|(id, number)| id.bytes().into_iter().chain(number.to_le_bytes()));
+        let sessions = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: bytes.collect() };
+        RetriesRecord { uuid, shard, version, sessions }
+    }
+
+    pub fn sessions(&self) -> impl Iterator<Item = (Uuid, i64)> {
+        self.sessions.bytes.chunks_exact(24).filter_map(|pair| {
+            Some((Uuid::from_bytes(*pair.first_chunk()?), i64::from_le_bytes(*pair.last_chunk()?)))
+        })
+    }
+}
+
+impl CollectionRecord {
+    pub fn raise_floor(&mut self, shard: ShardId, time: Timestamp) {
+        for home in self.homes.iter_mut().filter(|home| home.shard == shard) {
+            home.floor = home.floor.max(Some(time));
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The table itself, and how the next one is built from the last.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::records::{
+    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, RoutingRecord,
+    ShardRecord,
+};
+use super::{Chunk, Collection, Namespace, ShardId, ShardSet};
+use crate::error::{Code, Error, Result};
+use crate::key::{KeyPattern, KeyRange};
+use crate::wire::Doc;
+
+#[derive(Debug, Default)]
+pub struct Table {
+    pub version: i64,
+    pub epoch: i64,
+    pub holds: Vec<Hold>,
+    shards: Vec<ShardRecord>,
+    databases: HashMap<String, (DatabaseRecord, ShardId)>,
+    collections: HashMap<Namespace, Arc<Collection>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Hold {
+    pub record: HoldRecord,
+    pub range: Option<KeyRange>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Location<'a> {
+    Whole(ShardId),
+    Sharded(&'a Arc<Collection>),
+}
+
+/// One consistent read of the catalog. Chunks and retries are only those newer than the last table.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub routing: RoutingRecord,
+    pub shards: Vec<ShardRecord>,
+    pub databases: Vec<DatabaseRecord>,
+    pub collections: Vec<CollectionRecord>,
+    pub chunks: Vec<ChunkRecord>,
+    pub retries: Vec<RetriesRecord>,
+}
+
+impl Table {
+    pub fn advanced(&self, snapshot: Snapshot) -> Result<Table> {
+        let RoutingRecord { version, epoch, .. } = snapshot.routing;
+        let mut table = Table { version, epoch, shards: snapshot.shards, ..Table::default() };
+        table.shards.sort_by_key(|shard| shard.number);
+        for database in snapshot.databases {
+            let primary = table.shard_named(&database.primary)?;
+            table.databases.insert(database.name.clone(), (database, primary));
+        }
+        let known: HashMap<_, _> = self.collections().map(|old| (old.record.uuid, old)).collect();
+        let mut changes: HashMap<_, (Vec<ChunkRecord>, Vec<RetriesRecord>)> = HashMap::new();
+        snapshot.chunks.into_iter().for_each(|chunk| changes.entry(chunk.uuid).or_default().0.push(chunk));
+        snapshot
+            .retries
+            .into_iter()
+            .for_each(|retries| changes.entry(retries.uuid).or_default().1.push(retries));
+        for record in snapshot.collections {
+            let collection = match (known.get(&record.uuid), changes.remove(&record.uuid)) {
+                (Some(&old), None) if old.record.version == record.version => old.clone(),
+                (old, changed) => {
+                    let (chunks, retries) = changed.unwrap_or_default();
+                    let parse = |pattern: &KeyPattern| table.parse_chunks(chunks, pattern);
+                    Arc::new(Collection::new(record, old.map(|old| &***old), parse, &retries)?)
+                }
+            };
+            table.collections.insert(collection.namespace().clone(), collection);
+        }
+        for record in snapshot.routing.holds {
+            let bounded = record.range.as_ref().zip(table.collection(&record.scope));
+            let range = bounded.map(|(bounds, collection)| bounds.range(&collection.pattern)).transpose()?;
+            table.holds.push(Hold { record, range });
+        }
+        Ok(table)
+    }
+
+    fn parse_chunks(&self, records: Vec<ChunkRecord>, pattern: &KeyPattern) -> Result<Vec<Chunk>> {
+        let parse = |ChunkRecord { id, min, max, shard, .. }| {
+            Ok(Chunk { id, range: Bounds { min, max }.range(pattern)?, shard: self.shard_named(&shard)? })
+        };
+        records.into_iter().map(parse).collect()
+    }
+
+    pub fn shards(&self) -> &[ShardRecord] {
+        &self.shards
+    }
+
+    pub fn shard_ids(&self) -> ShardSet {
+        self.shards.iter().map(|shard| shard.number).collect()
+    }
+
+    pub fn shard_name(&self, id: ShardId) -> &str {
+        self.shards.iter().find(|shard| shard.number == id).map_or("config", |shard| &shard.name)
+    }
+
+    /// By name, or by `set/host:port` as `listShards` shows it.
+    pub fn shard_named(&self, name: &str) -> Result<ShardId> {
+        let shard = self.shards.iter().find(|shard| shard.name == name || shard.host == name);
+        shard.map(|shard| shard.number).ok_or_else(|| {
+            let names: Vec<&str> = self.shards.iter().map(|shard| shard.name.as_str()).collect();
+            Error::new(
+                Code::SHARD_NOT_FOUND,
+                format!("there is no shard {name:?}; the shards are {}", names.join(", ")),
+            )
+        })
+    }
+
+    pub fn database(&self, name: &str) -> Option<&DatabaseRecord> {
+        self.databases.get(name).map(|(record, _)| record)
+    }
+
+    /// The home of a database's unsharded collections and its views.
+    pub fn primary(&self, database: &str) -> ShardId {
+        self.databases.get(database).map_or(ShardId::FIRST, |(_, primary)| *primary)
+    }
+
+    pub fn collection(&self, namespace: &Namespace) -> Option<&Arc<Collection>> {
+        self.collections.get(namespace)
+    }
+
+    pub fn sharded(&self, namespace: &Namespace) -> Result<&Arc<Collection>> {
+        self.collection(namespace).ok_or_else(|| {
+            Error::new(
+                Code::NOT_SHARDED,
+                format!("{namespace} is not sharded; run shardCollection on it first"),
+            )
+        })
+    }
+
+    pub fn collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.collections.values()
+    }
+
+    pub fn collections_in(&self, database: &str) -> impl Iterator<Item = &Arc<Collection>> {
+        self.collections().filter(move |collection| collection.namespace().database() == database)
+    }
+
+    pub fn locate(&self, namespace: &Namespace) -> Location<'_> {
+        match self.collection(namespace) {
+            Some(collection) => Location::Sharded(collection),
+            None => Location::Whole(self.primary(namespace.database())),
+        }
+    }
+
+    /// A view's `viewOn`, `pipeline` and `collation`. Only views beside sharded collections are known.
+    pub fn view(&self, namespace: &Namespace) -> Option<Doc<'_>> {
+        let views = &self.database(namespace.database())?.views;
+        views.iter().find(|view| view.name == namespace.collection()).map(|view| view.options.doc())
+    }
+
+    pub fn holds_on<'a>(&'a self, namespace: &Namespace) -> impl Iterator<Item = &'a Hold> {
+        self.holds.iter().filter(|hold| hold.record.scope.overlaps(namespace))
+    }
+
+    /// Whether a plan for `namespace` made from one table is as good under the other.
+    pub fn routes_alike(&self, other: &Table, namespace: &Namespace) -> bool {
+        let versions = |table: &Table| -> (Option<(i64, ShardId)>, Option<i64>) {
+            // An entry that only restates the default changes nothing.
+            let database = table.databases.get(namespace.database());
+            let database =
+                database.filter(|(record, primary)| *primary != ShardId::FIRST || !record.views.is_empty());
+            let collection = match table.collection(namespace) {
+                Some(collection) => Some(collection.record.version),
+                // Whether a database has sharded collections decides how its views and itself are treated.
+                None if namespace.is_database() || *namespace == namespace.views() => table
+                    .collections_in(namespace.database())
+                    .map(|collection| collection.record.version)
+                    .max(),
+                None => None,
+            };
+            (database.map(|(record, primary)| (record.version, *primary)), collection)
+        };
+        self.version == other.version
+            || (versions(self) == versions(other) && self.holds_on(namespace).eq(other.holds_on(namespace)))
+    }
+}

@@ -1,0 +1,229 @@
+//! The one way in which a client's work reaches a shard: under the lease, in its transaction, and
+//! within its time limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Transaction;
+use super::concern::{ShardConcern, translate};
+use crate::backend::{Lane, Pooled, ReadPreference, Server};
+use crate::command::Command;
+use crate::error::{Code, Error, Result, succeeded};
+use crate::fence::{Fence, Pin, Shard};
+use crate::routing::ShardId;
+use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};
+
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub fence: &'a Arc<Fence>,
+    pub command: &'a Command<'a>,
+    pub pin: Option<&'a Pin>,
+    pub transaction: Option<&'a Transaction>,
+    /// From the command's `maxTimeMS`: one budget for all that we do for it.
+    pub deadline: Option<Instant>,
+    /// For each shard, the time before which its data doesn't agree with the routing.
+    pub floors: &'a [(ShardId, Timestamp)],
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// Follows the client's read preference.
+    Read,
+    /// A read that a write depends on, and so goes to the primary.
+    Look,
+    Write,
+    /// A `getMore`, for the member that has the cursor.
+    More(&'a Arc<Server>, Lane),
+    /// A commit, an abort or a kill.
+    Release,
+}
+
+pub struct Answer {
+    pub reply: DocBuf,
+    pub server: Arc<Server>,
+}
+
+impl<'a> Caller<'a> {
+    /// Sends a whole command. A shard's own error comes back as a reply.
+    pub async fn send(
+        &self,
+        id: ShardId,
+        body: Doc<'_>,
+        sequences: &[Sequence],
+        purpose: Purpose<'_>,
+    ) -> Result<Answer> {
+        let shard = self.fence.shard(id)?;
+        let preference = match purpose {
+            Purpose::Read if self.transaction.is_none() => {
+                ReadPreference::parse(self.command.read_preference)?
+            }
+            _ => ReadPreference::PRIMARY.clone(),
+        };
+        let starts = match (self.transaction, purpose) {
+            (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
+            _ => false,
+        };
+        let prepare = async {
+            let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
+            Ok((concern, self.connect(&shard, &preference, purpose).await?))
+        };
+        let (concern, (mut connection, name)) = self.in_time(prepare).await?;
+        let body = self.finish(body, concern, starts, purpose);
+        let server = connection.server.clone();
+        let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));
+        let mut unanswered = Unanswered {
+            fence: self.fence,
+            shard: &shard,
+            server: &server,
+            name: &name,
+            id: connection.id(),
+            pin,
+        };
+        let reply = connection.exchange(body, sequences).await?;
+        unanswered.pin = None;
+        drop((unanswered, connection));
+        if !shard.still_holds(&name, self.fence.patience()).await {
+            let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
+            return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
+        }
+        if let (Some(transaction), Purpose::Write) = (self.transaction, purpose)
+            && has_written(reply.doc())
+        {
+            transaction.wrote_on(id)?;
+        }
+        Ok(Answer { reply, server })
+    }
+
+    /// Like [`Caller::send`], with a reply of `ok: 0` as an error.
+    pub async fn ask(&self, shard: ShardId, body: Doc<'_>, purpose: Purpose<'_>) -> Result<DocBuf> {
+        succeeded(self.send(shard, body, &[], purpose).await?.reply)
+    }
+
+    /// Bounds a wait of our own. The shards keep the time limit for what they run.
+    pub async fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(deadline) = self.deadline else { return wait.await };
+        let expired = || Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit");
+        if Instant::now() >= deadline {
+            return Err(expired());
+        }
+        tokio::time::timeout_at(deadline, wait).await.map_err(|_| expired())?
+    }
+
+    async fn concern(
+        &self,
+        shard: &Shard,
+        body: Doc<'_>,
+        purpose: Purpose<'_>,
+        starts: bool,
+        is_primary: bool,
+    ) -> Result<ShardConcern> {
+        let given = match self.transaction {
+            _ if matches!(purpose, Purpose::More(..) | Purpose::Release) => {
+                return Ok(ShardConcern::default());
+            }
+            Some(transaction) if starts => transaction.read_concern.as_ref().map(DocBuf::doc),
+            Some(_) if self.command.starts_transaction => None,
+            _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
+        };
+        let floor = self.floors.iter().filter(|(id, _)| *id == shard.id).map(|(_, floor)| *floor).max();
+        translate(given, is_primary, floor, &shard.backend).await
+    }
+
+    async fn connect(
+        &self,
+        shard: &Shard,
+        preference: &ReadPreference,
+        purpose: Purpose<'_>,
+    ) -> Result<(Pooled, Arc<str>)> {
+        loop {
+            let name = shard.admit(self.pin, self.fence.patience()).await?;
+            let connection = match purpose {
+                Purpose::More(server, lane) => server.clone().connect(lane, &name, false).await?,
+                Purpose::Release => shard.backend.connect(preference, Lane::Release, &name).await?,
+                _ => shard.backend.connect(preference, Lane::Client, &name).await?,
+            };
+            if shard.still_holds(&name, self.fence.patience()).await {
+                return Ok((connection, name));
+            }
+        }
+    }
+
+    /// Replaces the fields that mean something else on a shard than they do on a router.
+    fn finish(&self, body: Doc, concern: ShardConcern, starts: bool, purpose: Purpose) -> DocBuf {
+        let mut builder = Builder::with_capacity(body.bytes().len() + 64);
+        for field in body {
+            match field.name {
+                b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" => {}
+                b"maxTimeMS" if self.deadline.is_some() => {}
+                // Without a reply we couldn't tell when the write has ended, and its pin may go.
+                b"writeConcern"
+                    if field.value.as_doc().is_some_and(|concern| concern.int("w") == Some(0)) =>
+                {
+                    builder.put(field.name, field.value.as_doc().map(|concern| concern.with("w", 1)));
+                }
+                _ => drop(builder.put(field.name, field.value)),
+            }
+        }
+        let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
+        let left =
+            left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
+        builder.put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())));
+        builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
+        builder.put("startTransaction", starts.then_some(true)).finish()
+    }
+}
+
+/// A reply that doesn't count what it changed, such as that of `create`, counts as a write.
+fn has_written(reply: Doc) -> bool {
+    let counts: &[&str] = match reply.doc("lastErrorObject") {
+        _ if !reply.flag("ok") => return false,
+        Some(outcome) => return outcome.flag("n"),
+        None if reply.has("nInserted") => &["nInserted", "nModified", "nUpserted", "nDeleted"],
+        None if reply.has("nModified") => &["nModified", "upserted"],
+        None if reply.has("n") => &["n"],
+        None => return true,
+    };
+    counts.iter().any(|count| reply.flag(count))
+}
+
+/// A write in flight. Unless its answer comes, its pin outlives the request.
+struct Unanswered<'a> {
+    fence: &'a Fence,
+    shard: &'a Arc<Shard>,
+    server: &'a Arc<Server>,
+    name: &'a Arc<str>,
+    id: i64,
+    pin: Option<&'a Pin>,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if let Some(pin) = self.pin {
+            self.fence.spawn(outlast_write(
+                self.shard.clone(),
+                self.server.clone(),
+                self.name.clone(),
+                self.id,
+                pin.clone(),
+            ));
+        }
+    }
+}
+
+/// mongod finishes a write after its connection breaks, so the pin stays until the connection is
+/// gone there, or another member is the primary.
+async fn outlast_write(shard: Arc<Shard>, server: Arc<Server>, name: Arc<str>, connection: i64, _pin: Pin) {
+    loop {
+        let is_over = async {
+            let primary = shard.backend.primary().await?;
+            let filter = raw! { "connectionId" => connection, "appName" => &*name };
+            Ok::<_, Error>(primary.address != server.address || primary.operations(filter).await?.is_empty())
+        };
+        if matches!(tokio::time::timeout(Duration::from_secs(5), is_over).await, Ok(Ok(true))) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}

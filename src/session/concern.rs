@@ -1,0 +1,61 @@
+//! Translates a client's read concern into one shard's time.
+//!
+//! Each replica set has its own clock and signing keys, so a client's `afterClusterTime`, which may
+//! be from any of them, is never passed on.
+
+use crate::backend::Backend;
+use crate::error::{Code, Error, Result};
+use crate::wire::{Doc, DocBuf, Timestamp};
+
+#[derive(Default)]
+pub struct ShardConcern {
+    pub read_concern: Option<DocBuf>,
+    pub cluster_time: Option<DocBuf>,
+}
+
+/// `floor` is the time before which the shard's data doesn't agree with the routing.
+pub async fn translate(
+    concern: Option<Doc<'_>>,
+    is_primary: bool,
+    floor: Option<Timestamp>,
+    shard: &Backend,
+) -> Result<ShardConcern> {
+    let given = concern.unwrap_or(Doc::EMPTY);
+    if let Some(time) = given.get("atClusterTime").and_then(|time| time.as_timestamp()) {
+        if Some(time) < floor {
+            return Err(Error::new(
+                Code::SNAPSHOT_TOO_OLD,
+                "a chunk has moved since that time; read a newer snapshot",
+            ));
+        }
+        let cluster_time = if is_primary { None } else { shard.cluster_time_reaching(time).await? };
+        return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time });
+    }
+    let after = match given.str("level") {
+        // These see all that the primary has acknowledged.
+        None | Some("local" | "available") if is_primary => None,
+        // These can't wait for a time, and the shard says so if the client asked to.
+        Some("linearizable") => {
+            return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time: None });
+        }
+        _ if given.has("afterClusterTime") => Some(Box::pin(shard.latest_time()).await?),
+        _ => floor,
+    };
+    let Some(after) = after else {
+        let read_concern = concern.map(|concern| concern.without(&["afterClusterTime"]).finish());
+        return Ok(ShardConcern { read_concern, cluster_time: None });
+    };
+    // `available` is `local` on a plain replica set, except that it can't wait.
+    let level = given.get("level").filter(|level| level.as_str() != Some("available"));
+    Ok(ShardConcern {
+        read_concern: Some(given.with("level", level).doc().with("afterClusterTime", after)),
+        cluster_time: Box::pin(shard.cluster_time_reaching(after)).await?,
+    })
+}
+
+pub fn snapshot_across_shards() -> Error {
+    Error::unsupported(
+        "a snapshot can't span shards, since each has its own clock; \
+         use the read concern majority, or name the shard key so that one shard answers",
+    )
+}

@@ -1,0 +1,120 @@
+//! What a client's session means across shards: its transaction, and its place in time.
+
+mod caller;
+mod commit;
+mod concern;
+mod transaction;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::Uuid;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+
+pub use caller::{Answer, Caller, Purpose};
+pub use concern::snapshot_across_shards;
+pub use transaction::{Transaction, rerouted};
+
+use crate::clock::Moment;
+use crate::command::Command;
+use crate::error::{Code, Error, Result};
+use crate::fence::Fence;
+use crate::routing::ShardId;
+
+pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// Only sessions with a transaction or a snapshot are kept; other requests never come here.
+#[derive(Default)]
+pub struct Sessions {
+    transactions: Mutex<HashMap<Uuid, Arc<Transaction>>>,
+    /// The shard whose clock a snapshot session's time is from.
+    snapshots: Mutex<HashMap<Uuid, (ShardId, Moment)>>,
+}
+
+impl Sessions {
+    /// Replaces the session's last transaction, which is aborted if it was still open.
+    pub async fn begin(&self, fence: &Fence, command: &Command<'_>) -> Result<Arc<Transaction>> {
+        let (session, number) = identify(command)?;
+        let transaction = Arc::new(Transaction::new(command, number));
+        let last = {
+            let mut transactions = self.transactions.lock();
+            if let Some(last) = transactions.get(&session).filter(|last| last.number >= number) {
+                let code = if last.number == number {
+                    Code::CONFLICTING_OPERATION
+                } else {
+                    Code::TRANSACTION_TOO_OLD
+                };
+                let message =
+                    format!("can't start transaction {number}: this session has started {}", last.number);
+                return Err(Error::new(code, message));
+            }
+            transactions.insert(session, transaction.clone())
+        };
+        if let Some(last) = last {
+            last.abandon(fence).await;
+        }
+        Ok(transaction)
+    }
+
+    /// The transaction that a command continues, if this proxy has run it.
+    pub fn find(&self, command: &Command) -> Result<Option<Arc<Transaction>>> {
+        let (session, number) = identify(command)?;
+        match self.transactions.lock().get(&session) {
+            Some(last) if last.number > number => Err(Error::new(
+                Code::TRANSACTION_TOO_OLD,
+                format!("can't continue transaction {number}: this session has started {}", last.number),
+            )),
+            last => Ok(last.filter(|last| last.number == number).cloned()),
+        }
+    }
+
+    pub fn resume(&self, command: &Command) -> Result<Arc<Transaction>> {
+        self.find(command)?.ok_or_else(|| {
+            Error::new(
+                Code::NO_SUCH_TRANSACTION,
+                "this proxy has no such transaction in progress; start it again",
+            )
+        })
+    }
+
+    /// Ends the given sessions, or all of them.
+    pub async fn end(&self, fence: &Fence, sessions: Option<&[Uuid]>) {
+        let is_ended = |session: &Uuid| sessions.is_none_or(|sessions| sessions.contains(session));
+        self.snapshots.lock().retain(|session, _| !is_ended(session));
+        let ended: Vec<_> = self.transactions.lock().extract_if(|session, _| is_ended(session)).collect();
+        join_all(ended.iter().map(|(_, transaction)| transaction.abandon(fence))).await;
+    }
+
+    /// A time from one replica set means nothing to another, so a snapshot stays on one shard.
+    pub fn keep_snapshot_on(&self, session: Uuid, shard: ShardId, is_new: bool) -> Result<()> {
+        let mut snapshots = self.snapshots.lock();
+        if !is_new && snapshots.get(&session).is_some_and(|(first, _)| *first != shard) {
+            return Err(snapshot_across_shards());
+        }
+        snapshots.insert(session, (shard, Moment::now()));
+        Ok(())
+    }
+
+    /// Lets go of the transactions that their shards have timed out, and forgets idle sessions.
+    pub async fn expire(&self, fence: &Fence) {
+        let now = Moment::now();
+        self.snapshots.lock().retain(|_, (_, used)| now.since(*used) < SESSION_TIMEOUT);
+        let open: Vec<_> = {
+            let mut transactions = self.transactions.lock();
+            transactions.retain(|_, transaction| {
+                transaction.is_pinning() || now.since(transaction.began) < SESSION_TIMEOUT
+            });
+            transactions.values().filter(|transaction| transaction.is_pinning()).cloned().collect()
+        };
+        join_all(open.iter().map(|transaction| transaction.expire(fence, now))).await;
+    }
+}
+
+fn identify(command: &Command) -> Result<(Uuid, i64)> {
+    let identity = command.session().zip(command.txn_number).filter(|_| command.in_transaction);
+    identity.ok_or_else(|| {
+        Error::new(Code::INVALID_OPTIONS, "a transaction needs lsid, txnNumber and autocommit: false")
+    })
+}

@@ -1,0 +1,287 @@
+//! Frames: OP_MSG, OP_COMPRESSED, and OP_QUERY with OP_REPLY for the legacy handshake.
+
+use std::io;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::raw::{cstring, length};
+use super::{Compressor, Doc, DocBuf, MESSAGE_BYTES_MAX};
+
+const HEADER_BYTES: usize = 16;
+const OP_REPLY: i32 = 1;
+const OP_QUERY: i32 = 2004;
+const OP_COMPRESSED: i32 = 2012;
+const OP_MSG: i32 = 2013;
+
+const CHECKSUM_PRESENT: u32 = 1;
+const MORE_TO_COME: u32 = 1 << 1;
+const EXHAUST_ALLOWED: u32 = 1 << 16;
+/// A receiver must understand each of these bits that is set.
+const REQUIRED_FLAGS: u32 = 0xFFFF;
+
+const TRUNCATED: &str = "the message ends in the middle of a section";
+
+/// A command or a reply.
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub body: DocBuf,
+    pub sequences: Vec<Sequence>,
+}
+
+/// An array field that travels beside the body, as documents back to back.
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    pub name: Bytes,
+    pub bytes: Bytes,
+}
+
+/// How a message travels.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Header {
+    pub id: i32,
+    pub response_to: i32,
+    pub is_legacy: bool,
+    pub compressor: Option<Compressor>,
+    pub more_to_come: bool,
+    pub exhaust_allowed: bool,
+}
+
+pub struct Frame {
+    pub header: Header,
+    pub message: Message,
+}
+
+/// A frame to write, in parts that share the bytes of the message.
+pub struct Outgoing {
+    head: SmallVec<[u8; 36]>,
+    tail: SmallVec<[Bytes; 3]>,
+}
+
+/// The length that a frame declares, once four bytes are in.
+pub fn frame_length(start: &[u8]) -> Result<Option<usize>, &'static str> {
+    match length(start) {
+        _ if start.len() < 4 => Ok(None),
+        Some(size @ HEADER_BYTES..=MESSAGE_BYTES_MAX) => Ok(Some(size)),
+        _ => Err("the message's length is not between 16 and 48,000,000 bytes"),
+    }
+}
+
+impl Frame {
+    /// Checks the framing. What the documents hold is checked by [`Message::validate`].
+    pub fn decode(mut frame: Bytes) -> Result<Frame, &'static str> {
+        let mut header = Header { id: int(&frame, 4)?, response_to: int(&frame, 8)?, ..Header::default() };
+        if int(&frame, 12)? == OP_COMPRESSED {
+            let id = *frame.get(24).ok_or(TRUNCATED)?;
+            let compressor = Compressor::numbered(id).ok_or("the compressor is unknown")?;
+            header.compressor = Some(compressor);
+            frame = decompress(&frame, compressor)?;
+        }
+        let message = match int(&frame, 12)? {
+            OP_MSG => decode_sections(&frame, &mut header)?,
+            OP_QUERY => {
+                header.is_legacy = true;
+                decode_query(&frame).ok_or("the OP_QUERY is malformed")?
+            }
+            _ => return Err("the opcode is not OP_MSG, OP_COMPRESSED or OP_QUERY"),
+        };
+        Ok(Frame { header, message })
+    }
+}
+
+/// Rebuilds the original frame, header and all, since a checksum covers that.
+fn decompress(frame: &[u8], compressor: Compressor) -> Result<Bytes, &'static str> {
+    let size = length(&frame[20..]).map(|size| size + HEADER_BYTES).filter(|&size| size <= MESSAGE_BYTES_MAX);
+    let size = size.ok_or("the message would be over 48,000,000 bytes when decompressed")?;
+    let mut plain = vec![0; size];
+    plain[..4].copy_from_slice(&(size as i32).to_le_bytes());
+    plain[4..12].copy_from_slice(&frame[4..12]);
+    plain[12..16].copy_from_slice(&frame[16..20]);
+    compressor
+        .decompress(&frame[25..], &mut plain[HEADER_BYTES..])
+        .ok_or("the message fails to decompress")?;
+    Ok(plain.into())
+}
+
+fn decode_sections(frame: &Bytes, header: &mut Header) -> Result<Message, &'static str> {
+    let flags = int(frame, HEADER_BYTES)? as u32;
+    if flags & REQUIRED_FLAGS & !(CHECKSUM_PRESENT | MORE_TO_COME) != 0 {
+        return Err("the message has an unknown required flag");
+    }
+    header.more_to_come = flags & MORE_TO_COME != 0;
+    header.exhaust_allowed = flags & EXHAUST_ALLOWED != 0;
+    let mut end = frame.len();
+    if flags & CHECKSUM_PRESENT != 0 {
+        end -= 4;
+        if int(frame, end)? as u32 != crc32c::crc32c(&frame[..end]) {
+            return Err("the message's checksum is wrong");
+        }
+    }
+    let mut rest = frame.get(HEADER_BYTES + 4..end).ok_or(TRUNCATED)?;
+    let (mut body, mut sequences) = (None, Vec::new());
+    while let Some((&kind, after)) = rest.split_first() {
+        let (section, after) =
+            length(after).and_then(|size| after.split_at_checked(size)).ok_or(TRUNCATED)?;
+        match kind {
+            0 if body.is_none() => body = Some(DocBuf::at(frame.slice_ref(section)).ok_or(TRUNCATED)?),
+            0 => return Err("the message has two bodies"),
+            1 if sequences.len() >= 8 => return Err("the message has too many document sequences"),
+            1 => {
+                let (name, bytes) = section.get(4..).and_then(cstring).ok_or(TRUNCATED)?;
+                sequences.push(Sequence { name: frame.slice_ref(name), bytes: frame.slice_ref(bytes) });
+            }
+            _ => return Err("the message has an unknown kind of section"),
+        }
+        rest = after;
+    }
+    Ok(Message { body: body.ok_or("the message has no body")?, sequences })
+}
+
+/// Gives the query the form of an OP_MSG body.
+fn decode_query(frame: &[u8]) -> Option<Message> {
+    let (namespace, rest) = cstring(frame.get(HEADER_BYTES + 4..)?)?;
+    let query = Doc::at(rest.get(8..)?)?;
+    let command = query.doc("$query").unwrap_or(query);
+    let database = str::from_utf8(namespace).ok()?.split('.').next()?;
+    Some(Message { body: command.with("$db", database), sequences: Vec::new() })
+}
+
+fn int(frame: &[u8], at: usize) -> Result<i32, &'static str> {
+    Ok(i32::from_le_bytes(*frame.get(at..).and_then(<[u8]>::first_chunk).ok_or(TRUNCATED)?))
+}
+
+impl Message {
+    pub fn validate(&self) -> Result<(), &'static str> {
+        self.body.doc().validate()?;
+        for (index, sequence) in self.sequences.iter().enumerate() {
+            let is_repeated = self.sequences[..index].iter().any(|other| other.name == sequence.name);
+            if is_repeated || self.body.doc().has(&sequence.name) {
+                return Err("a document sequence repeats a field of the command");
+            }
+            let mut size = 0;
+            for doc in sequence.docs() {
+                doc.validate()?;
+                size += doc.bytes().len();
+            }
+            if size != sequence.bytes.len() {
+                return Err("a document sequence is malformed");
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sequence {
+    pub fn new<'a>(name: &'static str, docs: impl IntoIterator<Item = Doc<'a>>) -> Self {
+        let mut bytes = Vec::new();
+        docs.into_iter().for_each(|doc| bytes.extend_from_slice(doc.bytes()));
+        Sequence { name: Bytes::from_static(name.as_bytes()), bytes: bytes.into() }
+    }
+
+    pub fn docs(&self) -> impl Iterator<Item = Doc<'_>> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || Doc::at(rest).inspect(|doc| rest = &rest[doc.bytes().len()..]))
+    }
+}
+
+impl Outgoing {
+    /// An OP_MSG, or an OP_REPLY if the header is a legacy one.
+    pub fn new(header: Header, body: DocBuf, sequences: &[Sequence]) -> io::Result<Self> {
+        let opcode = if header.is_legacy { OP_REPLY } else { OP_MSG };
+        let mut frame = Outgoing::start(header, opcode);
+        if header.is_legacy {
+            // No flags, no cursor, from position 0, one document.
+            frame.head.extend([0i32, 0, 0, 0, 1].into_iter().flat_map(i32::to_le_bytes));
+        } else {
+            frame.head.extend((if header.more_to_come { MORE_TO_COME } else { 0 }).to_le_bytes());
+            frame.head.push(0);
+        }
+        frame.tail.push(body.bytes().clone());
+        for Sequence { name, bytes } in sequences {
+            let size = (4 + name.len() + 1 + bytes.len()) as i32;
+            frame.tail.extend([[&[1], &size.to_le_bytes()[..], name, &[0]].concat().into(), bytes.clone()]);
+        }
+        if let Some(compressor) = header.compressor {
+            let plain = &frame.parts().collect::<Vec<_>>().concat()[HEADER_BYTES..];
+            frame = Outgoing::start(header, OP_COMPRESSED);
+            frame.head.extend([opcode, plain.len() as i32].into_iter().flat_map(i32::to_le_bytes));
+            frame.head.push(compressor as u8);
+            frame.tail.push(compressor.compress(plain)?.into());
+        }
+        let size = frame.size() as i32;
+        frame.head[..4].copy_from_slice(&size.to_le_bytes());
+        Ok(frame)
+    }
+
+    fn start(header: Header, opcode: i32) -> Self {
+        let mut head = SmallVec::new();
+        for field in [0, header.id, header.response_to, opcode] {
+            head.extend_from_slice(&field.to_le_bytes());
+        }
+        Outgoing { head, tail: SmallVec::new() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.parts().map(<[u8]>::len).sum()
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(&self.head[..]).chain(self.tail.iter().map(|part| &part[..]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn insert(compressor: Option<Compressor>) -> Vec<u8> {
+        let docs = [raw! { "_id" => 1, "a" => list![raw! { "b" => "text" }] }, raw! { "_id" => 2.5 }];
+        let sequence = Sequence::new("documents", docs.iter().map(DocBuf::doc));
+        let header = Header { id: 7, compressor, more_to_come: true, ..Header::default() };
+        let frame = Outgoing::new(header, raw! { "insert" => "c", "$db" => "d" }, &[sequence]).unwrap();
+        frame.parts().collect::<Vec<_>>().concat()
+    }
+
+    #[test]
+    fn a_frame_reads_back_under_each_compressor() {
+        for compressor in (0..5).map(Compressor::numbered) {
+            let bytes = insert(compressor);
+            assert_eq!(frame_length(&bytes), Ok(Some(bytes.len())));
+            let Frame { header, message } = Frame::decode(bytes.into()).unwrap();
+            assert_eq!((header.id, header.compressor, header.more_to_come), (7, compressor, true));
+            assert_eq!(message.validate(), Ok(()));
+            assert_eq!(message.body.doc().str("insert"), Some("c"));
+            let docs = format!("{:?}", message.sequences[0].docs().collect::<Vec<_>>());
+            assert_eq!(docs, r#"[{_id: 1, a: [{b: "text"}]}, {_id: 2.5}]"#);
+        }
+    }
+
+    #[test]
+    fn nesting_has_a_limit() {
+        let nested = |depth| (0..depth).fold(raw! {}, |inner, _| raw! { "a" => inner });
+        assert!(nested(200).doc().validate().is_ok());
+        assert!(nested(201).doc().validate().is_err());
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_frame_is_refused_or_wholly_readable(
+            compressor in 0u8..5,
+            damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+            cut in 0usize..6,
+        ) {
+            let mut bytes = insert(Compressor::numbered(compressor));
+            bytes.truncate(bytes.len() - cut);
+            for (at, byte) in damage {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            if let Ok(Frame { message, .. }) = Frame::decode(bytes.into()) && message.validate().is_ok() {
+                for doc in message.sequences.iter().flat_map(Sequence::docs).chain([message.body.doc()]) {
+                    prop_assert_eq!(doc.without(&[]).finish(), doc.to_buf());
+                }
+            }
+        }
+    }
+}
