@@ -1,0 +1,182 @@
+//! The `shardgate` program, run as an operator runs it.
+
+use std::fs;
+use std::net::TcpStream;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use bson::{Document, doc};
+use mongodb::Client;
+use rustix::process::{Pid, Signal, kill_process};
+use shardgate::dev::ReplicaSet;
+use tempfile::{NamedTempFile, TempDir};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+use tokio::time::{sleep, timeout};
+
+const LIMIT: Duration = Duration::from_secs(180);
+
+/// A running program, with a temporary folder of its own.
+struct Run {
+    child: Child,
+    stdout: Lines<BufReader<ChildStdout>>,
+    temp: TempDir,
+}
+
+impl Run {
+    fn start(args: &[&str]) -> Self {
+        let temp = TempDir::new().unwrap();
+        let mut child = program(args).env("TMPDIR", temp.path()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { stdout: BufReader::new(child.stdout.take().unwrap()).lines(), child, temp }
+    }
+
+    async fn line(&mut self) -> Option<String> {
+        timeout(LIMIT, self.stdout.next_line()).await.unwrap().unwrap()
+    }
+
+    /// The lines on stdout up to and including the proxy's URI.
+    async fn lines_until_ready(&mut self) -> Vec<String> {
+        let mut lines: Vec<String> = Vec::new();
+        while !lines.last().is_some_and(|line| line.starts_with("mongodb://")) {
+            lines.push(self.line().await.unwrap_or_else(|| panic!("no URI after {lines:#?}")));
+        }
+        lines
+    }
+
+    async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        kill_process(Pid::from_raw(self.child.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+        self.ended().await
+    }
+
+    async fn ended(&mut self) -> ExitStatus {
+        timeout(LIMIT, self.child.wait()).await.unwrap().unwrap()
+    }
+
+    fn folders(&self) -> usize {
+        fs::read_dir(self.temp.path()).unwrap().count()
+    }
+
+    /// Whether its data is gone, and nothing listens at the URIs that it printed.
+    fn left_nothing(&self, lines: &[String]) -> bool {
+        let mut addresses =
+            lines.iter().filter_map(|line| line.split_once("mongodb://")?.1.split('/').next());
+        self.folders() == 0 && addresses.all(|address| TcpStream::connect(address).is_err())
+    }
+}
+
+fn program(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    command.args(args).kill_on_drop(true);
+    command
+}
+
+/// What a command that must fail says on stderr.
+async fn complaint(command: &mut Command) -> String {
+    let output = timeout(LIMIT, command.output()).await.unwrap().unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+async fn eventually(condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    timeout(LIMIT, wait).await.unwrap();
+}
+
+async fn admin(uri: &str, command: Document) -> Document {
+    Client::with_uri_str(uri).await.unwrap().database("admin").run_command(command).await.unwrap()
+}
+
+async fn shard_names(uri: &str) -> Vec<String> {
+    let reply = admin(uri, doc! { "listShards": 1 }).await;
+    let shards = reply.get_array("shards").unwrap().iter();
+    shards.map(|shard| shard.as_document().unwrap().get_str("_id").unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn serve_prints_only_its_uri_and_stops_cleanly_on_either_signal() {
+    let set = ReplicaSet::start("first", 1).await.unwrap();
+    let config = NamedTempFile::new().unwrap();
+    fs::write(&config, format!("backend = '{}'", set.uri())).unwrap();
+    let config = config.path().to_str().unwrap();
+    for (signal, flag, value) in [(Signal::TERM, "--backend", &*set.uri()), (Signal::INT, "--config", config)]
+    {
+        let mut run = Run::start(&["serve", "--listen", "127.0.0.1:0", flag, value]);
+        assert_eq!(shard_names(&run.line().await.unwrap()).await, ["first"]);
+        assert!(run.stop(signal).await.success());
+        assert_eq!(run.line().await, None);
+    }
+}
+
+#[tokio::test]
+async fn serve_points_at_a_mistake_in_its_file() {
+    let config = NamedTempFile::new().unwrap();
+    fs::write(&config, "pool_size = 8\nhold_limit = 100\n").unwrap();
+    let said = complaint(program(&["serve", "--config"]).arg(config.path())).await;
+    for part in [config.path().to_str().unwrap(), "line 2", "`hold_limit`", "`hold_limit_ms`"] {
+        assert!(said.contains(part), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn dev_serves_three_shards_until_interrupted() {
+    let mut run = Run::start(&["dev", "--test-commands"]);
+    let lines = run.lines_until_ready().await;
+    assert_eq!(lines.len(), 4, "{lines:#?}");
+    assert_eq!(shard_names(&lines[3]).await, ["rs0", "rs1", "rs2"]);
+    let rs2 = lines[2].strip_prefix("rs2: ").unwrap();
+    admin(rs2, doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
+
+    assert!(run.stop(Signal::INT).await.success());
+    assert_eq!(run.line().await, None);
+    assert!(run.left_nothing(&lines));
+}
+
+#[tokio::test]
+async fn dev_leaves_nothing_when_interrupted_while_starting() {
+    let mut run = Run::start(&["dev", "--demo"]);
+    eventually(|| run.folders() == 3).await;
+    assert_eq!(run.stop(Signal::INT).await.code(), Some(130));
+    assert_eq!(run.folders(), 0);
+}
+
+#[tokio::test]
+async fn dev_leaves_nothing_when_killed() {
+    let mut run = Run::start(&["dev"]);
+    let lines = run.lines_until_ready().await;
+    assert!(!run.left_nothing(&lines));
+    run.stop(Signal::KILL).await;
+    eventually(|| run.left_nothing(&lines)).await;
+}
+
+#[tokio::test]
+async fn dev_says_how_to_get_mongod() {
+    let empty = TempDir::new().unwrap();
+    let said = complaint(program(&["dev"]).env("MONGO_BIN", empty.path())).await;
+    assert!(said.contains("MONGO_BIN is") && said.contains("no mongod there"), "{said}");
+    let said = complaint(program(&["dev"]).env_remove("MONGO_BIN").env("XDG_CACHE_HOME", empty.path())).await;
+    assert!(said.contains("run `make demo`"), "{said}");
+}
+
+#[tokio::test]
+async fn the_demo_spreads_the_chunks_and_finds_every_write() {
+    let mut run = Run::start(&["dev", "--demo", "--exit"]);
+    let lines = run.lines_until_ready().await;
+    assert!(run.ended().await.success());
+    assert_eq!(run.line().await, None);
+    assert!(run.left_nothing(&lines));
+
+    let row = |name: &str| -> Vec<&str> {
+        let mut rows = lines.iter().map(|line| line.split('│').skip(1).map(str::trim).collect::<Vec<_>>());
+        rows.find(|cells| cells.first() == Some(&name)).unwrap_or_else(|| panic!("no {name} in {lines:#?}"))
+    };
+    for shard in ["rs0", "rs1", "rs2"].map(row) {
+        assert!(shard[1] == "4" && shard[2] != "0", "{shard:?}");
+    }
+    for writes in ["Loaded before", "Inserts during moves", "Updates during moves"].map(row) {
+        assert!(writes[1] != "0" && writes[1] == writes[2], "{writes:?}");
+    }
+}
