@@ -6,7 +6,17 @@ INSTALL := python3 integration/setup/install.py
 PYTHON := "$(CACHE)/python/bin/python"
 WITH_MONGOD := MONGO_BIN="$(or $(MONGO_BIN),$(CACHE)/mongodb-8.0/bin)"
 
-.PHONY: demo bench lint test test-rust mongod python
+# Client suites run against MONGODB_URI if that is set, and otherwise against `shardgate dev`.
+SUITES := test-pymongo test-node test-mongosh
+CLUSTER := $(if $(MONGODB_URI),,debug-build)
+ON_CLUSTER := python3 integration/run.py
+WITH_NODE := PATH="$(CACHE)/node/bin:$(CACHE)/mongosh/node_modules/.bin:$$PATH"
+PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
+NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
+NODE_PACKAGES := integration/node/node_modules/.package-lock.json
+
+.PHONY: demo bench lint test test-rust $(SUITES) debug-build
+.PHONY: mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 demo: mongod
@@ -22,13 +32,30 @@ lint: python
 	cargo clippy --workspace --all-targets -- -D warnings
 	cd integration && $(PYTHON) -m ruff format --check && $(PYTHON) -m ruff check && $(PYTHON) -m mypy
 
+# The suites share one cluster, run by the binary that `cargo test` built.
 test: test-rust
+	$(ON_CLUSTER) $(MAKE) --no-print-directory --keep-going $(SUITES)
 
 test-rust: mongod
 	$(WITH_MONGOD) cargo test --workspace
 
+test-pymongo: python $(CLUSTER)
+	$(PYTEST) integration/python/driver
+
+test-node: $(NODE_PACKAGES) $(CLUSTER)
+	$(WITH_NODE) $(NODE_TEST) 'integration/node/driver/*.test.js'
+
+test-mongosh: python node mongosh $(CLUSTER)
+	$(WITH_NODE) $(PYTEST) integration/mongosh
+
+debug-build: mongod
+	cargo build
+
+$(NODE_PACKAGES): integration/node/package-lock.json | node
+	$(WITH_NODE) npm ci --prefix integration/node
+
 mongod:
 	@$(INSTALL) mongodb
 
-python:
-	@$(INSTALL) python
+mongo-tools mongosh node python:
+	@$(INSTALL) $@
