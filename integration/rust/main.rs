@@ -1,1 +1,13 @@
-fn main() {}
+//! The proxy as a black box, in front of real `mongod` processes.
+
+mod harness;
+
+mod admin;
+mod backends;
+mod driver;
+mod failover;
+mod moves;
+mod moves_under_load;
+mod restart;
+mod targeting;
+mod wire;

@@ -1,0 +1,94 @@
+//! Replica sets, and a proxy in front of them.
+
+use bson::doc;
+use futures_util::future::join_all;
+use mongodb::Client;
+use mongodb::options::ClientOptions;
+use shardgate::dev::ReplicaSet;
+use shardgate::{Proxy, Settings};
+use tokio::sync::OnceCell;
+
+use super::Db;
+
+/// The three-shard cluster that most tests use, each in a database of its own.
+pub async fn shared() -> &'static Cluster {
+    static SHARED: OnceCell<Cluster> = OnceCell::const_new();
+    SHARED.get_or_init(|| Cluster::start(&[1, 1, 1])).await
+}
+
+/// A driver's client. It doesn't retry reads, which would hide errors.
+pub async fn connect(uri: &str) -> Client {
+    let mut options = ClientOptions::parse(uri).await.unwrap();
+    options.retry_reads = Some(false);
+    Client::with_options(options).unwrap()
+}
+
+/// Plain replica sets named rs0, rs1 and so on, with clients that go around the proxy.
+pub struct Shards {
+    pub sets: Vec<ReplicaSet>,
+    pub direct: Vec<Client>,
+}
+
+impl Shards {
+    /// Starts one set for each entry, with that many members.
+    pub async fn start(members: &[usize]) -> Self {
+        Self::start_with(members, &[]).await
+    }
+
+    pub async fn start_with(members: &[usize], mongod_args: &[&str]) -> Self {
+        let start = async |(index, &members)| {
+            ReplicaSet::start_with(&format!("rs{index}"), members, mongod_args).await.unwrap()
+        };
+        let sets = join_all(members.iter().enumerate().map(start)).await;
+        let direct = join_all(sets.iter().map(async |set| connect(&set.uri()).await)).await;
+        Self { sets, direct }
+    }
+
+    /// A proxy's settings, with the first set as its backend and a free port.
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::new(self.sets[0].uri());
+        settings.listen.set_port(0);
+        settings
+    }
+
+    /// Adds every set but the first as a shard.
+    pub async fn add_to(&self, proxy: &Client) {
+        for set in &self.sets[1..] {
+            proxy.database("admin").run_command(doc! { "addShard": set.seed() }).await.unwrap();
+        }
+    }
+
+    /// A database as seen through this proxy.
+    pub async fn db(&self, proxy: &Proxy, name: &str) -> Db {
+        Db::new(proxy.address(), name, self).await
+    }
+}
+
+/// Shards with a running proxy, which leads the jobs.
+pub struct Cluster {
+    pub proxy: Proxy,
+    pub shards: Shards,
+}
+
+impl Cluster {
+    pub async fn start(members: &[usize]) -> Self {
+        let shards = Shards::start(members).await;
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let client = connect(&proxy.uri()).await;
+        shards.add_to(&client).await;
+        client.database("admin").run_command(doc! { "balancerStop": 1 }).await.unwrap();
+        Self { proxy, shards }
+    }
+
+    /// A database whose unsharded collections live on rs0.
+    pub async fn db(&self, name: &str) -> Db {
+        let db = self.shards.db(&self.proxy, name).await;
+        db.admin(doc! { "enableSharding": name, "primaryShard": "rs0" }).await;
+        db
+    }
+
+    /// One more proxy on the same catalog. Shut it down, or barriers wait for its lease to lapse.
+    pub async fn another_proxy(&self) -> Proxy {
+        Proxy::start(self.shards.settings()).await.unwrap()
+    }
+}

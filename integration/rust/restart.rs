@@ -1,0 +1,93 @@
+//! Routing outlives the proxy, wherever the catalog is kept.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Stdio;
+
+use bson::doc;
+use shardgate::Proxy;
+use shardgate::dev::{Process, ReplicaSet};
+
+use crate::harness::socket::session;
+use crate::harness::{Db, Shards, code, connect, ids, number, run};
+
+#[test]
+fn routing_and_retry_history_survive_a_clean_restart_with_a_catalog_of_its_own() {
+    run(async {
+        let (shards, catalog) = tokio::join!(Shards::start(&[1, 1]), ReplicaSet::start("catalog", 1));
+        let catalog = catalog.unwrap();
+        let mut settings = shards.settings();
+        settings.catalog = Some(catalog.uri());
+
+        let proxy = Proxy::start(settings.clone()).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        lay_out(&shards, &db).await;
+        let increment = doc! {
+            "update": "c",
+            "updates": [{ "q": { "k": 1 }, "u": { "$inc": { "n": 1 } } }],
+            "lsid": session(),
+            "txnNumber": 1_i64,
+        };
+        db.ok(increment.clone()).await;
+        db.move_key("c", doc! { "k": 1 }, 1).await;
+        db.move_key("c", doc! { "k": 101 }, 0).await;
+        proxy.shutdown().await;
+
+        let proxy = Proxy::start(settings).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        let retry = db.reply(increment).await;
+        assert!(code(&retry).map_or_else(|| number(&retry, "n") == 1, |code| code == 217), "{retry}");
+        assert_eq!(db.find("c", doc! { "k": 1 }).await, [doc! { "_id": 1, "k": 1, "n": 1 }]);
+        db.insert("c", [doc! { "_id": 3, "k": 3 }, doc! { "_id": 4, "k": 104 }]).await;
+        assert_eq!(db.placement("c").await, [[2, 4], [1, 3]]);
+
+        let chunks_on = async |uri: String| {
+            let chunks = connect(&uri).await.database("_shardgate").collection::<bson::Document>("chunks");
+            chunks.count_documents(doc! {}).await.unwrap()
+        };
+        assert_eq!((chunks_on(catalog.uri()).await, chunks_on(shards.sets[0].uri()).await), (2, 0));
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn routing_and_moves_survive_sigkill() {
+    run(async {
+        let shards = Shards::start(&[1, 1]).await;
+        let (process, address) = serve(&shards).await;
+        lay_out(&shards, &Db::new(address, "app", &shards).await).await;
+        drop(process);
+
+        let (_process, address) = serve(&shards).await;
+        let db = Db::new(address, "app", &shards).await;
+        assert_eq!(ids(&db.find("c", doc! {}).await), [1, 2]);
+        db.insert("c", [doc! { "_id": 3, "k": 3 }, doc! { "_id": 4, "k": 104 }]).await;
+        assert_eq!(db.placement("c").await, [[1, 3], [2, 4]]);
+
+        // This has to take over the dead proxy's jobs, and get past its lease.
+        db.move_key("c", doc! { "k": 101 }, 0).await;
+        assert_eq!(db.placement("c").await, [vec![1, 2, 3, 4], vec![]]);
+    });
+}
+
+/// Puts `_id` 1 on rs0 and `_id` 2 on rs1.
+async fn lay_out(shards: &Shards, db: &Db) {
+    shards.add_to(&db.client).await;
+    db.admin(doc! { "balancerStop": 1 }).await;
+    db.admin(doc! { "enableSharding": &db.name, "primaryShard": "rs0" }).await;
+    db.ranged("c", "k", &[100]).await;
+    db.insert("c", [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": 101 }]).await;
+}
+
+/// Runs the program itself. Dropping the process sends it SIGKILL.
+async fn serve(shards: &Shards) -> (Process, SocketAddr) {
+    let (output, stdout) = std::io::pipe().unwrap();
+    let args = ["serve", "--listen", "127.0.0.1:0", "--backend", &shards.sets[0].uri()];
+    let process =
+        Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();
+    let first_line = tokio::task::spawn_blocking(|| BufReader::new(output).lines().next()).await.unwrap();
+    let uri = first_line.expect("the proxy ended without printing its URI").unwrap();
+    let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
+    (process, host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}")))
+}
