@@ -6,6 +6,7 @@ mod admin;
 mod backends;
 mod driver;
 mod failover;
+mod hard_cases;
 mod moves;
 mod moves_under_load;
 mod restart;
