@@ -4,6 +4,7 @@ mod harness;
 
 mod admin;
 mod backends;
+mod differential;
 mod driver;
 mod failover;
 mod hard_cases;

@@ -1,0 +1,224 @@
+//! One side of the comparison: runs a case, reports what came of it, and undoes it.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+use bson::{Bson, Document, RawDocument, doc};
+
+use super::case::{Case, Session};
+use super::layout::{Layout, Table};
+use crate::harness::socket::{body, message, session};
+use crate::harness::{Socket, code, number, rows};
+
+/// The parts of a reply that applications act on.
+const REPLY_FIELDS: &[&str] = &[
+    "n",
+    "nModified",
+    "value",
+    "lastErrorObject",
+    "nErrors",
+    "nInserted",
+    "nMatched",
+    "nUpserted",
+    "nDeleted",
+    "partialResultsReturned",
+];
+
+pub struct Side {
+    socket: Socket,
+    database: String,
+    session: Document,
+    transaction: i64,
+}
+
+pub struct Outcome {
+    pub answers: Vec<Answer>,
+    /// One for each collection that the case may write.
+    pub changes: Vec<Changes>,
+}
+
+pub struct Answer {
+    pub summary: Document,
+    pub rows: Vec<Document>,
+    /// The first error's code and message. Only codes are compared.
+    pub error: Option<(i64, String)>,
+}
+
+/// How a collection differs from the layout. An updated document is in both lists.
+pub struct Changes {
+    pub gone: Vec<Document>,
+    pub new: Vec<Document>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.gone.is_empty() && self.new.is_empty()
+    }
+}
+
+impl Side {
+    pub async fn connect(address: SocketAddr, database: &str) -> Self {
+        let socket = Socket::connect(address).await;
+        Self { socket, database: database.to_owned(), session: session(), transaction: 0 }
+    }
+
+    pub async fn ok(&mut self, command: Document) -> Document {
+        self.socket.ok(&self.database, command).await
+    }
+
+    pub async fn query(&mut self, command: Document) -> Vec<Document> {
+        self.socket.query(&self.database, command).await
+    }
+
+    /// Makes the layout's collections and views, as yet empty and unsharded.
+    pub async fn create(&mut self, layout: &Layout) {
+        for table in &layout.tables {
+            let mut create = doc! { "create": table.name };
+            create
+                .extend(table.collation.clone().map(|collation| ("collation".to_owned(), collation.into())));
+            self.ok(create).await;
+            if !table.indexes.is_empty() {
+                self.ok(doc! { "createIndexes": table.name, "indexes": &table.indexes }).await;
+            }
+        }
+        for view in &layout.views {
+            self.ok(view.clone()).await;
+        }
+    }
+
+    /// Replaces all that a collection holds.
+    pub async fn load(&mut self, name: &str, documents: &[Document]) {
+        self.ok(doc! { "delete": name, "deletes": [{ "q": {}, "limit": 0 }], "writeConcern": { "w": 1 } })
+            .await;
+        self.insert(name, documents).await;
+    }
+
+    pub async fn run(&mut self, layout: &Layout, case: &Case) -> Outcome {
+        let answers = self.answers(case).await;
+        let mut changes = Vec::new();
+        for name in &case.writes {
+            changes.push(self.changes(layout.table(name)).await);
+        }
+        Outcome { answers, changes }
+    }
+
+    /// Puts the layout's documents back. It deletes by shard key, and so gives `false` if a document
+    /// was left on a shard that doesn't own it.
+    pub async fn undo(&mut self, table: &Table, changes: &Changes) -> bool {
+        let delete = |document: &Document| {
+            let mut filter = if table.key.is_some() {
+                table.key_of(document)
+            } else {
+                doc! {}
+            };
+            filter.insert("_id", document.get("_id"));
+            doc! { "q": filter, "limit": 0, "collation": { "locale": "simple" } }
+        };
+        if !changes.new.is_empty() {
+            let deletes: Vec<_> = changes.new.iter().map(delete).collect();
+            let command = doc! { "delete": table.name, "deletes": deletes, "writeConcern": { "w": 1 } };
+            if number(&self.ok(command).await, "n") != changes.new.len() as i64 {
+                self.load(table.name, &table.documents).await;
+                return false;
+            }
+        }
+        self.insert(table.name, &changes.gone).await;
+        true
+    }
+
+    /// Compares bytes, and decodes only what has changed: this runs after every write.
+    pub async fn changes(&mut self, table: &Table) -> Changes {
+        let mut unseen: HashMap<_, _> = table.documents.iter().map(|d| (d.to_vec().unwrap(), d)).collect();
+        let mut new = Vec::new();
+        let mut command = doc! { "find": table.name, "batchSize": 10_000 };
+        loop {
+            let frame = self.socket.exchange(&message(0, &[body(&self.database, command)])).await;
+            let reply = RawDocument::from_bytes(&frame.payload[5..]).unwrap();
+            let cursor = reply.get_document("cursor").unwrap_or_else(|_| panic!("{}", frame.document()));
+            for item in cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap() {
+                let bytes = item.unwrap().as_document().unwrap().as_bytes();
+                if unseen.remove(bytes).is_none() {
+                    new.push(Document::from_reader(bytes).unwrap());
+                }
+            }
+            match cursor.get_i64("id").unwrap() {
+                0 => return Changes { gone: unseen.into_values().cloned().collect(), new },
+                id => command = doc! { "getMore": id, "collection": table.name },
+            }
+        }
+    }
+
+    async fn insert(&mut self, name: &str, documents: &[Document]) {
+        if !documents.is_empty() {
+            self.ok(doc! { "insert": name, "documents": documents, "writeConcern": { "w": 1 } }).await;
+        }
+    }
+
+    async fn answers(&mut self, case: &Case) -> Vec<Answer> {
+        self.transaction += 1;
+        let in_transaction = matches!(case.session, Session::Committed | Session::Aborted);
+        let mut envelope = doc! { "lsid": &self.session };
+        if case.session != Session::None {
+            envelope.insert("txnNumber", self.transaction);
+        }
+        if in_transaction {
+            envelope.insert("autocommit", false);
+        }
+        let mut answers = Vec::new();
+        for step in &case.steps {
+            let mut command = step.command.clone();
+            command.extend(envelope.clone());
+            if in_transaction && answers.is_empty() {
+                command.insert("startTransaction", true);
+            }
+            let database = if step.name() == "bulkWrite" { "admin" } else { &self.database };
+            let answer = Answer::new(step.name(), self.socket.drain(database, command).await);
+            let ended = in_transaction && answer.error.is_some();
+            answers.push(answer);
+            if ended {
+                break;
+            }
+        }
+        if in_transaction {
+            let end =
+                if case.session == Session::Committed { "commitTransaction" } else { "abortTransaction" };
+            let mut command = doc! { end: 1, "writeConcern": { "w": 1 } };
+            command.extend(envelope);
+            let answer = Answer::new(end, self.socket.drain("admin", command).await);
+            // Drivers ignore the answer to an abort.
+            answers.extend((case.session == Session::Committed).then_some(answer));
+        }
+        answers
+    }
+}
+
+impl Answer {
+    fn new(command: &str, (reply, mut found): (Document, Vec<Document>)) -> Self {
+        let error_in = |source: &Document| {
+            let code = if source.contains_key("code") { number(source, "code") } else { 0 };
+            (code, source.get_str("errmsg").unwrap_or_default().to_owned())
+        };
+        if number(&reply, "ok") == 0 {
+            let summary = doc! { "code": code(&reply) };
+            return Self { summary, rows: Vec::new(), error: Some(error_in(&reply)) };
+        }
+        let mut summary = only(&reply, REPLY_FIELDS);
+        let mut failures = rows(&reply, "writeErrors");
+        let brief: Vec<_> = failures.iter().map(|failure| only(failure, &["index", "code"])).collect();
+        let values = reply.get("values").cloned();
+        let lists = [("setErrors", Some(brief.into())), ("setUpserted", reply.get("upserted").cloned())];
+        for (name, list) in lists.into_iter().chain([("setAnyValues", values)]) {
+            summary.extend(list.filter(|list| *list != Bson::Array(vec![])).map(|list| (name.into(), list)));
+        }
+        if command == "bulkWrite" {
+            failures = found.iter().filter(|row| row.contains_key("code")).cloned().collect();
+            found =
+                found.iter().map(|row| only(row, &["idx", "code", "n", "nModified", "upserted"])).collect();
+        }
+        Self { summary, rows: found, error: failures.first().map(error_in) }
+    }
+}
+
+pub fn only(source: &Document, fields: &[&str]) -> Document {
+    fields.iter().filter_map(|&field| Some((field.to_owned(), source.get(field)?.clone()))).collect()
+}
