@@ -1,6 +1,7 @@
 //! Generated commands give the same outcome through the proxy as on one plain replica set.
 //!
 //! `SHARDGATE_CASES` sets the number of cases and `SHARDGATE_SEED` the first layout's seed.
+//! `SHARDGATE_KINDS`, such as `find,group,join`, keeps to some kinds of case.
 //! A failure prints a value for `SHARDGATE_REPLAY`, which runs its layout again up to that case.
 
 mod arena;
@@ -117,7 +118,8 @@ fn plan() -> (Range<u64>, usize) {
 }
 
 fn replay(seed: u64, cases: usize) -> String {
-    format!("replay: SHARDGATE_REPLAY={seed}:{cases} cargo test --test integration as_one_replica_set")
+    let kinds = env::var("SHARDGATE_KINDS").map(|kinds| format!(" SHARDGATE_KINDS='{kinds}'")).unwrap_or_default();
+    format!("replay:{kinds} SHARDGATE_REPLAY={seed}:{cases} cargo test --test integration as_one_replica_set")
 }
 
 struct Run {

@@ -8,6 +8,9 @@ mod reads;
 mod summaries;
 mod writes;
 
+use std::env;
+use std::sync::LazyLock;
+
 use bson::{Bson, Document, doc};
 
 use super::case::{Case, Order, Session, Step};
@@ -27,24 +30,35 @@ const KINDS: &[(usize, &str, Make)] = &[
     (12, "aggregate", |g| g.aggregate(false, false)),
     (14, "group", |g| g.aggregate(false, true)),
     (10, "join", |g| g.aggregate(true, false)),
-    (2, "out and merge", |g| g.store()),
+    (2, "store", |g| g.store()),
     (2, "invalid", |g| g.invalid()),
     (3, "insert", |g| g.batch("insert")),
     (6, "update", |g| g.update(false)),
     (3, "upsert", |g| g.update(true)),
     (2, "delete", |g| g.delete()),
     (4, "findAndModify", |g| g.find_and_modify()),
-    (2, "key change", |g| g.key_change()),
-    (2, "update batch", |g| g.batch("update")),
-    (1, "delete batch", |g| g.batch("delete")),
+    (2, "keyChange", |g| g.key_change()),
+    (2, "updateBatch", |g| g.batch("update")),
+    (1, "deleteBatch", |g| g.batch("delete")),
     (2, "bulkWrite", |g| g.bulk_write()),
     (4, "transaction", |g| g.transaction()),
 ];
 
+/// The kinds that `SHARDGATE_KINDS` names, or else all, each as often as its weight.
+static CHOSEN: LazyLock<Vec<(&str, Make)>> = LazyLock::new(|| {
+    let all: Vec<_> = KINDS.iter().map(|&(_, name, _)| name).collect();
+    let names = env::var("SHARDGATE_KINDS").unwrap_or_else(|_| all.join(","));
+    let weighted = |name: &str| {
+        let kind = KINDS.iter().find(|kind| kind.1 == name.trim());
+        let &(weight, name, make) = kind.unwrap_or_else(|| panic!("{name:?} is none of the kinds {all:?}"));
+        std::iter::repeat_n((name, make), weight)
+    };
+    names.split(',').flat_map(weighted).collect()
+});
+
 /// The case's `index` keeps its new `_id`s apart from those that earlier cases left behind.
 pub fn generate(dice: &mut Dice, layout: &Layout, index: usize) -> Case {
-    let weighted: Vec<_> = KINDS.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.0)).collect();
-    let &(_, kind, make) = dice.pick(&weighted);
+    let (kind, make) = dice.pick(&CHOSEN);
     let case = Case { kind, ..Case::default() };
     let next_id = 1000 + index as i32 * IDS_PER_CASE;
     let mut generator =
