@@ -193,12 +193,25 @@ impl KeyIndex {
         self.index.doc().str("name").unwrap_or_default()
     }
 
-    /// Starts a `find` over a range, in key order. The UUID keeps it off a successor of the same name.
-    pub fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
+    /// Starts the `find`s that together read a range, in key order. mongod's scan always leaves out
+    /// its upper bound, so the last range needs a second one for the key that is all MaxKey.
+    pub fn scans(&self, range: &KeyRange, uuid: Uuid) -> Vec<Builder> {
+        let mut scans = vec![self.scan(range, uuid)];
+        if range.is_last() && !self.pattern.fields().iter().any(|field| field.hashed) {
+            scans.push(self.find(uuid).put("filter", self.pattern.bound_doc(&range.max)).clone());
+        }
+        scans
+    }
+
+    fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
+        let max = (!range.is_last()).then(|| self.bound(&range.max));
+        self.find(uuid).put("min", self.bound(&range.min)).put("max", max).clone()
+    }
+
+    /// The UUID keeps it off a successor of the same name.
+    fn find(&self, uuid: Uuid) -> Builder {
         let mut find = Builder::new();
         find.put("find", self.namespace.collection()).put("collectionUUID", uuid).put("hint", self.name());
-        find.put("min", self.bound(&range.min))
-            .put("max", (!range.is_last()).then(|| self.bound(&range.max)));
         find.put("collation", simple_collation());
         find
     }

@@ -112,11 +112,13 @@ impl Driver<'_> {
         let (donor, recipient) = (fence.backend(from)?, fence.backend(spec.to)?);
         KeyIndex::on(fence, collection, from).await?;
         let uuid = replicate(&donor, &recipient, namespace, collection.home(spec.to).is_some()).await?;
-        let mut scan = KeyIndex::on(fence, collection, spec.to)
-            .await?
-            .scan(&spec.bounds.range(&collection.pattern)?, uuid);
-        let strays = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
-        match recipient.read(namespace.database(), strays).await?.first() {
+        let index = KeyIndex::on(fence, collection, spec.to).await?;
+        let mut strays = Vec::new();
+        for mut scan in index.scans(&spec.bounds.range(&collection.pattern)?, uuid) {
+            let first = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
+            strays.extend(recipient.read(namespace.database(), first).await?);
+        }
+        match strays.first() {
             None => Ok(Outcome::Prepared { uuid }),
             Some(stray) => Err(Error::new(
                 Code::OPERATION_FAILED,

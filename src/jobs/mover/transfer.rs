@@ -28,7 +28,8 @@ const BATCH_TRIES_MAX: u32 = 12;
 pub struct Transfer {
     donor: Arc<Backend>,
     donor_uuid: Uuid,
-    scan: ControlCursor,
+    /// The cursors over the range that have yet to be read to their end.
+    scans: Vec<ControlCursor>,
     changes: Changes,
     recipient: Recipient,
 }
@@ -64,13 +65,14 @@ impl Transfer {
         let (donor, backend) = (fence.backend(from)?, fence.backend(order.spec.to)?);
         let session = TokenSession::claim(backend.clone(), &collection, Role::Copy, token, range_id).await?;
         let changes = Changes::start(donor.clone(), order.namespace.clone()).await?;
-        let mut scan = KeyIndex::on(fence, &collection, from).await?.scan(&range, donor_uuid);
-        let scan =
-            scan.put("readConcern", read_after(changes.time)).put("batchSize", BATCH_DOCUMENTS_MAX).finish();
-        let scan = donor.open(order.namespace.database(), scan).await?;
+        let mut scans = Vec::new();
+        for mut scan in KeyIndex::on(fence, &collection, from).await?.scans(&range, donor_uuid) {
+            scan.put("readConcern", read_after(changes.time)).put("batchSize", BATCH_DOCUMENTS_MAX);
+            scans.push(donor.open(order.namespace.database(), scan.finish()).await?);
+        }
         let time = backend.latest_time().await?;
         let recipient = Recipient { backend, session, collection, uuid, range, documents: 0, time };
-        Ok(Transfer { donor, donor_uuid, scan, changes, recipient })
+        Ok(Transfer { donor, donor_uuid, scans, changes, recipient })
     }
 
     pub async fn perform(&mut self, work: Work) -> Result<Outcome> {
@@ -93,7 +95,7 @@ impl Transfer {
     }
 
     async fn copy(&mut self) -> Result<Outcome> {
-        let Some(documents) = self.scan.next(raw! { "batchSize" => BATCH_DOCUMENTS_MAX }.doc()).await? else {
+        let Some(documents) = self.next_batch().await? else {
             return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true });
         };
         if self.recipient.in_range(&documents, &self.donor)?.len() != documents.len() {
@@ -110,6 +112,16 @@ impl Transfer {
             }
         }
         Ok(Outcome::Copied { dirty, is_last: false })
+    }
+
+    async fn next_batch(&mut self) -> Result<Option<Vec<DocBuf>>> {
+        while let Some(scan) = self.scans.last_mut() {
+            match scan.next(raw! { "batchSize" => BATCH_DOCUMENTS_MAX }.doc()).await? {
+                None => self.scans.pop(),
+                batch => return Ok(batch),
+            };
+        }
+        Ok(None)
     }
 
     async fn sync(&mut self, ids: &[ValueBuf]) -> Result<()> {

@@ -106,13 +106,16 @@ impl Pass {
     /// Finds and deletes in one transaction, so an `_id` can't come to mean another document in between.
     async fn delete_batch(&mut self) -> Result<Outcome> {
         let pattern = &self.collection.pattern;
-        let mut find = self.index.scan(&self.rest, self.uuid);
-        find.put("projection", pattern.projection())
-            .put("limit", self.batch_size)
-            .put("batchSize", self.batch_size);
-        let reply = self.session.run(find.put("singleBatch", true).finish(), &[]).await?;
-        let found: Vec<DocBuf> =
-            reply.doc().cursor_batch().docs().map(|document| reply.share(document)).collect();
+        let mut found: Vec<DocBuf> = Vec::new();
+        for mut find in self.index.scans(&self.rest, self.uuid) {
+            find.put("projection", pattern.projection()).put("singleBatch", true);
+            find.put("limit", self.batch_size).put("batchSize", self.batch_size);
+            let reply = self.session.run(find.finish(), &[]).await?;
+            found.extend(reply.doc().cursor_batch().docs().map(|document| reply.share(document)));
+            if !found.is_empty() {
+                break;
+            }
+        }
         let Some(batch) = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len()).next()
         else {
             // The commit proves that we still had the token, and that a majority has what we saw.
