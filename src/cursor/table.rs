@@ -123,6 +123,12 @@ impl Cursors {
         })
     }
 
+    /// Kills a cursor whose client has left in the middle of a stream.
+    pub async fn abandon(&self, id: i64) {
+        let entry = self.0.lock().remove(&id);
+        kill(entry.into_iter().collect()).await;
+    }
+
     /// Kills the cursors of the given sessions, or all cursors.
     pub async fn end_sessions(&self, sessions: Option<&[Uuid]>) {
         self.kill_where(|entry| {

@@ -26,7 +26,7 @@ use crate::wire::DocBuf;
 
 pub struct Router {
     pub fence: Arc<Fence>,
-    cursors: Cursors,
+    pub cursors: Cursors,
     sessions: Sessions,
     /// The shards known to have the collection in which upserts are tried out.
     has_scratch: Mutex<ShardSet>,

@@ -74,7 +74,13 @@ impl Connection {
                     "getMore" => reply.doc().cursor_id() != 0,
                     _ => awaiting.is_some() && reply.doc().flag("ok"),
                 };
-            request.id = self.reply(request, reply, goes_on).await?;
+            let cursor = reply.doc().cursor_id();
+            let sent = self.reply(request, reply, goes_on).await;
+            if sent.is_err() && goes_on {
+                // Its client can't tell which batches it has missed, so it can never go on.
+                self.frontend.router.cursors.abandon(cursor).await;
+            }
+            request.id = sent?;
             if !goes_on {
                 return Ok(());
             }
