@@ -81,6 +81,11 @@ impl KeyChange {
         let is_invalid = values.iter().map(|value| {
             raw! { "$in" => list![raw! { "$type" => value }, list!["array", "undefined", "dbPointer"]] }
         });
+        // mongod puts back an `_id` that a pipeline drops, but too late for us to see the key.
+        let mut roots = collection.pattern.fields().iter().map(|field| root(field.path.as_bytes()));
+        let needs_id = matches!(self, KeyChange::Pipeline) && roots.any(|root| root == b"_id");
+        let lacks_id = needs_id.then(|| raw! { "$eq" => list![raw! { "$type" => "$_id" }, "missing"] });
+        let is_invalid = is_invalid.chain(lacks_id);
         let is_owned = is_owned.map_err(|error| Error::unsupported(error.to_string()))?;
         Ok(raw! { "$cond" => list![raw! { "$or" => is_invalid.collect::<List>() }, false, is_owned] })
     }

@@ -225,16 +225,6 @@ impl<'a, 't> Planner<'a, 't> {
         // The guard repeats the check, since the document may change in between.
         let (statement, leavers) = if let KeyChange::Pipeline = change {
             let stages = doc.array(kind.update_field());
-            if targets
-                .collection
-                .pattern
-                .fields()
-                .iter()
-                .any(|field| field.path.split('.').next() == Some("_id"))
-            {
-                let cause = "a pipeline can't change a shard key that includes _id";
-                return Err(Error::new(Code::INVALID_OPTIONS, format!("{cause}; use update operators")));
-            }
             let fail = raw! { "$toInt" => raw! { "$concat" => list!["the shard key would leave its shard: ", raw! { "$type" => "$_id" }] } };
             let guard = raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![&stays, "$_id", fail] } } };
             let mut guarded: List = stages.values().collect();
