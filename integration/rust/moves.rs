@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use futures_util::TryStreamExt;
 use shardgate::Step;
 use tokio::task::JoinHandle;
@@ -149,6 +149,7 @@ fn a_retried_write_does_not_run_again_on_the_new_owner() {
             doc! { "update": "c", "updates": [{ "q": { "_id": 1 }, "u": &increment }] },
             doc! { "findAndModify": "c", "query": { "k": 5 }, "update": &increment },
             doc! { "insert": "c", "documents": [{ "_id": 2, "k": 6 }] },
+            doc! { "findAndModify": "c", "query": { "_id": 3 }, "update": { "k": 7 }, "upsert": true },
         ];
         let mut originals = Vec::new();
         for write in &mut writes {
@@ -162,7 +163,8 @@ fn a_retried_write_does_not_run_again_on_the_new_owner() {
                 let replayed = ["n", "value"].iter().all(|field| retry.get(field) == original.get(field));
                 assert!(code(&retry).map_or(replayed, |code| code == 217), "{write} gave {retry}");
             }
-            let expected = [doc! { "_id": 1, "k": 5, "n": 3 }, doc! { "_id": 2, "k": 6 }];
+            let expected =
+                [doc! { "_id": 1, "k": 5, "n": 3 }, doc! { "_id": 2, "k": 6 }, doc! { "_id": 3, "k": 7 }];
             assert_eq!(db.find("c", doc! {}).await, expected);
         }
     });
@@ -230,6 +232,19 @@ fn a_watcher_never_sees_the_movers_writes() {
         db.ok(doc! { "killCursors": "c", "cursors": [id] }).await;
         let kinds: Vec<_> = events.iter().map(|event| event.get_str("operationType").unwrap()).collect();
         assert_eq!(kinds, ["update"]);
+    });
+}
+
+#[test]
+fn the_outermost_keys_move_with_their_chunks() {
+    run(async {
+        let db = shared().await.db("move_extremes").await;
+        db.shard("c", doc! { "k": 1 }).await;
+        db.split("c", doc! { "k": 0 }).await;
+        db.insert("c", [doc! { "_id": 1, "k": Bson::MinKey }, doc! { "_id": 2, "k": Bson::MaxKey }]).await;
+        db.move_key("c", doc! { "k": -1 }, 1).await;
+        db.move_key("c", doc! { "k": 1 }, 2).await;
+        assert_eq!(db.placement("c").await, [vec![], vec![1], vec![2]]);
     });
 }
 

@@ -118,7 +118,8 @@ fn plan() -> (Range<u64>, usize) {
 }
 
 fn replay(seed: u64, cases: usize) -> String {
-    let kinds = env::var("SHARDGATE_KINDS").map(|kinds| format!(" SHARDGATE_KINDS='{kinds}'")).unwrap_or_default();
+    let kinds =
+        env::var("SHARDGATE_KINDS").map(|kinds| format!(" SHARDGATE_KINDS='{kinds}'")).unwrap_or_default();
     format!("replay:{kinds} SHARDGATE_REPLAY={seed}:{cases} cargo test --test integration as_one_replica_set")
 }
 

@@ -10,6 +10,8 @@ use crate::wire::{Doc, DocBuf, List, Sequence, batches};
 /// Leaves room in a message for the ids, and for the filters that we add.
 const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
 
+const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
+
 pub struct Sender<'a> {
     pub router: &'a Router,
     pub caller: &'a Caller<'a>,
@@ -44,7 +46,15 @@ impl<'a> Sender<'a> {
     pub async fn probe(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
         let command = self.caller.command;
         let reply = match self.plan.kind {
-            WriteKind::FindAndModify => self.send(shard, batch).await?,
+            WriteKind::FindAndModify => match self.send(shard, batch).await {
+                // It did insert before, and mongod replays that only to an upsert. This one can't insert.
+                Err(error) if error.is(RETRY_OF_AN_UPSERT) && command.body.flag("upsert") => {
+                    let mut upsert = batch[0].1.without(&["update", "arrayFilters"]);
+                    upsert.put("upsert", true).put("update", raw! { "$set" => raw! { "_id" => list![] } });
+                    self.send(shard, &[(0, upsert.finish().doc())]).await?
+                }
+                result => result?,
+            },
             // An insert can't be made to do nothing, but a delete replays its history as well.
             WriteKind::Insert => {
                 let fields = raw! { "delete" => command.subject, "ordered" => false, "writeConcern" => command.write_concern };
