@@ -15,7 +15,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench lint test test-rust $(SUITES) debug-build
+.PHONY: demo bench lint test test-rust $(SUITES) conformance debug-build
 .PHONY: mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -47,6 +47,10 @@ test-node: $(NODE_PACKAGES) $(CLUSTER)
 
 test-mongosh: python node mongosh $(CLUSTER)
 	$(WITH_NODE) $(PYTEST) integration/mongosh
+
+# PyMongo's own tests, against those that pass on mongos. ARGS may name groups, such as `crud`.
+conformance: python mongod $(CLUSTER)
+	PYTHONPATH=integration $(ON_CLUSTER) --test-commands --two-proxies $(PYTHON) -m conformance $(ARGS)
 
 debug-build: mongod
 	cargo build

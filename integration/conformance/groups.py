@@ -1,0 +1,64 @@
+"""The groups of PyMongo's tests, and how to run one."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from processes import running
+from setup import install
+
+INTEGRATION = Path(__file__).resolve().parent.parent
+TEST_SECONDS_MAX = 120
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    modules: tuple[str, ...]
+    percent_min: int
+    sharded: bool = False
+
+    def run(self, uri: str, log: Path, only: list[str] | None = None) -> dict[str, str]:
+        """Returns the outcome of each test that ran: passed, failed or skipped."""
+        plugins = ["routers_plugin", "sharding_plugin"] if self.sharded else ["routers_plugin"]
+        with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
+            outcomes, wanted = Path(scratch, "outcomes.json"), Path(scratch, "only.json")
+            command = [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-v",
+                "--tb=short",
+                "--override-ini=addopts=",
+            ]
+            command += [f"--timeout={TEST_SECONDS_MAX}", f"--outcomes={outcomes}"]
+            command += [f"-pconformance.{plugin}" for plugin in plugins]
+            command += [f"test/test_{module}.py" for module in self.modules]
+            if only is not None:
+                wanted.write_text(json.dumps(only))
+                command.append(f"--only={wanted}")
+            env = {**os.environ, "MONGODB_URI": uri, "PYTHONPATH": str(INTEGRATION)}
+            tests = install.pymongo_tests()
+            with running(command, stdout=output, stop=signal.SIGINT, env=env, cwd=tests) as pytest:
+                status = pytest.wait()
+            # 1 means that tests failed; anything else, that pytest didn't get through them.
+            if status not in (0, 1) or not outcomes.exists():
+                sys.exit(f"pytest stopped early with status {status}; see {log}")
+            return dict(json.loads(outcomes.read_text()))
+
+
+CRUD = ("crud_unified", "crud_v1", "collection", "cursor", "bulk", "client_bulk_write")
+GROUPS = (
+    Group("crud", CRUD, 98),
+    Group("sessions", ("session", "sessions_unified", "causal_consistency"), 95),
+    Group("retryable-reads", ("retryable_reads", "retryable_reads_unified"), 95),
+    Group("retryable-writes", ("retryable_writes", "retryable_writes_unified"), 95),
+    Group("transactions", ("transactions", "transactions_unified"), 95),
+    Group("crud-sharded", CRUD, 95, sharded=True),
+)
