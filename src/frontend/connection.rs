@@ -20,13 +20,15 @@ pub struct Connection {
     pub(super) frontend: Arc<Frontend>,
     pub(super) peer: SocketAddr,
     pub(super) id: i32,
+    /// The `appName` of the client's handshake.
+    application: Option<Box<str>>,
     socket: Socket,
     replies: i32,
 }
 
 impl Connection {
     pub fn new(frontend: Arc<Frontend>, stream: TcpStream, peer: SocketAddr, id: i32) -> io::Result<Self> {
-        Ok(Connection { frontend, peer, id, socket: Socket::new(stream)?, replies: 0 })
+        Ok(Connection { frontend, peer, id, application: None, socket: Socket::new(stream)?, replies: 0 })
     }
 
     pub async fn serve(mut self) {
@@ -62,6 +64,10 @@ impl Connection {
             Ok(command) => command,
             Err(error) => return self.reply(header, error.to_reply(), false).await.map(drop),
         };
+        if self.replies == 0 && is_hello(&command) {
+            let application = command.body.doc("client").and_then(|client| client.doc("application"));
+            self.application = application.and_then(|application| application.str("name")).map(Box::from);
+        }
         let (mut request, mut command) = (header, command);
         let awaiting =
             is_awaited(&command).then(|| message.body.doc().with("topologyVersion", self.topology_version()));
@@ -91,6 +97,12 @@ impl Connection {
 
     async fn run(&self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         let router = &self.frontend.router;
+        let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
+        if let Some(failure) = &failure
+            && let Some(reply) = Box::pin(failure.before(command)).await?
+        {
+            return Ok(router.stamp(reply));
+        }
         let running = async {
             match self.answer_locally(command, header).await {
                 Some(result) => router.stamp(result.unwrap_or_else(|error| error.to_reply())),
@@ -107,7 +119,11 @@ impl Connection {
             () = self.socket.closed(), if ends_with_client => return Err(ErrorKind::UnexpectedEof.into()),
         };
         self.frontend.metrics.request(reply.doc().flag("ok"));
-        Ok(self.as_own_topology(reply))
+        let reply = self.as_own_topology(reply);
+        Ok(match failure {
+            Some(failure) => failure.after(reply),
+            None => reply,
+        })
     }
 
     /// A driver takes "not primary" as news about the server that said it, and would stop using us

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use super::Frontend;
 use super::connection::Connection;
+use super::fail_point::is_for_fail_point;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::session::SESSION_TIMEOUT;
@@ -33,6 +35,10 @@ impl Connection {
                 let message =
                     format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
                 return Some(Err(Error::new(Code::UNSUPPORTED_OP_QUERY, message)));
+            }
+            _ if is_for_fail_point(command) => {
+                let Frontend { fail_point, router, .. } = &*self.frontend;
+                return Some(Box::pin(fail_point.configure(&router.fence, command)).await);
             }
             "ping" | "logout" => raw! { "ok" => 1.0 },
             "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },

@@ -1,6 +1,7 @@
 //! Accepts clients, and speaks to them as a mongos does.
 
 mod connection;
+mod fail_point;
 mod hello;
 
 use std::sync::Arc;
@@ -14,10 +15,12 @@ use tokio_util::task::TaskTracker;
 use crate::execute::Router;
 use crate::observe::Metrics;
 use connection::Connection;
+use fail_point::FailPoint;
 
 pub struct Frontend {
     pub router: Router,
     metrics: Metrics,
+    fail_point: FailPoint,
     /// Our `topologyVersion.processId`.
     process: ObjectId,
     /// Once set, each connection closes after the request that it is running.
@@ -30,6 +33,7 @@ impl Frontend {
         Frontend {
             router,
             metrics,
+            fail_point: FailPoint::default(),
             process: ObjectId::new(),
             draining: CancellationToken::new(),
             connections: TaskTracker::new(),
