@@ -16,6 +16,8 @@ use mongodb::options::ReadConcern;
 use tokio::sync::{Notify, watch};
 
 pub use change::Change;
+#[cfg(test)]
+pub use change::Edit;
 pub use jobs::{JobRecord, MoveSpec, ShardSpec, Task};
 pub use leader::LeaderRecord;
 

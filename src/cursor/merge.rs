@@ -13,15 +13,21 @@ use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value
 /// with arrays reduced and strings turned into collation keys.
 pub const SORT_KEY: &str = "_shardgateSortKey";
 
+/// The field in which shards say whether they own a document, where they can't filter by that.
+pub const OWNED: &str = "_shardgateOwned";
+
 /// Where a batch ends when the client gives no size. It keeps a large merge small in memory.
 const BATCH_BYTES: usize = 2 * 1024 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MergeSpec {
-    /// Per sort field, whether it descends. Empty if any order will do.
+    /// Per sort field, whether it descends. If empty, the sources follow one another, so that pages
+    /// of an unsorted query fit together as they do on one server.
     pub descending: Vec<bool>,
     pub skip: u64,
     pub limit: Option<u64>,
+    /// Documents may carry [`OWNED`], and a bare distance as their sort key.
+    pub needs_rework: bool,
 }
 
 /// [`Merge::feed`] each source once, then [`Merge::fill`] batches, feeding the sources it asks for.
@@ -77,6 +83,7 @@ impl Merge {
     /// `batch` is an array of documents.
     pub fn feed(&mut self, source: usize, batch: &DocBuf, is_last: bool) -> Result<()> {
         self.starved.retain(|&starved| starved != source);
+        let batch = if self.spec.needs_rework { &rework(batch.doc()) } else { batch };
         self.sources[source] =
             Source { rest: batch.bytes().slice_ref(batch.doc().iter().rest()), key: 0..0, is_last };
         self.enqueue(source)
@@ -87,9 +94,12 @@ impl Merge {
             if self.spec.limit == Some(0) || (self.ready.is_empty() && self.starved.is_empty()) {
                 return Ok(Filled::Ended);
             }
-            // In a sorted merge, the next document may be the one that a starved source hasn't sent.
-            let next =
-                self.ready.last().filter(|_| self.starved.is_empty() || self.spec.descending.is_empty());
+            // The next document may be one that a starved source hasn't sent.
+            let is_later = |starved: usize, next: usize| self.spec.descending.is_empty() && starved > next;
+            let next = self
+                .ready
+                .last()
+                .filter(|&&next| self.starved.iter().all(|&starved| is_later(starved, next)));
             let Some(&next) = next else {
                 return Ok(if batch.has_room(0) {
                     Filled::Needs(self.starved.clone())
@@ -127,17 +137,15 @@ impl Merge {
             self.starved.extend((!source.is_last).then_some(index));
             return Ok(());
         };
-        if self.spec.descending.is_empty() {
-            self.ready.push(index);
-            return Ok(());
+        if !self.spec.descending.is_empty() {
+            let key = head
+                .value
+                .as_doc()
+                .and_then(|document| document.get(SORT_KEY)?.as_array())
+                .ok_or_else(damaged)?;
+            let start = key.bytes().as_ptr().addr() - source.rest.as_ptr().addr();
+            source.key = start..start + key.bytes().len();
         }
-        let key = head
-            .value
-            .as_doc()
-            .and_then(|document| document.get(SORT_KEY)?.as_array())
-            .ok_or_else(damaged)?;
-        let start = key.bytes().as_ptr().addr() - source.rest.as_ptr().addr();
-        source.key = start..start + key.bytes().len();
         let at = self.ready.partition_point(|&other| self.order(other, index).is_gt());
         self.ready.insert(at, index);
         Ok(())
@@ -150,6 +158,19 @@ impl Merge {
         };
         compare_sort_keys(key(a), key(b), &self.spec.descending).then(a.cmp(&b))
     }
+}
+
+/// Drops the documents that their shard doesn't own, and gives each sort key the usual form.
+fn rework(batch: Doc) -> DocBuf {
+    let owned = batch.docs().filter(|document| document.get(OWNED).is_none_or(Value::is_truthy));
+    let reworked =
+        owned.map(|document| document.without(&[OWNED, SORT_KEY]).put(SORT_KEY, sort_key(document)).finish());
+    reworked.collect::<List>().into_doc()
+}
+
+pub fn sort_key(document: Doc) -> Option<List> {
+    let key = document.get(SORT_KEY)?;
+    Some(key.as_array().map_or_else(|| list![key], |values| values.values().collect()))
 }
 
 pub fn compare_sort_keys(a: Doc, b: Doc, descending: &[bool]) -> Ordering {
@@ -192,11 +213,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::wire::ValueBuf;
-
-    fn array(list: List) -> DocBuf {
-        ValueBuf::new(list).value().as_array().unwrap().to_buf()
-    }
 
     /// Merges the shards' values, which arrive `step` at a time, into batches of `size`.
     fn merged(mut shards: Vec<Vec<i32>>, spec: MergeSpec, step: usize, size: usize) -> Vec<i32> {
@@ -212,12 +228,12 @@ mod tests {
                     let sent = shard.drain(..step.min(shard.len()));
                     let sent = sent
                         .map(|v| raw! { "v" => v, SORT_KEY => is_sorted.then(|| list![v]), "after" => true });
-                    merge.feed(source, &array(sent.collect()), shard.is_empty()).unwrap();
+                    merge.feed(source, &sent.collect::<List>().into_doc(), shard.is_empty()).unwrap();
                 }
                 filled = merge.fill(&mut batch).unwrap();
             }
             assert!(batch.documents.len() == size || filled == Filled::Ended);
-            for document in array(batch.documents).doc().docs() {
+            for document in batch.documents.into_doc().doc().docs() {
                 values.push(document.int("v").unwrap() as i32);
                 assert_eq!(document.to_buf(), raw! { "v" => values[values.len() - 1], "after" => true });
             }
@@ -238,11 +254,9 @@ mod tests {
             let mut all = shards.concat();
             order(&mut all);
             let page: Vec<i32> = all.iter().copied().skip(skip as usize).take(limit.unwrap_or(999) as usize).collect();
-            prop_assert_eq!(merged(shards.clone(), MergeSpec { descending: vec![descending], skip, limit }, step, size), page);
+            prop_assert_eq!(merged(shards.clone(), MergeSpec { descending: vec![descending], skip, limit, needs_rework: step == 3 }, step, size), page);
 
-            let mut unsorted = merged(shards, MergeSpec::default(), step, size);
-            order(&mut unsorted);
-            prop_assert_eq!(unsorted, all);
+            prop_assert_eq!(merged(shards.clone(), MergeSpec::default(), step, size), shards.concat());
         }
     }
 }

@@ -5,7 +5,7 @@ mod remote;
 mod stream;
 mod table;
 
-pub use merge::{MergeSpec, SORT_KEY, compare_sort_keys};
+pub use merge::{MergeSpec, OWNED, SORT_KEY, compare_sort_keys, sort_key};
 pub use remote::Remote;
 pub use stream::Stream;
 pub use table::Cursors;

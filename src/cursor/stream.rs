@@ -53,6 +53,13 @@ impl Stream {
         Ok((stream, is_partial))
     }
 
+    /// Documents that we already have.
+    pub fn of(documents: List) -> Result<Stream> {
+        let mut merge = Merge::new(MergeSpec::default(), 1);
+        merge.feed(0, &documents.into_doc(), true)?;
+        Ok(Stream { merge, remotes: Vec::new(), document_bytes: 1, operation_time: None })
+    }
+
     /// The next batch, and whether it is the last.
     pub async fn next(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
         let mut batch = Batch::new(size);

@@ -1,4 +1,4 @@
-//! Commands that go to every shard as they are.
+//! Commands that go to several shards at once.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,14 @@ async fn ask_each(
 ) -> Result<Vec<(ShardId, DocBuf)>> {
     let ask = async |shard| Ok((shard, caller.ask(shard, caller.command.body, purpose).await?));
     join_all(shards.iter().map(ask)).await.into_iter().collect()
+}
+
+/// Each shard's reply to its own command, or the first failure once all have answered.
+pub async fn ask_parts(caller: &Caller<'_>, parts: &[(ShardId, DocBuf)]) -> Result<Vec<DocBuf>> {
+    join_all(parts.iter().map(|(shard, body)| caller.ask(*shard, body.doc(), Purpose::Read)))
+        .await
+        .into_iter()
+        .collect()
 }
 
 pub async fn broadcast(caller: &Caller<'_>, shards: &ShardSet) -> Result<DocBuf> {

@@ -1,6 +1,9 @@
 //! Runs clients' commands: plans each, pins its routing, and does the I/O.
 
+mod bulk_write;
 mod count;
+mod distinct;
+mod explain;
 mod fan_out;
 mod read;
 mod reply;
@@ -149,6 +152,13 @@ impl Router {
             Plan::Forward(forward) => self.forward(pinned, forward).await,
             Plan::Scatter(scatter) => Box::pin(self.scatter(pinned, scatter)).await,
             Plan::Count(count) => Box::pin(count::run(pinned, count)).await,
+            Plan::Distinct(distinct) => Box::pin(distinct::run(pinned, distinct)).await,
+            Plan::Explain(explain) => Box::pin(explain::run(pinned, explain)).await,
+            Plan::BulkWrite(bulk) => {
+                // Each run pins for itself, so that a long batch holds up no move.
+                drop(pin);
+                self.bulk_write(caller, bulk).await
+            }
             Plan::Write(write) => Box::pin(write::run(self, pinned, write)).await,
             Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
             Plan::ListDatabases(shards) => Box::pin(fan_out::list_databases(pinned, &shards)).await,

@@ -42,27 +42,41 @@ impl Router {
     }
 
     pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
-        let (mut stream, is_partial) =
+        let (stream, is_partial) =
             Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
-        let (batch, is_last) = stream.next(caller, Some(scatter.first_batch)).await?;
-        let (namespace, time) = (scatter.namespace.to_string(), stream.operation_time);
-        let id = if is_last || scatter.is_single_batch {
-            stream.kill().await;
-            0
-        } else {
-            let pin = cursor_pin(caller, stream.open_shards());
-            self.cursors.insert(
-                Cursor { namespace: namespace.clone(), source: Source::Merged(Box::new(stream)), pin },
-                caller.command,
-            )
-        };
-        let reply = cursor_reply(&namespace, id, true, batch, time);
+        let reply = self
+            .serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
+            .await?;
         let partial = reply
             .doc()
             .doc("cursor")
             .filter(|_| is_partial)
             .map(|cursor| cursor.with("partialResultsReturned", true));
         Ok(partial.map_or(reply.clone(), |cursor| reply.doc().with("cursor", cursor)))
+    }
+
+    /// Replies with the stream's first batch, and keeps the rest as a cursor.
+    pub(super) async fn serve(
+        &self,
+        caller: &Caller<'_>,
+        mut stream: Stream,
+        namespace: &str,
+        size: usize,
+        is_single_batch: bool,
+    ) -> Result<DocBuf> {
+        let (batch, is_last) = stream.next(caller, Some(size)).await?;
+        let time = stream.operation_time;
+        let id = if is_last || is_single_batch {
+            stream.kill().await;
+            0
+        } else {
+            let pin = cursor_pin(caller, stream.open_shards());
+            self.cursors.insert(
+                Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin },
+                caller.command,
+            )
+        };
+        Ok(cursor_reply(namespace, id, true, batch, time))
     }
 }
 

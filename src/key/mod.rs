@@ -20,3 +20,5 @@ pub use ownership::{ownership_expr, ownership_expr_over};
 pub use pattern::{KeyField, KeyPattern};
 pub use range::{Key, KeyRange};
 pub use target::KeySet;
+#[cfg(test)]
+use {error::KeyError, hash::hash, target::Interval};

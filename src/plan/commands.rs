@@ -1,10 +1,8 @@
 //! Which way each command goes, by name.
 
 use super::{Plan, Planner, WriteKind};
-use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, ShardId, ShardSet};
-use crate::wire::{Doc, Message};
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {
@@ -18,8 +16,10 @@ impl<'a> Planner<'a, '_> {
             "update" => self.write(WriteKind::Update),
             "delete" => self.write(WriteKind::Delete),
             "findAndModify" | "findandmodify" => self.write(WriteKind::FindAndModify),
+            "aggregate" if self.command.body.flag("explain") => self.explain_pipeline(),
             "aggregate" => self.aggregate(),
             "count" => self.count(),
+            "distinct" => self.distinct(),
             "explain" => self.explain(),
             "bulkWrite" => self.bulk_write(),
             "mapReduce" | "mapreduce" => self.map_reduce(),
@@ -49,9 +49,7 @@ impl<'a> Planner<'a, '_> {
             }
             "listDatabases" => Ok(Plan::ListDatabases(self.every_shard())),
             "dbStats" | "dbstats" | "dbHash" | "dbhash" => self.on_whole_database(),
-            "distinct" | "collStats" | "collstats" | "validate" => {
-                self.on_one_shard(&[self.namespace()?], false)
-            }
+            "collStats" | "collstats" | "validate" => self.on_one_shard(&[self.namespace()?], false),
             "fsync"
             | "fsyncUnlock"
             | "setParameter"
@@ -100,25 +98,6 @@ impl<'a> Planner<'a, '_> {
         let namespace =
             sharded.or(self.command.namespace()).unwrap_or_else(|| Namespace::new(database, "$cmd"));
         self.on_one_shard(&[namespace], true)
-    }
-
-    /// Only a command that is forwarded untouched can be explained.
-    fn explain(&mut self) -> Result<Plan<'a>> {
-        let inner = self.option("explain")?.unwrap_or(Doc::EMPTY);
-        let message = Message { body: inner.with("$db", self.command.database), sequences: Vec::new() };
-        let planned = super::plan(&Command::parse(&message)?, self.table)?;
-        let mut namespaces = planned.access.namespaces.to_vec();
-        namespaces.push(Namespace::new(self.command.database, "$cmd"));
-        self.on_one_shard(&namespaces, false)
-    }
-
-    fn bulk_write(&mut self) -> Result<Plan<'a>> {
-        let infos = self.command.documents("nsInfo")?;
-        let namespaces = infos.iter().map(|info| Namespace::parse(info.str("ns").unwrap_or_default()));
-        match &namespaces.collect::<Result<Vec<_>>>()?[..] {
-            [] => Err(Error::new(Code::BAD_VALUE, "bulkWrite needs a namespace in nsInfo")),
-            namespaces => self.on_one_shard(namespaces, true),
-        }
     }
 
     fn map_reduce(&mut self) -> Result<Plan<'a>> {

@@ -2,7 +2,7 @@
 
 use super::planner::{Targets, optional_count};
 use super::{Forward, Plan, Planner, Scatter};
-use crate::cursor::{Lifetime, MergeSpec, SORT_KEY};
+use crate::cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 use crate::error::{Error, Result};
 use crate::key::compare;
 use crate::routing::{Location, Namespace};
@@ -10,6 +10,10 @@ use crate::wire::{Doc, DocBuf, Value, kind};
 
 /// mongod's default.
 pub const FIRST_BATCH: u64 = 101;
+
+/// The fields of a scattered `find` that don't go to the shards as they are.
+const OURS: [&str; 7] =
+    ["filter", "projection", "skip", "limit", "batchSize", "singleBatch", "allowPartialResults"];
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn find(&mut self) -> Result<Plan<'a>> {
@@ -33,34 +37,36 @@ impl<'a> Planner<'a, '_> {
         let skip = optional_count(body, "skip")?.unwrap_or(0);
         let limit = optional_count(body, "limit")?.filter(|&limit| limit > 0);
         let first_batch = optional_count(body, "batchSize")?.unwrap_or(FIRST_BATCH);
-        let descending = directions(self.option("sort")?);
-        if descending.is_empty() && is_near(filter) {
+        let projection = self.option("projection")?;
+        let (descending, mut projection) = merge_order(self.option("sort")?, filter, projection);
+        let is_by_distance = is_near(filter) && directions(self.option("sort")?).is_empty();
+        if is_by_distance && body.flag("returnKey") {
             return Err(Error::unsupported(
-                "$near is not supported across shards; add the shard key or a sort",
+                "returnKey hides the distances that $near is merged by; leave it out",
             ));
         }
-        let projection = self.option("projection")?;
-        let projection =
-            if descending.is_empty() { projection.map(Doc::to_buf) } else { Some(with_sort_key(projection)) };
+        // mongod refuses `$expr` beside a positional projection, so the shards only mark what they own.
+        let marks =
+            targets.collection.record.unsettled && is_positional(projection.as_ref().map(DocBuf::doc));
         // Any one shard may hold all that is skipped and all that is kept.
         let from_each = |count: u64| count.saturating_add(skip).min(i64::MAX as u64) as i64;
-        let mut shared = body.without(&[
-            "filter",
-            "projection",
-            "skip",
-            "limit",
-            "batchSize",
-            "singleBatch",
-            "allowPartialResults",
-        ]);
-        shared.put("projection", projection).put("limit", limit.map(from_each));
+        let mut shared = body.without(&OURS);
+        shared.put("limit", limit.filter(|_| !marks).map(from_each));
         shared.put("batchSize", if first_batch == 0 { 0 } else { from_each(first_batch) });
-        let part =
-            |shard| Ok((shard, shared.clone().put("filter", targets.filter_for(shard, filter)?).finish()));
+        let part = |shard| {
+            let mut part = shared.clone();
+            if let Some(fields) = projection.as_mut().filter(|_| marks) {
+                *fields = fields.doc().with(OWNED, targets.collection.ownership(shard, targets.is_simple)?);
+                part.put("filter", filter);
+            } else {
+                part.put("filter", targets.filter_for(shard, filter)?);
+            }
+            Ok((shard, part.put("projection", &projection).finish()))
+        };
         Ok(Plan::Scatter(Scatter {
             namespace,
             parts: targets.shards.iter().map(part).collect::<Result<_>>()?,
-            merge: MergeSpec { descending, skip, limit },
+            merge: MergeSpec { descending, skip, limit, needs_rework: marks || is_by_distance },
             first_batch: first_batch as usize,
             is_single_batch: body.flag("singleBatch"),
             allows_partial: body.flag("allowPartialResults"),
@@ -77,8 +83,18 @@ pub fn directions(sort: Option<Doc>) -> Vec<bool> {
 
 const ZERO: Value = Value { kind: kind::INT32, bytes: &[0; 4] };
 
-pub fn with_sort_key(projection: Option<Doc>) -> DocBuf {
-    projection.unwrap_or(Doc::EMPTY).with(SORT_KEY, raw! { "$meta" => "sortKey" })
+/// The directions to merge by, and a projection that also gives each document's sort key.
+pub fn merge_order(sort: Option<Doc>, filter: Doc, projection: Option<Doc>) -> (Vec<bool>, Option<DocBuf>) {
+    let (descending, meta) = match directions(sort) {
+        descending if !descending.is_empty() => (descending, "sortKey"),
+        _ if is_near(filter) => (vec![false], "geoNearDistance"),
+        none => return (none, projection.map(Doc::to_buf)),
+    };
+    (descending, Some(projection.unwrap_or(Doc::EMPTY).with(SORT_KEY, raw! { "$meta" => meta })))
+}
+
+pub fn is_positional(projection: Option<Doc>) -> bool {
+    projection.is_some_and(|fields| fields.iter().any(|field| field.name.ends_with(b".$")))
 }
 
 /// Such a filter sorts by distance.

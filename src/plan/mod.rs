@@ -1,10 +1,13 @@
 //! Command + routing table -> what to send where, or a refusal. No I/O and no clock.
 
 mod aggregate;
+mod bulk_write;
 mod commands;
 mod config;
 mod count;
 mod ddl;
+mod distinct;
+mod explain;
 mod find;
 #[cfg(test)]
 mod golden;
@@ -13,7 +16,10 @@ mod planner;
 mod write;
 
 pub use aggregate::reached_from;
+pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
+pub use distinct::Distinct;
+pub use explain::Explain;
 use planner::Planner;
 pub use planner::and;
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
@@ -47,7 +53,10 @@ pub enum Plan<'a> {
     Forward(Forward),
     Scatter(Scatter),
     Count(Count),
+    Distinct(Distinct),
     Write(WritePlan<'a>),
+    BulkWrite(BulkWrite),
+    Explain(Explain),
     /// The command as it is, on each of these shards; the first one's reply stands for all.
     Broadcast(ShardSet),
     ListDatabases(ShardSet),

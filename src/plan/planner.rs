@@ -36,13 +36,36 @@ impl<'a, 't> Planner<'a, 't> {
         if command.read_level() == Some("snapshot") && access.shards.len() > 1 {
             return Err(snapshot_across_shards());
         }
-        let runs_on_shards =
-            matches!(plan, Plan::Forward(_) | Plan::Scatter(_) | Plan::Count(_) | Plan::Write(_));
+        let runs_on_shards = matches!(
+            plan,
+            Plan::Forward(_)
+                | Plan::Scatter(_)
+                | Plan::Count(_)
+                | Plan::Distinct(_)
+                | Plan::Write(_)
+                | Plan::BulkWrite(_)
+        );
         if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
             let message = format!("this {} can't run in a transaction; run it outside of one", command.name);
             return Err(Error::new(Code::NOT_IN_TRANSACTION, message));
         }
         Ok(Planned { plan, access, is_held, floors })
+    }
+
+    /// Plans a command that this one carries, and counts what it touches as our own.
+    pub fn nested<'n>(&mut self, command: &Command<'n>) -> Result<Plan<'n>> {
+        let Planned { plan, access, is_held, floors } = super::plan(command, self.table)?;
+        for namespace in access.namespaces {
+            if !self.access.namespaces.contains(&namespace) {
+                self.access.namespaces.push(namespace);
+            }
+        }
+        self.uses(&access.shards);
+        self.access.writes |= access.writes;
+        self.access.is_unfiltered |= access.is_unfiltered;
+        self.is_held |= is_held;
+        self.floors.extend(floors);
+        Ok(plan)
     }
 
     /// The collection that the command names.

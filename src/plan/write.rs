@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::find::{directions, is_near, with_sort_key};
+use super::find::{is_positional, merge_order};
 use super::key_change::KeyChange;
 use super::planner::{Targets, and, optional_doc};
 use super::{Plan, Planner};
@@ -72,6 +72,8 @@ pub struct Search {
     pub is_upsert: bool,
     /// All attempts at it mean the same document, so a retry can't pick another.
     pub is_by_id: bool,
+    /// The statements lack the ownership filter, and must be narrowed to the key that was found.
+    pub names_key: bool,
 }
 
 impl WriteKind {
@@ -179,7 +181,7 @@ impl<'a, 't> Planner<'a, 't> {
             return Ok(Route::Owner(shard));
         }
         let part = |shard| self.part(kind, doc, &targets, shard, Some(&on_match).filter(|_| !stays(shard)));
-        let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
+        let mut parts: Vec<Part> = targets.shards.iter().map(part).collect::<Result<_>>()?;
         let is_multi =
             if kind == WriteKind::Delete { doc.int("limit") == Some(0) } else { doc.flag("multi") };
         if is_multi && is_upsert {
@@ -193,16 +195,15 @@ impl<'a, 't> Planner<'a, 't> {
             return Ok(Route::Each(parts));
         }
         let sort = optional_doc(doc, "sort")?;
-        let descending = directions(sort);
-        let id = raw! { "_id" => 1 };
-        let look = raw! { "sort" => sort, "projection" => if descending.is_empty() { id } else { with_sort_key(Some(id.doc())) } };
-        if descending.is_empty() && is_near(filter) {
-            return Err(Error::unsupported(
-                "$near can't pick a document to write across shards; add the shard key",
-            ));
+        let (descending, projection) = merge_order(sort, filter, Some(collection.pattern.projection().doc()));
+        let look = raw! { "sort" => sort, "projection" => projection };
+        // mongod refuses `$expr` beside a positional projection, so the document's key stands in.
+        let names_key = is_positional(doc.doc("fields")) && targets.is_simple;
+        for part in parts.iter_mut().filter(|part| names_key && part.leavers.is_none()) {
+            part.statement = part.statement.doc().with(kind.filter_field(), filter);
         }
         let is_by_id = equality(filter, "_id").is_some();
-        Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id })))
+        Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id, names_key })))
     }
 
     /// `change` is what the update does to the key, unless that is known to stay on `shard`.

@@ -2,6 +2,8 @@
 
 mod chunks;
 mod collection;
+#[cfg(test)]
+pub mod fixture;
 pub mod index;
 mod names;
 pub mod records;

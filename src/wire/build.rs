@@ -238,6 +238,11 @@ impl List {
         self.len == 0
     }
 
+    /// As a document with the keys 0, 1 and so on.
+    pub fn into_doc(mut self) -> DocBuf {
+        self.builder.finish()
+    }
+
     /// Bytes so far.
     pub fn size(&self) -> usize {
         self.builder.0.len()

@@ -1,6 +1,6 @@
 //! Frames: OP_MSG, OP_COMPRESSED, and OP_QUERY with OP_REPLY for the legacy handshake.
 
-use std::io;
+use std::{fmt, io};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -30,7 +30,7 @@ pub struct Message {
 }
 
 /// An array field that travels beside the body, as documents back to back.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Sequence {
     pub name: Bytes,
     pub bytes: Bytes,
@@ -181,6 +181,12 @@ impl Sequence {
     pub fn docs(&self) -> impl Iterator<Item = Doc<'_>> {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || Doc::at(rest).inspect(|doc| rest = &rest[doc.bytes().len()..]))
+    }
+}
+
+impl fmt::Debug for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {:?}", String::from_utf8_lossy(&self.name), self.docs().collect::<Vec<_>>())
     }
 }
 

@@ -5,12 +5,12 @@ use futures_util::future::{join, join_all};
 use super::choice::Choice;
 use super::sender::{Sender, was_replayed};
 use super::upsert;
-use crate::cursor::{SORT_KEY, compare_sort_keys};
+use crate::cursor::{compare_sort_keys, sort_key};
 use crate::error::{Code, Error, Result};
 use crate::plan::{Part, Search, and, place};
 use crate::routing::ShardId;
 use crate::session::Purpose;
-use crate::wire::{Doc, DocBuf, List};
+use crate::wire::{Doc, DocBuf, List, Value, kind};
 
 /// Each failed round means that another write changed the document first.
 const ROUNDS_MAX: usize = 1000;
@@ -33,10 +33,11 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
     for _ in 0..ROUNDS_MAX {
         match (found?, duplicate.take()) {
             (Some((part, document)), _) => {
-                let id = raw! { "_id" => raw! { "$eq" => document.doc().get("_id") } };
+                let id = identity(sender, document.doc(), search.names_key);
                 check_stays(sender, part, Some(id.doc())).await?;
                 // Otherwise any match on that shard will do.
-                let is_particular = part.leavers.is_some() || !search.descending.is_empty();
+                let is_particular =
+                    part.leavers.is_some() || !search.descending.is_empty() || search.names_key;
                 let statement = if is_particular {
                     sender.narrowed(part.statement.doc(), id.doc())
                 } else {
@@ -88,7 +89,7 @@ async fn history(sender: &Sender<'_>, index: usize, search: &Search) -> Result<O
     Ok(replies.into_iter().collect::<Result<Vec<_>>>()?.into_iter().find(|reply| was_replayed(reply.doc())))
 }
 
-/// The first match over all shards, as its `_id` and sort key.
+/// The first match over all shards, as its `_id`, shard key and sort key.
 async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s Part, DocBuf)>> {
     let command = sender.caller.command;
     let first_on = async |part: &'s Part| -> Result<_> {
@@ -99,9 +100,21 @@ async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s
         Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document))))
     };
     let firsts = join_all(search.parts.iter().map(first_on)).await.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(firsts.into_iter().flatten().min_by(|(_, a), (_, b)| {
-        compare_sort_keys(a.doc().array(SORT_KEY), b.doc().array(SORT_KEY), &search.descending)
-    }))
+    let key = |document: &DocBuf| sort_key(document.doc()).unwrap_or_default().into_doc();
+    let order = |a: &DocBuf, b: &DocBuf| compare_sort_keys(key(a).doc(), key(b).doc(), &search.descending);
+    Ok(firsts.into_iter().flatten().min_by(|(_, a), (_, b)| order(a, b)))
+}
+
+/// A filter for the document that [`look`] found.
+fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
+    let key =
+        sender.plan.collection.pattern.fields().iter().map(|field| field.path.as_str()).filter(|_| with_key);
+    let tests = key.chain(["_id"]).map(|path| {
+        let root = Value { kind: kind::DOCUMENT, bytes: document.bytes() };
+        let value = path.split('.').try_fold(root, |parent, name| parent.as_doc()?.get(name));
+        raw! { path => raw! { "$eq" => value.unwrap_or(Value::NULL) } }
+    });
+    raw! { "$and" => tests.collect::<List>() }
 }
 
 /// Refuses a write of many documents, before it changes any, if one would leave its shard.

@@ -131,3 +131,70 @@ impl Sweeper {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::ShardId;
+    use crate::routing::fixture::{MemoryCatalog, json};
+    use crate::routing::records::Bounds;
+
+    /// The actions of a sweep of one batch, during which the first checks find a quarantine.
+    fn sweep(token: Option<i64>, mut quarantines: u32) -> String {
+        let (mut catalog, id) = (MemoryCatalog::new(), ObjectId::new());
+        catalog.shard("db.c", r#"{"k": 1}"#, &[r#"{"k": 100}"#], |record| {
+            let bounds = Bounds { min: json(r#"{"k": 0}"#), max: json(r#"{"k": 100}"#) };
+            record.foreign.push(ForeignRecord {
+                id,
+                shard: ShardId(1),
+                bounds,
+                job: None,
+                since: 2,
+                token,
+                documents: 1,
+            });
+        });
+        let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO);
+        let (mut trace, mut outcome) = (Vec::new(), Outcome::Done);
+        while let Some(action) = sweeper.next(Ok(outcome), &catalog.table) {
+            outcome = Outcome::Done;
+            trace.push(match action {
+                Action::Pass(barrier) => format!("await {:?} before {}", barrier.awaited, barrier.version),
+                Action::CheckQuarantine => {
+                    outcome = Outcome::Quarantined(quarantines > 0);
+                    quarantines = quarantines.saturating_sub(1);
+                    continue;
+                }
+                Action::Delete if trace.iter().any(|done| done == "Delete") => {
+                    outcome = Outcome::Empty(Timestamp { time: 1, increment: 1 });
+                    "empty".to_owned()
+                }
+                Action::Finish(time) => {
+                    catalog.commit(|change| sweeper.finish(time, change).unwrap());
+                    "finish".to_owned()
+                }
+                Action::Pause(_) | Action::Reach(_) => continue,
+                other => format!("{other:?}"),
+            });
+        }
+        trace.join(", ")
+    }
+
+    #[test]
+    fn a_donor_waits_for_its_readers() {
+        assert_eq!(sweep(None, 0), "await Any before 2, Claim, Delete, empty, finish");
+    }
+
+    #[test]
+    fn a_quarantined_range_is_swept_once_more_after_the_quarantine() {
+        assert_eq!(
+            sweep(None, 1),
+            "await Any before 2, Claim, Delete, empty, await Any before 2, Claim, empty, finish"
+        );
+    }
+
+    #[test]
+    fn an_aborted_copy_is_sealed_first() {
+        assert_eq!(sweep(Some(7), 0), "Seal(8), Claim, Delete, empty, finish");
+    }
+}

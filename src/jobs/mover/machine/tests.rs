@@ -1,1 +1,224 @@
-//! Walks the mover through scripted outcomes.
+//! Walks the mover through scripted outcomes, on a catalog in memory.
+
+use super::*;
+use crate::catalog::MoveSpec;
+use crate::routing::Namespace;
+use crate::routing::fixture::{MemoryCatalog, json};
+use crate::routing::records::{Bounds, CollectionRecord};
+
+const TIME: Timestamp = Timestamp { time: 9, increment: 9 };
+
+/// Moves the keys under 100 from rs0 to rs1.
+struct Rig {
+    catalog: MemoryCatalog,
+    order: Move,
+    /// The names of the actions so far, less pauses and hooks.
+    trace: Vec<&'static str>,
+}
+
+/// What the script wants instead of plain success.
+enum Twist {
+    Outcome(Result<Outcome>),
+    /// The hold's limit passes during this action.
+    Overrun,
+    Crash,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let mut catalog = MemoryCatalog::new();
+        catalog.shard("db.c", r#"{"k": 1}"#, &[r#"{"k": 100}"#], |_| {});
+        let namespace = Namespace::new("db", "c");
+        let bounds = Bounds { min: json(r#"{"k": {"$minKey": 1}}"#), max: json(r#"{"k": 100}"#) };
+        let spec =
+            MoveSpec { uuid: catalog.table.sharded(&namespace).unwrap().record.uuid, bounds, to: ShardId(1) };
+        Rig { catalog, order: Move { job: ObjectId::new(), namespace, spec }, trace: Vec::new() }
+    }
+
+    /// Runs a new mover. `script` sees each action, with how many of its name came before.
+    fn run(&mut self, mut script: impl FnMut(&Action, usize) -> Option<Twist>) {
+        let mut now = Moment::default();
+        let mut mover = Mover::new(self.order.clone(), Duration::from_millis(500), now);
+        let mut outcome = Ok(Outcome::Done);
+        while let Some(action) = mover.next(outcome, &self.catalog.table, now) {
+            assert!(self.trace.len() < 10_000, "the mover never ends");
+            now = now + Duration::from_millis(100);
+            let twist = script(&action, self.trace.iter().filter(|&&name| name == action.name()).count());
+            self.trace.extend(Some(action.name()).filter(|&name| name != "pause" && name != "hook"));
+            outcome = match twist {
+                Some(Twist::Crash) => return,
+                Some(Twist::Outcome(outcome)) => outcome,
+                Some(Twist::Overrun) => {
+                    assert!(mover.release_at(&action).is_some());
+                    self.succeed(Action::Commit(Step::Release)).and_then(|_| self.succeed(action))
+                }
+                None => self.succeed(action),
+            };
+        }
+    }
+
+    fn succeed(&mut self, action: Action) -> Result<Outcome> {
+        match action {
+            Action::Commit(step) => self.catalog.commit(|change| self.order.apply(step, change).unwrap()),
+            // The sweep has deleted the leftovers.
+            Action::AwaitRouting(_) => {
+                let record = CollectionRecord { foreign: Vec::new(), ..self.record().clone() };
+                self.catalog.commit(|change| change.put_collection(record));
+            }
+            Action::Prepare { .. } => return Ok(Outcome::Prepared { uuid: Uuid::new() }),
+            Action::Transfer(Work::Copy) => return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true }),
+            Action::Transfer(Work::ReadChanges) => return Ok(changed(0..0)),
+            Action::Transfer(Work::Conclude) => {
+                return Ok(Outcome::Concluded { documents: 3, floor: TIME, sessions: Vec::new() });
+            }
+            _ => {}
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn record(&self) -> &CollectionRecord {
+        &self.catalog.table.sharded(&self.order.namespace).unwrap().record
+    }
+
+    fn after(&self, name: &str) -> String {
+        self.trace.iter().skip_while(|&&done| done != name).copied().collect::<Vec<_>>().join(", ")
+    }
+
+    /// The job has ended with this code, with one leftover on the shard that doesn't own the range.
+    fn assert_ended(&self, code: Option<i64>) {
+        let (owner, other) = if code.is_none() { (1, 0) } else { (0, 1) };
+        assert_eq!(
+            self.catalog.replies.iter().map(|reply| reply.doc().int("code")).collect::<Vec<_>>(),
+            [code]
+        );
+        assert_eq!(self.order.chunk(&self.catalog.table).unwrap().1.shard, ShardId(owner));
+        assert!(self.catalog.table.holds.is_empty() && self.record().unsettled);
+        let foreign: Vec<_> =
+            self.record().foreign.iter().map(|foreign| (foreign.shard, foreign.job)).collect();
+        assert_eq!(foreign, [(ShardId(other), None)]);
+    }
+}
+
+fn changed(ids: std::ops::Range<i32>) -> Outcome {
+    Outcome::Changed { dirty: ids.map(ValueBuf::new).collect(), has_marker: true }
+}
+
+fn lost_connection() -> Option<Twist> {
+    Some(Twist::Outcome(Err(Error::new(Code::HOST_UNREACHABLE, "gone"))))
+}
+
+#[test]
+fn a_quiet_move_takes_each_step_once() {
+    let mut rig = Rig::new();
+    rig.run(|_, _| None);
+    assert_eq!(
+        rig.after("prepare"),
+        "prepare, announce, barrier, begin, copy, mark, read changes, hold, barrier, mark, read changes, conclude, flip"
+    );
+    rig.assert_ended(None);
+    assert_eq!((rig.record().homes[1].floor, rig.record().foreign[0].documents), (Some(TIME), 3));
+}
+
+#[test]
+fn changes_up_to_the_marker_are_copied_before_the_flip() {
+    let mut rig = Rig::new();
+    let mut synced = Vec::new();
+    rig.run(|action, before| match (action, before) {
+        (Action::Transfer(Work::ReadChanges), 1) => {
+            Some(Twist::Outcome(Ok(Outcome::Changed { dirty: vec![ValueBuf::new(1)], has_marker: false })))
+        }
+        (Action::Transfer(Work::ReadChanges), 2) => Some(Twist::Outcome(Ok(changed(1..3)))),
+        (Action::Transfer(Work::Sync(ids)), _) => {
+            synced.extend(ids.clone());
+            None
+        }
+        _ => None,
+    });
+    assert_eq!(rig.after("hold"), "hold, barrier, mark, read changes, read changes, sync, conclude, flip");
+    assert_eq!(synced, [ValueBuf::new(1), ValueBuf::new(2)]);
+}
+
+#[test]
+fn a_hold_that_was_released_at_any_point_is_taken_again_before_the_flip() {
+    for late in [("barrier", 1), ("mark", 1), ("read changes", 1), ("conclude", 0)] {
+        let mut rig = Rig::new();
+        rig.run(|action, before| ((action.name(), before) == late).then_some(Twist::Overrun));
+        assert!(
+            rig.after("hold").ends_with(", hold, barrier, mark, read changes, conclude, flip"),
+            "{late:?}"
+        );
+        rig.assert_ended(None);
+    }
+}
+
+#[test]
+fn holds_that_always_overrun_end_the_move() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| (action.name() == "barrier" && before > 0).then_some(Twist::Overrun));
+    rig.assert_ended(Some(96));
+}
+
+#[test]
+fn writers_that_outrun_the_copy_end_the_move_without_a_hold() {
+    let mut rig = Rig::new();
+    rig.run(|action, _| (action.name() == "read changes").then(|| Twist::Outcome(Ok(changed(0..1500)))));
+    assert_eq!(rig.after("hold"), "");
+    rig.assert_ended(Some(96));
+}
+
+#[test]
+fn a_collision_evicts_the_stale_copies_and_a_lasting_one_ends_the_move() {
+    for (collisions, code) in [(1, None), (usize::MAX, Some(11000))] {
+        let mut rig = Rig::new();
+        rig.run(|action, before| match action.name() {
+            "read changes" if before == 0 => Some(Twist::Outcome(Ok(changed(0..2)))),
+            "sync" if before < collisions => {
+                Some(Twist::Outcome(Ok(Outcome::Collided(Error::internal("dup key")))))
+            }
+            _ => None,
+        });
+        assert!(rig.after("sync").starts_with("sync, mark, read changes, evict, sync"));
+        rig.assert_ended(code);
+    }
+}
+
+#[test]
+fn a_lost_connection_starts_the_copy_again_but_not_for_ever() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| lost_connection().filter(|_| (action.name(), before) == ("conclude", 0)));
+    assert!(rig.after("conclude").starts_with("conclude, roll back, await delete, prepare, announce"));
+    rig.assert_ended(None);
+
+    let mut rig = Rig::new();
+    rig.run(|action, _| lost_connection().filter(|_| action.name() == "copy"));
+    rig.assert_ended(Some(6));
+}
+
+#[test]
+fn after_a_crash_at_any_step_the_next_leader_finishes_under_a_higher_token() {
+    for crash_at in 0..15 {
+        let (mut rig, mut steps, mut tokens) = (Rig::new(), 0.., Vec::new());
+        let mut script = |action: &Action, _| {
+            if let Action::Begin { token, .. } = action {
+                tokens.push(*token);
+            }
+            (steps.next() == Some(crash_at)).then_some(Twist::Crash)
+        };
+        rig.run(&mut script);
+        assert!(rig.catalog.replies.is_empty(), "step {crash_at} is past the end");
+        rig.run(&mut script);
+        rig.assert_ended(None);
+        // A roll-back seals the old token by adding one.
+        assert!(tokens.windows(2).all(|pair| pair[0] + 1 < pair[1]));
+    }
+}
+
+#[test]
+fn a_waiting_move_makes_way_and_stays_in_the_queue() {
+    let mut rig = Rig::new();
+    rig.run(|action, _| {
+        matches!(action, Action::PassOrMakeWay(_)).then(|| Twist::Outcome(Ok(Outcome::Interrupted)))
+    });
+    assert_eq!(rig.after("barrier"), "barrier, roll back");
+    assert!(rig.catalog.replies.is_empty() && rig.order.incoming(&rig.catalog.table).is_none());
+}

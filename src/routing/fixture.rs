@@ -1,0 +1,123 @@
+//! A catalog in memory, for tests of the pure parts.
+
+use std::sync::Arc;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::records::{Bounds, CollectionRecord, FORMAT, HomeRecord, RoutingRecord, ShardRecord};
+use super::{Namespace, ShardId, Snapshot, Table};
+use crate::catalog::{Change, Edit};
+use crate::key::KeyPattern;
+use crate::wire::DocBuf;
+
+/// Starts with the shards rs0, rs1 and rs2.
+pub struct MemoryCatalog {
+    pub table: Arc<Table>,
+    stored: Snapshot,
+    /// Of the jobs that have finished.
+    pub replies: Vec<DocBuf>,
+}
+
+/// Extended JSON, as BSON.
+pub fn json(text: &str) -> DocBuf {
+    let document: bson::Document =
+        serde_json::from_str(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+    DocBuf::try_from(&document).unwrap()
+}
+
+impl MemoryCatalog {
+    pub fn new() -> Self {
+        let shard = |n| ShardRecord {
+            name: format!("rs{n}"),
+            host: format!("rs{n}/host:1"),
+            state: 1,
+            number: ShardId(n),
+        };
+        let stored = Snapshot {
+            routing: RoutingRecord { format: FORMAT, version: 1, epoch: 1, holds: Vec::new() },
+            shards: (0..3).map(shard).collect(),
+            databases: Vec::new(),
+            collections: Vec::new(),
+            chunks: Vec::new(),
+            retries: Vec::new(),
+        };
+        MemoryCatalog {
+            table: Arc::new(Table::default().advanced(stored.clone()).unwrap()),
+            stored,
+            replies: Vec::new(),
+        }
+    }
+
+    pub fn commit(&mut self, build: impl FnOnce(&mut Change)) {
+        let table = self.table.clone();
+        let mut change = Change::new(&table);
+        build(&mut change);
+        let stored = &mut self.stored;
+        (stored.routing.version, stored.routing.holds) = (change.version, change.holds);
+        (stored.chunks, stored.retries) = (Vec::new(), Vec::new());
+        for edit in change.edits {
+            match edit {
+                Edit::Collection(record) => {
+                    stored.collections.retain(|old| old.uuid != record.uuid);
+                    stored.collections.push(record);
+                }
+                Edit::Database(record) => {
+                    stored.databases.retain(|old| old.name != record.name);
+                    stored.databases.push(record);
+                }
+                Edit::Chunk(chunk) => stored.chunks.push(chunk),
+                Edit::Retries(retries) => stored.retries.push(retries),
+                Edit::Finished { reply, .. } => self.replies.push(reply),
+                Edit::Started(..) | Edit::Log { .. } => {}
+                other => panic!("{other:?} isn't modelled"),
+            }
+        }
+        self.table = Arc::new(table.advanced(stored.clone()).unwrap());
+    }
+
+    /// The chunks between the cuts go to rs0, rs1, rs2 and round again.
+    pub fn shard(
+        &mut self,
+        namespace: &str,
+        key: &str,
+        cuts: &[&str],
+        adjust: impl FnOnce(&mut CollectionRecord),
+    ) {
+        let pattern = KeyPattern::parse(json(key).doc()).unwrap();
+        let whole = pattern.full_range();
+        let cuts = cuts.iter().map(|cut| json(cut));
+        let bounds: Vec<DocBuf> = [pattern.bound_doc(&whole.min)]
+            .into_iter()
+            .chain(cuts)
+            .chain([pattern.bound_doc(&whole.max)])
+            .collect();
+        self.commit(|change| {
+            let home = |n| HomeRecord {
+                shard: ShardId(n as u16),
+                uuid: Uuid::from_bytes([n as u8; 16]),
+                floor: None,
+            };
+            let mut record = CollectionRecord {
+                namespace: Namespace::parse(namespace).unwrap(),
+                uuid: Uuid::new(),
+                timestamp: change.stamp(),
+                key: json(key),
+                unique: false,
+                no_balance: false,
+                default_collation: None,
+                version: 0,
+                made_by: ObjectId::new(),
+                homes: (0..3.min(bounds.len() - 1)).map(home).collect(),
+                unsettled: false,
+                foreign: Vec::new(),
+            };
+            adjust(&mut record);
+            for (index, pair) in bounds.windows(2).enumerate() {
+                let bounds = Bounds { min: pair[0].clone(), max: pair[1].clone() };
+                change.put_chunk(&record, ObjectId::new(), bounds, ShardId(index as u16 % 3));
+            }
+            change.put_collection(record);
+        });
+    }
+}
