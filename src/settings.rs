@@ -28,7 +28,7 @@ pub struct Settings {
     /// Where to serve Prometheus's `/metrics`. Without it, no HTTP port opens.
     #[serde(deserialize_with = "address")]
     pub http: Option<SocketAddr>,
-    /// The most connections to each backend server.
+    /// The most connections to each backend server for clients' ordinary requests.
     pub pool_size: usize,
     /// How long a request waits for a free connection.
     pub pool_wait_ms: u64,
@@ -53,7 +53,7 @@ impl Settings {
             pool_size: 128,
             pool_wait_ms: 10_000,
             failover_wait_ms: 30_000,
-            cursor_timeout_ms: 600_000,
+            cursor_timeout_ms: 1_800_000,
             hold_limit_ms: 500,
             delete_pause_ms: 0,
         }

@@ -27,7 +27,7 @@ pub struct Args {
     /// Serve Prometheus's /metrics at this IP address and port
     #[arg(long, value_name = "ADDR", value_parser = super::address)]
     http: Option<SocketAddr>,
-    /// The most connections to each backend server [default: 128]
+    /// The most connections to each backend server for ordinary requests [default: 128]
     #[arg(long, value_name = "N", help_heading = "Tuning")]
     pool_size: Option<usize>,
     /// How long a request waits for a free connection [default: 10000]
@@ -36,7 +36,7 @@ pub struct Args {
     /// How long a request waits for a primary or a lease [default: 30000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     failover_wait_ms: Option<u64>,
-    /// How long an idle cursor lives [default: 600000]
+    /// How long an idle cursor lives [default: 1800000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     cursor_timeout_ms: Option<u64>,
     /// The longest pause of a range during a move [default: 500]
