@@ -42,6 +42,9 @@ impl Proxy {
         };
         let listener = bind(settings.listen).await?;
         let address = listener.local_addr()?;
+        if !address.ip().to_canonical().is_loopback() {
+            tracing::warn!(%address, "there is no authentication: whoever can reach this address can read and change all data");
+        }
         let http = match settings.http {
             Some(address) => Some(bind(address).await?),
             None => None,
@@ -52,6 +55,7 @@ impl Proxy {
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
         fence.spawn(async move { campaign.await.unwrap_or_default() });
         if let Some(http) = http {
+            tracing::info!("metrics are at http://{}/metrics", http.local_addr()?);
             fence.spawn(metrics.clone().serve(http));
         }
         let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics));
@@ -104,13 +108,19 @@ impl Drop for Proxy {
 }
 
 async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
-    let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
+    let first = watch_set(&settings.backend, &settings).await.context("backend")?;
     let home = match &settings.catalog {
-        Some(uri) => Arc::new(Backend::new(uri, &settings).await.context("catalog")?),
+        Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
         None => first.clone(),
     };
     let host = jobs::check_backend(&first).await?;
     let record = ShardRecord { name: first.name.clone(), host, state: 1, number: ShardId::FIRST };
     let catalog = Catalog::open(home, record, joined_cluster(&first).await?).await?;
     Ok(Fence::start(settings, Arc::new(catalog), first).await?)
+}
+
+async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {
+    let backend = Backend::new(uri, settings).await?;
+    backend.check_seeds(uri).await?;
+    Ok(Arc::new(backend))
 }

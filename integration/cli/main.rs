@@ -1,20 +1,22 @@
 //! The `shardgate` program, run as an operator runs it.
 
 use std::fs;
-use std::net::TcpStream;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use bson::{Document, doc};
 use mongodb::Client;
 use rustix::process::{Pid, Signal, kill_process};
-use shardgate::dev::ReplicaSet;
+use shardgate::dev::{ReplicaSet, Server};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::{sleep, timeout};
 
 const LIMIT: Duration = Duration::from_secs(180);
+const LISTENING: &str = "0A";
 
 /// A running program, with a temporary folder of its own.
 struct Run {
@@ -50,6 +52,24 @@ impl Run {
 
     async fn ended(&mut self) -> ExitStatus {
         timeout(LIMIT, self.child.wait()).await.unwrap().unwrap()
+    }
+
+    /// The TCP ports on which it listens, from Linux's `/proc`.
+    fn ports(&self) -> Vec<u16> {
+        let pid = self.child.id().unwrap();
+        let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+        let files: Vec<_> = files.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()).collect();
+        let sockets = fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+        let mut ports: Vec<_> = sockets
+            .lines()
+            .map(|line| line.split_whitespace().collect::<Vec<_>>())
+            .filter(|socket| {
+                socket[3] == LISTENING && files.contains(&format!("socket:[{}]", socket[9]).into())
+            })
+            .map(|socket| u16::from_str_radix(socket[1].split_once(':').unwrap().1, 16).unwrap())
+            .collect();
+        ports.dedup();
+        ports
     }
 
     fn folders(&self) -> usize {
@@ -112,6 +132,59 @@ async fn serve_prints_only_its_uri_and_stops_cleanly_on_either_signal() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
+async fn serve_opens_an_http_port_only_when_asked() {
+    let set = ReplicaSet::start("first", 1).await.unwrap();
+    let flags = ["serve", "--listen", "127.0.0.1:0", "--backend", &set.uri(), "--http", "127.0.0.1:0"];
+    let mut plain = Run::start(&flags[..5]);
+    plain.line().await.unwrap();
+    assert_eq!(plain.ports().len(), 1);
+
+    let mut run = Run::start(&flags);
+    let uri = run.line().await.unwrap();
+    shard_names(&uri).await;
+    let http = run.ports().into_iter().find(|port| !uri.ends_with(&format!(":{port}/"))).unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", http)).unwrap();
+    stream.set_read_timeout(Some(LIMIT)).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut page = String::new();
+    stream.read_to_string(&mut page).unwrap();
+    let served =
+        page.lines().find_map(|line| line.strip_prefix(r#"shardgate_requests_total{outcome="ok"} "#));
+    assert!(served.is_some_and(|count| count != "0"), "{page}");
+}
+
+#[tokio::test]
+async fn serve_names_each_mistake_at_the_start() {
+    let (first, other) =
+        tokio::try_join!(ReplicaSet::start("first", 1), ReplicaSet::start("other", 1)).unwrap();
+    let standalone = Server::mongod(&[]).await.unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (taken, member) = (taken.local_addr().unwrap(), first.members()[0].address());
+    // Bound but not listening: it refuses connections, and nothing else can take its port.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let uninitiated = Server::mongod(&["--replSet", "wrong"]).await.unwrap();
+    let (backend, catalog) = (first.uri(), other.uri());
+    Run::start(&["serve", "--listen", "127.0.0.1:0", "--backend", &backend]).line().await.unwrap();
+
+    let named = |address| format!("--failover-wait-ms 200 --backend mongodb://{address}/?replicaSet=wrong");
+    for (flags, expected) in [
+        (format!("--backend {backend} --http {taken}"), format!("can't listen on {taken}")),
+        (format!("--backend mongodb://{member}"), "add ?replicaSet=NAME".into()),
+        (format!("--backend mongodb://ann:secret@{member}/?replicaSet=first"), "credentials".into()),
+        (format!("--backend {backend} --catalog {catalog}"), "the same --backend and --catalog".into()),
+        (named(member), "is in the replica set first, not wrong".into()),
+        (named(standalone.address()), "is a standalone mongod".into()),
+        (named(uninitiated.address()), "is not initiated".into()),
+        (named(closed.local_addr().unwrap()), "Connection refused".into()),
+    ] {
+        let said = complaint(program(&["serve", "--listen", "127.0.0.1:0"]).args(flags.split(' '))).await;
+        assert!(said.contains(&expected) && !said.contains("secret"), "{flags}: {said}");
+    }
+}
+
+#[tokio::test]
 async fn serve_points_at_a_mistake_in_its_file() {
     let config = NamedTempFile::new().unwrap();
     fs::write(&config, "pool_size = 8\nhold_limit = 100\n").unwrap();
@@ -170,7 +243,8 @@ async fn the_demo_spreads_the_chunks_and_finds_every_write() {
     assert!(run.left_nothing(&lines));
 
     let row = |name: &str| -> Vec<&str> {
-        let mut rows = lines.iter().map(|line| line.split('│').skip(1).map(str::trim).collect::<Vec<_>>());
+        let mut rows =
+            lines.iter().map(|line| line.split(['│', '┆']).skip(1).map(str::trim).collect::<Vec<_>>());
         rows.find(|cells| cells.first() == Some(&name)).unwrap_or_else(|| panic!("no {name} in {lines:#?}"))
     };
     for shard in ["rs0", "rs1", "rs2"].map(row) {

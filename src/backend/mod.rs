@@ -3,6 +3,7 @@
 mod control;
 mod pool;
 mod preference;
+mod seeds;
 mod server;
 mod topology;
 
