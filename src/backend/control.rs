@@ -1,5 +1,6 @@
 //! The proxy's own commands on a replica set. Unlike clients' requests, these need no lease.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use bson::Uuid;
@@ -39,7 +40,11 @@ impl Backend {
         Ok(self.connect(ReadPreference::PRIMARY, Lane::Control, &APP_NAME).await?.server.clone())
     }
 
-    pub async fn open(&self, database: &str, command: DocBuf) -> Result<ControlCursor> {
+    /// A `find` reads the latest data unless it says otherwise, whatever the set's default.
+    pub async fn open(&self, database: &str, mut command: DocBuf) -> Result<ControlCursor> {
+        if command.doc().has("find") && !command.doc().has("readConcern") {
+            command = command.doc().with("readConcern", raw! { "level" => "local" });
+        }
         let lsid = command.doc().doc("lsid").map(Doc::to_buf);
         let (server, reply) = self.run_with(database, command, &[]).await?;
         Ok(ControlCursor::new(server, reply, lsid))
@@ -54,6 +59,17 @@ impl Backend {
     pub async fn latest_time(&self) -> Result<Timestamp> {
         let reply = self.run("admin", raw! { "ping" => 1 }).await?;
         reply.doc().operation_time().ok_or_else(|| Error::internal(format!("{} reports no time", self.name)))
+    }
+
+    pub async fn learn_default_read_concern(&self) {
+        if let Ok(reply) = self.run("admin", raw! { "getDefaultRWConcern" => 1, "inMemory" => true }).await {
+            let level = reply.doc().doc("defaultReadConcern").and_then(|concern| concern.str("level"));
+            self.defaults_to_majority.store(level == Some("majority"), Relaxed);
+        }
+    }
+
+    pub fn defaults_to_majority(&self) -> bool {
+        self.defaults_to_majority.load(Relaxed)
     }
 
     /// The latest `$clusterTime` seen, without asking.

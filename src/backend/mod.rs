@@ -8,6 +8,7 @@ mod server;
 mod topology;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use mongodb::options::{ClientOptions, ConnectionString, Tls};
@@ -35,6 +36,8 @@ pub struct Backend {
     failover_wait: Duration,
     /// The set's latest signed `$clusterTime` that we have seen.
     cluster_time: Mutex<Option<DocBuf>>,
+    /// Whether a read that names no level is a majority read.
+    defaults_to_majority: AtomicBool,
 }
 
 impl Backend {
@@ -63,7 +66,14 @@ impl Backend {
         options.sdam_event_handler = Some(topology.handler());
         let driver =
             mongodb::Client::with_options(options).map_err(|error| invalid(error.kind.to_string()))?;
-        Ok(Backend { name, driver, topology, failover_wait, cluster_time: Mutex::default() })
+        Ok(Backend {
+            name,
+            driver,
+            topology,
+            failover_wait,
+            cluster_time: Mutex::default(),
+            defaults_to_majority: false.into(),
+        })
     }
 
     /// From `set/host:port,host:port`.

@@ -3,11 +3,12 @@
 use bson::oid::ObjectId;
 use bson::{Timestamp, Uuid};
 
+use crate::error::{Code, Error, Result};
 use crate::routing::records::{
     Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord, ViewRecord,
 };
 use crate::routing::{Namespace, ShardId, Table};
-use crate::wire::DocBuf;
+use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
 
 /// Takes the catalog from the version of `table` to the next.
 pub struct Change<'a> {
@@ -49,6 +50,27 @@ impl<'a> Change<'a> {
     /// The version, in the form that `config` gives versions.
     pub fn stamp(&self) -> Timestamp {
         Timestamp { time: self.version as u32, increment: (self.version >> 32) as u32 }
+    }
+
+    /// The catalog would refuse a larger record however often it is asked.
+    pub fn check_size(&self) -> Result<()> {
+        for edit in &self.edits {
+            let (what, record) = match edit {
+                Edit::Database(record) => ("the views of the database", bson::serialize_to_vec(record)?),
+                Edit::Collection(record) => {
+                    ("the bounds of the ranges in transit", bson::serialize_to_vec(record)?)
+                }
+                Edit::Chunk(record) => ("the bounds of a chunk", bson::serialize_to_vec(record)?),
+                _ => continue,
+            };
+            if record.len() > DOCUMENT_BYTES_MAX / 2 {
+                return Err(Error::new(
+                    Code::INVALID_LENGTH,
+                    format!("{what} are over 8 MiB, more than the catalog stores"),
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn start(&mut self, job: ObjectId) {

@@ -13,7 +13,6 @@ mod write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::admin;
@@ -23,7 +22,7 @@ use crate::cursor::Cursors;
 use crate::error::{Error, Result, succeeded};
 use crate::fence::{Fence, Pin};
 use crate::plan::{Plan, Planned, plan};
-use crate::routing::{Namespace, ShardSet, Table};
+use crate::routing::{Namespace, Table};
 use crate::session::{Caller, Sessions, Transaction, rerouted};
 use crate::wire::DocBuf;
 
@@ -31,21 +30,11 @@ pub struct Router {
     pub fence: Arc<Fence>,
     pub cursors: Cursors,
     sessions: Sessions,
-    /// The shards known to have the collection in which upserts are tried out.
-    has_scratch: Mutex<ShardSet>,
-    /// The shards known to expire the choices of retryable writes.
-    has_choices: Mutex<ShardSet>,
 }
 
 impl Router {
     pub fn new(fence: Arc<Fence>) -> Self {
-        Router {
-            fence,
-            cursors: Cursors::default(),
-            sessions: Sessions::default(),
-            has_scratch: Mutex::default(),
-            has_choices: Mutex::default(),
-        }
+        Router { fence, cursors: Cursors::default(), sessions: Sessions::default() }
     }
 
     /// Always gives a reply, with the labels that tell a driver whether to retry.
@@ -159,7 +148,7 @@ impl Router {
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
-            Plan::Write(write) => Box::pin(write::run(self, pinned, write)).await,
+            Plan::Write(write) => Box::pin(write::run(pinned, write)).await,
             Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
             Plan::ListDatabases(shards) => Box::pin(fan_out::list_databases(pinned, &shards)).await,
             Plan::DropListedDatabase(forward) => {

@@ -6,30 +6,31 @@ use crate::error::Result;
 use crate::fence::Pin;
 use crate::plan::{Forward, Scatter};
 use crate::routing::ShardSet;
-use crate::session::{Caller, Purpose};
+use crate::session::{Caller, Purpose, keep_on_shard};
 use crate::wire::{DocBuf, cursor_reply};
 
 impl Router {
     pub(super) async fn forward(&self, caller: &Caller<'_>, forward: Forward) -> Result<DocBuf> {
         let Forward { shard, body, writes, lifetime, cursor_namespace } = forward;
         let command = caller.command;
-        if let (Some("snapshot"), Some(session), false) =
-            (command.read_level(), command.session(), command.in_transaction)
-        {
-            let is_new = command.read_concern.is_some_and(|concern| !concern.has("atClusterTime"));
-            self.sessions.keep_snapshot_on(session, shard, is_new)?;
-        }
+        // With a first batch of 0, `$out` and `$merge` would write in a `getMore`, under a reader's pin.
+        let writing = (writes && command.name == "aggregate" && command.body.has("cursor"))
+            .then(|| body.as_ref().map_or(command.body, DocBuf::doc));
+        let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
         let body = body.as_ref().map_or(command.body, DocBuf::doc);
         let answer = caller
             .send(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
             .await?;
-        if answer.reply.doc().cursor_id() == 0 {
+        let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
+        if command.read_level() == Some("snapshot") && !command.in_transaction {
+            Box::pin(keep_on_shard(caller, shard, answer.reply.doc())).await?;
+        }
+        let Some(remote) = remote else {
             return Ok(match cursor_namespace {
                 Some(namespace) => relabel(answer.reply, 0, namespace.as_str()),
                 None => answer.reply,
             });
-        }
-        let remote = Remote::new(caller, shard, &answer);
+        };
         let namespace =
             cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
         let pin = cursor_pin(caller, [shard].into_iter().collect())

@@ -87,7 +87,7 @@ impl<'a> Passage<'a> {
                 None => drop(self.unchanged.insert(name.clone(), (entry.clone(), now))),
             }
         }
-        for (name, strike) in gate.struck.iter().filter(|(_, strike)| !strike.expelled) {
+        for (name, strike) in gate.struck.iter().filter(|(_, strike)| strike.expelled.is_none()) {
             is_clear = false;
             if now.since(*self.strikes.entry(strike.id).or_insert(now)) >= LEASE + LEASE_MARGIN {
                 return Step::Expel(name.clone());
@@ -155,12 +155,15 @@ mod tests {
         assert_eq!(passage.next(&gate, at(3000)), Step::Strike("p".into()));
         let id = ObjectId::new();
         gate.proxies.clear();
-        gate.struck.insert("p".into(), Strike { id, expelled: false });
+        gate.struck.insert("p".into(), Strike { id, expelled: None, ended: None });
         assert_eq!(passage.next(&gate, at(3100)), Step::Wait);
         assert_eq!(passage.next(&gate, at(8100)), Step::Wait);
         assert_eq!(Passage::new(&barrier).next(&gate, at(60_000)), Step::Wait, "a new leader waits anew");
         assert_eq!(passage.next(&gate, at(8600)), Step::Expel("p".into()));
-        gate.struck.insert("p".into(), Strike { id, expelled: true });
+        gate.struck.insert(
+            "p".into(),
+            Strike { id, expelled: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
+        );
         assert_eq!(passage.next(&gate, at(8700)), Step::Passed);
     }
 

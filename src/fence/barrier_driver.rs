@@ -1,4 +1,4 @@
-//! The I/O of barriers, and of the quarantine that follows a strike.
+//! The I/O of barriers.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep};
 use super::Fence;
 use super::barrier::{Barrier, Passage, Step};
 use super::gate::GateStore;
+use super::quarantine::is_connected;
 use crate::backend::Backend;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::routing::ShardId;
 use crate::wire::{DocBuf, List};
 
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
@@ -53,30 +53,16 @@ impl Fence {
                     store.strike(&name).await?;
                 }
                 Step::Expel(name) => {
+                    let since = backend.latest_time().await?;
                     kill_operations(&backend, &name).await?;
-                    store.mark_expelled(&name).await?;
+                    // A dead proxy has no connection left, and so needs no quarantine.
+                    match is_connected(&backend, &name).await? {
+                        true => store.stamp_strike(&name, "expelled", since).await?,
+                        false => store.forget(&name).await?,
+                    }
                 }
             }
         }
-    }
-
-    /// Whether a struck proxy could still land a write on the shard, over a connection it has kept.
-    pub async fn is_quarantined(&self, shard: ShardId) -> Result<bool> {
-        let backend = self.backend(shard)?;
-        let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
-        let mut is_quarantined = false;
-        for (name, strike) in store.read("majority").await?.struck {
-            let servers = backend.servers();
-            let found =
-                try_join_all(servers.iter().map(|server| server.operations(raw! { "appName" => &name })))
-                    .await?;
-            if strike.expelled && !found.is_empty() && found.iter().all(Vec::is_empty) {
-                store.forget(&name).await?;
-            } else {
-                is_quarantined = true;
-            }
-        }
-        Ok(is_quarantined)
     }
 
     /// How long a request waits for a primary or a lease.

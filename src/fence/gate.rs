@@ -12,7 +12,7 @@ use crate::catalog::check_format;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::FORMAT;
 use crate::routing::{Namespace, OWN_DATABASE};
-use crate::wire::{Doc, DocBuf};
+use crate::wire::{Doc, DocBuf, Timestamp};
 
 /// A gate operation is tried again rather than waited for.
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,7 +25,6 @@ pub struct Gate {
     pub required: i64,
     /// By registration, which is also the `appName` of its connections.
     pub proxies: BTreeMap<String, Entry>,
-    /// Kept until no connection of the registration is left, since a write may still come over one.
     pub struck: BTreeMap<String, Strike>,
 }
 
@@ -56,8 +55,10 @@ pub struct OldPins {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Strike {
     pub id: ObjectId,
-    /// Its lease has run out, and its operations have been killed.
-    pub expelled: bool,
+    /// When its lease had run out. Its operations have since been killed.
+    pub expelled: Option<Timestamp>,
+    /// When its last connection was gone.
+    pub ended: Option<Timestamp>,
 }
 
 impl OldPins {
@@ -124,14 +125,14 @@ impl GateStore<'_> {
 
     pub(super) async fn strike(&self, name: &str) -> Result<()> {
         let field = format!("proxies.{name}");
-        let strike =
-            raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new(), "expelled" => false } };
+        let strike = raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new() } };
         self.update(&field, raw! { "$unset" => raw! { &field => 1 }, "$set" => strike }, majority()).await
     }
 
-    pub(super) async fn mark_expelled(&self, name: &str) -> Result<()> {
+    /// Sets `expelled` or `ended`. Of two times the earlier stands, as both are true.
+    pub(super) async fn stamp_strike(&self, name: &str, event: &str, time: Timestamp) -> Result<()> {
         let field = format!("struck.{name}");
-        self.update(&field, raw! { "$set" => raw! { format!("{field}.expelled") => true } }, majority()).await
+        self.update(&field, raw! { "$min" => raw! { format!("{field}.{event}") => time } }, majority()).await
     }
 
     pub(super) async fn forget(&self, name: &str) -> Result<()> {

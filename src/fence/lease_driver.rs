@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bson::oid::ObjectId;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
 use super::gate::{Entry, GateStore};
@@ -28,6 +28,7 @@ pub struct Shard {
     lease: ArcSwap<Lease>,
     lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
+    pub(super) has_workspace: OnceCell<()>,
     /// Told when the gate turns out not to hold our latest acknowledgement.
     unacknowledged: Notify,
     /// The catalog holds no chunks, so reads of it go under this name instead of a lease.
@@ -43,6 +44,7 @@ impl Shard {
             lease,
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),
+            has_workspace: OnceCell::new(),
             unacknowledged: Notify::new(),
             unfenced_name: None,
         }
@@ -140,7 +142,8 @@ impl Shard {
                 }
             }
             Step::Renew => {
-                let seen = gate.read("linearizable").await?;
+                let learning = timeout(RENEWAL_PERIOD, self.backend.learn_default_read_concern());
+                let seen = tokio::join!(gate.read("linearizable"), learning).0?;
                 lease.saw(&seen, asked);
                 let own = format!("shardgate-{}-", fence.incarnation);
                 let name = lease.registration().map_or("", |registration| &registration.name);

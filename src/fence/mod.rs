@@ -11,6 +11,8 @@ mod gate;
 mod lease;
 mod lease_driver;
 mod pins;
+mod quarantine;
+mod workspace;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,6 +27,7 @@ pub use barrier::{Awaited, Barrier};
 pub use gate::{GateStore, joined_cluster};
 pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
+pub use workspace::{NOTES, SCRATCH};
 
 use crate::backend::Backend;
 use crate::catalog::Catalog;

@@ -113,8 +113,17 @@ pub async fn replicate(
         }
     }
     let uuid = Listed::existing(target, namespace).await?.uuid()?;
-    let present = indexes(target, namespace).await?;
+    let mut present = indexes(target, namespace).await?;
     let wanted = indexes(source, namespace).await?;
+    // A collection that a failed job left there has missed the changes since: an old TTL index would
+    // delete what is moved in.
+    let is_stale = |index: &mut DocBuf| {
+        !is_home && !wanted.iter().any(|other| sorted(other.doc()) == sorted(index.doc()))
+    };
+    for stale in present.extract_if(.., is_stale).collect::<Vec<_>>() {
+        let command = raw! { "dropIndexes" => namespace.collection(), "index" => stale.doc().get("name"), "collectionUUID" => uuid };
+        target.run(namespace.database(), command.doc().with("writeConcern", majority())).await?;
+    }
     let missing = wanted
         .iter()
         .filter(|index| !present.iter().any(|other| other.doc().get("name") == index.doc().get("name")));

@@ -27,7 +27,7 @@ impl Leader {
     }
 
     /// Returns once the change is committed and loaded, waiting out a catalog that is down. It
-    /// fails only if `build` does, and never returns to a deposed leader.
+    /// fails only if the change can't be built or stored, and never returns to a deposed leader.
     ///
     /// Only the end of the leadership may cancel it: the next change would take the same version.
     pub async fn commit(&self, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<Arc<Table>> {
@@ -35,6 +35,7 @@ impl Leader {
         let table = self.own(self.fence.table()).await;
         let mut change = Change::new(&table);
         build(&mut change)?;
+        change.check_size()?;
         loop {
             if let Err(error) = self.fence.catalog.commit(&change).await {
                 tracing::warn!(%error, "a change of the catalog failed; trying again");

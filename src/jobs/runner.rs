@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bson::Uuid;
 use bson::oid::ObjectId;
+use rand::seq::SliceRandom;
 use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -113,7 +114,11 @@ impl Runner {
 
     fn start_sweeps(&mut self, table: &Table) {
         for collection in table.collections() {
-            for leftover in collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()) {
+            let mut leftovers: Vec<_> =
+                collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()).collect();
+            // In any order, so that one which can't be finished holds up no other.
+            leftovers.shuffle(&mut rand::rng());
+            for leftover in leftovers {
                 let work = Work::Sweep(collection.record.uuid, leftover.shard);
                 if !self.is_running(work) {
                     let (leader, namespace, id) =

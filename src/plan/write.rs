@@ -133,7 +133,20 @@ impl<'a, 't> Planner<'a, 't> {
         let owner = |statement: &Statement| {
             if let Route::Owner(shard) = statement.route { Some(shard) } else { None }
         };
-        let owners: Option<ShardSet> = statements.iter().map(owner).collect();
+        let mut owners: Option<ShardSet> = statements.iter().map(owner).collect();
+        // A new document may clash with a stale foreign copy, and then we must ask that copy's owner.
+        let inserts =
+            kind == WriteKind::Insert || statements.iter().any(|statement| statement.doc.flag("upsert"));
+        if inserts
+            && owners
+                .as_ref()
+                .is_some_and(|owners| owners.iter().any(|shard| collection.has_foreign_on(shard)))
+        {
+            owners = None;
+        }
+        if owners.is_none() && !collection.foreign.is_empty() {
+            self.wait_if_held(collection, |_| true);
+        }
         if let Some(shard) =
             owners.as_ref().and_then(ShardSet::only).filter(|&shard| history.iter().all(|past| past == shard))
         {

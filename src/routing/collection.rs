@@ -73,6 +73,12 @@ impl Collection {
         self.record.homes.iter().find(|home| home.shard == shard)
     }
 
+    /// Whether the shard may hold a document with the same `_id` as one that it owns.
+    pub fn has_foreign_on(&self, shard: ShardId) -> bool {
+        let is_keyed_by_id = self.pattern.fields().iter().all(|field| field.path == "_id");
+        !is_keyed_by_id && self.record.foreign.iter().any(|foreign| foreign.shard == shard)
+    }
+
     /// Whether a request compares strings as bytes, given its own `collation`.
     pub fn is_simple(&self, collation: Option<Doc>) -> bool {
         let collation = collation.filter(|given| !given.is_empty());

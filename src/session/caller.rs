@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::Transaction;
 use super::concern::{ShardConcern, translate};
+use super::replay::{self, was_replayed};
 use crate::backend::{Lane, Pooled, ReadPreference, Server};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
@@ -93,6 +94,9 @@ impl<'a> Caller<'a> {
         {
             transaction.wrote_on(id)?;
         }
+        if self.command.is_retryable_write() && was_replayed(reply.doc()) {
+            Box::pin(replay::check(self, id, reply.doc())).await?;
+        }
         Ok(Answer { reply, server })
     }
 
@@ -125,6 +129,11 @@ impl<'a> Caller<'a> {
             }
             Some(transaction) if starts => transaction.read_concern.as_ref().map(DocBuf::doc),
             Some(_) if self.command.starts_transaction => None,
+            // A write acts on the latest data, whatever the set's default read concern.
+            None if matches!(purpose, Purpose::Look) => {
+                let given = body.doc("readConcern").map_or_else(|| raw! { "level" => "local" }, Doc::to_buf);
+                return Ok(ShardConcern { read_concern: Some(given), cluster_time: None });
+            }
             _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
         };
         let floor = self.floors.iter().filter(|(id, _)| *id == shard.id).map(|(_, floor)| *floor).max();

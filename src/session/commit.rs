@@ -63,6 +63,10 @@ impl Transaction {
                 try_join_all(readers.map(|shard| caller.ask(shard, body.doc(), Purpose::Release))).await;
             if let Err(error) = committed {
                 self.abandon(caller.fence).await;
+                // Another attempt at this commit may have got further.
+                if self.state.lock().phase != Phase::Aborted {
+                    return recover_on(caller, decider).await;
+                }
                 return Err(Error::new(
                     Code::NO_SUCH_TRANSACTION,
                     format!("the transaction was aborted: {error}"),

@@ -33,7 +33,8 @@ pub async fn translate(
     }
     let after = match given.str("level") {
         // These see all that the primary has acknowledged.
-        None | Some("local" | "available") if is_primary => None,
+        Some("local" | "available") if is_primary => None,
+        None if is_primary && (concern.is_none() || !shard.defaults_to_majority()) => None,
         // These can't wait for a time, and the shard says so if the client asked to.
         Some("linearizable") => {
             return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time: None });

@@ -3,6 +3,8 @@
 mod caller;
 mod commit;
 mod concern;
+mod replay;
+mod snapshot;
 mod transaction;
 
 use std::collections::HashMap;
@@ -15,22 +17,21 @@ use parking_lot::Mutex;
 
 pub use caller::{Answer, Caller, Purpose};
 pub use concern::snapshot_across_shards;
+pub use replay::was_replayed;
+pub use snapshot::keep_on_shard;
 pub use transaction::{Transaction, rerouted};
 
 use crate::clock::Moment;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::ShardId;
 
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// Only sessions with a transaction or a snapshot are kept; other requests never come here.
+/// Only sessions with a transaction are kept; other requests never come here.
 #[derive(Default)]
 pub struct Sessions {
     transactions: Mutex<HashMap<Uuid, Arc<Transaction>>>,
-    /// The shard whose clock a snapshot session's time is from.
-    snapshots: Mutex<HashMap<Uuid, (ShardId, Moment)>>,
 }
 
 impl Sessions {
@@ -82,25 +83,13 @@ impl Sessions {
     /// Ends the given sessions, or all of them.
     pub async fn end(&self, fence: &Fence, sessions: Option<&[Uuid]>) {
         let is_ended = |session: &Uuid| sessions.is_none_or(|sessions| sessions.contains(session));
-        self.snapshots.lock().retain(|session, _| !is_ended(session));
         let ended: Vec<_> = self.transactions.lock().extract_if(|session, _| is_ended(session)).collect();
         join_all(ended.iter().map(|(_, transaction)| transaction.abandon(fence))).await;
-    }
-
-    /// A time from one replica set means nothing to another, so a snapshot stays on one shard.
-    pub fn keep_snapshot_on(&self, session: Uuid, shard: ShardId, is_new: bool) -> Result<()> {
-        let mut snapshots = self.snapshots.lock();
-        if !is_new && snapshots.get(&session).is_some_and(|(first, _)| *first != shard) {
-            return Err(snapshot_across_shards());
-        }
-        snapshots.insert(session, (shard, Moment::now()));
-        Ok(())
     }
 
     /// Lets go of the transactions that their shards have timed out, and forgets idle sessions.
     pub async fn expire(&self, fence: &Fence) {
         let now = Moment::now();
-        self.snapshots.lock().retain(|_, (_, used)| now.since(*used) < SESSION_TIMEOUT);
         let open: Vec<_> = {
             let mut transactions = self.transactions.lock();
             transactions.retain(|_, transaction| {

@@ -9,12 +9,9 @@ use bson::oid::ObjectId;
 use super::sender::Sender;
 use crate::backend::majority;
 use crate::error::{Code, Error, Result};
+use crate::fence::NOTES;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf};
-
-const CHOICES: &str = "choices";
-/// Longer than a session lives without use.
-const KEPT_SECONDS: i32 = 3600;
 
 pub struct Choice<'a> {
     sender: &'a Sender<'a>,
@@ -34,25 +31,15 @@ impl<'a> Choice<'a> {
     /// Succeeds if the statement may run on `shard`.
     pub async fn claim(&self, shard: ShardId) -> Result<()> {
         let caller = self.sender.caller;
-        let home = caller.fence.table().primary(caller.command.database);
-        let backend = caller.fence.backend(home)?;
-        if !self.sender.router.has_choices.lock().contains(home) {
-            let expiry = raw! { "key" => raw! { "made" => 1 }, "name" => "made", "expireAfterSeconds" => KEPT_SECONDS };
-            caller
-                .in_time(
-                    backend
-                        .run(OWN_DATABASE, raw! { "createIndexes" => CHOICES, "indexes" => list![expiry] }),
-                )
-                .await?;
-            self.sender.router.has_choices.lock().insert(home);
-        }
+        let home = caller.fence.shard(caller.fence.table().primary(caller.command.database))?;
+        let backend = caller.in_time(home.with_workspace()).await?;
         let is_ours =
             raw! { "$eq" => list![raw! { "$ifNull" => list!["$attempt", self.attempt] }, self.attempt] };
         let picked = raw! { "attempt" => self.attempt, "shard" => i32::from(shard.0), "made" => "$$NOW" };
         let made_final = raw! { "attempt" => "contested", "shard" => "$shard", "made" => "$made" };
         let update = list![raw! { "$replaceWith" => raw! { "$cond" => list![is_ours, picked, made_final] } }];
         let command = raw! {
-            "findAndModify" => CHOICES, "query" => raw! { "_id" => &self.id }, "update" => update,
+            "findAndModify" => NOTES, "query" => raw! { "_id" => &self.id }, "update" => update,
             "upsert" => true, "new" => true, "writeConcern" => majority(),
         };
         let reply = caller.in_time(backend.run(OWN_DATABASE, command)).await?;

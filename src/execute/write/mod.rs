@@ -3,6 +3,7 @@
 mod choice;
 mod search;
 mod sender;
+mod stale;
 mod tally;
 mod upsert;
 
@@ -11,21 +12,20 @@ use std::collections::{BTreeMap, HashSet};
 use bson::oid::ObjectId;
 use futures_util::future::join_all;
 
-use super::Router;
 use crate::error::{Error, Result};
 use crate::plan::{Route, WriteKind, WritePlan, place};
 use crate::routing::ShardId;
-use crate::session::Caller;
+use crate::session::{Caller, was_replayed};
 use crate::wire::{Builder, Doc, DocBuf};
-use sender::{Sender, was_replayed};
+use sender::Sender;
 use tally::Tally;
 
 /// Statements for one shard, each with its position in the client's command.
 type Batch<'a> = Vec<(usize, Doc<'a>)>;
 
-pub async fn run(router: &Router, caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
+pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
     let identified = give_ids(&mut plan);
-    let sender = Sender::new(router, caller, &plan)?;
+    let sender = Sender::new(caller, &plan)?;
     if plan.kind == WriteKind::FindAndModify {
         return find_and_modify(&sender).await;
     }
@@ -83,19 +83,36 @@ async fn flush(
     wave: &mut BTreeMap<ShardId, Batch<'_>>,
     tally: &mut Tally,
 ) -> Result<()> {
-    let send = async |(shard, batch): (ShardId, Batch)| {
-        let mut results = Vec::new();
-        for part in sender::pieces(&batch) {
-            let result = sender.send(shard, part).await;
+    let batches = std::mem::take(wave).into_iter().map(|(shard, batch)| send_batch(sender, shard, batch));
+    tally.add(join_all(batches).await.into_iter().flatten().collect())
+}
+
+/// Gives each reply with the positions of its statements.
+async fn send_batch(
+    sender: &Sender<'_>,
+    shard: ShardId,
+    batch: Batch<'_>,
+) -> Vec<(Vec<usize>, Result<DocBuf>)> {
+    let mut results = Vec::new();
+    for piece in sender::pieces(&batch) {
+        let mut pending = piece.to_vec();
+        // Bounds the retries: each must get past the statement that the last one began with.
+        let mut last_retried = None;
+        while let Some(&(first, _)) = pending.first() {
+            let mut result = sender.send(shard, &pending).await;
+            let is_stuck = !results.is_empty() && last_retried.replace(first) == Some(first);
+            let again =
+                if is_stuck { Vec::new() } else { stale::clear_for_batch(sender, shard, &mut result).await };
             let has_failed = result.as_ref().map_or(true, |reply| reply.doc().has("writeErrors"));
-            results.push((part.iter().map(|(index, _)| *index).collect(), result));
-            if has_failed && sender.plan.is_ordered {
-                break;
-            }
+            results.push((pending.iter().map(|(index, _)| *index).collect(), result));
+            pending = match again.first() {
+                _ if has_failed && sender.plan.is_ordered => return results,
+                Some(&first) if sender.plan.is_ordered => pending.split_off(first),
+                _ => again.iter().filter_map(|&at| pending.get(at).copied()).collect(),
+            };
         }
-        results
-    };
-    tally.add(join_all(std::mem::take(wave).into_iter().map(send)).await.into_iter().flatten().collect())
+    }
+    results
 }
 
 /// Counts the statements that an earlier attempt ran on a shard which no longer has their keys.
@@ -136,7 +153,7 @@ async fn find_and_modify(sender: &Sender<'_>) -> Result<DocBuf> {
         }
     }
     match &statement.route {
-        Route::Owner(shard) => sender.send(*shard, &[(0, statement.doc)]).await,
+        Route::Owner(shard) => stale::send_one(sender, *shard, 0, statement.doc).await,
         Route::Search(search) => search::run(sender, 0, search).await?,
         Route::Refused(error) => Err(error.clone()),
         Route::NeedsId | Route::Each(_) => {

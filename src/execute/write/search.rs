@@ -3,13 +3,13 @@
 use futures_util::future::{join, join_all};
 
 use super::choice::Choice;
-use super::sender::{Sender, was_replayed};
-use super::upsert;
+use super::sender::Sender;
+use super::{stale, upsert};
 use crate::cursor::{compare_sort_keys, sort_key};
 use crate::error::{Code, Error, Result};
 use crate::plan::{Part, Search, and, place};
 use crate::routing::ShardId;
-use crate::session::Purpose;
+use crate::session::{Purpose, was_replayed};
 use crate::wire::{Doc, DocBuf, List, Value, kind};
 
 /// Each failed round means that another write changed the document first.
@@ -18,19 +18,26 @@ const ROUNDS_MAX: usize = 1000;
 /// The outer error is the statement's; the inner result is that of the command that carried it.
 pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
     let statement = sender.plan.statements[index].doc;
-    let (history, mut found) = join(history(sender, index, search), look(sender, search)).await;
-    if let Some(reply) = history? {
+    let (earlier, mut found) = join(history(sender, index, search), look(sender, search)).await;
+    if let Some(reply) = earlier? {
         return Ok(Ok(reply));
     }
-    let choice = Choice::new(sender, index).filter(|_| !search.is_by_id);
+    let choice = Choice::new(sender, index)
+        .filter(|_| !search.is_by_id && (search.parts.len() > 1 || search.is_upsert));
     let write = async |shard: ShardId, statement: DocBuf| -> Result<Result<DocBuf>> {
         if let Some(choice) = &choice {
             choice.claim(shard).await?;
         }
-        Ok(sender.send(shard, &[(index, statement.doc())]).await)
+        Ok(stale::send_one(sender, shard, index, statement.doc()).await)
     };
     let mut duplicate = None;
     for _ in 0..ROUNDS_MAX {
+        // An original that was still in transit may be why nothing matches any more.
+        if matches!(found, Ok(None))
+            && let Some(reply) = history(sender, index, search).await?
+        {
+            return Ok(Ok(reply));
+        }
         match (found?, duplicate.take()) {
             (Some((part, document)), _) => {
                 let id = identity(sender, document.doc(), search.names_key);
@@ -105,8 +112,8 @@ async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s
     Ok(firsts.into_iter().flatten().min_by(|(_, a), (_, b)| order(a, b)))
 }
 
-/// A filter for the document that [`look`] found.
-fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
+/// A filter for a document that was read with its `_id` and shard key.
+pub fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
     let key =
         sender.plan.collection.pattern.fields().iter().map(|field| field.path.as_str()).filter(|_| with_key);
     let tests = key.chain(["_id"]).map(|path| {

@@ -1,6 +1,5 @@
 //! Sends some of a write's statements to a shard, under the ids that they have in the whole.
 
-use super::super::Router;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::plan::{WriteKind, WritePlan, and};
 use crate::routing::ShardId;
@@ -12,8 +11,9 @@ const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
 
 const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
 
+const RETRY_OF_AN_INSERT: Code = Code(40608, "Location40608");
+
 pub struct Sender<'a> {
-    pub router: &'a Router,
     pub caller: &'a Caller<'a>,
     pub plan: &'a WritePlan<'a>,
     /// The client's own `stmtIds`.
@@ -22,14 +22,14 @@ pub struct Sender<'a> {
 }
 
 impl<'a> Sender<'a> {
-    pub fn new(router: &'a Router, caller: &'a Caller<'a>, plan: &'a WritePlan<'a>) -> Result<Self> {
+    pub fn new(caller: &'a Caller<'a>, plan: &'a WritePlan<'a>) -> Result<Self> {
         let body = caller.command.body;
         let ids: Vec<i32> =
             body.array("stmtIds").values().filter_map(|id| id.as_int()).map(|id| id as i32).collect();
         if body.has("stmtIds") && ids.len() != plan.statements.len() {
             return Err(Error::new(Code::INVALID_LENGTH, "stmtIds must hold one number for each statement"));
         }
-        Ok(Sender { router, caller, plan, ids, first_id: body.int("stmtId").unwrap_or(0) as i32 })
+        Ok(Sender { caller, plan, ids, first_id: body.int("stmtId").unwrap_or(0) as i32 })
     }
 
     pub fn statement_id(&self, index: usize) -> i32 {
@@ -109,10 +109,6 @@ impl<'a> Sender<'a> {
 /// A filter that no document matches.
 pub fn nothing() -> DocBuf {
     raw! { "_id" => raw! { "$in" => list![] } }
-}
-
-pub fn was_replayed(reply: Doc) -> bool {
-    reply.has("retriedStmtIds") || reply.has("retriedStmtId")
 }
 
 /// Cuts a batch into pieces that fit a message.

@@ -5,22 +5,13 @@ use std::time::Duration;
 
 use super::sender::{Sender, nothing};
 use crate::backend::ControlSession;
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
+use crate::fence::SCRATCH;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf};
 
-/// Always empty, since nothing is ever committed to it.
-const SCRATCH: &str = "scratch";
-
 pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> Result<DocBuf> {
-    let backend = sender.caller.fence.backend(shard)?;
-    if !sender.router.has_scratch.lock().contains(shard) {
-        // Transactions that each made the collection would conflict.
-        match backend.run(OWN_DATABASE, raw! { "create" => SCRATCH }).await {
-            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => return Err(error),
-            _ => sender.router.has_scratch.lock().insert(shard),
-        }
-    }
+    let backend = sender.caller.fence.shard(shard)?.with_workspace().await?.clone();
     let kind = sender.plan.kind;
     let default_collation = sender.plan.collection.record.default_collation.as_ref().map(DocBuf::doc);
     let command = raw! {

@@ -92,15 +92,18 @@ impl Script<'_> {
                 })
                 .await;
         };
-        if is_listed || !self.vacate(present).await? {
-            let message = format!(
-                "the database {database} already lives on {}; leave out primaryShard",
-                table.shard_name(present)
-            );
-            return Err(Error::new(Code::NAMESPACE_EXISTS, message));
-        }
+        let is_vacant = !is_listed && self.vacate(present).await?;
         self.finish(ok(), |change| {
-            Ok(change.put_database(database, table.shard_name(wanted).to_owned(), Vec::new()))
+            // `addShard` may have listed it meanwhile.
+            if !is_vacant || change.table.database(database).is_some() {
+                let home = change.table.shard_name(change.table.primary(database));
+                return Err(Error::new(
+                    Code::NAMESPACE_EXISTS,
+                    format!("the database {database} already lives on {home}; leave out primaryShard"),
+                ));
+            }
+            change.put_database(database, change.table.shard_name(wanted).to_owned(), Vec::new());
+            Ok(())
         })
         .await
     }

@@ -18,11 +18,13 @@ use super::collections::views;
 use super::leader::{Leader, barrier};
 use crate::backend::majority;
 use crate::catalog::{Change, JobRecord, Task};
-use crate::error::{Code, Error, Result};
-use crate::fence::{Awaited, Fence};
+use crate::command::Command;
+use crate::error::{Code, Error, Result, fully_succeeded};
+use crate::fence::{Access, Awaited, Fence};
 use crate::routing::records::Bounds;
 use crate::routing::{Namespace, ShardSet, Table};
-use crate::wire::{Doc, DocBuf};
+use crate::session::{Caller, Purpose};
+use crate::wire::{Doc, DocBuf, Message};
 
 struct Script<'a> {
     leader: &'a Leader,
@@ -139,12 +141,35 @@ impl Script<'_> {
         Ok(())
     }
 
+    /// For a command that no UUID can tie to its object. Like a client's, it runs only under the
+    /// lease, and while our hold stands, so a leader that was paused and replaced doesn't send it.
+    async fn run_leased(&self, command: DocBuf) -> Result<DocBuf> {
+        let (fence, table) = (&self.leader.fence, self.fence.table());
+        let shard = table.primary(self.namespace.database());
+        let is_held = table.holds.iter().any(|hold| hold.record.job == self.id);
+        let access = Access {
+            namespaces: [self.namespace.clone()].into(),
+            shards: self.primary(),
+            writes: true,
+            ..Access::default()
+        };
+        let pin = fence.routes.pin(table, access).filter(|_| is_held);
+        let pin =
+            pin.ok_or_else(|| Error::new(Code::HOST_UNREACHABLE, "the routing changed under the job"))?;
+        let message =
+            Message { body: command.doc().with("$db", self.namespace.database()), sequences: Vec::new() };
+        let command = &Command::parse(&message)?;
+        let caller =
+            Caller { fence, command, pin: Some(&pin), transaction: None, deadline: None, floors: &[] };
+        fully_succeeded(caller.ask(shard, command.body, Purpose::Write).await?)
+    }
+
     /// Every proxy must know a view before its shard has it, or one would forward a read of it.
     async fn change_view(&self, command: Doc<'_>) -> Result<()> {
         let (database, is_resumed) = (self.namespace.database(), self.is_started());
         self.freeze(std::slice::from_ref(self.namespace), &self.primary(), Awaited::Commands).await?;
         let backend = self.fence.backend(self.fence.table().primary(database))?;
-        let reply = match backend.run(database, command.with("writeConcern", majority())).await {
+        let reply = match self.run_leased(command.with("writeConcern", majority())).await {
             Err(error) if error.is_transient() => return Err(error),
             Err(error)
                 if is_resumed

@@ -182,7 +182,9 @@ impl Script<'_> {
         })
         .await?;
         self.drain(std::slice::from_ref(namespace), &self.primary(), Awaited::Writes).await?;
-        let is_still_empty = is_empty(backend, namespace).await?;
+        // A struck proxy could yet insert on the primary shard, under any key.
+        let is_still_empty =
+            !self.fence.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
         Ok(if is_still_empty { homes } else { Vec::new() })
     }
 

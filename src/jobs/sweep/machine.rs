@@ -58,6 +58,7 @@ enum State {
     BeforeClaim,
     BeforeDelete,
     Deleting,
+    Resting,
 }
 
 impl Sweeper {
@@ -65,12 +66,13 @@ impl Sweeper {
         Sweeper { namespace, id, pause, state: State::Starting, is_quarantined: false, batches: 0 }
     }
 
-    /// `None` once the catalog no longer has the leftover. Errors are tried again without end,
-    /// since the range stays filtered and nothing is at risk.
+    /// `None` once the catalog no longer has the leftover, or after an error or a quarantined pass:
+    /// the range stays filtered, and gets another sweep after the shard's other leftovers.
     pub fn next(&mut self, outcome: Result<Outcome>, table: &Table) -> Option<Action> {
         let leftover = self.leftover(table)?;
         let (state, action) = match (self.state, outcome) {
-            (_, Err(_)) => (State::Starting, Action::Pause(RETRY_PAUSE)),
+            (State::Resting, _) => return None,
+            (_, Err(_)) => (State::Resting, Action::Pause(RETRY_PAUSE)),
             (State::Starting, _) => match leftover.token {
                 // The shard never owned these copies, so no request reads them.
                 Some(token) => (State::BeforeClaim, Action::Seal(token + 1)),
@@ -93,7 +95,7 @@ impl Sweeper {
             (State::BeforeClaim, _) => (State::BeforeDelete, Action::Claim),
             (State::BeforeDelete, _) => (State::Deleting, Action::Delete),
             (State::Deleting, Ok(Outcome::Empty(_))) if self.is_quarantined => {
-                (State::Starting, Action::Pause(RETRY_PAUSE))
+                (State::Resting, Action::Pause(RETRY_PAUSE))
             }
             (State::Deleting, Ok(Outcome::Empty(time))) => (State::Starting, Action::Finish(time)),
             (State::Deleting, _) => {
@@ -139,8 +141,8 @@ mod tests {
     use crate::routing::fixture::{MemoryCatalog, json};
     use crate::routing::records::Bounds;
 
-    /// The actions of a sweep of one batch, during which the first checks find a quarantine.
-    fn sweep(token: Option<i64>, mut quarantines: u32) -> String {
+    /// The actions of a sweep of one batch.
+    fn sweep(token: Option<i64>, is_quarantined: bool) -> String {
         let (mut catalog, id) = (MemoryCatalog::new(), ObjectId::new());
         catalog.shard("db.c", r#"{"k": 1}"#, &[r#"{"k": 100}"#], |record| {
             let bounds = Bounds { min: json(r#"{"k": 0}"#), max: json(r#"{"k": 100}"#) };
@@ -161,8 +163,7 @@ mod tests {
             trace.push(match action {
                 Action::Pass(barrier) => format!("await {:?} before {}", barrier.awaited, barrier.version),
                 Action::CheckQuarantine => {
-                    outcome = Outcome::Quarantined(quarantines > 0);
-                    quarantines = quarantines.saturating_sub(1);
+                    outcome = Outcome::Quarantined(is_quarantined);
                     continue;
                 }
                 Action::Delete if trace.iter().any(|done| done == "Delete") => {
@@ -182,19 +183,16 @@ mod tests {
 
     #[test]
     fn a_donor_waits_for_its_readers() {
-        assert_eq!(sweep(None, 0), "await Any before 2, Claim, Delete, empty, finish");
+        assert_eq!(sweep(None, false), "await Any before 2, Claim, Delete, empty, finish");
     }
 
     #[test]
-    fn a_quarantined_range_is_swept_once_more_after_the_quarantine() {
-        assert_eq!(
-            sweep(None, 1),
-            "await Any before 2, Claim, Delete, empty, await Any before 2, Claim, empty, finish"
-        );
+    fn a_quarantined_range_stays_on_record() {
+        assert_eq!(sweep(None, true), "await Any before 2, Claim, Delete, empty");
     }
 
     #[test]
     fn an_aborted_copy_is_sealed_first() {
-        assert_eq!(sweep(Some(7), 0), "Seal(8), Claim, Delete, empty, finish");
+        assert_eq!(sweep(Some(7), false), "Seal(8), Claim, Delete, empty, finish");
     }
 }
