@@ -118,7 +118,9 @@ pub async fn replicate(
     // A collection that a failed job left there has missed the changes since: an old TTL index would
     // delete what is moved in.
     let is_stale = |index: &mut DocBuf| {
-        !is_home && !wanted.iter().any(|other| sorted(other.doc()) == sorted(index.doc()))
+        !is_home
+            && index.doc().str("name") != Some("_id_")
+            && !wanted.iter().any(|other| sorted(other.doc()) == sorted(index.doc()))
     };
     for stale in present.extract_if(.., is_stale).collect::<Vec<_>>() {
         let command = raw! { "dropIndexes" => namespace.collection(), "index" => stale.doc().get("name"), "collectionUUID" => uuid };

@@ -11,8 +11,6 @@ const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
 
 const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
 
-const RETRY_OF_AN_INSERT: Code = Code(40608, "Location40608");
-
 pub struct Sender<'a> {
     pub caller: &'a Caller<'a>,
     pub plan: &'a WritePlan<'a>,

@@ -86,9 +86,10 @@ impl Script<'_> {
         let Some(wanted) = wanted.filter(|&wanted| wanted != present) else {
             return self
                 .finish(ok(), |change| {
-                    Ok(if !is_listed {
-                        change.put_views(database, Vec::new())
-                    })
+                    if !is_listed {
+                        change.put_views(database, Vec::new());
+                    }
+                    Ok(())
                 })
                 .await;
         };
@@ -115,9 +116,10 @@ impl Script<'_> {
         let is_unused = table.collections_in(database).next().is_none()
             && (primary == ShardId::FIRST || self.vacate(primary).await?);
         self.finish(ok(), |change| {
-            Ok(if is_unused {
-                change.forget_database(database)
-            })
+            if is_unused {
+                change.forget_database(database);
+            }
+            Ok(())
         })
         .await
     }

@@ -110,7 +110,11 @@ impl Script<'_> {
         if !self.is_started() {
             self.drain(scopes, shards, awaited).await?;
         }
-        self.commit(|change| Ok(scopes.iter().for_each(|scope| change.hold(self.id, scope, None)))).await?;
+        self.commit(|change| {
+            scopes.iter().for_each(|scope| change.hold(self.id, scope, None));
+            Ok(())
+        })
+        .await?;
         self.drain(scopes, shards, awaited).await
     }
 

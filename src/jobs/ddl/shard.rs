@@ -44,7 +44,8 @@ impl Script<'_> {
             // All of the data is still on the primary shard, so nothing else needs undoing.
             Err(error) if !error.is_transient() => {
                 self.finish(error.to_reply(), |change| {
-                    Ok(change.forget_collection(change.table.sharded(namespace)?.record.uuid))
+                    change.forget_collection(change.table.sharded(namespace)?.record.uuid);
+                    Ok(())
                 })
                 .await
             }
@@ -178,7 +179,8 @@ impl Script<'_> {
         })?;
         self.commit(|change| {
             change.put_views(namespace.database(), views.to_vec());
-            Ok(change.hold(self.id, namespace, None))
+            change.hold(self.id, namespace, None);
+            Ok(())
         })
         .await?;
         self.drain(std::slice::from_ref(namespace), &self.primary(), Awaited::Writes).await?;

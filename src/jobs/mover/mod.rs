@@ -72,7 +72,10 @@ impl Driver<'_> {
             Action::Pass(barriers) => fence.pass(&barriers).await?,
             Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
-                let next = async { Ok(drop(fence.routes.wait_for(|table| table.version > version).await)) };
+                let next = async {
+                    fence.routes.wait_for(|table| table.version > version).await;
+                    Ok(())
+                };
                 return self.or_make_way(next).await;
             }
             Action::Pause(duration) => sleep(duration).await,
