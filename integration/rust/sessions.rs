@@ -1,0 +1,179 @@
+//! Transactions, causal reads and retries, across shards and proxies.
+
+use bson::{Document, doc};
+
+use crate::harness::socket::{batch, session};
+use crate::harness::{Cluster, Db, code, eventually, has_label, ids, number, run, shared};
+
+/// `_id` 1 on rs0 and `_id` 2 on rs1.
+async fn fixture(cluster: &Cluster, name: &str) -> Db {
+    let db = cluster.db(name).await;
+    db.ranged("c", "k", &[100]).await;
+    db.insert("c", [doc! { "_id": 1, "k": 1, "n": 0 }, doc! { "_id": 2, "k": 101, "n": 0 }]).await;
+    db
+}
+
+fn increment(filter: Document) -> Document {
+    doc! { "update": "c", "updates": [{ "q": filter, "u": { "$inc": { "n": 1 } } }] }
+}
+
+async fn counters(db: &Db) -> Vec<i64> {
+    db.find("c", doc! {}).await.iter().map(|document| number(document, "n")).collect()
+}
+
+/// Puts commands into one transaction, the first of them starting it.
+fn transaction() -> impl FnMut(Document) -> Document {
+    let (lsid, mut is_first) = (session(), true);
+    move |mut command| {
+        command.extend(doc! { "lsid": &lsid, "txnNumber": 1_i64, "autocommit": false });
+        command.extend(std::mem::take(&mut is_first).then(|| ("startTransaction".to_owned(), true.into())));
+        command
+    }
+}
+
+#[test]
+fn a_transaction_reads_on_any_shard_and_writes_on_one() {
+    run(async {
+        let (db, mut within) = (fixture(shared().await, "txn_one_writer").await, transaction());
+        assert_eq!(
+            ids(&db.query(within(doc! { "find": "c", "sort": { "_id": 1 }, "batchSize": 1 })).await),
+            [1, 2]
+        );
+        db.ok(within(increment(doc! { "_id": 2 }))).await;
+        // This asks both shards, and changes documents on one.
+        let many = doc! { "update": "c", "updates": [{ "q": { "n": 1 }, "u": { "$inc": { "n": 1 } }, "multi": true }] };
+        db.ok(within(many)).await;
+        assert_eq!(counters(&db).await, [0, 0]);
+        for _ in 0..2 {
+            db.admin(within(doc! { "commitTransaction": 1 })).await;
+        }
+        assert_eq!(counters(&db).await, [0, 2]);
+    });
+}
+
+#[test]
+fn a_write_on_a_second_shard_aborts_the_transaction_and_says_why() {
+    run(async {
+        let (db, mut within) = (fixture(shared().await, "txn_two_writers").await, transaction());
+        db.ok(within(increment(doc! { "k": 1 }))).await;
+        let refusal = db.reply(within(increment(doc! { "k": 101 }))).await;
+        assert_eq!(code(&refusal), Some(115));
+        assert!(refusal.get_str("errmsg").unwrap().contains("only one shard"), "{refusal}");
+        assert!(!has_label(&refusal, "TransientTransactionError"), "a driver would run it again for ever");
+        assert_eq!(code(&db.admin_reply(within(doc! { "commitTransaction": 1 })).await), Some(251));
+        // These would wait for the transaction if a shard still had it open.
+        for k in [1, 101] {
+            db.ok(increment(doc! { "k": k })).await;
+        }
+        assert_eq!(counters(&db).await, [1, 1]);
+    });
+}
+
+#[test]
+fn another_proxy_reports_a_commit_only_if_it_happened() {
+    run(async {
+        let cluster = shared().await;
+        let (db, proxy) = (fixture(cluster, "txn_recovery").await, cluster.another_proxy().await);
+        let other = cluster.shards.db(&proxy, &db.name).await;
+        for is_committed in [true, false] {
+            let mut within = transaction();
+            let token = db.ok(within(increment(doc! { "k": 101 }))).await.remove("recoveryToken");
+            let commit = within(doc! { "commitTransaction": 1, "recoveryToken": token });
+            if is_committed {
+                db.admin(commit.clone()).await;
+            }
+            let recovered = other.admin_reply(commit.clone()).await;
+            assert_eq!(code(&recovered), (!is_committed).then_some(251));
+            assert_eq!(has_label(&recovered, "TransientTransactionError"), !is_committed);
+            assert_eq!(code(&db.admin_reply(commit).await), code(&recovered), "the proxies must agree");
+        }
+        assert_eq!(counters(&db).await, [0, 1]);
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn a_keyless_write_that_is_retried_through_two_proxies_at_once_applies_once() {
+    run(async {
+        let cluster = shared().await;
+        let (db, proxy) = (fixture(cluster, "retry_race").await, cluster.another_proxy().await);
+        let other = cluster.shards.db(&proxy, &db.name).await;
+        for round in 0..20 {
+            // Once it has run, the document on the other shard is the one that matches.
+            let mut write = increment(doc! { "n": round / 2 });
+            write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
+            let replies = tokio::join!(db.reply(write.clone()), other.reply(write));
+            for reply in [replies.0, replies.1] {
+                assert!(code(&reply).map_or_else(|| number(&reply, "n") == 1, |code| code == 217), "{reply}");
+            }
+            assert_eq!(counters(&db).await.iter().sum::<i64>(), round + 1);
+        }
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn a_snapshot_stays_on_its_shard_through_any_proxy() {
+    run(async {
+        let cluster = shared().await;
+        let (db, proxy) = (fixture(cluster, "snapshot").await, cluster.another_proxy().await);
+        let (other, lsid) = (cluster.shards.db(&proxy, &db.name).await, session());
+        let read = |filter: Document, concern: &Document| doc! { "find": "c", "filter": filter, "lsid": &lsid, "readConcern": concern };
+        let mut concern = doc! { "level": "snapshot" };
+        assert_eq!(code(&db.reply(read(doc! {}, &concern)).await), Some(115));
+        let first = db.ok(read(doc! { "k": 1 }, &concern)).await;
+        concern.insert("atClusterTime", first.get_document("cursor").unwrap().get("atClusterTime"));
+        db.ok(increment(doc! { "k": 1 })).await;
+        assert_eq!(number(&other.query(read(doc! { "k": 1 }, &concern)).await[0], "n"), 0);
+        // So that rs1's clock is past that time, and it would answer.
+        eventually("rs1 has a later time", async || {
+            db.ok(increment(doc! { "k": 101 })).await.get_timestamp("operationTime").ok()
+                > concern.get_timestamp("atClusterTime").ok()
+        })
+        .await;
+        assert_eq!(code(&other.reply(read(doc! { "k": 101 }, &concern)).await), Some(115));
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn killing_a_session_ends_its_cursor_and_its_transaction_on_every_shard() {
+    run(async {
+        let db = fixture(shared().await, "kill_session").await;
+        for ending in ["killSessions", "endSessions"] {
+            let write = transaction()(increment(doc! { "k": 101 }));
+            let lsid = write.get_document("lsid").unwrap();
+            let (_, cursor) = batch(&db.ok(doc! { "find": "c", "batchSize": 0, "lsid": lsid }).await);
+            db.ok(write.clone()).await;
+            db.admin(doc! { ending: [lsid] }).await;
+            assert_eq!(
+                code(&db.reply(doc! { "getMore": cursor, "collection": "c", "lsid": lsid }).await),
+                Some(43)
+            );
+            assert_eq!(db.open_cursors("c").await, 0);
+            db.ok(increment(doc! { "k": 101 })).await;
+        }
+        assert_eq!(counters(&db).await, [0, 2]);
+    });
+}
+
+#[test]
+fn a_causal_read_on_a_secondary_sees_a_write_made_through_another_proxy() {
+    run(async {
+        let cluster = Cluster::start(&[1, 2]).await;
+        let (db, proxy) = (fixture(&cluster, "causal").await, cluster.another_proxy().await);
+        let other = cluster.shards.db(&proxy, &db.name).await;
+        for round in 1..=30 {
+            let mut write = increment(doc! { "k": 101 });
+            write.insert("writeConcern", doc! { "w": 1 });
+            let mut written = db.ok(write).await;
+            let read = doc! {
+                "find": "c", "sort": { "_id": 1 }, "$readPreference": { "mode": "secondaryPreferred" },
+                "readConcern": { "afterClusterTime": written.remove("operationTime") },
+                "$clusterTime": written.remove("$clusterTime"),
+            };
+            assert_eq!(number(&other.query(read).await[1], "n"), round);
+        }
+        proxy.shutdown().await;
+    });
+}
