@@ -15,7 +15,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench lint test test-rust $(SUITES) conformance debug-build
+.PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
 .PHONY: mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -26,6 +26,10 @@ demo: mongod
 bench: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load all
+
+# SHARDGATE_SEED picks other layouts.
+differential: mongod
+	$(WITH_MONGOD) SHARDGATE_CASES=100000 cargo test --test integration as_one_replica_set -- --nocapture
 
 lint: python
 	cargo fmt --all --check

@@ -47,7 +47,6 @@ fn a_ranged_key_is_targeted_by_equality_lists_and_ranges() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn every_kind_of_command_is_targeted() {
     run(async {
         let db = fixture("target_commands").await;

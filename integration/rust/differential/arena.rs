@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use bson::{Bson, Document, doc};
 
 use super::case::{Case, Freedom, show};
-use super::compare::Likeness;
+
 use super::data::value_at;
 use super::dice::Dice;
 use super::layout::Layout;
 use super::oracle::Oracle;
 use super::side::{Changes, Outcome, Side};
-use crate::harness::is_refusal;
+use crate::harness::{decode, is_refusal};
 
 /// mongos's code for an update that makes the key an array.
 const NOT_SINGLE_VALUE_FIELD: i64 = 54;
@@ -122,7 +122,7 @@ impl Arena {
         };
         let encode = |document: &Document| document.to_vec().unwrap();
         let identical = got.new.iter().all(|new| want.new.iter().any(|other| encode(new) == encode(other)));
-        let documents = &mut self.layout.table_mut(name).documents;
+        let documents = &self.layout.table(name).documents;
         let size = documents.len() + got.new.len() - got.gone.len();
         let copies = case.steps[0].name() == "aggregate";
         // Keeping what a server chose would make a replay go another way.
@@ -136,9 +136,9 @@ impl Arena {
         {
             return false;
         }
-        documents
-            .retain(|old| !got.gone.iter().any(|gone| Likeness::default().values(&gone["_id"], &old["_id"])));
-        documents.extend(got.new.iter().cloned());
+        let stays = |old: &&Document| got.gone.iter().all(|gone| gone["_id"] != old["_id"]);
+        let documents = documents.iter().filter(stays).chain(&got.new).cloned().collect();
+        self.layout.fill(name, documents);
         true
     }
 }
@@ -174,7 +174,8 @@ fn describe(outcome: &Outcome) -> String {
     let mut text = String::new();
     for answer in &outcome.answers {
         let error = answer.error.as_ref().map_or("", |(_, message)| message);
-        let reply = doc! { "reply": &answer.summary, "documents": &answer.rows };
+        let reply =
+            doc! { "reply": &answer.summary, "documents": Vec::from_iter(answer.rows.iter().map(decode)) };
         text += &format!("    {:.3000} {error}\n", show(&reply.into()));
     }
     outcome.changes.iter().fold(text, |text, changes| text + &list_changes(changes))

@@ -6,7 +6,9 @@
 //! - `near…` depends on the order in which floats were added.
 
 use bson::oid::ObjectId;
-use bson::{Bson, Document};
+use bson::{Bson, Document, RawDocumentBuf};
+
+use crate::harness::decode;
 
 #[derive(Clone, Copy, Default)]
 pub struct Likeness {
@@ -60,16 +62,18 @@ impl Likeness {
             && left.iter().all(|(name, a)| right.get(name).is_some_and(|b| self.field(name, a, b)))
     }
 
-    pub fn lists(self, left: &[Document], right: &[Document]) -> bool {
-        in_order(left, right, |a, b| self.documents(a, b))
-    }
-
     pub fn sets(self, left: &[Document], right: &[Document]) -> bool {
-        left.len() == right.len() && self.subset(left, right)
+        left.len() == right.len() && within(left, right, |a, b| self.documents(a, b))
     }
 
-    pub fn subset(self, part: &[Document], whole: &[Document]) -> bool {
-        within(part, whole, |a, b| self.documents(a, b))
+    pub fn lists(self, left: &[RawDocumentBuf], right: &[RawDocumentBuf]) -> bool {
+        in_order(left, right, |a, b| a == b || self.documents(&decode(a), &decode(b)))
+    }
+
+    pub fn subset(self, part: &[RawDocumentBuf], whole: &[RawDocumentBuf]) -> bool {
+        let (part, whole) = unpaired(part, whole);
+        let decoded = |rest: Vec<_>| rest.into_iter().map(decode).collect::<Vec<_>>();
+        part.is_empty() || within(&decoded(part), &decoded(whole), |a, b| self.documents(a, b))
     }
 
     fn field(mut self, name: &str, left: &Bson, right: &Bson) -> bool {
@@ -93,6 +97,18 @@ impl Likeness {
             _ => text,
         }
     }
+}
+
+/// The documents on each side that the other lacks, byte for byte.
+pub fn unlike(left: &[RawDocumentBuf], right: &[RawDocumentBuf]) -> (Vec<Document>, Vec<Document>) {
+    let (left, right) = unpaired(left, right);
+    (left.into_iter().map(decode).collect(), right.into_iter().map(decode).collect())
+}
+
+fn unpaired<'a, T: PartialEq>(left: &'a [T], right: &'a [T]) -> (Vec<&'a T>, Vec<&'a T>) {
+    let mut free: Vec<_> = right.iter().collect();
+    let mut pair = |item: &T| free.iter().position(|&other| other == item).map(|at| free.swap_remove(at));
+    (left.iter().filter(|item| pair(item).is_none()).collect(), free)
 }
 
 fn in_order<T>(left: &[T], right: &[T], same: impl Fn(&T, &T) -> bool) -> bool {

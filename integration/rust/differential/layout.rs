@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 
 use super::case::show;
 use super::compare::Likeness;
@@ -24,7 +24,9 @@ pub struct Layout {
 pub struct Table {
     pub name: &'static str,
     pub collation: Option<Document>,
+    /// Change them by [`Layout::fill`], which keeps `encoded` in step.
     pub documents: Vec<Document>,
+    pub encoded: Vec<RawDocumentBuf>,
     pub indexes: Vec<Document>,
     pub key: Option<Document>,
     pub splits: Vec<Document>,
@@ -57,11 +59,12 @@ impl Layout {
         let shapes =
             [("c", 0, 36, true), ("d", 1, 20, !dice.one_in(4)), ("u", 2, 12, false), ("out", 0, 4, false)];
         for (name, base, size, sharded) in shapes {
-            let documents = (0..size).map(|at| palette.document(dice, ID_BASES[base] + at)).collect();
+            let documents: Vec<_> = (0..size).map(|at| palette.document(dice, ID_BASES[base] + at)).collect();
             let collation = default.clone().filter(|_| name == "c" || !dice.one_in(3));
             let mut table = Table {
                 name,
                 collation,
+                encoded: encode(&documents),
                 documents,
                 indexes: vec![],
                 key: None,
@@ -108,9 +111,16 @@ impl Layout {
         self.tables.iter().find(|table| table.name == name).unwrap_or(&self.tables[0])
     }
 
-    pub fn table_mut(&mut self, name: &str) -> &mut Table {
-        self.tables.iter_mut().find(|table| table.name == name).unwrap()
+    /// Gives a collection other documents, and returns those that it had.
+    pub fn fill(&mut self, name: &str, documents: Vec<Document>) -> Vec<Document> {
+        let table = self.tables.iter_mut().find(|table| table.name == name).unwrap();
+        table.encoded = encode(&documents);
+        std::mem::replace(&mut table.documents, documents)
     }
+}
+
+fn encode(documents: &[Document]) -> Vec<RawDocumentBuf> {
+    documents.iter().map(|document| document.try_into().unwrap()).collect()
 }
 
 /// Each keeps `_id` unique. Some hide the shard key, or put another value under its name.

@@ -38,7 +38,7 @@ use self::tally::Tally;
 use crate::harness::{Cluster, Db, RUNTIME, run};
 
 const QUICK_CASES: usize = 3000;
-const WORKERS: usize = 3;
+const WORKERS: usize = 4;
 const LAYOUT_LIMIT: Duration = Duration::from_secs(900);
 
 /// Shrinking is slow, and one mistake tends to show in many cases.
@@ -49,7 +49,7 @@ const REPORTS_PER_KIND: usize = 2;
 fn the_proxy_answers_as_one_replica_set_does() {
     let (seeds, cases) = plan();
     let (cluster, plain) = RUNTIME.block_on(async { tokio::join!(Cluster::start(&[1, 1, 1]), plain_set()) });
-    let run = Run { cluster, reference: plain.1, cases, tally: Mutex::default(), mover: Default::default() };
+    let run = Run { cluster, reference: plain.1, cases, tally: Mutex::default() };
     let seeds = Mutex::new(seeds);
     let next_seed = || seeds.lock().next();
     let work = || {
@@ -129,8 +129,6 @@ struct Run {
     reference: SocketAddr,
     cases: usize,
     tally: Mutex<Tally>,
-    /// Held while a layout needs the mover, which a paused move may keep from the others.
-    mover: tokio::sync::Mutex<()>,
 }
 
 impl Run {
@@ -139,7 +137,7 @@ impl Run {
         let db = self.cluster.shards.db(&self.cluster.proxy, &layout.database).await;
         db.admin(doc! { "enableSharding": &db.name, "primaryShard": format!("rs{}", layout.primary) }).await;
         let mut arena = Arena::new(layout, db.address, self.reference).await;
-        let mover = self.mover.lock().await;
+
         distribute(&db, &arena.layout).await;
 
         if let Some(pause) = arena.layout.pause {
@@ -152,9 +150,7 @@ impl Run {
                 drop(stop);
             };
             tokio::join!(db.move_chunk("c", &chunks[pause.chunk], pause.to, true), cases);
-            drop(mover);
         } else {
-            drop(mover);
             play(&mut arena, seed, self.cases, &self.tally).await;
         }
 

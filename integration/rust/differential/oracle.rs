@@ -1,12 +1,13 @@
 //! Asks the plain set whether it could have given the proxy's outcome.
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 
 use super::arena::undo;
 use super::case::{Case, Freedom, Order, Step};
 use super::compare::Likeness;
 use super::layout::Layout;
-use super::side::{Answer, Outcome, Side, only};
+use super::side::{Answer, Outcome, Side};
+use crate::harness::{decode, only};
 
 pub struct Oracle<'a> {
     pub layout: &'a Layout,
@@ -89,7 +90,7 @@ impl Oracle<'_> {
         }
         match step.order {
             Order::Total => false,
-            Order::Any => likeness.sets(&got.rows, &want.rows),
+            Order::Any => likeness.subset(&got.rows, &want.rows),
             Order::Subset => {
                 let mut whole = step.command.clone();
                 whole.get_array_mut("pipeline").unwrap().pop();
@@ -114,7 +115,7 @@ impl Oracle<'_> {
 
     /// All that a find matches, in runs that its sort can't tell apart. Breaking ties by `_id` upwards
     /// and downwards reverses each run and nothing else, which shows where the runs end.
-    async fn ties(&mut self, find: &Document) -> Vec<Vec<Document>> {
+    async fn ties(&mut self, find: &Document) -> Vec<Vec<RawDocumentBuf>> {
         let mut all = find.clone();
         for cut in ["skip", "limit", "batchSize", "singleBatch"] {
             all.remove(cut);
@@ -147,6 +148,6 @@ impl Oracle<'_> {
         find.extend(only(statement, &["collation", "sort"]));
         find.insert("filter", statement.get(filter));
         let first = self.ties(&find).await.into_iter().next();
-        first.into_iter().flatten().map(|document| document["_id"].clone()).collect()
+        first.into_iter().flatten().map(|document| decode(&document)["_id"].clone()).collect()
     }
 }

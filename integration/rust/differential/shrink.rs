@@ -19,7 +19,7 @@ pub async fn shrink(arena: &mut Arena, index: usize, tape: Vec<usize>, differenc
     }
     let report = format!("{}{}  on:\n{}", smallest.case, smallest.difference, arena.layout);
     for (name, documents) in arena.names().into_iter().zip(originals) {
-        arena.layout.table_mut(name).documents = documents;
+        arena.layout.fill(name, documents);
         arena.reload(name).await;
     }
     report
@@ -73,12 +73,12 @@ async fn thin_out(arena: &mut Arena, smallest: &mut Failure, name: &str) {
     while span > 0 {
         let mut at = 0;
         while at < arena.layout.table(name).documents.len() {
-            let documents = &mut arena.layout.table_mut(name).documents;
-            let kept = documents.clone();
-            documents.drain(at..kept.len().min(at + span));
+            let mut fewer = arena.layout.table(name).documents.clone();
+            fewer.drain(at..fewer.len().min(at + span));
+            let kept = arena.layout.fill(name, fewer);
             arena.reload(name).await;
             if !smallest.try_case(arena, smallest.case.clone()).await {
-                arena.layout.table_mut(name).documents = kept;
+                arena.layout.fill(name, kept);
                 at += span;
             }
         }

@@ -1,14 +1,14 @@
 //! One side of the comparison: runs a case, reports what came of it, and undoes it.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use bson::{Bson, Document, RawDocument, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 
 use super::case::{Case, Session};
+use super::compare::unlike;
 use super::layout::{Layout, Table};
-use crate::harness::socket::{body, message, session};
-use crate::harness::{Socket, code, number, rows};
+use crate::harness::socket::session;
+use crate::harness::{Socket, code, decode, number, only, rows};
 
 /// The parts of a reply that applications act on.
 const REPLY_FIELDS: &[&str] = &[
@@ -21,7 +21,6 @@ const REPLY_FIELDS: &[&str] = &[
     "nMatched",
     "nUpserted",
     "nDeleted",
-    "partialResultsReturned",
 ];
 
 pub struct Side {
@@ -39,7 +38,7 @@ pub struct Outcome {
 
 pub struct Answer {
     pub summary: Document,
-    pub rows: Vec<Document>,
+    pub rows: Vec<RawDocumentBuf>,
     /// The first error's code and message. Only codes are compared.
     pub error: Option<(i64, String)>,
 }
@@ -66,8 +65,8 @@ impl Side {
         self.socket.ok(&self.database, command).await
     }
 
-    pub async fn query(&mut self, command: Document) -> Vec<Document> {
-        self.socket.query(&self.database, command).await
+    pub async fn query(&mut self, command: Document) -> Vec<RawDocumentBuf> {
+        self.socket.query_raw(&self.database, command).await
     }
 
     /// Makes the layout's collections and views, as yet empty and unsharded.
@@ -128,24 +127,9 @@ impl Side {
 
     /// Compares bytes, and decodes only what has changed: this runs after every write.
     pub async fn changes(&mut self, table: &Table) -> Changes {
-        let mut unseen: HashMap<_, _> = table.documents.iter().map(|d| (d.to_vec().unwrap(), d)).collect();
-        let mut new = Vec::new();
-        let mut command = doc! { "find": table.name, "batchSize": 10_000 };
-        loop {
-            let frame = self.socket.exchange(&message(0, &[body(&self.database, command)])).await;
-            let reply = RawDocument::from_bytes(&frame.payload[5..]).unwrap();
-            let cursor = reply.get_document("cursor").unwrap_or_else(|_| panic!("{}", frame.document()));
-            for item in cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap() {
-                let bytes = item.unwrap().as_document().unwrap().as_bytes();
-                if unseen.remove(bytes).is_none() {
-                    new.push(Document::from_reader(bytes).unwrap());
-                }
-            }
-            match cursor.get_i64("id").unwrap() {
-                0 => return Changes { gone: unseen.into_values().cloned().collect(), new },
-                id => command = doc! { "getMore": id, "collection": table.name },
-            }
-        }
+        let found = self.query(doc! { "find": table.name, "batchSize": 10_000 }).await;
+        let (gone, new) = unlike(&table.encoded, &found);
+        Changes { gone, new }
     }
 
     async fn insert(&mut self, name: &str, documents: &[Document]) {
@@ -193,7 +177,7 @@ impl Side {
 }
 
 impl Answer {
-    fn new(command: &str, (reply, mut found): (Document, Vec<Document>)) -> Self {
+    fn new(command: &str, (reply, mut found): (Document, Vec<RawDocumentBuf>)) -> Self {
         let error_in = |source: &Document| {
             let code = if source.contains_key("code") { number(source, "code") } else { 0 };
             (code, source.get_str("errmsg").unwrap_or_default().to_owned())
@@ -211,14 +195,11 @@ impl Answer {
             summary.extend(list.filter(|list| *list != Bson::Array(vec![])).map(|list| (name.into(), list)));
         }
         if command == "bulkWrite" {
-            failures = found.iter().filter(|row| row.contains_key("code")).cloned().collect();
-            found =
-                found.iter().map(|row| only(row, &["idx", "code", "n", "nModified", "upserted"])).collect();
+            let results: Vec<_> = found.iter().map(decode).collect();
+            let brief = |row| only(row, &["idx", "code", "n", "nModified", "upserted"]).try_into().unwrap();
+            found = results.iter().map(brief).collect();
+            failures = results.into_iter().filter(|row| row.contains_key("code")).collect();
         }
         Self { summary, rows: found, error: failures.first().map(error_in) }
     }
-}
-
-pub fn only(source: &Document, fields: &[&str]) -> Document {
-    fields.iter().filter_map(|&field| Some((field.to_owned(), source.get(field)?.clone()))).collect()
 }

@@ -8,7 +8,7 @@ mod traffic;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use bson::{Bson, Document};
+use bson::{Bson, Document, RawDocumentBuf};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout};
@@ -52,6 +52,15 @@ pub fn number(document: &Document, field: &str) -> i64 {
 /// The documents in an array field; none if it is absent.
 pub fn rows(document: &Document, field: &str) -> Vec<Document> {
     document.get_array(field).into_iter().flatten().filter_map(Bson::as_document).cloned().collect()
+}
+
+/// Those of these fields that the document has.
+pub fn only(source: &Document, fields: &[&str]) -> Document {
+    fields.iter().filter_map(|&field| Some((field.to_owned(), source.get(field)?.clone()))).collect()
+}
+
+pub fn decode(document: &RawDocumentBuf) -> Document {
+    document.as_ref().try_into().unwrap()
 }
 
 /// The integer `_id`s, in the order given.

@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 
-use bson::{Document, Uuid, doc};
+use bson::{Document, RawDocument, RawDocumentBuf, Uuid, doc};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::{code, rows};
+use super::{code, decode, only, rows};
 
 pub const OP_REPLY: i32 = 1;
 pub const OP_QUERY: i32 = 2004;
@@ -131,30 +131,37 @@ impl Socket {
         reply
     }
 
-    /// Runs a command and reads its cursor, if it has one, to the end. Gives the last reply too.
-    pub async fn drain(&mut self, database: &str, command: Document) -> (Document, Vec<Document>) {
-        let mut inherited = Document::new();
-        if command.contains_key("autocommit") {
-            inherited.extend(["txnNumber", "autocommit"].map(|name| (name.into(), command[name].clone())));
-        }
-        inherited.extend(command.get("lsid").map(|lsid| ("lsid".into(), lsid.clone())));
-        let mut reply = self.command(database, command).await;
-        let mut documents = Vec::new();
-        while let Ok(cursor) = reply.get_document("cursor") {
-            let (more, id) = batch(&reply);
-            documents.extend(more);
+    /// Runs a command and reads its cursor, if it has one, to the end. Gives the last reply, less its
+    /// cursor, and the documents still encoded, since decoding them all would slow the longest tests.
+    pub async fn drain(&mut self, database: &str, command: Document) -> (Document, Vec<RawDocumentBuf>) {
+        let inherits: &[_] =
+            if command.contains_key("autocommit") { &["lsid", "txnNumber", "autocommit"] } else { &["lsid"] };
+        let inherited = only(&command, inherits);
+        let (mut request, mut documents) = (body(database, command), Vec::new());
+        loop {
+            let frame = self.exchange(&message(0, &[request])).await;
+            let reply = RawDocument::from_bytes(&frame.payload[5..]).unwrap();
+            let Ok(cursor) = reply.get_document("cursor") else { return (frame.document(), documents) };
+            let batch = cursor.get_array("firstBatch").or(cursor.get_array("nextBatch")).unwrap();
+            documents.extend(batch.into_iter().map(|item| item.unwrap().as_document().unwrap().to_owned()));
+            let id = cursor.get_i64("id").unwrap();
             if id == 0 {
-                break;
+                let rest = reply.iter().map(Result::unwrap).filter(|(name, _)| name.as_str() != "cursor");
+                let rest = rest.map(|(name, value)| (name.to_string(), value.try_into().unwrap()));
+                return (rest.collect(), documents);
             }
             let (database, collection) = cursor.get_str("ns").unwrap().split_once('.').unwrap();
             let mut get_more = doc! { "getMore": id, "collection": collection };
             get_more.extend(inherited.clone());
-            reply = self.command(database, get_more).await;
+            request = body(database, get_more);
         }
-        (reply, documents)
     }
 
     pub async fn query(&mut self, database: &str, command: Document) -> Vec<Document> {
+        self.query_raw(database, command).await.iter().map(decode).collect()
+    }
+
+    pub async fn query_raw(&mut self, database: &str, command: Document) -> Vec<RawDocumentBuf> {
         let (reply, documents) = self.drain(database, command.clone()).await;
         assert!(code(&reply).is_none(), "{command} gave {reply}");
         documents

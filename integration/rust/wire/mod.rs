@@ -41,7 +41,6 @@ fn sections_come_in_any_order_with_or_without_a_checksum() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn two_sequences_may_surround_the_body() {
     run(async {
         let db = fixture("wire_sequences").await;

@@ -6,7 +6,7 @@ use super::Generator;
 use super::writes::{for_find_and_modify, renamed};
 use crate::differential::case::{Order, Session};
 use crate::differential::layout::Table;
-use crate::differential::side::only;
+use crate::harness::only;
 
 /// What one batch has to keep in mind.
 struct Batch {

@@ -5,7 +5,7 @@ use bson::{Bson, Document, bson, doc};
 use super::Generator;
 use crate::differential::case::{Freedom, Order, Session};
 use crate::differential::layout::Table;
-use crate::differential::side::only;
+use crate::harness::only;
 
 impl<'a> Generator<'a> {
     pub fn update(&mut self, upsert: bool) {
