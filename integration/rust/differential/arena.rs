@@ -6,15 +6,12 @@ use bson::{Bson, Document, doc};
 
 use super::case::{Case, Freedom, show};
 
-use super::data::value_at;
 use super::dice::Dice;
 use super::layout::Layout;
+use super::limits::{Refusal, has_array_key};
 use super::oracle::Oracle;
 use super::side::{Changes, Outcome, Side};
-use crate::harness::{decode, is_refusal};
-
-/// mongos's code for an update that makes the key an array.
-const NOT_SINGLE_VALUE_FIELD: i64 = 54;
+use crate::harness::decode;
 
 pub struct Arena {
     pub layout: Layout,
@@ -27,6 +24,7 @@ pub enum Verdict {
     Same {
         failed: bool,
     },
+    AtLimit,
     Refused(String),
     Different(String),
 }
@@ -78,7 +76,7 @@ impl Arena {
                 describe(&want)
             ))
         };
-        if stored_an_array_key(layout, case, &got) {
+        if has_array_key(layout, case, &got) {
             return different("an array was stored as a shard key");
         }
         if !placed {
@@ -87,9 +85,12 @@ impl Arena {
         if agreed {
             return Verdict::Same { failed };
         }
-        match refusal(case, &got, &want) {
-            Some(why) if got.changes.iter().all(Changes::is_empty) => Verdict::Refused(why),
-            Some(_) => different("a refusal wrote something"),
+        match Refusal::find(&got, &want) {
+            Some(_) if !got.changes.iter().all(Changes::is_empty) => different("a refusal wrote something"),
+            Some(refusal) if refusal.is_at_a_limit(&mut self.subject, layout, case, &want).await => {
+                Verdict::AtLimit
+            }
+            Some(refusal) => Verdict::Refused(refusal.reason),
             None if (Oracle { layout, reference: &mut self.reference })
                 .could_give(case, &got, &want)
                 .await =>
@@ -149,25 +150,6 @@ pub async fn undo(side: &mut Side, layout: &Layout, case: &Case, outcome: &Outco
         placed &= side.undo(layout.table(name), changes).await;
     }
     placed
-}
-
-/// The proxy's reason, if it refused a step that the plain set didn't refuse in the same way.
-fn refusal(case: &Case, got: &Outcome, want: &Outcome) -> Option<String> {
-    got.answers.iter().zip(&want.answers).find_map(|(got, want)| {
-        let (code, message) = got.error.as_ref()?;
-        let refused = is_refusal(*code) || case.near_limit && *code == NOT_SINGLE_VALUE_FIELD;
-        (refused && want.error.as_ref().is_none_or(|(other, _)| other != code))
-            .then(|| format!("{code} {message}"))
-    })
-}
-
-fn stored_an_array_key(layout: &Layout, case: &Case, got: &Outcome) -> bool {
-    case.writes.iter().zip(&got.changes).any(|(name, changes)| {
-        let fields = layout.table(name).key.iter().flat_map(Document::keys);
-        fields
-            .into_iter()
-            .any(|field| changes.new.iter().any(|new| value_at(new, field).as_array().is_some()))
-    })
 }
 
 fn describe(outcome: &Outcome) -> String {

@@ -168,17 +168,17 @@ impl Table {
             doc! { "k": 1 },
             doc! { "k": 1 },
             doc! { "k": "hashed" },
-            doc! { "_id": "hashed" },
             doc! { "k": 1, "j": 1 },
             doc! { "k": 1, "_id": 1 },
             doc! { "j": 1, "k": "hashed" },
             doc! { "k": "hashed", "j": 1 },
             doc! { "o.p": 1 },
             doc! { "o.p": "hashed" },
+            doc! { "_id": "hashed" },
             doc! { "_id": 1 },
         ];
-        // The key's index must use simple collation, and the index on `_id` can't under another default.
-        let key = dice.pick(&keys[..keys.len() - usize::from(self.collation.is_some())]);
+        // Under a default collation, shards couldn't keep `_id` unique even as the key.
+        let key = dice.pick(&keys[..keys.len() - 2 * usize::from(self.collation.is_some())]);
         if key != doc! { "_id": 1 } {
             self.indexes.push(doc! { "key": &key, "name": "key", "collation": { "locale": "simple" } });
         }

@@ -11,6 +11,7 @@ mod data;
 mod dice;
 mod generate;
 mod layout;
+mod limits;
 mod oracle;
 mod shrink;
 mod side;

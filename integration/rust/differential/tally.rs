@@ -30,12 +30,13 @@ impl Tally {
         counts.cases += 1;
         match verdict {
             Verdict::Same { failed } => counts.errors += usize::from(*failed),
-            Verdict::Refused(_) if case.near_limit => counts.at_limit += 1,
+            Verdict::AtLimit => counts.at_limit += 1,
             Verdict::Refused(reason) => {
                 counts.refused += 1;
-                // Each layout has a database of its own, whose name would make each reason look new.
-                let reason = reason.split_inclusive(' ').filter(|word| !word.contains("differential_"));
-                self.reasons.entry(reason.collect()).or_insert_with(|| (0, case.to_string())).0 += 1;
+                // Names and values would make each reason look new.
+                let is_plain = |word: &&str| !word.contains(['_', '{', '}']);
+                let reason = reason.split_inclusive(' ').filter(is_plain).take(16).collect();
+                self.reasons.entry(reason).or_insert_with(|| (0, case.to_string())).0 += 1;
             }
             Verdict::Different(_) => counts.different += 1,
         }
