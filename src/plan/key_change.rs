@@ -30,8 +30,7 @@ impl KeyChange {
             return Ok(of_pipeline(stages, pattern, is_insert));
         }
         let update = update.as_doc().unwrap_or(Doc::EMPTY);
-        let is_replacement = update.first().is_none_or(|first| !first.name.starts_with(b"$"));
-        let new_value = |path: &str| match is_replacement {
+        let new_value = |path: &str| match is_replacement(update) {
             // mongod lets nothing change an `_id`.
             _ if root(path.as_bytes()) == b"_id" && !is_insert => Ok(NewValue::Kept),
             true if root(path.as_bytes()) == b"_id" && !update.has("_id") => Ok(NewValue::Kept),
@@ -103,6 +102,10 @@ impl NewValue {
             NewValue::Computed(expression) => ValueBuf::new(expression),
         }
     }
+}
+
+pub fn is_replacement(update: Doc) -> bool {
+    update.first().is_none_or(|first| !first.name.starts_with(b"$"))
 }
 
 /// mongod refuses an update in which two operators touch one path, so the first that does decides.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::find::{is_positional, merge_order};
-use super::key_change::KeyChange;
+use super::key_change::{KeyChange, is_replacement};
 use super::planner::{Targets, and, optional_doc};
 use super::{Plan, Planner};
 use crate::command::mistyped;
@@ -172,7 +172,9 @@ impl<'a, 't> Planner<'a, 't> {
     fn change(&mut self, kind: WriteKind, collection: &'t Collection, doc: Doc) -> Result<Route> {
         let filter = optional_doc(doc, kind.filter_field())?.unwrap_or(Doc::EMPTY);
         let targets = self.target(collection, filter, optional_doc(doc, "collation")?);
-        let update = doc.get(kind.update_field());
+        // The shards reject a replacement of many documents, so it changes no key.
+        let is_rejected = |update: &Value| doc.flag("multi") && update.as_doc().is_some_and(is_replacement);
+        let update = doc.get(kind.update_field()).filter(|update| !is_rejected(update));
         let change = |is_insert| {
             update.map_or(Ok(KeyChange::None), |update| KeyChange::of(update, &collection.pattern, is_insert))
         };
