@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::backend::Backend;
 use crate::catalog::Catalog;
+use crate::cursor::sweep_workspaces;
 use crate::execute::Router;
 use crate::fence::{Fence, joined_cluster};
 use crate::frontend::Frontend;
@@ -61,6 +62,7 @@ impl Proxy {
         let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics));
         let keeper = frontend.clone();
         fence.spawn(async move { keeper.router.upkeep().await });
+        fence.spawn(sweep_workspaces(fence.clone()));
         fence.spawn(frontend.clone().accept(listener));
         Ok(Proxy {
             address,

@@ -31,7 +31,6 @@ async fn fixture(name: &str) -> (Db, Collection<Reading>) {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn reads_are_merged_skipped_limited_and_counted() {
     run(async {
         let (_, readings) = fixture("driver_reads").await;

@@ -38,7 +38,6 @@ async fn every_count_is(db: Db, expected: i64) {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn counts_leave_out_copies_at_every_step() {
     run(async {
         let db = fixture("move_counts").await;

@@ -142,6 +142,7 @@ impl Merge {
                 .value
                 .as_doc()
                 .and_then(|document| document.get(SORT_KEY)?.as_array())
+                .filter(|key| !key.is_empty())
                 .ok_or_else(damaged)?;
             let start = key.bytes().as_ptr().addr() - source.rest.as_ptr().addr();
             source.key = start..start + key.bytes().len();

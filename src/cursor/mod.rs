@@ -4,11 +4,13 @@ mod merge;
 mod remote;
 mod stream;
 mod table;
+mod workspace;
 
 pub use merge::{MergeSpec, OWNED, SORT_KEY, compare_sort_keys, sort_key};
 pub use remote::Remote;
 pub use stream::Stream;
 pub use table::Cursors;
+pub use workspace::{Workspace, sweep_workspaces};
 
 use crate::backend::Lane;
 use crate::error::{Code, Error, Result};

@@ -15,6 +15,8 @@ pub struct Remote {
     pub namespace: String,
     server: Arc<Server>,
     lsid: Option<DocBuf>,
+    /// A pipeline's merge part runs outside its client's transaction.
+    in_transaction: bool,
 }
 
 impl Remote {
@@ -26,6 +28,7 @@ impl Remote {
             namespace: cursor.str("ns").unwrap_or_default().to_owned(),
             server: answer.server.clone(),
             lsid: caller.command.lsid.map(Doc::to_buf),
+            in_transaction: caller.command.in_transaction,
         }
     }
 
@@ -41,7 +44,9 @@ impl Remote {
             .derive(raw! { "getMore" => self.id, "collection" => collection })
             .extend(options)
             .finish();
-        let body = body.doc().with("$db", database);
+        let left_out: &[&str] =
+            if self.in_transaction { &["$db"] } else { &["$db", "txnNumber", "autocommit"] };
+        let body = body.doc().without(left_out).put("$db", database).finish();
         let reply = caller.send(self.shard, body.doc(), &[], Purpose::More(&self.server, lane)).await?.reply;
         if reply.doc().flag("ok") {
             self.id = reply.doc().cursor_id();

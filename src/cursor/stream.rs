@@ -2,8 +2,8 @@
 
 use futures_util::future::{join_all, try_join_all};
 
-use super::Remote;
 use super::merge::{Batch, Filled, Merge, MergeSpec};
+use super::{Remote, Workspace};
 use crate::backend::Lane;
 use crate::error::{Result, succeeded};
 use crate::routing::{ShardId, ShardSet};
@@ -22,6 +22,8 @@ pub struct Stream {
     document_bytes: usize,
     /// The latest that any shard reported.
     pub operation_time: Option<Timestamp>,
+    /// The temporary collections that the cursors read.
+    pub workspaces: Vec<Workspace>,
 }
 
 impl Stream {
@@ -43,7 +45,13 @@ impl Stream {
             results.retain(|result| !result.as_ref().is_err_and(|error| error.is_transient()));
         }
         let merge = Merge::new(spec, results.len());
-        let mut stream = Stream { merge, remotes: Vec::new(), document_bytes: 1024, operation_time: None };
+        let mut stream = Stream {
+            merge,
+            remotes: Vec::new(),
+            document_bytes: 1024,
+            operation_time: None,
+            workspaces: Vec::new(),
+        };
         for (index, result) in results.into_iter().enumerate() {
             let (remote, reply) = result?;
             stream.remotes.push(remote);
@@ -57,19 +65,28 @@ impl Stream {
     pub fn of(documents: List) -> Result<Stream> {
         let mut merge = Merge::new(MergeSpec::default(), 1);
         merge.feed(0, &documents.into_doc(), true)?;
-        Ok(Stream { merge, remotes: Vec::new(), document_bytes: 1, operation_time: None })
+        Ok(Stream {
+            merge,
+            remotes: Vec::new(),
+            document_bytes: 1,
+            operation_time: None,
+            workspaces: Vec::new(),
+        })
     }
 
     /// The next batch, and whether it is the last.
     pub async fn next(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
         let mut batch = Batch::new(size);
-        loop {
+        let is_last = loop {
             match self.merge.fill(&mut batch)? {
-                Filled::Full => return Ok((batch.documents, false)),
-                Filled::Ended => return Ok((batch.documents, true)),
                 Filled::Needs(sources) => self.fetch(caller, &sources, size).await?,
+                filled => break filled == Filled::Ended,
             }
+        };
+        for workspace in &self.workspaces {
+            workspace.confirm().await?;
         }
+        Ok((batch.documents, is_last))
     }
 
     async fn fetch(&mut self, caller: &Caller<'_>, sources: &[usize], size: Option<usize>) -> Result<()> {
@@ -100,5 +117,6 @@ impl Stream {
 
     pub async fn kill(self) {
         join_all(self.remotes.into_iter().map(Remote::kill)).await;
+        join_all(self.workspaces.into_iter().map(Workspace::close)).await;
     }
 }

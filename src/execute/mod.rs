@@ -1,5 +1,6 @@
 //! Runs clients' commands: plans each, pins its routing, and does the I/O.
 
+mod aggregate;
 mod bulk_write;
 mod count;
 mod distinct;
@@ -148,6 +149,7 @@ impl Router {
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
+            Plan::Aggregate(plan) => Box::pin(aggregate::run(self, pinned, &plan)).await,
             Plan::Write(write) => Box::pin(write::run(pinned, write)).await,
             Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
             Plan::ListDatabases(shards) => Box::pin(fan_out::list_databases(pinned, &shards)).await,

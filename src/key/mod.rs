@@ -15,7 +15,7 @@ mod target;
 mod tests;
 
 pub use filter::equality;
-pub use order::compare;
+pub use order::{collates, compare};
 pub use ownership::{ownership_expr, ownership_expr_over};
 pub use pattern::{KeyField, KeyPattern};
 pub use range::{Key, KeyRange};

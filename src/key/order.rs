@@ -40,7 +40,7 @@ pub(super) fn rank(tag: u8) -> i32 {
 }
 
 /// Whether a collation can change how this value compares with others.
-pub(super) fn collates(value: Value) -> bool {
+pub fn collates(value: Value) -> bool {
     matches!(value.kind, kind::STRING | kind::SYMBOL)
         || nested(value).is_some_and(|inner| inner.values().any(collates))
 }

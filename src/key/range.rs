@@ -20,6 +20,11 @@ pub struct KeyRange {
 }
 
 impl Key {
+    /// One value, to be compared in MongoDB's order.
+    pub fn of(value: Value) -> Key {
+        Key([value.to_buf()].into_iter().collect())
+    }
+
     pub fn values(&self) -> impl Iterator<Item = Value<'_>> + Clone {
         self.0.iter().map(ValueBuf::value)
     }

@@ -1,8 +1,9 @@
 //! Which way each command goes, by name.
 
-use super::{Plan, Planner, WriteKind};
+use super::{Forward, Plan, Planner, WriteKind, and};
 use crate::error::{Code, Error, Result};
-use crate::routing::{Namespace, ShardId, ShardSet};
+use crate::routing::{Namespace, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary};
+use crate::wire::{Doc, DocBuf};
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {
@@ -45,7 +46,11 @@ impl<'a> Planner<'a, '_> {
                 let namespace =
                     self.command.namespace().unwrap_or_else(|| Namespace::new(self.command.database, "$cmd"));
                 self.locate(&namespace)?;
-                Ok(Plan::Forward(self.forward(self.table.primary(self.command.database), false)))
+                let body = (name == "listCollections").then(|| self.hiding_temporaries()).transpose()?;
+                Ok(Plan::Forward(Forward {
+                    body,
+                    ..self.forward(self.table.primary(self.command.database), false)
+                }))
             }
             "listDatabases" => Ok(Plan::ListDatabases(self.every_shard())),
             "dbStats" | "dbstats" | "dbHash" | "dbhash" => self.on_whole_database(),
@@ -80,6 +85,15 @@ impl<'a> Planner<'a, '_> {
                 self.command.name
             ))
         })
+    }
+
+    /// mongod looks up a plain name without a scan, so such a filter stays as it is.
+    fn hiding_temporaries(&self) -> Result<DocBuf> {
+        let filter = self.option("filter")?.unwrap_or(Doc::EMPTY);
+        let is_named = filter.str("name").is_some_and(|name| !name.starts_with(TEMPORARY_PREFIX));
+        let filter =
+            if is_named { filter.to_buf() } else { and(filter, raw! { "name" => not_temporary() }.doc()) };
+        Ok(self.command.body.with("filter", filter))
     }
 
     fn on_whole_database(&mut self) -> Result<Plan<'a>> {

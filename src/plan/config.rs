@@ -23,7 +23,7 @@ impl<'a> Planner<'a, '_> {
                 format!("config is read-only, so {name} is refused; use the sharding commands"),
             )
         };
-        let joined = references(self.command.body.array("pipeline"), "config")?;
+        let joined = references(self.command.body.array("pipeline").docs(), "config")?;
         let Some(namespace) = self.command.namespace().filter(is_public) else {
             return if name == "dropDatabase" || joined.all().any(is_public) {
                 Err(read_only())

@@ -25,6 +25,9 @@ pub struct Count {
 impl<'a> Planner<'a, '_> {
     pub(super) fn count(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
+        if self.is_view_over_shards(&namespace)? {
+            return self.count_on_view(namespace);
+        }
         let Location::Sharded(collection) = self.locate(&namespace)? else {
             return self.on_one_shard(&[namespace], false);
         };

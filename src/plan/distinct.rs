@@ -16,6 +16,9 @@ pub struct Distinct {
 impl<'a> Planner<'a, '_> {
     pub(super) fn distinct(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
+        if self.is_view_over_shards(&namespace)? {
+            return self.distinct_on_view(namespace);
+        }
         let Location::Sharded(collection) = self.locate(&namespace)? else {
             return self.on_one_shard(&[namespace], false);
         };

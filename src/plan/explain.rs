@@ -70,6 +70,11 @@ impl<'a> Planner<'a, '_> {
             }
             Plan::Count(count) => count.parts,
             Plan::Distinct(distinct) => distinct.parts,
+            Plan::Aggregate(aggregation) => {
+                let (parts, (merger, stages)) = (aggregation.shard_commands(), aggregation.merge_part());
+                explain.split = Some(split(&parts[0].1, &stages, merger.is_some()));
+                parts
+            }
             Plan::Write(write) => {
                 explain.stage = "SHARD_WRITE";
                 write_parts(command.body, &write)?
@@ -82,8 +87,7 @@ impl<'a> Planner<'a, '_> {
             }
         };
         if let (Some((_, part)), true) = (parts.get(1), command.name == "aggregate") {
-            let split = raw! { "shardsPart" => part.doc().get("pipeline"), "mergerPart" => list![raw! { "$mergeCursors" => raw! {} }] };
-            explain.split = Some((split, "mongos"));
+            explain.split.get_or_insert_with(|| split(part, &[], false));
         }
         let wrap = |part: DocBuf| {
             // A read of `config` goes to another database.
@@ -93,6 +97,13 @@ impl<'a> Planner<'a, '_> {
         explain.parts = parts.into_iter().map(|(shard, part)| (shard, wrap(part))).collect();
         Ok(Plan::Explain(explain))
     }
+}
+
+fn split(part: &DocBuf, later: &[DocBuf], is_on_shard: bool) -> (DocBuf, &'static str) {
+    let mut merger = list![raw! { "$mergeCursors" => raw! {} }];
+    merger.extend(later);
+    let split = raw! { "shardsPart" => part.doc().get("pipeline"), "mergerPart" => merger };
+    (split, if is_on_shard { "specificShard" } else { "mongos" })
 }
 
 fn write_parts(command: Doc, write: &WritePlan) -> Result<Vec<(ShardId, DocBuf)>> {

@@ -18,6 +18,9 @@ const OURS: [&str; 7] =
 impl<'a> Planner<'a, '_> {
     pub(super) fn find(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
+        if self.is_view_over_shards(&namespace)? {
+            return self.find_on_view(namespace);
+        }
         let Location::Sharded(collection) = self.locate(&namespace)? else {
             let shard = self.whole(&namespace)?;
             let lifetime =

@@ -13,9 +13,12 @@ mod find;
 mod golden;
 mod key_change;
 mod planner;
+mod view;
 mod write;
 
-pub use aggregate::reached_from;
+pub use aggregate::{
+    Aggregation, Ending, Flow, Held, MergeInto, MergePart, Narrowing, Preparation, ROW_FIELD, reached_from,
+};
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use distinct::Distinct;
@@ -54,6 +57,7 @@ pub enum Plan<'a> {
     Scatter(Scatter),
     Count(Count),
     Distinct(Distinct),
+    Aggregate(Box<Aggregation>),
     Write(WritePlan<'a>),
     BulkWrite(BulkWrite),
     Explain(Explain),

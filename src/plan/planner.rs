@@ -42,6 +42,7 @@ impl<'a, 't> Planner<'a, 't> {
                 | Plan::Scatter(_)
                 | Plan::Count(_)
                 | Plan::Distinct(_)
+                | Plan::Aggregate(_)
                 | Plan::Write(_)
                 | Plan::BulkWrite(_)
         );

@@ -6,9 +6,18 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::error::{Code, Error, Result};
+use crate::wire::DocBuf;
 
 /// Holds the catalog on its replica set, and the gate and the mover's tokens on each shard.
 pub const OWN_DATABASE: &str = "_shardgate";
+
+/// Starts the names of the collections that hold a running aggregation's documents.
+pub const TEMPORARY_PREFIX: &str = "_shardgate.tmp.";
+
+/// A query operator that passes the name of any other collection.
+pub fn not_temporary() -> DocBuf {
+    raw! { "$not" => raw! { "$regex" => format!("^\\Q{TEMPORARY_PREFIX}") } }
+}
 
 /// `db.collection`, or a bare `db` for everything in it.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -46,7 +46,6 @@ const LAYOUT_LIMIT: Duration = Duration::from_secs(900);
 const REPORTS_PER_KIND: usize = 2;
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn the_proxy_answers_as_one_replica_set_does() {
     let (seeds, cases) = plan();
     let (cluster, plain) = RUNTIME.block_on(async { tokio::join!(Cluster::start(&[1, 1, 1]), plain_set()) });

@@ -6,7 +6,6 @@ use super::{by_string, ranged};
 use crate::harness::{Db, ids, rows, run, shared, sorted_ids};
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn a_join_sees_the_whole_of_a_sharded_collection() {
     run(async {
         let both = [doc! { "_id": 1, "k": 1, "t": "x" }, doc! { "_id": 2, "k": 101, "t": "x" }];
@@ -32,7 +31,6 @@ fn a_join_sees_the_whole_of_a_sharded_collection() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn arrays_nulls_and_mixed_types_merge_in_the_servers_order() {
     run(async {
         let documents = [
@@ -69,7 +67,6 @@ async fn names_merge_ignoring_case(db: &Db, options: Document) {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn the_merge_obeys_the_commands_collation() {
     run(async {
         let db = by_string("hard_collation").await;
@@ -81,7 +78,6 @@ fn the_merge_obeys_the_commands_collation() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn the_merge_obeys_the_collections_collation() {
     run(async {
         let db = shared().await.db("hard_default_collation").await;
@@ -91,7 +87,6 @@ fn the_merge_obeys_the_collections_collation() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn averages_are_finished_before_they_are_sorted_and_limited() {
     run(async {
         let values = [(1, "x", 0), (1, "x", 0), (1, "x", 0), (2, "y", 4), (101, "x", 12), (102, "y", 4)];
@@ -108,7 +103,6 @@ fn averages_are_finished_before_they_are_sorted_and_limited() {
 }
 
 #[test]
-#[ignore = "needs commands that are still refused across shards"]
 fn partial_results_may_be_larger_than_a_command() {
     run(async {
         let large =

@@ -1,15 +1,35 @@
 //! `aggregate`.
+//!
+//! A pipeline whose data is all on one shard is forwarded. Any other is [`split`] into what the
+//! shards run, what the proxy merges, and a merge part that one shard runs on the result.
 
+mod compose;
+mod count;
+mod fields;
+mod flow;
+mod group;
+mod hidden;
+mod joins;
+mod merge_into;
 mod references;
+mod reorder;
+mod request;
+mod split;
+mod stage;
 
+pub use flow::{Aggregation, Ending, Flow, Held, MergePart, Narrowing, Preparation, ROW_FIELD};
+pub use merge_into::MergeInto;
 pub use references::{reached_from, references};
+pub use request::Request;
 
-use super::planner::Targets;
-use super::{Count, Forward, Plan, Planner};
+use super::find::FIRST_BATCH;
+use super::planner::optional_count;
+use super::{Forward, Plan, Planner};
 use crate::cursor::{Lifetime, sole_shard};
-use crate::error::{Error, Result};
-use crate::routing::{Location, Namespace, OWN_DATABASE};
-use crate::wire::{Doc, List};
+use crate::error::{Code, Error, Result};
+use crate::routing::{Location, Namespace, OWN_DATABASE, ShardId, not_temporary};
+use crate::wire::{Doc, DocBuf, List};
+use compose::Composer;
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn aggregate(&mut self) -> Result<Plan<'a>> {
@@ -21,51 +41,64 @@ impl<'a> Planner<'a, '_> {
         }
         let namespace =
             self.command.namespace().unwrap_or_else(|| Namespace::new(database, "$cmd.aggregate"));
-        let joined = references(self.command.body.array("pipeline"), database)?;
-        if let (Location::Sharded(collection), None) = (self.locate(&namespace)?, joined.all().next()) {
-            let targets =
-                self.target(collection, first.doc("$match").unwrap_or(Doc::EMPTY), self.option("collation")?);
-            return match targets.shards.only() {
-                Some(shard) => Ok(Plan::Forward(self.forward(shard, false))),
-                None => self.count_documents(namespace, &targets, &stages),
-            };
+        let stages: Vec<DocBuf> = stages.into_iter().map(Doc::to_buf).collect();
+        if let Some(forward) = self.as_it_is(&namespace, &stages)? {
+            return Ok(Plan::Forward(forward));
         }
-        let namespaces: Vec<Namespace> = [&namespace].into_iter().chain(joined.all()).cloned().collect();
-        self.on_one_shard(&namespaces, joined.written.is_some())
+        let request = self.request(namespace, stages)?;
+        match self.count_documents(&request)? {
+            Some(count) => Ok(Plan::Count(count)),
+            None => self.distribute(request, None),
+        }
     }
 
-    /// The pipeline that drivers send for `countDocuments`.
-    fn count_documents(&self, namespace: Namespace, targets: &Targets, stages: &[Doc]) -> Result<Plan<'a>> {
-        let mut rest = stages;
-        let mut take = |name: &str| {
-            let (stage, after) = rest.split_first()?;
-            stage.get(name).inspect(|_| rest = after)
-        };
-        let filter = take("$match").and_then(|filter| filter.as_doc()).unwrap_or(Doc::EMPTY);
-        let [skip, limit] =
-            ["$skip", "$limit"].map(|name| take(name).map(|count| count.as_int().unwrap_or(-1)));
-        let group = take("$group").and_then(|group| group.as_doc()).unwrap_or(Doc::EMPTY);
-        let counts = group.iter().count() == 2 && group.doc("n").is_some_and(|n| n.int("$sum") == Some(1));
-        let id = group.get("_id").filter(|id| id.is_number());
-        if !counts || id.is_none() || !rest.is_empty() || skip.unwrap_or(0) < 0 || limit.unwrap_or(1) < 1 {
-            return Err(Error::unsupported(format!(
-                "aggregate is not supported across the shards of {namespace}; start with a $match on the shard key"
-            )));
+    /// Each of `parts` runs its stages on the command's collection, and one shard runs `rest` on all
+    /// that they give.
+    #[expect(dead_code)]
+    pub(super) fn aggregate_rows(
+        &mut self,
+        namespace: &Namespace,
+        parts: Vec<(ShardId, Vec<DocBuf>)>,
+        rest: &[Doc],
+    ) -> Result<Plan<'a>> {
+        self.locate(namespace)?;
+        let request = self.request(namespace.clone(), rest.iter().map(|stage| stage.to_buf()).collect())?;
+        self.distribute(request, Some(parts))
+    }
+
+    fn request(&self, namespace: Namespace, stages: Vec<DocBuf>) -> Result<Request> {
+        let body = self.command.body;
+        let no_cursor =
+            || Error::new(Code::FAILED_TO_PARSE, "aggregate needs the option cursor; add cursor: {}");
+        let cursor = self.option("cursor")?.ok_or_else(no_cursor)?;
+        let first_batch = optional_count(cursor, "batchSize")?.unwrap_or(FIRST_BATCH) as usize;
+        let options = body.without(&["aggregate", "pipeline", "cursor", "explain"]).finish();
+        Ok(Request { namespace, stages, options, ending: Ending::Cursor { first_batch } })
+    }
+
+    /// `None` unless one shard has all that the pipeline reads and writes.
+    fn as_it_is(&mut self, namespace: &Namespace, stages: &[DocBuf]) -> Result<Option<Forward>> {
+        let database = self.command.database;
+        let (reading, output) = request::without_output(stages);
+        if references(reading.iter().map(DocBuf::doc), database)?.written.is_some() {
+            // Any shard rejects an output that isn't last, and in its own words.
+            self.locate(namespace)?;
+            return Ok(Some(self.forward(self.table.primary(database), false)));
         }
-        let skip = skip.unwrap_or(0);
-        let part = |shard| {
-            let limit = limit.map(|limit| raw! { "$limit" => limit.saturating_add(skip) });
-            let pipeline = list![
-                raw! { "$match" => targets.filter_for(shard, filter)? },
-                limit,
-                raw! { "$count" => "n" }
-            ];
-            Ok((shard, self.command.body.with("pipeline", pipeline).doc().with("cursor", raw! {})))
+        let written = references(output.map(DocBuf::doc), database)?.written;
+        let collation = self.collation_of(namespace, self.option("collation")?);
+        let location = self.locate(namespace)?;
+        let mut composer = Composer::new(self, collation);
+        let shard = match location {
+            Location::Sharded(collection) => composer.target(collection, reading).shards.only(),
+            Location::Whole(shard) => composer.is_all_on(shard, namespace)?.then_some(shard),
         };
-        let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
-        let row = Some((raw! { "_id" => id }, "n".to_owned()));
-        let (skip, limit) = (skip as u64, limit.map(|limit| limit as u64));
-        Ok(Plan::Count(Count { namespace, parts, skip, limit, foreign: Vec::new(), row }))
+        let Some(shard) = shard else { return Ok(None) };
+        let mut has_all = composer.has_all_for(shard, reading)?;
+        if let Some(written) = &written {
+            has_all &= matches!(self.locate(written)?, Location::Whole(home) if home == shard);
+        }
+        Ok(has_all.then(|| self.forward(shard, written.is_some())))
     }
 
     fn change_stream(&mut self, options: Doc, stages: &[Doc]) -> Result<Plan<'a>> {
@@ -79,8 +112,9 @@ impl<'a> Planner<'a, '_> {
                 "$changeStream is not supported over several shards; watch an unsharded collection",
             )
         })?;
-        let body = scope.is_none().then(|| {
-            let hide_own = raw! { "$match" => raw! { "ns.db" => raw! { "$ne" => OWN_DATABASE } } };
+        let body = scope.as_ref().is_none_or(Namespace::is_database).then(|| {
+            let hide_own = raw! { "ns.db" => raw! { "$ne" => OWN_DATABASE }, "ns.coll" => not_temporary() };
+            let hide_own = raw! { "$match" => hide_own };
             let pipeline: List = [stages[0], hide_own.doc()].iter().chain(&stages[1..]).collect();
             self.command.body.with("pipeline", pipeline)
         });

@@ -19,14 +19,18 @@ impl References {
     }
 }
 
-pub fn references(pipeline: Doc, database: &str) -> Result<References> {
+pub fn references<'a>(stages: impl IntoIterator<Item = Doc<'a>>, database: &str) -> Result<References> {
     let mut found = References::default();
-    collect(pipeline, database, &mut found)?;
+    stages.into_iter().try_for_each(|stage| collect_stage(stage, database, &mut found))?;
     Ok(found)
 }
 
 fn collect(pipeline: Doc, database: &str, found: &mut References) -> Result<()> {
-    for stage in pipeline.docs().flat_map(Doc::iter) {
+    pipeline.docs().try_for_each(|stage| collect_stage(stage, database, found))
+}
+
+fn collect_stage(stage: Doc, database: &str, found: &mut References) -> Result<()> {
+    for stage in stage {
         let spec = stage.value.as_doc().unwrap_or(Doc::EMPTY);
         // mongod reads the last of a repeated field in some stages, and the first in others.
         let every = |name: &'static str| {
@@ -82,7 +86,7 @@ pub fn reached_from(table: &Table, namespace: &Namespace) -> Result<Vec<Namespac
     let mut next = 0;
     while let Some(namespace) = reached.get(next) {
         if let Some(view) = table.view(namespace) {
-            let mut read = references(view.array("pipeline"), namespace.database())?.read;
+            let mut read = references(view.array("pipeline").docs(), namespace.database())?.read;
             read.push(Namespace::new(namespace.database(), view.str("viewOn").unwrap_or_default()));
             read.retain(|namespace| !reached.contains(namespace));
             reached.extend(read);

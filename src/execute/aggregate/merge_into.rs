@@ -1,0 +1,79 @@
+//! Delivers a stream to the shards of a collection, a batch at a time, for each to `$merge`.
+
+use futures_util::future::join_all;
+
+use super::{INNER_BATCH, Run};
+use crate::command::Command;
+use crate::cursor::{MergeSpec, Stream};
+use crate::error::Result;
+use crate::plan::{Aggregation, MergeInto};
+use crate::routing::ShardId;
+use crate::session::{Caller, Purpose};
+use crate::wire::{Doc, DocBuf, cursor_reply};
+
+pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Result<DocBuf> {
+    let first = merge.collection.chunks.all()[0].shard;
+    let mut replies = vec![write(run, merge, first, merge.trial()).await?];
+    let is_simple =
+        run.options.doc().doc("collation").is_none_or(|given| given.str("locale") == Some("simple"));
+    let mut stream = run.open_last(&plan.flow, INNER_BATCH).await?;
+    loop {
+        let (batch, is_last) = stream.next(run.caller, None).await?;
+        let batch = batch.into_doc();
+        let rows: Vec<Doc> = batch.doc().docs().collect();
+        let found = search(run, merge, &rows).await?;
+        let deliveries: Vec<_> = merge.assign(&rows, &found, is_simple)?.into_iter().collect();
+        for round in deliveries.chunk_by(|a, b| a.0.round == b.0.round) {
+            let mut writes = Vec::new();
+            for (delivery, rows) in round {
+                writes.push(write(run, merge, delivery.shard, merge.command(*delivery, rows, is_simple)?));
+            }
+            replies.extend(join_all(writes).await.into_iter().collect::<Result<Vec<_>>>()?);
+            // Only one with a write concern error, or else the latest, is of use.
+            replies.sort_by_key(|reply| (reply.doc().has("writeConcernError"), reply.doc().operation_time()));
+            replies.drain(..replies.len() - 1);
+        }
+        if is_last {
+            break;
+        }
+    }
+    stream.kill().await;
+    let last = replies.last().map_or(Doc::EMPTY, DocBuf::doc);
+    let reply = cursor_reply(plan.namespace.as_str(), 0, true, list![], last.operation_time());
+    Ok(reply.doc().with("writeConcernError", last.get("writeConcernError")))
+}
+
+async fn write(run: &Run<'_>, merge: &MergeInto, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
+    let command = run.outside(command.doc(), run.caller.command.database, INNER_BATCH, true);
+    run.on_primary.ask(shard, command.doc(), Purpose::Write).await.map_err(|error| merge.explained(error))
+}
+
+/// The `_id` and key of each document that has the `_id` of a row, owned or not, and its shard.
+async fn search(run: &Run<'_>, merge: &MergeInto, rows: &[Doc<'_>]) -> Result<Vec<(ShardId, DocBuf)>> {
+    if rows.is_empty() || !merge.needs_search() {
+        return Ok(Vec::new());
+    }
+    // A write acts on the latest data, whatever the read concern.
+    let local = raw! { "level" => "local" };
+    let command = Command { read_concern: Some(local.doc()), ..*run.on_primary.command };
+    let caller = &Caller { command: &command, ..*run.on_primary };
+    let mut find = command.derive(merge.search(rows));
+    find.put("readConcern", &local);
+    find.put("collation", run.options.doc().get("collation")).put("batchSize", rows.len() as i64 + 1);
+    let find = find.finish().doc().with("$db", merge.collection.namespace().database());
+    let on_shard = async |shard: ShardId| -> Result<Vec<_>> {
+        let (mut stream, _) =
+            Stream::open(caller, &[(shard, find.clone())], MergeSpec::default(), false).await?;
+        let mut found = Vec::new();
+        loop {
+            let (batch, is_last) = stream.next(caller, None).await?;
+            let batch = batch.into_doc();
+            found.extend(batch.doc().docs().map(|document| (shard, batch.share(document))));
+            if is_last {
+                return Ok(found);
+            }
+        }
+    };
+    let found = join_all(merge.collection.chunks.owners().iter().map(on_shard)).await;
+    Ok(found.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
