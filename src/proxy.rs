@@ -123,6 +123,6 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
 
 async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {
     let backend = Backend::new(uri, settings).await?;
-    backend.check_seeds(uri).await?;
+    backend.check_seeds().await?;
     Ok(Arc::new(backend))
 }

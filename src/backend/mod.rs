@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use mongodb::options::{ClientOptions, ConnectionString, Tls};
+use mongodb::options::{ClientOptions, ConnectionString, ServerAddress, Tls};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
@@ -32,6 +32,7 @@ pub struct Backend {
     pub name: String,
     /// The official driver discovers and watches the members. No client's request goes through it.
     pub driver: mongodb::Client,
+    seeds: Vec<ServerAddress>,
     topology: Arc<Topology>,
     failover_wait: Duration,
     /// The set's latest signed `$clusterTime` that we have seen.
@@ -57,6 +58,7 @@ impl Backend {
             name.ok_or_else(|| invalid("the URI names no replica set; add ?replicaSet=NAME".to_owned()))?;
         let failover_wait = Duration::from_millis(settings.failover_wait_ms);
         let topology = Arc::new(Topology::new(settings));
+        let seeds = options.hosts.clone();
         options.app_name = Some("shardgate".to_owned());
         options.direct_connection = Some(false);
         options.connect_timeout = Some(CONNECT_TIMEOUT);
@@ -69,6 +71,7 @@ impl Backend {
         Ok(Backend {
             name,
             driver,
+            seeds,
             topology,
             failover_wait,
             cluster_time: Mutex::default(),

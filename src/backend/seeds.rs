@@ -2,28 +2,27 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use mongodb::options::{ClientOptions, ServerAddress};
+use mongodb::options::ServerAddress;
 use tokio::time::timeout;
 
 use super::{Backend, CONNECT_TIMEOUT, Lane, Server};
+use crate::error::{Code, Error, Result};
 use crate::wire::DocBuf;
 
 impl Backend {
-    /// Fails if every host in `uri` is something other than a member of this set. Hosts that are down
+    /// Fails if every host that we were given is something other than a member of this set. Hosts that are down
     /// or not yet initiated may still become one, so they only get a warning.
-    pub async fn check_seeds(&self, uri: &str) -> Result<()> {
-        let hosts = ClientOptions::parse(uri).await?.hosts;
+    pub async fn check_seeds(&self) -> Result<()> {
         let mut answers: FuturesUnordered<_> =
-            hosts.iter().map(|host| async move { (host, hello(host).await) }).collect();
+            self.seeds.iter().map(|host| async move { (host, hello(host).await) }).collect();
         let (mut wrong, mut absent) = (Vec::new(), Vec::new());
         while let Some((host, answer)) = answers.next().await {
             match answer.as_ref().map(DocBuf::doc).map(|hello| (hello, hello.str("setName"))) {
                 Ok((_, Some(name))) if name == self.name => return Ok(()),
                 Ok((_, Some(name))) => {
-                    wrong.push(format!("{host} is in the replica set {name}, not {}; correct the URI", self.name))
+                    wrong.push(format!("{host} is in the replica set {name}, not {}; correct the name", self.name))
                 }
                 Ok((hello, None)) if hello.flag("isreplicaset") => {
                     absent.push(format!("{host} is not initiated; run rs.initiate() on it"))
@@ -39,7 +38,7 @@ impl Backend {
             }
         }
         if absent.is_empty() {
-            bail!(wrong.join(". "));
+            return Err(Error::new(Code::OPERATION_FAILED, wrong.join(". ")));
         }
         absent.append(&mut wrong);
         tracing::warn!("waiting up to {:?} for {}: {}", self.failover_wait, self.name, absent.join(". "));
@@ -47,7 +46,7 @@ impl Backend {
     }
 }
 
-async fn hello(host: &ServerAddress) -> crate::error::Result<DocBuf> {
+async fn hello(host: &ServerAddress) -> Result<DocBuf> {
     let server = Arc::new(Server::new(host.to_string(), 1, CONNECT_TIMEOUT));
     let mut connection = server.clone().connect(Lane::Control, &"shardgate".into(), false).await?;
     let reply = connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]);

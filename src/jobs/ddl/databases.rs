@@ -28,6 +28,7 @@ impl Script<'_> {
         let table = self.fence.table();
         let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
         let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
+        backend.check_seeds().await?;
         let host = check_backend(backend).await?;
         let joined = joined_cluster(backend).await?;
         let has_set = |shard: &ShardRecord| shard.host.split('/').next() == Some(&backend.name);
