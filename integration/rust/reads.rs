@@ -3,7 +3,8 @@
 use bson::{Document, doc};
 use shardgate::Step;
 
-use crate::harness::{Cluster, Db, code, ids, number, rows, run, shared};
+use crate::harness::socket::batch;
+use crate::harness::{Cluster, Db, code, ids, number, rows, run, shared, sorted_ids};
 
 /// Even `_id`s on rs0 and odd ones on rs1, further from the origin as they rise.
 async fn fixture(cluster: &Cluster, name: &str, count: i32) -> Db {
@@ -115,7 +116,11 @@ fn one_time_limit_covers_a_command_and_a_lost_shard_fails_it_unless_a_part_will_
         settings.failover_wait_ms = 2000;
         let proxy = shardgate::Proxy::start(settings).await.unwrap();
         let db = cluster.shards.db(&proxy, &db.name).await;
+        let (_, id) = batch(&db.ok(doc! { "find": "c", "batchSize": 0, "allowPartialResults": true }).await);
         drop(cluster.shards.sets.pop());
+        let more = db.ok(doc! { "getMore": id, "collection": "c" }).await;
+        assert_eq!(sorted_ids(&batch(&more).0), [0, 2]);
+        assert!(more.get_document("cursor").unwrap().get_bool("partialResultsReturned").unwrap());
         assert!(code(&db.reply(doc! { "find": "c" }).await).is_some());
         let reply = db.ok(doc! { "find": "c", "sort": { "_id": 1 }, "allowPartialResults": true }).await;
         let cursor = reply.get_document("cursor").unwrap();

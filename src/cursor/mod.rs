@@ -17,7 +17,7 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Pin;
 use crate::routing::{Namespace, ShardId, Table};
 use crate::session::Caller;
-use crate::wire::{DocBuf, cursor_reply};
+use crate::wire::DocBuf;
 
 pub struct Cursor {
     /// As the client knows it.
@@ -71,13 +71,7 @@ impl Cursor {
                 if let Some(pin) = &self.pin {
                     pin.narrow(stream.open_shards());
                 }
-                Ok(cursor_reply(
-                    &self.namespace,
-                    if is_last { 0 } else { id },
-                    false,
-                    batch,
-                    stream.operation_time,
-                ))
+                Ok(stream.reply(&self.namespace, if is_last { 0 } else { id }, false, batch))
             }
         }
     }

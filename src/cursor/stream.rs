@@ -1,6 +1,6 @@
 //! Drives a merge by fetching from the shards' cursors.
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge, MergeSpec};
 use super::{Remote, Workspace};
@@ -8,7 +8,7 @@ use crate::backend::Lane;
 use crate::error::{Result, succeeded};
 use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, Purpose};
-use crate::wire::{Doc, DocBuf, List, Timestamp};
+use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
 
 /// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
 const FETCH_BYTES: usize = 2 * 1024 * 1024;
@@ -22,19 +22,21 @@ pub struct Stream {
     document_bytes: usize,
     /// The latest that any shard reported.
     pub operation_time: Option<Timestamp>,
+    /// Whether a shard that is out of reach may be left out, and whether one has been.
+    allows_partial: bool,
+    is_partial: bool,
     /// The temporary collections that the cursors read.
     pub workspaces: Vec<Workspace>,
 }
 
 impl Stream {
-    /// Sends each shard its command. With `allows_partial`, the shards that are out of reach are
-    /// left out, and the second value tells whether there were any.
+    /// Sends each shard its command.
     pub async fn open(
         caller: &Caller<'_>,
         parts: &[(ShardId, DocBuf)],
         spec: MergeSpec,
         allows_partial: bool,
-    ) -> Result<(Stream, bool)> {
+    ) -> Result<Stream> {
         let open = async |(shard, body): &(ShardId, DocBuf)| {
             let answer = caller.send(*shard, body.doc(), &[], Purpose::Read).await?;
             Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
@@ -50,6 +52,8 @@ impl Stream {
             remotes: Vec::new(),
             document_bytes: 1024,
             operation_time: None,
+            allows_partial,
+            is_partial: results.len() < parts.len(),
             workspaces: Vec::new(),
         };
         for (index, result) in results.into_iter().enumerate() {
@@ -57,8 +61,7 @@ impl Stream {
             stream.remotes.push(remote);
             stream.feed(index, &reply)?;
         }
-        let is_partial = stream.remotes.len() < parts.len();
-        Ok((stream, is_partial))
+        Ok(stream)
     }
 
     /// Documents that we already have.
@@ -70,6 +73,8 @@ impl Stream {
             remotes: Vec::new(),
             document_bytes: 1,
             operation_time: None,
+            allows_partial: false,
+            is_partial: false,
             workspaces: Vec::new(),
         })
     }
@@ -94,13 +99,28 @@ impl Stream {
         let wanted = wanted.or(size.map(|size| size.max(FETCH_DOCUMENTS_MIN))).unwrap_or(usize::MAX);
         let options = raw! { "batchSize" => wanted.min(FETCH_BYTES / self.document_bytes).max(1) as i64 };
         let starved = self.remotes.iter_mut().enumerate().filter(|(index, _)| sources.contains(index));
-        let fetch = async |(index, remote): (usize, &mut Remote)| -> Result<_> {
-            Ok((index, succeeded(remote.more(caller, options.doc(), Lane::Client).await?)?))
+        let fetch = async |(index, remote): (usize, &mut Remote)| {
+            (index, remote.more(caller, options.doc(), Lane::Client).await.and_then(succeeded))
         };
-        for (index, reply) in try_join_all(starved.map(fetch)).await? {
-            self.feed(index, &reply)?;
+        for (index, result) in join_all(starved.map(fetch)).await {
+            match result {
+                Err(error) if self.allows_partial && error.is_transient() => {
+                    self.is_partial = true;
+                    self.merge.feed(index, &DocBuf::default(), true)?;
+                }
+                result => self.feed(index, &result?)?,
+            }
         }
         Ok(())
+    }
+
+    /// Gives a batch to the client. An `id` of 0 says that it is the last.
+    pub fn reply(&self, namespace: &str, id: i64, is_first: bool, batch: List) -> DocBuf {
+        let reply = cursor_reply(namespace, id, is_first, batch, self.operation_time);
+        let cursor = reply.doc().doc("cursor").filter(|_| self.is_partial);
+        cursor.map_or(reply.clone(), |cursor| {
+            reply.doc().with("cursor", cursor.with("partialResultsReturned", true))
+        })
     }
 
     fn feed(&mut self, index: usize, reply: &DocBuf) -> Result<()> {

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Cursor, Source};
+use super::Cursor;
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
@@ -34,11 +34,10 @@ struct Entry {
 struct Borrowed<'a>(&'a Cursors, i64);
 
 impl Cursors {
-    /// Gives the id for the client: the shard's own where possible, so that replies pass unchanged.
-    pub fn insert(&self, cursor: Cursor, command: &Command) -> i64 {
+    /// Gives the id for the client: the one that its reply already has, unless that is taken.
+    pub fn insert(&self, cursor: Cursor, mut id: i64, command: &Command) -> i64 {
         let mut cursors = self.0.lock();
-        let mut id = if let Source::Whole(remote, _) = &cursor.source { remote.id } else { 0 };
-        while id == 0 || cursors.contains_key(&id) {
+        while cursors.contains_key(&id) {
             id = rand::random_range(1..i64::MAX);
         }
         let entry = Entry {

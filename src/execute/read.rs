@@ -7,7 +7,7 @@ use crate::fence::Pin;
 use crate::plan::{Forward, Scatter};
 use crate::routing::ShardSet;
 use crate::session::{Caller, Purpose, keep_on_shard};
-use crate::wire::{DocBuf, cursor_reply};
+use crate::wire::DocBuf;
 
 impl Router {
     pub(super) async fn forward(&self, caller: &Caller<'_>, forward: Forward) -> Result<DocBuf> {
@@ -35,25 +35,15 @@ impl Router {
             cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
         let pin = cursor_pin(caller, [shard].into_iter().collect())
             .filter(|_| !matches!(lifetime, Lifetime::Watching(_)));
-        let id = self.cursors.insert(
-            Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin },
-            command,
-        );
+        let cursor = Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin };
+        let id = self.cursors.insert(cursor, answer.reply.doc().cursor_id(), command);
         Ok(relabel(answer.reply, id, &namespace))
     }
 
     pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
-        let (stream, is_partial) =
-            Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
-        let reply = self
-            .serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
-            .await?;
-        let partial = reply
-            .doc()
-            .doc("cursor")
-            .filter(|_| is_partial)
-            .map(|cursor| cursor.with("partialResultsReturned", true));
-        Ok(partial.map_or(reply.clone(), |cursor| reply.doc().with("cursor", cursor)))
+        let stream = Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        self.serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
+            .await
     }
 
     /// Replies with the stream's first batch, and keeps the rest as a cursor.
@@ -66,18 +56,17 @@ impl Router {
         is_single_batch: bool,
     ) -> Result<DocBuf> {
         let (batch, is_last) = stream.next(caller, Some(size)).await?;
-        let time = stream.operation_time;
-        let id = if is_last || is_single_batch {
+        if is_last || is_single_batch {
+            let reply = stream.reply(namespace, 0, true, batch);
             stream.kill().await;
-            0
-        } else {
-            let pin = cursor_pin(caller, stream.open_shards());
-            self.cursors.insert(
-                Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin },
-                caller.command,
-            )
-        };
-        Ok(cursor_reply(namespace, id, true, batch, time))
+            return Ok(reply);
+        }
+        let wanted = rand::random_range(1..i64::MAX);
+        let (reply, pin) =
+            (stream.reply(namespace, wanted, true, batch), cursor_pin(caller, stream.open_shards()));
+        let cursor =
+            Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin };
+        Ok(relabel(reply, self.cursors.insert(cursor, wanted, caller.command), namespace))
     }
 }
 

@@ -29,7 +29,8 @@ impl<'a> Planner<'a, '_> {
         };
         let filter = self.option("filter")?.unwrap_or(Doc::EMPTY);
         let targets = self.target(collection, filter, self.option("collation")?);
-        match targets.shards.only() {
+        // Only a merge can leave out a shard that is down.
+        match targets.shards.only().filter(|_| !self.command.body.flag("allowPartialResults")) {
             Some(shard) => Ok(Plan::Forward(self.forward(shard, false))),
             None => self.scatter_find(namespace, &targets, filter),
         }

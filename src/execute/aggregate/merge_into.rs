@@ -62,8 +62,7 @@ async fn search(run: &Run<'_>, merge: &MergeInto, rows: &[Doc<'_>]) -> Result<Ve
     find.put("collation", run.options.doc().get("collation")).put("batchSize", rows.len() as i64 + 1);
     let find = find.finish().doc().with("$db", merge.collection.namespace().database());
     let on_shard = async |shard: ShardId| -> Result<Vec<_>> {
-        let (mut stream, _) =
-            Stream::open(caller, &[(shard, find.clone())], MergeSpec::default(), false).await?;
+        let mut stream = Stream::open(caller, &[(shard, find.clone())], MergeSpec::default(), false).await?;
         let mut found = Vec::new();
         loop {
             let (batch, is_last) = stream.next(caller, None).await?;

@@ -144,7 +144,7 @@ impl Run<'_> {
                     (caller, vec![(part.shard, command)], MergeSpec::default())
                 }
             };
-            Ok(Stream::open(caller, &parts, merge, false).await?.0)
+            Stream::open(caller, &parts, merge, false).await
         };
         opening.boxed()
     }
