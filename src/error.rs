@@ -34,6 +34,8 @@ impl Code {
     pub const SHARD_NOT_FOUND: Code = Code(70, "ShardNotFound");
     pub const INVALID_OPTIONS: Code = Code(72, "InvalidOptions");
     pub const INVALID_NAMESPACE: Code = Code(73, "InvalidNamespace");
+    pub const INDEX_OPTIONS_CONFLICT: Code = Code(85, "IndexOptionsConflict");
+    pub const INDEX_KEY_CONFLICT: Code = Code(86, "IndexKeySpecsConflict");
     pub const CANNOT_SPLIT: Code = Code(87, "CannotSplit");
     pub const OPERATION_FAILED: Code = Code(96, "OperationFailed");
     pub const WRITE_CONFLICT: Code = Code(112, "WriteConflict");
@@ -42,6 +44,7 @@ impl Code {
     pub const NOT_SHARDED: Code = Code(118, "NamespaceNotSharded");
     pub const NO_SUCH_MEMBER: Code = Code(133, "FailedToSatisfyReadPreference");
     pub const NOT_SUPPORTED_ON_VIEW: Code = Code(166, "CommandNotSupportedOnView");
+    pub const PLAN_KILLED: Code = Code(175, "QueryPlanKilled");
     pub const INCOMPLETE_HISTORY: Code = Code(217, "IncompleteTransactionHistory");
     pub const TRANSACTION_TOO_OLD: Code = Code(225, "TransactionTooOld");
     pub const CURSOR_KILLED: Code = Code(237, "CursorKilled");
@@ -59,6 +62,8 @@ impl Code {
     pub const TRANSACTION_TOO_LARGE: Code = Code(388, "TransactionTooLargeForCache");
     pub const DUPLICATE_KEY: Code = Code(11000, "DuplicateKey");
     pub const INTERRUPTED: Code = Code(11601, "Interrupted");
+    pub const INDEX_BUILD_RUNNING: Code = Code(12587, "BackgroundOperationInProgressForNamespace");
+    pub const STALE_ROUTING: Code = Code(13388, "StaleConfig");
 }
 
 #[derive(Clone)]

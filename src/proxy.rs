@@ -59,7 +59,7 @@ impl Proxy {
             tracing::info!("metrics are at http://{}/metrics", http.local_addr()?);
             fence.spawn(metrics.clone().serve(http));
         }
-        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics));
+        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics, address));
         let keeper = frontend.clone();
         fence.spawn(async move { keeper.router.upkeep().await });
         fence.spawn(sweep_workspaces(fence.clone()));
@@ -96,7 +96,7 @@ impl Proxy {
         fence.stop().await;
     }
 
-    /// Stops this proxy's next move of `namespace` at `step`, until the result is dropped.
+    /// Stops this proxy's next move or rename of `namespace` at `step`, until the result is dropped.
     #[cfg(feature = "hooks")]
     pub fn stop_at(&self, namespace: &str, step: jobs::Step) -> jobs::Stop {
         self.hooks.stop_at(namespace, step)

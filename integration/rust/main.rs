@@ -4,10 +4,13 @@ mod harness;
 
 mod admin;
 mod backends;
+mod ddl;
+mod ddl_rename;
 mod differential;
 mod driver;
 mod failover;
 mod hard_cases;
+mod introspection;
 mod moves;
 mod moves_under_load;
 mod reads;

@@ -26,6 +26,8 @@ pub enum Edit {
     Collection(CollectionRecord),
     /// With its chunks and retries.
     ForgetCollection(Uuid),
+    /// Removes the record under the old name, and gives the chunks the new one.
+    RenameCollection(Uuid, Namespace),
     Chunk(ChunkRecord),
     Retries(RetriesRecord),
     /// Whether the job has changed something, and so goes before any other on its namespace.
@@ -131,6 +133,11 @@ impl<'a> Change<'a> {
 
     pub fn forget_collection(&mut self, uuid: Uuid) {
         self.edits.push(Edit::ForgetCollection(uuid));
+    }
+
+    pub fn rename_collection(&mut self, record: CollectionRecord, to: &Namespace) {
+        self.edits.push(Edit::RenameCollection(record.uuid, to.clone()));
+        self.put_collection(CollectionRecord { namespace: to.clone(), timestamp: self.stamp(), ..record });
     }
 
     pub fn put_chunk(&mut self, collection: &CollectionRecord, id: ObjectId, bounds: Bounds, shard: ShardId) {

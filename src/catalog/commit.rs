@@ -58,6 +58,11 @@ impl Catalog {
                     self.collection(name).delete_many(doc! { "uuid": *uuid }).session(&mut *session).await?;
                 }
             }
+            Edit::RenameCollection(uuid, to) => {
+                let (own, name) = (doc! { "uuid": *uuid }, doc! { "$set": { "ns": to.as_str() } });
+                self.collection("collections").delete_one(own.clone()).session(&mut *session).await?;
+                self.collection("chunks").update_many(own, name).session(session).await?;
+            }
             Edit::Started(job, is_started) => {
                 let started = doc! { "$set": { "started": is_started } };
                 self.collection("jobs").update_one(doc! { "_id": job }, started).session(session).await?;

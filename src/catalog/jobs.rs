@@ -45,7 +45,14 @@ pub enum Task {
         at: DocBuf,
     },
     Move(MoveSpec),
-    Drop {},
+    Drop {
+        /// The client's `collectionUUID`.
+        uuid: Option<bson::Uuid>,
+    },
+    Rename {
+        to: Namespace,
+        command: DocBuf,
+    },
     /// An index command or `collMod`, for every shard of a collection.
     Alter {
         command: DocBuf,

@@ -49,6 +49,12 @@ impl Cursor {
     async fn more(&mut self, caller: &Caller<'_>, id: i64) -> Result<DocBuf> {
         let caller = &Caller { pin: self.pin.as_ref(), deadline: None, ..*caller };
         let body = caller.command.body;
+        if let Some(namespace) = self.pin.as_ref().and_then(Pin::lost_collection) {
+            return Err(Error::new(
+                Code::PLAN_KILLED,
+                format!("{namespace} was dropped or renamed under this cursor"),
+            ));
+        }
         match &mut self.source {
             Source::Whole(remote, lifetime) => {
                 let options =

@@ -3,12 +3,14 @@
 mod aggregate;
 mod bulk_write;
 mod count;
+mod ddl;
 mod distinct;
 mod explain;
 mod fan_out;
 mod read;
 mod reply;
 mod sessions;
+mod survey;
 mod write;
 
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use crate::admin;
 use crate::catalog::Task;
 use crate::command::Command;
 use crate::cursor::Cursors;
-use crate::error::{Error, Result, succeeded};
+use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin};
 use crate::plan::{Plan, Planned, plan};
 use crate::routing::{Namespace, Table};
@@ -65,10 +67,19 @@ impl Router {
                 Plan::Admin => {
                     return caller.in_time(Box::pin(admin::run(&self.fence, caller.command))).await;
                 }
-                Plan::Job(scope, task) => return self.run_job(caller, scope, task).await,
+                Plan::Job(scope, task) => match Box::pin(ddl::run_job(caller, &table, scope, task)).await? {
+                    Some(reply) => return Ok(reply),
+                    None => continue,
+                },
+                Plan::CountForeign(namespace) => {
+                    return self.with_foreign_changes(caller, table.sharded(&namespace)?).await;
+                }
                 Plan::DropFirst(collections) => {
                     for namespace in collections {
-                        succeeded(self.run_job(caller, namespace, Task::Drop {}).await?)?;
+                        match succeeded(self.run_job(caller, namespace, Task::Drop { uuid: None }).await?) {
+                            Err(error) if !error.is(Code::STALE_ROUTING) => return Err(error),
+                            _ => {}
+                        }
                     }
                     continue;
                 }
@@ -152,14 +163,14 @@ impl Router {
             Plan::Aggregate(plan) => Box::pin(aggregate::run(self, pinned, &plan)).await,
             Plan::Write(write) => Box::pin(write::run(pinned, write)).await,
             Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
-            Plan::ListDatabases(shards) => Box::pin(fan_out::list_databases(pinned, &shards)).await,
+            Plan::Survey(survey) => Box::pin(survey::run(pinned, survey)).await,
             Plan::DropListedDatabase(forward) => {
                 let reply = succeeded(Box::pin(self.forward(pinned, forward)).await?)?;
                 drop(pin);
                 let database = Namespace::of_database(caller.command.database);
                 succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
             }
-            Plan::Admin | Plan::Job(..) | Plan::DropFirst(_) => {
+            Plan::Admin | Plan::Job(..) | Plan::CountForeign(_) | Plan::DropFirst(_) => {
                 Err(Error::internal("this plan runs without a pin"))
             }
         }

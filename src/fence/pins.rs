@@ -133,6 +133,20 @@ impl Pin {
         }
     }
 
+    /// A sharded collection of this pin that has since been dropped or renamed, even if only to get
+    /// its name back. Barriers under another name have not waited for this pin.
+    pub fn lost_collection(&self) -> Option<Namespace> {
+        let current = self.routes.table.load();
+        let stamp = |table: &Table, name: &Namespace| {
+            table.collection(name).map(|collection| collection.record.timestamp)
+        };
+        let is_lost =
+            |name: &Namespace| stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name));
+        let names = (current.version != self.table.version)
+            .then(|| self.pins().lock()[self.slot].1.namespaces.clone());
+        names?.into_iter().find(is_lost)
+    }
+
     fn pins(&self) -> &Mutex<Slab<(i64, Access)>> {
         &self.routes.stripes[self.stripe].0
     }

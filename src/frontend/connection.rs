@@ -49,6 +49,7 @@ impl Connection {
                 () = &mut draining => return Ok(()),
                 frame = self.socket.read() => frame?,
             };
+            frontend.metrics.traffic(self.id).received(frame.len());
             // Nothing in a broken frame can be trusted, not even that it wants a reply.
             let frame =
                 Frame::decode(frame).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))?;
@@ -97,6 +98,7 @@ impl Connection {
 
     async fn run(&self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         let router = &self.frontend.router;
+        self.frontend.metrics.traffic(self.id).count(command);
         let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = Box::pin(failure.before(command)).await?
@@ -143,7 +145,9 @@ impl Connection {
         self.replies = self.replies.wrapping_add(1);
         if !request.more_to_come {
             let header = Header { id: self.replies, response_to: request.id, more_to_come, ..request };
-            self.socket.write(&Outgoing::new(header, body, &[])?).await?;
+            let frame = Outgoing::new(header, body, &[])?;
+            self.frontend.metrics.traffic(self.id).sent(frame.size());
+            self.socket.write(&frame).await?;
         }
         Ok(self.replies)
     }

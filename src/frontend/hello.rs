@@ -41,6 +41,7 @@ impl Connection {
                 return Some(Box::pin(fail_point.configure(&router.fence, command)).await);
             }
             "ping" | "logout" => raw! { "ok" => 1.0 },
+            "serverStatus" => Box::pin(self.frontend.server_status(command.body)).await,
             "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
             "whatsmyuri" => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
             _ => return None,

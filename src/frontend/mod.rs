@@ -3,12 +3,15 @@
 mod connection;
 mod fail_point;
 mod hello;
+mod status;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
 use tokio::net::TcpListener;
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -21,6 +24,9 @@ pub struct Frontend {
     pub router: Router,
     metrics: Metrics,
     fail_point: FailPoint,
+    address: SocketAddr,
+    /// The version of MongoDB that we stand for.
+    version: OnceCell<String>,
     /// Our `topologyVersion.processId`.
     process: ObjectId,
     /// Once set, each connection closes after the request that it is running.
@@ -29,11 +35,13 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn new(router: Router, metrics: Metrics) -> Self {
+    pub fn new(router: Router, metrics: Metrics, address: SocketAddr) -> Self {
         Frontend {
             router,
             metrics,
             fail_point: FailPoint::default(),
+            address,
+            version: OnceCell::new(),
             process: ObjectId::new(),
             draining: CancellationToken::new(),
             connections: TaskTracker::new(),

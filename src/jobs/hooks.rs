@@ -1,11 +1,11 @@
-//! Places at which a test can stop a move. Without the feature `hooks` nothing can set one.
+//! Places at which a test can stop a job. Without the feature `hooks` nothing can set one.
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::routing::Namespace;
 
-/// A point in a move.
+/// A point in a move or a rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     /// The range has been copied, and not caught up.
@@ -16,6 +16,12 @@ pub enum Step {
     Flipped,
     /// The donor has deleted one batch.
     Deleting,
+    /// A rename holds both names, and is about to be sent to a shard.
+    BeforeRename,
+    /// The primary shard has renamed, and no other.
+    HalfRenamed,
+    /// Every shard has renamed, and the catalog hasn't.
+    Renamed,
 }
 
 #[derive(Default)]
@@ -28,7 +34,7 @@ struct Armed {
     released: CancellationToken,
 }
 
-/// Keeps the next move of a collection at one step, until dropped.
+/// Keeps the next job on a collection at one step, until dropped.
 #[cfg(feature = "hooks")]
 pub struct Stop {
     reached: CancellationToken,
@@ -56,7 +62,7 @@ impl Hooks {
 
 #[cfg(feature = "hooks")]
 impl Stop {
-    /// Waits until the move stands at the step.
+    /// Waits until the job stands at the step.
     pub async fn reached(&self) {
         self.reached.cancelled().await;
     }

@@ -167,7 +167,8 @@ impl Running {
 }
 
 fn scopes(job: &JobRecord) -> Vec<Namespace> {
-    match job.task {
+    match &job.task {
+        Task::Rename { to, .. } => vec![job.scope.clone(), to.clone()],
         // Both read the database's views into the catalog.
         Task::Shard(_) | Task::View { .. } => vec![job.scope.clone(), job.scope.views()],
         _ => vec![job.scope.clone()],

@@ -16,11 +16,12 @@ use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};
 
 const TOKENS: &str = "tokens";
 
-/// A shard has one token per collection for each, since the two can go on side by side.
+/// A shard has one token per collection for each, since they can go on side by side.
 #[derive(Clone, Copy)]
 pub enum Role {
     Copy,
     Sweep,
+    Rename,
 }
 
 /// Writes one foreign range, in batches, for as long as it has the token.
@@ -129,6 +130,7 @@ fn id(namespace: &Namespace, role: Role) -> String {
     match role {
         Role::Copy => format!("copy {namespace}"),
         Role::Sweep => format!("sweep {namespace}"),
+        Role::Rename => format!("rename {namespace}"),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Which way each command goes, by name.
 
 use super::{Forward, Plan, Planner, WriteKind, and};
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::routing::{Namespace, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary};
 use crate::wire::{Doc, DocBuf};
 
@@ -28,7 +28,8 @@ impl<'a> Planner<'a, '_> {
             "drop" => self.drop(),
             "dropDatabase" => self.drop_database(),
             "createIndexes" | "dropIndexes" | "deleteIndexes" | "collMod" => self.alter(),
-            "renameCollection" => self.on_one_shard(&[self.full_name(name)?, self.full_name("to")?], true),
+            "renameCollection" => self.rename(),
+            "convertToCapped" => self.convert_to_capped(),
             "cloneCollectionAsCapped" => {
                 let copy = Namespace::new(
                     self.command.database,
@@ -36,13 +37,14 @@ impl<'a> Planner<'a, '_> {
                 );
                 self.on_one_shard(&[self.namespace()?, copy], true)
             }
-            "dataSize" | "datasize" | "splitVector" => self.on_one_shard(&[self.full_name(name)?], false),
+            "dataSize" | "datasize" => self.data_size(&self.full_name(name)?),
+            "splitVector" | "checkShardingIndex" => self.on_one_shard(&[self.full_name(name)?], false),
             "filemd5" => {
                 let chunks = format!("{}.chunks", self.command.body.str("root").unwrap_or("fs"));
                 self.on_one_shard(&[Namespace::new(self.command.database, &chunks)], false)
             }
             // A sharded collection always exists, with its indexes, on its database's primary shard.
-            "listCollections" | "listIndexes" => {
+            "listCollections" | "listIndexes" | "reIndex" => {
                 let namespace =
                     self.command.namespace().unwrap_or_else(|| Namespace::new(self.command.database, "$cmd"));
                 self.locate(&namespace)?;
@@ -52,21 +54,16 @@ impl<'a> Planner<'a, '_> {
                     ..self.forward(self.table.primary(self.command.database), false)
                 }))
             }
-            "listDatabases" => Ok(Plan::ListDatabases(self.every_shard())),
-            "dbStats" | "dbstats" | "dbHash" | "dbhash" => self.on_whole_database(),
-            "collStats" | "collstats" | "validate" => self.on_one_shard(&[self.namespace()?], false),
-            "fsync"
-            | "fsyncUnlock"
-            | "setParameter"
-            | "setDefaultRWConcern"
-            | "setFeatureCompatibilityVersion"
-            | "setUserWriteBlockMode"
-            | "configureFailPoint" => Ok(Plan::Broadcast(self.every_shard())),
+            "listDatabases" => self.list_databases(),
+            "dbStats" | "dbstats" => self.database_stats(),
+            "dbHash" | "dbhash" => self.on_whole_database(),
+            "collStats" | "collstats" => self.collection_stats(),
+            "validate" => self.validate(),
             "addShard" | "addshard" | "listShards" | "listshards" | "enableSharding" | "enablesharding"
             | "shardCollection" | "shardcollection" | "split" | "moveChunk" | "movechunk"
             | "balancerStart" | "balancerStop" | "balancerStatus" | "flushRouterConfig"
             | "flushrouterconfig" => Ok(Plan::Admin),
-            _ => refusal(name).map_or_else(|| self.other(), Err),
+            _ => self.rare_command(),
         }
     }
 
@@ -104,16 +101,6 @@ impl<'a> Planner<'a, '_> {
         self.on_one_shard(&namespaces, false)
     }
 
-    /// A command that we don't know may write, and its first value may name a collection.
-    fn other(&mut self) -> Result<Plan<'a>> {
-        let database = self.command.database;
-        let full = self.command.subject.as_str().and_then(|name| Namespace::parse(name).ok());
-        let sharded = full.filter(|full| self.table.collection(full).is_some());
-        let namespace =
-            sharded.or(self.command.namespace()).unwrap_or_else(|| Namespace::new(database, "$cmd"));
-        self.on_one_shard(&[namespace], true)
-    }
-
     fn map_reduce(&mut self) -> Result<Plan<'a>> {
         let (out, database) = (self.command.body.get("out"), self.command.database);
         let output = match out.and_then(|out| out.as_doc()) {
@@ -127,7 +114,7 @@ impl<'a> Planner<'a, '_> {
         self.on_one_shard(&[self.namespace()?].into_iter().chain(output).collect::<Vec<_>>(), writes)
     }
 
-    fn full_name(&self, field: &str) -> Result<Namespace> {
+    pub(super) fn full_name(&self, field: &str) -> Result<Namespace> {
         Namespace::parse(self.command.body.str(field).unwrap_or_default())
     }
 
@@ -136,49 +123,4 @@ impl<'a> Planner<'a, '_> {
         self.uses(&shards);
         shards
     }
-}
-
-/// Commands that a shard would answer for itself alone, or that would act on a shared connection.
-fn refusal(name: &str) -> Option<Error> {
-    let (code, cause) = match name {
-        "saslStart" | "saslContinue" | "authenticate" => (
-            Code::AUTHENTICATION_FAILED,
-            "shardgate doesn't authenticate clients; leave the credentials out of the URI",
-        ),
-        "shutdown" | "applyOps" | "appendOplogNote" | "top" | "cleanupOrphaned" => {
-            (Code::COMMAND_NOT_FOUND, "it concerns one server; connect to that server to run it")
-        }
-        _ if name.starts_with("replSet") => {
-            (Code::COMMAND_NOT_FOUND, "it concerns one replica set; connect to that set to run it")
-        }
-        _ if name.starts_with('_') => (Code::COMMAND_NOT_FOUND, "it is internal to MongoDB's servers"),
-        "removeShard"
-        | "removeshard"
-        | "movePrimary"
-        | "moveprimary"
-        | "moveRange"
-        | "moveCollection"
-        | "mergeChunks"
-        | "mergeAllChunksOnShard"
-        | "clearJumboFlag"
-        | "reshardCollection"
-        | "abortReshardCollection"
-        | "commitReshardCollection"
-        | "unshardCollection"
-        | "refineCollectionShardKey"
-        | "addShardToZone"
-        | "removeShardFromZone"
-        | "updateZoneKeyRange"
-        | "balancerCollectionStatus"
-        | "configureCollectionBalancing"
-        | "setAllowMigrations"
-        | "checkMetadataConsistency"
-        | "getShardVersion"
-        | "getShardMap" => (
-            Code::NOT_SUPPORTED,
-            "shardgate doesn't implement it; chunks are placed with split and moveChunk",
-        ),
-        _ => return None,
-    };
-    Some(Error::new(code, format!("{name} is not supported: {cause}")))
 }

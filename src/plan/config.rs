@@ -1,10 +1,11 @@
 //! Reads of `config.*`, which are the same reads of the catalog.
 
 use super::aggregate::references;
-use super::{Forward, Plan, Planner};
+use super::{Forward, Plan, Planner, and};
 use crate::catalog::PUBLIC_COLLECTIONS;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::wire::{Doc, List};
 
 impl<'a> Planner<'a, '_> {
     /// `None` unless the command is about the catalog. Other collections of `config`, such as
@@ -17,6 +18,9 @@ impl<'a> Planner<'a, '_> {
             return Ok(None);
         }
         let name = self.command.name;
+        if name == "listCollections" {
+            return self.list_catalog().map(Some);
+        }
         let read_only = || {
             Error::new(
                 Code::UNAUTHORIZED,
@@ -46,5 +50,13 @@ impl<'a> Planner<'a, '_> {
         let forward =
             Forward { body, cursor_namespace: Some(namespace), ..self.forward(ShardId::CATALOG, false) };
         Ok(Some(Plan::Forward(forward)))
+    }
+
+    fn list_catalog(&mut self) -> Result<Plan<'a>> {
+        let public = raw! { "name" => raw! { "$in" => PUBLIC_COLLECTIONS.iter().collect::<List>() } };
+        let filter = and(self.option("filter")?.unwrap_or(Doc::EMPTY), public.doc());
+        let body = Some(self.command.body.with("filter", filter).doc().with("$db", OWN_DATABASE));
+        let cursor_namespace = Some(Namespace::new("config", "$cmd.listCollections"));
+        Ok(Plan::Forward(Forward { body, cursor_namespace, ..self.forward(ShardId::CATALOG, false) }))
     }
 }

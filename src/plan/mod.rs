@@ -12,7 +12,11 @@ mod find;
 #[cfg(test)]
 mod golden;
 mod key_change;
+mod operations;
 mod planner;
+mod rare;
+mod reports;
+mod survey;
 mod view;
 mod write;
 
@@ -25,6 +29,8 @@ pub use distinct::Distinct;
 pub use explain::Explain;
 use planner::Planner;
 pub use planner::and;
+pub use reports::FOREIGN_CHANGES;
+pub use survey::{Summary, Survey};
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
 
 use crate::catalog::Task;
@@ -63,7 +69,9 @@ pub enum Plan<'a> {
     Explain(Explain),
     /// The command as it is, on each of these shards; the first one's reply stands for all.
     Broadcast(ShardSet),
-    ListDatabases(ShardSet),
+    Survey(Survey),
+    /// Read the counts of its foreign ranges from the shards, then plan again with them.
+    CountForeign(Namespace),
     /// For the leader. A job waits for older pins, so this plan runs without one.
     Job(Namespace, Task),
     /// Drop these collections by jobs, then plan again.

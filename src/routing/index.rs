@@ -27,8 +27,9 @@ pub fn is_key_index(index: Doc, pattern: &KeyPattern) -> bool {
 pub fn unenforceable(index: Doc, pattern: &KeyPattern, is_simple: bool) -> Option<String> {
     let key = index.doc("key").unwrap_or(Doc::EMPTY);
     let is_id = key.iter().map(|field| field.name).eq([b"_id"]);
-    let mut names = key.iter().map(|field| field.name);
-    let has_key = pattern.fields().iter().all(|own| names.next() == Some(own.path.as_bytes()));
+    // A text or geospatial index holds words or cells, which different keys can share.
+    let mut names = key.iter().map(|field| field.value.is_number().then_some(field.name));
+    let has_key = pattern.fields().iter().all(|own| names.next() == Some(Some(own.path.as_bytes())));
     let cause = match (has_key, is_simple) {
         // `_id` is unique per shard only, unless it is the key.
         (false, _) if is_id => return None,

@@ -14,7 +14,7 @@ use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
 use crate::routing::ShardId;
-use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};
+use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -71,7 +71,7 @@ impl<'a> Caller<'a> {
             Ok((concern, self.connect(&shard, &preference, purpose).await?))
         };
         let (concern, (mut connection, name)) = self.in_time(prepare).await?;
-        let body = self.finish(body, concern, starts, purpose);
+        let body = self.finish(id, body, concern, starts, purpose);
         let server = connection.server.clone();
         let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));
         let mut unanswered = Unanswered {
@@ -160,12 +160,20 @@ impl<'a> Caller<'a> {
     }
 
     /// Replaces the fields that mean something else on a shard than they do on a router.
-    fn finish(&self, body: Doc, concern: ShardConcern, starts: bool, purpose: Purpose) -> DocBuf {
+    fn finish(
+        &self,
+        shard: ShardId,
+        body: Doc,
+        concern: ShardConcern,
+        starts: bool,
+        purpose: Purpose,
+    ) -> DocBuf {
         let mut builder = Builder::with_capacity(body.bytes().len() + 64);
         for field in body {
             match field.name {
                 b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" => {}
                 b"maxTimeMS" if self.deadline.is_some() => {}
+                b"collectionUUID" => drop(builder.put(field.name, self.uuid_on(shard, field.value))),
                 // Without a reply we couldn't tell when the write has ended, and its pin may go.
                 b"writeConcern"
                     if field.value.as_doc().is_some_and(|concern| concern.int("w") == Some(0)) =>
@@ -181,6 +189,16 @@ impl<'a> Caller<'a> {
         builder.put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())));
         builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
         builder.put("startTransaction", starts.then_some(true)).finish()
+    }
+
+    /// Clients know a sharded collection by its UUID on the primary shard, and each shard has its own.
+    fn uuid_on(&self, shard: ShardId, given: Value) -> ValueBuf {
+        let collection =
+            self.pin.zip(self.command.namespace()).and_then(|(pin, name)| pin.table.collection(&name));
+        let meant = collection.filter(|collection| given.as_uuid() == Some(collection.record.homes[0].uuid));
+        meant
+            .and_then(|collection| collection.home(shard))
+            .map_or(given.to_buf(), |home| ValueBuf::new(home.uuid))
     }
 }
 

@@ -1,49 +1,86 @@
 //! `createIndexes`, `dropIndexes` and `collMod`, on every shard that has the collection.
 
 use futures_util::future::{join_all, try_join_all};
+use tokio::time::timeout;
 
 use super::super::collections::indexes;
 use super::{Script, ok};
 use crate::backend::majority;
 use crate::error::{Code, Error, Result};
 use crate::key::compare;
-use crate::routing::Collection;
 use crate::routing::index::{is_key_index, unenforceable};
 use crate::routing::records::HomeRecord;
+use crate::routing::{Collection, Table};
 use crate::wire::{Doc, DocBuf, List, Value, kind};
 
 impl Script<'_> {
     pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
         let table = self.fence.table();
-        let dropped =
-            || Error::new(Code::NAMESPACE_NOT_FOUND, format!("{} has been dropped", self.namespace));
-        let collection = table.collection(self.namespace).ok_or_else(dropped)?;
+        let collection = table.collection(self.namespace).ok_or_else(|| self.no_longer_sharded())?;
+        self.check_uuid(self.namespace, command.get("collectionUUID")).await?;
         // The database's primary shard is the first home, and its reply stands for all.
         let homes = &collection.record.homes;
         let before = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
         let command = keep_key_index(collection, command, &before[0])?;
+        let command = command.doc();
+        // A shard with duplicates refuses, and the others couldn't take their conversion back.
+        if command.doc("index").is_some_and(|index| index.flag("unique")) && !command.flag("dryRun") {
+            let results = self.run_past_leftovers(homes, command.with("dryRun", true).doc()).await;
+            results.into_iter().try_for_each(|result| result.map(drop))?;
+        }
         let is_resumed = self.is_started();
         self.commit(|_| Ok(())).await?;
-        let results = join_all(homes.iter().map(|home| self.run_on(home, command.doc()))).await;
+        let results = self.run_past_leftovers(homes, command).await;
 
         // An index that some shard lacks is as good as dropped there.
         let may_be_missing = is_resumed || results.iter().any(Result::is_ok);
-        let is_failure = |error: &&Error| {
-            !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && !command.doc().has("collMod"))
-        };
+        let is_failure =
+            |error: &&Error| !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && !command.has("collMod"));
         let mut failures = results.iter().filter_map(|result| result.as_ref().err()).filter(is_failure);
-        match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
-            Some(error) if !error.is_transient() && command.doc().has("createIndexes") => {
-                self.undo_indexes(homes, command.doc()).await.and(Err(error.clone()))
+        let reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
+            // Also for a build that was killed, which must not start again.
+            Some(error) if !error.is_transient() && command.has("createIndexes") => {
+                self.undo_indexes(homes, command).await?;
+                error.to_reply()
             }
-            Some(error) => Err(error.clone()),
-            None => {
-                self.finish(results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok), |_| {
-                    Ok(())
-                })
-                .await
-            }
+            Some(error) => return Err(error.clone()),
+            None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
+        };
+        self.finish(reply, |_| Ok(())).await
+    }
+
+    /// A moved range's stale copies can fail an index that the real documents allow, so a shard
+    /// that alone refuses, and has such copies, is asked again once they are gone.
+    async fn run_past_leftovers(&self, homes: &[HomeRecord], command: Doc<'_>) -> Vec<Result<DocBuf>> {
+        let has_leftovers = |table: &Table, home: &HomeRecord| {
+            let collection = table.collection(self.namespace);
+            collection.is_some_and(|own| own.record.foreign.iter().any(|foreign| foreign.shard == home.shard))
+        };
+        let before = self.fence.table();
+        let mut results = join_all(homes.iter().map(|home| self.run_on(home, command))).await;
+        let is_in_doubt = |(home, result): (&HomeRecord, &Result<DocBuf>)| match result {
+            Ok(_) => true,
+            Err(error) => has_leftovers(&before, home) && !error.is_transient() && !is_killed(error),
+        };
+        if !results.iter().any(Result::is_ok) || !homes.iter().zip(&results).all(is_in_doubt) {
+            return results;
         }
+        for (home, result) in homes.iter().zip(&mut results) {
+            let Err(error) = &result else { continue };
+            let swept = self.fence.routes.wait_for(|table| !has_leftovers(table, home));
+            *result = match timeout(self.fence.patience(), swept).await {
+                Ok(_) => self.run_on(home, command).await,
+                Err(_) => Err(Error::new(
+                    Code::CONFLICTING_OPERATION,
+                    format!(
+                        "the shard {} still has copies of moved documents, which may be the cause of this; \
+                         try again when they are deleted: {error}",
+                        before.shard_name(home.shard)
+                    ),
+                )),
+            };
+        }
+        results
     }
 
     /// One replica set would have built none of them, so drop those that some shard couldn't build.
@@ -73,6 +110,10 @@ impl Script<'_> {
     async fn indexes_on(&self, home: &HomeRecord) -> Result<Vec<DocBuf>> {
         indexes(&*self.fence.backend(home.shard)?, self.namespace).await
     }
+}
+
+fn is_killed(error: &Error) -> bool {
+    error.is(Code::INTERRUPTED) || error.is(Code(276, "IndexBuildAborted"))
 }
 
 /// The command to run, or a refusal if it would break what sharding rests on. As on mongos, a

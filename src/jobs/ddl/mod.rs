@@ -4,6 +4,7 @@
 mod alter;
 mod databases;
 mod drop;
+mod rename;
 mod shard;
 
 pub use databases::check_backend;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 
-use super::collections::views;
+use super::collections::{views, with_ids};
 use super::leader::{Leader, barrier};
 use crate::backend::majority;
 use crate::catalog::{Change, JobRecord, Task};
@@ -24,7 +25,7 @@ use crate::fence::{Access, Awaited, Fence};
 use crate::routing::records::Bounds;
 use crate::routing::{Namespace, ShardSet, Table};
 use crate::session::{Caller, Purpose};
-use crate::wire::{Doc, DocBuf, Message};
+use crate::wire::{Doc, DocBuf, Message, Value};
 
 struct Script<'a> {
     leader: &'a Leader,
@@ -62,7 +63,8 @@ impl Script<'_> {
             Task::ForgetDatabase {} => self.forget_database().await,
             Task::Shard(spec) => self.shard(spec).await,
             Task::Split { uuid, at } => self.finish(ok(), |change| self.split(change, *uuid, at.doc())).await,
-            Task::Drop {} => self.drop_collection().await,
+            Task::Drop { uuid } => self.drop_collection(*uuid).await,
+            Task::Rename { to, command } => self.rename(to, command.doc()).await,
             Task::Alter { command } => self.alter(command.doc()).await,
             Task::View { command } => self.change_view(command.doc()).await,
             Task::Move(_) => Err(Error::internal("a move is not DDL")),
@@ -120,6 +122,21 @@ impl Script<'_> {
 
     fn primary(&self) -> ShardSet {
         [self.fence.table().primary(self.namespace.database())].into_iter().collect()
+    }
+
+    /// The proxy that queued the job plans its command again.
+    fn no_longer_sharded(&self) -> Error {
+        Error::new(Code::STALE_ROUTING, format!("{} is no longer sharded", self.namespace))
+    }
+
+    /// Checks a client's `collectionUUID`. Clients know the primary shard's, from `listCollections`.
+    async fn check_uuid(&self, namespace: &Namespace, expected: Option<Value<'_>>) -> Result<()> {
+        if let Some(uuid) = expected {
+            let find = raw! { "find" => namespace.collection(), "filter" => with_ids(&[]), "collectionUUID" => uuid };
+            let primary = self.fence.backend(self.fence.table().primary(namespace.database()))?;
+            primary.run(namespace.database(), find).await?;
+        }
+        Ok(())
     }
 
     fn split(&self, change: &mut Change, uuid: bson::Uuid, at: Doc) -> Result<()> {

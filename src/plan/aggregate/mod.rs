@@ -41,6 +41,9 @@ impl<'a> Planner<'a, '_> {
         }
         let namespace =
             self.command.namespace().unwrap_or_else(|| Namespace::new(database, "$cmd.aggregate"));
+        if let Some(plan) = self.report(&namespace, &stages)? {
+            return Ok(plan);
+        }
         let stages: Vec<DocBuf> = stages.into_iter().map(Doc::to_buf).collect();
         if let Some(forward) = self.as_it_is(&namespace, &stages)? {
             return Ok(Plan::Forward(forward));
@@ -54,7 +57,6 @@ impl<'a> Planner<'a, '_> {
 
     /// Each of `parts` runs its stages on the command's collection, and one shard runs `rest` on all
     /// that they give.
-    #[expect(dead_code)]
     pub(super) fn aggregate_rows(
         &mut self,
         namespace: &Namespace,

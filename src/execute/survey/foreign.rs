@@ -1,0 +1,52 @@
+//! How many documents the shards hold without owning them. It may be off by a batch of the mover.
+
+use futures_util::future::BoxFuture;
+
+use super::super::Router;
+use super::Replies;
+use crate::command::Command;
+use crate::error::Result;
+use crate::jobs::foreign_changes;
+use crate::plan::FOREIGN_CHANGES;
+use crate::routing::{Collection, ShardId, ShardSet};
+use crate::session::Caller;
+use crate::wire::{Builder, Doc, DocBuf};
+
+impl Router {
+    /// Runs a pipeline again, with the counts that its plan needs as a variable.
+    pub(in crate::execute) fn with_foreign_changes<'a>(
+        &'a self,
+        caller: &'a Caller<'a>,
+        collection: &'a Collection,
+    ) -> BoxFuture<'a, Result<DocBuf>> {
+        Box::pin(async move {
+            let mut changes = Builder::new();
+            let holders: ShardSet = collection.record.foreign.iter().map(|foreign| foreign.shard).collect();
+            for shard in holders.iter() {
+                let backend = caller.fence.backend(shard)?;
+                for (range, change) in
+                    caller.in_time(foreign_changes(&backend, collection.namespace())).await?
+                {
+                    changes.put(range.to_hex(), change);
+                }
+            }
+            let body = caller.command.body;
+            let body = body
+                .with("let", body.doc("let").unwrap_or(Doc::EMPTY).with(FOREIGN_CHANGES, changes.finish()));
+            let command = Command { body: body.doc(), ..*caller.command };
+            self.outside_transaction(&Caller { command: &command, ..*caller }).await
+        })
+    }
+}
+
+impl Replies<'_> {
+    pub(super) async fn foreign_documents(&self, collection: &Collection, shard: ShardId) -> Result<i64> {
+        let ranges: Vec<_> =
+            collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).collect();
+        if ranges.is_empty() {
+            return Ok(0);
+        }
+        let changes = foreign_changes(&*self.caller.fence.backend(shard)?, collection.namespace()).await?;
+        Ok(ranges.iter().map(|range| range.documents + changes.get(&range.id).unwrap_or(&0)).sum())
+    }
+}

@@ -1,0 +1,53 @@
+//! `serverStatus`, which is about the proxy itself.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::Frontend;
+use crate::error::Result;
+use crate::routing::ShardId;
+use crate::wire::{Doc, DocBuf};
+
+/// A status is most wanted when a shard is down.
+const VERSION_WAIT: Duration = Duration::from_secs(1);
+
+impl Frontend {
+    pub(super) async fn server_status(&self, command: Doc<'_>) -> DocBuf {
+        let uptime = self.metrics.uptime();
+        let version = timeout(VERSION_WAIT, self.version.get_or_try_init(|| self.read_version())).await;
+        let mut status = raw! {
+            "host" => self.address.to_string(),
+            "version" => version.ok().and_then(Result::ok),
+            "process" => "mongos",
+            "shardgate" => raw! { "version" => env!("CARGO_PKG_VERSION") },
+            "pid" => i64::from(std::process::id()),
+            "uptime" => uptime.as_secs() as f64,
+            "uptimeMillis" => uptime.as_millis() as i64,
+            "uptimeEstimate" => uptime.as_secs() as i64,
+            "localTime" => bson::DateTime::now(),
+        }
+        .doc()
+        .without(&[]);
+        for (name, section) in self.metrics.sections().into_iter().chain([("mem", memory())]) {
+            status.put(name, command.get(name).is_none_or(|wish| wish.is_truthy()).then_some(section));
+        }
+        status.put("ok", 1.0).finish()
+    }
+
+    /// The first shard's, as `buildInfo` gives it: clients choose features by it.
+    async fn read_version(&self) -> Result<String> {
+        let info = self.router.fence.backend(ShardId::FIRST)?.run("admin", raw! { "buildInfo" => 1 }).await?;
+        Ok(info.doc().str("version").unwrap_or_default().to_owned())
+    }
+}
+
+/// In MiB, where the system has `/proc`.
+fn memory() -> DocBuf {
+    let pages = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let size = |field: usize| {
+        let pages: usize = pages.split(' ').nth(field)?.parse().ok()?;
+        i32::try_from((pages * rustix::param::page_size()) >> 20).ok()
+    };
+    raw! { "bits" => usize::BITS as i32, "resident" => size(1), "virtual" => size(0), "supported" => size(0).is_some() }
+}

@@ -1,0 +1,99 @@
+//! `currentOp` and `killOp`. An operation's id is its shard's name and its id there: `rs0:123`.
+
+use super::{Plan, Planner, Summary, Survey};
+use crate::command::mistyped;
+use crate::error::{Code, Error, Result};
+use crate::routing::{OWN_DATABASE, ShardId, ShardSet, Table};
+use crate::wire::DocBuf;
+
+/// The fields of `currentOp` that aren't its filter.
+const NOT_FILTER: [&str; 18] = [
+    "currentOp",
+    "$all",
+    "$ownOps",
+    "$truncateOps",
+    "$db",
+    "$clusterTime",
+    "$readPreference",
+    "$queryOptions",
+    "lsid",
+    "txnNumber",
+    "autocommit",
+    "comment",
+    "maxTimeMS",
+    "readConcern",
+    "writeConcern",
+    "apiVersion",
+    "apiStrict",
+    "apiDeprecationErrors",
+];
+
+impl<'a> Planner<'a, '_> {
+    pub(super) fn current_op(&mut self) -> Result<Plan<'a>> {
+        self.require_admin()?;
+        let (body, shards) = (self.command.body, self.every_shard());
+        let options = raw! {
+            "allUsers" => !body.flag("$ownOps"), "idleConnections" => body.flag("$all"),
+            "idleSessions" => true, "truncateOps" => !body.has("$truncateOps") || body.flag("$truncateOps"),
+        };
+        let part = |shard| {
+            let mut pipeline = list![raw! { "$currentOp" => &options }];
+            pipeline.extend(operation_stages(self.table, shard));
+            pipeline.push(raw! { "$match" => body.without(&NOT_FILTER).finish() });
+            let cursor = raw! { "batchSize" => i32::MAX };
+            (
+                shard,
+                self.command
+                    .derive(raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => cursor })
+                    .finish(),
+            )
+        };
+        Ok(Plan::Survey(Survey { summary: Summary::Operations, parts: shards.iter().map(part).collect() }))
+    }
+
+    pub(super) fn kill_op(&mut self) -> Result<Plan<'a>> {
+        self.require_admin()?;
+        let body = self.command.body;
+        let op = body
+            .get("op")
+            .ok_or_else(|| Error::new(Code(50759, "Location50759"), "killOp needs the field 'op'"))?;
+        if !op.is_number() && op.as_str().is_none() {
+            return Err(mistyped("op"));
+        }
+        let parsed = op
+            .as_str()
+            .and_then(|op| op.rsplit_once(':'))
+            .and_then(|(name, id)| Some((name, id.parse().ok()?)));
+        let (name, id): (&str, i64) = parsed.ok_or_else(|| {
+            let message =
+                format!("{op:?} names no shard; give the opid as currentOp shows it, such as \"rs0:123\"");
+            Error::new(Code(28625, "Location28625"), message)
+        })?;
+        let shard = ShardSet::from_iter([self.table.shard_named(name)?]);
+        Ok(self.survey(Summary::Kill(id), &shard, body.with("op", id).doc()))
+    }
+
+    pub(super) fn require_admin(&self) -> Result<()> {
+        if self.command.database != "admin" {
+            let message = format!("{} may only be run against the admin database", self.command.name);
+            return Err(Error::new(Code::UNAUTHORIZED, message));
+        }
+        Ok(())
+    }
+}
+
+/// What follows `$currentOp` on a shard. Of the proxy's own work, only that on users' collections
+/// shows: index builds and moves.
+pub fn operation_stages(table: &Table, shard: ShardId) -> [DocBuf; 3] {
+    let name = raw! { "$literal" => table.shard_name(shard) };
+    let internal = raw! { "$regex" => format!(r"^(({OWN_DATABASE}|admin|config|local)(\.|$)|$)") };
+    let places = list![raw! { "ns" => internal }, raw! { "ns" => raw! { "$exists" => false } }];
+    let own = raw! { "appName" => "shardgate", "$or" => places };
+    let id = list![&name, ":", raw! { "$toString" => "$opid" }];
+    let id = raw! { "$ifNull" => list![raw! { "$concat" => id }, "$$REMOVE"] };
+    [
+        raw! { "$match" => raw! { "$nor" => list![own] } },
+        raw! { "$set" => raw! { "shard" => name, "opid" => id, "client_s" => "$client" } },
+        raw! { "$unset" => "client" },
+    ]
+}
