@@ -3,6 +3,7 @@
 mod harness;
 
 mod admin;
+mod aggregate;
 mod backends;
 mod ddl;
 mod ddl_rename;

@@ -21,7 +21,8 @@ mod view;
 mod write;
 
 pub use aggregate::{
-    Aggregation, Ending, Flow, Held, MergeInto, MergePart, Narrowing, Preparation, ROW_FIELD, reached_from,
+    Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
+    reached_from,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;

@@ -1,7 +1,7 @@
 //! Asks a shard for what a plan couldn't know, before any part of it runs.
 
 use crate::error::Result;
-use crate::plan::Preparation;
+use crate::plan::{NOW, Preparation};
 use crate::session::{Caller, Purpose};
 use crate::wire::{Builder, Doc, DocBuf};
 
@@ -22,16 +22,18 @@ pub async fn options(caller: &Caller<'_>, preparation: &Preparation, mut options
     }
     if let Some(variables) = &preparation.variables {
         let mut reading = Builder::new();
+        reading.put(NOW, "$$NOW");
         for variable in variables.doc() {
             reading.put(variable.name, format!("$${}", String::from_utf8_lossy(variable.name)));
         }
+        let reading = reading.finish();
         let command = raw! {
-            "aggregate" => 1, "pipeline" => list![raw! { "$documents" => list![reading.finish()] }],
+            "aggregate" => 1, "pipeline" => list![raw! { "$documents" => list![raw! {}] }, raw! { "$project" => &reading }],
             "let" => variables, "collation" => options.doc().get("collation"), "cursor" => raw! {},
         };
         let reply = ask(command).await?;
         let mut settled = Builder::new();
-        for variable in variables.doc() {
+        for variable in reading.doc() {
             match first(&reply).get(variable.name) {
                 Some(value) => settled.put(variable.name, raw! { "$literal" => value }),
                 None => settled.put(variable.name, "$$REMOVE"),

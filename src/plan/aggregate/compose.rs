@@ -1,7 +1,8 @@
 //! Turns a pipeline on a collection or a view into a flow.
 
+use super::facets::with_separate_facets;
 use super::flow::{Flow, MergePart};
-use super::hidden::map_fields;
+use super::hidden::{map_expressions, map_fields};
 use super::joins::{Scope, narrows};
 use super::references::{reached_from, references};
 use super::reorder::reordered;
@@ -53,7 +54,7 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         let stages = reordered(stages);
         let (split, parts) = match self.planner.locate(&source)? {
             Location::Whole(shard) => self.on_one(shard, &stages)?,
-            Location::Sharded(collection) => self.on_owners(collection, &stages)?,
+            Location::Sharded(collection) => self.on_owners(collection, &stages, own)?,
         };
         let subject = match source.collection() {
             "$cmd.aggregate" => ValueBuf::new(1),
@@ -205,7 +206,12 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         Ok((split, parts))
     }
 
-    fn on_owners(&mut self, collection: &'t Collection, stages: &[DocBuf]) -> Result<(Split, Parts)> {
+    fn on_owners(
+        &mut self,
+        collection: &'t Collection,
+        stages: &[DocBuf],
+        own: Doc,
+    ) -> Result<(Split, Parts)> {
         if let Some(first) = stages.first().map(name).filter(|first| LOCAL_SOURCES.contains(first)) {
             return Err(Error::unsupported(format!(
                 "{first} is not supported here on the sharded collection {}; use an unsharded collection",
@@ -216,7 +222,10 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         if let Some(shard) = targets.shards.only() {
             return self.on_one(shard, stages);
         }
-        let split = Split::of(stages);
+        // A join can't pass a `hint` on.
+        let separate =
+            with_separate_facets(stages, collection.namespace().collection()).filter(|_| own.is_empty());
+        let split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages));
         let part = |shard| Ok((shard, owned(&split.on_shards, &targets, shard)?));
         let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
         Ok((split, parts))
@@ -254,7 +263,7 @@ fn with_own_now(stage: &DocBuf) -> DocBuf {
         return stage.clone();
     }
     let now = |value: Value| (value.as_str() == Some("$$NOW")).then(|| ValueBuf::new(format!("$${NOW}")));
-    let stage = super::hidden::map_expressions(stage, &now);
+    let stage = map_expressions(stage, &now);
     let (name, Some(spec)) = (name(&stage), operand(&stage).as_doc()) else { return stage };
     let inner = |field: &[u8], value: Value| match (name, field, stage::stages(value)) {
         ("$facet", _, Some(inner))

@@ -9,8 +9,10 @@ use crate::wire::{Builder, Doc, DocBuf, Value};
 pub struct Roots<'a>(BTreeSet<&'a [u8]>);
 
 /// A `$project` that drops what `stages` never look at, if their output doesn't show it either.
-pub fn trimming(stages: &[DocBuf]) -> Option<DocBuf> {
+/// It keeps the path `also`.
+pub fn trimming(stages: &[DocBuf], also: Option<&str>) -> Option<DocBuf> {
     let mut roots = Roots::default();
+    also.into_iter().try_for_each(|path| roots.add(path.as_bytes()))?;
     roots.add_pipeline(stages.iter().map(DocBuf::doc))?;
     let mut projection = Builder::new();
     projection.put("_id", roots.0.is_empty() || roots.0.contains(&b"_id"[..]));

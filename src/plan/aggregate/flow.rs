@@ -32,7 +32,7 @@ pub struct Preparation {
     pub check: Option<DocBuf>,
     /// The unsharded collection whose default collation applies.
     pub collation_of: Option<String>,
-    /// A `let` to evaluate once, since shards would disagree on it.
+    /// A `let` to evaluate once, together with `$$NOW`, since shards would disagree on them.
     pub variables: Option<DocBuf>,
 }
 

@@ -12,7 +12,11 @@ pub fn keep_metadata(later: &[DocBuf]) -> (Vec<DocBuf>, Vec<DocBuf>) {
     let (mut saving, mut later) = (Vec::new(), later.to_vec());
     for kind in METADATA {
         if later.iter().any(|stage| reads_metadata(stage, kind)) {
-            let field = format!("_shardgate_{kind}");
+            // A pipeline may be cut twice, and the field of the first cut is then the client's to us.
+            let mut field = format!("_shardgate_{kind}");
+            while later.iter().any(|stage| mentions(stage.doc(), &|text| text == field.as_bytes())) {
+                field.push('_');
+            }
             saving.push(raw! { "$set" => raw! { &field => raw! { "$meta" => kind } } });
             later = from_field(&later, kind, &field);
         }

@@ -29,11 +29,10 @@ impl Scope {
 
     /// Whether this may give something else each time it runs.
     fn varies(&self, stage: Doc) -> bool {
-        let is_varying = |text: &[u8]| match text.strip_prefix(b"$$") {
-            Some(variable) => self.variables.iter().any(|own| own == root(variable)),
-            None => matches!(text, b"$rand" | b"$sample" | b"$sampleRate" | b"$function"),
+        let is_variable = |text: &[u8]| {
+            text.strip_prefix(b"$$").is_some_and(|used| self.variables.iter().any(|own| own == root(used)))
         };
-        self.is_repeated && mentions(stage, &is_varying)
+        self.is_repeated && (stage::is_random(stage) || mentions(stage, &is_variable))
     }
 }
 
@@ -144,10 +143,7 @@ impl Composer<'_, '_, '_> {
         let (saving, rest) = keep_metadata(rest);
         let equal = rest.first().and_then(equality).filter(|_| foreign.is_none());
         let searched = foreign.filter(|path| is_plain_path(path)).or(equal.map(|(path, _)| path));
-        let trim = trimming(
-            &[foreign.map(|path| raw! { "$sort" => raw! { path.replace('\0', "") => 1 } }).as_slice(), &rest]
-                .concat(),
-        );
+        let trim = trimming(&rest, foreign);
         let fixed = [fixed, &saving, trim.as_slice()].concat();
         let flow = self.nested(|composer| composer.flow(&from, &fixed, Doc::EMPTY))?;
 

@@ -50,12 +50,30 @@ struct Known {
 }
 
 impl MergeInto {
-    /// Whether a document's match can be on any shard, and must be searched for by `_id`.
+    /// Whether a document's match can be on any shard, and must be searched for by `_id`. Under a
+    /// collation it can even if the key is the `_id`.
     pub fn needs_search(&self) -> bool {
         let on = self.on();
         let is_on =
             |path: &str| on.iter().any(|field| *field == path || path.starts_with(&format!("{field}.")));
-        !self.collection.pattern.fields().iter().all(|field| is_on(&field.path))
+        (on == ["_id"] && !self.is_simple())
+            || !self.collection.pattern.fields().iter().all(|field| is_on(&field.path))
+    }
+
+    /// An `aggregate` whose one document has `classes`: the `_id`s that its collation takes for equal.
+    /// `None` if no collation can matter.
+    pub fn comparison<'d>(&self, compared: impl Iterator<Item = Doc<'d>>) -> Option<DocBuf> {
+        let collation = self.collection.record.default_collation.as_ref().filter(|_| !self.is_simple())?;
+        let ids: List =
+            compared.filter_map(id_of).filter(|&id| collates(id)).map(|id| raw! { "_id" => id }).collect();
+        let stages = list![
+            documents(&ids),
+            raw! { "$group" => raw! { "_id" => "$_id", "class" => raw! { "$push" => "$_id" } } },
+            raw! { "$group" => raw! { "_id" => Value::NULL, "classes" => raw! { "$push" => "$class" } } },
+        ];
+        (!ids.is_empty()).then(
+            || raw! { "aggregate" => 1, "pipeline" => stages, "collation" => collation, "cursor" => raw! {} },
+        )
     }
 
     /// A `find` for the keys of the documents that `rows` match.
@@ -68,16 +86,23 @@ impl MergeInto {
         }
     }
 
-    /// `found` is what the search gave. Nothing is delivered if a key would change its shard.
+    /// `found` is what the search gave, and `classes` what the comparison gave.
+    /// Nothing is delivered if a key would change its shard.
     pub fn assign(
         &self,
         rows: &[Doc],
         found: &[(ShardId, DocBuf)],
-        is_simple: bool,
+        classes: Doc,
     ) -> Result<BTreeMap<Delivery, List>> {
+        let mut spellings = BTreeMap::new();
+        for class in classes.values().filter_map(Value::as_array) {
+            spellings
+                .extend(class.values().map(|id| (Key::of(id), Key::of(class.values().next().unwrap_or(id)))));
+        }
+        let identity = |id: Value| spellings.get(&Key::of(id)).cloned().unwrap_or_else(|| Key::of(id));
         let mut known: BTreeMap<Key, Known> = BTreeMap::new();
         for (shard, document) in found {
-            let entry = known.entry(Key::of(document.doc().get("_id").unwrap_or(Value::NULL))).or_default();
+            let entry = known.entry(identity(document.doc().get("_id").unwrap_or(Value::NULL))).or_default();
             if place(&self.collection, document.doc())?.1 != *shard {
                 entry.foreign.push(*shard);
             } else if entry.owned.replace((*shard, document.clone())).is_some() {
@@ -86,18 +111,17 @@ impl MergeInto {
                 return Err(Error::new(Code::DUPLICATE_KEY, message));
             }
         }
-        let (is_by_id, needs_search) = (self.on() == ["_id"], self.needs_search());
+        let needs_search = self.needs_search();
+        let is_discarded = self.spec.doc().str("whenNotMatched") == Some("discard");
         let mut deliveries: BTreeMap<Delivery, List> = BTreeMap::new();
         for &row in rows {
-            if is_by_id && !is_simple && row.get("_id").is_some_and(collates) {
-                return Err(Error::unsupported(
-                    "$merge can't match an _id that holds text under a collation across shards; \
-                     use the collation {locale: \"simple\"}",
-                ));
-            }
-            let row = self.identified(row);
+            let row = self.prepared(row);
+            self.check_key_decides(row.doc())?;
             let delivery = match id_of(row.doc()).filter(|_| needs_search) {
-                Some(id) => self.deliver(&row, known.entry(Key::of(id)).or_default())?,
+                Some(id) => match known.entry(identity(id)).or_default() {
+                    Known { owned: None, .. } if is_discarded => None,
+                    known => self.deliver(&row, known)?,
+                },
                 None => self.deliver(&row, &mut Known::default())?,
             };
             if let Some(delivery) = delivery {
@@ -112,7 +136,7 @@ impl MergeInto {
         self.aggregate(&List::new(), self.spec.clone())
     }
 
-    pub fn command(&self, delivery: Delivery, rows: &List, is_simple: bool) -> Result<DocBuf> {
+    pub fn command(&self, delivery: Delivery, rows: &List) -> Result<DocBuf> {
         let mut spec = self.spec.clone();
         if !delivery.may_insert && self.inserts() {
             spec = spec.doc().with("whenNotMatched", "discard");
@@ -120,7 +144,7 @@ impl MergeInto {
         if delivery.is_guarded {
             let overlay = raw! { "$replaceWith" => raw! { "$mergeObjects" => list!["$$ROOT", "$$new"] } };
             let mut stages = spec.doc().get("whenMatched").and_then(stage::stages).unwrap_or(vec![overlay]);
-            stages.push(self.guard(delivery.shard, is_simple)?);
+            stages.push(self.guard(delivery.shard)?);
             spec = spec.doc().with("whenMatched", pipeline(&stages));
         }
         Ok(self.aggregate(rows, spec))
@@ -136,14 +160,12 @@ impl MergeInto {
         raw! { "aggregate" => 1, "pipeline" => stages }.doc().without(&[]).extend(self.options.doc()).finish()
     }
 
-    /// `None` if the document is discarded.
+    /// `None` if the document changes nothing.
     fn deliver(&self, row: &DocBuf, known: &mut Known) -> Result<Option<Delivery>> {
         let id = row.doc().get("_id").unwrap_or(Value::NULL);
         let own = place(&self.collection, row.doc()).map(|(_, shard)| shard);
-        let is_discarded = self.spec.doc().str("whenNotMatched") == Some("discard");
         let shard = match &known.owned {
             Some((shard, _)) => *shard,
-            None if is_discarded && self.needs_search() => return Ok(None),
             None => own.clone()?,
         };
         if known.foreign.contains(&shard) {
@@ -174,8 +196,30 @@ impl MergeInto {
         if let Some(last) = known.last {
             delivery.round = last.round + usize::from(Delivery { round: last.round, ..delivery } != last);
         }
-        (known.owned, known.last) = (Some((shard, result)), Some(delivery));
+        if known.owned.is_some() || self.inserts() {
+            (known.owned, known.last) = (Some((shard, result)), Some(delivery));
+        }
         Ok(Some(delivery))
+    }
+
+    /// mongod matches and updates under the target's default collation, not under the pipeline's.
+    fn is_simple(&self) -> bool {
+        self.collection.is_simple(None)
+    }
+
+    /// Under a collation, text in a key can match a document on any shard.
+    fn check_key_decides(&self, row: Doc) -> Result<()> {
+        if self.is_simple()
+            || self.needs_search()
+            || !self.key_roots().filter_map(|root| row.get(root)).any(collates)
+        {
+            return Ok(());
+        }
+        let cause = format!(
+            "$merge can't match a key that holds text under the default collation of {}",
+            self.collection.namespace()
+        );
+        Err(Error::unsupported(format!("{cause}; leave out on, to merge by _id")))
     }
 
     fn needs_guard(&self, row: Doc) -> bool {
@@ -192,8 +236,8 @@ impl MergeInto {
         }
     }
 
-    fn guard(&self, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
-        let stays = KeyChange::Pipeline.stays_on(&self.collection, shard, is_simple)?;
+    fn guard(&self, shard: ShardId) -> Result<DocBuf> {
+        let stays = KeyChange::Pipeline.stays_on(&self.collection, shard, self.is_simple())?;
         let fail = raw! { "$toInt" => raw! { "$concat" => list![LEAVES, ": ", raw! { "$type" => "$_id" }] } };
         Ok(raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![stays, "$_id", fail] } } })
     }
@@ -204,12 +248,15 @@ impl MergeInto {
         Error::new(Code::INVALID_OPTIONS, format!("{cause}; keep the key, or delete the document first"))
     }
 
-    /// A key that holds the `_id` needs it before the shard can make one up.
-    fn identified(&self, row: Doc) -> DocBuf {
-        if row.has("_id") || !self.on().contains(&"_id") {
-            return row.to_buf();
+    fn prepared(&self, row: Doc) -> DocBuf {
+        let mut fields: Vec<Element> = row.iter().collect();
+        if self.when_matched() == "merge" && self.needs_guard(row) {
+            // `$mergeObjects` then adds fields in the order in which mongod's own mode does.
+            fields.sort_by_key(|field| field.name);
         }
-        Builder::new().put("_id", ObjectId::new()).extend(row).finish()
+        // The key may hold the `_id`, so it can't be left to the shard.
+        let id = (!row.has("_id") && self.on().contains(&"_id")).then(ObjectId::new);
+        Builder::new().put("_id", id).extend(fields).finish()
     }
 
     /// mongod wants a unique index on these, so they are `_id` or they hold the whole key.
@@ -248,7 +295,7 @@ impl fmt::Debug for MergeInto {
         f.debug_struct("MergeInto")
             .field("collection", self.collection.namespace())
             .field("spec", &self.spec)
-            .field("needs_search", &self.needs_search())
+            .field("options", &self.options)
             .finish()
     }
 }

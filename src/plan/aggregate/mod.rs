@@ -5,6 +5,7 @@
 
 mod compose;
 mod count;
+mod facets;
 mod fields;
 mod flow;
 mod group;
@@ -17,6 +18,7 @@ mod request;
 mod split;
 mod stage;
 
+pub use compose::NOW;
 pub use flow::{Aggregation, Ending, Flow, Held, MergePart, Narrowing, Preparation, ROW_FIELD};
 pub use merge_into::MergeInto;
 pub use references::{reached_from, references};

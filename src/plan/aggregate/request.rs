@@ -1,8 +1,8 @@
 //! The whole plan of a pipeline: its options, its flow, and where the documents end up.
 
-use super::compose::{Composer, NOW, simple};
+use super::compose::{Composer, simple};
 use super::references::references;
-use super::stage::{is_output, mentions, name, operand, pipeline};
+use super::stage::{is_output, is_random, name, operand, pipeline};
 use super::{Aggregation, Ending, Flow, MergeInto, Preparation};
 use crate::cursor::MergeSpec;
 use crate::error::{Code, Error, Result};
@@ -114,9 +114,7 @@ impl Composer<'_, '_, '_> {
     fn preparation(&mut self, request: &Request) -> Result<Option<Preparation>> {
         let options = request.options.doc();
         let given = optional_doc(options, "let")?.unwrap_or(Doc::EMPTY);
-        let varies =
-            mentions(given, &|text| matches!(text, b"$rand" | b"$function" | b"$$NOW" | b"$$CLUSTER_TIME"));
-        let variables = (varies || self.uses_now).then(|| given.with(NOW, "$$NOW"));
+        let variables = (is_random(given) || self.uses_now).then(|| given.to_buf());
         let collation_of = self.collation.is_none().then(|| request.namespace.collection().to_owned());
         let check = self.needs_check.then(|| {
             let stages = pipeline(without_output(&request.stages).0);

@@ -58,7 +58,7 @@ impl Split {
         let (saving, rest) = keep_metadata(rest);
         on_shards.extend(saving);
         let keeping_key = |trim| if merge.descending.is_empty() { trim } else { carrying(&trim, SORT_KEY) };
-        on_shards.extend(trimming(&rest).map(keeping_key));
+        on_shards.extend(trimming(&rest, None).map(keeping_key));
         Split { on_shards, merge, rest }
     }
 

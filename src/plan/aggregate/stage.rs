@@ -95,6 +95,11 @@ pub fn mentions(doc: Doc, test: &impl Fn(&[u8]) -> bool) -> bool {
     })
 }
 
+/// It may give something else each time it runs.
+pub fn is_random(stage: Doc) -> bool {
+    mentions(stage, &|text| matches!(text, b"$rand" | b"$sample" | b"$sampleRate" | b"$function"))
+}
+
 /// A path that means the same in a filter, an index and an expression.
 pub fn is_plain_path(path: &str) -> bool {
     let is_plain = |part: &str| !part.starts_with('$') && !part.bytes().all(|byte| byte.is_ascii_digit());

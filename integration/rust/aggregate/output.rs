@@ -1,0 +1,103 @@
+//! `$out` and `$merge`.
+
+use bson::{Document, doc};
+
+use super::{Twins, aggregate, by_id, thirty};
+use crate::harness::{Db, code, number, run, shared};
+
+async fn assert_each_is_on_its_owner(db: &Db) {
+    for shard in 0..3 {
+        for document in db.stored(shard, "d").await {
+            let key = if document.contains_key("k") { number(&document, "k") } else { 0 };
+            assert_eq!(key as usize / 100, shard, "{document}");
+        }
+    }
+}
+
+#[test]
+fn merging_into_a_sharded_collection_matches_by_id_on_any_shard() {
+    run(async {
+        let twins = Twins::new("agg_merge").await;
+        twins.insert("c", thirty()).await;
+        let merge = |matched: bson::Bson, not_matched: &str| {
+            doc! { "$merge": { "into": "d", "whenMatched": matched, "whenNotMatched": not_matched } }
+        };
+        let add = bson::bson!([{ "$set": { "n": { "$add": ["$n", "$$new.n"] } } }]);
+        let keyless = doc! { "$project": { "n": { "$literal": 1 } } };
+        let pipelines = [
+            vec![doc! { "$match": { "g": 0 } }, merge("fail".into(), "insert")],
+            vec![doc! { "$match": { "g": { "$lt": 2 } } }, merge("replace".into(), "insert")],
+            vec![keyless.clone(), merge("merge".into(), "discard")],
+            vec![doc! { "$match": { "g": { "$lt": 3 } } }, keyless, merge("keepExisting".into(), "insert")],
+            // The first of each `_id` is inserted, and the others find it whatever their own key.
+            vec![by_id(), doc! { "$set": { "_id": { "$add": ["$g", 100] } } }, merge(add, "insert")],
+        ];
+        for pipeline in pipelines {
+            twins.agree("c", &pipeline).await;
+            assert!(!twins.agree("d", &[by_id()]).await.is_empty());
+            assert_each_is_on_its_owner(&twins.db).await;
+        }
+        twins.fail_alike(aggregate("c", &[doc! { "$unset": "k" }, merge("fail".into(), "insert")])).await;
+        twins
+            .fail_alike(aggregate("c", &[doc! { "$set": { "_id": 500 } }, merge("merge".into(), "fail")]))
+            .await;
+    });
+}
+
+#[test]
+fn a_merge_matches_ids_under_the_targets_collation() {
+    run(async {
+        let twins = Twins::new("agg_merge_collation").await;
+        twins.both(doc! { "create": "e", "collation": { "locale": "en", "strength": 2 } }).await;
+        twins.db.ranged("e", "k", &[100, 200]).await;
+        twins.insert("e", [doc! { "_id": "bob", "k": 200, "n": 1 }]).await;
+        let names = [("BOB", 0), ("ann", 1), ("ANN", 100)];
+        twins.insert("c", names.map(|(name, k)| doc! { "name": name, "k": k, "n": 1 })).await;
+        let merge = doc! { "into": "e", "whenMatched": [{ "$set": { "n": { "$add": ["$n", 1] } } }] };
+        let stages =
+            [doc! { "$sort": { "k": 1 } }, doc! { "$set": { "_id": "$name" } }, doc! { "$merge": merge }];
+        twins.agree("c", &stages).await;
+        assert_eq!(twins.agree("e", &[by_id()]).await.len(), 2);
+    });
+}
+
+#[test]
+fn a_merge_that_would_take_a_key_off_its_shard_is_refused() {
+    run(async {
+        let db = Twins::new("agg_merge_keys").await.db;
+        db.insert("d", thirty()).await;
+        let before = db.find("d", doc! {}).await;
+        let to_rs1 = doc! { "$set": { "k": 150 } };
+        let only_on_rs0 = doc! { "$match": { "k": 0 } };
+        let refused: [(i64, Vec<Document>); 4] = [
+            (72, vec![to_rs1.clone(), doc! { "$merge": "d" }]),
+            (72, vec![only_on_rs0, doc! { "$merge": { "into": "d", "whenMatched": [to_rs1] } }]),
+            (61, vec![doc! { "$set": { "_id": 99, "k": [1, 150] } }, doc! { "$merge": "d" }]),
+            (28769, vec![doc! { "$out": "d" }]),
+        ];
+        db.expect_codes(&db.name, refused.map(|(code, pipeline)| (code, aggregate("d", &pipeline)))).await;
+        assert_eq!(db.find("d", doc! {}).await, before);
+    });
+}
+
+#[test]
+fn output_reaches_a_database_on_another_shard() {
+    run(async {
+        let db = Twins::new("agg_out").await.db;
+        db.insert("c", thirty()).await;
+        let cluster = shared().await;
+        let other = cluster.shards.db(&cluster.proxy, "agg_out_other").await;
+        other.admin(doc! { "enableSharding": &other.name, "primaryShard": "rs1" }).await;
+        let into = doc! { "db": &other.name, "coll": "copy" };
+        db.aggregate("c", &[doc! { "$sortByCount": "$g" }, doc! { "$out": &into }]).await;
+        assert_eq!(other.placement("copy").await, [vec![], vec![0, 1, 2, 3], vec![]]);
+
+        db.aggregate("c", &[doc! { "$merge": { "into": into } }]).await;
+        assert_eq!(other.stored(1, "copy").await.len(), 30);
+
+        let mut unsatisfiable = aggregate("c", &[doc! { "$merge": "d" }]);
+        unsatisfiable.insert("writeConcern", doc! { "w": 2, "wtimeout": 1 });
+        let reply = db.reply(unsatisfiable).await;
+        assert!(code(&reply).is_some() || reply.contains_key("writeConcernError"), "{reply}");
+    });
+}
