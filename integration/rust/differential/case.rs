@@ -13,7 +13,7 @@ pub struct Case {
     pub writes: Vec<&'static str>,
     pub freedom: Freedom,
     /// mongod has no fixed place for the fields that an upsert takes from its filter, nor for a field
-    /// that one stage removes and another sets again.
+    /// that one stage removes and another sets again. It promises none for those that `$merge` adds.
     pub any_field_order: bool,
     /// It may cross a stated limit: a key that leaves its shard or is an array, or a second written shard.
     pub near_limit: bool,

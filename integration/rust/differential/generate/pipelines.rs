@@ -96,6 +96,8 @@ impl<'a> Generator<'a> {
             } }
         });
         self.will_write(into);
+        let merge = stream.stages.last().and_then(|stage| stage.get_document("$merge").ok());
+        self.case.any_field_order = merge.is_some_and(|merge| merge["whenMatched"] == "merge".into());
         let command =
             doc! { "aggregate": source, "pipeline": stream.stages, "cursor": {}, "writeConcern": { "w": 1 } };
         self.push(command, Order::Total);

@@ -86,7 +86,9 @@ impl Generator<'_> {
         let mut count = doc! { "count": source, "query": query };
         self.maybe_collation(&mut count);
         self.maybe(4, &mut count, "skip", |g| g.dice.between(0, 20));
-        self.maybe(4, &mut count, "limit", |g| g.dice.between(-5, 20));
+        // On a view, mongod fails a count whose limit is 0, which elsewhere means none.
+        let least = if matches!(source, "v" | "w") { 1 } else { -5 };
+        self.maybe(4, &mut count, "limit", |g| g.dice.between(least, 20));
         if source == "c" {
             self.maybe(8, &mut count, "hint", |g| g.dice.pick(&["by_n", "_id_"]));
         }
