@@ -122,6 +122,8 @@ impl<'a> Roots<'a> {
         inner.iter().try_for_each(|field| match (field.name, field.value.as_doc()) {
             (b"$literal", _) => Some(()),
             (b"$rand", _) => None,
+            // Its operand is a path without the `$`.
+            (b"$_internalFindAllValuesAtPath", _) => self.add(field.value.as_text()?),
             (b"$getField", spec) if spec.is_none_or(|spec| !spec.has("input")) => None,
             (b"sortBy", Some(sort)) => self.add_names(sort).and(self.add_expression(field.value)),
             _ => self.add_expression(field.value),
