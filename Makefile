@@ -7,7 +7,7 @@ PYTHON := "$(CACHE)/python/bin/python"
 WITH_MONGOD := MONGO_BIN="$(or $(MONGO_BIN),$(CACHE)/mongodb-8.0/bin)"
 
 # Client suites run against MONGODB_URI if that is set, and otherwise against `shardgate dev`.
-SUITES := test-pymongo test-node test-mongosh
+SUITES := test-pymongo test-node test-mongosh test-apps test-tools
 CLUSTER := $(if $(MONGODB_URI),,debug-build)
 ON_CLUSTER := python3 integration/run.py
 WITH_NODE := PATH="$(CACHE)/node/bin:$(CACHE)/mongosh/node_modules/.bin:$$PATH"
@@ -51,6 +51,12 @@ test-node: $(NODE_PACKAGES) $(CLUSTER)
 
 test-mongosh: python node mongosh $(CLUSTER)
 	$(WITH_NODE) $(PYTEST) integration/mongosh
+
+test-apps: $(NODE_PACKAGES) $(CLUSTER)
+	$(WITH_NODE) $(NODE_TEST) 'integration/node/apps/*.test.js'
+
+test-tools: python mongo-tools $(CLUSTER)
+	PATH="$(CACHE)/mongo-tools/bin:$$PATH" $(PYTEST) integration/python/tools
 
 # PyMongo's own tests, against those that pass on mongos. ARGS may name groups, such as `crud`.
 conformance: python mongod $(CLUSTER)
