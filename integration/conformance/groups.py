@@ -37,7 +37,7 @@ class Group:
                 "--tb=short",
                 "--override-ini=addopts=",
             ]
-            command += [f"--timeout={TEST_SECONDS_MAX}", f"--outcomes={outcomes}"]
+            command += [f"--timeout={TEST_SECONDS_MAX}", f"--outcomes={outcomes}", "--durations=10"]
             command += [f"-pconformance.{plugin}" for plugin in plugins]
             command += [f"test/test_{module}.py" for module in self.modules]
             if only is not None:
