@@ -56,6 +56,18 @@ pub enum Step {
     Passed,
 }
 
+impl Awaited {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Awaited::Writes => "older writes and transactions to end",
+            Awaited::Commands => "older commands to end",
+            Awaited::Unfiltered | Awaited::Any => {
+                "older cursors to be read to their end, closed or timed out"
+            }
+        }
+    }
+}
+
 impl Barrier {
     fn is_cleared_by(&self, entry: &Entry) -> bool {
         let pins = entry.acknowledged.pins.iter();

@@ -15,6 +15,8 @@ use crate::error::{Code, Error, Result};
 use crate::wire::{DocBuf, List};
 
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
+/// Longer than it takes to strike a dead proxy.
+const FIRST_REPORT: Duration = Duration::from_secs(10);
 
 impl Fence {
     /// Waits for live proxies as long as it takes, and fails if a shard stays out of reach.
@@ -26,7 +28,7 @@ impl Fence {
         let backend = self.backend(barrier.shard)?;
         let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
         let mut passage = Passage::new(barrier);
-        let (began, mut reached) = (Instant::now(), None);
+        let (began, mut reached, mut next_report) = (Instant::now(), None, FIRST_REPORT);
         loop {
             let gate = if reached.is_none() {
                 store.raise(barrier.version).await
@@ -47,7 +49,14 @@ impl Fence {
             reached = Some(Instant::now());
             match step {
                 Step::Passed => return Ok(()),
-                Step::Wait => sleep((began.elapsed() / 8).min(POLL_PAUSE_MAX)).await,
+                Step::Wait => {
+                    if began.elapsed() >= next_report {
+                        next_report *= 4;
+                        let (shard, namespaces) = (&backend.name, &barrier.namespaces);
+                        tracing::info!(shard, ?namespaces, "a job waits for {}", barrier.awaited.describe());
+                    }
+                    sleep((began.elapsed() / 8).min(POLL_PAUSE_MAX)).await;
+                }
                 Step::Strike(name) => {
                     tracing::warn!(shard = backend.name, proxy = name, "striking a silent proxy");
                     store.strike(&name).await?;
