@@ -16,7 +16,7 @@ pub const TEMPORARY_PREFIX: &str = "_shardgate.tmp.";
 
 /// A query operator that passes the name of any other collection.
 pub fn not_temporary() -> DocBuf {
-    raw! { "$not" => raw! { "$regex" => format!("^\\Q{TEMPORARY_PREFIX}") } }
+    raw! { "$not" => raw! { "$regex" => format!("^\\Q{TEMPORARY_PREFIX}\\E") } }
 }
 
 /// `db.collection`, or a bare `db` for everything in it.

@@ -17,9 +17,7 @@ use crate::wire::{Timestamp, ValueBuf};
 
 /// Copies that a failover or a lost connection may spoil before the move gives up.
 const ATTEMPTS_MAX: u32 = 4;
-const HOLDS_MAX: u32 = 12;
-/// Rounds of catching up that may fail to get close before the writers count as too fast.
-const ROUNDS_MAX: u32 = 30;
+const HOLDS_MAX: u32 = 30;
 /// A round with no more changes than this is as close as a round gets.
 const CLOSE_ENOUGH: usize = 200;
 const COLLISIONS_MAX: u32 = 5;
@@ -116,6 +114,9 @@ enum State {
     Reading,
     Syncing(Vec<ValueBuf>),
     Evicting,
+    /// The pause before a hold in mid-round, with what comes after that hold.
+    Easing(Box<(State, Action)>),
+    Braking(Box<(State, Action)>),
     Holding,
     Concluding,
     BeforeFlip(Step),
@@ -135,9 +136,11 @@ struct Attempt {
     collisions: u32,
     round_began: Moment,
     round_size: usize,
-    rounds: u32,
+    last_round: Option<Duration>,
     holds: u32,
     held_since: Option<Moment>,
+    /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
+    is_final_round: bool,
 }
 
 impl Mover {
@@ -160,6 +163,7 @@ impl Mover {
         }
         let (state, action) = outcome
             .and_then(|outcome| self.advance(state, outcome, table, now))
+            .map(|next| self.brake(next))
             .unwrap_or_else(|error| self.fail(&error));
         self.state = state;
         Some(action)
@@ -235,9 +239,14 @@ impl Mover {
                 (State::Marking, Action::Transfer(Work::Mark))
             }
             (State::Syncing(_) | State::Evicting, _) => self.catch_up(table, now)?,
+            (State::Easing(next), _) => (State::Braking(next), self.hold(table)?),
+            (State::Braking(next), _) => {
+                (self.attempt.held_since, self.attempt.is_final_round) = (Some(now), false);
+                *next
+            }
             (State::Holding, _) => {
                 self.attempt.held_since = Some(now);
-                (State::BeforeRound, Action::Pass(vec![self.drain(table)?]))
+                self.final_round(table)?
             }
             (State::Concluding, Outcome::Concluded { .. }) if self.attempt.held_since.is_none() => {
                 self.after_round(table, now)?
@@ -252,6 +261,17 @@ impl Mover {
                 return Err(Error::internal(format!("the mover got {outcome:?} while {state:?}")));
             }
         })
+    }
+
+    /// After a hold has run out, catching up goes on under further holds, with short gaps for the
+    /// writers. At full speed they could add to the backlog as fast as it is worked off.
+    fn brake(&self, next: (State, Action)) -> (State, Action) {
+        let is_catching_up =
+            matches!(next.1, Action::Transfer(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
+        if is_catching_up && self.attempt.holds > 0 && self.attempt.held_since.is_none() {
+            return (State::Easing(Box::new(next)), Action::Pause(self.hold_limit / 10));
+        }
+        next
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
@@ -298,37 +318,37 @@ impl Mover {
     /// The recipient now has all that the donor had at the last marker.
     fn after_round(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
         let attempt = &mut self.attempt;
-        if attempt.held_since.is_some() {
-            return Ok((State::Concluding, Action::Transfer(Work::Conclude)));
+        match (attempt.held_since, attempt.is_final_round) {
+            (Some(_), true) => return Ok((State::Concluding, Action::Transfer(Work::Conclude))),
+            (Some(_), false) => return self.final_round(table),
+            (None, _) => {}
         }
-        let too_busy = |cause: &str| {
-            Error::new(
-                Code::OPERATION_FAILED,
-                format!(
-                    "the chunk stays on {}, whole: {cause}",
-                    table.shard_name(attempt.from.unwrap_or(ShardId::FIRST))
-                ),
-            )
-        };
-        if attempt.holds >= HOLDS_MAX {
-            let cause = format!("writes didn't end within {:?} in any of {HOLDS_MAX} holds", self.hold_limit);
-            return Err(too_busy(&format!(
-                "{cause}; raise hold_limit_ms, or move it when transactions are shorter"
-            )));
+        let round = now.since(attempt.round_began);
+        let is_close = attempt.round_size <= CLOSE_ENOUGH || round <= self.hold_limit / 4;
+        let is_gaining = attempt.last_round.replace(round).is_none_or(|last| round < last * 3 / 4);
+        if attempt.holds == 0 && !is_close && is_gaining {
+            return Ok((State::BeforeRound, Action::Pause(Duration::ZERO)));
         }
-        if attempt.rounds >= ROUNDS_MAX {
-            return Err(too_busy(
-                "it is written faster than it can be copied; move it when the load is lower",
-            ));
+        Ok((State::Holding, self.hold(table)?))
+    }
+
+    fn hold(&mut self, table: &Table) -> Result<Action> {
+        self.attempt.holds += 1;
+        if self.attempt.holds <= HOLDS_MAX {
+            return Ok(Action::Commit(Step::Hold));
         }
-        let is_close =
-            attempt.round_size <= CLOSE_ENOUGH || now.since(attempt.round_began) <= self.hold_limit / 4;
-        if is_close {
-            (attempt.holds, attempt.rounds) = (attempt.holds + 1, 0);
-            return Ok((State::Holding, Action::Commit(Step::Hold)));
-        }
-        attempt.rounds += 1;
-        Ok((State::BeforeRound, Action::Pause(Duration::ZERO)))
+        let message = format!(
+            "the chunk stays on {}, whole: its writes couldn't be drained and copied within {:?} in any of {HOLDS_MAX} \
+             holds; raise hold_limit_ms, or move it when writes are fewer and transactions shorter",
+            table.shard_name(self.donor()?),
+            self.hold_limit
+        );
+        Err(Error::new(Code::OPERATION_FAILED, message))
+    }
+
+    fn final_round(&mut self, table: &Table) -> Result<(State, Action)> {
+        self.attempt.is_final_round = true;
+        Ok((State::BeforeRound, Action::Pass(vec![self.drain(table)?])))
     }
 
     fn soil(&mut self, ids: Vec<ValueBuf>) -> Result<()> {

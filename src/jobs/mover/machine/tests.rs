@@ -139,14 +139,13 @@ fn changes_up_to_the_marker_are_copied_before_the_flip() {
 }
 
 #[test]
-fn a_hold_that_was_released_at_any_point_is_taken_again_before_the_flip() {
+fn a_flip_follows_a_barrier_and_a_marker_under_one_unbroken_hold() {
     for late in [("barrier", 1), ("mark", 1), ("read changes", 1), ("conclude", 0)] {
         let mut rig = Rig::new();
         rig.run(|action, before| ((action.name(), before) == late).then_some(Twist::Overrun));
-        assert!(
-            rig.after("hold").ends_with(", hold, barrier, mark, read changes, conclude, flip"),
-            "{late:?}"
-        );
+        let holds: Vec<_> = rig.trace.split(|&name| name == "hold").collect();
+        assert_eq!(holds.len(), 3, "{late:?}");
+        assert!(holds[2].ends_with(&["barrier", "mark", "read changes", "conclude", "flip"]), "{late:?}");
         rig.assert_ended(None);
     }
 }
@@ -159,11 +158,19 @@ fn holds_that_always_overrun_end_the_move() {
 }
 
 #[test]
-fn writers_that_outrun_the_copy_end_the_move_without_a_hold() {
+fn a_backlog_that_stops_shrinking_is_worked_off_under_holds() {
     let mut rig = Rig::new();
-    rig.run(|action, _| (action.name() == "read changes").then(|| Twist::Outcome(Ok(changed(0..1500)))));
-    assert_eq!(rig.after("hold"), "");
-    rig.assert_ended(Some(96));
+    rig.run(|action, before| match action.name() {
+        "read changes" if before < 3 => Some(Twist::Outcome(Ok(changed(0..1500)))),
+        "sync" if before == 4 => Some(Twist::Overrun),
+        _ => None,
+    });
+    assert_eq!(
+        rig.after("mark"),
+        "mark, read changes, sync, sync, mark, read changes, sync, sync, \
+         hold, barrier, mark, read changes, sync, hold, sync, barrier, mark, read changes, conclude, flip"
+    );
+    rig.assert_ended(None);
 }
 
 #[test]
