@@ -8,6 +8,8 @@ use crate::routing::Namespace;
 /// A point in a move or a rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
+    /// The mover or the sweep is about to take the action of this name.
+    Before(&'static str),
     /// The range has been copied, and not caught up.
     Copied,
     /// The range is on hold, and the recipient has all of it.

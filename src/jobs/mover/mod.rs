@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::collections::{KeyIndex, replicate};
+use super::hooks;
 use super::leader::Leader;
 use crate::catalog::{JobRecord, MoveSpec};
 use crate::clock::Moment;
@@ -39,6 +40,7 @@ pub async fn run(leader: &Leader, job: &JobRecord, spec: &MoveSpec, make_way: Ca
     let mut outcome = Ok(Outcome::Done);
     while let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) {
         tracing::debug!(namespace = %order.namespace, action = action.name(), "moving");
+        leader.hooks.reach(&order.namespace, hooks::Step::Before(action.name())).await;
         let release = mover.release_at(&action);
         let mut acting = std::pin::pin!(driver.act(action));
         outcome = match release {

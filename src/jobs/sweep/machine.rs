@@ -134,6 +134,21 @@ impl Sweeper {
     }
 }
 
+impl Action {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Action::Pass(_) => "await readers",
+            Action::Seal(_) => "seal",
+            Action::CheckQuarantine => "check quarantine",
+            Action::Claim => "claim",
+            Action::Delete => "delete",
+            Action::Pause(_) => "rest",
+            Action::Reach(_) => "hook",
+            Action::Finish(_) => "finish",
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

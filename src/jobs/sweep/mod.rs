@@ -9,6 +9,7 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::collections::{KeyIndex, id_of, key_of, with_ids};
+use super::hooks;
 use super::leader::Leader;
 use super::token::{self, Role, TokenSession};
 use crate::backend::Backend;
@@ -38,6 +39,7 @@ pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
         Sweeper::new(namespace, id, Duration::from_millis(leader.fence.settings.delete_pause_ms));
     let (mut pass, mut outcome) = (None, Ok(Outcome::Done));
     while let Some(action) = sweeper.next(outcome, &leader.fence.table()) {
+        leader.hooks.reach(&sweeper.namespace, hooks::Step::Before(action.name())).await;
         outcome = act(leader, &sweeper, &mut pass, action).await;
         if let Err(error) = &outcome
             && sweeper.leftover(&leader.fence.table()).is_some()
