@@ -40,6 +40,8 @@ pub struct Settings {
     pub hold_limit_ms: u64,
     /// The pause between batches when deleting a moved range.
     pub delete_pause_ms: u64,
+    /// Whether a move compares its copy with the original before the chunk changes owner.
+    pub verify_moves: bool,
 }
 
 impl Settings {
@@ -56,6 +58,7 @@ impl Settings {
             cursor_timeout_ms: 1_800_000,
             hold_limit_ms: 500,
             delete_pause_ms: 0,
+            verify_moves: true,
         }
     }
 

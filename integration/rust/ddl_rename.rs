@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use shardgate::Step;
 
 use crate::ddl::listed_uuid;
-use crate::harness::socket::batch;
+use crate::harness::socket::{batch, session};
 use crate::harness::{Cluster, Db, code, eventually, ids, number, run, shared};
 
 fn rename(db: &Db, from: &str, to: &str, drop_target: bool) -> Document {
@@ -152,6 +152,26 @@ fn another_proxy_finishes_a_rename_from_every_step() {
             assert_eq!(ids(&db.find("b", doc! {}).await), [1, 2]);
             assert_eq!(db.placement("b").await, [[1], [2]]);
             assert_eq!([names_on(&db, 0).await, names_on(&db, 1).await], [["b"], ["b"]]);
+        }
+    });
+}
+
+#[test]
+fn a_retry_after_a_drop_or_a_rename_does_not_run_again() {
+    run(async {
+        let db = shared().await.db("retired").await;
+        let rename = doc! { "renameCollection": db.ns("renamed"), "to": db.ns("other") };
+        for (name, database, removal) in
+            [("dropped", "retired", doc! { "drop": "dropped" }), ("renamed", "admin", rename)]
+        {
+            db.ranged(name, "k", &[100]).await;
+            let mut insert = doc! { "insert": name, "documents": [{ "_id": 1, "k": 101 }], "lsid": session(), "txnNumber": 1_i64 };
+            db.ok(insert.clone()).await;
+            db.socket().await.ok(database, removal).await;
+            assert_eq!(code(&db.reply(insert.clone()).await), Some(217));
+            assert_eq!(db.find(name, doc! {}).await, []);
+            insert.insert("txnNumber", 2_i64);
+            db.ok(insert).await;
         }
     });
 }

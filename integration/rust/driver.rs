@@ -52,7 +52,7 @@ fn reads_are_merged_skipped_limited_and_counted() {
         assert_eq!(readings.distinct("device", doc! {}).await.unwrap().len(), 30);
         let sum = doc! { "$group": { "_id": null, "total": { "$sum": "$value" } } };
         let total = readings.aggregate([sum]).await.unwrap().try_next().await.unwrap().unwrap();
-        assert_eq!(number(&total, "total"), (0..300).sum());
+        assert_eq!(number(&total, "total"), (0..300).sum::<i64>());
     });
 }
 

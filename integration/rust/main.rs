@@ -12,6 +12,7 @@ mod driver;
 mod failover;
 mod hard_cases;
 mod introspection;
+mod move_guards;
 mod moves;
 mod moves_under_load;
 mod reads;

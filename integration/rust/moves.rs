@@ -12,7 +12,7 @@ use crate::harness::socket::{batch, session};
 use crate::harness::{Db, code, eventually, ids, is_refusal, number, run, shared, sorted_ids};
 
 /// Collection `c` with the chunks below 0 and from 0 to 100 on rs0, and the rest on rs1.
-async fn fixture(name: &str) -> Db {
+pub async fn fixture(name: &str) -> Db {
     let db = shared().await.db(name).await;
     db.ranged("c", "k", &[100]).await;
     db.split("c", doc! { "k": 0 }).await;
@@ -25,7 +25,7 @@ fn start_move(db: &Db, to: usize) -> JoinHandle<()> {
     tokio::spawn(async move { db.move_key("c", doc! { "k": 0 }, to).await })
 }
 
-fn hundred() -> impl Iterator<Item = Document> {
+pub fn hundred() -> impl Iterator<Item = Document> {
     (0..100).map(|k| doc! { "_id": k, "k": k, "v": 1 })
 }
 

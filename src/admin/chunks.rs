@@ -9,6 +9,7 @@ use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::jobs::KeyIndex;
 use crate::key::{Key, KeyRange, equality};
+use crate::routing::records::ForeignRecord;
 use crate::routing::{Chunk, Collection, Namespace, Table};
 use crate::wire::{Doc, DocBuf};
 
@@ -55,14 +56,18 @@ pub async fn move_chunk(fence: &Arc<Fence>, command: &Command<'_>, table: &Table
     let reply = succeeded(run_job(fence, namespace.clone(), Task::Move(spec)).await?)?;
     if command.body.flag("_waitForDelete") || command.body.flag("waitForDelete") {
         let flipped = fence.table().version;
-        let is_left = |table: &Table| {
-            let mut foreign =
-                table.collection(&namespace).into_iter().flat_map(|collection| &collection.foreign);
-            foreign.any(|left| {
+        let left = |table: &Table| -> Vec<ForeignRecord> {
+            let foreign = table.collection(&namespace).into_iter().flat_map(|collection| &collection.foreign);
+            let ours = foreign.filter(|left| {
                 left.record.job.is_none() && left.record.since <= flipped && left.range.overlaps(&chunk.range)
-            })
+            });
+            ours.map(|left| left.record.clone()).collect()
         };
-        fence.routes.wait_for(|table| !is_left(table)).await;
+        let table =
+            fence.routes.wait_for(|table| left(table).iter().all(|left| left.problem.is_some())).await;
+        if let Some(blockage) = left(&table).iter().find_map(ForeignRecord::blockage) {
+            return Err(Error::new(Code::OPERATION_FAILED, format!("the chunk has moved, but {blockage}")));
+        }
     }
     Ok(reply)
 }

@@ -1,6 +1,7 @@
 //! The sharding commands. They check what they can at once, and leave the changes to jobs.
 
 mod chunks;
+mod moves;
 
 use std::sync::Arc;
 
@@ -41,6 +42,9 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "shardCollection" | "shardcollection" => shard_collection(fence, command).await,
         "split" => chunks::split(fence, command, &table).await,
         "moveChunk" | "movechunk" => chunks::move_chunk(fence, command, &table).await,
+        "listMoves" => moves::list(fence, &table).await,
+        "cancelMove" => moves::cancel(fence, command).await,
+        "resumeDelete" => moves::resume_delete(fence, command, &table).await,
         "balancerStart" | "balancerStop" => {
             fence.catalog.set_balancer(command.name == "balancerStart").await.and(Ok(raw! { "ok" => 1.0 }))
         }

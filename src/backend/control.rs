@@ -11,6 +11,9 @@ use crate::wire::{Doc, DocBuf, Sequence, Timestamp};
 
 static APP_NAME: LazyLock<Arc<str>> = LazyLock::new(|| "shardgate".into());
 
+/// Starts the id of each of our own sessions, so that change events tell our writes from clients'.
+const SESSION_MARK: [u8; 6] = *b"shardg";
+
 /// A write concern.
 pub fn majority() -> DocBuf {
     raw! { "w" => "majority" }
@@ -182,7 +185,15 @@ pub struct ControlSession {
 
 impl ControlSession {
     pub fn new(backend: Arc<Backend>) -> Self {
-        ControlSession { backend, lsid: raw! { "id" => Uuid::new() }, number: 0, is_open: false }
+        let lsid = raw! { "id" => marked(Uuid::new().bytes()) };
+        ControlSession { backend, lsid, number: 0, is_open: false }
+    }
+
+    /// An expression that is true if `id`, another one, gives the id of such a session.
+    pub fn is_own(id: &str) -> DocBuf {
+        let (low, high) =
+            (raw! { "$gte" => list![id, marked([0; 16])] }, raw! { "$lte" => list![id, marked([0xff; 16])] });
+        raw! { "$and" => list![low, high] }
     }
 
     /// Runs a statement, starting a transaction if none is open. An error ends the transaction.
@@ -223,6 +234,11 @@ impl ControlSession {
             .put("autocommit", false)
             .finish()
     }
+}
+
+fn marked(mut bytes: [u8; 16]) -> Uuid {
+    bytes[..SESSION_MARK.len()].copy_from_slice(&SESSION_MARK);
+    Uuid::from_bytes(bytes)
 }
 
 impl Drop for ControlSession {

@@ -92,7 +92,10 @@ impl<'a> Change<'a> {
     }
 
     pub fn hold(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
-        let hold = HoldRecord { job, scope: scope.clone(), range };
+        self.put_hold(HoldRecord { job, scope: scope.clone(), range, insists: false });
+    }
+
+    pub fn put_hold(&mut self, hold: HoldRecord) {
         if !self.holds.contains(&hold) {
             self.holds.push(hold);
         }
@@ -155,6 +158,12 @@ impl<'a> Change<'a> {
 
     pub fn put_retries(&mut self, uuid: Uuid, shard: ShardId, sessions: &[(Uuid, i64)]) {
         self.edits.push(Edit::Retries(RetriesRecord::new(uuid, shard, self.version, sessions)));
+    }
+
+    pub fn retire(&mut self, records: Vec<RetriesRecord>) {
+        let version = self.version;
+        self.edits
+            .extend(records.into_iter().map(|record| Edit::Retries(RetriesRecord { version, ..record })));
     }
 
     pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {

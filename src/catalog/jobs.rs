@@ -22,6 +22,8 @@ pub struct JobRecord {
     pub scope: Namespace,
     pub task: Task,
     pub started: bool,
+    /// An operator wants this move to end where it began.
+    pub cancelled: bool,
     /// The command's reply as BSON, once the job has finished.
     pub reply: Option<bson::Binary>,
 }
@@ -45,6 +47,11 @@ pub enum Task {
         at: DocBuf,
     },
     Move(MoveSpec),
+    /// Lets a blocked sweep go on, and delete what was written until `accepted`.
+    ResumeDelete {
+        range: ObjectId,
+        accepted: bson::Timestamp,
+    },
     Drop {
         /// The client's `collectionUUID`.
         uuid: Option<bson::Uuid>,
@@ -79,12 +86,28 @@ pub struct MoveSpec {
 impl Catalog {
     /// Queues a job and waits for its reply. The job goes on if the caller goes away.
     pub async fn run_job(&self, scope: Namespace, task: Task) -> Result<DocBuf> {
-        let mut changes = self.job_changes();
-        let job = JobRecord { id: ObjectId::new(), scope, task, started: false, reply: None };
+        let changes = self.job_changes();
+        let job =
+            JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
         self.jobs().insert_one(&job).await?;
+        self.reply_of(job.id, changes).await
+    }
+
+    /// Waits for the move's reply. `None` if there is no such move, or it has ended.
+    pub async fn cancel_move(&self, id: ObjectId) -> Result<Option<DocBuf>> {
+        let changes = self.job_changes();
+        let unfinished = doc! { "_id": id, "task.move": { "$exists": true }, "finished": null };
+        match self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?.matched_count
+        {
+            0 => Ok(None),
+            _ => self.reply_of(id, changes).await.map(Some),
+        }
+    }
+
+    async fn reply_of(&self, id: ObjectId, mut changes: watch::Receiver<()>) -> Result<DocBuf> {
         loop {
             let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
-            let found = self.jobs().find_one(doc! { "_id": job.id }).await?;
+            let found = self.jobs().find_one(doc! { "_id": id }).await?;
             if let Some(reply) = found.and_then(|found| found.reply) {
                 return DocBuf::at(reply.bytes.into())
                     .ok_or_else(|| Error::internal("a job's reply is damaged"));

@@ -63,7 +63,7 @@ async fn create(backend: &Backend, database: &mongodb::Database, first: &ShardRe
     };
     for (name, indexes) in [
         ("chunks", list![index("version", None), index("uuid", None)]),
-        ("retries", list![index("version", None)]),
+        ("retries", list![index("version", None), index("retired.at", Some(JOBS_KEPT))]),
         ("jobs", list![index("finished", Some(JOBS_KEPT))]),
         ("changelog", list![index("time", Some(CHANGELOG_KEPT))]),
     ] {

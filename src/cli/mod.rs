@@ -25,7 +25,7 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run a proxy in front of a replica set, and print its URI when it is ready
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Run a throwaway cluster on this machine: three replica sets and a proxy
     Dev(dev::Args),
 }
@@ -35,7 +35,7 @@ impl Cli {
         match self.command {
             Command::Serve(args) => {
                 start_logs(LevelFilter::INFO);
-                serve::run(args).await
+                serve::run(*args).await
             }
             Command::Dev(args) => {
                 start_logs(LevelFilter::WARN);

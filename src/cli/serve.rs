@@ -45,6 +45,9 @@ pub struct Args {
     /// The pause between batches when deleting a moved range [default: 0]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     delete_pause_ms: Option<u64>,
+    /// Whether a move compares its copy with the original before the flip [default: true]
+    #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
+    verify_moves: Option<bool>,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
@@ -79,6 +82,7 @@ impl Args {
         settings.cursor_timeout_ms = self.cursor_timeout_ms.unwrap_or(settings.cursor_timeout_ms);
         settings.hold_limit_ms = self.hold_limit_ms.unwrap_or(settings.hold_limit_ms);
         settings.delete_pause_ms = self.delete_pause_ms.unwrap_or(settings.delete_pause_ms);
+        settings.verify_moves = self.verify_moves.unwrap_or(settings.verify_moves);
         ensure!(
             !settings.backend.is_empty(),
             "no backend; pass --backend 'mongodb://HOST:PORT/?replicaSet=NAME', or set backend in a \
@@ -116,13 +120,14 @@ mod tests {
     fn every_flag_overrides_the_file() {
         let flags = "--backend mongodb://a --catalog mongodb://b --listen 127.0.0.1:1 --http [::1]:2 \
                      --pool-size 3 --pool-wait-ms 4 --failover-wait-ms 5 --cursor-timeout-ms 6 \
-                     --hold-limit-ms 7 --delete-pause-ms 8";
+                     --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
         expected.http = "[::1]:2".parse().ok();
         (expected.pool_size, expected.pool_wait_ms, expected.failover_wait_ms) = (3, 4, 5);
         (expected.cursor_timeout_ms, expected.hold_limit_ms, expected.delete_pause_ms) = (6, 7, 8);
+        expected.verify_moves = false;
         assert_eq!(settings(flags.split(' ').chain(["--config", SIDECAR])).unwrap(), expected);
     }
 

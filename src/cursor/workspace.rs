@@ -3,9 +3,12 @@
 //! Their owner keeps a record on that shard fresh. Any proxy drops the collections of a record that
 //! has gone stale, and an owner that can't renew its record stops believing what it reads from them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bson::Uuid;
 use bson::oid::ObjectId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -17,7 +20,7 @@ use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX};
-use crate::wire::DocBuf;
+use crate::wire::{Doc, DocBuf};
 
 const RECORDS: &str = "workspaces";
 const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
@@ -33,6 +36,7 @@ pub struct Workspace {
     pub shard: ShardId,
     record: Arc<Record>,
     collections: usize,
+    pub uuids: HashMap<String, Uuid>,
     in_use: DropGuard,
     removed: CancellationToken,
 }
@@ -42,13 +46,19 @@ struct Record {
     id: String,
     database: String,
     renewed: Mutex<Moment>,
+    has_writer: AtomicBool,
 }
 
 impl Workspace {
     pub async fn open(fence: &Fence, shard: ShardId, database: &str) -> Result<Workspace> {
         let (backend, id) = (fence.backend(shard)?, ObjectId::new().to_hex());
-        let record =
-            Arc::new(Record { backend, id, database: database.to_owned(), renewed: Moment::now().into() });
+        let record = Arc::new(Record {
+            backend,
+            id,
+            database: database.to_owned(),
+            renewed: Moment::now().into(),
+            has_writer: false.into(),
+        });
         // The majority writes to its collections come later, and so make this one last too.
         let update =
             raw! { "$set" => raw! { "database" => database }, "$currentDate" => raw! { "renewed" => true } };
@@ -56,7 +66,14 @@ impl Workspace {
         update_record(&record.backend, insert, raw! { "w" => 1 }).await?;
         let (unused, removed) = (CancellationToken::new(), CancellationToken::new());
         fence.spawn(record.clone().keep(unused.clone(), removed.clone().drop_guard()));
-        Ok(Workspace { shard, record, collections: 0, in_use: unused.drop_guard(), removed })
+        Ok(Workspace {
+            shard,
+            record,
+            collections: 0,
+            uuids: HashMap::new(),
+            in_use: unused.drop_guard(),
+            removed,
+        })
     }
 
     /// A name for one more collection.
@@ -70,6 +87,15 @@ impl Workspace {
     pub async fn confirm(&self) -> Result<()> {
         let renewed = *self.record.renewed.lock();
         if Moment::now().since(renewed) < TRUSTED { Ok(()) } else { self.record.renew().await }
+    }
+
+    /// For an `aggregate` that writes. mongod runs it on without us, and it would store wrong results
+    /// if its input went away. So it names its input's UUID, and is killed before anything is dropped.
+    pub fn guard_writer(&self, command: Doc) -> DocBuf {
+        self.record.has_writer.store(true, Ordering::Relaxed);
+        let comment = raw! { "workspace" => &self.record.id, "comment" => command.get("comment") };
+        let uuid = command.str("aggregate").and_then(|name| self.uuids.get(name));
+        command.with("comment", comment).doc().with("collectionUUID", uuid)
     }
 
     pub async fn close(self) {
@@ -88,7 +114,8 @@ impl Record {
             }
         };
         unused.run_until_cancelled(renewing).await;
-        if let Err(error) = remove(&self.backend, &self.id, &self.database).await {
+        let has_writer = self.has_writer.load(Ordering::Relaxed);
+        if let Err(error) = remove(&self.backend, &self.id, &self.database, has_writer).await {
             tracing::warn!(%error, "can't drop temporary collections; a later sweep will");
         }
     }
@@ -129,7 +156,7 @@ async fn sweep(fence: &Fence, shard: ShardId) -> Result<()> {
         };
         let mark = raw! { "q" => stale.doc().with("_id", id), "u" => raw! { "$set" => raw! { "abandoned" => true } } };
         if update_record(&backend, mark, majority()).await? {
-            remove(&backend, id, database).await?;
+            remove(&backend, id, database, true).await?;
         }
     }
     Ok(())
@@ -142,7 +169,10 @@ async fn update_record(backend: &Backend, statement: DocBuf, concern: DocBuf) ->
 }
 
 /// The record goes last, so that whatever fails here is tried again.
-async fn remove(backend: &Backend, id: &str, database: &str) -> Result<()> {
+async fn remove(backend: &Backend, id: &str, database: &str, may_have_writer: bool) -> Result<()> {
+    if may_have_writer {
+        kill_writer(backend, id).await?;
+    }
     let filter = raw! { "name" => raw! { "$regex" => format!("^\\Q{}", prefix(id)) } };
     let concern = raw! { "w" => 1 };
     for listed in backend
@@ -162,6 +192,17 @@ async fn remove(backend: &Backend, id: &str, database: &str) -> Result<()> {
         .run(OWN_DATABASE, raw! { "delete" => RECORDS, "deletes" => deletes, "writeConcern" => concern })
         .await
         .map(drop)
+}
+
+async fn kill_writer(backend: &Backend, id: &str) -> Result<()> {
+    let primary = backend.primary().await?;
+    loop {
+        let running =
+            primary.operations(raw! { "command.comment.workspace" => id, "active" => true }).await?;
+        let Some(operation) = running.first() else { return Ok(()) };
+        primary.run("admin", raw! { "killOp" => 1, "op" => operation.doc().get("opid") }).await?;
+        sleep(Duration::from_millis(50)).await;
+    }
 }
 
 fn prefix(id: &str) -> String {

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Router, fan_out};
 use crate::error::{Code, Error, Result};
+use crate::routing::Table;
 use crate::session::Caller;
 use crate::wire::{Doc, DocBuf, List};
 
@@ -57,6 +58,21 @@ impl Router {
 
     /// Runs for as long as it is polled.
     pub async fn upkeep(&self) {
+        tokio::join!(self.expire(), self.make_way());
+    }
+
+    async fn make_way(&self) {
+        let mut seen = 0;
+        loop {
+            let insists =
+                |table: &Table| table.version > seen && table.holds.iter().any(|hold| hold.record.insists);
+            let table = self.fence.routes.wait_for(insists).await;
+            seen = table.version;
+            self.sessions.make_way(&self.fence, &table).await;
+        }
+    }
+
+    async fn expire(&self) {
         let mut refreshed = Instant::now();
         loop {
             sleep(UPKEEP_PERIOD).await;

@@ -112,8 +112,12 @@ impl Connection {
             }
         };
         // As on mongod, a read ends when its client leaves, and a write runs to its end.
-        let is_read =
-            matches!(command.name, "find" | "count" | "distinct" | "aggregate") || is_hello(command);
+        let is_read = match command.name {
+            "aggregate" => {
+                !command.body.array("pipeline").docs().any(|stage| stage.has("$out") || stage.has("$merge"))
+            }
+            name => matches!(name, "find" | "count" | "distinct") || is_hello(command),
+        };
         let ends_with_client = is_read && !header.more_to_come && !command.in_transaction;
         let reply = tokio::select! {
             biased;

@@ -291,6 +291,15 @@ pub fn with_ids(ids: &[ValueBuf]) -> DocBuf {
     raw! { "_id" => raw! { "$in" => ids.iter().collect::<List>() } }
 }
 
+/// For a message, which can't name them all.
+pub fn naming(ids: &[ValueBuf]) -> String {
+    let named: Vec<String> = ids.iter().take(10).map(|id| format!("{:.200}", format!("{id:?}"))).collect();
+    match ids.len() - named.len() {
+        0 => format!("_id {}", named.join(", ")),
+        more => format!("_id {} and {more} more", named.join(", ")),
+    }
+}
+
 pub fn id_of(document: &DocBuf) -> Option<ValueBuf> {
     document.doc().get("_id").map(|id| id.to_buf())
 }

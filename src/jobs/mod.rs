@@ -3,12 +3,14 @@
 //! One proxy at a time leads. Each job records a step in the catalog before it takes it, so whoever
 //! leads next can resume it or roll it back.
 
+mod changes;
 mod collections;
 mod ddl;
 mod election;
 mod hooks;
 mod leader;
 mod mover;
+mod retries;
 mod runner;
 mod sweep;
 mod token;

@@ -9,9 +9,9 @@ use bson::oid::ObjectId;
 use rand::seq::SliceRandom;
 use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::leader::Leader;
+use super::mover::Signals;
 use super::{ddl, mover, sweep};
 use crate::catalog::{JobRecord, Task};
 use crate::routing::records::CollectionRecord;
@@ -34,7 +34,7 @@ enum Work {
 struct Running {
     work: Work,
     scopes: Vec<Namespace>,
-    make_way: CancellationToken,
+    signals: Signals,
 }
 
 struct Runner {
@@ -82,22 +82,26 @@ impl Runner {
         self.waiting.retain(|id, _| jobs.iter().any(|job| job.id == *id));
         let mut reserved: Vec<Namespace> = Vec::new();
         for job in jobs.into_iter() {
-            if self.is_running(Work::Job(job.id)) {
+            if let Some(running) = self.running.values().find(|running| running.work == Work::Job(job.id)) {
+                if job.cancelled {
+                    running.signals.cancel();
+                }
                 continue;
             }
-            let scopes = scopes(&job);
+            // A move that is cancelled in the queue needn't wait for its turn.
+            let scopes = if job.cancelled && !job.started { Vec::new() } else { scopes(&job) };
             let clashes = |others: &[Namespace]| {
                 others.iter().any(|other| scopes.iter().any(|scope| scope.overlaps(other)))
             };
             let in_the_way: Vec<&Running> =
                 self.running.values().filter(|running| clashes(&running.scopes)).collect();
             if in_the_way.is_empty() && !clashes(&reserved) {
-                let (leader, make_way) = (self.leader.clone(), CancellationToken::new());
+                let (leader, signals) = (self.leader.clone(), Signals::default());
                 self.spawn(
-                    Running { work: Work::Job(job.id), scopes, make_way: make_way.clone() },
+                    Running { work: Work::Job(job.id), scopes, signals: signals.clone() },
                     async move {
                         match &job.task {
-                            Task::Move(spec) => mover::run(&leader, &job, spec, make_way).await,
+                            Task::Move(spec) => mover::run(&leader, &job, spec, signals).await,
                             _ => ddl::run(&leader, &job).await,
                         }
                     },
@@ -106,7 +110,7 @@ impl Runner {
             }
             let has_waited = self.waiting.entry(job.id).or_insert_with(Instant::now).elapsed() > DDL_PATIENCE;
             if has_waited && !matches!(job.task, Task::Move(_)) {
-                in_the_way.iter().for_each(|running| running.make_way.cancel());
+                in_the_way.iter().for_each(|running| running.signals.make_way.cancel());
             }
             reserved.extend(scopes);
         }
@@ -114,8 +118,12 @@ impl Runner {
 
     fn start_sweeps(&mut self, table: &Table) {
         for collection in table.collections() {
-            let mut leftovers: Vec<_> =
-                collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()).collect();
+            let mut leftovers: Vec<_> = collection
+                .record
+                .foreign
+                .iter()
+                .filter(|foreign| foreign.job.is_none() && foreign.problem.is_none())
+                .collect();
             // In any order, so that one which can't be finished holds up no other.
             leftovers.shuffle(&mut rand::rng());
             for leftover in leftovers {
@@ -162,7 +170,7 @@ impl Runner {
 impl Running {
     /// Work that excludes no job.
     fn aside(work: Work) -> Self {
-        Running { work, scopes: Vec::new(), make_way: CancellationToken::new() }
+        Running { work, scopes: Vec::new(), signals: Signals::default() }
     }
 }
 

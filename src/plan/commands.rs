@@ -63,6 +63,7 @@ impl<'a> Planner<'a, '_> {
             | "shardCollection" | "shardcollection" | "split" | "moveChunk" | "movechunk"
             | "balancerStart" | "balancerStop" | "balancerStatus" | "flushRouterConfig"
             | "flushrouterconfig" => Ok(Plan::Admin),
+            "listMoves" | "cancelMove" | "resumeDelete" => Ok(Plan::Admin),
             _ => self.rare_command(),
         }
     }

@@ -35,6 +35,8 @@ fn cluster() -> MemoryCatalog {
         record.unsettled = true;
         let bounds = upper.clone();
         record.foreign.push(ForeignRecord {
+            untouched: record.timestamp,
+            problem: None,
             id,
             shard: ShardId(0),
             bounds,

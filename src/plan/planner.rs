@@ -100,7 +100,12 @@ impl<'a, 't> Planner<'a, 't> {
             self.access.namespaces.push(namespace.clone());
         }
         let location = self.table.locate(namespace);
-        self.access.is_unfiltered |= matches!(location, Location::Whole(_));
+        if let Location::Whole(shard) = location {
+            self.access.is_unfiltered = true;
+            if self.may_lag() {
+                self.floors.extend(self.table.retired().floor(namespace, shard).map(|floor| (shard, floor)));
+            }
+        }
         Ok(location)
     }
 
@@ -132,11 +137,15 @@ impl<'a, 't> Planner<'a, 't> {
         let shards = collection.chunks.owners_of(&keys);
         self.access.is_unfiltered |= shards.len() > 1 && !collection.record.unsettled;
         self.uses(&shards);
-        if self.command.read_preference.is_some() || self.command.read_concern.is_some() {
+        if self.may_lag() {
             self.floors
                 .extend(shards.iter().filter_map(|shard| Some((shard, collection.home(shard)?.floor?))));
         }
         Targets { collection, shards, key: keys.single().cloned(), is_simple }
+    }
+
+    fn may_lag(&self) -> bool {
+        self.command.read_preference.is_some() || self.command.read_concern.is_some()
     }
 
     pub fn wait_if_held(&mut self, collection: &Collection, touches: impl Fn(&KeyRange) -> bool) {

@@ -96,11 +96,23 @@ impl WriteKind {
 
 impl<'a, 't> Planner<'a, 't> {
     pub(super) fn write(&mut self, kind: WriteKind) -> Result<Plan<'a>> {
-        let collection = match self.locate(&self.namespace()?)? {
+        let (command, namespace) = (self.command, self.namespace()?);
+        let retryable = command.session().zip(command.txn_number).filter(|_| !command.in_transaction);
+        if retryable
+            .is_some_and(|(session, number)| self.table.retired().may_have_run(&namespace, session, number))
+        {
+            let cause = format!("{namespace} was dropped or renamed after the first attempt at this write");
+            return Err(Error::new(
+                Code::INCOMPLETE_HISTORY,
+                format!(
+                    "{cause}, so its outcome is unknown; read the documents to see whether it took effect"
+                ),
+            ));
+        }
+        let collection = match self.locate(&namespace)? {
             Location::Whole(shard) => return Ok(Plan::Forward(self.forward(shard, true))),
             Location::Sharded(collection) => collection,
         };
-        let command = self.command;
         let docs = if kind == WriteKind::FindAndModify {
             vec![command.body]
         } else {
@@ -122,9 +134,7 @@ impl<'a, 't> Planner<'a, 't> {
             statements.push(Statement { doc, route: route.unwrap_or_else(Route::Refused) });
         }
         let mut history = ShardSet::default();
-        if let (Some(session), Some(number), false) =
-            (command.session(), command.txn_number, command.in_transaction)
-        {
+        if let Some((session, number)) = retryable {
             history.extend(collection.past_donors(session, number));
             if statements.iter().any(|statement| matches!(statement.route, Route::NeedsId)) {
                 history.extend(collection.chunks.owners().iter());

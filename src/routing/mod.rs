@@ -7,6 +7,7 @@ pub mod fixture;
 pub mod index;
 mod names;
 pub mod records;
+mod retired;
 mod table;
 
 pub use chunks::Chunk;

@@ -10,6 +10,8 @@ use crate::wire::DocBuf;
 
 /// The format of the catalog, the gates and the jobs. A proxy refuses a higher one.
 pub const FORMAT: i32 = 1;
+/// Sessions idle for longer have expired, and their drivers no longer retry.
+pub const RETRY_WINDOW_MS: i64 = 35 * 60 * 1000;
 
 /// The one document that every change of routing writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +30,8 @@ pub struct HoldRecord {
     pub scope: Namespace,
     /// Only these keys are held.
     pub range: Option<Bounds>,
+    /// Proxies abort the open transactions on `scope`, instead of letting them end.
+    pub insists: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,6 +113,10 @@ pub struct ForeignRecord {
     pub token: Option<i64>,
     /// How many documents it began with. The shard's tokens count the changes since.
     pub documents: i64,
+    /// No client should have written the range on this shard after this time.
+    pub untouched: Timestamp,
+    /// Why it isn't being deleted, until an operator says so.
+    pub problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -133,6 +141,18 @@ pub struct RetriesRecord {
     pub version: i64,
     /// 24 bytes a session: its UUID, then its last transaction number, little-endian.
     pub sessions: bson::Binary,
+    /// Set if the whole collection left, by a drop or a rename.
+    pub retired: Option<Retirement>,
+}
+
+/// A name that has stopped meaning a sharded collection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retirement {
+    pub name: Namespace,
+    /// The record expires by this.
+    pub at: bson::DateTime,
+    /// Before this time, the shard had its part of the collection under that name.
+    pub floor: Timestamp,
 }
 
 impl RetriesRecord {
@@ -140,13 +160,23 @@ impl RetriesRecord {
         let bytes =
             sessions.iter().flat_map(|(id, number)| id.bytes().into_iter().chain(number.to_le_bytes()));
         let sessions = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: bytes.collect() };
-        RetriesRecord { uuid, shard, version, sessions }
+        RetriesRecord { uuid, shard, version, sessions, retired: None }
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = (Uuid, i64)> {
         self.sessions.bytes.chunks_exact(24).filter_map(|pair| {
             Some((Uuid::from_bytes(*pair.first_chunk()?), i64::from_le_bytes(*pair.last_chunk()?)))
         })
+    }
+}
+
+impl ForeignRecord {
+    /// For a message about work that has to wait for its delete.
+    pub fn blockage(&self) -> Option<String> {
+        let cure = format!("then run {{resumeDelete: ObjectId(\"{}\")}}", self.id);
+        self.problem
+            .as_ref()
+            .map(|problem| format!("the delete of an old copy has stopped: {problem}; {cure}"))
     }
 }
 

@@ -7,6 +7,7 @@ use super::records::{
     Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, RoutingRecord,
     ShardRecord,
 };
+use super::retired::Retired;
 use super::{Chunk, Collection, Namespace, ShardId, ShardSet};
 use crate::error::{Code, Error, Result};
 use crate::key::{KeyPattern, KeyRange};
@@ -20,6 +21,7 @@ pub struct Table {
     shards: Vec<ShardRecord>,
     databases: HashMap<String, (DatabaseRecord, ShardId)>,
     collections: HashMap<Namespace, Arc<Collection>>,
+    retired: Retired,
 }
 
 #[derive(Debug, PartialEq)]
@@ -50,6 +52,7 @@ impl Table {
         let RoutingRecord { version, epoch, .. } = snapshot.routing;
         let mut table = Table { version, epoch, shards: snapshot.shards, ..Table::default() };
         table.shards.sort_by_key(|shard| shard.number);
+        table.retired = self.retired.with(&snapshot.retries);
         for database in snapshot.databases {
             let primary = table.shard_named(&database.primary)?;
             table.databases.insert(database.name.clone(), (database, primary));
@@ -152,6 +155,10 @@ impl Table {
     pub fn view(&self, namespace: &Namespace) -> Option<Doc<'_>> {
         let views = &self.database(namespace.database())?.views;
         views.iter().find(|view| view.name == namespace.collection()).map(|view| view.options.doc())
+    }
+
+    pub fn retired(&self) -> &Retired {
+        &self.retired
     }
 
     pub fn holds_on<'a>(&'a self, namespace: &Namespace) -> impl Iterator<Item = &'a Hold> {

@@ -25,6 +25,7 @@ use crate::clock::Moment;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
+use crate::routing::Table;
 
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -85,6 +86,16 @@ impl Sessions {
         let is_ended = |session: &Uuid| sessions.is_none_or(|sessions| sessions.contains(session));
         let ended: Vec<_> = self.transactions.lock().extract_if(|session, _| is_ended(session)).collect();
         join_all(ended.iter().map(|(_, transaction)| transaction.abandon(fence))).await;
+    }
+
+    /// Aborts the open transactions that keep an insisting hold of this table waiting.
+    pub async fn make_way(&self, fence: &Fence, table: &Table) {
+        let is_in_the_way = |transaction: &&Arc<Transaction>| {
+            let mut insisting = table.holds.iter().filter(|hold| hold.record.insists);
+            insisting.any(|hold| transaction.holds_up(&hold.record.scope, table.version))
+        };
+        let in_the_way: Vec<_> = self.transactions.lock().values().filter(is_in_the_way).cloned().collect();
+        join_all(in_the_way.iter().map(|transaction| transaction.abandon(fence))).await;
     }
 
     /// Lets go of the transactions that their shards have timed out, and forgets idle sessions.

@@ -141,6 +141,14 @@ impl Transaction {
         raw! { "recoveryShardId" => state.writer.map(|writer| state.table.shard_name(writer)) }
     }
 
+    /// Whether it is open, and pins `scope` by a table older than `version`.
+    pub(super) fn holds_up(&self, scope: &Namespace, version: i64) -> bool {
+        let state = self.state.lock();
+        state.phase == Phase::Open
+            && state.table.version < version
+            && state.pins.iter().any(|(pinned, _)| pinned.overlaps(scope))
+    }
+
     pub(super) fn is_pinning(&self) -> bool {
         !self.state.lock().pins.is_empty()
     }

@@ -107,3 +107,36 @@ fn a_databases_change_stream_leaves_out_temporary_collections() {
         assert_eq!(first.ns.unwrap().coll.unwrap(), "copy");
     });
 }
+
+#[test]
+fn a_pipeline_that_writes_runs_to_its_end_when_its_client_leaves() {
+    run(async {
+        let db = Twins::new("agg_left").await.db;
+        db.insert("c", thirty()).await;
+        let graph = doc! { "from": "c", "startWith": "$up", "connectFromField": "up", "connectToField": "_id", "as": "m" };
+        let slow =
+            doc! { "$set": { "n": { "$sum": { "$range": [0, { "$add": [{ "$size": "$m" }, 300_000] }] } } } };
+        let command = aggregate("c", &[doc! { "$graphLookup": graph }, slow, doc! { "$out": "joined" }]);
+        let client = db.clone();
+        let leaving = tokio::spawn(async move { client.ok(command).await });
+        eventually("the pipeline has begun", async || {
+            leaving.is_finished() || !temporaries(&db).await.is_empty()
+        })
+        .await;
+        leaving.abort();
+        let is_joined = doc! { "m.0": { "$exists": true } };
+        eventually("all is written", async || db.find("joined", is_joined.clone()).await.len() == 30).await;
+        eventually("the collection is dropped", async || temporaries(&db).await.is_empty()).await;
+    });
+}
+
+#[test]
+fn hundreds_of_joins_in_a_row_agree() {
+    run(async {
+        let twins = Twins::new("agg_chain").await;
+        twins.insert("c", thirty().take(3)).await;
+        let join = doc! { "$lookup": { "from": "c", "localField": "up", "foreignField": "_id", "as": "m" } };
+        let pipeline: Vec<_> = std::iter::repeat_n(join, 300).chain([by_id()]).collect();
+        assert_eq!(twins.agree("c", &pipeline).await.len(), 3);
+    });
+}

@@ -74,8 +74,14 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(members: &[usize]) -> Self {
+        Self::start_with(members, |_| {}).await
+    }
+
+    pub async fn start_with(members: &[usize], adjust: impl FnOnce(&mut Settings)) -> Self {
         let shards = Shards::start(members).await;
-        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let mut settings = shards.settings();
+        adjust(&mut settings);
+        let proxy = Proxy::start(settings).await.unwrap();
         let client = connect(&proxy.uri()).await;
         shards.add_to(&client).await;
         client.database("admin").run_command(doc! { "balancerStop": 1 }).await.unwrap();

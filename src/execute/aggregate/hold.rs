@@ -94,7 +94,9 @@ impl<'a> Holder<'a> {
             .await?;
         let uuid =
             listed.doc().cursor_batch().docs().next().and_then(|own| own.doc("info")?.get("uuid")?.as_uuid());
-        self.collection = Some((name, uuid.ok_or_else(dropped)?));
+        let uuid = uuid.ok_or_else(dropped)?;
+        run.workspaces[at].uuids.insert(name.clone(), uuid);
+        self.collection = Some((name, uuid));
         Ok(())
     }
 
@@ -129,8 +131,5 @@ impl<'a> Holder<'a> {
 }
 
 fn dropped() -> Error {
-    Error::new(
-        Code(175, "QueryPlanKilled"),
-        "the query's temporary collection was dropped; run the query again",
-    )
+    Error::new(Code::PLAN_KILLED, "the query's temporary collection was dropped; run the query again")
 }

@@ -84,7 +84,12 @@ impl Run<'_> {
             }
             (Ending::Write(options), Flow::Merge(part)) => {
                 let command = self.bring(part).await?.doc().without(&[]).extend(options.doc()).finish();
-                let command = self.outside(command.doc(), &part.database, INNER_BATCH, true);
+                let mut command = self.outside(command.doc(), &part.database, INNER_BATCH, true);
+                if let Some(workspace) =
+                    self.workspaces.iter().find(|workspace| workspace.shard == part.shard)
+                {
+                    command = workspace.guard_writer(command.doc());
+                }
                 self.confirm().await?;
                 let reply = self.on_primary.send(part.shard, command.doc(), &[], Purpose::Write).await?.reply;
                 self.confirm().await?;

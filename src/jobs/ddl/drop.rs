@@ -4,12 +4,13 @@ use bson::Uuid;
 use futures_util::future::join_all;
 
 use super::super::collections::indexes;
+use super::super::retries::{SESSIONS_MAX, recent_sessions};
 use super::Script;
 use crate::backend::majority;
 use crate::error::{Code, Result};
 use crate::fence::Awaited;
-use crate::routing::Namespace;
-use crate::routing::records::HomeRecord;
+use crate::routing::records::{HomeRecord, Retirement, RetriesRecord};
+use crate::routing::{Collection, Namespace};
 use crate::wire::ValueBuf;
 
 impl Script<'_> {
@@ -24,10 +25,12 @@ impl Script<'_> {
         let index_count = indexes(&primary, namespace).await.ok().map(|indexes| indexes.len() as i32);
         let drops = collection.record.homes.iter().map(|home| self.drop_home(namespace, home));
         join_all(drops).await.into_iter().collect::<Result<()>>()?;
+        let retired = self.retirement(collection).await?;
         self.finish(
             raw! { "nIndexesWas" => index_count, "ns" => namespace.as_str(), "ok" => 1.0 },
             |change| {
                 change.forget_collection(collection.record.uuid);
+                change.retire(retired);
                 if change.table.collections_in(namespace.database()).count() == 1 {
                     change.put_views(namespace.database(), Vec::new());
                 }
@@ -36,6 +39,24 @@ impl Script<'_> {
             },
         )
         .await
+    }
+
+    /// The records that outlast a collection's name, once every shard has let go of it.
+    pub(super) async fn retirement(&self, collection: &Collection) -> Result<Vec<RetriesRecord>> {
+        let mut records = Vec::new();
+        for shard in collection.homes().iter() {
+            let backend = self.fence.backend(shard)?;
+            let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
+            let name = collection.namespace().clone();
+            let retired = Some(Retirement { name, at: bson::DateTime::now(), floor });
+            for part in sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..])) {
+                records.push(RetriesRecord {
+                    retired: retired.clone(),
+                    ..RetriesRecord::new(Uuid::new(), shard, 0, part)
+                });
+            }
+        }
+        Ok(records)
     }
 
     /// The UUID keeps a paused leader from dropping a later collection of this name.

@@ -17,6 +17,7 @@ use bson::oid::ObjectId;
 
 use super::collections::{views, with_ids};
 use super::leader::{Leader, barrier};
+use super::sweep;
 use crate::backend::majority;
 use crate::catalog::{Change, JobRecord, Task};
 use crate::command::Command;
@@ -63,6 +64,9 @@ impl Script<'_> {
             Task::ForgetDatabase {} => self.forget_database().await,
             Task::Shard(spec) => self.shard(spec).await,
             Task::Split { uuid, at } => self.finish(ok(), |change| self.split(change, *uuid, at.doc())).await,
+            Task::ResumeDelete { range, accepted } => {
+                self.finish(ok(), |change| sweep::resume(change, self.namespace, *range, *accepted)).await
+            }
             Task::Drop { uuid } => self.drop_collection(*uuid).await,
             Task::Rename { to, command } => self.rename(to, command.doc()).await,
             Task::Alter { command } => self.alter(command.doc()).await,

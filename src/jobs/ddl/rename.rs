@@ -77,7 +77,11 @@ impl Rename<'_> {
         let holders = self.source.map_or_else(|| script.primary(), |source| source.homes());
         let renamed = try_join_all(holders.iter().map(|shard| self.conclude(shard))).await?;
         script.leader.hooks.reach(self.from, Step::Renamed).await;
-        script.finish(ok(), |change| self.record(change, &renamed)).await
+        let retired =
+            try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
+        script
+            .finish(ok(), |change| self.record(change, &renamed).map(|()| change.retire(retired.concat())))
+            .await
     }
 
     /// Renames on the primary shard, or gives the reason why nothing is renamed.
@@ -193,6 +197,8 @@ impl Rename<'_> {
             if let Some(token) = leftovers.filter_map(|leftover| leftover.token).max() {
                 token::raise(&backend, source, Role::Copy, token + 1, None).await?;
             }
+            // Or a paused sweep could go on if the collection got its old name back.
+            token::raise(&backend, source, Role::Sweep, self.script.leader.draw_token(), None).await?;
         }
         Ok(Renamed { shard, time, changes: foreign_changes(&backend, self.from).await? })
     }
@@ -209,6 +215,8 @@ impl Rename<'_> {
                 for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
                     foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
                     foreign.id = ObjectId::new();
+                    // Earlier writes under the new name were to another collection.
+                    foreign.untouched = time.unwrap_or(foreign.untouched);
                 }
             }
             change.rename_collection(record, to);

@@ -6,9 +6,11 @@ use std::time::Duration;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
+use super::super::collections::naming;
 use super::super::hooks;
 use super::super::leader::barrier;
 use super::steps::{Move, Step};
+use super::verification::Verification;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier};
@@ -18,6 +20,8 @@ use crate::wire::{Timestamp, ValueBuf};
 /// Copies that a failover or a lost connection may spoil before the move gives up.
 const ATTEMPTS_MAX: u32 = 4;
 const HOLDS_MAX: u32 = 30;
+/// After this many holds have run out waiting for clients, their transactions are aborted.
+const PATIENT_DRAINS: u32 = 3;
 /// A round with no more changes than this is as close as a round gets.
 const CLOSE_ENOUGH: usize = 200;
 const COLLISIONS_MAX: u32 = 5;
@@ -29,6 +33,8 @@ const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 pub struct Mover {
     order: Move,
     hold_limit: Duration,
+    verifies: bool,
+    is_cancelled: bool,
     began: Moment,
     attempts: u32,
     state: State,
@@ -70,6 +76,10 @@ pub enum Work {
     Sync(Vec<ValueBuf>),
     /// Only delete those copies.
     Evict(Vec<ValueBuf>),
+    /// Compare the next batch of the range on both shards. The last one gives `Differing`.
+    Verify,
+    /// Compare these `_id`s again.
+    Recheck(Vec<ValueBuf>),
     /// Read what the flip must record.
     Conclude,
 }
@@ -81,6 +91,7 @@ pub enum Outcome {
     Interrupted,
     Prepared {
         uuid: Uuid,
+        time: Timestamp,
     },
     /// `dirty` are the `_id`s that collided in a unique index, and so weren't copied.
     Copied {
@@ -92,9 +103,11 @@ pub enum Outcome {
         has_marker: bool,
     },
     Collided(Error),
+    Differing(Vec<ValueBuf>),
     Concluded {
         documents: i64,
         floor: Timestamp,
+        marked: Timestamp,
         sessions: Vec<(Uuid, i64)>,
     },
 }
@@ -114,10 +127,12 @@ enum State {
     Reading,
     Syncing(Vec<ValueBuf>),
     Evicting,
+    Verifying,
     /// The pause before a hold in mid-round, with what comes after that hold.
     Easing(Box<(State, Action)>),
     Braking(Box<(State, Action)>),
     Holding,
+    Draining,
     Concluding,
     BeforeFlip(Step),
     RollingBack,
@@ -137,17 +152,21 @@ struct Attempt {
     round_began: Moment,
     round_size: usize,
     last_round: Option<Duration>,
+    verification: Verification,
     holds: u32,
+    overrun_drains: u32,
     held_since: Option<Moment>,
     /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
     is_final_round: bool,
 }
 
 impl Mover {
-    pub fn new(order: Move, hold_limit: Duration, now: Moment) -> Self {
+    pub fn new(order: Move, hold_limit: Duration, verifies: bool, now: Moment) -> Self {
         Mover {
             order,
             hold_limit,
+            verifies,
+            is_cancelled: false,
             began: now,
             attempts: 0,
             state: State::Starting,
@@ -161,12 +180,22 @@ impl Mover {
         if matches!((&state, &outcome), (State::Ending, Ok(_))) {
             return None;
         }
+        if self.is_cancelled {
+            let reply =
+                Error::new(Code::INTERRUPTED, "the move was cancelled, and the chunk stays where it was");
+            return Some(Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }));
+        }
         let (state, action) = outcome
             .and_then(|outcome| self.advance(state, outcome, table, now))
             .map(|next| self.brake(next))
             .unwrap_or_else(|error| self.fail(&error));
         self.state = state;
         Some(action)
+    }
+
+    /// The next action ends the move, unless the last one did.
+    pub fn cancel(&mut self) {
+        self.is_cancelled = true;
     }
 
     /// When the driver must commit [`Step::Release`] if this action is still under way.
@@ -192,8 +221,8 @@ impl Mover {
             (State::RollingBack, _) => {
                 (State::Starting, Action::Pause(Duration::from_millis(500) * self.attempts))
             }
-            (State::Preparing, Outcome::Prepared { uuid }) => {
-                (State::Announcing, Action::Commit(Step::Announce { uuid }))
+            (State::Preparing, Outcome::Prepared { uuid, time }) => {
+                (State::Announcing, Action::Commit(Step::Announce { uuid, time }))
             }
             (State::Announcing, _) => {
                 // The donor's barrier strikes dead proxies now, rather than while the range is on hold.
@@ -218,10 +247,17 @@ impl Mover {
                     (State::Copying, Action::Transfer(Work::Copy))
                 }
             }
-            (State::BeforeRound, _) => {
-                (self.attempt.round_began, self.attempt.round_size) = (now, 0);
-                (State::Marking, Action::Transfer(Work::Mark))
+            (State::BeforeRound, _) => self.begin_round(now),
+            (State::Draining, _) => {
+                self.attempt.overrun_drains += u32::from(self.attempt.held_since.is_none());
+                self.begin_round(now)
             }
+            (State::Verifying, Outcome::Differing(ids)) => match self.attempt.verification.found(ids) {
+                Some(work) => (State::Verifying, Action::Transfer(work)),
+                None => self.begin_round(now),
+            },
+            (State::Verifying, _) => (State::Verifying, Action::Transfer(Work::Verify)),
+
             (State::Marking, _) => (State::Reading, Action::Transfer(Work::ReadChanges)),
             (State::Reading, Outcome::Changed { dirty, has_marker }) => {
                 self.soil(dirty)?;
@@ -251,9 +287,9 @@ impl Mover {
             (State::Concluding, Outcome::Concluded { .. }) if self.attempt.held_since.is_none() => {
                 self.after_round(table, now)?
             }
-            (State::Concluding, Outcome::Concluded { documents, floor, sessions }) => {
+            (State::Concluding, Outcome::Concluded { documents, floor, marked, sessions }) => {
                 let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
-                let flip = Step::Flip { from: self.donor()?, documents, floor, sessions, reply };
+                let flip = Step::Flip { from: self.donor()?, documents, floor, marked, sessions, reply };
                 (State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip))
             }
             (State::BeforeFlip(flip), _) => (State::Ending, Action::Commit(flip)),
@@ -287,15 +323,23 @@ impl Mover {
                 Action::Commit(Step::RollBack { reply: Some(raw! { "millis" => 0, "ok" => 1.0 }) }),
             ));
         }
-        if collection
-            .foreign
-            .iter()
-            .any(|foreign| foreign.record.shard == to && foreign.range.overlaps(&chunk.range))
-        {
-            return Ok((State::Starting, Action::AwaitRouting(table.version)));
+        let mut foreign = collection.foreign.iter();
+        if let Some(old) = foreign.find(|old| old.record.shard == to && old.range.overlaps(&chunk.range)) {
+            return match old.record.blockage() {
+                Some(blockage) => {
+                    Err(Error::new(Code::OPERATION_FAILED, format!("the chunk stays, since {blockage}")))
+                }
+                None => Ok((State::Starting, Action::AwaitRouting(table.version))),
+            };
         }
-        self.attempt = Attempt { from: Some(chunk.shard), ..Attempt::default() };
+        let verification = if self.verifies { Verification::Due } else { Verification::Passed };
+        self.attempt = Attempt { from: Some(chunk.shard), verification, ..Attempt::default() };
         Ok((State::Preparing, Action::Prepare { from: chunk.shard }))
+    }
+
+    fn begin_round(&mut self, now: Moment) -> (State, Action) {
+        (self.attempt.round_began, self.attempt.round_size) = (now, 0);
+        (State::Marking, Action::Transfer(Work::Mark))
     }
 
     /// Works off the dirty `_id`s, a batch at a time.
@@ -317,6 +361,11 @@ impl Mover {
 
     /// The recipient now has all that the donor had at the last marker.
     fn after_round(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
+        match self.attempt.verification.next() {
+            Ok(None) => {}
+            Ok(Some(work)) => return Ok((State::Verifying, Action::Transfer(work))),
+            Err(ids) => return self.faulty(&ids, table),
+        }
         let attempt = &mut self.attempt;
         match (attempt.held_since, attempt.is_final_round) {
             (Some(_), true) => return Ok((State::Concluding, Action::Transfer(Work::Conclude))),
@@ -332,10 +381,20 @@ impl Mover {
         Ok((State::Holding, self.hold(table)?))
     }
 
+    fn faulty(&self, ids: &[ValueBuf], table: &Table) -> Result<(State, Action)> {
+        let (from, to) = (table.shard_name(self.donor()?), table.shard_name(self.order.spec.to));
+        let message = format!(
+            "the chunk stays on {from}, whole: its copy on {to} differs in {}; \
+             make sure that no client writes to {to} directly, and move it again",
+            naming(ids)
+        );
+        Err(Error::new(Code::OPERATION_FAILED, message))
+    }
+
     fn hold(&mut self, table: &Table) -> Result<Action> {
         self.attempt.holds += 1;
         if self.attempt.holds <= HOLDS_MAX {
-            return Ok(Action::Commit(Step::Hold));
+            return Ok(Action::Commit(Step::Hold { insists: self.attempt.overrun_drains >= PATIENT_DRAINS }));
         }
         let message = format!(
             "the chunk stays on {}, whole: its writes couldn't be drained and copied within {:?} in any of {HOLDS_MAX} \
@@ -348,10 +407,11 @@ impl Mover {
 
     fn final_round(&mut self, table: &Table) -> Result<(State, Action)> {
         self.attempt.is_final_round = true;
-        Ok((State::BeforeRound, Action::Pass(vec![self.drain(table)?])))
+        Ok((State::Draining, Action::Pass(vec![self.drain(table)?])))
     }
 
     fn soil(&mut self, ids: Vec<ValueBuf>) -> Result<()> {
+        self.attempt.verification.excuse(&ids);
         self.attempt.dirty.extend(ids);
         if self.attempt.dirty.len() > DIRTY_MAX {
             let cause = format!(
@@ -416,7 +476,7 @@ impl Action {
     pub fn name(&self) -> &'static str {
         match self {
             Action::Commit(Step::Announce { .. }) => "announce",
-            Action::Commit(Step::Hold) => "hold",
+            Action::Commit(Step::Hold { .. }) => "hold",
             Action::Commit(Step::Release) => "release",
             Action::Commit(Step::Flip { .. }) => "flip",
             Action::Commit(Step::RollBack { reply: None }) => "roll back",
@@ -432,12 +492,14 @@ impl Action {
             Action::Transfer(Work::ReadChanges) => "read changes",
             Action::Transfer(Work::Sync(_)) => "sync",
             Action::Transfer(Work::Evict(_)) => "evict",
+            Action::Transfer(Work::Verify) => "verify",
+            Action::Transfer(Work::Recheck(_)) => "recheck",
             Action::Transfer(Work::Conclude) => "conclude",
         }
     }
 }
 
-fn take_batch(ids: &mut BTreeSet<ValueBuf>) -> Vec<ValueBuf> {
+pub(super) fn take_batch(ids: &mut BTreeSet<ValueBuf>) -> Vec<ValueBuf> {
     let (mut batch, mut bytes) = (Vec::new(), 0);
     while batch.len() < BATCH_IDS_MAX
         && bytes < BATCH_ID_BYTES_MAX

@@ -3,10 +3,11 @@
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file and
 //! [`transfer`] do the I/O.
 
-mod changes;
+mod compare;
 mod machine;
 mod steps;
 mod transfer;
+mod verification;
 
 use std::time::Duration;
 
@@ -24,21 +25,45 @@ use machine::{Action, Mover, Outcome};
 use steps::{Move, Step};
 use transfer::Transfer;
 
+/// What the runner can ask of a move.
+#[derive(Clone, Default)]
+pub struct Signals {
+    /// Go back into the queue, if the move is only waiting.
+    pub make_way: CancellationToken,
+    cancelled: CancellationToken,
+}
+
+impl Signals {
+    /// Roll back for good, unless the flip has begun.
+    pub fn cancel(&self) {
+        self.cancelled.cancel();
+    }
+}
+
 struct Driver<'a> {
     leader: &'a Leader,
     order: &'a Move,
     transfer: Option<Transfer>,
-    make_way: CancellationToken,
+    signals: Signals,
 }
 
-/// Returns when the job has finished, or has gone back into the queue because `make_way` asked.
-pub async fn run(leader: &Leader, job: &JobRecord, spec: &MoveSpec, make_way: CancellationToken) {
+/// Returns when the job has finished, or has gone back into the queue to make way.
+pub async fn run(leader: &Leader, job: &JobRecord, spec: &MoveSpec, signals: Signals) {
     let order = Move { job: job.id, namespace: job.scope.clone(), spec: spec.clone() };
-    let mut mover =
-        Mover::new(order.clone(), Duration::from_millis(leader.fence.settings.hold_limit_ms), Moment::now());
-    let mut driver = Driver { leader, order: &order, transfer: None, make_way };
+    let settings = &leader.fence.settings;
+    let mut mover = Mover::new(
+        order.clone(),
+        Duration::from_millis(settings.hold_limit_ms),
+        settings.verify_moves,
+        Moment::now(),
+    );
+    let mut driver = Driver { leader, order: &order, transfer: None, signals: signals.clone() };
     let mut outcome = Ok(Outcome::Done);
-    while let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) {
+    loop {
+        if job.cancelled || signals.cancelled.is_cancelled() {
+            mover.cancel();
+        }
+        let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) else { return };
         tracing::debug!(namespace = %order.namespace, action = action.name(), "moving");
         leader.hooks.reach(&order.namespace, hooks::Step::Before(action.name())).await;
         let release = mover.release_at(&action);
@@ -99,13 +124,14 @@ impl Driver<'_> {
     async fn or_make_way(&self, wait: impl Future<Output = Result<()>>) -> Result<Outcome> {
         // A wait that is as good as over is worth finishing.
         let interrupted = async {
-            self.make_way.cancelled().await;
+            self.signals.make_way.cancelled().await;
             sleep(Duration::from_millis(250)).await;
         };
         tokio::select! {
-            result = wait => result.and(Ok(Outcome::Done)),
-            () = interrupted => Ok(Outcome::Interrupted),
-        }
+                    result = wait => result.and(Ok(Outcome::Done)),
+                    () = interrupted => Ok(Outcome::Interrupted),
+        () = self.signals.cancelled.cancelled() => Ok(Outcome::Interrupted),
+                }
     }
 
     /// Checks the recipient before the catalog records the range as foreign there, since whatever is
@@ -118,13 +144,13 @@ impl Driver<'_> {
         KeyIndex::on(fence, collection, from).await?;
         let uuid = replicate(&donor, &recipient, namespace, collection.home(spec.to).is_some()).await?;
         let index = KeyIndex::on(fence, collection, spec.to).await?;
-        let mut strays = Vec::new();
+        let (time, mut strays) = (recipient.latest_time().await?, Vec::new());
         for mut scan in index.scans(&spec.bounds.range(&collection.pattern)?, uuid) {
             let first = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
             strays.extend(recipient.read(namespace.database(), first).await?);
         }
         match strays.first() {
-            None => Ok(Outcome::Prepared { uuid }),
+            None => Ok(Outcome::Prepared { uuid, time }),
             Some(stray) => Err(Error::new(
                 Code::OPERATION_FAILED,
                 format!(

@@ -5,7 +5,7 @@ use bson::oid::ObjectId;
 
 use crate::catalog::{Change, MoveSpec};
 use crate::error::{Code, Error, Result};
-use crate::routing::records::{ForeignRecord, HomeRecord};
+use crate::routing::records::{ForeignRecord, HoldRecord, HomeRecord};
 use crate::routing::{Chunk, Collection, Namespace, ShardId, Table};
 use crate::wire::{DocBuf, Timestamp};
 
@@ -21,14 +21,20 @@ pub enum Step {
     /// Unsettles the collection, and records the range as foreign on the recipient.
     Announce {
         uuid: Uuid,
+        /// When the recipient had nothing in the range.
+        time: Timestamp,
     },
-    Hold,
+    Hold {
+        insists: bool,
+    },
     Release,
     /// Changes the owner, makes the donor's copy a leftover, and finishes the job.
     Flip {
         from: ShardId,
         documents: i64,
         floor: Timestamp,
+        /// The time of the donor's last marker.
+        marked: Timestamp,
         sessions: Vec<(Uuid, i64)>,
         reply: DocBuf,
     },
@@ -68,7 +74,7 @@ impl Move {
 
     pub fn apply(&self, step: Step, change: &mut Change) -> Result<()> {
         let MoveSpec { bounds, to, .. } = self.spec.clone();
-        let foreign = |shard, since| ForeignRecord {
+        let foreign = |shard, since, untouched| ForeignRecord {
             id: ObjectId::new(),
             shard,
             bounds: bounds.clone(),
@@ -76,9 +82,11 @@ impl Move {
             since,
             token: None,
             documents: 0,
+            untouched,
+            problem: None,
         };
         match step {
-            Step::Announce { uuid } => {
+            Step::Announce { uuid, time } => {
                 let mut record = self.chunk(change.table)?.0.record.clone();
                 if !record.homes.iter().any(|home| home.shard == to) {
                     record.homes.push(HomeRecord { shard: to, uuid, floor: None });
@@ -88,21 +96,28 @@ impl Move {
                 record.foreign.push(ForeignRecord {
                     job: Some(self.job),
                     token: Some(change.version),
-                    ..foreign(to, change.version)
+                    ..foreign(to, change.version, time)
                 });
                 change.put_collection(record);
                 change.start(self.job);
             }
-            Step::Hold => change.hold(self.job, &self.namespace, Some(bounds)),
+            Step::Hold { insists } => {
+                change.put_hold(HoldRecord {
+                    job: self.job,
+                    scope: self.namespace.clone(),
+                    range: Some(bounds),
+                    insists,
+                });
+            }
             Step::Release => change.release(self.job),
-            Step::Flip { from, documents, floor, sessions, reply } => {
+            Step::Flip { from, documents, floor, marked, sessions, reply } => {
                 if !self.is_holding(change.table) {
                     return Err(Error::internal("a range that isn't on hold can't flip"));
                 }
                 let (collection, chunk) = self.chunk(change.table)?;
                 let mut record = collection.record.clone();
                 record.foreign.retain(|foreign| foreign.job != Some(self.job));
-                record.foreign.push(ForeignRecord { documents, ..foreign(from, change.version) });
+                record.foreign.push(ForeignRecord { documents, ..foreign(from, change.version, marked) });
                 record.raise_floor(to, floor);
                 change.put_chunk(&record, chunk.id, bounds, to);
                 change.put_retries(record.uuid, from, &sessions);

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
+use super::super::changes::Changes;
 use super::super::collections::{KeyIndex, id_of, key_of, with_ids};
+use super::super::retries::{SESSIONS_MAX, recent_sessions};
 use super::super::token::{Role, TokenSession, is_worth_retrying};
-use super::changes::Changes;
+use super::compare::{Comparison, DONOR, RECIPIENT, expired_on};
 use super::machine::{Outcome, Work};
 use super::steps::Move;
 use crate::backend::{Backend, ControlCursor};
@@ -18,7 +20,7 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::KeyRange;
 use crate::routing::{Collection, ShardId};
-use crate::wire::{Doc, DocBuf, Sequence, Timestamp, ValueBuf, kind};
+use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, ValueBuf, kind};
 
 /// Larger transactions are no faster, and strain the recipient's cache.
 const BATCH_BYTES_MAX: usize = 1024 * 1024;
@@ -28,10 +30,20 @@ const BATCH_TRIES_MAX: u32 = 12;
 pub struct Transfer {
     donor: Arc<Backend>,
     donor_uuid: Uuid,
-    /// The cursors over the range that have yet to be read to their end.
-    scans: Vec<ControlCursor>,
+    copying: Scan,
+    /// Of the donor and of the recipient.
+    verifying: [Scan; 2],
+    comparison: Comparison,
     changes: Changes,
     recipient: Recipient,
+}
+
+/// One reading of the range on one shard, which starts when its first batch is asked for.
+struct Scan {
+    backend: Arc<Backend>,
+    database: String,
+    finds: Vec<Builder>,
+    cursor: Option<ControlCursor>,
 }
 
 struct Recipient {
@@ -65,37 +77,47 @@ impl Transfer {
         let (donor, backend) = (fence.backend(from)?, fence.backend(order.spec.to)?);
         let session = TokenSession::claim(backend.clone(), &collection, Role::Copy, token, range_id).await?;
         let changes = Changes::start(donor.clone(), order.namespace.clone()).await?;
-        let mut scans = Vec::new();
-        for mut scan in KeyIndex::on(fence, &collection, from).await?.scans(&range, donor_uuid) {
-            scan.put("readConcern", read_after(changes.time)).put("batchSize", BATCH_DOCUMENTS_MAX);
-            scans.push(donor.open(order.namespace.database(), scan.finish()).await?);
-        }
+        let scan = |backend: &Arc<Backend>, index: &KeyIndex, uuid| Scan {
+            backend: backend.clone(),
+            database: order.namespace.database().to_owned(),
+            finds: index.scans(&range, uuid),
+            cursor: None,
+        };
+        let theirs = KeyIndex::on(fence, &collection, from).await?;
+        let ours = KeyIndex::on(fence, &collection, order.spec.to).await?;
+        let copying = scan(&donor, &theirs, donor_uuid);
+        let verifying = [scan(&donor, &theirs, donor_uuid), scan(&backend, &ours, uuid)];
         let time = backend.latest_time().await?;
         let recipient = Recipient { backend, session, collection, uuid, range, documents: 0, time };
-        Ok(Transfer { donor, donor_uuid, scans, changes, recipient })
+        Ok(Transfer {
+            donor,
+            donor_uuid,
+            copying,
+            verifying,
+            comparison: Comparison::default(),
+            changes,
+            recipient,
+        })
     }
 
     pub async fn perform(&mut self, work: Work) -> Result<Outcome> {
         match work {
             Work::Copy => self.copy().await,
             Work::Mark => self.changes.mark().await.and(Ok(Outcome::Done)),
-            Work::ReadChanges => {
-                self.changes.read().await.map(|(dirty, has_marker)| Outcome::Changed { dirty, has_marker })
-            }
+            Work::ReadChanges => self.read_changes().await,
+            Work::Verify => self.verify().await,
+            Work::Recheck(ids) => self.recheck(&ids).await.map(Outcome::Differing),
             Work::Sync(ids) => match self.sync(&ids).await {
                 Err(error) if error.is(Code::DUPLICATE_KEY) => Ok(Outcome::Collided(error)),
                 result => result.and(Ok(Outcome::Done)),
             },
             Work::Evict(ids) => self.recipient.write(&ids, &[]).await.and(Ok(Outcome::Done)),
-            Work::Conclude => {
-                let (documents, floor) = (self.recipient.documents, self.recipient.time);
-                Ok(Outcome::Concluded { documents, floor, sessions: self.changes.sessions().await? })
-            }
+            Work::Conclude => self.conclude().await,
         }
     }
 
     async fn copy(&mut self) -> Result<Outcome> {
-        let Some(documents) = self.next_batch().await? else {
+        let Some(documents) = self.copying.next(self.changes.time).await? else {
             return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true });
         };
         if self.recipient.in_range(&documents, &self.donor)?.len() != documents.len() {
@@ -114,14 +136,69 @@ impl Transfer {
         Ok(Outcome::Copied { dirty, is_last: false })
     }
 
-    async fn next_batch(&mut self) -> Result<Option<Vec<DocBuf>>> {
-        while let Some(scan) = self.scans.last_mut() {
-            match scan.next(raw! { "batchSize" => BATCH_DOCUMENTS_MAX }.doc()).await? {
-                None => self.scans.pop(),
-                batch => return Ok(batch),
-            };
+    async fn read_changes(&mut self) -> Result<Outcome> {
+        let events = self.changes.read().await?;
+        if events.is_replaced {
+            let (namespace, donor) = (self.recipient.collection.namespace(), &self.donor.name);
+            let cause = format!("{namespace} was dropped or renamed on {donor}, around the proxy");
+            return Err(Error::new(Code::OPERATION_FAILED, cause));
         }
-        Ok(None)
+        let dirty = events.documents.into_iter().map(|(id, _)| id).collect();
+        Ok(Outcome::Changed { dirty, has_marker: events.has_marker })
+    }
+
+    async fn verify(&mut self) -> Result<Outcome> {
+        let times = [self.changes.time, self.recipient.time];
+        for side in self.comparison.turns() {
+            if let Some(documents) = self.verifying[side].next(times[side]).await? {
+                self.comparison.add(side, &documents);
+                return Ok(Outcome::Done);
+            }
+        }
+        Ok(Outcome::Differing(std::mem::take(&mut self.comparison).differing()))
+    }
+
+    async fn recheck(&self, ids: &[ValueBuf]) -> Result<Vec<ValueBuf>> {
+        let (recipient, namespace) = (&self.recipient, self.recipient.collection.namespace());
+        let find = |uuid, time, filter: DocBuf| {
+            raw! {
+                "find" => namespace.collection(), "filter" => filter, "collectionUUID" => uuid, "readConcern" => read_after(time),
+            }
+        };
+        let mut comparison = Comparison::default();
+        for (side, backend, uuid, time) in [
+            (RECIPIENT, &recipient.backend, recipient.uuid, recipient.time),
+            (DONOR, &self.donor, self.donor_uuid, self.changes.time),
+        ] {
+            let mut cursor = backend.open(namespace.database(), find(uuid, time, with_ids(ids))).await?;
+            while let Some(documents) = cursor.next(Doc::EMPTY).await? {
+                comparison.add(side, &recipient.in_range(&documents, backend)?);
+            }
+        }
+        let mut differing = comparison.differing();
+        let expired = expired_on(&recipient.backend, namespace).await?;
+        if !expired.is_empty() {
+            let find =
+                find(self.donor_uuid, self.changes.time, with_ids(&differing).doc().with("$or", expired));
+            let find = find.doc().with("projection", raw! { "_id" => 1 });
+            let excused: Vec<_> =
+                self.donor.read(namespace.database(), find).await?.iter().filter_map(id_of).collect();
+            differing.retain(|id| !excused.contains(id));
+        }
+        Ok(differing)
+    }
+
+    async fn conclude(&self) -> Result<Outcome> {
+        let sessions = recent_sessions(&self.donor).await?;
+        if sessions.len() > SESSIONS_MAX {
+            let message = format!(
+                "{} has over {SESSIONS_MAX} recent sessions, too many to protect their retries; let clients reuse their sessions",
+                self.donor.name
+            );
+            return Err(Error::new(Code::OPERATION_FAILED, message));
+        }
+        let (documents, floor) = (self.recipient.documents, self.recipient.time);
+        Ok(Outcome::Concluded { documents, floor, marked: self.changes.marked, sessions })
     }
 
     async fn sync(&mut self, ids: &[ValueBuf]) -> Result<()> {
@@ -139,6 +216,23 @@ impl Transfer {
             }
         }
         self.recipient.write(stale, &[]).await
+    }
+}
+
+impl Scan {
+    /// `None` after the last batch. It sees at least what a majority had at `time`.
+    async fn next(&mut self, time: Timestamp) -> Result<Option<Vec<DocBuf>>> {
+        let size = raw! { "batchSize" => BATCH_DOCUMENTS_MAX };
+        loop {
+            if let Some(cursor) = &mut self.cursor
+                && let Some(batch) = cursor.next(size.doc()).await?
+            {
+                return Ok(Some(batch));
+            }
+            let Some(mut find) = self.finds.pop() else { return Ok(None) };
+            find.put("readConcern", read_after(time)).extend(size.doc());
+            self.cursor = Some(self.backend.open(&self.database, find.finish()).await?);
+        }
     }
 }
 

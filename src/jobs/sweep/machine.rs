@@ -39,6 +39,8 @@ pub enum Action {
     Reach(hooks::Step),
     /// Commit [`Sweeper::finish`].
     Finish(Timestamp),
+    /// Commit [`Sweeper::block`].
+    Block(String),
 }
 
 #[derive(Debug)]
@@ -47,6 +49,8 @@ pub enum Outcome {
     Quarantined(bool),
     /// The range was empty at this time, which a majority has.
     Empty(Timestamp),
+    /// The range may hold more than a move left there, and nothing was deleted.
+    Blocked(String),
 }
 
 /// Named for the action that is under way.
@@ -73,6 +77,7 @@ impl Sweeper {
         let (state, action) = match (self.state, outcome) {
             (State::Resting, _) => return None,
             (_, Err(_)) => (State::Resting, Action::Pause(RETRY_PAUSE)),
+            (_, Ok(Outcome::Blocked(problem))) => (State::Resting, Action::Block(problem)),
             (State::Starting, _) => match leftover.token {
                 // The shard never owned these copies, so no request reads them.
                 Some(token) => (State::BeforeClaim, Action::Seal(token + 1)),
@@ -120,7 +125,11 @@ impl Sweeper {
             .record
             .foreign
             .iter()
-            .find(|foreign| foreign.id == self.id && foreign.job.is_none())
+            .find(|foreign| foreign.id == self.id && foreign.job.is_none() && foreign.problem.is_none())
+    }
+
+    pub fn block(&self, problem: String, change: &mut Change) -> Result<()> {
+        edit(change, &self.namespace, self.id, |leftover| leftover.problem = Some(problem))
     }
 
     pub fn finish(&self, time: Timestamp, change: &mut Change) -> Result<()> {
@@ -134,6 +143,25 @@ impl Sweeper {
     }
 }
 
+/// Lets a blocked sweep go on. It will delete what was written until `accepted`.
+pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId, accepted: Timestamp) -> Result<()> {
+    edit(change, namespace, id, |leftover| (leftover.problem, leftover.untouched) = (None, accepted))
+}
+
+fn edit(
+    change: &mut Change,
+    namespace: &Namespace,
+    id: ObjectId,
+    edit: impl FnOnce(&mut ForeignRecord),
+) -> Result<()> {
+    let mut record = change.table.sharded(namespace)?.record.clone();
+    if let Some(leftover) = record.foreign.iter_mut().find(|foreign| foreign.id == id) {
+        edit(leftover);
+        change.put_collection(record);
+    }
+    Ok(())
+}
+
 impl Action {
     pub fn name(&self) -> &'static str {
         match self {
@@ -145,6 +173,7 @@ impl Action {
             Action::Pause(_) => "rest",
             Action::Reach(_) => "hook",
             Action::Finish(_) => "finish",
+            Action::Block(_) => "block",
         }
     }
 }
@@ -169,6 +198,8 @@ mod tests {
                 since: 2,
                 token,
                 documents: 1,
+                untouched: Timestamp { time: 0, increment: 0 },
+                problem: None,
             });
         });
         let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO);

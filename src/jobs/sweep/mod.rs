@@ -1,5 +1,6 @@
 //! Deletes a leftover range: the donor's copy after a flip, or the recipient's after a roll-back.
 
+mod bypass;
 mod machine;
 
 use std::sync::Arc;
@@ -14,9 +15,12 @@ use super::leader::Leader;
 use super::token::{self, Role, TokenSession};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
+use crate::fence::Fence;
 use crate::key::KeyRange;
 use crate::routing::{Collection, Namespace};
 use crate::wire::{DocBuf, batches};
+use bypass::Watch;
+pub use machine::resume;
 use machine::{Action, Outcome, Sweeper};
 
 const BATCH_DOCUMENTS_MAX: i64 = 1000;
@@ -29,6 +33,7 @@ struct Pass {
     uuid: Uuid,
     index: KeyIndex,
     session: TokenSession,
+    watch: Watch,
     /// What is left. Starting each batch at the range's first key would wade through the deleted ones.
     rest: KeyRange,
     batch_size: i64,
@@ -66,7 +71,13 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
             let home = collection
                 .home(leftover.shard)
                 .ok_or_else(|| Error::internal("a shard lacks the collection"))?;
+            // The backlog may be longer than a batch's transaction can wait.
+            let mut watch = Watch::new(backend.clone(), collection.clone(), leftover)?;
+            if let Some(problem) = watch.problem(fence).await? {
+                return Ok(Outcome::Blocked(problem));
+            }
             *pass = Some(Pass {
+                watch,
                 index: KeyIndex::on(fence, collection, leftover.shard).await?,
                 session: TokenSession::claim(
                     backend.clone(),
@@ -84,19 +95,27 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
             });
         }
         Action::Delete => {
-            return pass.as_mut().ok_or_else(|| Error::internal("the sweep has no token"))?.delete().await;
+            return pass
+                .as_mut()
+                .ok_or_else(|| Error::internal("the sweep has no token"))?
+                .delete(fence)
+                .await;
         }
         Action::Pause(duration) if duration.is_zero() => {}
         Action::Pause(duration) => tokio::time::sleep(duration).await,
         Action::Reach(step) => leader.hooks.reach(&sweeper.namespace, step).await,
+        Action::Block(problem) => {
+            tracing::error!(namespace = %sweeper.namespace, "stopped deleting a moved range: {problem}");
+            leader.commit(|change| sweeper.block(problem, change)).await?;
+        }
         Action::Finish(time) => drop(leader.commit(|change| sweeper.finish(time, change)).await?),
     }
     Ok(Outcome::Done)
 }
 
 impl Pass {
-    async fn delete(&mut self) -> Result<Outcome> {
-        match self.delete_batch().await {
+    async fn delete(&mut self, fence: &Fence) -> Result<Outcome> {
+        match self.delete_batch(fence).await {
             Err(error) if error.is(Code::TRANSACTION_TOO_LARGE) && self.batch_size > 1 => {
                 self.batch_size /= 2;
                 Ok(Outcome::Done)
@@ -106,7 +125,7 @@ impl Pass {
     }
 
     /// Finds and deletes in one transaction, so an `_id` can't come to mean another document in between.
-    async fn delete_batch(&mut self) -> Result<Outcome> {
+    async fn delete_batch(&mut self, fence: &Fence) -> Result<Outcome> {
         let pattern = &self.collection.pattern;
         let mut found: Vec<DocBuf> = Vec::new();
         for mut find in self.index.scans(&self.rest, self.uuid) {
@@ -117,6 +136,11 @@ impl Pass {
             if !found.is_empty() {
                 break;
             }
+        }
+        // A write after this check would conflict with the delete.
+        if let Some(problem) = self.watch.problem(fence).await? {
+            self.session.abort().await;
+            return Ok(Outcome::Blocked(problem));
         }
         let Some(batch) = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len()).next()
         else {

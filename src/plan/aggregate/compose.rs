@@ -18,6 +18,9 @@ use crate::wire::{Doc, DocBuf, List, Value, ValueBuf};
 /// mongod's limit on views upon views, and on pipelines within pipelines.
 const DEPTH_MAX: usize = 20;
 
+/// Each merge part nests the plan one level deeper. Beyond this many, joins share one.
+const MERGE_PARTS_MAX: usize = 24;
+
 /// The variable that stands for `$$NOW`, of which each shard has its own.
 pub const NOW: &str = "shardgateNow";
 
@@ -41,11 +44,12 @@ pub struct Composer<'p, 'a, 't> {
     pub needs_check: bool,
     pub uses_now: bool,
     depth: usize,
+    merge_parts: usize,
 }
 
 impl<'p, 'a, 't> Composer<'p, 'a, 't> {
     pub fn new(planner: &'p mut Planner<'a, 't>, collation: Option<DocBuf>) -> Self {
-        Composer { planner, collation, needs_check: false, uses_now: false, depth: 0 }
+        Composer { planner, collation, needs_check: false, uses_now: false, depth: 0, merge_parts: 0 }
     }
 
     /// `own` are the options that only the commands on `source` take, such as `hint`.
@@ -85,7 +89,8 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         let mut rest = rest;
         while !rest.is_empty() {
             // The proxy must see the input of a join to fetch only what matches it.
-            let mut end = 1;
+            self.merge_parts += 1;
+            let mut end = if self.merge_parts < MERGE_PARTS_MAX { 1 } else { rest.len() };
             while end < rest.len() && (!narrows(&rest[end]) || self.merger_has_all_for(&rest[end])?) {
                 end += 1;
             }

@@ -12,6 +12,7 @@ const TIME: Timestamp = Timestamp { time: 9, increment: 9 };
 struct Rig {
     catalog: MemoryCatalog,
     order: Move,
+    verifies: bool,
     /// The names of the actions so far, less pauses and hooks.
     trace: Vec<&'static str>,
 }
@@ -22,6 +23,8 @@ enum Twist {
     /// The hold's limit passes during this action.
     Overrun,
     Crash,
+    /// The move is cancelled during this action.
+    Cancel,
 }
 
 impl Rig {
@@ -32,13 +35,18 @@ impl Rig {
         let bounds = Bounds { min: json(r#"{"k": {"$minKey": 1}}"#), max: json(r#"{"k": 100}"#) };
         let spec =
             MoveSpec { uuid: catalog.table.sharded(&namespace).unwrap().record.uuid, bounds, to: ShardId(1) };
-        Rig { catalog, order: Move { job: ObjectId::new(), namespace, spec }, trace: Vec::new() }
+        Rig {
+            catalog,
+            order: Move { job: ObjectId::new(), namespace, spec },
+            verifies: false,
+            trace: Vec::new(),
+        }
     }
 
     /// Runs a new mover. `script` sees each action, with how many of its name came before.
     fn run(&mut self, mut script: impl FnMut(&Action, usize) -> Option<Twist>) {
         let mut now = Moment::default();
-        let mut mover = Mover::new(self.order.clone(), Duration::from_millis(500), now);
+        let mut mover = Mover::new(self.order.clone(), Duration::from_millis(500), self.verifies, now);
         let mut outcome = Ok(Outcome::Done);
         while let Some(action) = mover.next(outcome, &self.catalog.table, now) {
             assert!(self.trace.len() < 10_000, "the mover never ends");
@@ -51,6 +59,10 @@ impl Rig {
                 Some(Twist::Overrun) => {
                     assert!(mover.release_at(&action).is_some());
                     self.succeed(Action::Commit(Step::Release)).and_then(|_| self.succeed(action))
+                }
+                Some(Twist::Cancel) => {
+                    mover.cancel();
+                    self.succeed(action)
                 }
                 None => self.succeed(action),
             };
@@ -65,11 +77,17 @@ impl Rig {
                 let record = CollectionRecord { foreign: Vec::new(), ..self.record().clone() };
                 self.catalog.commit(|change| change.put_collection(record));
             }
-            Action::Prepare { .. } => return Ok(Outcome::Prepared { uuid: Uuid::new() }),
+            Action::Prepare { .. } => return Ok(Outcome::Prepared { uuid: Uuid::new(), time: TIME }),
+            Action::Transfer(Work::Verify | Work::Recheck(_)) => return Ok(Outcome::Differing(Vec::new())),
             Action::Transfer(Work::Copy) => return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true }),
             Action::Transfer(Work::ReadChanges) => return Ok(changed(0..0)),
             Action::Transfer(Work::Conclude) => {
-                return Ok(Outcome::Concluded { documents: 3, floor: TIME, sessions: Vec::new() });
+                return Ok(Outcome::Concluded {
+                    documents: 3,
+                    floor: TIME,
+                    marked: TIME,
+                    sessions: Vec::new(),
+                });
             }
             _ => {}
         }
@@ -228,4 +246,51 @@ fn a_waiting_move_makes_way_and_stays_in_the_queue() {
     });
     assert_eq!(rig.after("barrier"), "barrier, roll back");
     assert!(rig.catalog.replies.is_empty() && rig.order.incoming(&rig.catalog.table).is_none());
+}
+
+#[test]
+fn a_difference_ends_the_move_unless_the_document_has_changed() {
+    let differing = |ids: std::ops::Range<i32>| {
+        Some(Twist::Outcome(Ok(Outcome::Differing(ids.map(ValueBuf::new).collect()))))
+    };
+    for (changes, code) in [(0..2, None), (0..1, Some(96))] {
+        let mut rig = Rig { verifies: true, ..Rig::new() };
+        rig.run(|action, before| match (action.name(), before) {
+            ("verify", _) => differing(0..3),
+            ("recheck", _) => differing(0..2),
+            ("read changes", 2) => Some(Twist::Outcome(Ok(changed(changes.clone())))),
+            _ => None,
+        });
+        assert!(
+            rig.after("verify").starts_with("verify, mark, read changes, recheck, mark, read changes, sync")
+        );
+        rig.assert_ended(code);
+        assert_eq!(
+            rig.catalog.replies[0].doc().str("errmsg").map(|text| text.contains("in _id 1;")),
+            code.map(|_| true)
+        );
+    }
+}
+
+#[test]
+fn a_move_can_be_cancelled_until_its_flip() {
+    for (step, code) in
+        [("announce", Some(11601)), ("copy", Some(11601)), ("conclude", Some(11601)), ("flip", None)]
+    {
+        let mut rig = Rig::new();
+        rig.run(|action, _| (action.name() == step).then_some(Twist::Cancel));
+        rig.assert_ended(code);
+    }
+}
+
+#[test]
+fn a_hold_insists_only_after_several_have_waited_for_clients_in_vain() {
+    let (mut rig, mut holds) = (Rig::new(), Vec::new());
+    rig.run(|action, before| {
+        if let Action::Commit(Step::Hold { insists }) = action {
+            holds.push(*insists);
+        }
+        (action.name() == "barrier" && (1..=3).contains(&before)).then_some(Twist::Overrun)
+    });
+    assert_eq!(holds, [false, false, false, true]);
 }

@@ -1,0 +1,172 @@
+//! What stops a move or its delete: a faulty copy, a write around the proxy, and an operator.
+
+use bson::{Bson, Document, doc};
+use shardgate::Step;
+use tokio::task::JoinHandle;
+
+use crate::harness::socket::session;
+use crate::harness::{Cluster, Db, code, eventually, has_label, rows, run, shared};
+use crate::moves::{fixture, hundred};
+
+/// Starts moving the chunk with `k` to a shard. The task gives the reply, once the old copy is gone.
+fn ask_move(db: &Db, k: i32, to: usize) -> JoinHandle<Document> {
+    let command =
+        doc! { "moveChunk": db.ns("c"), "find": { "k": k }, "to": format!("rs{to}"), "_waitForDelete": true };
+    let db = db.clone();
+    tokio::spawn(async move { db.admin_reply(command).await })
+}
+
+async fn listed(db: &Db, state: &str) -> Document {
+    let mut found = None;
+    eventually(&format!("a move is {state}"), async || {
+        let moves = rows(&db.admin(doc! { "listMoves": 1 }).await, "moves");
+        found = moves
+            .into_iter()
+            .find(|row| row.get("ns") == Some(&db.ns("c").into()) && row.get("state") == Some(&state.into()));
+        found.is_some()
+    })
+    .await;
+    found.unwrap()
+}
+
+fn message(reply: &Document) -> &str {
+    reply.get_str("errmsg").unwrap_or_else(|_| panic!("no error in {reply}"))
+}
+
+#[test]
+fn a_copy_that_differs_stops_the_move_and_is_named() {
+    run(async {
+        let db = fixture("guard_verify").await;
+        db.insert("c", hundred()).await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("verify"));
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        let copy = db.direct(1).collection::<Document>("c");
+        copy.delete_one(doc! { "_id": 41 }).await.unwrap();
+        copy.update_one(doc! { "_id": 42 }, doc! { "$set": { "v": 1.0 } }).await.unwrap();
+        copy.insert_one(doc! { "_id": 143, "k": 43 }).await.unwrap();
+        db.collection("c").update_one(doc! { "k": 44 }, doc! { "$set": { "v": 2 } }).await.unwrap();
+        drop(stop);
+
+        let reply = moving.await.unwrap();
+        assert!(message(&reply).contains("differs in _id 41, 42, 143;"), "{reply}");
+        assert_eq!(db.owners("c").await, [0, 0, 1]);
+        assert_eq!(db.find("c", doc! {}).await.len(), 100);
+        // The rolled-back copy holds a document that exists nowhere else.
+        let blocked = listed(&db, "blocked").await;
+        assert!(blocked.get_str("problem").unwrap().contains("143"), "{blocked}");
+        assert_eq!(db.stored(1, "c").await.len(), 100);
+        assert!(message(&ask_move(&db, 0, 1).await.unwrap()).contains("resumeDelete"));
+
+        db.admin(doc! { "resumeDelete": blocked.get("id") }).await;
+        assert_eq!(code(&ask_move(&db, 0, 1).await.unwrap()), None);
+        assert_eq!(db.placement("c").await, [vec![], (0..100).collect(), vec![]]);
+    });
+}
+
+#[test]
+fn a_copy_that_has_expired_first_is_no_difference() {
+    run(async {
+        let db = fixture("guard_expiry").await;
+        // Outside the index, so that neither shard's monitor takes it before the test does.
+        let expiry = doc! { "key": { "at": 1 }, "name": "at", "expireAfterSeconds": 5, "partialFilterExpression": { "due": true } };
+        db.ok(doc! { "createIndexes": "c", "indexes": [expiry] }).await;
+        db.insert("c", [doc! { "_id": 1, "k": 1, "at": bson::DateTime::from_millis(0) }]).await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("verify"));
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        db.direct(1).collection::<Document>("c").delete_one(doc! { "_id": 1 }).await.unwrap();
+        drop(stop);
+        assert_eq!(code(&moving.await.unwrap()), None);
+    });
+}
+
+#[test]
+fn a_write_around_the_proxy_stops_the_delete() {
+    run(async {
+        for (name, step, left) in
+            [("guard_bypass", Step::Flipped, 1501), ("guard_bypass_late", Step::Deleting, 501)]
+        {
+            let db = fixture(name).await;
+            db.insert("c", (0..1500).map(|id| doc! { "_id": id, "k": id / 15 })).await;
+            let stop = shared().await.proxy.stop_at(&db.ns("c"), step);
+            let moving = ask_move(&db, 0, 1);
+            stop.reached().await;
+            db.insert("c", [doc! { "_id": -1, "k": -1 }]).await;
+            db.direct(0).collection("c").insert_one(doc! { "_id": 4711, "k": 99 }).await.unwrap();
+            drop(stop);
+
+            let reply = moving.await.unwrap();
+            assert!(message(&reply).contains("_id 4711 was written on rs0 around the proxy"), "{reply}");
+            assert_eq!(db.stored(0, "c").await.len(), left + 1);
+            assert_eq!(db.find("c", doc! {}).await.len(), 1501);
+            db.admin(doc! { "resumeDelete": listed(&db, "blocked").await.get("id") }).await;
+            eventually("the copy is gone", async || db.placement("c").await[0] == [-1]).await;
+        }
+    });
+}
+
+#[test]
+fn a_running_and_a_queued_move_are_listed_and_cancelled() {
+    run(async {
+        let db = fixture("guard_cancel").await;
+        db.insert("c", hundred()).await;
+        // An idle cursor on the recipient keeps the first move waiting.
+        db.insert("c", (100..110).map(|k| doc! { "_id": k, "k": k })).await;
+        let cursor = db.collection("c").find(doc! {}).batch_size(1).await.unwrap();
+        let running = ask_move(&db, 0, 1);
+        let first = listed(&db, "copying").await;
+        assert_eq!((first.get_str("from").unwrap(), first.get_str("to").unwrap()), ("rs0", "rs1"));
+        let queued = ask_move(&db, -1, 2);
+        for (row, moving) in [(listed(&db, "queued").await, queued), (first, running)] {
+            assert!(db.admin(doc! { "cancelMove": row.get("id") }).await.get_bool("cancelled").unwrap());
+            assert_eq!(code(&moving.await.unwrap()), Some(11601));
+            db.expect_codes("admin", [(2, doc! { "cancelMove": row.get("id") })]).await;
+        }
+        drop(cursor);
+        assert_eq!(db.owners("c").await, [0, 0, 1]);
+        assert_eq!(db.placement("c").await, [(0..100).collect(), (100..110).collect(), vec![]]);
+        let unknown = Bson::from(bson::oid::ObjectId::new());
+        db.expect_codes("admin", [(14, doc! { "cancelMove": "1" }), (2, doc! { "resumeDelete": unknown })])
+            .await;
+    });
+}
+
+#[test]
+fn transactions_that_outlast_every_hold_are_aborted_with_a_transient_label() {
+    run(async {
+        let cluster = Cluster::start_with(&[1, 1], |settings| settings.hold_limit_ms = 1000).await;
+        let db = cluster.db("app").await;
+        db.ranged("c", "k", &[100]).await;
+        let hold = || cluster.proxy.stop_at(&db.ns("c"), Step::Before("hold"));
+        let mut stop = hold();
+        let moving = ask_move(&db, 0, 1);
+        let is_holding = async || db.admin(doc! { "listMoves": 1 }).await.to_string().contains("holding");
+        for id in 0..4 {
+            stop.reached().await;
+            let envelope = doc! { "lsid": session(), "txnNumber": 1_i64, "autocommit": false };
+            let within = |mut command: Document| {
+                command.extend(envelope.clone());
+                command
+            };
+            db.ok(within(
+                doc! { "insert": "c", "documents": [{ "_id": id, "k": 5 }], "startTransaction": true },
+            ))
+            .await;
+            let commit = within(doc! { "commitTransaction": 1 });
+            if id < 3 {
+                drop(std::mem::replace(&mut stop, hold()));
+                eventually("the range is on hold", is_holding).await;
+                eventually("the hold is released", async || !is_holding().await).await;
+                db.admin(commit).await;
+                continue;
+            }
+            drop(stop);
+            assert_eq!(code(&moving.await.unwrap()), None);
+            let aborted = db.admin_reply(commit).await;
+            assert!(has_label(&aborted, "TransientTransactionError"), "{aborted}");
+            break;
+        }
+        assert_eq!(db.placement("c").await, [vec![], vec![0, 1, 2]]);
+    });
+}

@@ -1,0 +1,107 @@
+//! Follows what clients change in a collection on one shard, up to markers that we write there.
+
+use std::sync::Arc;
+
+use bson::oid::ObjectId;
+
+use crate::backend::{Backend, ControlCursor, ControlSession, majority};
+use crate::error::{Code, Error, Result};
+use crate::routing::{Namespace, OWN_DATABASE};
+use crate::wire::{DocBuf, Timestamp, ValueBuf};
+
+const MARKERS: &str = "markers";
+
+pub struct Changes {
+    shard: Arc<Backend>,
+    namespace: Namespace,
+    stream: Option<ControlCursor>,
+    marker: ObjectId,
+    /// When the last marker was written.
+    pub marked: Timestamp,
+    /// The start, or the latest event. A majority read after it sees all that we have been told of.
+    pub time: Timestamp,
+}
+
+/// One batch of the stream.
+#[derive(Default)]
+pub struct Events {
+    /// The `_id`s that were written or deleted, and when.
+    pub documents: Vec<(ValueBuf, Timestamp)>,
+    /// The collection was dropped or renamed.
+    pub is_replaced: bool,
+    pub has_marker: bool,
+}
+
+impl Changes {
+    /// Every write from now on will be reported.
+    pub async fn start(shard: Arc<Backend>, namespace: Namespace) -> Result<Self> {
+        let mut changes = Changes::since(shard, namespace, Timestamp { time: 0, increment: 0 });
+        changes.write_marker(majority()).await?;
+        changes.time = changes.marked;
+        Ok(changes)
+    }
+
+    pub fn since(shard: Arc<Backend>, namespace: Namespace, time: Timestamp) -> Self {
+        Changes { shard, namespace, stream: None, marker: ObjectId::new(), marked: time, time }
+    }
+
+    /// The stream tells only of what a majority has, so this write needn't wait for one.
+    pub async fn mark(&mut self) -> Result<()> {
+        self.marker = ObjectId::new();
+        self.write_marker(raw! { "w" => 1 }).await
+    }
+
+    async fn write_marker(&mut self, concern: DocBuf) -> Result<()> {
+        let replace = raw! { "q" => raw! { "_id" => self.namespace.as_str() }, "u" => raw! { "marker" => self.marker }, "upsert" => true };
+        let command = raw! { "update" => MARKERS, "updates" => list![replace], "writeConcern" => concern };
+        let reply = self.shard.run(OWN_DATABASE, command).await?;
+        self.marked =
+            reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))?;
+        Ok(())
+    }
+
+    pub async fn read(&mut self) -> Result<Events> {
+        let mut stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => self.shard.open("admin", self.command()).await?,
+        };
+        let batch = stream.next(raw! { "maxTimeMS" => 250, "batchSize" => 10_000 }.doc()).await?;
+        let batch =
+            batch.ok_or_else(|| Error::new(Code::CURSOR_NOT_FOUND, "a shard's change stream ended"))?;
+        if batch.is_empty() && self.shard.primary().await?.address != stream.server.address {
+            // The marker may have been rolled back.
+            return Err(Error::new(Code::HOST_UNREACHABLE, format!("{} has a new primary", self.shard.name)));
+        }
+        self.stream = Some(stream);
+        let mut events = Events::default();
+        for event in batch.iter().map(DocBuf::doc) {
+            let time = event.get("clusterTime").and_then(|time| time.as_timestamp()).unwrap_or(self.time);
+            self.time = self.time.max(time);
+            match (event.get("marker"), event.doc("documentKey").and_then(|key| key.get("_id"))) {
+                (Some(marker), _) => events.has_marker |= marker.bytes == self.marker.bytes(),
+                (None, Some(id)) => events.documents.push((id.to_buf(), time)),
+                (None, None) => events.is_replaced = true,
+            }
+        }
+        Ok(events)
+    }
+
+    /// One stream over the whole set, so that markers arrive in order with the collection's events.
+    fn command(&self) -> DocBuf {
+        let named = |field: &str, database: &str, collection: &str| raw! { format!("{field}.db") => database, format!("{field}.coll") => collection };
+        let (database, collection) = (self.namespace.database(), self.namespace.collection());
+        let markers =
+            named("ns", OWN_DATABASE, MARKERS).doc().with("documentKey._id", self.namespace.as_str());
+        let wanted = list![named("ns", database, collection), named("to", database, collection), markers];
+        let is_marker = raw! { "$eq" => list!["$ns.db", OWN_DATABASE] };
+        let marker = raw! { "$cond" => list![is_marker, "$fullDocument.marker", "$$REMOVE"] };
+        let pipeline = list![
+            raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => self.time } },
+            raw! { "$match" => raw! { "$or" => wanted } },
+            raw! { "$project" => raw! { "documentKey" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker } },
+            // Our own batches touch only ranges that the shard doesn't own.
+            raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
+        ];
+        raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 } }
+    }
+}
