@@ -7,6 +7,7 @@
 mod wire;
 
 mod admin;
+mod audit;
 mod backend;
 mod catalog;
 mod clock;

@@ -20,6 +20,9 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
             format!("{} may only be run against the admin database", command.name),
         ));
     }
+    if command.name == "checkCluster" {
+        return crate::audit::run(fence, command).await;
+    }
     // What another proxy has just reported done must be seen here.
     let table = fence.reload().await?;
     match command.name {

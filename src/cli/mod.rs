@@ -1,16 +1,21 @@
 //! The command line. Results go to stdout; logs and progress go to stderr.
 
+mod check;
 mod demo;
 mod dev;
+mod moves;
+mod remote;
 mod serve;
 mod stop;
 
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
@@ -28,6 +33,10 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Run a throwaway cluster on this machine: three replica sets and a proxy
     Dev(dev::Args),
+    /// Audit a live cluster through a proxy, and say how to mend what is wrong
+    Check(check::Args),
+    /// List the moves and deletes that are under way, or cancel or resume one
+    Moves(moves::Args),
 }
 
 impl Cli {
@@ -41,12 +50,24 @@ impl Cli {
                 start_logs(LevelFilter::WARN);
                 dev::run(args).await
             }
+            Command::Check(args) => check::run(args).await,
+            Command::Moves(args) => moves::run(args).await,
         }
     }
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse().map_err(|_| "expected an IP address and a port, like 127.0.0.1:27017")
+}
+
+/// A bar on stderr that shows only on a terminal, and goes away when dropped.
+fn progress(step: &'static str, length: u64) -> Result<ProgressBar> {
+    let template = "{spinner:.green} {prefix:8} {bar:36.green/dim} {human_pos}/{human_len}  {msg}";
+    let style = ProgressStyle::with_template(template)?.progress_chars("━╸─");
+    let bar =
+        ProgressBar::new(length).with_style(style).with_prefix(step).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    Ok(bar)
 }
 
 fn start_logs(default: LevelFilter) {

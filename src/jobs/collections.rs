@@ -134,7 +134,7 @@ pub async fn replicate(
 }
 
 /// A listed index without a collation is a simple one, whatever the collection's default.
-fn as_spec(index: Doc) -> DocBuf {
+pub fn as_spec(index: Doc) -> DocBuf {
     index.without(&["ns"]).put("collation", (!index.has("collation")).then(simple_collation)).finish()
 }
 

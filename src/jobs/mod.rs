@@ -15,7 +15,7 @@ mod runner;
 mod sweep;
 mod token;
 
-pub use collections::KeyIndex;
+pub use collections::{KeyIndex, Listed, as_spec, indexes, simple_collation, with_ids};
 pub use ddl::check_backend;
 pub use election::campaign;
 pub use hooks::Hooks;

@@ -54,6 +54,7 @@ impl<'a> Planner<'a, '_> {
                     ..self.forward(self.table.primary(self.command.database), false)
                 }))
             }
+            "checkCluster" => Ok(Plan::Admin),
             "listDatabases" => self.list_databases(),
             "dbStats" | "dbstats" => self.database_stats(),
             "dbHash" | "dbhash" => self.on_whole_database(),

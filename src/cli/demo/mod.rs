@@ -12,13 +12,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::HumanCount;
 use mongodb::{Client, Collection, IndexModel};
 use shardgate::dev::ReplicaSet;
 use tokio::time::{Instant, sleep};
 
 use self::audit::Audit;
 use self::writers::{LOADED, WRITERS, Writers, reading};
+use super::progress;
 
 const DATABASE: &str = "iot";
 const COLLECTION: &str = "readings";
@@ -124,16 +125,6 @@ async fn chunks(client: &Client) -> Result<Vec<Chunk>> {
 
 async fn admin(client: &Client, command: Document) -> Result<Document> {
     client.database("admin").run_command(command.clone()).await.with_context(|| format!("{command} failed"))
-}
-
-/// A bar on stderr that shows only on a terminal, and goes away when dropped.
-fn progress(step: &'static str, length: u64) -> Result<ProgressBar> {
-    let template = "{spinner:.green} {prefix:8} {bar:36.green/dim} {human_pos}/{human_len}  {msg}";
-    let style = ProgressStyle::with_template(template)?.progress_chars("━╸─");
-    let bar =
-        ProgressBar::new(length).with_style(style).with_prefix(step).with_finish(ProgressFinish::AndClear);
-    bar.enable_steady_tick(Duration::from_millis(100));
-    Ok(bar)
 }
 
 fn say(line: String) -> Result<()> {

@@ -1,0 +1,144 @@
+//! Names and values as mongosh reads them. Users' text only ever appears inside a string literal.
+
+use std::fmt::Write;
+
+use bson::Bson;
+
+use crate::backend::Backend;
+use crate::routing::Namespace;
+use crate::wire::{Doc, Value, kind};
+
+/// Options of a read whose documents are written again: without them 5.0 would come back as 5.
+pub const EXACT: &str = "{promoteValues: false, bsonRegExp: true}";
+/// Options of the write that makes a delete safe.
+pub const DURABLE: &str = r#"{writeConcern: {w: "majority"}}"#;
+/// JavaScript's dates end here.
+const DATE_MS_MAX: u64 = 8_640_000_000_000_000;
+
+pub fn database_through_proxy(namespace: &Namespace) -> String {
+    format!("db.getSiblingDB({})", string(namespace.database()))
+}
+
+pub fn through_proxy(namespace: &Namespace) -> String {
+    format!("{}.getCollection({})", database_through_proxy(namespace), string(namespace.collection()))
+}
+
+/// Opens a connection of its own.
+pub fn database_on(set: &Backend, namespace: &Namespace) -> String {
+    let mut hosts: Vec<String> = set.servers().iter().map(|server| server.address.to_string()).collect();
+    hosts.sort();
+    let uri = format!("mongodb://{}/?replicaSet={}", hosts.join(","), set.name);
+    format!("Mongo({}).getDB({})", string(&uri), string(namespace.database()))
+}
+
+pub fn collection_on(set: &Backend, namespace: &Namespace) -> String {
+    format!("{}.getCollection({})", database_on(set, namespace), string(namespace.collection()))
+}
+
+pub fn run(database: &str, command: Doc) -> Option<String> {
+    Some(format!("{database}.runCommand({})", document(command)?))
+}
+
+/// For a sentence, which must name even a value that can't be typed.
+pub fn show(given: Value) -> String {
+    value(given).unwrap_or_else(|| format!("{given:?}"))
+}
+
+pub fn string(text: &str) -> String {
+    let mut quoted = String::from('"');
+    for character in text.chars() {
+        match character {
+            '"' | '\\' => quoted.extend(['\\', character]),
+            ' '..='~' => quoted.push(character),
+            _ if character.is_alphanumeric() => quoted.push(character),
+            // Line breaks, and whatever a terminal would hide or act on.
+            _ => drop(write!(quoted, "\\u{{{:x}}}", u32::from(character))),
+        }
+    }
+    quoted + "\""
+}
+
+/// `None` if it holds something that the shell can't express.
+pub fn document(doc: Doc) -> Option<String> {
+    let fields = doc.iter().map(|field| Some((str::from_utf8(field.name).ok()?, value(field.value)?)));
+    let fields: Vec<(&str, String)> = fields.collect::<Option<_>>()?;
+    // An object puts numeric names first, and gives a meaning to some others.
+    let is_special =
+        |name: &str| name.parse::<u32>().is_ok() || ["__proto__", "_bsontype", "toBSON"].contains(&name);
+    if fields.iter().any(|(name, _)| is_special(name)) {
+        let pairs: Vec<_> =
+            fields.iter().map(|(name, value)| format!("[{}, {value}]", string(name))).collect();
+        return Some(format!("new Map([{}])", pairs.join(", ")));
+    }
+    let is_bare = |name: &str| {
+        name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|character| character.is_ascii_alphanumeric() || "_$".contains(character))
+    };
+    let field = |(name, value): &(&str, String)| match is_bare(name) {
+        true => format!("{name}: {value}"),
+        false => format!("{}: {value}", string(name)),
+    };
+    Some(format!("{{{}}}", fields.iter().map(field).collect::<Vec<_>>().join(", ")))
+}
+
+fn value(given: Value) -> Option<String> {
+    match given.kind {
+        kind::DOCUMENT => return document(given.as_doc()?),
+        kind::ARRAY => {
+            let items: Vec<String> = given.as_array()?.values().map(value).collect::<Option<_>>()?;
+            return Some(format!("[{}]", items.join(", ")));
+        }
+        kind::BINARY => {
+            let (subtype, bytes) = given.as_binary().filter(|&(subtype, _)| subtype != 2)?;
+            let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            return Some(format!("HexData({subtype}, \"{hex}\")"));
+        }
+        _ => {}
+    }
+    Some(match raw! { "v" => given }.doc().decode().ok()?.remove("v")? {
+        Bson::Null => "null".to_owned(),
+        Bson::Boolean(flag) => flag.to_string(),
+        Bson::Int32(number) => number.to_string(),
+        Bson::Int64(number) => format!("Long(\"{number}\")"),
+        Bson::Double(number) => format!("Double({})", format!("{number:?}").replace("inf", "Infinity")),
+        Bson::Decimal128(number) => format!("Decimal128(\"{number}\")"),
+        Bson::String(text) => string(&text),
+        Bson::Symbol(text) => format!("BSONSymbol({})", string(&text)),
+        Bson::JavaScriptCode(text) => format!("Code({})", string(&text)),
+        Bson::RegularExpression(regex) => {
+            format!("BSONRegExp({}, {})", string(regex.pattern.as_str()), string(regex.options.as_str()))
+        }
+        Bson::ObjectId(id) => format!("ObjectId(\"{id}\")"),
+        Bson::DateTime(date) if date.timestamp_millis().unsigned_abs() <= DATE_MS_MAX => {
+            format!("new Date({})", date.timestamp_millis())
+        }
+        Bson::Timestamp(time) => format!("Timestamp({{t: {}, i: {}}})", time.time, time.increment),
+        Bson::MinKey => "MinKey()".to_owned(),
+        Bson::MaxKey => "MaxKey()".to_owned(),
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_stays_inside_its_quotes_and_on_one_line() {
+        assert_eq!(string("é\"\\\n\u{2028}\u{1b}"), r#""é\"\\\u{a}\u{2028}\u{1b}""#);
+    }
+
+    #[test]
+    fn a_document_keeps_its_order_and_types() {
+        let plain = raw! { "a.b" => 5.0, "$c" => list![5i64, f64::NEG_INFINITY], "" => Value::MAX_KEY };
+        let expected = r#"{"a.b": Double(5.0), $c: [Long("5"), Double(-Infinity)], "": MaxKey()}"#;
+        assert_eq!(document(plain.doc()).unwrap(), expected);
+        assert_eq!(document(raw! { "b" => 1, "0" => 2 }.doc()).unwrap(), r#"new Map([["b", 1], ["0", 2]])"#);
+    }
+
+    #[test]
+    fn a_string_that_is_not_utf8_gives_no_command() {
+        let text = Value { kind: kind::STRING, bytes: &[2, 0, 0, 0, 0xff, 0] };
+        assert_eq!(document(raw! { "_id" => text }.doc()), None);
+    }
+}

@@ -1,0 +1,118 @@
+//! `shardgate moves`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use bson::oid::ObjectId;
+use bson::{Document, doc};
+use comfy_table::Table;
+use comfy_table::presets::UTF8_FULL_CONDENSED;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::remote::{self, Remote, print_json, printable};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    remote: remote::Args,
+    /// Cancel this move, unless it has flipped; its chunk stays where it is
+    #[arg(long, value_name = "ID", value_parser = id)]
+    cancel: Option<ObjectId>,
+    /// Let this blocked delete go on; what was written to its range around the proxy is deleted too
+    #[arg(long, value_name = "ID", value_parser = id, conflicts_with = "cancel")]
+    resume_delete: Option<ObjectId>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Listing {
+    moves: Vec<Move>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Move {
+    #[serde(serialize_with = "as_hex")]
+    id: ObjectId,
+    ns: String,
+    min: Document,
+    max: Document,
+    from: Option<String>,
+    to: Option<String>,
+    state: String,
+    #[serde(default)]
+    cancelled: bool,
+    problem: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Cancelled {
+    cancelled: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Resumed {
+    resumed: bool,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let remote = Remote::new(&args.remote).await?;
+    let say = |text: String| Ok::<_, anyhow::Error>(writeln!(io::stdout(), "{text}")?);
+    if let Some(id) = args.cancel {
+        let reply: Cancelled = remote.admin(doc! { "cancelMove": id }).await?;
+        if args.remote.json {
+            print_json(&reply)?;
+        }
+        ensure!(reply.cancelled, "the move {id} was not cancelled: it has flipped or ended, or never was");
+        if !args.remote.json {
+            say(format!("Cancelled the move {id}. Its chunk stays where it is."))?;
+        }
+    } else if let Some(id) = args.resume_delete {
+        let reply: Resumed = remote.admin(doc! { "resumeDelete": id }).await?;
+        if args.remote.json {
+            print_json(&reply)?;
+        }
+        ensure!(reply.resumed, "no delete with the id {id} is blocked");
+        if !args.remote.json {
+            say(format!("The delete {id} goes on."))?;
+        }
+    } else {
+        let listing: Listing = remote.admin(doc! { "listMoves": 1 }).await?;
+        if args.remote.json { print_json(&listing)? } else { say(listing.text())? }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Listing {
+    fn text(&self) -> String {
+        if self.moves.is_empty() {
+            return "No chunk is moving, and no copy is left to delete.".to_owned();
+        }
+        let mut table = Table::new();
+        table.load_style(UTF8_FULL_CONDENSED.with_rounded_corners()).set_header([
+            "Id",
+            "Collection",
+            "Min",
+            "Max",
+            "From",
+            "To",
+            "State",
+        ]);
+        let mut notes = String::new();
+        for Move { id, ns, min, max, from, to, state, cancelled, problem } in &self.moves {
+            let state = if *cancelled { format!("{state}, cancelled") } else { state.clone() };
+            let [from, to] = [from, to].map(|shard| shard.clone().unwrap_or_default());
+            let cells = [id.to_hex(), ns.clone(), min.to_string(), max.to_string(), from, to, state];
+            table.add_row(cells.map(|cell| printable(&cell)));
+            notes.extend(problem.iter().map(|problem| format!("\n{id}: {}", printable(problem))));
+        }
+        format!("{table}{notes}")
+    }
+}
+
+fn id(text: &str) -> Result<ObjectId, &'static str> {
+    ObjectId::parse_str(text).map_err(|_| "expected an id of 24 hex digits, as `shardgate moves` lists them")
+}
+
+fn as_hex<S: Serializer>(id: &ObjectId, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&id.to_hex())
+}

@@ -1,0 +1,69 @@
+//! What the subcommands that talk to a running proxy share.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use bson::Document;
+use mongodb::Client;
+use mongodb::error::ErrorKind;
+use mongodb::options::ClientOptions;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const REACH_WAIT: Duration = Duration::from_secs(5);
+const COMMAND_NOT_FOUND: i32 = 59;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A running proxy, as mongodb://HOST:PORT/
+    #[arg(long)]
+    uri: String,
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub struct Remote {
+    client: Client,
+    hosts: String,
+}
+
+impl Remote {
+    pub async fn new(args: &Args) -> Result<Self> {
+        let options = ClientOptions::parse(&args.uri).await.map_err(|error| anyhow!("{}", error.kind));
+        let mut options = options.context("--uri must be like mongodb://127.0.0.1:27017/")?;
+        options.server_selection_timeout.get_or_insert(REACH_WAIT);
+        let hosts = options.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        Ok(Remote { client: Client::with_options(options)?, hosts })
+    }
+
+    pub async fn admin<T: DeserializeOwned>(&self, command: Document) -> Result<T> {
+        let hosts = &self.hosts;
+        let reply = self.client.database("admin").run_command(command).await.map_err(|error| match *error
+            .kind
+        {
+            ErrorKind::Command(error) if error.code == COMMAND_NOT_FOUND => {
+                anyhow!(
+                    "{hosts} is not a shardgate proxy; give --uri the address that `shardgate serve` printed"
+                )
+            }
+            ErrorKind::Command(error) => anyhow!(printable(&error.message)),
+            // Its own text is a dump of the whole topology.
+            ErrorKind::ServerSelection { .. } => anyhow!("no proxy answers at {hosts}"),
+            other => anyhow!("lost the proxy at {hosts}: {other}"),
+        })?;
+        bson::deserialize_from_document(reply).context("can't read the proxy's reply; is it another version?")
+    }
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+/// Users' names may hold line breaks, or codes that a terminal would act on.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
