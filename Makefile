@@ -16,7 +16,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
-.PHONY: mongod mongo-tools mongosh node python
+.PHONY: chaos test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 demo: mongod
@@ -26,6 +26,11 @@ demo: mongod
 bench: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load all
+
+# ARGS may be `--seconds 120 --seed 7`.
+chaos: mongod
+	cargo build --release --workspace
+	$(WITH_MONGOD) target/release/shardgate-load chaos $(ARGS)
 
 # SHARDGATE_SEED picks other layouts.
 differential: mongod
@@ -42,6 +47,19 @@ test: test-rust
 
 test-rust: mongod
 	$(WITH_MONGOD) cargo test --workspace
+
+# Tries every version, and fails if one did. Tests of mixed clusters take their other shard from
+# OTHER_MONGO_BIN. ARGS may name tests.
+VERSIONS := 6.0 7.0 8.0 8.3
+test-versions:
+	@$(INSTALL) $(addprefix mongodb-,$(sort $(VERSIONS) 6.0 8.3))
+	@failed=; for version in $(VERSIONS); do \
+		echo "Testing on mongod $$version"; \
+		if [ $$version = 6.0 ]; then other=8.3; else other=6.0; fi; \
+		MONGO_BIN="$(CACHE)/mongodb-$$version/bin" OTHER_MONGO_BIN="$(CACHE)/mongodb-$$other/bin" \
+			cargo test --test integration -- $(ARGS) || failed="$$failed $$version"; \
+	done; \
+	if [ -n "$$failed" ]; then echo "Failed on mongod$$failed"; exit 1; fi
 
 test-pymongo: python $(CLUSTER)
 	$(PYTEST) integration/python/driver

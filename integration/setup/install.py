@@ -13,13 +13,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardgate"
 
 RATTLER = "py-rattler==0.30.0"
-MONGODB = "mongodb==8.0.23"
+MONGODB = {"6.0": "6.0.16", "7.0": "7.0.34", "8.0": "8.0.23", "8.3": "8.3.7"}
 NODE = "nodejs==24.16.0"
 MONGO_TOOLS = "mongo-tools==100.13.0"
 
@@ -65,10 +66,14 @@ def python_requirements() -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
+def mongodb_series(series: str) -> Path:
+    return from_conda_forge(f"mongodb-{series}", f"mongodb=={MONGODB[series]}")
+
+
 def mongodb() -> Path:
     chosen = os.environ.get("MONGO_BIN")
     if not chosen:
-        return from_conda_forge("mongodb-8.0", MONGODB)
+        return mongodb_series("8.0")
     if not shutil.which("mongod", path=chosen):
         sys.exit(f"MONGO_BIN is {chosen}, not a folder that holds mongod. Fix it or unset it.")
     return Path(chosen)
@@ -113,8 +118,9 @@ def pymongo_tests() -> Path:
     return cached("pymongo-tests", pin, fill)
 
 
-TOOLS = {
+TOOLS: dict[str, Callable[[], Path]] = {
     "mongodb": mongodb,
+    **{f"mongodb-{series}": partial(mongodb_series, series) for series in MONGODB},
     "mongo-tools": mongo_tools,
     "node": node,
     "mongosh": mongosh,

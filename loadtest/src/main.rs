@@ -1,5 +1,6 @@
-//! Benchmarks that run shardgate and MongoDB's mongos side by side on this machine.
+//! Benchmarks that run shardgate and MongoDB's mongos side by side on this machine, and the chaos run.
 
+mod chaos;
 mod cluster;
 mod data;
 mod merge_memory;
@@ -34,6 +35,8 @@ enum Benchmark {
     MergeMemory(merge_memory::Args),
     /// Every benchmark, at its default size
     All,
+    /// Moves chunks under load while proxies, members and connections fail, and checks every operation
+    Chaos(chaos::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -63,6 +66,7 @@ async fn run(cli: Cli) -> Result<bool> {
     match cli.benchmark {
         Benchmark::PointReads(args) => point_reads::run(&program, &args).await,
         Benchmark::MergeMemory(args) => merge_memory::run(&program, &args).await,
+        Benchmark::Chaos(args) => tokio::task::spawn_blocking(move || chaos::run(&program, &args)).await?,
         Benchmark::All => {
             let reads = point_reads::run(&program, &point_reads::Args::parse_from(["all"])).await?;
             let merge = merge_memory::run(&program, &merge_memory::Args::parse_from(["all"])).await?;

@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// `exec` gives the program the shell's pid; the watcher left behind kills their process group.
@@ -36,6 +37,16 @@ impl Process {
     /// The program's process id.
     pub fn pid(&self) -> u32 {
         self.0.id()
+    }
+
+    /// Freezes the program with SIGSTOP. Its connections stay open.
+    pub fn pause(&self) -> io::Result<()> {
+        Ok(kill_process(Pid::from_child(&self.0), Signal::STOP)?)
+    }
+
+    /// Ends a [`pause`](Self::pause).
+    pub fn resume(&self) -> io::Result<()> {
+        Ok(kill_process(Pid::from_child(&self.0), Signal::CONT)?)
     }
 
     /// How the program ended, if it has.

@@ -1,12 +1,16 @@
 //! A replica set of real `mongod` processes.
 
+use std::net::SocketAddr;
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use bson::{Document, doc};
 use futures_util::future::{join_all, try_join_all};
 use mongodb::Client;
 use tokio::time::{Instant, sleep};
 
-use super::server::{POLL, START_LIMIT, Server};
+use super::relay::Relay;
+use super::server::{POLL, START_LIMIT, Server, mongo_bin};
 
 /// Short enough for quick failovers, long enough that a busy machine doesn't cause one.
 const ELECTION_TIMEOUT_MS: i32 = 3000;
@@ -14,11 +18,12 @@ const HEARTBEAT_MS: i32 = 250;
 
 /// An initiated replica set on loopback. Dropping it stops its members and removes their data.
 ///
-/// It holds nothing of the runtime that started it, so tests can share one in a static.
+/// Unless it has relays, it holds nothing of the runtime that started it, so tests can share one in a static.
 #[derive(Debug)]
 pub struct ReplicaSet {
     name: String,
     members: Vec<Server>,
+    relays: Vec<Relay>,
 }
 
 impl ReplicaSet {
@@ -30,14 +35,34 @@ impl ReplicaSet {
     /// As [`start`](Self::start), with further arguments for each `mongod`, such as `--shardsvr`,
     /// `--configsvr`, or `--setParameter` and `enableTestCommands=1`.
     pub async fn start_with(name: &str, members: usize, mongod_args: &[&str]) -> Result<Self> {
+        Self::launch(&mongo_bin()?, name, members, mongod_args).await?.form(mongod_args).await
+    }
+
+    /// As [`start`](Self::start), with the `mongod` in this folder.
+    pub async fn start_from(folder: &Path, name: &str, members: usize) -> Result<Self> {
+        Self::launch(folder, name, members, &[]).await?.form(&[]).await
+    }
+
+    /// As [`start_with`](Self::start_with), but each member goes by the address of a relay, so that
+    /// whoever discovers the set connects through [`relays`](Self::relays).
+    pub async fn start_relayed(name: &str, members: usize, mongod_args: &[&str]) -> Result<Self> {
+        let mut set = Self::launch(&mongo_bin()?, name, members, mongod_args).await?;
+        set.relays = try_join_all(set.members.iter().map(|member| Relay::start(member.address()))).await?;
+        set.form(mongod_args).await
+    }
+
+    async fn launch(folder: &Path, name: &str, members: usize, mongod_args: &[&str]) -> Result<Self> {
         ensure!((1..=7).contains(&members), "a replica set takes 1 to 7 voting members, not {members}");
         let args = [&["--replSet", name], mongod_args].concat();
-        let members = try_join_all((0..members).map(|_| Server::mongod(&args))).await?;
-        let set = Self { name: name.to_owned(), members };
-        set.initiate(args.contains(&"--configsvr"))
+        let members = try_join_all((0..members).map(|_| Server::mongod_from(folder, &args))).await?;
+        Ok(Self { name: name.to_owned(), members, relays: Vec::new() })
+    }
+
+    async fn form(self, mongod_args: &[&str]) -> Result<Self> {
+        self.initiate(mongod_args.contains(&"--configsvr"))
             .await
-            .with_context(|| format!("can't initiate the replica set {name}"))?;
-        Ok(set)
+            .with_context(|| format!("can't initiate the replica set {}", self.name))?;
+        Ok(self)
     }
 
     /// The set's name.
@@ -60,6 +85,11 @@ impl ReplicaSet {
         &self.members
     }
 
+    /// One for each member, if the set was started with them.
+    pub fn relays(&self) -> &[Relay] {
+        &self.relays
+    }
+
     /// Waits until a running member is a writable primary, and returns it.
     pub async fn primary(&self) -> Result<&Server> {
         let deadline = Instant::now() + START_LIMIT;
@@ -74,14 +104,35 @@ impl ReplicaSet {
         }
     }
 
+    /// Has the primary hand over, and waits until another member has taken its place.
+    pub async fn step_down(&self) -> Result<()> {
+        let (first, deadline) = (self.primary().await?, Instant::now() + START_LIMIT);
+        loop {
+            // It refuses while no secondary is caught up and free to stand.
+            let command = doc! { "replSetStepDown": 3, "secondaryCatchUpPeriodSecs": 2 };
+            let outcome = run(first, command, 1000).await;
+            if self.primary().await?.address() != first.address() {
+                return Ok(());
+            }
+            ensure!(Instant::now() < deadline, "the primary of {} won't step down: {outcome:?}", self.name);
+            sleep(POLL).await;
+        }
+    }
+
+    /// What the members go by in the set's configuration.
+    fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        let members = self.members.iter().enumerate();
+        members.map(|(index, member)| self.relays.get(index).map_or(member.address(), Relay::address))
+    }
+
     fn hosts(&self) -> String {
-        self.members.iter().map(|member| member.address().to_string()).collect::<Vec<_>>().join(",")
+        self.addresses().map(|address| address.to_string()).collect::<Vec<_>>().join(",")
     }
 
     async fn initiate(&self, config_server: bool) -> Result<()> {
         let members: Vec<_> = (0..)
-            .zip(&self.members)
-            .map(|(id, member)| doc! { "_id": id, "host": member.address().to_string() })
+            .zip(self.addresses())
+            .map(|(id, address)| doc! { "_id": id, "host": address.to_string() })
             .collect();
         let config = doc! {
             "_id": &self.name,

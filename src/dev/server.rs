@@ -66,16 +66,20 @@ struct PortTaken(SocketAddr);
 impl Server {
     /// Starts a `mongod` with a small cache and these further arguments, and waits until it listens.
     pub async fn mongod(args: &[&str]) -> Result<Self> {
+        Self::mongod_from(&mongo_bin()?, args).await
+    }
+
+    pub(super) async fn mongod_from(folder: &Path, args: &[&str]) -> Result<Self> {
         let scratch = Scratch::new().context("can't make a temporary folder for mongod")?;
         let mut all = vec!["--dbpath".into(), scratch.path().into()];
         all.extend(["--wiredTigerCacheSizeGB", "0.25"].iter().chain(args).map(OsString::from));
-        Self::start("mongod", all, scratch).await
+        Self::start(folder, "mongod", all, scratch).await
     }
 
     /// Starts MongoDB's own router in front of a config server's replica set, given by its seed.
     pub async fn mongos(config_seed: &str) -> Result<Self> {
         let scratch = Scratch::new().context("can't make a temporary folder for mongos")?;
-        Self::start("mongos", vec!["--configdb".into(), config_seed.into()], scratch).await
+        Self::start(&mongo_bin()?, "mongos", vec!["--configdb".into(), config_seed.into()], scratch).await
     }
 
     /// Where it listens; a restart keeps the address.
@@ -117,8 +121,8 @@ impl Server {
         Ok(())
     }
 
-    async fn start(name: &str, args: Vec<OsString>, scratch: Scratch) -> Result<Self> {
-        let program = mongo_bin()?.join(name);
+    async fn start(folder: &Path, name: &str, args: Vec<OsString>, scratch: Scratch) -> Result<Self> {
+        let program = folder.join(name);
         let mut server = Self { program, args, address: free_address()?, process: Mutex::new(None), scratch };
         for _ in 0..PORT_TRIES {
             match server.restart().await {
@@ -151,7 +155,8 @@ impl Server {
     }
 }
 
-fn free_address() -> Result<SocketAddr> {
+/// A loopback address for a server that must find it still free when it restarts.
+pub fn free_address() -> Result<SocketAddr> {
     (0..1000)
         .map(|_| SocketAddr::from((Ipv4Addr::LOCALHOST, rand::random_range(PORTS))))
         .find(|address| TcpListener::bind(address).is_ok())

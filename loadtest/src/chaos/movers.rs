@@ -1,0 +1,44 @@
+//! Keeps the chunks of a collection moving.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bson::{Document, doc};
+use mongodb::Client;
+use rand::Rng;
+use rand::rngs::SmallRng;
+use tokio::time::sleep;
+
+use super::SHARDS;
+use super::clients::{Workload, describe};
+use super::history::{Event, Move, SECOND, Time};
+
+/// All movers rest at the same times, for long enough that a collection can settle and lose its filters.
+const PERIOD: Time = 20 * SECOND;
+const REST: Time = 3 * SECOND;
+
+pub async fn run(
+    workload: Arc<Workload>,
+    proxy: Client,
+    namespace: String,
+    chunks: Vec<Document>,
+    mut rng: SmallRng,
+) -> Result<()> {
+    let recorder = &workload.recorder;
+    while !workload.stop.is_cancelled() {
+        sleep(Duration::from_micros(REST.saturating_sub(recorder.now() % PERIOD))).await;
+        let chunk = &chunks[rng.random_range(0..chunks.len())];
+        let to = format!("rs{}", rng.random_range(0..SHARDS));
+        let command =
+            doc! { "moveChunk": &namespace, "bounds": [chunk.get("min"), chunk.get("max")], "to": to };
+        let (admin, start) = (proxy.database("admin"), recorder.now());
+        let moving = admin.run_command(command).into_future();
+        let Some(reply) = workload.stop.run_until_cancelled(moving).await else { break };
+        let error = reply.err().map(|error| describe(&error));
+        let pause = Duration::from_millis(if error.is_some() { 500 } else { 0 });
+        recorder.record(Event::Move(Move { span: recorder.since(start), error }))?;
+        sleep(pause).await;
+    }
+    Ok(())
+}

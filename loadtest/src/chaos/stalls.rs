@@ -1,0 +1,103 @@
+//! How long writes and moves stood still after a proxy died or was paused.
+
+use std::collections::BTreeMap;
+
+use super::history::{Fault, History, SECOND, Span, Time};
+
+pub const LIMIT: Time = 15 * SECOND;
+/// Longer than a writer rests, plus a hold.
+const WRITE_GAP: Time = 3 * SECOND;
+/// Longer than the movers rest, and shorter than it takes to get past a silent proxy.
+const MOVE_GAP: Time = 6 * SECOND;
+
+/// The times from a fault's start until the last of each went on for good.
+#[derive(Debug)]
+pub struct Stall<'h> {
+    pub fault: &'h Fault,
+    /// No other fault came into its first 15 s.
+    pub is_alone: bool,
+    /// Of each kind of write, through the other proxy.
+    pub writes: Time,
+    /// Of each collection.
+    pub moves: Time,
+}
+
+pub fn measure(history: &History) -> Vec<Stall<'_>> {
+    let stall = |fault: &Fault| {
+        let window = Span { start: fault.span.start, end: fault.span.start + LIMIT };
+        let elsewhere =
+            history.writes.iter().filter(|write| write.via.is_some_and(|via| via != fault.target));
+        let writes = elsewhere.filter_map(|write| Some((write.kind, write.acknowledged_at()?)));
+        let flips = history.flips.iter().map(|flip| (&flip.namespace, flip.time));
+        let is_alone = history.faults.iter().filter(|other| other.span.overlaps(window)).count() == 1;
+        (is_alone, slowest(writes, window, WRITE_GAP), slowest(flips, window, MOVE_GAP))
+    };
+    let silences = history.faults.iter().filter(|fault| fault.kind.silences_a_proxy());
+    silences
+        .map(|fault| {
+            let (is_alone, writes, moves) = stall(fault);
+            Stall { fault, is_alone, writes, moves }
+        })
+        .collect()
+}
+
+/// For the slowest kind of success, the time from the window's start to the first one, or to the end of
+/// the last long gap that begins in the window. `Time::MAX` if there was none.
+fn slowest<K: Ord>(successes: impl Iterator<Item = (K, Time)>, window: Span, long: Time) -> Time {
+    let mut kinds: BTreeMap<K, Vec<Time>> = BTreeMap::new();
+    for (kind, time) in successes {
+        kinds.entry(kind).or_default().extend(Some(time).filter(|time| *time > window.start));
+    }
+    let resumed = |mut times: Vec<Time>| {
+        times.sort_unstable();
+        let gaps = times.windows(2).filter(|pair| pair[0] <= window.end && pair[1] - pair[0] > long);
+        let last = gaps.map(|pair| pair[1]).next_back().or(times.first().copied());
+        let goes_on = times.last().is_some_and(|last| *last > window.end);
+        last.filter(|_| goes_on).map_or(Time::MAX, |time| time - window.start)
+    };
+    kinds.into_values().map(resumed).max().unwrap_or(Time::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::history::{FaultKind, Flip, Outcome, Write, WriteKind};
+    use super::*;
+
+    /// Proxy 0 dies at second 100.
+    fn history(flips: &[(&str, Time)]) -> History {
+        let flip =
+            |&(namespace, second): &(&str, Time)| Flip { namespace: namespace.into(), time: second * SECOND };
+        let span = Span { start: 100 * SECOND, end: 101 * SECOND };
+        let faults = vec![Fault { kind: FaultKind::KillProxy, target: 0, span }];
+        History { faults, flips: flips.iter().map(flip).collect(), ..History::default() }
+    }
+
+    #[test]
+    fn moves_stall_until_the_last_long_gap_of_the_slowest_collection_ends() {
+        let stall = |flips: &[_]| measure(&history(flips))[0].moves;
+        assert_eq!(stall(&[("a", 99), ("a", 113), ("a", 116), ("a", 140)]), 13 * SECOND);
+        assert_eq!(stall(&[("a", 109), ("a", 118)]), 18 * SECOND, "one move doesn't hide a second stall");
+        assert_eq!(stall(&[("a", 113), ("a", 116), ("b", 120)]), 20 * SECOND);
+        assert_eq!(stall(&[("a", 116), ("b", 101)]), Time::MAX);
+    }
+
+    #[test]
+    fn only_acknowledged_writes_through_the_other_proxy_end_a_stall() {
+        let write = |via, second, outcome| {
+            let span = Span { start: 0, end: second * SECOND };
+            Write { id: 0, kind: WriteKind::Insert, via, span, documents: 0..1, outcome }
+        };
+        let mut history = history(&[]);
+        history.writes.push(write(Some(1), 117, Outcome::Acknowledged(1)));
+        for second in 101..120 {
+            history.writes.push(write(Some(0), second, Outcome::Acknowledged(1)));
+            history.writes.push(write(Some(1), second, Outcome::Failed("refused".into())));
+        }
+        let stall = &measure(&history)[0];
+        assert_eq!((stall.writes, stall.is_alone), (17 * SECOND, true));
+
+        let span = Span { start: 110 * SECOND, end: 111 * SECOND };
+        history.faults.push(Fault { kind: FaultKind::StepDown, target: 0, span });
+        assert!(!measure(&history)[0].is_alone);
+    }
+}
