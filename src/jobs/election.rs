@@ -3,45 +3,70 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::leader::Leader;
 use super::{Hooks, runner};
 use crate::catalog::LeaderRecord;
+use crate::clock::Moment;
 use crate::error::Result;
 use crate::fence::Fence;
 
-const BEAT_PERIOD: Duration = Duration::from_millis(500);
+pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 /// A leader whose heartbeat stands still for this long is replaced.
 const SILENCE_MAX: Duration = Duration::from_secs(4);
 
+/// Decides when a proxy may take the lead, without I/O or a clock.
+pub struct Candidate {
+    incarnation: String,
+    /// Since when the leader's record has looked like this.
+    seen: Option<(LeaderRecord, Moment)>,
+}
+
+impl Candidate {
+    pub fn new(incarnation: &str) -> Self {
+        Candidate { incarnation: incarnation.to_owned(), seen: None }
+    }
+
+    /// `now` is from after `leader` was read. A record that names us is from a lead that we have
+    /// lost track of.
+    pub fn may_replace(&mut self, leader: &LeaderRecord, now: Moment) -> bool {
+        let since = self.seen.take().filter(|(last, _)| last == leader).map_or(now, |(_, since)| since);
+        let is_vacant = leader.proxy.as_ref().is_none_or(|proxy| *proxy == self.incarnation);
+        let is_due = is_vacant || now.since(since) >= SILENCE_MAX;
+        self.seen = (!is_due).then(|| (leader.clone(), since));
+        is_due
+    }
+
+    /// After the catalog couldn't be reached: the leader couldn't beat either.
+    pub fn forgive_silence(&mut self) {
+        self.seen = None;
+    }
+}
+
 /// Gives the task that does so for as long as it is polled. A vacant lead is taken before this returns.
 pub async fn campaign(fence: Arc<Fence>, hooks: Arc<Hooks>) -> impl Future<Output = ()> {
-    let mut seen = None;
-    let mut result = challenge(&fence, &mut seen).await;
+    let mut candidate = Candidate::new(&fence.incarnation);
+    let mut result = challenge(&fence, &mut candidate).await;
     async move {
         loop {
             match result {
                 Ok(Some(epoch)) => lead(&fence, &hooks, epoch).await,
                 Ok(None) => {}
-                // The leader couldn't beat either.
-                Err(_) => seen = None,
+                Err(_) => candidate.forgive_silence(),
             }
             sleep(BEAT_PERIOD).await;
-            result = challenge(&fence, &mut seen).await;
+            result = challenge(&fence, &mut candidate).await;
         }
     }
 }
 
-async fn challenge(fence: &Fence, seen: &mut Option<(LeaderRecord, Instant)>) -> Result<Option<i64>> {
+async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<i64>> {
     let leader = fence.catalog.leader().await?;
-    let since = seen.take().filter(|(last, _)| *last == leader).map_or_else(Instant::now, |(_, since)| since);
-    let is_vacant = leader.proxy.as_ref().is_none_or(|proxy| *proxy == fence.incarnation);
-    if is_vacant || since.elapsed() >= SILENCE_MAX {
-        return fence.catalog.take_lead(&fence.incarnation, &leader).await;
+    if !candidate.may_replace(&leader, Moment::now()) {
+        return Ok(None);
     }
-    *seen = Some((leader, since));
-    Ok(None)
+    fence.catalog.take_lead(&fence.incarnation, &leader).await
 }
 
 async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64) {
@@ -62,4 +87,34 @@ async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64) {
         () = work => {}
     }
     tracing::info!(epoch, "another proxy has taken over the jobs");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Moment {
+        Moment::default() + Duration::from_secs(seconds)
+    }
+
+    fn led_by(proxy: &str, beat: i64) -> LeaderRecord {
+        LeaderRecord { proxy: Some(proxy.to_owned()), beat: Some(beat) }
+    }
+
+    #[test]
+    fn a_vacant_lead_or_our_own_is_taken_at_once() {
+        assert!(Candidate::new("p").may_replace(&LeaderRecord::default(), at(0)));
+        assert!(Candidate::new("p").may_replace(&led_by("p", 1), at(0)));
+    }
+
+    #[test]
+    fn silence_counts_from_the_last_beat_or_outage() {
+        let mut candidate = Candidate::new("p");
+        assert!(!candidate.may_replace(&led_by("q", 1), at(0)));
+        assert!(!candidate.may_replace(&led_by("q", 2), at(4)));
+        assert!(!candidate.may_replace(&led_by("q", 2), at(7)));
+        candidate.forgive_silence();
+        assert!(!candidate.may_replace(&led_by("q", 2), at(8)));
+        assert!(candidate.may_replace(&led_by("q", 2), at(12)));
+    }
 }
