@@ -26,6 +26,8 @@ mod proxy;
 mod routing;
 mod session;
 mod settings;
+#[cfg(test)]
+mod sim;
 mod socket;
 
 #[cfg(feature = "hooks")]

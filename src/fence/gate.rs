@@ -15,9 +15,9 @@ use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{Doc, DocBuf, Timestamp};
 
 /// A gate operation is tried again rather than waited for.
-const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
+pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Gate {
     pub format: i32,

@@ -10,6 +10,9 @@ use crate::clock::Moment;
 /// on it, so it is not a setting.
 pub const LEASE: Duration = Duration::from_secs(5);
 pub const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Well within the silence after which a barrier strikes a proxy.
+pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 
 /// Call [`Lease::next`], do what it says, and report a success with [`Lease::saw`].
 #[derive(Clone, Debug)]

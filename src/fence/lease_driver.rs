@@ -10,17 +10,14 @@ use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
 use super::gate::{Entry, GateStore};
-use super::lease::{Lease, RENEWAL_PERIOD, Step};
+use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
 use super::{Fence, Pin};
 use crate::backend::Backend;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::routing::ShardId;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_CONNECTION_KEPT: Duration = Duration::from_secs(300);
-/// Well within the silence after which a barrier strikes a proxy.
-const BEAT_PERIOD: Duration = Duration::from_millis(500);
 
 pub struct Shard {
     pub id: ShardId,

@@ -5,10 +5,10 @@
 //! renewed by finding itself still in the gate. A *barrier* passes once no proxy can act on an older
 //! version. [`lease`] and [`barrier`] decide; the drivers beside them do the I/O.
 
-mod barrier;
+pub mod barrier;
 mod barrier_driver;
-mod gate;
-mod lease;
+pub mod gate;
+pub mod lease;
 mod lease_driver;
 mod pins;
 mod quarantine;

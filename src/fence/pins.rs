@@ -54,12 +54,12 @@ impl Routes {
         self.table.load_full()
     }
 
-    pub(super) fn publish(&self, table: Arc<Table>) {
+    pub fn publish(&self, table: Arc<Table>) {
         self.table.store(table);
         self.changed.send_replace(());
     }
 
-    pub(super) fn changes(&self) -> watch::Receiver<()> {
+    pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
@@ -91,7 +91,7 @@ impl Routes {
     }
 
     /// What this proxy can promise a shard's gate. It stays true, since new pins are never old.
-    pub(super) fn acknowledge(&self, shard: ShardId) -> Acknowledgement {
+    pub fn acknowledge(&self, shard: ShardId) -> Acknowledgement {
         let loaded = self.table.load().version;
         let mut old: BTreeMap<Namespace, OldPins> = BTreeMap::new();
         for stripe in &self.stripes {
@@ -125,7 +125,7 @@ impl Pin {
     }
 
     /// Whether it may use a shard whose gate required `version` when this proxy registered.
-    pub(super) fn is_as_new_as(&self, version: i64) -> bool {
+    pub fn is_as_new_as(&self, version: i64) -> bool {
         self.version >= version || {
             let (pins, current) = (self.pins().lock(), self.routes.table.load());
             let is_alike = |namespace| self.table.routes_alike(&current, namespace);

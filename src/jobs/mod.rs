@@ -6,14 +6,14 @@
 mod changes;
 mod collections;
 mod ddl;
-mod election;
+pub mod election;
 mod hooks;
 mod leader;
-mod mover;
+pub mod mover;
 mod retries;
 mod runner;
-mod sweep;
-mod token;
+pub mod sweep;
+pub mod token;
 
 pub use collections::{KeyIndex, Listed, as_spec, indexes, simple_collation, with_ids};
 pub use ddl::check_backend;

@@ -12,6 +12,7 @@ use crate::key::KeyPattern;
 use crate::wire::DocBuf;
 
 /// Starts with the shards rs0, rs1 and rs2.
+#[derive(Clone)]
 pub struct MemoryCatalog {
     pub table: Arc<Table>,
     stored: Snapshot,
@@ -74,6 +75,12 @@ impl MemoryCatalog {
             }
         }
         self.table = Arc::new(table.advanced(stored.clone()).unwrap());
+    }
+
+    /// As a new leader does.
+    pub fn raise_epoch(&mut self) {
+        self.stored.routing.epoch += 1;
+        self.commit(|_| {});
     }
 
     /// The chunks between the cuts go to rs0, rs1, rs2 and round again.

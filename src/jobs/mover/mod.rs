@@ -4,8 +4,8 @@
 //! [`transfer`] do the I/O.
 
 mod compare;
-mod machine;
-mod steps;
+pub mod machine;
+pub mod steps;
 mod transfer;
 mod verification;
 

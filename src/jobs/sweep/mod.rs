@@ -1,7 +1,7 @@
 //! Deletes a leftover range: the donor's copy after a flip, or the recipient's after a roll-back.
 
 mod bypass;
-mod machine;
+pub mod machine;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,0 +1,99 @@
+//! The checks that look into the cluster. Those of clients' answers are in [`super::history`].
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::clients::{attempt, queue_move, read};
+use super::executor::{MILLISECOND, SECOND, Time};
+use super::faults::FAULT_MAX;
+use super::history::Write;
+use super::model::{Id, KEYS, Marks, owner_of};
+use super::proxy::Level;
+use super::world::{Violation, World};
+use crate::routing::Table;
+use crate::routing::records::ChunkRecord;
+
+/// For the last faults to pass, and for the jobs that have queued up behind them.
+const RECOVERY_MAX: Time = FAULT_MAX + 60 * SECOND;
+
+impl World {
+    pub fn check(&self, ids: Range<Id>, found: &[(Id, Marks)], as_of: Time) {
+        let violations = self.history.borrow().check(ids, found, as_of);
+        violations.into_iter().for_each(|(violation, detail)| self.violate(violation, detail));
+    }
+}
+
+/// When a chunk flips, no proxy that may use the donor would still send it the chunk's requests.
+pub fn one_owner(world: &World, before: &Table, flipped: &ChunkRecord) {
+    let chunk = |table: &Table| {
+        let chunks = table.collection(&flipped.ns)?.chunks.all();
+        chunks.iter().find(|chunk| chunk.id == flipped.id).cloned()
+    };
+    let old = chunk(before).expect("a flip keeps the chunk's id");
+    for proxy in world.proxies.borrow().iter().filter(|proxy| proxy.is_serving()) {
+        let table = proxy.table();
+        let is_held = table.holds_on(&flipped.ns).any(|hold| hold.range.as_ref() == Some(&old.range));
+        if !is_held && proxy.has_lease(old.shard) && chunk(&table).is_some_and(|own| own.shard == old.shard) {
+            let detail =
+                format!("{proxy} still routes {:?} to {:?}, by v{}", old.range, old.shard, table.version);
+            world.violate(Violation::TwoOwners, detail);
+        }
+    }
+}
+
+/// Once the faults have stopped: all work ends, a move and requests succeed, and the data is right.
+pub async fn recovery(world: &Rc<World>) -> Result<(), String> {
+    come_to_rest(world).await?;
+    let id = world.hot.start;
+    let to = queue_move(world, id);
+    come_to_rest(world).await?;
+    if to != Some(owner_of(&world.table(), id)) {
+        return Err("a move failed after the faults had stopped".to_owned());
+    }
+    let proxies = world.proxies.borrow().clone();
+    for proxy in proxies {
+        let mark = world.history.borrow_mut().begin(Write::Increment(id));
+        let requests = async {
+            attempt(world, &proxy, Write::Increment(id), mark, None).await?;
+            read(world, &proxy, 0..KEYS, Level::Local).await
+        };
+        let result = world.outside.timeout(std::time::Duration::from_secs(60), requests).await;
+        if !matches!(result, Some(Ok(()))) {
+            return Err(format!("{proxy} doesn't serve: {result:?}"));
+        }
+    }
+    let (table, mut stored) = (world.table(), Vec::new());
+    for (shard, set) in world.sets.iter().enumerate() {
+        for (id, marks) in set.primary().latest().data.documents_in(0..Id::MAX) {
+            if usize::from(owner_of(&table, id).0) != shard {
+                return Err(format!("rs{shard} is left with a copy of document {id}"));
+            }
+            stored.push((id, marks));
+        }
+    }
+    world.check(0..Id::MAX, &stored, Time::MAX);
+    Ok(())
+}
+
+async fn come_to_rest(world: &World) -> Result<(), String> {
+    let deadline = world.now() + RECOVERY_MAX;
+    while let Some(work) = unfinished(world) {
+        if world.now() > deadline {
+            return Err(format!("{work} after {} s without a new fault", RECOVERY_MAX / SECOND));
+        }
+        world.sleep(250 * MILLISECOND).await;
+    }
+    Ok(())
+}
+
+fn unfinished(world: &World) -> Option<&'static str> {
+    let (latest, table) = (world.sets[world.catalog_set].primary().latest(), world.table());
+    let states = [
+        (world.now() < world.faults_end.get(), "a fault goes on"),
+        (!latest.data.catalog().jobs.is_empty(), "a job hasn't ended"),
+        (!table.holds.is_empty(), "a range is on hold"),
+        (table.collections().any(|collection| collection.record.unsettled), "a collection is unsettled"),
+        (world.proxies.borrow().iter().any(|proxy| !proxy.is_healthy()), "a proxy has no lease"),
+    ];
+    states.into_iter().find(|(is_so, _)| *is_so).map(|(_, state)| state)
+}

@@ -1,0 +1,150 @@
+//! Applications, and an operator who moves chunks.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bson::oid::ObjectId;
+use tokio::sync::oneshot;
+
+use super::executor::{MILLISECOND, SECOND, Time};
+use super::faults::any_step;
+use super::history::Write;
+use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
+use super::proxy::{Level, Proxy, Retry};
+use super::world::{SHARDS, Violation, World};
+use crate::catalog::{JobRecord, MoveSpec, Task};
+use crate::error::{Code, Result};
+use crate::routing::ShardId;
+
+const ATTEMPTS_MAX: usize = 4;
+
+/// One session, with one request at a time.
+pub async fn use_cluster(world: Rc<World>, client: u8) {
+    let mut number = 0;
+    while !world.is_calm.get() {
+        hesitate(&world).await;
+        number += 1;
+        let chunk = world.any_chunk();
+        let known = world.history.borrow().ids_in(chunk.clone());
+        let (id, new) = (*world.pick(&known), chunk.start + world.roll(0..chunk.len() as u64) as Id);
+        let whole = id / KEYS * KEYS..(id / KEYS + 1) * KEYS;
+        let many = if world.chance(70) { whole } else { chunk };
+        let level = *world.pick(&[Level::Local, Level::Local, Level::Lagging, Level::Linearizable]);
+        let retry = Some(Retry { client, number });
+        match world.roll(0..20) {
+            0..2 if !known.contains(&new) => write(&world, Write::Insert(new), retry).await,
+            // The first document stays, so that the chunk always has one whose loss would show.
+            2 if id != known[0] => write(&world, Write::Delete(id), retry).await,
+            0..11 => write(&world, Write::Increment(id), retry).await,
+            11..13 => write(&world, Write::IncrementAll(many), None).await,
+            13..17 => {
+                drop(ask(&world, async move |world, proxy| read(world, proxy, id..id + 1, level).await).await)
+            }
+            _ => drop(ask(&world, async move |world, proxy| read(world, proxy, many, level).await).await),
+        }
+    }
+}
+
+/// Most requests would miss the short steps of a move, unless they waited for one.
+async fn hesitate(world: &World) {
+    world.wait_for_step(any_step(world), world.roll(0..2 * SECOND)).await;
+    world.sleep(world.roll(0..10 * MILLISECOND)).await;
+}
+
+async fn write(world: &Rc<World>, write: Write, retry: Option<Retry>) {
+    let mark = world.history.borrow_mut().begin(write.clone());
+    note!(world, "a client asks for w{mark}: {write:?}");
+    for _ in 0..if retry.is_some() { ATTEMPTS_MAX } else { 1 } {
+        let write = write.clone();
+        let attempt =
+            async move |world: &World, proxy: &Rc<Proxy>| attempt(world, proxy, write, mark, retry).await;
+        if ask(world, attempt).await.is_some_and(|result| !result.is_err_and(|error| error.is_transient())) {
+            return;
+        }
+        hesitate(world).await;
+    }
+}
+
+/// Whatever the proxy answers counts as a promise, even if the client no longer listens.
+pub async fn attempt(
+    world: &World,
+    proxy: &Rc<Proxy>,
+    write: Write,
+    mark: Mark,
+    retry: Option<Retry>,
+) -> Result<()> {
+    let began = world.now();
+    let written = proxy.write(&write, mark, retry).await.inspect_err(|error| {
+        note!(world, "{proxy} fails w{mark}: {error}");
+        if error.is(Code::DUPLICATE_KEY) {
+            world.violate(Violation::DoubledWrite, format!("w{mark} clashed with an attempt of its own"));
+        }
+    })?;
+    let as_of = written.deposed.map_or(began, |deposed| deposed.min(began));
+    if written.has_matched || matches!(write, Write::IncrementAll(_)) {
+        note!(world, "{proxy} acknowledges w{mark}");
+        if world.history.borrow_mut().acknowledge(mark, as_of, world.now()) {
+            world.count("acknowledged writes");
+        }
+    } else {
+        note!(world, "{proxy} finds no document for w{mark}");
+        world.check(write.ids(), &[], as_of);
+    }
+    Ok(())
+}
+
+/// As on one replica set, a member that lags or is deposed may lack what was written since.
+pub async fn read(world: &World, proxy: &Rc<Proxy>, ids: Range<Id>, level: Level) -> Result<()> {
+    let began = world.now();
+    note!(world, "{proxy} begins a {level:?} read of {ids:?} by v{}", proxy.table().version);
+    let (found, as_of) = proxy.find(ids.clone(), level).await?;
+    world.count("checked reads");
+    world.check(ids, &found, as_of.min(began));
+    Ok(())
+}
+
+/// Sends a request to any proxy. `None` if the client hears no answer.
+async fn ask(
+    world: &Rc<World>,
+    request: impl AsyncFnOnce(&World, &Rc<Proxy>) -> Result<()> + 'static,
+) -> Option<Result<()>> {
+    let proxy = Some(world.any_proxy()).filter(|proxy| proxy.is_serving())?;
+    let ((sender, answer), shared) = (oneshot::channel(), world.clone());
+    let transit: Time = if world.chance(3) { world.roll(0..3 * SECOND) } else { 0 };
+    proxy.spawn(async move |proxy| {
+        shared.sleep(transit).await;
+        let _ = sender.send(request(&shared, &proxy).await);
+    });
+    let patience = *world.pick(&[10 * MILLISECOND, SECOND, 4 * SECOND, 15 * SECOND]);
+    tokio::select! {
+        biased;
+        answer = answer => answer.ok().filter(|_| world.chance(85)),
+        () = world.sleep(patience) => None,
+    }
+}
+
+pub async fn move_chunks(world: Rc<World>) {
+    while !world.is_calm.get() {
+        queue_move(&world, world.any_chunk().start);
+        world.sleep(world.roll(0..6 * SECOND)).await;
+    }
+}
+
+/// Moves the chunk of `id` to another shard, which it gives, unless the queue is long.
+pub fn queue_move(world: &World, id: Id) -> Option<ShardId> {
+    let (member, table, scope) =
+        (world.sets[world.catalog_set].primary(), world.table(), namespace_of(id / KEYS));
+    if member.latest().data.catalog().jobs.len() >= 3 {
+        return None;
+    }
+    let collection = table.sharded(&scope).unwrap();
+    let chunk = collection.chunks.containing(&key_of(id));
+    let to = ShardId((chunk.shard.0 + world.roll(1..SHARDS as u64) as u16) % SHARDS as u16);
+    note!(world, "the operator moves the chunk of {id} to {to:?}");
+    let task =
+        Task::Move(MoveSpec { uuid: collection.record.uuid, bounds: collection.bounds(&chunk.range), to });
+    let job = JobRecord { id: ObjectId::new(), scope, task, started: false, reply: None };
+    member.write(Event::Nothing, |data| Rc::make_mut(&mut data.catalog_mut().jobs).push(job));
+    world.announce_change(&member);
+    Some(to)
+}

@@ -1,0 +1,107 @@
+//! What a replica set stores. A copy shares all that a write leaves alone.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use crate::catalog::{Edit, JobRecord, LeaderRecord};
+use crate::fence::gate::Gate;
+use crate::key::{Key, KeyRange};
+use crate::routing::fixture::MemoryCatalog;
+use crate::routing::records::HoldRecord;
+use crate::routing::{Namespace, ShardId, Table};
+use crate::wire::{Timestamp, ValueBuf};
+
+/// A document's `_id`: its collection's number times [`KEYS`], plus its shard key.
+pub type Id = i32;
+pub const KEYS: Id = 1000;
+
+/// The number of a client's write.
+pub type Mark = usize;
+/// A document: the insert that made it, and then each increment, so that a check can name the one
+/// that is lost or doubled.
+pub type Marks = Rc<[Mark]>;
+
+#[derive(Clone, Default)]
+pub struct Data {
+    pub gate: Rc<Gate>,
+    pub documents: Rc<BTreeMap<Id, Marks>>,
+    /// By collection.
+    pub tokens: Rc<BTreeMap<(Id, Role), i64>>,
+    /// `config.transactions`, by client.
+    pub sessions: Rc<BTreeMap<u8, Session>>,
+    pub catalog: Option<Rc<Catalog>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Copy,
+    Sweep,
+}
+
+/// A session's last retryable write.
+#[derive(Clone, Copy)]
+pub struct Session {
+    pub number: i64,
+    pub time: Timestamp,
+}
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub routing: Rc<MemoryCatalog>,
+    pub leader: LeaderRecord,
+    /// The unfinished ones.
+    pub jobs: Rc<Vec<JobRecord>>,
+}
+
+impl Data {
+    pub fn catalog(&self) -> &Catalog {
+        self.catalog.as_ref().expect("this replica set should have the catalog")
+    }
+
+    pub fn catalog_mut(&mut self) -> &mut Catalog {
+        Rc::make_mut(self.catalog.as_mut().expect("this replica set should have the catalog"))
+    }
+
+    pub fn documents_in(&self, ids: Range<Id>) -> impl Iterator<Item = (Id, Marks)> {
+        self.documents.range(ids).map(|(id, marks)| (*id, marks.clone()))
+    }
+}
+
+impl Catalog {
+    pub fn apply(&mut self, holds: Vec<HoldRecord>, edits: Vec<Edit>) {
+        for edit in &edits {
+            match edit {
+                Edit::Finished { job, .. } => Rc::make_mut(&mut self.jobs).retain(|other| other.id != *job),
+                Edit::Started(id, is_started) => {
+                    let jobs = Rc::make_mut(&mut self.jobs).iter_mut();
+                    jobs.filter(|job| job.id == *id).for_each(|job| job.started = *is_started);
+                }
+                _ => {}
+            }
+        }
+        Rc::make_mut(&mut self.routing).commit(|change| (change.holds, change.edits) = (holds, edits));
+    }
+}
+
+pub fn namespace_of(collection: Id) -> Namespace {
+    Namespace::new("db", &collection.to_string())
+}
+
+pub fn collection_of(namespace: &Namespace) -> Id {
+    namespace.collection().parse().expect("a collection is named for its number")
+}
+
+pub fn ids_of(collection: Id, range: &KeyRange) -> Range<Id> {
+    let number = |key: &Key| Some(key.values().next()?.as_int()? as Id);
+    let first = collection * KEYS;
+    first + number(&range.min).unwrap_or(0)..first + number(&range.max).unwrap_or(KEYS)
+}
+
+pub fn key_of(id: Id) -> Key {
+    Key::of(ValueBuf::new(id % KEYS).value())
+}
+
+pub fn owner_of(table: &Table, id: Id) -> ShardId {
+    table.sharded(&namespace_of(id / KEYS)).unwrap().chunks.owner(&key_of(id))
+}

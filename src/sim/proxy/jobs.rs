@@ -1,0 +1,267 @@
+//! Mirrors `jobs/election.rs`, `jobs/leader.rs`, `jobs/runner.rs` and the catalog's writes.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use super::{Proxy, mover, sweep};
+use crate::catalog::{Change, Edit, JobRecord, LeaderRecord};
+use crate::clock::Moment;
+use crate::error::Result;
+use crate::jobs::election::{BEAT_PERIOD, Candidate};
+use crate::routing::records::{CollectionRecord, HoldRecord};
+use crate::routing::{ShardId, Table};
+use crate::sim::checks;
+use crate::sim::executor::TaskId;
+use crate::sim::model::{Concern, Event, Id, Member, collection_of, namespace_of};
+use crate::sim::world::World;
+
+const TICK: Duration = Duration::from_millis(250);
+const SETTLE_DELAY: Duration = Duration::from_secs(1);
+
+pub struct Leader {
+    pub proxy: Rc<Proxy>,
+    epoch: i64,
+    committing: Mutex<()>,
+    tokens: Cell<i64>,
+}
+
+/// By collection, since its jobs run one after another.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Work {
+    Job(Id),
+    Sweep(Id, ShardId),
+    Settle(Id),
+}
+
+/// Dropping it stops all the work at once.
+struct Runner {
+    leader: Rc<Leader>,
+    running: BTreeMap<Work, TaskId>,
+    quiet: BTreeMap<Id, Moment>,
+}
+
+impl Proxy {
+    pub(super) async fn campaign(self: &Rc<Self>) {
+        let mut candidate = Candidate::new(&self.incarnation);
+        loop {
+            match self.challenge(&mut candidate).await {
+                Ok(Some(epoch)) => self.lead(epoch).await,
+                Ok(None) => {}
+                Err(_) => candidate.forgive_silence(),
+            }
+            self.process.sleep(BEAT_PERIOD).await;
+        }
+    }
+
+    async fn challenge(&self, candidate: &mut Candidate) -> Result<Option<i64>> {
+        let seen = self.read_catalog(|catalog| catalog.leader.clone()).await?;
+        if !candidate.may_replace(&seen, self.process.now()) {
+            return Ok(None);
+        }
+        let (world, proxy) = (self.world.clone(), Some(self.incarnation.clone()));
+        let take_lead = move |member: &Rc<Member>| {
+            if member.latest().data.catalog().leader != seen {
+                return Ok(None);
+            }
+            member.write(Event::Nothing, |data| {
+                let catalog = data.catalog_mut();
+                catalog.leader = LeaderRecord { proxy, beat: Some(seen.beat.unwrap_or(0) + 1) };
+                Rc::make_mut(&mut catalog.routing).raise_epoch();
+            });
+            world.announce_change(member);
+            Ok(Some(member.latest().data.catalog().routing.table.epoch))
+        };
+        self.catalog().run(Concern::Majority, take_lead).await
+    }
+
+    async fn lead(self: &Rc<Self>, epoch: i64) {
+        note!(self.world, "{self} leads in epoch {epoch}");
+        self.world.count("leaders");
+        let beat = async {
+            let beat = |leader: &mut LeaderRecord| leader.beat = leader.beat.map(|beat| beat + 1);
+            while self.update_own_lead(beat).await.unwrap_or(true) {
+                self.process.sleep(BEAT_PERIOD).await;
+            }
+        };
+        let work = self.spawn(async move |proxy| {
+            proxy.routing_changed.notify_one();
+            proxy.routes.wait_for(|table| table.epoch >= epoch).await;
+            let leader =
+                Leader { proxy, epoch, committing: Mutex::default(), tokens: Cell::new(epoch << 32) };
+            Runner { leader: leader.into(), running: BTreeMap::new(), quiet: BTreeMap::new() }.run().await;
+        });
+        let _work = AbortOnDrop(&self.world, work);
+        tokio::select! {
+            biased;
+            () = beat => {}
+            _ = self.routes.wait_for(|table| table.epoch > epoch) => {}
+        }
+        note!(self.world, "{self} has lost the lead");
+    }
+
+    pub(super) async fn resign(&self) {
+        let _ = self.update_own_lead(|leader| leader.proxy = None).await;
+    }
+
+    fn update_own_lead(&self, update: fn(&mut LeaderRecord)) -> impl Future<Output = Result<bool>> {
+        let proxy = Some(self.incarnation.clone());
+        self.catalog().run(Concern::Majority, move |member| {
+            let is_ours = member.latest().data.catalog().leader.proxy == proxy;
+            if is_ours {
+                member.write(Event::Nothing, |data| update(&mut data.catalog_mut().leader));
+            }
+            Ok(is_ours)
+        })
+    }
+}
+
+struct AbortOnDrop<'a>(&'a World, TaskId);
+
+impl Drop for AbortOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.abort(self.1);
+    }
+}
+
+impl Leader {
+    pub async fn commit(&self, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<()> {
+        let _alone = self.committing.lock().await;
+        let (proxy, table) = (&self.proxy, self.proxy.table());
+        self.own(&table).await;
+        let mut change = Change::new(&table);
+        build(&mut change)?;
+        loop {
+            let (world, from) = (proxy.world.clone(), table.clone());
+            let (holds, edits) = (change.holds.clone(), change.edits.clone());
+            let commit = move |member: &Rc<Member>| {
+                world.commit(member, &from, holds, edits);
+                Ok(())
+            };
+            let _ = proxy.catalog().run(Concern::Majority, commit).await;
+            if let Ok(loaded) = proxy.reload().await {
+                self.own(&loaded).await;
+                if loaded.version >= change.version {
+                    return Ok(());
+                }
+            }
+            proxy.process.sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn own(&self, table: &Table) {
+        if table.epoch != self.epoch {
+            std::future::pending().await
+        }
+    }
+
+    pub fn draw_token(&self) -> i64 {
+        self.tokens.replace(self.tokens.get() + 1) + 1
+    }
+}
+
+impl World {
+    fn commit(&self, member: &Member, from: &Table, holds: Vec<HoldRecord>, edits: Vec<Edit>) {
+        let stored = member.latest().data.catalog().routing.table.clone();
+        if (stored.version, stored.epoch) != (from.version, from.epoch) {
+            return;
+        }
+        note!(self, "{member} stores v{}", from.version + 1);
+        for edit in &edits {
+            if let Edit::Chunk(chunk) = edit {
+                self.count("flips");
+                checks::one_owner(self, from, chunk);
+            }
+        }
+        member.write(Event::Nothing, |data| data.catalog_mut().apply(holds, edits));
+        self.announce_change(member);
+    }
+
+    /// Of the catalog, whose latest write is on `member`.
+    pub fn announce_change(&self, member: &Member) {
+        self.proxies.borrow().iter().for_each(|proxy| proxy.hear_of_change(member.commit_time()));
+    }
+}
+
+impl Runner {
+    async fn run(&mut self) {
+        let proxy = self.leader.proxy.clone();
+        loop {
+            self.running.retain(|_, task| proxy.world.is_running(*task));
+            let jobs = proxy.read_catalog(|catalog| catalog.jobs.clone());
+            if let Some(Ok(jobs)) = proxy.process.timeout(Duration::from_secs(5), jobs).await {
+                let table = proxy.table();
+                for collection in 0..proxy.world.collections {
+                    let record = &table.sharded(&namespace_of(collection)).unwrap().record;
+                    let jobs: Vec<_> = jobs.iter().filter(|job| job.scope == record.namespace).collect();
+                    self.start_sweeps(record);
+                    self.start_settling(record, &jobs);
+                    self.start_job(&jobs);
+                }
+            }
+            proxy.process.timeout(TICK, proxy.jobs_changed.notified()).await;
+        }
+    }
+
+    fn start_job(&mut self, jobs: &[&JobRecord]) {
+        if let Some(&job) = jobs.iter().min_by_key(|job| !job.started) {
+            let (work, job) = (Work::Job(collection_of(&job.scope)), job.clone());
+            self.spawn(work, async move |leader| mover::run(&leader, &job).await);
+        }
+    }
+
+    fn start_sweeps(&mut self, record: &CollectionRecord) {
+        let mut leftovers: Vec<_> = record.foreign.iter().filter(|foreign| foreign.job.is_none()).collect();
+        while !leftovers.is_empty() {
+            let any = self.leader.proxy.world.roll(0..leftovers.len() as u64);
+            let (leftover, namespace) = (leftovers.swap_remove(any as usize), record.namespace.clone());
+            let (work, id) = (Work::Sweep(collection_of(&namespace), leftover.shard), leftover.id);
+            self.spawn(work, async move |leader| sweep::run(&leader, namespace, id).await);
+        }
+    }
+
+    fn start_settling(&mut self, record: &CollectionRecord, jobs: &[&JobRecord]) {
+        let can_settle = |record: &CollectionRecord| record.unsettled && record.foreign.is_empty();
+        let (collection, now) = (collection_of(&record.namespace), self.leader.proxy.process.now());
+        let since = self.quiet.remove(&collection).unwrap_or(now);
+        if !can_settle(record) || !jobs.is_empty() || self.running.contains_key(&Work::Settle(collection)) {
+            return;
+        }
+        self.quiet.insert(collection, since);
+        if now.since(since) < SETTLE_DELAY {
+            return;
+        }
+        self.spawn(Work::Settle(collection), async move |leader| {
+            note!(leader.proxy.world, "{} settles db.{collection}", leader.proxy);
+            leader.proxy.reach("settle", ShardId::FIRST).await;
+            let settle = |change: &mut Change| {
+                let record = &change.table.sharded(&namespace_of(collection))?.record;
+                if can_settle(record) {
+                    change.put_collection(CollectionRecord { unsettled: false, ..record.clone() });
+                }
+                Ok(())
+            };
+            leader.commit(settle).await.unwrap();
+        });
+    }
+
+    /// Unless that work is running.
+    fn spawn(&mut self, work: Work, task: impl AsyncFnOnce(Rc<Leader>) + 'static) {
+        let leader = self.leader.clone();
+        self.running.entry(work).or_insert_with(|| {
+            self.leader.proxy.spawn(async |proxy| {
+                task(leader).await;
+                proxy.jobs_changed.notify_one();
+            })
+        });
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.running.values().for_each(|task| self.leader.proxy.world.abort(*task));
+    }
+}

@@ -1,0 +1,301 @@
+//! Mirrors `execute`, `session/caller.rs` and `session/replay.rs`. The real planner routes each command.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bson::Uuid;
+use futures_util::future::join_all;
+
+use super::Proxy;
+use crate::command::Command;
+use crate::error::{Code, Error, Result};
+use crate::fence::Pin;
+use crate::plan::{Plan, Route, plan};
+use crate::routing::{ShardId, ShardSet};
+use crate::sim::executor::{MILLISECOND, SECOND, Time};
+use crate::sim::history::Write;
+use crate::sim::model::{
+    Concern, Id, KEYS, Mark, Marks, Member, Reply, Socket, Statement, Written, ids_of, namespace_of,
+};
+use crate::sim::world::{Safeguard, Violation};
+use crate::wire::{Doc, DocBuf, Message, Timestamp};
+
+const BATCH_DOCUMENTS_MAX: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Level {
+    Local,
+    /// A majority read that lags, as on a secondary.
+    Lagging,
+    Linearizable,
+}
+
+/// A session and its transaction number.
+#[derive(Clone, Copy)]
+pub struct Retry {
+    pub client: u8,
+    pub number: i64,
+}
+
+struct Routed {
+    pin: Pin,
+    parts: Vec<Part>,
+    /// Past donors that may have run an earlier attempt.
+    history: ShardSet,
+}
+
+/// What one shard is asked.
+struct Part {
+    shard: ShardId,
+    /// The ranges that the ownership filter passes, if there is one.
+    owned: Option<Vec<Range<Id>>>,
+    floor: Option<Timestamp>,
+}
+
+/// A cursor on a shard.
+struct Remote {
+    part: Part,
+    member: Option<Rc<Member>>,
+    rest: Range<Id>,
+}
+
+impl Proxy {
+    /// Gives when the shards' view was last whole, and whether a document was written.
+    pub async fn write(self: &Rc<Self>, write: &Write, mark: Mark, retry: Option<Retry>) -> Result<Written> {
+        let (ids, mut body) = (write.ids(), write_command(write).doc().without(&[]));
+        if let Some(Retry { client, number }) = retry {
+            body.put("lsid", raw! { "id" => Uuid::from_bytes([client; 16]) }).put("txnNumber", number);
+        }
+        let Routed { pin, parts, history } = self.route(ids.start / KEYS, body.finish()).await?;
+        let statement = |write, owned| Statement { write, mark, retry, owned };
+        let mut replayed = None;
+        for shard in history.iter() {
+            let written = self.send_write(shard, &pin, statement(None, None)).await?;
+            replayed = replayed.or(Some(written).filter(|written| written.is_replayed));
+        }
+        if let Some(written) = replayed {
+            self.world.count("retries answered by a donor");
+            return Ok(written);
+        }
+        let send = |part: Part| self.send_write(part.shard, &pin, statement(Some(write.clone()), part.owned));
+        let results = join_all(parts.into_iter().map(send)).await;
+        results.into_iter().reduce(|all, one| Ok(all?.and(one?))).expect("a write goes to some shard")
+    }
+
+    /// Gives the documents, and the time of the first write that some shard's answer may lack.
+    pub async fn find(self: &Rc<Self>, ids: Range<Id>, level: Level) -> Result<(Vec<(Id, Marks)>, Time)> {
+        let concern = match level {
+            Level::Local => None,
+            Level::Lagging => Some(raw! { "level" => "majority" }),
+            Level::Linearizable => Some(raw! { "level" => "linearizable" }),
+        };
+        let collection = ids.start / KEYS;
+        let body =
+            raw! { "find" => collection.to_string(), "filter" => filter(&ids), "readConcern" => concern };
+        let Routed { pin, parts, .. } = self.route(collection, body).await?;
+        let open = |part| Remote { part, member: None, rest: ids.clone() };
+        let mut remotes: Vec<Remote> = parts.into_iter().map(open).collect();
+        let (mut found, mut as_of) = (Vec::new(), Time::MAX);
+        loop {
+            for batch in join_all(remotes.iter_mut().map(|remote| self.more(remote, &pin, level))).await {
+                let (documents, time) = batch?;
+                found.extend(documents);
+                as_of = as_of.min(time);
+            }
+            remotes.retain(|remote| !remote.rest.is_empty());
+            if remotes.is_empty() {
+                return Ok((found, as_of));
+            }
+            pin.narrow(remotes.iter().map(|remote| remote.part.shard).collect());
+            // The client takes its time over a batch.
+            self.world.sleep(MILLISECOND << self.world.roll(0..11)).await;
+        }
+    }
+
+    /// `Router::outside_transaction`.
+    async fn route(&self, collection: Id, body: DocBuf) -> Result<Routed> {
+        let message = Message { body: body.doc().with("$db", "db"), sequences: Vec::new() };
+        let command = Command::parse(&message)?;
+        let mut table = self.table();
+        let planned = loop {
+            let planned = plan(&command, &table)?;
+            if !planned.is_held {
+                break planned;
+            }
+            self.world.count("held requests");
+            table = self.routes.wait_for(|next| next.version > table.version).await;
+        };
+        let chunks = &table.sharded(&namespace_of(collection))?.chunks;
+        let part = |shard, filter: Option<Doc>| {
+            // Our own filters have no `$and`.
+            let is_filtered = filter.is_some_and(|filter| filter.has("$and"));
+            let owned = (is_filtered && self.world.has(Safeguard::OwnershipFilter))
+                .then(|| chunks.ranges_of(shard).iter().map(|range| ids_of(collection, range)).collect());
+            let floor = planned.floors.iter().find(|(id, _)| *id == shard).map(|(_, floor)| *floor);
+            Part { shard, owned, floor }
+        };
+        let mut history = ShardSet::default();
+        let parts = match &planned.plan {
+            Plan::Forward(forward) => vec![part(forward.shard, None)],
+            Plan::Scatter(scatter) => {
+                scatter.parts.iter().map(|(shard, body)| part(*shard, body.doc().doc("filter"))).collect()
+            }
+            Plan::Write(write) => {
+                history = write.history.clone();
+                match &write.statements[0].route {
+                    Route::Owner(shard) => vec![part(*shard, None)],
+                    Route::Each(parts) => {
+                        parts.iter().map(|each| part(each.shard, Some(each.filter.doc()))).collect()
+                    }
+                    other => panic!("{other:?} isn't modelled"),
+                }
+            }
+            other => panic!("{other:?} isn't modelled"),
+        };
+        let pin = self.routes.pin(table.clone(), planned.access.clone());
+        Ok(Routed { pin: pin.expect("nothing has run since the table was read"), parts, history })
+    }
+
+    async fn more(
+        self: &Rc<Self>,
+        remote: &mut Remote,
+        pin: &Pin,
+        level: Level,
+    ) -> Result<(Vec<(Id, Marks)>, Time)> {
+        let (rest, owned, floor) = (remote.rest.clone(), remote.part.owned.clone(), remote.part.floor);
+        let lag = self.world.roll(0..2 * SECOND);
+        let read = move |member: &Rc<Member>| {
+            let (entry, as_of) = match level {
+                Level::Lagging => member.majority(floor, lag)?,
+                Level::Local => (member.latest(), member.deposed.get()),
+                Level::Linearizable => (member.latest(), Time::MAX),
+            };
+            let is_owned =
+                |id: &Id| owned.as_ref().is_none_or(|owned| owned.iter().any(|ids| ids.contains(id)));
+            let found = entry.data.documents_in(rest).filter(|(id, _)| is_owned(id));
+            Ok((found.take(BATCH_DOCUMENTS_MAX).collect::<Vec<_>>(), as_of))
+        };
+        let concern = if level == Level::Linearizable { Concern::Linearizable } else { Concern::Local };
+        let socket = self.connect(remote.part.shard, pin, remote.member.as_ref()).await?;
+        remote.member = Some(socket.member.clone());
+        self.reach("read", remote.part.shard).await;
+        let (found, as_of) =
+            self.exchange(socket, None, move |reply, _| reply.as_primary(concern, read)).await?;
+        note!(self.world, "{self} reads {:?} on {}: {found:?}", remote.rest, remote.member.as_ref().unwrap());
+        remote.rest.start = found.get(BATCH_DOCUMENTS_MAX - 1).map_or(remote.rest.end, |(last, _)| last + 1);
+        Ok((found, as_of))
+    }
+
+    async fn send_write(self: &Rc<Self>, shard: ShardId, pin: &Pin, statement: Statement) -> Result<Written> {
+        let (world, mark, retry) = (self.world.clone(), statement.mark, statement.retry);
+        let socket = self.connect(shard, pin, None).await?;
+        note!(world, "{self} sends w{mark} to {} by v{}", socket.member, pin.table.version);
+        self.reach("write", shard).await;
+        let written = self
+            .exchange(socket, Some(pin), move |reply, socket| statement.serve(world, reply, socket))
+            .await?;
+        if let Some(retry) = retry.filter(|_| written.is_replayed) {
+            self.check_replay(shard, retry).await?;
+        }
+        if written.is_misplaced {
+            let detail = format!("{self} believes w{mark} on {shard:?}, which didn't own the document");
+            self.world.violate(Violation::TwoOwners, detail);
+        }
+        Ok(written)
+    }
+
+    /// `member` is the one that has the cursor.
+    async fn connect(&self, shard: ShardId, pin: &Pin, member: Option<&Rc<Member>>) -> Result<Rc<Socket>> {
+        loop {
+            let name = self.admit(shard, pin).await?;
+            let socket = match member {
+                Some(member) => self.link(shard).connect(member, &name),
+                None => self.link(shard).connect(&self.link(shard).primary().await?, &name),
+            };
+            if self.still_holds(shard, &name).await {
+                return Ok(socket);
+            }
+        }
+    }
+
+    /// The rest of `Caller::send`. `pin` is that of a write.
+    async fn exchange<T: 'static>(
+        self: &Rc<Self>,
+        socket: Rc<Socket>,
+        pin: Option<&Pin>,
+        serve: impl FnOnce(Reply<T>, Rc<Socket>) + 'static,
+    ) -> Result<T> {
+        let (member, name, carried) = (socket.member.clone(), socket.name.clone(), socket.clone());
+        let shard = ShardId(member.set as u16);
+        let result = self.link(shard).send(member, move |reply| serve(reply, carried)).await;
+        if result.as_ref().is_err_and(|error| !error.is_from_shard()) {
+            if let Some(pin) = pin.cloned() {
+                let (term, socket) = (socket.member.term, Rc::downgrade(&socket));
+                self.spawn(async move |proxy| proxy.outlast_write(shard, term, socket, pin).await);
+            }
+            return result;
+        }
+        self.link(shard).idle.borrow_mut().push(socket);
+        if self.world.has(Safeguard::LeaseCheckOnReply) && !self.still_holds(shard, &name).await {
+            return Err(Error::new(Code::HOST_UNREACHABLE, "the lease is lost, so the outcome is unknown"));
+        }
+        result
+    }
+
+    async fn outlast_write(&self, shard: ShardId, term: usize, socket: std::rc::Weak<Socket>, _pin: Pin) {
+        loop {
+            let socket = socket.clone();
+            let is_over = move |primary: &Rc<Member>| Ok(primary.term != term || socket.strong_count() == 0);
+            if let Ok(true) =
+                self.link(shard).run_within(Duration::from_secs(5), Concern::Local, is_over).await
+            {
+                return;
+            }
+            self.process.sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    /// `replay::check`, for a write of one statement.
+    async fn check_replay(self: &Rc<Self>, shard: ShardId, retry: Retry) -> Result<()> {
+        let strikes = self.strikes(shard).await?;
+        let quarantines: Vec<_> =
+            strikes.iter().filter_map(|strike| Some((strike.expelled?, strike.ended))).collect();
+        if quarantines.is_empty() {
+            return Ok(());
+        }
+        let read = move |member: &Rc<Member>| {
+            Ok(member.latest().data.sessions.get(&retry.client).map(|last| last.time))
+        };
+        let last = self.link(shard).run(Concern::Local, read).await?;
+        if quarantines.iter().any(|&(from, until)| last > Some(from) && (until.is_none() || last <= until)) {
+            self.world.count("retries refused");
+            return Err(Error::new(Code::INCOMPLETE_HISTORY, "the first attempt ran in a quarantine"));
+        }
+        Ok(())
+    }
+}
+
+fn filter(ids: &Range<Id>) -> DocBuf {
+    match (ids.start % KEYS, ids.len() as Id) {
+        (key, 1) => raw! { "k" => key },
+        (key, count) => raw! { "k" => raw! { "$gte" => key, "$lt" => key + count } },
+    }
+}
+
+fn write_command(write: &Write) -> DocBuf {
+    let (ids, increment) = (write.ids(), raw! { "$inc" => raw! { "n" => 1 } });
+    let (collection, filter) = ((ids.start / KEYS).to_string(), filter(&ids));
+    match write {
+        Write::Insert(id) => {
+            raw! { "insert" => collection, "documents" => list![filter.doc().with("_id", *id)] }
+        }
+        Write::Delete(_) => {
+            raw! { "delete" => collection, "deletes" => list![raw! { "q" => filter, "limit" => 1 }] }
+        }
+        Write::Increment(_) | Write::IncrementAll(_) => {
+            let update = raw! { "q" => filter, "u" => increment, "multi" => ids.len() > 1 };
+            raw! { "update" => collection, "updates" => list![update] }
+        }
+    }
+}

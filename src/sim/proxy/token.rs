@@ -1,0 +1,77 @@
+//! Mirrors `jobs/token.rs`.
+//!
+//! A batch reads a snapshot, and commits only if nobody has since written the token or one of its
+//! documents. mongod would make the other writer wait, or have the batch killed, to the same end.
+
+use std::rc::Rc;
+
+use super::Proxy;
+use crate::error::{Code, Error, Result};
+use crate::routing::ShardId;
+use crate::sim::model::{Concern, Data, Event, Id, Marks, Member, Role, refusal};
+use crate::sim::world::Safeguard;
+use crate::wire::Timestamp;
+
+pub struct TokenSession {
+    proxy: Rc<Proxy>,
+    shard: ShardId,
+    key: (Id, Role),
+    token: i64,
+}
+
+pub struct Batch {
+    pub snapshot: Data,
+    term: usize,
+}
+
+impl TokenSession {
+    pub async fn claim(proxy: &Rc<Proxy>, shard: ShardId, key: (Id, Role), token: i64) -> Result<Self> {
+        let raise = move |member: &Rc<Member>| {
+            if member.latest().data.tokens.get(&key) < Some(&token) {
+                member.write(Event::Nothing, |data| drop(Rc::make_mut(&mut data.tokens).insert(key, token)));
+            }
+            Ok(())
+        };
+        proxy.link(shard).run(Concern::Majority, raise).await?;
+        Ok(TokenSession { proxy: proxy.clone(), shard, key, token })
+    }
+
+    pub async fn begin(&self) -> Result<Batch> {
+        self.proxy.reach("batch", self.shard).await;
+        let begin =
+            |member: &Rc<Member>| Ok(Batch { snapshot: member.latest().data.clone(), term: member.term });
+        self.proxy.link(self.shard).run(Concern::Local, begin).await
+    }
+
+    pub async fn commit(&self, batch: Batch, writes: Vec<(Id, Option<Marks>)>) -> Result<Timestamp> {
+        let (link, world, key) = (self.proxy.link(self.shard), self.proxy.world.clone(), self.key);
+        let is_fenced = world.has(Safeguard::Token);
+        let ids: Vec<Id> = writes.iter().map(|(id, _)| *id).collect();
+        let is_ours = batch.snapshot.tokens.get(&key) == Some(&self.token);
+        let check = Rc::new(move |member: &Rc<Member>| {
+            let (old, new) = (&batch.snapshot, &member.latest().data);
+            let is_untouched = ids.iter().all(|id| old.documents.get(id) == new.documents.get(id))
+                && (!is_fenced || old.tokens.get(&key) == new.tokens.get(&key));
+            if member.term == batch.term && is_untouched { Ok(()) } else { Err(conflict()) }
+        });
+        let statements = check.clone();
+        link.run(Concern::Local, move |member| statements(member)).await?;
+        if is_fenced && !is_ours {
+            world.count("fenced batches");
+            return Err(Error::new(Code::CONFLICTING_OPERATION, "another mover has taken over the range"));
+        }
+        let commit = move |member: &Rc<Member>| {
+            check(member)?;
+            note!(world, "{member} commits the batch {writes:?}");
+            Ok(member.put(writes, |_| {}))
+        };
+        let committed = link.run(Concern::Majority, commit).await;
+        committed
+            .map_err(|_| Error::new(Code::HOST_UNREACHABLE, "a batch may or may not have been committed"))
+    }
+}
+
+fn conflict() -> Error {
+    let reply = refusal(Code::WRITE_CONFLICT).to_reply();
+    Error::from_shard(reply.doc().with("errorLabels", list!["TransientTransactionError"]))
+}

@@ -1,0 +1,122 @@
+//! `SHARDGATE_SCHEDULES` sets how many schedules run. `SHARDGATE_SEED` sets the first, and alone it
+//! replays that one and prints its trace.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::simulate;
+use super::world::{Safeguard, Violation};
+
+const QUICK_SCHEDULES: u64 = 150;
+/// Of a failure's trace, before its first violation.
+const LINES_SHOWN: usize = 150;
+
+fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} should be a number")))
+}
+
+#[test]
+fn schedules_keep_every_promise() {
+    let (first, count) = (setting("SHARDGATE_SEED"), setting("SHARDGATE_SCHEDULES"));
+    if let (Some(seed), None) = (first, count) {
+        let report = simulate(seed, None, true);
+        println!("{}", report.trace.unwrap_or_default().join("\n"));
+        return assert_eq!(report.violations, []);
+    }
+    let (first, count, began) = (first.unwrap_or(0), count.unwrap_or(QUICK_SCHEDULES), Instant::now());
+    let (next, results) = (AtomicU64::new(first), Mutex::new((BTreeMap::new(), BTreeMap::new())));
+    let work = || {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|seed| seed - first < count)
+        {
+            let report = simulate(seed, None, false);
+            let (totals, failures) = &mut *results.lock();
+            report.counts.into_iter().for_each(|(what, count)| *totals.entry(what).or_insert(0) += count);
+            failures.extend(report.violations.into_iter().next().map(|violation| (seed, violation)));
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let (totals, failures) = results.into_inner();
+    println!("{count} schedules in {:.0?}: {totals:#?}", began.elapsed());
+    if let Some((&seed, _)) = failures.first_key_value() {
+        let trace = simulate(seed, None, true).trace.unwrap_or_default();
+        let end = trace.iter().position(|line| line.contains("!!!")).map_or(trace.len(), |at| at + 1);
+        println!("{}", trace[end.saturating_sub(LINES_SHOWN)..end].join("\n"));
+        failures
+            .iter()
+            .for_each(|(seed, (violation, detail))| println!("seed {seed}: {violation:?}: {detail}"));
+        panic!(
+            "{} schedules failed; for a whole trace, run this test with SHARDGATE_SEED={seed}",
+            failures.len()
+        );
+    }
+    if count >= QUICK_SCHEDULES {
+        for what in ["flips", "roll-backs", "strikes", "crashes", "failovers", "late writes", "checked reads"]
+        {
+            assert!(totals.contains_key(what), "the schedules have no {what}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_trace() {
+    for seed in 0..8 {
+        let (first, second) = (simulate(seed, None, true), simulate(seed, None, true));
+        assert!(first.trace == second.trace, "two runs of seed {seed} differ");
+        assert_eq!(first.counts, simulate(seed, None, false).counts, "tracing changes seed {seed}");
+        assert!(first.trace.is_some_and(|trace| trace.len() > 100));
+    }
+}
+
+/// Some schedule must break a promise to a client without the safeguard, and none with it.
+fn is_missed(safeguard: Safeguard, expected: Violation) {
+    let fails = |&seed: &u64| {
+        simulate(seed, Some(safeguard), false).violations.iter().any(|(violation, _)| *violation == expected)
+    };
+    let seed = (0..3000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
+    println!("without {safeguard:?}, seed {seed} is the first to show {expected:?}");
+    assert_eq!(simulate(seed, None, false).violations, []);
+}
+
+#[test]
+fn without_the_lease_check_on_reply_a_write_is_lost() {
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite);
+}
+
+#[test]
+fn without_the_wait_after_a_strike_a_write_is_lost() {
+    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite);
+}
+
+#[test]
+fn without_the_token_a_write_is_lost() {
+    is_missed(Safeguard::Token, Violation::MissingWrite);
+}
+
+#[test]
+fn without_the_ownership_filter_a_document_comes_twice() {
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument);
+}
+
+#[test]
+fn without_the_retry_record_a_write_is_doubled() {
+    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite);
+}
+
+#[test]
+fn without_the_quarantine_a_write_is_lost() {
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite);
+}
+
+#[test]
+fn without_linearizable_renewals_a_key_has_two_owners() {
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners);
+}
