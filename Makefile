@@ -16,7 +16,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
-.PHONY: chaos test-versions mongod mongo-tools mongosh node python
+.PHONY: simulate chaos test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 demo: mongod
@@ -26,6 +26,10 @@ demo: mongod
 bench: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load all
+
+# SHARDGATE_SEED picks other schedules.
+simulate:
+	SHARDGATE_SCHEDULES=10000 cargo test --lib sim::tests::schedules -- --nocapture
 
 # ARGS may be `--seconds 120 --seed 7`.
 chaos: mongod

@@ -113,6 +113,11 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
         db.insert("c", hundred()).await;
         // An idle cursor on the recipient keeps the first move waiting.
         db.insert("c", (100..110).map(|k| doc! { "_id": k, "k": k })).await;
+        let unsettled = doc! { "_id": db.ns("c"), "unsettled": true };
+        eventually("the collection has settled", async || {
+            db.config("collections", unsettled.clone()).await.is_empty()
+        })
+        .await;
         let cursor = db.collection("c").find(doc! {}).batch_size(1).await.unwrap();
         let running = ask_move(&db, 0, 1);
         let first = listed(&db, "copying").await;

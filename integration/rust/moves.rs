@@ -156,10 +156,12 @@ fn a_retried_write_does_not_run_again_on_the_new_owner() {
             write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
             originals.push(db.ok(write.clone()).await);
         }
-        for to in [1, 2] {
+        let other = shared().await.another_proxy().await;
+        let elsewhere = shared().await.shards.db(&other, &db.name).await;
+        for (to, via) in [(1, &db), (2, &elsewhere)] {
             start_move(&db, to).await.unwrap();
             for (write, original) in writes.iter().zip(&originals) {
-                let retry = db.reply(write.clone()).await;
+                let retry = via.reply(write.clone()).await;
                 let replayed = ["n", "value"].iter().all(|field| retry.get(field) == original.get(field));
                 assert!(code(&retry).map_or(replayed, |code| code == 217), "{write} gave {retry}");
             }
@@ -167,6 +169,7 @@ fn a_retried_write_does_not_run_again_on_the_new_owner() {
                 [doc! { "_id": 1, "k": 5, "n": 3 }, doc! { "_id": 2, "k": 6 }, doc! { "_id": 3, "k": 7 }];
             assert_eq!(db.find("c", doc! {}).await, expected);
         }
+        other.shutdown().await;
     });
 }
 

@@ -1,16 +1,11 @@
 //! Routing outlives the proxy, wherever the catalog is kept.
 
-use std::io::{BufRead, BufReader};
-use std::net::SocketAddr;
-use std::path::Path;
-use std::process::Stdio;
-
 use bson::doc;
 use shardgate::Proxy;
-use shardgate::dev::{Process, ReplicaSet};
+use shardgate::dev::ReplicaSet;
 
 use crate::harness::socket::session;
-use crate::harness::{Db, Shards, code, connect, ids, number, run};
+use crate::harness::{Db, Program, Shards, code, connect, ids, number, run};
 
 #[test]
 fn routing_and_retry_history_survive_a_clean_restart_with_a_catalog_of_its_own() {
@@ -55,12 +50,12 @@ fn routing_and_retry_history_survive_a_clean_restart_with_a_catalog_of_its_own()
 fn routing_and_moves_survive_sigkill() {
     run(async {
         let shards = Shards::start(&[1, 1]).await;
-        let (process, address) = serve(&shards).await;
-        lay_out(&shards, &Db::new(address, "app", &shards).await).await;
+        let process = Program::serve(&shards, &[]).await;
+        lay_out(&shards, &Db::new(process.address, "app", &shards).await).await;
         drop(process);
 
-        let (_process, address) = serve(&shards).await;
-        let db = Db::new(address, "app", &shards).await;
+        let process = Program::serve(&shards, &[]).await;
+        let db = Db::new(process.address, "app", &shards).await;
         assert_eq!(ids(&db.find("c", doc! {}).await), [1, 2]);
         db.insert("c", [doc! { "_id": 3, "k": 3 }, doc! { "_id": 4, "k": 104 }]).await;
         assert_eq!(db.placement("c").await, [[1, 3], [2, 4]]);
@@ -78,16 +73,4 @@ async fn lay_out(shards: &Shards, db: &Db) {
     db.admin(doc! { "enableSharding": &db.name, "primaryShard": "rs0" }).await;
     db.ranged("c", "k", &[100]).await;
     db.insert("c", [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": 101 }]).await;
-}
-
-/// Runs the program itself. Dropping the process sends it SIGKILL.
-async fn serve(shards: &Shards) -> (Process, SocketAddr) {
-    let (output, stdout) = std::io::pipe().unwrap();
-    let args = ["serve", "--listen", "127.0.0.1:0", "--backend", &shards.sets[0].uri()];
-    let process =
-        Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();
-    let first_line = tokio::task::spawn_blocking(|| BufReader::new(output).lines().next()).await.unwrap();
-    let uri = first_line.expect("the proxy ended without printing its URI").unwrap();
-    let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
-    (process, host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}")))
 }

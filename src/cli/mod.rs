@@ -3,6 +3,8 @@
 mod check;
 mod demo;
 mod dev;
+#[cfg(feature = "hooks")]
+mod freeze;
 mod moves;
 mod remote;
 mod serve;

@@ -48,15 +48,22 @@ pub struct Args {
     /// Whether a move compares its copy with the original before the flip [default: true]
     #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
     verify_moves: Option<bool>,
+    #[cfg(feature = "hooks")]
+    #[arg(long, hide = true)]
+    freeze_at: Vec<String>,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    #[cfg(feature = "hooks")]
+    let freeze_at = args.freeze_at.clone();
     let settings = args.settings()?;
     let mut stop = Stop::listen()?;
     let proxy = match stop.or(Proxy::start(settings)).await {
         Ok(started) => started?,
         Err(code) => return Ok(code),
     };
+    #[cfg(feature = "hooks")]
+    super::freeze::arm(&proxy, &freeze_at);
     let announced = writeln!(io::stdout(), "{}", proxy.uri()).context("can't print the proxy's URI");
     if announced.is_ok() {
         stop.requested().await;

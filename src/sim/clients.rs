@@ -143,7 +143,7 @@ pub fn queue_move(world: &World, id: Id) -> Option<ShardId> {
     note!(world, "the operator moves the chunk of {id} to {to:?}");
     let task =
         Task::Move(MoveSpec { uuid: collection.record.uuid, bounds: collection.bounds(&chunk.range), to });
-    let job = JobRecord { id: ObjectId::new(), scope, task, started: false, reply: None };
+    let job = JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
     member.write(Event::Nothing, |data| Rc::make_mut(&mut data.catalog_mut().jobs).push(job));
     world.announce_change(&member);
     Some(to)

@@ -54,7 +54,8 @@ enum Fault {
 }
 
 pub fn any_step(world: &World) -> &'static str {
-    if world.chance(15) { world.pick(&STRIKE_STEPS) } else { world.pick(&MOVE_STEPS) }
+    let steps: &[&str] = if world.chance(15) { &STRIKE_STEPS } else { &MOVE_STEPS };
+    world.pick::<&str>(steps)
 }
 
 /// Each schedule has its own few kinds of fault, since some kinds hide what others would show.

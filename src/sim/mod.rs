@@ -1,4 +1,4 @@
-//! A deterministic simulator of proxies that move chunks under faults. See `docs/simulator.md`.
+//! A deterministic simulator of proxies that move chunks under faults. See `docs/safety.md`.
 
 #[macro_use]
 mod world;

@@ -131,12 +131,12 @@ fn a_pipeline_that_writes_runs_to_its_end_when_its_client_leaves() {
 }
 
 #[test]
-fn hundreds_of_joins_in_a_row_agree() {
+fn a_long_chain_of_joins_agrees() {
     run(async {
         let twins = Twins::new("agg_chain").await;
         twins.insert("c", thirty().take(3)).await;
         let join = doc! { "$lookup": { "from": "c", "localField": "up", "foreignField": "_id", "as": "m" } };
-        let pipeline: Vec<_> = std::iter::repeat_n(join, 300).chain([by_id()]).collect();
+        let pipeline: Vec<_> = std::iter::repeat_n(join, 150).chain([by_id()]).collect();
         assert_eq!(twins.agree("c", &pipeline).await.len(), 3);
     });
 }

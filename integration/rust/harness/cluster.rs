@@ -39,7 +39,10 @@ impl Shards {
         let start = async |(index, &members)| {
             ReplicaSet::start_with(&format!("rs{index}"), members, mongod_args).await.unwrap()
         };
-        let sets = join_all(members.iter().enumerate().map(start)).await;
+        Self::of(join_all(members.iter().enumerate().map(start)).await).await
+    }
+
+    pub async fn of(sets: Vec<ReplicaSet>) -> Self {
         let direct = join_all(sets.iter().map(async |set| connect(&set.uri()).await)).await;
         Self { sets, direct }
     }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod db;
+mod program;
 pub mod socket;
 mod traffic;
 
@@ -15,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use cluster::{Cluster, Shards, connect, shared};
 pub use db::Db;
+pub use program::Program;
 pub use socket::Socket;
 pub use traffic::Traffic;
 

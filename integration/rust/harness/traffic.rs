@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
 
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
@@ -15,6 +16,7 @@ pub struct Traffic {
     tally: Arc<Tally>,
     clients: JoinSet<()>,
     rounds: Vec<Arc<AtomicI64>>,
+    rest: Duration,
 }
 
 /// The acknowledged increments.
@@ -40,7 +42,12 @@ impl Traffic {
             .await;
         let singles = (0..Self::DOCUMENTS).map(|_| AtomicI64::new(0)).collect();
         let tally = Tally { singles, sweeps: AtomicI64::new(0), stopping: AtomicBool::new(false) };
-        Self { tally: Arc::new(tally), clients: JoinSet::new(), rounds: Vec::new() }
+        Self { tally: Arc::new(tally), clients: JoinSet::new(), rounds: Vec::new(), rest: Duration::ZERO }
+    }
+
+    /// Clients added from now on wait this long between their rounds.
+    pub fn resting(self, rest: Duration) -> Self {
+        Self { rest, ..self }
     }
 
     /// Starts what drivers retry, and which therefore outlives a failover: increments by key and by `_id`.
@@ -90,12 +97,13 @@ impl Traffic {
     }
 
     fn add(&mut self, collection: Collection<Document>, role: Role) {
-        let (tally, rounds) = (self.tally.clone(), Arc::new(AtomicI64::new(0)));
+        let (tally, rounds, rest) = (self.tally.clone(), Arc::new(AtomicI64::new(0)), self.rest);
         self.rounds.push(rounds.clone());
         self.clients.spawn(async move {
             while !tally.stopping.load(SeqCst) {
                 role.round(&collection, &tally, rounds.load(SeqCst)).await;
                 rounds.fetch_add(1, SeqCst);
+                tokio::time::sleep(rest).await;
             }
         });
     }

@@ -128,10 +128,10 @@ impl Driver<'_> {
             sleep(Duration::from_millis(250)).await;
         };
         tokio::select! {
-                    result = wait => result.and(Ok(Outcome::Done)),
-                    () = interrupted => Ok(Outcome::Interrupted),
-        () = self.signals.cancelled.cancelled() => Ok(Outcome::Interrupted),
-                }
+            result = wait => result.and(Ok(Outcome::Done)),
+            () = interrupted => Ok(Outcome::Interrupted),
+            () = self.signals.cancelled.cancelled() => Ok(Outcome::Interrupted),
+        }
     }
 
     /// Checks the recipient before the catalog records the range as foreign there, since whatever is

@@ -1,4 +1,4 @@
-//! Mirrors `jobs/mover/mod.rs`, `transfer.rs` and `changes.rs`.
+//! Mirrors `jobs/mover/mod.rs`, `transfer.rs` and `jobs/changes.rs`.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -33,6 +33,7 @@ struct Driver<'a> {
 struct Transfer {
     proxy: Rc<Proxy>,
     donor: ShardId,
+    recipient: ShardId,
     ids: Range<Id>,
     /// The member that has the cursor, and the first `_id` that it has yet to give.
     scan: Option<(Rc<Member>, Id)>,
@@ -51,7 +52,8 @@ pub async fn run(leader: &Leader, job: &JobRecord) {
     let Task::Move(spec) = &job.task else { panic!("only moves are modelled") };
     let order = Move { job: job.id, namespace: job.scope.clone(), spec: spec.clone() };
     let ids = ids_of(collection_of(&job.scope), &order.chunk(&proxy.table()).unwrap().1.range);
-    let mut mover = Mover::new(order.clone(), Duration::from_millis(proxy.world.hold_limit_ms), clock.now());
+    let (hold_limit, verifies) = (Duration::from_millis(proxy.world.hold_limit_ms), proxy.world.chance(50));
+    let mut mover = Mover::new(order.clone(), hold_limit, verifies, clock.now());
     let mut driver = Driver { leader, order: &order, ids: ids.clone(), transfer: None };
     let mut outcome = Ok(Outcome::Done);
     while let Some(action) = mover.next(outcome, &proxy.table(), clock.now()) {
@@ -74,6 +76,10 @@ pub async fn run(leader: &Leader, job: &JobRecord) {
         if let Err(error) = &outcome {
             note!(proxy.world, "{proxy} move of {ids:?}: {error}");
         }
+        if !proxy.world.is_calm.get() && proxy.world.roll(0..300) == 0 {
+            proxy.world.count("cancelled moves");
+            mover.cancel();
+        }
     }
 }
 
@@ -84,6 +90,11 @@ impl Driver<'_> {
             Action::Commit(step) => {
                 if matches!(step, Step::RollBack { .. }) && self.order.incoming(&proxy.table()).is_some() {
                     proxy.world.count("roll-backs");
+                }
+                if let Step::RollBack { reply: Some(reply) } = &step
+                    && reply.doc().str("errmsg").is_some_and(|message| message.contains("differs"))
+                {
+                    proxy.world.count("copies found faulty");
                 }
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
@@ -107,9 +118,10 @@ impl Driver<'_> {
 
     async fn prepare(&self) -> Result<Outcome> {
         let (to, ids) = (self.order.spec.to, self.ids.clone());
+        let time = self.leader.proxy.latest_time(to).await?;
         let find = |member: &Rc<Member>| Ok(member.latest().data.documents_in(ids).next());
         match self.leader.proxy.link(to).run(Concern::Local, find).await? {
-            None => Ok(Outcome::Prepared { uuid: Uuid::from_bytes([to.0 as u8; 16]) }),
+            None => Ok(Outcome::Prepared { uuid: Uuid::from_bytes([to.0 as u8; 16]), time }),
             Some((id, _)) => {
                 Err(Error::new(Code::OPERATION_FAILED, format!("the recipient already has {id}")))
             }
@@ -130,7 +142,18 @@ impl Transfer {
         let time = write_marker(proxy, donor, marker, Concern::Majority).await?;
         let scan = Some((proxy.link(donor).primary().await?, ids.start));
         let floor = proxy.latest_time(to).await?;
-        Ok(Transfer { proxy: proxy.clone(), donor, ids, scan, stream: None, marker, time, session, floor })
+        Ok(Transfer {
+            proxy: proxy.clone(),
+            donor,
+            recipient: to,
+            ids,
+            scan,
+            stream: None,
+            marker,
+            time,
+            session,
+            floor,
+        })
     }
 
     async fn perform(&mut self, work: Work) -> Result<Outcome> {
@@ -146,10 +169,13 @@ impl Transfer {
                 result => result?,
             },
             Work::Evict(ids) => self.write(&numbers(&ids), &[]).await?,
+            Work::Verify => return self.compare(self.ids.clone().collect()).await,
+            Work::Recheck(ids) => return self.compare(numbers(&ids)).await,
             Work::Conclude => {
                 return Ok(Outcome::Concluded {
                     documents: 0,
                     floor: self.floor,
+                    marked: self.time,
                     sessions: self.sessions().await?,
                 });
             }
@@ -225,6 +251,21 @@ impl Transfer {
             });
         };
         self.proxy.link(self.donor).send(member, serve).await
+    }
+
+    async fn compare(&self, ids: Vec<Id>) -> Result<Outcome> {
+        let read = async |shard, time| {
+            let read = move |member: &Rc<Member>| member.majority(Some(time), 0);
+            self.proxy
+                .link(shard)
+                .run(Concern::Local, read)
+                .await
+                .map(|(entry, _)| entry.data.documents.clone())
+        };
+        let (original, copy) = (read(self.donor, self.time).await?, read(self.recipient, self.floor).await?);
+        let differing =
+            ids.into_iter().filter(|id| self.ids.contains(id) && original.get(id) != copy.get(id));
+        Ok(Outcome::Differing(differing.map(ValueBuf::new).collect()))
     }
 
     async fn sessions(&self) -> Result<Vec<(Uuid, i64)>> {

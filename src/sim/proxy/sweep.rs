@@ -58,6 +58,7 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
         Action::Delete => return pass.as_mut().expect("the sweep should have a token").delete().await,
         Action::Pause(duration) => proxy.process.sleep(duration).await,
         Action::Reach(_) => {}
+        Action::Block(_) => unreachable!("no client goes around the proxies"),
         Action::Finish(time) => leader.commit(|change| sweeper.finish(time, change)).await?,
     }
     Ok(Outcome::Done)

@@ -28,7 +28,7 @@ impl TokenSession {
     pub async fn claim(proxy: &Rc<Proxy>, shard: ShardId, key: (Id, Role), token: i64) -> Result<Self> {
         let raise = move |member: &Rc<Member>| {
             if member.latest().data.tokens.get(&key) < Some(&token) {
-                member.write(Event::Nothing, |data| drop(Rc::make_mut(&mut data.tokens).insert(key, token)));
+                member.write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.tokens).insert(key, token));
             }
             Ok(())
         };

@@ -1,0 +1,49 @@
+//! The proxy as a process of its own, which a test can kill or pause.
+
+use std::io::{BufRead, BufReader, PipeReader};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Stdio;
+
+use shardgate::dev::Process;
+
+use super::Shards;
+
+/// Dropping it sends SIGKILL.
+pub struct Program {
+    pub process: Process,
+    pub address: SocketAddr,
+    output: Option<BufReader<PipeReader>>,
+}
+
+impl Program {
+    /// Returns once it serves.
+    pub async fn serve(shards: &Shards, flags: &[String]) -> Self {
+        let (output, stdout) = std::io::pipe().unwrap();
+        let (uri, hold_limit) = (shards.sets[0].uri(), shards.settings().hold_limit_ms.to_string());
+        let args = ["serve", "--listen", "127.0.0.1:0", "--backend", &uri, "--hold-limit-ms", &hold_limit];
+        let args = args.into_iter().chain(flags.iter().map(String::as_str));
+        let process =
+            Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();
+        let (uri, output) = line_of(BufReader::new(output)).await;
+        let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
+        let address = host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}"));
+        Self { process, address, output: Some(output) }
+    }
+
+    /// Waits until it has reached every place given with `--freeze-at`.
+    pub async fn frozen(&mut self) {
+        let (line, output) = line_of(self.output.take().unwrap()).await;
+        assert_eq!(line, "frozen\n");
+        self.output = Some(output);
+    }
+}
+
+async fn line_of(mut output: BufReader<PipeReader>) -> (String, BufReader<PipeReader>) {
+    let read = move || {
+        let mut line = String::new();
+        output.read_line(&mut line).unwrap();
+        (line, output)
+    };
+    tokio::task::spawn_blocking(read).await.unwrap()
+}

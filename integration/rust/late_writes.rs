@@ -1,0 +1,83 @@
+//! A plain write that is still on its way to the donor when its range moves.
+
+use bson::{Document, doc};
+use shardgate::dev::{Interception, ReplicaSet};
+
+use crate::harness::socket::{body, message};
+use crate::harness::{Db, Program, Shards, Socket, connect, eventually, rows, run};
+
+const MARK: &str = "sent long ago";
+
+/// Two shards, and a proxy that reaches rs0 through a relay.
+async fn start() -> (Shards, Program, Db) {
+    let (first, second) = tokio::join!(ReplicaSet::start_relayed("rs0", 1, &[]), ReplicaSet::start("rs1", 1));
+    let shards = Shards::of(vec![first.unwrap(), second.unwrap()]).await;
+    let program = Program::serve(&shards, &[]).await;
+    shards.add_to(&connect(&format!("mongodb://{}/", program.address)).await).await;
+    let db = Db::new(program.address, "app", &shards).await;
+    db.admin(doc! { "enableSharding": "app", "primaryShard": "rs0" }).await;
+    db.shard("c", doc! { "k": 1 }).await;
+    db.insert("c", [doc! { "_id": 0, "k": 0 }]).await;
+    (shards, program, db)
+}
+
+/// Sends an insert, which stays in the relay until the second value is dropped.
+async fn delayed_insert(shards: &Shards, db: &Db) -> (Socket, Interception) {
+    let (mut client, delay) = (db.socket().await, shards.sets[0].relays()[0].intercept(MARK));
+    let insert = doc! { "insert": "c", "documents": [{ "_id": 1, "k": 5, "note": MARK }] };
+    client.send(&message(0, &[body("app", insert)])).await;
+    delay.caught().await;
+    (client, delay)
+}
+
+async fn moves(db: &Db) -> Vec<Document> {
+    rows(&db.admin(doc! { "listMoves": 1 }).await, "moves")
+}
+
+#[test]
+fn a_move_waits_for_the_write_of_a_client_that_has_left_and_outlives_its_own_client() {
+    run(async {
+        let (shards, _program, db) = start().await;
+        let (client, delay) = delayed_insert(&shards, &db).await;
+        drop(client);
+
+        let (mut operator, command) =
+            (db.socket().await, doc! { "moveChunk": "app.c", "find": { "k": 5 }, "to": "rs1" });
+        operator.send(&message(0, &[body("admin", command)])).await;
+        eventually("the move has begun", async || {
+            moves(&db).await.iter().any(|row| row.get("state") == Some(&"copying".into()))
+        })
+        .await;
+        drop(operator);
+        assert_eq!(db.owners("c").await, [0]);
+        drop(delay);
+
+        eventually("the move has ended", async || moves(&db).await.is_empty()).await;
+        assert_eq!(db.placement("c").await, [vec![], vec![0, 1]]);
+    });
+}
+
+#[test]
+fn the_write_of_a_killed_proxy_that_lands_after_the_flip_ends_up_nowhere() {
+    run(async {
+        let (shards, program, db) = start().await;
+        let (_client, delay) = delayed_insert(&shards, &db).await;
+        drop(program);
+
+        let program = Program::serve(&shards, &[]).await;
+        let db = Db::new(program.address, "app", &shards).await;
+        db.admin(doc! { "moveChunk": "app.c", "find": { "k": 5 }, "to": "rs1" }).await;
+        eventually("the donor is swept once", async || db.stored(0, "c").await.is_empty()).await;
+        assert_eq!(moves(&db).await.len(), 1, "the range should be in quarantine");
+        let mut landings = db.direct(0).collection::<Document>("c").watch().await.unwrap();
+        drop(delay);
+        futures_util::StreamExt::next(&mut landings).await.unwrap().unwrap();
+
+        eventually("the quarantine has ended", async || {
+            assert_eq!(db.find("c", doc! {}).await, [doc! { "_id": 0, "k": 0 }]);
+            moves(&db).await.is_empty()
+        })
+        .await;
+        assert_eq!(db.placement("c").await, [vec![], vec![0]]);
+    });
+}
