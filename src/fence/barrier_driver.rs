@@ -33,7 +33,7 @@ impl Fence {
             let gate = if reached.is_none() {
                 store.raise(barrier.version).await
             } else {
-                store.read("local").await
+                store.read("local").await.map(|(gate, _)| gate)
             };
             let step = match gate {
                 Ok(gate) => passage.next(&gate, Moment::now()),

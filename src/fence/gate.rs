@@ -106,10 +106,14 @@ impl GateStore<'_> {
     }
 
     /// A deposed primary answers majority reads for seconds, so a lease needs `linearizable`.
-    pub(super) async fn read(&self, level: &str) -> Result<Gate> {
+    /// Gives the shard's time too, which for a linearizable read a majority has reached.
+    pub(super) async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
         let find = raw! { "find" => "gate", "filter" => self.filter(None), "readConcern" => raw! { "level" => level } };
         let reply = self.run(find).await?;
-        parse(reply.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY))
+        Ok((
+            parse(reply.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY))?,
+            reply.doc().operation_time(),
+        ))
     }
 
     /// Needs no majority: it states a fact, and a lost one is written again.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::gate::Gate;
 use crate::clock::Moment;
+use crate::wire::Timestamp;
 
 /// How long one sight of the gate lets a proxy use the shard. Every proxy of a cluster must agree
 /// on it, so it is not a setting.
@@ -19,6 +20,8 @@ pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 pub struct Lease {
     incarnation: Arc<str>,
     attempts: u32,
+    /// The shard's time at the last renewal. No member that we can still take for the primary is behind it.
+    reached: Option<Timestamp>,
     registration: Option<Registration>,
 }
 
@@ -43,7 +46,7 @@ pub enum Step {
 
 impl Lease {
     pub fn new(incarnation: &str) -> Self {
-        Lease { incarnation: incarnation.into(), attempts: 0, registration: None }
+        Lease { incarnation: incarnation.into(), attempts: 0, reached: None, registration: None }
     }
 
     pub fn next(&mut self, loaded: i64) -> Step {
@@ -65,6 +68,16 @@ impl Lease {
             None => Some(Registration { name, floor: gate.required, valid_until: Moment::default() }),
             Some(registration) => Some(Registration { valid_until: asked + LEASE, ..registration }),
         };
+    }
+
+    pub fn renewed_at(&mut self, time: Option<Timestamp>) {
+        self.reached = time;
+    }
+
+    /// A lease outlasts the primary that gave it. Until a renewal has passed `floor`, a request could
+    /// go to a deposed primary, which lacks a range that has moved in, or has one that was swept.
+    pub fn has_reached(&self, floor: Option<Timestamp>) -> bool {
+        self.reached >= floor
     }
 
     pub fn registration(&self) -> Option<&Registration> {

@@ -28,6 +28,8 @@ pub struct Shard {
     pub(super) has_workspace: OnceCell<()>,
     /// Told when the gate turns out not to hold our latest acknowledgement.
     unacknowledged: Notify,
+    /// Told when a request can't wait for the next regular renewal.
+    renewal_wanted: Notify,
     /// The catalog holds no chunks, so reads of it go under this name instead of a lease.
     unfenced_name: Option<Arc<str>>,
 }
@@ -43,6 +45,7 @@ impl Shard {
             is_given_up: false.into(),
             has_workspace: OnceCell::new(),
             unacknowledged: Notify::new(),
+            renewal_wanted: Notify::new(),
             unfenced_name: None,
         }
     }
@@ -59,8 +62,14 @@ impl Shard {
         if let Some(name) = &self.unfenced_name {
             return Ok(name.clone());
         }
-        let permit =
-            |lease: &Lease| lease.permit(Moment::now()).map(|permit| (permit.name.clone(), permit.floor));
+        let time = pin.and_then(|pin| pin.floor(self.id));
+        if !self.lease.load().has_reached(time) {
+            self.renewal_wanted.notify_one();
+        }
+        let permit = |lease: &Lease| {
+            let permit = lease.permit(Moment::now()).filter(|_| lease.has_reached(time))?;
+            Some((permit.name.clone(), permit.floor))
+        };
         let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| {
             let cause = format!(
                 "the shard {} has had no primary with a majority for {patience:?}",
@@ -119,7 +128,10 @@ impl Shard {
                 tracing::warn!(shard = self.backend.name, %error, "can't renew the lease");
             }
             is_failing = result.is_err();
-            sleep(result.unwrap_or(RETRY_PAUSE)).await;
+            match result {
+                Ok(pause) => drop(timeout(pause, self.renewal_wanted.notified()).await),
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
         }
     }
 
@@ -140,8 +152,9 @@ impl Shard {
             }
             Step::Renew => {
                 let learning = timeout(RENEWAL_PERIOD, self.backend.learn_default_read_concern());
-                let seen = tokio::join!(gate.read("linearizable"), learning).0?;
+                let (seen, time) = tokio::join!(gate.read("linearizable"), learning).0?;
                 lease.saw(&seen, asked);
+                lease.renewed_at(time);
                 let own = format!("shardgate-{}-", fence.incarnation);
                 let name = lease.registration().map_or("", |registration| &registration.name);
                 // Connections of a struck registration keep its quarantine open.

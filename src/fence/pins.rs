@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::gate::{Acknowledgement, OldPins};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
+use crate::wire::Timestamp;
 
 /// Threads pin in different stripes, so that they share no lock.
 const STRIPES: usize = 32;
@@ -131,6 +132,12 @@ impl Pin {
             let is_alike = |namespace| self.table.routes_alike(&current, namespace);
             current.version >= version && pins[self.slot].1.namespaces.iter().all(is_alike)
         }
+    }
+
+    /// The time before which the shard's data doesn't agree with this pin's table.
+    pub fn floor(&self, shard: ShardId) -> Option<Timestamp> {
+        let floor = |namespace| self.table.collection(namespace)?.home(shard)?.floor;
+        self.pins().lock()[self.slot].1.namespaces.iter().filter_map(floor).max()
     }
 
     /// A sharded collection of this pin that has since been dropped or renamed, even if only to get

@@ -37,7 +37,7 @@ impl Fence {
         let backend = self.backend(shard)?;
         let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
         let mut strikes = Vec::new();
-        for (name, mut strike) in store.read("local").await?.struck {
+        for (name, mut strike) in store.read("local").await?.0.struck {
             match strike.ended {
                 Some(ended)
                     if u64::from(backend.latest_time().await?.time)

@@ -88,7 +88,7 @@ pub async fn inject(world: Rc<World>) {
             }
         });
         let _ = begun.await;
-        if world.chance(50) {
+        if !world.is_calm.get() && world.chance(50) {
             queue_move(&world, world.any_chunk().start);
         }
         world.sleep(MILLISECOND << world.roll(6..14)).await;

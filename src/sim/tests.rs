@@ -81,7 +81,7 @@ fn is_missed(safeguard: Safeguard, expected: Violation) {
     let fails = |&seed: &u64| {
         simulate(seed, Some(safeguard), false).violations.iter().any(|(violation, _)| *violation == expected)
     };
-    let seed = (0..3000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
+    let seed = (0..10_000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
     println!("without {safeguard:?}, seed {seed} is the first to show {expected:?}");
     assert_eq!(simulate(seed, None, false).violations, []);
 }
@@ -119,4 +119,9 @@ fn without_the_quarantine_a_write_is_lost() {
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
     is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners);
+}
+
+#[test]
+fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
+    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite);
 }

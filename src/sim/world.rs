@@ -40,6 +40,7 @@ pub enum Safeguard {
     RetryRecord,
     Quarantine,
     LinearizableRenewal,
+    RenewalAfterFlip,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -13,7 +13,7 @@ use crate::fence::Pin;
 use crate::fence::gate::{Entry, Gate, OPERATION_TIMEOUT};
 use crate::fence::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
 use crate::routing::ShardId;
-use crate::sim::model::{Concern, Event};
+use crate::sim::model::{Concern, Event, Member};
 use crate::sim::world::Safeguard;
 
 pub struct Shard {
@@ -21,6 +21,7 @@ pub struct Shard {
     lease_changed: Notify,
     is_given_up: Cell<bool>,
     unacknowledged: Notify,
+    renewal_wanted: Notify,
 }
 
 impl Shard {
@@ -30,6 +31,7 @@ impl Shard {
             lease_changed: Notify::new(),
             is_given_up: Cell::new(false),
             unacknowledged: Notify::new(),
+            renewal_wanted: Notify::new(),
         }
     }
 
@@ -58,7 +60,12 @@ impl Proxy {
     }
 
     pub(super) async fn admit(&self, shard: ShardId, pin: &Pin) -> Result<Arc<str>> {
-        let permit = |lease: &Lease| lease.permit(self.process.now()).cloned();
+        let time = pin.floor(shard).filter(|_| self.world.has(Safeguard::RenewalAfterFlip));
+        if !self.shard(shard).lease.borrow().has_reached(time) {
+            self.shard(shard).renewal_wanted.notify_one();
+        }
+        let permit =
+            |lease: &Lease| lease.permit(self.process.now()).filter(|_| lease.has_reached(time)).cloned();
         let permit =
             self.wait(shard, permit).await.ok_or_else(|| Error::new(Code::NO_SUCH_MEMBER, "no lease"))?;
         if !pin.is_as_new_as(permit.floor) {
@@ -91,7 +98,10 @@ impl Proxy {
             let result = self.step(id, &mut lease).await;
             shard.lease.replace(lease.clone());
             shard.lease_changed.notify_waiters();
-            self.process.sleep(result.unwrap_or(RETRY_PAUSE)).await;
+            match result {
+                Ok(pause) => drop(self.process.timeout(pause, shard.renewal_wanted.notified()).await),
+                Err(_) => self.process.sleep(RETRY_PAUSE).await,
+            }
         }
     }
 
@@ -111,10 +121,14 @@ impl Proxy {
             }
             Step::Renew => {
                 let is_careful = self.world.has(Safeguard::LinearizableRenewal);
-                let seen = self
-                    .read_gate(id, if is_careful { Concern::Linearizable } else { Concern::Local })
-                    .await?;
+                let concern = if is_careful { Concern::Majority } else { Concern::Local };
+                // A linearizable read is followed by an empty write, for which it waits.
+                let read = |member: &Rc<Member>| {
+                    Ok((member.latest().data.gate.clone(), member.write(Event::Nothing, |_| {})))
+                };
+                let (seen, time) = self.link(id).run_within(OPERATION_TIMEOUT, concern, read).await?;
                 lease.saw(&seen, asked);
+                lease.renewed_at(Some(time));
                 let name = lease.registration().map_or("", |registration| &registration.name);
                 self.link(id).idle.borrow_mut().retain(|socket| *socket.name == *name);
                 let Some(entry) = seen.proxies.get(name) else {
