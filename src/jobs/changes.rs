@@ -36,7 +36,7 @@ impl Changes {
     /// Every write from now on will be reported.
     pub async fn start(shard: Arc<Backend>, namespace: Namespace) -> Result<Self> {
         let mut changes = Changes::since(shard, namespace, Timestamp { time: 0, increment: 0 });
-        changes.write_marker(majority()).await?;
+        changes.mark().await?;
         changes.time = changes.marked;
         Ok(changes)
     }
@@ -45,15 +45,12 @@ impl Changes {
         Changes { shard, namespace, stream: None, marker: ObjectId::new(), marked: time, time }
     }
 
-    /// The stream tells only of what a majority has, so this write needn't wait for one.
+    /// A marker that a failover could roll back would be waited for in vain.
     pub async fn mark(&mut self) -> Result<()> {
         self.marker = ObjectId::new();
-        self.write_marker(raw! { "w" => 1 }).await
-    }
 
-    async fn write_marker(&mut self, concern: DocBuf) -> Result<()> {
         let replace = raw! { "q" => raw! { "_id" => self.namespace.as_str() }, "u" => raw! { "marker" => self.marker }, "upsert" => true };
-        let command = raw! { "update" => MARKERS, "updates" => list![replace], "writeConcern" => concern };
+        let command = raw! { "update" => MARKERS, "updates" => list![replace], "writeConcern" => majority() };
         let reply = self.shard.run(OWN_DATABASE, command).await?;
         self.marked =
             reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))?;
@@ -69,7 +66,7 @@ impl Changes {
         let batch =
             batch.ok_or_else(|| Error::new(Code::CURSOR_NOT_FOUND, "a shard's change stream ended"))?;
         if batch.is_empty() && self.shard.primary().await?.address != stream.server.address {
-            // The marker may have been rolled back.
+            // The old one may be cut off, and never hear of the marker.
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{} has a new primary", self.shard.name)));
         }
         self.stream = Some(stream);

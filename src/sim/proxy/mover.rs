@@ -139,7 +139,7 @@ impl Transfer {
     ) -> Result<Self> {
         let session = TokenSession::claim(proxy, to, (ids.start / KEYS, Role::Copy), token).await?;
         let marker = proxy.world.serial();
-        let time = write_marker(proxy, donor, marker, Concern::Majority).await?;
+        let time = write_marker(proxy, donor, marker).await?;
         let scan = Some((proxy.link(donor).primary().await?, ids.start));
         let floor = proxy.latest_time(to).await?;
         Ok(Transfer {
@@ -161,7 +161,7 @@ impl Transfer {
             Work::Copy => return self.copy().await,
             Work::Mark => {
                 self.marker = self.proxy.world.serial();
-                write_marker(&self.proxy, self.donor, self.marker, Concern::Local).await?;
+                write_marker(&self.proxy, self.donor, self.marker).await?;
             }
             Work::ReadChanges => return self.read_changes().await,
             Work::Sync(ids) => match self.sync(numbers(&ids)).await {
@@ -320,8 +320,11 @@ impl Transfer {
     }
 }
 
-async fn write_marker(proxy: &Proxy, donor: ShardId, marker: u64, concern: Concern) -> Result<Timestamp> {
-    proxy.link(donor).run(concern, move |member| Ok(member.write(Event::Marker(marker), |_| {}))).await
+async fn write_marker(proxy: &Proxy, donor: ShardId, marker: u64) -> Result<Timestamp> {
+    proxy
+        .link(donor)
+        .run(Concern::Majority, move |member| Ok(member.write(Event::Marker(marker), |_| {})))
+        .await
 }
 
 fn numbers(ids: &[ValueBuf]) -> Vec<Id> {
