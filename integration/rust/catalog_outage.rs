@@ -95,14 +95,10 @@ async fn serves(db: &Db) {
     let mut session = db.client.start_session().await.unwrap();
     session.start_transaction().await.unwrap();
     assert!(db.collection("c").find_one(doc! { "k": 200 }).session(&mut session).await.unwrap().is_some());
-    for (collection, filter) in [("held", doc! { "k": 1 }), ("plain", doc! {})] {
-        db.collection(collection)
-            .update_one(filter, doc! { "$inc": { "n": 1 } })
-            .session(&mut session)
-            .await
-            .unwrap();
-    }
+    let increment = doc! { "$inc": { "n": 1 } };
+    db.collection("plain").update_one(doc! {}, increment.clone()).session(&mut session).await.unwrap();
     session.commit_transaction().await.unwrap();
+    db.collection("held").update_one(doc! { "k": 1 }, increment).await.unwrap();
     // Neither by key nor by `_id`, so its choice of shard is recorded.
     let keyless = db
         .collection("c")

@@ -46,8 +46,10 @@ fn race(name: &str, ddl: impl Fn(&Db) -> Document, then: impl AsyncFn(&Db), chec
             let jobs = cluster.shards.direct[0].database("_shardgate").collection::<Document>("jobs");
             let queued = doc! { "scope": db.ns("c"), "finished": null, "task.move": null };
             let release = async {
+                // Under a hold, `dropDatabase` waits before it queues anything.
+                let is_held = step == Step::BeforeFlip && name == "drop_database";
                 eventually("the DDL is queued", async || {
-                    jobs.find_one(queued.clone()).await.unwrap().is_some()
+                    jobs.find_one(queued.clone()).await.unwrap().is_some() || is_held
                 })
                 .await;
                 drop(stop);

@@ -7,6 +7,7 @@ mod aggregate;
 mod audit;
 mod backends;
 mod catalog_outage;
+mod commands;
 mod ddl;
 mod ddl_races;
 mod ddl_rename;

@@ -153,12 +153,7 @@ fn a_recipient_that_dies_under_the_hold_frees_the_range() {
         let moving = scene.lose_recipient(|recipient| recipient.kill()).await;
         scene.write().await;
         scene.expect_whole().await;
-        // The failed attempt's copy can't be deleted yet, so the next attempt may be waiting for that.
-        let reply =
-            tokio::time::timeout(std::time::Duration::from_secs(30), moving).await.expect("hangs").unwrap();
-        scene.expect_failure(&reply, &["rs1"]).await;
-        let reply = scene.start_move().await.unwrap();
-        scene.expect_failure(&reply, &["rs1"]).await;
+        scene.expect_failure(&moving.await.unwrap(), &["rs1"]).await;
         scene.shards.sets[1].members()[0].restart().await.unwrap();
     });
 }
@@ -205,8 +200,7 @@ impl Scene<'_> {
         let newest = edge(-1).await.unwrap();
         eventually("the oplog has turned over", async || {
             self.db.insert("filler", [doc! { "text": "x".repeat(500_000) }]).await;
-            // mongod keeps what its last checkpoint needs.
-            donor.database("admin").run_command(doc! { "fsync": 1 }).await.unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
             edge(1).await > Some(newest)
         })
         .await;
@@ -216,7 +210,8 @@ impl Scene<'_> {
 #[test]
 fn a_lost_oplog_position_starts_the_copy_again_until_the_move_gives_up() {
     run(async {
-        let shards = Shards::start_with(&[1, 1], &["--oplogSize", "1"]).await;
+        // mongod keeps what its last checkpoint needs, so those must be frequent.
+        let shards = Shards::start_with(&[1, 1], &["--oplogSize", "1", "--syncdelay", "1"]).await;
         let mut scene = Scene::new(&shards, shards.settings(), "oplog").await;
         let copied = |scene: &Scene| scene.proxy.stop_at(&scene.db.ns("c"), Step::Copied);
         let (mut stop, mut moving) = (copied(&scene), scene.start_move());

@@ -49,11 +49,6 @@ struct Cancelled {
     cancelled: bool,
 }
 
-#[derive(Deserialize, Serialize)]
-struct Resumed {
-    resumed: bool,
-}
-
 pub async fn run(args: Args) -> Result<ExitCode> {
     let remote = Remote::new(&args.remote).await?;
     let say = |text: String| Ok::<_, anyhow::Error>(writeln!(io::stdout(), "{text}")?);
@@ -62,17 +57,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         if args.remote.json {
             print_json(&reply)?;
         }
-        ensure!(reply.cancelled, "the move {id} was not cancelled: it has flipped or ended, or never was");
+        ensure!(reply.cancelled, "the move {id} was not cancelled: it flipped or failed first");
         if !args.remote.json {
             say(format!("Cancelled the move {id}. Its chunk stays where it is."))?;
         }
     } else if let Some(id) = args.resume_delete {
-        let reply: Resumed = remote.admin(doc! { "resumeDelete": id }).await?;
+        remote.admin::<Document>(doc! { "resumeDelete": id }).await?;
         if args.remote.json {
-            print_json(&reply)?;
-        }
-        ensure!(reply.resumed, "no delete with the id {id} is blocked");
-        if !args.remote.json {
+            print_json(&doc! { "resumed": true })?;
+        } else {
             say(format!("The delete {id} goes on."))?;
         }
     } else {

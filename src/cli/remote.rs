@@ -15,6 +15,7 @@ const REACH_WAIT: Duration = Duration::from_secs(5);
 const COMMAND_NOT_FOUND: i32 = 59;
 
 #[derive(Debug, clap::Args)]
+#[group(id = "remote")]
 pub struct Args {
     /// A running proxy, as mongodb://HOST:PORT/
     #[arg(long)]

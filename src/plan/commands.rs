@@ -54,7 +54,6 @@ impl<'a> Planner<'a, '_> {
                     ..self.forward(self.table.primary(self.command.database), false)
                 }))
             }
-            "checkCluster" => Ok(Plan::Admin),
             "listDatabases" => self.list_databases(),
             "dbStats" | "dbstats" => self.database_stats(),
             "dbHash" | "dbhash" => self.on_whole_database(),
@@ -64,7 +63,7 @@ impl<'a> Planner<'a, '_> {
             | "shardCollection" | "shardcollection" | "split" | "moveChunk" | "movechunk"
             | "balancerStart" | "balancerStop" | "balancerStatus" | "flushRouterConfig"
             | "flushrouterconfig" => Ok(Plan::Admin),
-            "listMoves" | "cancelMove" | "resumeDelete" => Ok(Plan::Admin),
+            "listMoves" | "cancelMove" | "resumeDelete" | "checkCluster" => Ok(Plan::Admin),
             _ => self.rare_command(),
         }
     }

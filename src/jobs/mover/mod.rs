@@ -11,7 +11,7 @@ mod verification;
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::collections::{KeyIndex, replicate};
@@ -99,8 +99,12 @@ impl Driver<'_> {
             Action::Pass(barriers) => fence.pass(&barriers).await?,
             Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
+                // The delete that we wait for can't end while the recipient is away.
                 let next = async {
-                    fence.routes.wait_for(|table| table.version > version).await;
+                    let changed = || fence.routes.wait_for(|table| table.version > version);
+                    while timeout(Duration::from_secs(1), changed()).await.is_err() {
+                        fence.backend(self.order.spec.to)?.latest_time().await?;
+                    }
                     Ok(())
                 };
                 return self.or_make_way(next).await;

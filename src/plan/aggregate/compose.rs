@@ -193,6 +193,7 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
             self.needs_check |=
                 self.collation != Some(view.doc("collation").map_or_else(simple, Doc::to_buf));
             let own = self.with_one_now(view.array("pipeline").docs().map(Doc::to_buf).collect());
+            self.planner.check_transaction(&own)?;
             stages = [own, stages].concat();
             source = Namespace::new(source.database(), view.str("viewOn").unwrap_or_default());
         }

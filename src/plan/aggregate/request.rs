@@ -98,7 +98,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// mongod would refuse these, but a merge part runs outside the transaction.
-    fn check_transaction(&self, stages: &[DocBuf]) -> Result<()> {
+    pub(super) fn check_transaction(&self, stages: &[DocBuf]) -> Result<()> {
         let is_barred = |stage: &&DocBuf| is_output(stage) || name(stage) == "$unionWith";
         match stages.iter().find(is_barred).filter(|_| self.command.in_transaction) {
             Some(stage) => Err(Error::new(
