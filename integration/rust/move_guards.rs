@@ -107,6 +107,45 @@ fn a_write_around_the_proxy_stops_the_delete() {
 }
 
 #[test]
+fn a_rename_does_not_hide_a_write_around_the_proxy() {
+    run(async {
+        let db = fixture("guard_rename").await;
+        db.insert("c", hundred()).await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 0 }, "to": "rs1" }).await;
+        stop.reached().await;
+        db.direct(0).collection("c").insert_one(doc! { "_id": 4711, "k": 99 }).await.unwrap();
+        db.admin(doc! { "renameCollection": db.ns("c"), "to": db.ns("d") }).await;
+        db.admin(doc! { "renameCollection": db.ns("d"), "to": db.ns("c") }).await;
+        drop(stop);
+        assert!(listed(&db, "blocked").await.get_str("problem").unwrap().contains("4711"));
+        assert_eq!(db.stored(0, "c").await.len(), 101);
+    });
+}
+
+#[test]
+fn a_move_that_waits_for_a_transaction_can_be_cancelled() {
+    run(async {
+        let db = fixture("guard_cancel_drain").await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Copied);
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        let mut session = db.client.start_session().await.unwrap();
+        session.start_transaction().await.unwrap();
+        db.collection("c").insert_one(doc! { "_id": 1, "k": 5 }).session(&mut session).await.unwrap();
+        let draining = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("barrier"));
+        drop(stop);
+        draining.reached().await;
+        let id = listed(&db, "holding").await.get("id").cloned();
+        drop(draining);
+        assert!(db.admin(doc! { "cancelMove": id }).await.get_bool("cancelled").unwrap());
+        assert_eq!(code(&moving.await.unwrap()), Some(11601));
+        session.commit_transaction().await.unwrap();
+        assert_eq!(db.stored(0, "c").await.len(), 1);
+    });
+}
+
+#[test]
 fn a_running_and_a_queued_move_are_listed_and_cancelled() {
     run(async {
         let db = fixture("guard_cancel").await;

@@ -270,3 +270,36 @@ fn a_move_takes_indexes_options_and_odd_values_along() {
         assert_eq!(code(&db.reply(invalid).await), Some(121));
     });
 }
+
+#[test]
+fn a_transaction_is_refused_a_snapshot_from_before_the_move() {
+    run(async {
+        let db = fixture("move_old_snapshot").await;
+        db.insert("c", hundred()).await;
+        let then = db.direct(1).run_command(doc! { "ping": 1 }).await.unwrap().remove("operationTime");
+        start_move(&db, 1).await.unwrap();
+        let find = doc! {
+            "find": "c", "filter": { "k": 5 }, "readConcern": { "level": "snapshot", "atClusterTime": then },
+            "lsid": session(), "txnNumber": 1_i64, "autocommit": false, "startTransaction": true,
+        };
+        db.expect_codes(&db.name, [(239, find)]).await;
+    });
+}
+
+#[test]
+fn index_keys_leave_out_copies_beside_a_positional_projection() {
+    run(async {
+        let db = fixture("move_return_key").await;
+        db.insert("c", [doc! { "_id": 1, "k": 5, "list": [1] }]).await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Copied);
+        let moving = start_move(&db, 1);
+        stop.reached().await;
+        let find = doc! {
+            "find": "c", "filter": { "list": 1 }, "projection": { "list.$": 1 }, "sort": { "k": -1 },
+            "returnKey": true, "hint": { "k": 1 },
+        };
+        assert_eq!(db.query(find).await, [doc! { "k": 5 }]);
+        drop(stop);
+        moving.await.unwrap();
+    });
+}

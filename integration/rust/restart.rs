@@ -74,3 +74,34 @@ async fn lay_out(shards: &Shards, db: &Db) {
     db.ranged("c", "k", &[100]).await;
     db.insert("c", [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": 101 }]).await;
 }
+
+#[test]
+fn a_transaction_that_a_dead_proxy_left_open_on_the_catalog_stops_no_job() {
+    run(async {
+        let limit = ["--setParameter", "transactionLifetimeLimitSeconds=3600"];
+        let shards = Shards::start_with(&[1], &limit).await;
+        let dead = connect(&format!("{}&appName=shardgate-catalog", shards.sets[0].uri())).await;
+        let leave_open = async || {
+            let mut session = dead.start_session().await.unwrap();
+            session.start_transaction().await.unwrap();
+            let routing = dead.database("_shardgate").collection::<bson::Document>("routing");
+            routing
+                .update_one(doc! {}, doc! { "$inc": { "version": 1 } })
+                .session(&mut session)
+                .await
+                .unwrap();
+            session
+        };
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let mut under_a_leader = leave_open().await;
+        shards.db(&proxy, "app").await.shard("c", doc! { "k": 1 }).await;
+        proxy.shutdown().await;
+
+        let mut before_an_election = leave_open().await;
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        shards.db(&proxy, "app").await.split("c", doc! { "k": 0 }).await;
+        assert!(under_a_leader.commit_transaction().await.is_err());
+        assert!(before_an_election.commit_transaction().await.is_err());
+        proxy.shutdown().await;
+    });
+}

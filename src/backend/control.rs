@@ -7,7 +7,7 @@ use bson::Uuid;
 
 use super::{Backend, Lane, ReadPreference, Server};
 use crate::error::{Error, Result, fully_succeeded};
-use crate::wire::{Doc, DocBuf, Sequence, Timestamp};
+use crate::wire::{Doc, DocBuf, List, Sequence, Timestamp};
 
 static APP_NAME: LazyLock<Arc<str>> = LazyLock::new(|| "shardgate".into());
 
@@ -122,6 +122,19 @@ impl Server {
         let reply =
             self.run("admin", raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! {} }).await?;
         ControlCursor::new(self.clone(), reply, None).collect().await
+    }
+
+    /// Aborts the transactions among these [`Server::operations`].
+    pub async fn kill_transactions(self: &Arc<Self>, operations: &[DocBuf]) -> Result<()> {
+        let transactions =
+            operations.iter().map(DocBuf::doc).filter(|operation| operation.has("transaction"));
+        let sessions: List =
+            transactions.filter_map(|operation| Some(raw! { "lsid" => operation.doc("lsid")? })).collect();
+        // An empty list would kill every session.
+        if !sessions.is_empty() {
+            self.run("admin", raw! { "killAllSessionsByPattern" => sessions }).await?;
+        }
+        Ok(())
     }
 }
 

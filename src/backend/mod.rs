@@ -25,6 +25,8 @@ use crate::error::{Code, Error, Result};
 use crate::settings::Settings;
 use crate::wire::DocBuf;
 
+/// The `appName` of the driver's connections, whose only transactions are the catalog's.
+pub const DRIVER_NAME: &str = "shardgate-catalog";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -59,7 +61,7 @@ impl Backend {
         let failover_wait = Duration::from_millis(settings.failover_wait_ms);
         let topology = Arc::new(Topology::new(settings));
         let seeds = options.hosts.clone();
-        options.app_name = Some("shardgate".to_owned());
+        options.app_name = Some(DRIVER_NAME.to_owned());
         options.direct_connection = Some(false);
         options.connect_timeout = Some(CONNECT_TIMEOUT);
         options.heartbeat_freq = Some(Duration::from_secs(2));

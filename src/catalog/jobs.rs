@@ -5,6 +5,7 @@ use std::time::Duration;
 use bson::doc;
 use bson::oid::ObjectId;
 use futures_util::TryStreamExt;
+use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -118,6 +119,13 @@ impl Catalog {
     pub async fn unfinished_jobs(&self) -> Result<Vec<JobRecord>> {
         let jobs = self.jobs().find(doc! { "finished": null }).sort(doc! { "_id": 1 }).await?;
         Ok(jobs.try_collect().await?)
+    }
+
+    /// For certain. After a failover, a majority read may show a finished job as it was before.
+    pub async fn unfinished_job(&self, id: ObjectId) -> Result<Option<JobRecord>> {
+        let jobs = self.jobs();
+        let find = jobs.find_one(doc! { "_id": id, "finished": null });
+        Ok(find.read_concern(ReadConcern::linearizable()).max_time(Duration::from_secs(5)).await?)
     }
 
     pub fn job_changes(&self) -> watch::Receiver<()> {

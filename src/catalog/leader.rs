@@ -6,6 +6,7 @@ use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
 use super::Catalog;
+use crate::backend::DRIVER_NAME;
 use crate::error::Result;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -19,6 +20,15 @@ pub struct LeaderRecord {
 impl Catalog {
     pub async fn leader(&self) -> Result<LeaderRecord> {
         Ok(self.database.collection("leader").find_one(doc! { "_id": "leader" }).await?.unwrap_or_default())
+    }
+
+    /// A proxy that died or froze in a transaction of the catalog would block all others for a minute.
+    /// Each is conditional and is tried again, so aborting a live one does no harm.
+    pub async fn abort_stalled(&self) -> Result<()> {
+        let stalled =
+            raw! { "appName" => DRIVER_NAME, "transaction.timeOpenMicros" => raw! { "$gt" => 1_000_000 } };
+        let primary = self.backend.primary().await?;
+        primary.kill_transactions(&primary.operations(stalled).await?).await
     }
 
     /// Replaces the leader if it is still as `seen`, and gives the new epoch.

@@ -143,6 +143,7 @@ impl Router {
         if is_held {
             return Err(rerouted(&access.namespaces));
         }
+        transaction.check_snapshot(&access)?;
         let pin = transaction.pin(&self.fence.routes, &access)?;
         self.execute(caller, plan, pin).await
     }

@@ -12,7 +12,6 @@ use super::quarantine::is_connected;
 use crate::backend::Backend;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::wire::{DocBuf, List};
 
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
 /// Longer than it takes to strike a dead proxy.
@@ -92,14 +91,7 @@ async fn kill_operations(backend: &Backend, name: &str) -> Result<()> {
         for id in operations.iter().filter_map(|operation| operation.doc().get("opid")) {
             primary.run("admin", raw! { "killOp" => 1, "op" => id }).await?;
         }
-        let transactions =
-            operations.iter().map(DocBuf::doc).filter(|operation| operation.has("transaction"));
-        let sessions: List =
-            transactions.filter_map(|operation| Some(raw! { "lsid" => operation.doc("lsid")? })).collect();
-        // An empty list would kill every session.
-        if !sessions.is_empty() {
-            primary.run("admin", raw! { "killAllSessionsByPattern" => sessions }).await?;
-        }
+        primary.kill_transactions(&operations).await?;
         sleep(POLL_PAUSE_MAX).await;
     }
     Err(Error::new(Code::EXCEEDED_TIME_LIMIT, format!("operations of the struck proxy {name} won't end")))

@@ -66,6 +66,7 @@ async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<i6
     if !candidate.may_replace(&leader, Moment::now()) {
         return Ok(None);
     }
+    fence.catalog.abort_stalled().await?;
     fence.catalog.take_lead(&fence.incarnation, &leader).await
 }
 

@@ -39,6 +39,7 @@ impl Leader {
         loop {
             if let Err(error) = self.fence.catalog.commit(&change).await {
                 tracing::warn!(%error, "a change of the catalog failed; trying again");
+                let _ = self.fence.catalog.abort_stalled().await;
             }
             // Nobody else commits in our epoch, so the next version is this change.
             if let Ok(loaded) = self.fence.reload().await

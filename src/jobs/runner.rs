@@ -59,7 +59,6 @@ pub async fn run(leader: Arc<Leader>) {
         quiet: HashMap::new(),
     };
     loop {
-        // A task ends only after a majority has its last commit, so the list never revives it.
         if let Ok(Ok(jobs)) = timeout(Duration::from_secs(5), fence.catalog.unfinished_jobs()).await {
             let table = fence.table();
             runner.start_sweeps(&table);
@@ -100,6 +99,9 @@ impl Runner {
                 self.spawn(
                     Running { work: Work::Job(job.id), scopes, signals: signals.clone() },
                     async move {
+                        let Ok(Some(job)) = leader.fence.catalog.unfinished_job(job.id).await else {
+                            return sleep(TICK).await;
+                        };
                         match &job.task {
                             Task::Move(spec) => mover::run(&leader, &job, spec, signals).await,
                             _ => ddl::run(&leader, &job).await,

@@ -6,7 +6,7 @@ use crate::cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 use crate::error::{Error, Result};
 use crate::key::compare;
 use crate::routing::{Location, Namespace};
-use crate::wire::{Doc, DocBuf, Value, kind};
+use crate::wire::{Builder, Doc, DocBuf, Value, kind};
 
 /// mongod's default.
 pub const FIRST_BATCH: u64 = 101;
@@ -50,8 +50,15 @@ impl<'a> Planner<'a, '_> {
             ));
         }
         // mongod refuses `$expr` beside a positional projection, so the shards only mark what they own.
-        let marks =
+        let mut marks =
             targets.collection.record.unsettled && is_positional(projection.as_ref().map(DocBuf::doc));
+        // `returnKey` overrides every field of a projection but a sort key, and would lose the mark.
+        if marks && body.flag("returnKey") {
+            let kept = projection.iter().flat_map(DocBuf::doc).filter(|field| !field.name.ends_with(b".$"));
+            let mut fields = Builder::new();
+            kept.for_each(|field| _ = fields.put(field.name, field.value));
+            (projection, marks) = (Some(fields.finish()), false);
+        }
         // Any one shard may hold all that is skipped and all that is kept.
         let from_each = |count: u64| count.saturating_add(skip).min(i64::MAX as u64) as i64;
         let mut shared = body.without(&OURS);

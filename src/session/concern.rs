@@ -22,12 +22,7 @@ pub async fn translate(
 ) -> Result<ShardConcern> {
     let given = concern.unwrap_or(Doc::EMPTY);
     if let Some(time) = given.get("atClusterTime").and_then(|time| time.as_timestamp()) {
-        if Some(time) < floor {
-            return Err(Error::new(
-                Code::SNAPSHOT_TOO_OLD,
-                "a chunk has moved since that time; read a newer snapshot",
-            ));
-        }
+        check_snapshot(time, floor)?;
         let cluster_time = if is_primary { None } else { shard.cluster_time_reaching(time).await? };
         return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time });
     }
@@ -52,6 +47,16 @@ pub async fn translate(
         read_concern: Some(given.with("level", level).doc().with("afterClusterTime", after)),
         cluster_time: Box::pin(shard.cluster_time_reaching(after)).await?,
     })
+}
+
+pub fn check_snapshot(time: Timestamp, floor: Option<Timestamp>) -> Result<()> {
+    if Some(time) < floor {
+        return Err(Error::new(
+            Code::SNAPSHOT_TOO_OLD,
+            "a chunk has moved since that time; read a newer snapshot",
+        ));
+    }
+    Ok(())
 }
 
 pub fn snapshot_across_shards() -> Error {

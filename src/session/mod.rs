@@ -33,6 +33,8 @@ pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 #[derive(Default)]
 pub struct Sessions {
     transactions: Mutex<HashMap<Uuid, Arc<Transaction>>>,
+    /// Their sessions have moved on, but a commit may still be on its way, so they keep their pins.
+    in_doubt: Mutex<Vec<Arc<Transaction>>>,
 }
 
 impl Sessions {
@@ -55,7 +57,7 @@ impl Sessions {
             transactions.insert(session, transaction.clone())
         };
         if let Some(last) = last {
-            last.abandon(fence).await;
+            self.forget(fence, last).await;
         }
         Ok(transaction)
     }
@@ -85,7 +87,14 @@ impl Sessions {
     pub async fn end(&self, fence: &Fence, sessions: Option<&[Uuid]>) {
         let is_ended = |session: &Uuid| sessions.is_none_or(|sessions| sessions.contains(session));
         let ended: Vec<_> = self.transactions.lock().extract_if(|session, _| is_ended(session)).collect();
-        join_all(ended.iter().map(|(_, transaction)| transaction.abandon(fence))).await;
+        join_all(ended.into_iter().map(|(_, transaction)| self.forget(fence, transaction))).await;
+    }
+
+    async fn forget(&self, fence: &Fence, transaction: Arc<Transaction>) {
+        if transaction.is_pinning() {
+            self.in_doubt.lock().push(transaction.clone());
+        }
+        transaction.abandon(fence).await;
     }
 
     /// Aborts the open transactions that keep an insisting hold of this table waiting.
@@ -109,6 +118,9 @@ impl Sessions {
             transactions.values().filter(|transaction| transaction.is_pinning()).cloned().collect()
         };
         join_all(open.iter().map(|transaction| transaction.expire(fence, now))).await;
+        self.in_doubt.lock().retain(|transaction| transaction.is_pinning());
+        let in_doubt = self.in_doubt.lock().clone();
+        join_all(in_doubt.iter().map(|transaction| transaction.abandon(fence))).await;
     }
 }
 

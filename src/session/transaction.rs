@@ -149,6 +149,21 @@ impl Transaction {
             && state.pins.iter().any(|(pinned, _)| pinned.overlaps(scope))
     }
 
+    /// Only the first statement on a shard names the snapshot, but any may read a collection that has moved since.
+    pub fn check_snapshot(&self, access: &Access) -> Result<()> {
+        let time =
+            self.read_concern.as_ref().and_then(|concern| concern.doc().get("atClusterTime")?.as_timestamp());
+        let Some(time) = time else { return Ok(()) };
+        let table = self.table();
+        let homes = access
+            .namespaces
+            .iter()
+            .filter_map(|name| table.collection(name))
+            .flat_map(|own| &own.record.homes);
+        let floors = homes.filter(|home| access.shards.contains(home.shard)).filter_map(|home| home.floor);
+        super::concern::check_snapshot(time, floors.max())
+    }
+
     pub(super) fn is_pinning(&self) -> bool {
         !self.state.lock().pins.is_empty()
     }

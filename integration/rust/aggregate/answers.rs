@@ -249,5 +249,10 @@ fn a_transactions_pipelines_see_its_own_writes() {
         command.insert("cursor", doc! { "batchSize": 2 });
         assert_eq!(twins.db.query(within(command)).await.len(), 8);
         twins.db.admin(within(doc! { "commitTransaction": 1 })).await;
+
+        twins.db.ok(doc! { "create": "both", "viewOn": "u", "pipeline": [{ "$unionWith": "c" }] }).await;
+        let mut barred = within(doc! { "find": "both", "startTransaction": true });
+        barred.insert("txnNumber", 2_i64);
+        twins.db.expect_codes(&twins.db.name, [(263, barred)]).await;
     });
 }

@@ -14,6 +14,7 @@ use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
+use super::super::sweep;
 use super::super::token::{self, Role, TokenSession, foreign_changes};
 use super::{Script, ok};
 use crate::backend::majority;
@@ -94,6 +95,9 @@ impl Rename<'_> {
             Err(error) if may_pass(&error) => return Err(error),
             Err(error) => error,
             Ok(()) => {
+                if let Some(source) = self.source {
+                    sweep::block_written(self.script.leader, source).await?;
+                }
                 // Only a leader gets past this, so every later one checks the same state.
                 self.script.commit(|_| Ok(())).await?;
                 match self.rename_on(self.primary).await {

@@ -96,7 +96,12 @@ impl Driver<'_> {
                 }
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
-            Action::Pass(barriers) => fence.pass(&barriers).await?,
+            Action::Pass(barriers) => {
+                match self.signals.cancelled.run_until_cancelled(fence.pass(&barriers)).await {
+                    Some(passed) => passed?,
+                    None => return Ok(Outcome::Interrupted),
+                }
+            }
             Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
                 // The delete that we wait for can't end while the recipient is away.

@@ -57,7 +57,8 @@ impl Watch {
             let events = self.changes.read().await?;
             let mut written: Vec<_> =
                 events.documents.into_iter().filter(|(_, time)| *time > self.since).collect();
-            if !self.in_range(&written).await?.is_empty() {
+            let suspects = self.in_range(&written).await?;
+            if !suspects.is_empty() {
                 // A struck proxy's late write was never acknowledged, and is to be swept away.
                 let spans = fence.quarantines(self.shard).await?;
                 let is_late = |time| {
@@ -68,6 +69,8 @@ impl Watch {
                 if !strays.is_empty() {
                     return Ok(strays);
                 }
+                let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
+                tracing::warn!(%namespace, shard, "deleting {} as a struck proxy's late write", naming(&suspects));
             }
             if events.has_marker {
                 return Ok(Vec::new());

@@ -129,7 +129,7 @@ impl Sweeper {
     }
 
     pub fn block(&self, problem: String, change: &mut Change) -> Result<()> {
-        edit(change, &self.namespace, self.id, |leftover| leftover.problem = Some(problem))
+        block(change, &self.namespace, self.id, problem)
     }
 
     pub fn finish(&self, time: Timestamp, change: &mut Change) -> Result<()> {
@@ -141,6 +141,10 @@ impl Sweeper {
         }
         Ok(())
     }
+}
+
+pub fn block(change: &mut Change, namespace: &Namespace, id: ObjectId, problem: String) -> Result<()> {
+    edit(change, namespace, id, |leftover| leftover.problem = Some(problem))
 }
 
 /// Lets a blocked sweep go on. It will delete what was written until `accepted`.

@@ -54,6 +54,19 @@ pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
     }
 }
 
+/// Blocks the leftovers that were written around the proxy. After a rename a sweep couldn't tell.
+pub async fn block_written(leader: &Leader, collection: &Arc<Collection>) -> Result<()> {
+    for leftover in collection.record.foreign.iter().filter(|leftover| leftover.problem.is_none()) {
+        let mut watch = Watch::new(leader.fence.backend(leftover.shard)?, collection.clone(), leftover)?;
+        if let Some(problem) = watch.problem(&leader.fence).await? {
+            leader
+                .commit(|change| machine::block(change, collection.namespace(), leftover.id, problem))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
 async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action: Action) -> Result<Outcome> {
     let (fence, table) = (&leader.fence, leader.fence.table());
     let Some(leftover) = sweeper.leftover(&table) else { return Ok(Outcome::Done) };

@@ -107,7 +107,8 @@ impl<'a> Generator<'a> {
             5 => doc! { "$jsonSchema": { "required": [self.dice.pick(&["k", "x"])] } },
             _ => {
                 let (operator, field) = (self.dice.pick(&["$eq", "$lt", "$gte"]), table.key_fields()[0]);
-                let value = self.operand(table, field);
+                // mongod's plans disagree on whether a missing field is below MinKey.
+                let value = Some(self.operand(table, field)).filter(|value| *value != Bson::MinKey);
                 doc! { "$expr": { operator: [format!("${field}"), { "$literal": value }] } }
             }
         }

@@ -94,6 +94,8 @@ impl<'a> Generator<'a> {
             0..26 => "c",
             26..30 => "d",
             30..34 => "v",
+            // It may be barred from transactions, and which of two errors comes first is open.
+            34..37 if matches!(self.case.session, Session::Committed | Session::Aborted) => "v",
             34..37 => "w",
             37..39 => "u",
             _ => "absent",
