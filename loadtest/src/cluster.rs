@@ -18,7 +18,7 @@ pub struct Cluster {
 
 enum Router {
     Shardgate(Process),
-    Mongos { server: Server, _config: ReplicaSet },
+    Mongos { server: Server, _config: Box<ReplicaSet> },
 }
 
 impl Cluster {
@@ -42,7 +42,7 @@ impl Cluster {
         let server = Server::mongos(&config.seed()).await?;
         let uri = format!("mongodb://{}/", server.address());
 
-        let cluster = Self { router: Router::Mongos { server, _config: config }, uri, shards };
+        let cluster = Self { router: Router::Mongos { server, _config: Box::new(config) }, uri, shards };
         cluster.add_shards(&cluster.shards).await?;
         Ok(cluster)
     }

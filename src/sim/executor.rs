@@ -37,10 +37,12 @@ enum Event {
     Run(Box<dyn FnOnce()>),
 }
 
+type Body = Pin<Box<dyn Future<Output = ()>>>;
+
 struct Task {
     process: Rc<Process>,
     /// Taken out while it is polled.
-    body: Option<(Pin<Box<dyn Future<Output = ()>>>, Waker)>,
+    body: Option<(Body, Waker)>,
 }
 
 /// Tasks that share a clock, and are paused and killed together.

@@ -176,7 +176,11 @@ impl Worker {
         filter: Document,
         session: &mut ClientSession,
     ) -> Result<Answer, Error> {
-        let sort = self.rng.random_bool(0.5).then(|| doc! { "k": -1 }).unwrap_or_default();
+        let sort = if self.rng.random_bool(0.5) {
+            doc! { "k": -1 }
+        } else {
+            doc! {}
+        };
         let is_slow = self.rng.random_bool(0.1);
         let find = collection.find(filter).projection(doc! { "writes": 0 }).sort(sort).batch_size(7);
         let (mut cursor, mut seen) = (find.session(&mut *session).await?, Vec::new());

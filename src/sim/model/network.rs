@@ -45,12 +45,14 @@ pub enum Concern {
     Linearizable,
 }
 
+type Arrival<T> = (Time, Result<T>);
+
 /// The member's end of a request.
 pub struct Reply<T> {
     pub member: Rc<Member>,
     link: Rc<Link>,
     task: TaskId,
-    slot: Rc<RefCell<Option<(Time, Result<T>)>>>,
+    slot: Rc<RefCell<Option<Arrival<T>>>>,
 }
 
 impl Weather {
@@ -118,7 +120,7 @@ impl Link {
         concern: Concern,
         command: impl FnOnce(&Rc<Member>) -> Result<T> + 'static,
     ) -> impl Future<Output = Result<T>> {
-        self.send(member, move |reply| reply.as_primary(concern, command))
+        self.send(member, move |reply| reply.run_as_primary(concern, command))
     }
 
     /// Like [`Link::run`], and gives up after `limit`.
@@ -168,7 +170,7 @@ impl Link {
 }
 
 impl<T: 'static> Reply<T> {
-    pub fn as_primary(self, concern: Concern, command: impl FnOnce(&Rc<Member>) -> Result<T>) {
+    pub fn run_as_primary(self, concern: Concern, command: impl FnOnce(&Rc<Member>) -> Result<T>) {
         if self.member.has_stepped_down() {
             return self.give(Err(refusal(NOT_PRIMARY)));
         }

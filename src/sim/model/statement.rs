@@ -36,10 +36,10 @@ impl Statement {
             Some(Write::IncrementAll(ids)) => {
                 world.outside.clone().spawn(async move {
                     let result = self.increment_all(&world, &socket, ids).await;
-                    reply.as_primary(Concern::Majority, |member| Ok(result?.on(member)));
+                    reply.run_as_primary(Concern::Majority, |member| Ok(result?.on(member)));
                 });
             }
-            _ => reply.as_primary(Concern::Majority, |member| Ok(self.run(&world, &socket)?.on(member))),
+            _ => reply.run_as_primary(Concern::Majority, |member| Ok(self.run(&world, &socket)?.on(member))),
         }
     }
 

@@ -99,9 +99,7 @@ impl Proxy {
         }
         self.reach("stamp", shard).await;
         note!(self.world, "{self} forgets the strike of {name} on {shard:?}");
-        self.update_gate(shard, Concern::Majority, move |gate| drop(gate.struck.remove(&name)))
-            .await
-            .map(drop)
+        self.update_gate(shard, Concern::Majority, move |gate| _ = gate.struck.remove(&name)).await.map(drop)
     }
 
     pub(super) async fn strikes(self: &Rc<Self>, shard: ShardId) -> Result<Vec<Strike>> {

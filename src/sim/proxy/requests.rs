@@ -181,7 +181,7 @@ impl Proxy {
         remote.member = Some(socket.member.clone());
         self.reach("read", remote.part.shard).await;
         let (found, as_of) =
-            self.exchange(socket, None, move |reply, _| reply.as_primary(concern, read)).await?;
+            self.exchange(socket, None, move |reply, _| reply.run_as_primary(concern, read)).await?;
         note!(self.world, "{self} reads {:?} on {}: {found:?}", remote.rest, remote.member.as_ref().unwrap());
         remote.rest.start = found.get(BATCH_DOCUMENTS_MAX - 1).map_or(remote.rest.end, |(last, _)| last + 1);
         Ok((found, as_of))
