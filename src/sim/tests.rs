@@ -76,52 +76,54 @@ fn a_seed_always_gives_the_same_trace() {
     }
 }
 
-/// Some schedule must break a promise to a client without the safeguard, and none with it.
-fn is_missed(safeguard: Safeguard, expected: Violation) {
+/// Some schedule must break a promise to a client without the safeguard, and keep it with it.
+/// Some need a rare coincidence, so the search begins at `first`: the seed that it last printed.
+fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
     let fails = |&seed: &u64| {
         simulate(seed, Some(safeguard), false).violations.iter().any(|(violation, _)| *violation == expected)
     };
-    let seed = (0..10_000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
-    println!("without {safeguard:?}, seed {seed} is the first to show {expected:?}");
+    let seed =
+        (first..first + 50_000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
+    println!("without {safeguard:?}, seed {seed} shows {expected:?}");
     assert_eq!(simulate(seed, None, false).violations, []);
 }
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 0);
 }
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite);
+    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 0);
 }
 
 #[test]
 fn without_the_token_a_write_is_lost() {
-    is_missed(Safeguard::Token, Violation::MissingWrite);
+    is_missed(Safeguard::Token, Violation::MissingWrite, 0);
 }
 
 #[test]
 fn without_the_ownership_filter_a_document_comes_twice() {
-    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument);
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 0);
 }
 
 #[test]
 fn without_the_retry_record_a_write_is_doubled() {
-    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite);
+    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 0);
 }
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 0);
 }
 
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
-    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners);
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 3010);
 }
 
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite);
+    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 0);
 }
