@@ -6,12 +6,14 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 
 use super::gate::{Entry, Gate};
-use super::lease::LEASE;
+use super::lease::{LEASE, incarnation_of};
 use crate::clock::Moment;
 use crate::routing::{Namespace, ShardId};
 
 /// A proxy that is in the way, and shows no life for this long, is struck.
 const SILENCE_MAX: Duration = Duration::from_secs(3);
+/// For a proxy that has been silent elsewhere. It still spans two beats.
+const SUSPECT_SILENCE_MAX: Duration = Duration::from_secs(1);
 /// Covers clocks that run at different rates.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
 
@@ -40,6 +42,7 @@ pub enum Awaited {
 /// later read of the gate, to [`Passage::next`].
 pub struct Passage<'a> {
     barrier: &'a Barrier,
+    suspect: Option<&'a str>,
     /// Since when each proxy in the way has looked the same.
     unchanged: HashMap<String, (Entry, Moment)>,
     /// When each strike was first seen, which is no earlier than it took effect.
@@ -84,7 +87,12 @@ impl Barrier {
 
 impl<'a> Passage<'a> {
     pub fn new(barrier: &'a Barrier) -> Self {
-        Passage { barrier, unchanged: HashMap::new(), strikes: HashMap::new() }
+        Passage { barrier, suspect: None, unchanged: HashMap::new(), strikes: HashMap::new() }
+    }
+
+    /// Has less patience with this incarnation.
+    pub fn suspecting(self, incarnation: Option<&'a str>) -> Self {
+        Passage { suspect: incarnation, ..self }
     }
 
     /// `now` is from after the gate was read.
@@ -93,8 +101,10 @@ impl<'a> Passage<'a> {
         let mut is_clear = gate.required >= self.barrier.version;
         for (name, entry) in gate.proxies.iter().filter(|(_, entry)| !self.barrier.is_cleared_by(entry)) {
             is_clear = false;
+            let is_suspect = self.suspect == Some(incarnation_of(name));
+            let patience = if is_suspect { SUSPECT_SILENCE_MAX } else { SILENCE_MAX };
             match self.unchanged.get(name).filter(|(seen, _)| seen == entry) {
-                Some((_, since)) if now.since(*since) >= SILENCE_MAX => return Step::Strike(name.clone()),
+                Some((_, since)) if now.since(*since) >= patience => return Step::Strike(name.clone()),
                 Some(_) => {}
                 None => drop(self.unchanged.insert(name.clone(), (entry.clone(), now))),
             }
@@ -177,6 +187,18 @@ mod tests {
             Strike { id, expelled: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
         );
         assert_eq!(passage.next(&gate, at(8700)), Step::Passed);
+    }
+
+    #[test]
+    fn only_the_suspect_is_struck_early() {
+        let barrier = barrier(Awaited::Writes);
+        let mut gate = gate(9, Vec::new(), 0);
+        gate.proxies = [("shardgate-a-1".to_owned(), gate.proxies["p"].clone())].into();
+        for (suspect, step) in [("a", Step::Strike("shardgate-a-1".into())), ("b", Step::Wait)] {
+            let mut passage = Passage::new(&barrier).suspecting(Some(suspect));
+            assert_eq!(passage.next(&gate, at(0)), Step::Wait);
+            assert_eq!(passage.next(&gate, at(1000)), step);
+        }
     }
 
     #[test]

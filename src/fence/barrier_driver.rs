@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
 
 use super::Fence;
-use super::barrier::{Barrier, Passage, Step};
+use super::barrier::{Awaited, Barrier, Passage, Step};
 use super::gate::GateStore;
+use super::lease::incarnation_of;
 use super::quarantine::is_connected;
 use crate::backend::Backend;
 use crate::clock::Moment;
@@ -20,13 +21,40 @@ const FIRST_REPORT: Duration = Duration::from_secs(10);
 impl Fence {
     /// Waits for live proxies as long as it takes, and fails if a shard stays out of reach.
     pub async fn pass(&self, barriers: &[Barrier]) -> Result<()> {
-        try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier))).await.map(drop)
+        try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier, None))).await.map(drop)
     }
 
-    async fn pass_one(&self, barrier: &Barrier) -> Result<()> {
+    /// Notes that a proxy has fallen silent, for [`Fence::oust_suspects`].
+    pub fn suspect(&self, incarnation: &str) {
+        self.suspect.send_replace(Some((incarnation.to_owned(), self.table().version)));
+    }
+
+    /// Strikes a silent proxy from all gates at once, so that jobs don't wait out its lease on one
+    /// shard after another. Only speed depends on it.
+    pub async fn oust_suspects(&self) {
+        let mut suspects = self.suspect.subscribe();
+        loop {
+            let suspect = suspects.borrow_and_update().clone();
+            if let Some((incarnation, version)) = &suspect {
+                let oust = async |shard| {
+                    let barrier = Barrier {
+                        shard,
+                        version: *version,
+                        namespaces: Vec::new(),
+                        awaited: Awaited::Writes,
+                    };
+                    self.pass_one(&barrier, Some(incarnation)).await
+                };
+                join_all(self.table().shards().iter().map(|shard| oust(shard.number))).await;
+            }
+            let _ = suspects.changed().await;
+        }
+    }
+
+    async fn pass_one(&self, barrier: &Barrier, suspect: Option<&str>) -> Result<()> {
         let backend = self.backend(barrier.shard)?;
         let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
-        let mut passage = Passage::new(barrier);
+        let mut passage = Passage::new(barrier).suspecting(suspect);
         let (began, mut reached, mut next_report) = (Instant::now(), None, FIRST_REPORT);
         loop {
             let gate = if reached.is_none() {
@@ -59,6 +87,9 @@ impl Fence {
                 Step::Strike(name) => {
                     tracing::warn!(shard = backend.name, proxy = name, "striking a silent proxy");
                     store.strike(&name).await?;
+                    if suspect.is_none() {
+                        self.suspect(incarnation_of(&name));
+                    }
                 }
                 Step::Expel(name) => {
                     let since = backend.latest_time().await?;

@@ -105,6 +105,11 @@ impl Lease {
     }
 }
 
+/// The run of a proxy that made this registration.
+pub fn incarnation_of(name: &str) -> &str {
+    name.split('-').nth(1).unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

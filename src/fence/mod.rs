@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
 pub use barrier::{Awaited, Barrier};
@@ -44,6 +44,8 @@ pub struct Fence {
     shards: ArcSwap<HashMap<ShardId, Arc<Shard>>>,
     first: Arc<Backend>,
     loading: Mutex<()>,
+    /// The last incarnation that fell silent, and the routing version at that time.
+    suspect: watch::Sender<Option<(String, i64)>>,
     stopped: CancellationToken,
 }
 
@@ -60,6 +62,7 @@ impl Fence {
             shards: ArcSwap::from_pointee(HashMap::from([(ShardId::CATALOG, Arc::new(home))])),
             first,
             loading: Mutex::default(),
+            suspect: watch::Sender::default(),
             stopped: CancellationToken::new(),
         });
         fence.reload().await?;

@@ -51,7 +51,7 @@ pub async fn campaign(fence: Arc<Fence>, hooks: Arc<Hooks>) -> impl Future<Outpu
     async move {
         loop {
             match result {
-                Ok(Some(epoch)) => lead(&fence, &hooks, epoch).await,
+                Ok(Some((epoch, deposed))) => lead(&fence, &hooks, epoch, deposed).await,
                 Ok(None) => {}
                 Err(_) => candidate.forgive_silence(),
             }
@@ -61,16 +61,18 @@ pub async fn campaign(fence: Arc<Fence>, hooks: Arc<Hooks>) -> impl Future<Outpu
     }
 }
 
-async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<i64>> {
+/// Gives the new epoch, and the proxy that led before.
+async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<(i64, Option<String>)>> {
     let leader = fence.catalog.leader().await?;
     if !candidate.may_replace(&leader, Moment::now()) {
         return Ok(None);
     }
     fence.catalog.abort_stalled().await?;
-    fence.catalog.take_lead(&fence.incarnation, &leader).await
+    let epoch = fence.catalog.take_lead(&fence.incarnation, &leader).await?;
+    Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| *proxy != fence.incarnation))))
 }
 
-async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64) {
+async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64, deposed: Option<String>) {
     tracing::info!(epoch, "leading the jobs");
     let beat = async {
         while fence.catalog.beat(&fence.incarnation).await.unwrap_or(true) {
@@ -80,7 +82,14 @@ async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64) {
     let work = async {
         fence.catalog.routing_changed.notify_one();
         fence.routes.wait_for(|table| table.epoch >= epoch).await;
-        runner::run(Arc::new(Leader::new(fence.clone(), hooks.clone(), epoch))).await;
+        // A proxy that has only lost the catalog goes on serving, unless a job needs it out of the way.
+        if let Some(deposed) = deposed
+            && fence.catalog.unfinished_jobs().await.is_ok_and(|jobs| !jobs.is_empty())
+        {
+            fence.suspect(&deposed);
+        }
+        let leader = Arc::new(Leader::new(fence.clone(), hooks.clone(), epoch));
+        tokio::join!(runner::run(leader), fence.oust_suspects());
     };
     tokio::select! {
         () = beat => {}

@@ -35,16 +35,17 @@ pub enum Role {
     Reader(ReadKind),
 }
 
-/// Each with its longest rest between two operations, in milliseconds.
+/// Each with its longest rest between two operations, in milliseconds. With less rest, two cores
+/// saturate, and the stalls measure the machine.
 pub const ROLES: [(Role, u64); 8] = [
-    (Role::Writer(WriteKind::Insert), 200),
-    (Role::Writer(WriteKind::IncrementByKey), 100),
-    (Role::Writer(WriteKind::IncrementById), 200),
-    (Role::Writer(WriteKind::UpdateMany), 1000),
-    (Role::Writer(WriteKind::Transaction), 400),
-    (Role::Reader(ReadKind::PointRead), 100),
-    (Role::Reader(ReadKind::Count), 600),
-    (Role::Reader(ReadKind::Scan), 400),
+    (Role::Writer(WriteKind::Insert), 600),
+    (Role::Writer(WriteKind::IncrementByKey), 300),
+    (Role::Writer(WriteKind::IncrementById), 600),
+    (Role::Writer(WriteKind::UpdateMany), 3000),
+    (Role::Writer(WriteKind::Transaction), 1200),
+    (Role::Reader(ReadKind::PointRead), 300),
+    (Role::Reader(ReadKind::Count), 1800),
+    (Role::Reader(ReadKind::Scan), 1200),
 ];
 
 /// What all clients share.
