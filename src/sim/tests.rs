@@ -90,32 +90,32 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 0);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 29);
 }
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 0);
+    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 23);
 }
 
 #[test]
 fn without_the_token_a_write_is_lost() {
-    is_missed(Safeguard::Token, Violation::MissingWrite, 0);
+    is_missed(Safeguard::Token, Violation::MissingWrite, 290);
 }
 
 #[test]
 fn without_the_ownership_filter_a_document_comes_twice() {
-    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 0);
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 5);
 }
 
 #[test]
 fn without_the_retry_record_a_write_is_doubled() {
-    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 0);
+    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 4);
 }
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 0);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 8345);
 }
 
 #[test]
@@ -125,5 +125,5 @@ fn without_linearizable_renewals_a_key_has_two_owners() {
 
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 0);
+    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 6317);
 }
