@@ -26,7 +26,7 @@ pub async fn run(caller: &Caller<'_>, count: Count) -> Result<DocBuf> {
     let time = counts.iter().filter_map(|(_, time)| *time).max();
     let total: u64 = counts.iter().map(|(documents, _)| documents).sum();
     let total = total.saturating_sub(count.skip).min(count.limit.unwrap_or(u64::MAX));
-    let number = i32::try_from(total).map_or_else(|_| ValueBuf::new(total as i64), ValueBuf::new);
+    let number = ValueBuf::narrow(total as i64);
     Ok(match &count.row {
         None => raw! { "n" => number, "ok" => 1.0, "operationTime" => time },
         Some((row, name)) => {

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::plan::Explain;
 use crate::routing::{ShardId, Table};
 use crate::session::Caller;
-use crate::wire::{Builder, Doc, DocBuf, List, Value};
+use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
 
 struct Explained<'a> {
     name: &'a str,
@@ -78,8 +78,10 @@ fn execution_stats(explain: &Explain, shards: &[Explained], milliseconds: i64) -
     let returned =
         (sum("nReturned") as u64).saturating_sub(explain.skip).min(explain.limit.unwrap_or(u64::MAX));
     let totals = raw! {
-        "nReturned" => returned as i64, "executionTimeMillis" => milliseconds,
-        "totalKeysExamined" => sum("totalKeysExamined"), "totalDocsExamined" => sum("totalDocsExamined"),
+        "nReturned" => ValueBuf::narrow(returned as i64),
+        "executionTimeMillis" => ValueBuf::narrow(milliseconds),
+        "totalKeysExamined" => ValueBuf::narrow(sum("totalKeysExamined")),
+        "totalDocsExamined" => ValueBuf::narrow(sum("totalDocsExamined")),
     };
     let each = shards
         .iter()

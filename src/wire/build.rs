@@ -144,6 +144,11 @@ impl ValueBuf {
         ValueBuf { kind, bytes: SmallVec::from_vec(bytes) }
     }
 
+    /// An int32 where it fits, as mongod gives counts and sizes.
+    pub fn narrow(number: i64) -> Self {
+        i32::try_from(number).map_or_else(|_| ValueBuf::new(number), ValueBuf::new)
+    }
+
     pub fn value(&self) -> Value<'_> {
         Value { kind: self.kind, bytes: &self.bytes }
     }

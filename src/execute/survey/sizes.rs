@@ -27,12 +27,12 @@ impl Replies<'_> {
         for field in self.first() {
             match str::from_utf8(field.name).unwrap_or_default() {
                 "avgObjSize" => continue,
-                "count" => {
-                    totals.put("count", narrow(count)).put("avgObjSize", size.checked_div(count).map(narrow))
-                }
+                "count" => totals
+                    .put("count", ValueBuf::narrow(count))
+                    .put("avgObjSize", size.checked_div(count).map(ValueBuf::narrow)),
                 "indexSizes" => totals.put(field.name, self.sum_by_name("indexSizes")),
                 name if STORAGE.contains(&name) || matches!(name, "size" | "numOrphanDocs") => {
-                    totals.put(name, narrow(self.sum(name)))
+                    totals.put(name, ValueBuf::narrow(self.sum(name)))
                 }
                 _ => totals.put(field.name, field.value),
             };
@@ -40,7 +40,7 @@ impl Replies<'_> {
         for (_, reply) in &mut self.parts {
             *reply = scaled(reply.doc(), scale);
         }
-        totals.put("sharded", true).put("nchunks", narrow(collection.chunks.all().len() as i64));
+        totals.put("sharded", true).put("nchunks", ValueBuf::narrow(collection.chunks.all().len() as i64));
         Ok(scaled(totals.put("shards", self.by_shard()).finish().doc(), scale))
     }
 
@@ -54,9 +54,11 @@ impl Replies<'_> {
             match str::from_utf8(field.name).unwrap_or_default() {
                 "uuid" => totals.put("uuid", collection.record.homes[0].uuid),
                 "valid" => totals.put("valid", self.docs().all(|reply| reply.flag("valid"))),
-                "nrecords" => totals.put("nrecords", narrow((self.sum("nrecords") - foreign).max(0))),
+                "nrecords" => {
+                    totals.put("nrecords", ValueBuf::narrow((self.sum("nrecords") - foreign).max(0)))
+                }
                 name @ ("nInvalidDocuments" | "nNonCompliantDocuments") => {
-                    totals.put(name, narrow(self.sum(name)))
+                    totals.put(name, ValueBuf::narrow(self.sum(name)))
                 }
                 // How many of the keys are foreign isn't known.
                 "keysPerIndex" if foreign == 0 => totals.put(field.name, self.sum_by_name("keysPerIndex")),
@@ -88,7 +90,7 @@ impl Replies<'_> {
         let mut sums = Builder::new();
         for field in self.first().doc(name).unwrap_or(Doc::EMPTY) {
             let values = self.docs().filter_map(|reply| reply.doc(name)?.get(field.name)?.as_int());
-            sums.put(field.name, narrow(values.sum()));
+            sums.put(field.name, ValueBuf::narrow(values.sum()));
         }
         sums.finish()
     }
@@ -103,16 +105,20 @@ pub fn bytes_of(documents: i64, stats: Doc) -> i64 {
 fn without_foreign(stats: Doc, foreign: i64) -> DocBuf {
     let (size, count) = (stats.int("size").unwrap_or(0), stats.int("count").unwrap_or(0));
     let foreign = foreign.min(count).max(0);
-    let stats = stats.with("size", narrow(size - bytes_of(foreign, stats)));
-    stats.doc().with("count", narrow(count - foreign)).doc().with("numOrphanDocs", narrow(foreign))
+    let stats = stats.with("size", ValueBuf::narrow(size - bytes_of(foreign, stats)));
+    stats
+        .doc()
+        .with("count", ValueBuf::narrow(count - foreign))
+        .doc()
+        .with("numOrphanDocs", ValueBuf::narrow(foreign))
 }
 
 fn scaled(stats: Doc, scale: i64) -> DocBuf {
-    let divide = |bytes: Option<i64>| bytes.map(|bytes| narrow(bytes / scale));
+    let divide = |bytes: Option<i64>| bytes.map(|bytes| ValueBuf::narrow(bytes / scale));
     let mut scaled = Builder::new();
     for field in stats {
         match str::from_utf8(field.name).unwrap_or_default() {
-            "scaleFactor" => scaled.put(field.name, narrow(scale)),
+            "scaleFactor" => scaled.put(field.name, ValueBuf::narrow(scale)),
             "indexSizes" => {
                 let mut sizes = Builder::new();
                 for index in field.value.as_doc().unwrap_or(Doc::EMPTY) {
@@ -127,9 +133,4 @@ fn scaled(stats: Doc, scale: i64) -> DocBuf {
         };
     }
     scaled.finish()
-}
-
-/// An int32 where it fits, as mongod gives these figures.
-fn narrow(number: i64) -> ValueBuf {
-    i32::try_from(number).map_or_else(|_| ValueBuf::new(number), ValueBuf::new)
 }

@@ -114,7 +114,7 @@ impl Tally {
     }
 
     pub fn into_reply(mut self) -> DocBuf {
-        let count = |n: i64| i32::try_from(n).map_or_else(|_| ValueBuf::new(n), ValueBuf::new);
+        let count = ValueBuf::narrow;
         let present = |list: List| (!list.is_empty()).then_some(list);
         let mut errors = List::new();
         for (&index, error) in &self.errors {
