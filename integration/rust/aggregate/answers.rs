@@ -32,6 +32,17 @@ fn sums_keep_their_types_when_only_a_part_overflows() {
 }
 
 #[test]
+fn the_first_and_last_follow_a_sort_whose_path_passes_through_arrays() {
+    run(async {
+        let twins = Twins::new("agg_ends").await;
+        twins.insert("c", [doc! { "_id": 1, "k": 1, "v": 3 }, doc! { "_id": 2, "k": 101, "v": [] }]).await;
+        let ends = doc! { "_id": null, "first": { "$first": "$_id" }, "last": { "$last": "$_id" } };
+        let pipeline = [doc! { "$sort": { "v.z": -1, "_id": -1 } }, doc! { "$group": ends }];
+        assert_eq!(twins.agree("c", &pipeline).await, [doc! { "_id": null, "first": 2, "last": 1 }]);
+    });
+}
+
+#[test]
 fn text_scores_reach_the_merge_part_and_stay_out_of_the_documents() {
     run(async {
         let twins = Twins::new("agg_scores").await;

@@ -1,8 +1,8 @@
 //! Splits a grouping stage into partial groups on the shards, and the stages that combine them.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
-use super::stage::{is_flag, is_plain_path, name, operand, root, spec};
+use super::stage::{is_flag, is_plain_path, name, operand, spec};
 use crate::wire::{Builder, Doc, DocBuf, Encode, Value, ValueBuf, kind};
 
 /// The order in which documents reach the group.
@@ -186,17 +186,18 @@ impl Totals {
 }
 
 /// The fields that a sort reads, as an expression, and the same sort over them under `field.keys`.
+/// Not for a dotted path: where that passes through an array, `$top` orders differently from `$sort`.
 fn sort_keys(sort: Doc, field: &str) -> Option<(DocBuf, DocBuf)> {
-    let (mut keys, mut moved, mut roots) = (Builder::new(), Builder::new(), BTreeSet::new());
+    let (mut keys, mut moved, mut names) = (Builder::new(), Builder::new(), HashSet::new());
     for part in sort {
-        let name =
-            str::from_utf8(part.name).ok().filter(|name| is_plain_path(name) && part.value.is_number())?;
-        moved.put(format!("{field}.keys.{name}"), part.value);
-        if roots.insert(root(part.name)) {
-            keys.put(root(part.name), path(name.split('.').next()?));
+        let name = str::from_utf8(part.name).ok()?;
+        if !is_plain_path(name) || name.contains('.') || !part.value.is_number() || !names.insert(name) {
+            return None;
         }
+        moved.put(format!("{field}.keys.{name}"), part.value);
+        keys.put(name, path(name));
     }
-    (!roots.is_empty()).then(|| (keys.finish(), moved.finish()))
+    (!names.is_empty()).then(|| (keys.finish(), moved.finish()))
 }
 
 fn has_type(expression: impl Encode, name: &str) -> DocBuf {

@@ -132,6 +132,10 @@ impl<'a> Generator<'a> {
 
     /// Completes a sort with the stream's identity.
     pub fn total(&mut self, stream: &Stream, mut sort: Document) -> Document {
+        // After `$unwind`, whether the 2 in `v: [{z: 1}, 2]` sorts as a null depends on mongod's plan.
+        if stream.stages.iter().any(|stage| stage.contains_key("$unwind")) {
+            sort.remove("v.z");
+        }
         for field in &stream.identity {
             sort.entry(field.clone()).or_insert(self.direction());
         }
