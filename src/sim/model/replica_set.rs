@@ -106,6 +106,10 @@ impl Member {
         })
     }
 
+    pub fn is_deposed(&self) -> bool {
+        self.executor.now() >= self.deposed.get()
+    }
+
     pub fn has_stepped_down(&self) -> bool {
         self.executor.now() >= self.steps_down.get()
     }

@@ -170,7 +170,8 @@ impl World {
             return;
         }
         note!(self, "{member} stores v{}", from.version + 1);
-        for edit in &edits {
+        // What a deposed primary stores never reaches a majority, so no proxy can load it.
+        for edit in edits.iter().filter(|_| !member.is_deposed()) {
             if let Edit::Chunk(chunk) = edit {
                 self.count("flips");
                 checks::one_owner(self, from, chunk);
