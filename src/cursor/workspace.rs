@@ -173,7 +173,7 @@ async fn remove(backend: &Backend, id: &str, database: &str, may_have_writer: bo
     if may_have_writer {
         kill_writer(backend, id).await?;
     }
-    let filter = raw! { "name" => raw! { "$regex" => format!("^\\Q{}", prefix(id)) } };
+    let filter = raw! { "name" => raw! { "$regex" => format!("^\\Q{}\\E", prefix(id)) } };
     let concern = raw! { "w" => 1 };
     for listed in backend
         .read(database, raw! { "listCollections" => 1, "nameOnly" => true, "filter" => filter })

@@ -95,7 +95,7 @@ impl Router {
     async fn plan_unheld<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
         let mut table = self.fence.table();
         loop {
-            let planned = plan(caller.command, &table)?;
+            let planned = plan(caller.command, &table, &|| self.fence.wire_version())?;
             if !planned.is_held {
                 return Ok((table, planned));
             }
@@ -139,7 +139,8 @@ impl Router {
         if caller.command.name == "getMore" {
             return self.cursors.get_more(caller).await;
         }
-        let Planned { plan, access, is_held, .. } = plan(caller.command, &transaction.table())?;
+        let Planned { plan, access, is_held, .. } =
+            plan(caller.command, &transaction.table(), &|| self.fence.wire_version())?;
         if is_held {
             return Err(rerouted(&access.namespaces));
         }

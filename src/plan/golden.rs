@@ -64,7 +64,7 @@ fn describe(line: &str, table: &Table) -> String {
     let body = json(line);
     let body = body.doc().with("$db", body.doc().str("$db").unwrap_or("db"));
     let message = Message { body, sequences: Vec::new() };
-    match Command::parse(&message).and_then(|command| plan(&command, table)) {
+    match Command::parse(&message).and_then(|command| plan(&command, table, &|| Some(25))) {
         Err(error) => format!("{error:?}"),
         Ok(Planned { plan, access, is_held, .. }) => {
             let kind = if access.writes { "writes" } else { "reads" };

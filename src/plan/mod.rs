@@ -42,8 +42,11 @@ use crate::fence::Access;
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::wire::{DocBuf, Timestamp};
 
-pub fn plan<'a>(command: &Command<'a>, table: &Table) -> Result<Planned<'a>> {
-    let mut planner = Planner::new(command, table);
+/// Gives the oldest wire version among the shards. Few plans need it, so it is found on demand.
+type WireVersion<'t> = &'t dyn Fn() -> Option<i32>;
+
+pub fn plan<'a>(command: &Command<'a>, table: &Table, wire_version: WireVersion) -> Result<Planned<'a>> {
+    let mut planner = Planner::new(command, table, wire_version);
     let plan = planner.command()?;
     planner.finish(plan)
 }

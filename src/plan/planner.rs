@@ -1,6 +1,6 @@
 //! What every kind of plan needs: where data is, and a record of what was touched.
 
-use super::{Forward, Plan, Planned, reached_from};
+use super::{Forward, Plan, Planned, WireVersion, reached_from};
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
 use crate::fence::Access;
@@ -12,6 +12,7 @@ use crate::wire::{Doc, DocBuf, Timestamp, kind};
 pub struct Planner<'a, 't> {
     pub command: &'t Command<'a>,
     pub table: &'t Table,
+    pub wire_version: WireVersion<'t>,
     access: Access,
     is_held: bool,
     floors: Vec<(ShardId, Timestamp)>,
@@ -27,8 +28,15 @@ pub struct Targets<'t> {
 }
 
 impl<'a, 't> Planner<'a, 't> {
-    pub fn new(command: &'t Command<'a>, table: &'t Table) -> Self {
-        Planner { command, table, access: Access::default(), is_held: false, floors: Vec::new() }
+    pub fn new(command: &'t Command<'a>, table: &'t Table, wire_version: WireVersion<'t>) -> Self {
+        Planner {
+            command,
+            table,
+            wire_version,
+            access: Access::default(),
+            is_held: false,
+            floors: Vec::new(),
+        }
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
@@ -55,7 +63,7 @@ impl<'a, 't> Planner<'a, 't> {
 
     /// Plans a command that this one carries, and counts what it touches as our own.
     pub fn nested<'n>(&mut self, command: &Command<'n>) -> Result<Plan<'n>> {
-        let Planned { plan, access, is_held, floors } = super::plan(command, self.table)?;
+        let Planned { plan, access, is_held, floors } = super::plan(command, self.table, self.wire_version)?;
         for namespace in access.namespaces {
             if !self.access.namespaces.contains(&namespace) {
                 self.access.namespaces.push(namespace);

@@ -231,7 +231,8 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         // A join can't pass a `hint` on.
         let separate =
             with_separate_facets(stages, collection.namespace().collection()).filter(|_| own.is_empty());
-        let split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages));
+        let mut split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages));
+        split.suit(self.planner.wire_version);
         let part = |shard| Ok((shard, owned(&split.on_shards, &targets, shard)?));
         let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
         Ok((split, parts))

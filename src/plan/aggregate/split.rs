@@ -5,8 +5,11 @@ use super::group::{Order, split_group};
 use super::hidden::{carrying, keep_metadata};
 use super::stage::{filter, is_per_document, is_reshaping, limit, mentions, name, operand, page, spec};
 use crate::cursor::{MergeSpec, SORT_KEY};
+use crate::plan::WireVersion;
 use crate::plan::find::directions;
 use crate::wire::{Doc, DocBuf, Encode, Value};
+
+const WIRE_VERSION_8_0: i32 = 25;
 
 pub struct Split {
     pub on_shards: Vec<DocBuf>,
@@ -50,6 +53,16 @@ impl Split {
                 Split::at(on_shards, MergeSpec::default(), &stages[end..])
             }
             _ => Split::unsorted(stages, near, end),
+        }
+    }
+
+    /// Before 8.0, a sample from mongod's random cursor can't show its random values. A limit in front
+    /// makes it scan instead.
+    pub fn suit(&mut self, wire_version: WireVersion) {
+        if let Some(at) = self.on_shards.iter().position(|stage| name(stage) == "$sample")
+            && wire_version() < Some(WIRE_VERSION_8_0)
+        {
+            self.on_shards.insert(at, limit(i64::MAX as u64));
         }
     }
 

@@ -119,7 +119,7 @@ impl Proxy {
         let command = Command::parse(&message)?;
         let mut table = self.table();
         let planned = loop {
-            let planned = plan(&command, &table)?;
+            let planned = plan(&command, &table, &|| None)?;
             if !planned.is_held {
                 break planned;
             }
