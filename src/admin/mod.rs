@@ -45,7 +45,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "shardCollection" | "shardcollection" => shard_collection(fence, command).await,
         "split" => chunks::split(fence, command, &table).await,
         "moveChunk" | "movechunk" => chunks::move_chunk(fence, command, &table).await,
-        "listMoves" => moves::list(fence, &table).await,
+        "listMoves" => moves::list(fence).await,
         "cancelMove" => moves::cancel(fence, command).await,
         "resumeDelete" => moves::resume_delete(fence, command, &table).await,
         "balancerStart" | "balancerStop" => {

@@ -13,9 +13,11 @@ use crate::routing::{Collection, Table};
 use crate::wire::{DocBuf, List, kind};
 
 /// The moves that haven't ended, and the copies that are yet to be deleted.
-pub async fn list(fence: &Fence, table: &Table) -> Result<DocBuf> {
+pub async fn list(fence: &Arc<Fence>) -> Result<DocBuf> {
     let jobs = fence.catalog.unfinished_jobs().await?;
-    let mut moves: List = jobs.iter().filter_map(|job| describe(job, table)).collect();
+    // After the jobs, so that a move which flips in between shows as its delete.
+    let table = fence.reload().await?;
+    let mut moves: List = jobs.iter().filter_map(|job| describe(job, &table)).collect();
     let mut collections: Vec<_> = table.collections().collect();
     collections.sort_by_key(|collection| collection.namespace());
     for collection in collections {
