@@ -56,7 +56,13 @@ fn a_merge_matches_ids_under_the_targets_collation() {
         let merge = doc! { "into": "e", "whenMatched": [{ "$set": { "n": { "$add": ["$n", 1] } } }] };
         let stages =
             [doc! { "$sort": { "k": 1 } }, doc! { "$set": { "_id": "$name" } }, doc! { "$merge": merge }];
-        twins.agree("c", &stages).await;
+        let mut command = super::aggregate("c", &stages);
+        // 8.3 refuses unless the command has the target's collation.
+        let hello = twins.plain.run_command(doc! { "hello": 1 }).await.unwrap();
+        if hello.get_i32("maxWireVersion").unwrap() > 25 {
+            command.insert("collation", doc! { "locale": "en", "strength": 2 });
+        }
+        twins.agree_on(command).await;
         assert_eq!(twins.agree("e", &[by_id()]).await.len(), 2);
     });
 }

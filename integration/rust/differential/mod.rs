@@ -186,10 +186,26 @@ async fn distribute(db: &Db, layout: &Layout) {
     }
 }
 
+/// Whether a plain set of this wire version can tell the right outcome of this kind of case.
+fn can_judge(wire_version: i32, kind: &str) -> bool {
+    match kind {
+        // The codes of malformed commands vary, and the proxy gives 8.0's.
+        "invalid" => wire_version == 25,
+        "bulkWrite" => wire_version >= 25,
+        // 6.0 groups -2 apart from -2.0, drops an `$unwind` index from a sort, and reorders projected fields.
+        "find" | "aggregate" | "group" | "join" => wire_version > 17,
+        _ => true,
+    }
+}
+
 async fn play(arena: &mut Arena, seed: u64, cases: usize, tally: &Mutex<Tally>) {
+    let wire_version = arena.reference.ok(doc! { "hello": 1 }).await.get_i32("maxWireVersion").unwrap();
     for index in 0..cases {
         let mut dice = Dice::seeded(seed.wrapping_mul(1_000_003).wrapping_add(index as u64));
         let case = generate(&mut dice, &arena.layout, index);
+        if !can_judge(wire_version, case.kind) {
+            continue;
+        }
         let verdict = arena.judge(&case, index % 2 == 0).await;
         let counts = tally.lock().add(&case, &verdict);
         if let Verdict::Different(difference) = verdict
