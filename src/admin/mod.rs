@@ -20,8 +20,10 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
             format!("{} may only be run against the admin database", command.name),
         ));
     }
-    if command.name == "checkCluster" {
-        return crate::audit::run(fence, command).await;
+    match command.name {
+        "checkCluster" => return crate::audit::run(fence, command).await,
+        "listMoves" => return moves::list(fence).await,
+        _ => {}
     }
     // What another proxy has just reported done must be seen here.
     let table = fence.reload().await?;
@@ -45,7 +47,6 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "shardCollection" | "shardcollection" => shard_collection(fence, command).await,
         "split" => chunks::split(fence, command, &table).await,
         "moveChunk" | "movechunk" => chunks::move_chunk(fence, command, &table).await,
-        "listMoves" => moves::list(fence).await,
         "cancelMove" => moves::cancel(fence, command).await,
         "resumeDelete" => moves::resume_delete(fence, command, &table).await,
         "balancerStart" | "balancerStop" => {

@@ -19,7 +19,7 @@ use crate::backend::{Backend, majority};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX};
+use crate::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX, starting_with};
 use crate::wire::{Doc, DocBuf};
 
 const RECORDS: &str = "workspaces";
@@ -173,7 +173,7 @@ async fn remove(backend: &Backend, id: &str, database: &str, may_have_writer: bo
     if may_have_writer {
         kill_writer(backend, id).await?;
     }
-    let filter = raw! { "name" => raw! { "$regex" => format!("^\\Q{}\\E", prefix(id)) } };
+    let filter = raw! { "name" => starting_with(&prefix(id)) };
     let concern = raw! { "w" => 1 };
     for listed in backend
         .read(database, raw! { "listCollections" => 1, "nameOnly" => true, "filter" => filter })

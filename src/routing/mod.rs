@@ -12,5 +12,5 @@ mod table;
 
 pub use chunks::Chunk;
 pub use collection::Collection;
-pub use names::{Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary};
+pub use names::{Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary, starting_with};
 pub use table::{Location, Snapshot, Table};

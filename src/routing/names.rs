@@ -16,7 +16,12 @@ pub const TEMPORARY_PREFIX: &str = "_shardgate.tmp.";
 
 /// A query operator that passes the name of any other collection.
 pub fn not_temporary() -> DocBuf {
-    raw! { "$not" => raw! { "$regex" => format!("^\\Q{TEMPORARY_PREFIX}\\E") } }
+    raw! { "$not" => starting_with(TEMPORARY_PREFIX) }
+}
+
+/// A query operator, for a prefix of our own making.
+pub fn starting_with(prefix: &str) -> DocBuf {
+    raw! { "$regex" => format!("^\\Q{prefix}\\E") }
 }
 
 /// `db.collection`, or a bare `db` for everything in it.
