@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::history::{Fault, History, SECOND, Span, Time};
 
 pub const LIMIT: Time = 15 * SECOND;
-/// Longer than a writer rests, plus a hold.
-const WRITE_GAP: Time = 3 * SECOND;
+/// Longer than a hold.
+const WRITE_WAIT: Time = 2 * SECOND;
 /// Longer than the movers rest, and shorter than it takes to get past a silent proxy.
 const MOVE_GAP: Time = 6 * SECOND;
 
@@ -27,10 +27,11 @@ pub fn measure(history: &History) -> Vec<Stall<'_>> {
         let window = Span { start: fault.span.start, end: fault.span.start + LIMIT };
         let elsewhere =
             history.writes.iter().filter(|write| write.via.is_some_and(|via| via != fault.target));
-        let writes = elsewhere.filter_map(|write| Some((write.kind, write.acknowledged_at()?)));
-        let flips = history.flips.iter().map(|flip| (&flip.namespace, flip.time));
+        let writes = elsewhere.map(|write| (write.kind, write.span.start, write.acknowledged_at()));
+        // A move is always being asked for.
+        let flips = history.flips.iter().map(|flip| (&flip.namespace, 0, Some(flip.time)));
         let is_alone = history.faults.iter().filter(|other| other.span.overlaps(window)).count() == 1;
-        (is_alone, slowest(writes, window, WRITE_GAP), slowest(flips, window, MOVE_GAP))
+        (is_alone, slowest(writes, window, WRITE_WAIT), slowest(flips, window, MOVE_GAP))
     };
     let silences = history.faults.iter().filter(|fault| fault.kind.silences_a_proxy());
     silences
@@ -41,19 +42,29 @@ pub fn measure(history: &History) -> Vec<Stall<'_>> {
         .collect()
 }
 
-/// For the slowest kind of success, the time from the window's start to the first one, or to the end of
-/// the last long gap that begins in the window. `Time::MAX` if there was none.
-fn slowest<K: Ord>(successes: impl Iterator<Item = (K, Time)>, window: Span, long: Time) -> Time {
-    let mut kinds: BTreeMap<K, Vec<Time>> = BTreeMap::new();
-    for (kind, time) in successes {
-        kinds.entry(kind).or_default().extend(Some(time).filter(|time| *time > window.start));
-    }
-    let resumed = |mut times: Vec<Time>| {
-        times.sort_unstable();
-        let gaps = times.windows(2).filter(|pair| pair[0] <= window.end && pair[1] - pair[0] > long);
-        let last = gaps.map(|pair| pair[1]).next_back().or(times.first().copied());
-        let goes_on = times.last().is_some_and(|last| *last > window.end);
-        last.filter(|_| goes_on).map_or(Time::MAX, |time| time - window.start)
+/// For the slowest kind, the time from the window's start to the end of the last long wait that
+/// reaches into the window. A wait lasts from the first attempt after a success to the next success,
+/// so a client's rest doesn't count. `Time::MAX` if no success came after the window.
+fn slowest<K: Ord>(
+    attempts: impl Iterator<Item = (K, Time, Option<Time>)>,
+    window: Span,
+    long: Time,
+) -> Time {
+    let mut kinds: BTreeMap<K, Vec<_>> = BTreeMap::new();
+    attempts.for_each(|(kind, began, succeeded)| kinds.entry(kind).or_default().push((began, succeeded)));
+    let resumed = |mut attempts: Vec<(Time, Option<Time>)>| {
+        attempts.sort_unstable();
+        let (mut waiting_since, mut last_success, mut resumed) = (None, window.start, window.start);
+        for (began, succeeded) in attempts {
+            let since = *waiting_since.get_or_insert(began.max(last_success));
+            if let Some(time) = succeeded {
+                if since <= window.end && time > since + long {
+                    resumed = time;
+                }
+                (waiting_since, last_success) = (None, last_success.max(time));
+            }
+        }
+        if last_success > window.end { resumed - window.start } else { Time::MAX }
     };
     kinds.into_values().map(resumed).max().unwrap_or(Time::MAX)
 }
@@ -84,10 +95,14 @@ mod tests {
     #[test]
     fn only_acknowledged_writes_through_the_other_proxy_end_a_stall() {
         let write = |via, second, outcome| {
-            let span = Span { start: 0, end: second * SECOND };
+            let span = Span { start: second * SECOND - 1, end: second * SECOND };
             Write { id: 0, kind: WriteKind::Insert, via, span, documents: 0..1, outcome }
         };
         let mut history = history(&[]);
+        history.writes.extend([104, 112, 125].map(|second| write(Some(1), second, Outcome::Acknowledged(1))));
+        assert_eq!(measure(&history)[0].writes, 0, "a writer that rests isn't stalled");
+
+        history.writes.clear();
         history.writes.push(write(Some(1), 117, Outcome::Acknowledged(1)));
         for second in 101..120 {
             history.writes.push(write(Some(0), second, Outcome::Acknowledged(1)));
