@@ -26,12 +26,14 @@ pub enum Lane {
     Tail,
     /// The proxy's own work: leases, barriers and jobs.
     Control,
+    /// The leader's heartbeat, whose connection shows that its process lives.
+    Beat,
 }
 
 pub struct Pool {
-    permits: [Semaphore; 4],
-    /// Clients' connections carry the name of a registration, and the proxy's own don't.
-    idle: [Mutex<Vec<Connection>>; 2],
+    permits: [Semaphore; 5],
+    /// By the kind of name that they carry: a registration's, the proxy's own, or the leader's.
+    idle: [Mutex<Vec<Connection>>; 3],
     wait: Duration,
 }
 
@@ -55,7 +57,7 @@ impl Pool {
     pub fn new(size: usize, wait: Duration) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS / 8);
         Pool {
-            permits: [size, size.div_ceil(4), size * 8, 64].map(Semaphore::new),
+            permits: [size, size.div_ceil(4), size * 8, 64, 1].map(Semaphore::new),
             idle: Default::default(),
             wait,
         }
@@ -69,7 +71,11 @@ impl Pool {
     }
 
     fn idle(&self, lane: Lane) -> &Mutex<Vec<Connection>> {
-        &self.idle[usize::from(lane == Lane::Control)]
+        match lane {
+            Lane::Client | Lane::Release | Lane::Tail => &self.idle[0],
+            Lane::Control => &self.idle[1],
+            Lane::Beat => &self.idle[2],
+        }
     }
 
     async fn admit(&self, lane: Lane, address: &str) -> Result<()> {

@@ -1,13 +1,16 @@
 //! Which proxy leads the jobs. The heartbeat decides when another takes over; safety rests only on
 //! the epoch.
 
+use std::sync::Arc;
+
 use bson::doc;
 use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
 use super::Catalog;
-use crate::backend::DRIVER_NAME;
-use crate::error::Result;
+use crate::backend::{DRIVER_NAME, Lane, ReadPreference, majority};
+use crate::error::{Result, fully_succeeded};
+use crate::routing::OWN_DATABASE;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -52,10 +55,19 @@ impl Catalog {
 
     /// False if another proxy has taken over.
     pub async fn beat(&self, proxy: &str) -> Result<bool> {
-        let leader = self.collection("leader");
-        let beat =
-            leader.update_one(doc! { "_id": "leader", "proxy": proxy }, doc! { "$inc": { "beat": 1i64 } });
-        Ok(beat.await?.matched_count == 1)
+        let own = raw! { "_id" => "leader", "proxy" => proxy };
+        let beat = raw! { "q" => own, "u" => raw! { "$inc" => raw! { "beat" => 1i64 } } };
+        let command = raw! { "update" => "leader", "updates" => list![beat], "writeConcern" => majority(), "$db" => OWN_DATABASE };
+        let mut connection =
+            self.backend.connect(ReadPreference::PRIMARY, Lane::Beat, &beater(proxy)).await?;
+        Ok(fully_succeeded(connection.exchange(command, &[]).await?)?.doc().flag("n"))
+    }
+
+    /// Whether the connection over which a leader beats is gone for certain.
+    pub async fn has_hung_up(&self, proxy: &str) -> bool {
+        let connections =
+            async { self.backend.primary().await?.operations(raw! { "appName" => &*beater(proxy) }).await };
+        connections.await.is_ok_and(|connections| connections.is_empty())
     }
 
     pub async fn resign(&self, proxy: &str) -> Result<()> {
@@ -65,4 +77,8 @@ impl Catalog {
             .await?;
         Ok(())
     }
+}
+
+fn beater(proxy: &str) -> Arc<str> {
+    format!("shardgate-leader-{proxy}").into()
 }

@@ -15,6 +15,8 @@ use crate::fence::Fence;
 pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 /// A leader whose heartbeat stands still for this long is replaced.
 const SILENCE_MAX: Duration = Duration::from_secs(4);
+/// For one that has also hung up, as a process that dies does.
+const ABSENCE_MAX: Duration = Duration::from_secs(1);
 
 /// Decides when a proxy may take the lead, without I/O or a clock.
 pub struct Candidate {
@@ -36,6 +38,11 @@ impl Candidate {
         let is_due = is_vacant || now.since(since) >= SILENCE_MAX;
         self.seen = (!is_due).then(|| (leader.clone(), since));
         is_due
+    }
+
+    /// The leader, if it has been silent long enough to be replaced should it have hung up.
+    fn missed(&self, now: Moment) -> Option<&str> {
+        self.seen.as_ref().filter(|(_, since)| now.since(*since) >= ABSENCE_MAX)?.0.proxy.as_deref()
     }
 
     /// After the catalog couldn't be reached: the leader couldn't beat either.
@@ -65,7 +72,10 @@ pub async fn campaign(fence: Arc<Fence>, hooks: Arc<Hooks>) -> impl Future<Outpu
 async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<(i64, Option<String>)>> {
     let leader = fence.catalog.leader().await?;
     if !candidate.may_replace(&leader, Moment::now()) {
-        return Ok(None);
+        match candidate.missed(Moment::now()) {
+            Some(proxy) if fence.catalog.has_hung_up(proxy).await => {}
+            _ => return Ok(None),
+        }
     }
     fence.catalog.abort_stalled().await?;
     let epoch = fence.catalog.take_lead(&fence.incarnation, &leader).await?;
@@ -122,7 +132,9 @@ mod tests {
         let mut candidate = Candidate::new("p");
         assert!(!candidate.may_replace(&led_by("q", 1), at(0)));
         assert!(!candidate.may_replace(&led_by("q", 2), at(4)));
+        assert_eq!(candidate.missed(at(4)), None);
         assert!(!candidate.may_replace(&led_by("q", 2), at(7)));
+        assert_eq!(candidate.missed(at(7)), Some("q"));
         candidate.forgive_silence();
         assert!(!candidate.may_replace(&led_by("q", 2), at(8)));
         assert!(candidate.may_replace(&led_by("q", 2), at(12)));

@@ -128,6 +128,8 @@ impl Runner {
                 .collect();
             // In any order, so that one which can't be finished holds up no other.
             leftovers.shuffle(&mut rand::rng());
+            // An aborted copy waits for no reader, and its move waits for it.
+            leftovers.sort_by_key(|leftover| leftover.token.is_none());
             for leftover in leftovers {
                 let work = Work::Sweep(collection.record.uuid, leftover.shard);
                 if !self.is_running(work) {
