@@ -27,7 +27,7 @@ bench: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load all
 
-# SHARDGATE_SEED picks other schedules.
+# Of each family. SHARDGATE_SEED picks other schedules.
 simulate:
 	SHARDGATE_SCHEDULES=10000 cargo test --lib sim::tests::schedules -- --nocapture
 

@@ -56,6 +56,7 @@ impl Code {
     pub const CHANGE_STREAM_FATAL: Code = Code(280, "ChangeStreamFatalError");
     pub const HISTORY_LOST: Code = Code(286, "ChangeStreamHistoryLost");
     pub const CURSOR_IN_USE: Code = Code(292, "CursorInUse");
+    pub const ABORTED: Code = Code(341, "ReshardCollectionAborted");
     pub const UNSUPPORTED_OP_QUERY: Code = Code(352, "UnsupportedOpQueryCommand");
     pub const UUID_MISMATCH: Code = Code(361, "CollectionUUIDMismatch");
     pub const CANNOT_DROP_KEY_INDEX: Code = Code(370, "CannotDropShardKeyIndex");

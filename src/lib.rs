@@ -9,6 +9,7 @@ mod wire;
 mod admin;
 mod audit;
 mod backend;
+mod balancer;
 mod catalog;
 mod clock;
 mod command;

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::backend::Backend;
+use crate::balancer;
 use crate::catalog::Catalog;
 use crate::cursor::sweep_workspaces;
 use crate::execute::Router;
@@ -52,7 +53,7 @@ impl Proxy {
         };
         let fence = join_cluster(settings).await?;
         let (metrics, hooks, resigned) = (Metrics::new(), Arc::<Hooks>::default(), CancellationToken::new());
-        let campaign = jobs::campaign(fence.clone(), hooks.clone()).await;
+        let campaign = jobs::campaign(fence.clone(), hooks.clone(), balancer::run).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
         fence.spawn(async move { campaign.await.unwrap_or_default() });
         if let Some(http) = http {
@@ -62,6 +63,7 @@ impl Proxy {
         let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics, address));
         let keeper = frontend.clone();
         fence.spawn(async move { keeper.router.upkeep().await });
+        fence.spawn(frontend.clone().stay_listed());
         fence.spawn(sweep_workspaces(fence.clone()));
         fence.spawn(frontend.clone().accept(listener));
         Ok(Proxy {
@@ -90,8 +92,9 @@ impl Proxy {
         frontend.connections.close();
         let _ = timeout(DRAIN_WAIT, frontend.connections.wait()).await;
         self.resigned.cancel();
-        let leaving =
-            async { tokio::join!(frontend.router.close(), fence.catalog.resign(&fence.incarnation)) };
+        let leaving = async {
+            tokio::join!(frontend.router.close(), fence.catalog.resign(&fence.incarnation), frontend.unlist())
+        };
         let _ = timeout(DRAIN_WAIT, leaving).await;
         fence.stop().await;
     }
@@ -116,7 +119,7 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
         None => first.clone(),
     };
     let host = jobs::check_backend(&first).await?;
-    let record = ShardRecord { name: first.name.clone(), host, state: 1, number: ShardId::FIRST };
+    let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
     let catalog = Catalog::open(home, record, joined_cluster(&first).await?).await?;
     Ok(Fence::start(settings, Arc::new(catalog), first).await?)
 }

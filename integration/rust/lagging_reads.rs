@@ -9,10 +9,10 @@ use crate::harness::{Db, Shards, Socket, code, decode, eventually, number, run, 
 const DOCUMENTS: i64 = 200;
 
 /// A member without a vote, so that majority writes go on however far it lags.
-struct Secondary(Socket);
+pub struct Secondary(Socket);
 
 impl Secondary {
-    async fn of(shards: &Shards, shard: usize) -> Self {
+    pub async fn of(shards: &Shards, shard: usize) -> Self {
         let set = &shards.sets[shard];
         let primary = set.primary().await.unwrap().address();
         let index = set.members().iter().position(|member| member.address() != primary).unwrap();
@@ -30,7 +30,7 @@ impl Secondary {
     }
 
     /// Returns once it applies nothing more.
-    async fn stall(&mut self) {
+    pub async fn stall(&mut self) {
         let armed =
             self.0.ok("admin", doc! { "configureFailPoint": "rsSyncApplyStop", "mode": "alwaysOn" }).await;
         let entered = number(&armed, "count") + 1;
@@ -42,7 +42,7 @@ impl Secondary {
             .await;
     }
 
-    async fn catch_up(&mut self) {
+    pub async fn catch_up(&mut self) {
         self.0.ok("admin", doc! { "configureFailPoint": "rsSyncApplyStop", "mode": "off" }).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Two one-member shards behind a router: shardgate, or mongos with its config server.
+//! One-member shards behind a router: shardgate, or mongos with its config server.
 
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
@@ -13,7 +13,7 @@ use shardgate::dev::{Process, ReplicaSet, Server};
 pub struct Cluster {
     router: Router,
     pub uri: String,
-    pub shards: [ReplicaSet; 2],
+    pub shards: Vec<ReplicaSet>,
 }
 
 enum Router {
@@ -22,8 +22,8 @@ enum Router {
 }
 
 impl Cluster {
-    pub async fn shardgate(program: &Path) -> Result<Self> {
-        let shards = start_shards(&[]).await?;
+    pub async fn shardgate(program: &Path, shards: usize) -> Result<Self> {
+        let shards = start_shards(shards, &[]).await?;
         let (output, stdout) = io::pipe()?;
         let args = ["serve", "--listen", "127.0.0.1:0", "--backend", &shards[0].uri()];
         let process = Process::spawn(program, args, stdout, Stdio::inherit())?;
@@ -36,9 +36,9 @@ impl Cluster {
         Ok(cluster)
     }
 
-    pub async fn mongos() -> Result<Self> {
+    pub async fn mongos(shards: usize) -> Result<Self> {
         let config = ReplicaSet::start_with("config", 1, &["--configsvr"]);
-        let (config, shards) = tokio::try_join!(config, start_shards(&["--shardsvr"]))?;
+        let (config, shards) = tokio::try_join!(config, start_shards(shards, &["--shardsvr"]))?;
         let server = Server::mongos(&config.seed()).await?;
         let uri = format!("mongodb://{}/", server.address());
 
@@ -76,7 +76,7 @@ impl Cluster {
     }
 }
 
-async fn start_shards(mongod_args: &[&str]) -> Result<[ReplicaSet; 2]> {
-    let start = |name| ReplicaSet::start_with(name, 1, mongod_args);
-    Ok(tokio::try_join!(start("rs0"), start("rs1"))?.into())
+async fn start_shards(count: usize, mongod_args: &[&str]) -> Result<Vec<ReplicaSet>> {
+    let start = async |index| ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await;
+    futures_util::future::try_join_all((0..count).map(start)).await
 }

@@ -1,5 +1,6 @@
 //! Benchmarks that run shardgate and MongoDB's mongos side by side on this machine, and the chaos run.
 
+mod balancing;
 mod chaos;
 mod cluster;
 mod data;
@@ -33,6 +34,8 @@ enum Benchmark {
     PointReads(point_reads::Args),
     /// The router's peak memory over a large sorted merge; the target is under 100 MB
     MergeMemory(merge_memory::Args),
+    /// The time to spread a collection and to reshard one, beside mongos's
+    Balancing(balancing::Args),
     /// Every benchmark, at its default size
     All,
     /// Moves chunks under load while proxies, members and connections fail, and checks every operation
@@ -66,11 +69,13 @@ async fn run(cli: Cli) -> Result<bool> {
     match cli.benchmark {
         Benchmark::PointReads(args) => point_reads::run(&program, &args).await,
         Benchmark::MergeMemory(args) => merge_memory::run(&program, &args).await,
+        Benchmark::Balancing(args) => balancing::run(&program, &args).await,
         Benchmark::Chaos(args) => tokio::task::spawn_blocking(move || chaos::run(&program, &args)).await?,
         Benchmark::All => {
             let reads = point_reads::run(&program, &point_reads::Args::parse_from(["all"])).await?;
             let merge = merge_memory::run(&program, &merge_memory::Args::parse_from(["all"])).await?;
-            Ok(reads && merge)
+            let balancing = balancing::run(&program, &balancing::Args::parse_from(["all"])).await?;
+            Ok(reads && merge && balancing)
         }
     }
 }

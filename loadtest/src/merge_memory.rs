@@ -26,7 +26,8 @@ pub struct Args {
 /// Returns whether the target was met.
 pub async fn run(program: &Path, args: &Args) -> Result<bool> {
     eprintln!("Starting two shards and a router");
-    let cluster = if args.mongos { Cluster::mongos().await? } else { Cluster::shardgate(program).await? };
+    let cluster =
+        if args.mongos { Cluster::mongos(2).await? } else { Cluster::shardgate(program, 2).await? };
     let (name, pid) = (cluster.router_name(), cluster.router_pid()?);
     let peak_mb = || usage::peak_memory_bytes(pid).map(|bytes| bytes as f64 / 1e6);
     data::load(&cluster, args.documents).await?;

@@ -52,7 +52,7 @@ struct Round {
 /// Returns whether the target was met.
 pub async fn run(program: &Path, args: &Args) -> Result<bool> {
     eprintln!("Starting two shards behind shardgate, and two behind mongos");
-    let (ours, theirs) = tokio::try_join!(Cluster::shardgate(program), Cluster::mongos())?;
+    let (ours, theirs) = tokio::try_join!(Cluster::shardgate(program, 2), Cluster::mongos(2))?;
     let mut contenders = [Contender::prepare(ours, args).await?, Contender::prepare(theirs, args).await?];
     for round in 1..=args.rounds {
         eprintln!("Round {round} of {}", args.rounds);

@@ -1,88 +1,149 @@
-//! `listMoves`, `cancelMove` and `resumeDelete`.
+//! `moveChunk`, `moveRange` and `cleanupOrphaned`.
 
-use std::sync::Arc;
-
-use bson::oid::ObjectId;
-
-use super::run_job;
-use crate::catalog::{JobRecord, Task};
-use crate::command::Command;
+use super::preview::Preview;
+use super::{Request, ok};
+use crate::catalog::{MoveSpec, Rechunk, Task};
 use crate::error::{Code, Error, Result};
-use crate::fence::Fence;
-use crate::routing::{Collection, Table};
-use crate::wire::{DocBuf, List, kind};
+use crate::jobs::mover::steps::check_may_move;
+use crate::jobs::{KeyIndex, size_of};
+use crate::key::KeyRange;
+use crate::routing::records::ForeignRecord;
+use crate::routing::{Collection, Namespace, ShardId, Table};
+use crate::wire::{DocBuf, Value};
 
-/// The moves that haven't ended, and the copies that are yet to be deleted.
-pub async fn list(fence: &Arc<Fence>) -> Result<DocBuf> {
-    let jobs = fence.catalog.unfinished_jobs().await?;
-    // After the jobs, so that a move which flips in between shows as its delete.
-    let table = fence.reload().await?;
-    let mut moves: List = jobs.iter().filter_map(|job| describe(job, &table)).collect();
-    let mut collections: Vec<_> = table.collections().collect();
-    collections.sort_by_key(|collection| collection.namespace());
-    for collection in collections {
-        for leftover in collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()) {
-            moves.push(raw! {
-                "id" => leftover.id, "ns" => collection.namespace().as_str(),
-                "min" => &leftover.bounds.min, "max" => &leftover.bounds.max,
-                "from" => table.shard_name(leftover.shard),
-                "state" => if leftover.problem.is_some() { "blocked" } else { "deleting" },
-                "cancelled" => false, "problem" => &leftover.problem,
+impl Request<'_> {
+    pub(super) async fn move_chunk(&self) -> Result<DocBuf> {
+        let collection = self.sharded()?;
+        let to = self.recipient("to")?;
+        self.move_keys(collection, &self.named_chunk(collection)?.range, to).await
+    }
+
+    /// With one bound, it takes as much of that chunk as makes a chunk size.
+    pub(super) async fn move_range(&self) -> Result<DocBuf> {
+        let (collection, invalid) =
+            (self.sharded()?, |cause: String| Error::new(Code::INVALID_OPTIONS, cause));
+        let (to, chunks) = (self.recipient("toShard")?, collection.chunks.all());
+        let bound = |name| {
+            let bound = self.optional(name, Value::as_doc)?;
+            bound
+                .map(|bound| {
+                    collection.pattern.parse_bound(bound).map_err(|error| invalid(error.to_string()))
+                })
+                .transpose()
+        };
+        let (min, max) = (bound("min")?, bound("max")?);
+        let chunk = match (&min, &max) {
+            (Some(min), _) => collection.chunks.containing(min),
+            (_, Some(max)) => {
+                &chunks[chunks.partition_point(|chunk| chunk.range.max < *max).min(chunks.len() - 1)]
+            }
+            _ => return Err(invalid("moveRange needs min, max or both".to_owned())),
+        };
+        let mut range = KeyRange {
+            min: min.clone().unwrap_or(chunk.range.min.clone()),
+            max: max.clone().unwrap_or(chunk.range.max.clone()),
+        };
+        if range.min >= range.max {
+            return Err(invalid("the range is empty; min must be less than max".to_owned()));
+        }
+        if range.max > chunk.range.max {
+            let end = collection.pattern.bound_doc(&chunk.range.max);
+            return Err(Error::new(
+                Code::STALE_ROUTING,
+                format!("the range spans several chunks; end it at {end:?}, or merge them first"),
+            ));
+        }
+        let limit = self.fence.catalog.balancing().await?.chunk_bytes_of(&collection.record);
+        if max.is_none() {
+            range.max =
+                self.cuts(collection, chunk.shard, &range, limit, 1).await?.pop().unwrap_or(range.max);
+        } else if min.is_none() {
+            range.min = self
+                .cuts(collection, chunk.shard, &range, limit, usize::MAX)
+                .await?
+                .pop()
+                .unwrap_or(range.min);
+        }
+        self.move_keys(collection, &range, to).await
+    }
+
+    /// `range` is within one chunk.
+    async fn move_keys(&self, collection: &Collection, range: &KeyRange, to: ShardId) -> Result<DocBuf> {
+        let (namespace, chunk) = (collection.namespace(), collection.chunks.containing(&range.min));
+        check_may_move(collection)?;
+        let bytes = if chunk.shard == to { None } else { self.check_size(collection, range).await? };
+        if self.is_dry_run() {
+            let mut preview = Preview::default();
+            preview.add(&self.table, namespace, (chunk.shard, to), bytes.unwrap_or(0));
+            return Ok(preview.reply());
+        }
+        let bounds = collection.bounds(range);
+        if chunk.range != *range {
+            self.rechunk(
+                collection,
+                Rechunk::Cut { at: vec![bounds.min.clone(), bounds.max.clone()], is_by_hand: true },
+            )
+            .await?;
+        }
+        let spec = MoveSpec { bytes, ..MoveSpec::new(collection.record.uuid, bounds, to) };
+        let reply = self.job(namespace.clone(), Task::Move(spec)).await?;
+        if self.body.flag("_waitForDelete") || self.body.flag("waitForDelete") {
+            self.await_deletes(namespace, Some(range), "the chunk has moved, but ").await?;
+        }
+        Ok(reply)
+    }
+
+    /// Gives the range's bytes, unless its shard has too few for that to matter.
+    async fn check_size(&self, collection: &Collection, range: &KeyRange) -> Result<Option<i64>> {
+        let chunk = collection.chunks.containing(&range.min);
+        let backend = self.fence.backend(chunk.shard)?;
+        let (settings, whole) =
+            tokio::try_join!(self.fence.catalog.balancing(), size_of(&backend, collection.namespace()))?;
+        let limit = 2 * settings.chunk_bytes_of(&collection.record);
+        if whole.bytes <= limit / 128 && !self.is_dry_run() {
+            return Ok(None);
+        }
+        let bytes = KeyIndex::on(self.fence, collection, chunk.shard)
+            .await?
+            .measure(&backend, range, true)
+            .await?
+            .bytes;
+        if bytes > limit && !self.body.flag("forceJumbo") {
+            let cause = format!("the chunk has about {bytes} bytes, over twice the chunk size");
+            return Err(Error::new(
+                Code(153, "ChunkTooBig"),
+                format!("{cause}; split it, or move it whole with forceJumbo: true"),
+            ));
+        }
+        Ok(Some(bytes))
+    }
+
+    pub(super) async fn await_orphans(&self) -> Result<DocBuf> {
+        self.await_deletes(&self.namespace()?, None, "").await.and(Ok(ok()))
+    }
+
+    /// Waits for the leftovers that there are now, and not for those of later moves.
+    async fn await_deletes(
+        &self,
+        namespace: &Namespace,
+        range: Option<&KeyRange>,
+        preamble: &str,
+    ) -> Result<()> {
+        let now = self.fence.table().version;
+        let left = |table: &Table| -> Vec<ForeignRecord> {
+            let foreign = table.collection(namespace).into_iter().flat_map(|collection| &collection.foreign);
+            let ours = foreign.filter(|left| {
+                left.record.job.is_none()
+                    && left.record.since <= now
+                    && range.is_none_or(|range| left.range.overlaps(range))
             });
+            ours.map(|left| left.record.clone()).collect()
+        };
+        let table =
+            self.fence.routes.wait_for(|table| left(table).iter().all(|left| left.problem.is_some())).await;
+        match left(&table).iter().find_map(ForeignRecord::blockage) {
+            Some(blockage) => Err(Error::new(Code::OPERATION_FAILED, format!("{preamble}{blockage}"))),
+            None => Ok(()),
         }
     }
-    Ok(raw! { "moves" => moves, "ok" => 1.0 })
-}
-
-fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {
-    let Task::Move(spec) = &job.task else { return None };
-    let owner = table.collection(&job.scope).and_then(|collection| {
-        Some(collection.chunks.owner(&spec.bounds.range(&collection.pattern).ok()?.min))
-    });
-    let state = match job.started {
-        _ if table.holds.iter().any(|hold| hold.record.job == job.id) => "holding",
-        true => "copying",
-        false => "queued",
-    };
-    Some(raw! {
-        "id" => job.id, "ns" => job.scope.as_str(), "min" => &spec.bounds.min, "max" => &spec.bounds.max,
-        "from" => owner.map(|owner| table.shard_name(owner)), "to" => table.shard_name(spec.to),
-        "state" => state, "cancelled" => job.cancelled,
-    })
-}
-
-/// Replies when the move has ended. It may have flipped, or failed, before the leader heard of this.
-pub async fn cancel(fence: &Fence, command: &Command<'_>) -> Result<DocBuf> {
-    let id = id(command)?;
-    let reply = fence.catalog.cancel_move(id).await?.ok_or_else(|| {
-        Error::new(
-            Code::BAD_VALUE,
-            format!("there is no move {id}, or it has flipped; take the id of a queued or running one from listMoves"),
-        )
-    })?;
-    Ok(raw! { "cancelled" => reply.doc().int("code") == Some(Code::INTERRUPTED.0.into()), "ok" => 1.0 })
-}
-
-pub async fn resume_delete(fence: &Arc<Fence>, command: &Command<'_>, table: &Table) -> Result<DocBuf> {
-    let id = id(command)?;
-    let blocked = |collection: &Arc<Collection>| {
-        let leftover =
-            collection.record.foreign.iter().find(|left| left.id == id && left.problem.is_some())?;
-        Some((collection.namespace().clone(), leftover.shard))
-    };
-    let (namespace, shard) = table.collections().find_map(blocked).ok_or_else(|| {
-        Error::new(
-            Code::BAD_VALUE,
-            format!("there is no blocked delete {id}; take the id of one from listMoves"),
-        )
-    })?;
-    let accepted = fence.backend(shard)?.latest_time().await?;
-    run_job(fence, namespace, Task::ResumeDelete { range: id, accepted }).await
-}
-
-fn id(command: &Command) -> Result<ObjectId> {
-    let bytes = command.subject.bytes.try_into().ok().filter(|_| command.subject.kind == kind::OBJECT_ID);
-    bytes.map(ObjectId::from_bytes).ok_or_else(|| {
-        Error::new(Code::TYPE_MISMATCH, format!("{} takes an ObjectId, as listMoves gives it", command.name))
-    })
 }

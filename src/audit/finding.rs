@@ -12,7 +12,7 @@ pub struct Report {
 
 #[derive(Clone, PartialEq)]
 pub struct Finding {
-    /// One of the names in `docs/operations.md`.
+    /// One of the names in `docs/troubleshooting.md`.
     pub kind: &'static str,
     pub namespace: Namespace,
     pub shards: Vec<String>,

@@ -22,7 +22,7 @@ use crate::backend::Backend;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::{Collection, Namespace, OWN_DATABASE, Table};
+use crate::routing::{Collection, Namespace, Table, is_internal};
 use crate::wire::{DocBuf, List};
 use finding::Report;
 use position::Position;
@@ -138,10 +138,6 @@ fn scope(command: &Command<'_>) -> Result<Option<Namespace>> {
         return Err(Error::new(Code::ILLEGAL_OPERATION, cause));
     }
     Ok(Some(scope))
-}
-
-fn is_internal(database: &str) -> bool {
-    ["admin", "config", "local", OWN_DATABASE].contains(&database)
 }
 
 /// A failover, or DDL in mid-read. A set without a primary has been waited for already.

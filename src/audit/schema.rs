@@ -59,7 +59,9 @@ async fn look(fence: &Fence, table: &Table, namespace: &Namespace) -> Result<Vec
     let (present, lost): (Vec<_>, Vec<_>) = homes.iter().partition(|home| home.listed.is_some());
     let mut findings: Vec<Finding> = lost.into_iter().map(Home::lost).collect();
     if let Some((model, others)) = present.split_first() {
-        findings.extend(model.unenforceable(collection));
+        if !collection.record.unsplittable {
+            findings.extend(model.unenforceable(collection));
+        }
         for home in others {
             findings.extend(home.compare_options(model));
             findings.extend(home.compare_indexes(model));

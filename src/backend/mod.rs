@@ -134,6 +134,13 @@ impl Backend {
         self.topology.members().iter().map(|member| member.wire_version).min()
     }
 
+    /// How far the slowest secondary that clients can see trails the primary.
+    pub fn lag(&self) -> Duration {
+        let members = self.topology.members();
+        let times = members.iter().map(|member| member.server.last_write_ms()).filter(|&time| time > 0);
+        Duration::from_millis((times.clone().max().unwrap_or(0) - times.min().unwrap_or(0)) as u64)
+    }
+
     /// Closes the idle connections that `is_stale` picks by their name and idle time.
     pub fn trim(&self, is_stale: impl Fn(&str, Duration) -> bool) {
         self.topology.servers().iter().for_each(|server| server.trim(&is_stale));

@@ -4,10 +4,13 @@ use bson::oid::ObjectId;
 use bson::{Timestamp, Uuid};
 
 use crate::error::{Code, Error, Result};
+use crate::key::KeyPattern;
+use crate::routing::layout::Layout;
 use crate::routing::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord, ViewRecord,
+    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord,
+    ViewRecord, ZoneRecord,
 };
-use crate::routing::{Namespace, ShardId, Table};
+use crate::routing::{Marks, Namespace, ShardId, Table};
 use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
 
 /// Takes the catalog from the version of `table` to the next.
@@ -21,6 +24,10 @@ pub struct Change<'a> {
 #[derive(Clone, Debug)]
 pub enum Edit {
     Shard(ShardRecord),
+    /// Moves it to the former shards.
+    RemoveShard(ShardRecord),
+    Zone(ZoneRecord),
+    ForgetZones(Vec<ObjectId>),
     Database(DatabaseRecord),
     ForgetDatabase(String),
     Collection(CollectionRecord),
@@ -29,6 +36,8 @@ pub enum Edit {
     /// Removes the record under the old name, and gives the chunks the new one.
     RenameCollection(Uuid, Namespace),
     Chunk(ChunkRecord),
+    /// Others of the same change must cover their keys.
+    ForgetChunks(Vec<ObjectId>),
     Retries(RetriesRecord),
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
@@ -105,8 +114,21 @@ impl<'a> Change<'a> {
         self.holds.retain(|hold| hold.job != job);
     }
 
-    pub fn add_shard(&mut self, record: ShardRecord) {
+    pub fn put_shard(&mut self, record: ShardRecord) {
         self.edits.push(Edit::Shard(record));
+    }
+
+    pub fn remove_shard(&mut self, record: ShardRecord) {
+        self.edits.push(Edit::RemoveShard(record));
+    }
+
+    /// Replaces all the zones of a collection.
+    pub fn put_zones(&mut self, namespace: &Namespace, zones: Vec<ZoneRecord>) {
+        let old: Vec<_> = self.table.zones_of(namespace).collect();
+        let gone: Vec<_> = old.iter().filter(|&&old| !zones.contains(old)).map(|old| old.id).collect();
+        self.edits.extend((!gone.is_empty()).then_some(Edit::ForgetZones(gone)));
+        let new = zones.into_iter().filter(|zone| !old.contains(&zone));
+        self.edits.extend(new.map(|zone| Edit::Zone(ZoneRecord { ns: namespace.clone(), ..zone })));
     }
 
     pub fn put_database(&mut self, name: &str, primary: String, views: Vec<ViewRecord>) {
@@ -131,7 +153,12 @@ impl<'a> Change<'a> {
     }
 
     pub fn put_collection(&mut self, record: CollectionRecord) {
-        self.edits.push(Edit::Collection(CollectionRecord { version: self.version, ..record }));
+        self.adjust_collection(CollectionRecord { version: self.version, ..record });
+    }
+
+    /// For a change that no request depends on.
+    pub fn adjust_collection(&mut self, record: CollectionRecord) {
+        self.edits.push(Edit::Collection(CollectionRecord { revision: self.version, ..record }));
     }
 
     pub fn forget_collection(&mut self, uuid: Uuid) {
@@ -143,7 +170,14 @@ impl<'a> Change<'a> {
         self.put_collection(CollectionRecord { namespace: to.clone(), timestamp: self.stamp(), ..record });
     }
 
-    pub fn put_chunk(&mut self, collection: &CollectionRecord, id: ObjectId, bounds: Bounds, shard: ShardId) {
+    pub fn put_chunk(
+        &mut self,
+        collection: &CollectionRecord,
+        id: ObjectId,
+        bounds: Bounds,
+        shard: ShardId,
+        marks: Marks,
+    ) {
         self.edits.push(Edit::Chunk(ChunkRecord {
             id,
             uuid: collection.uuid,
@@ -153,7 +187,25 @@ impl<'a> Change<'a> {
             shard: self.table.shard_name(shard).to_owned(),
             lastmod: self.stamp(),
             version: self.version,
+            jumbo: marks.is_jumbo,
+            split_at: marks.split_at,
         }));
+    }
+
+    pub fn forget_chunks(&mut self, ids: impl IntoIterator<Item = ObjectId>) {
+        self.edits.push(Edit::ForgetChunks(ids.into_iter().collect()));
+    }
+
+    /// Stores a collection with new chunks in the place of all that it had.
+    pub fn lay_out(&mut self, record: CollectionRecord, pattern: &KeyPattern, layout: &Layout, marks: Marks) {
+        if let Some(old) = self.table.collection(&record.namespace) {
+            self.forget_chunks(old.chunks.all().iter().map(|chunk| chunk.id));
+        }
+        for (range, shard) in layout {
+            let bounds = Bounds { min: pattern.bound_doc(&range.min), max: pattern.bound_doc(&range.max) };
+            self.put_chunk(&record, ObjectId::new(), bounds, *shard, marks);
+        }
+        self.put_collection(CollectionRecord { key: pattern.doc().to_buf(), ..record });
     }
 
     pub fn put_retries(&mut self, uuid: Uuid, shard: ShardId, sessions: &[(Uuid, i64)]) {

@@ -38,6 +38,24 @@ impl Catalog {
     async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {
         match edit {
             Edit::Shard(shard) => self.put("shards", doc! { "_id": &shard.name }, shard, session).await?,
+            Edit::RemoveShard(shard) => {
+                self.collection("shards")
+                    .delete_one(doc! { "_id": &shard.name })
+                    .session(&mut *session)
+                    .await?;
+                let former = doc! { "_id": i32::from(shard.number.0), "name": &shard.name };
+                self.collection("formerShards").insert_one(former).session(session).await?;
+            }
+            Edit::Zone(zone) => self.put("tags", doc! { "_id": zone.id }, zone, session).await?,
+            Edit::ForgetZones(ids) => {
+                self.collection("tags").delete_many(doc! { "_id": { "$in": ids } }).session(session).await?;
+            }
+            Edit::ForgetChunks(ids) => {
+                self.collection("chunks")
+                    .delete_many(doc! { "_id": { "$in": ids } })
+                    .session(session)
+                    .await?;
+            }
             Edit::Database(database) => {
                 self.put("databases", doc! { "_id": &database.name }, database, session).await?
             }

@@ -9,10 +9,9 @@ use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::Catalog;
+use super::{Catalog, Task};
 use crate::error::{Error, Result};
-use crate::routing::records::Bounds;
-use crate::routing::{Namespace, ShardId};
+use crate::routing::Namespace;
 use crate::wire::DocBuf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,95 +22,55 @@ pub struct JobRecord {
     pub scope: Namespace,
     pub task: Task,
     pub started: bool,
-    /// An operator wants this move to end where it began.
+    /// An operator wants this job to stop.
     pub cancelled: bool,
     /// The command's reply as BSON, once the job has finished.
     pub reply: Option<bson::Binary>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Task {
-    AddShard {
-        seed: String,
-        name: Option<String>,
-    },
-    /// Lists a database in the catalog.
-    PlaceDatabase {
-        primary: Option<ShardId>,
-    },
-    /// Unlists a dropped database.
-    ForgetDatabase {},
-    Shard(ShardSpec),
-    Split {
-        uuid: bson::Uuid,
-        at: DocBuf,
-    },
-    Move(MoveSpec),
-    /// Lets a blocked sweep go on, and delete what was written until `accepted`.
-    ResumeDelete {
-        range: ObjectId,
-        accepted: bson::Timestamp,
-    },
-    Drop {
-        /// The client's `collectionUUID`.
-        uuid: Option<bson::Uuid>,
-    },
-    Rename {
-        to: Namespace,
-        command: DocBuf,
-    },
-    /// An index command or `collMod`, for every shard of a collection.
-    Alter {
-        command: DocBuf,
-    },
-    /// A command that makes, changes or drops a view beside sharded collections.
-    View {
-        command: DocBuf,
-    },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ShardSpec {
-    pub key: DocBuf,
-    pub unique: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct MoveSpec {
-    pub uuid: bson::Uuid,
-    pub bounds: Bounds,
-    pub to: ShardId,
 }
 
 impl Catalog {
     /// Queues a job and waits for its reply. The job goes on if the caller goes away.
     pub async fn run_job(&self, scope: Namespace, task: Task) -> Result<DocBuf> {
         let changes = self.job_changes();
+        self.await_reply(self.queue_job(scope, task).await?, changes).await
+    }
+
+    pub async fn queue_job(&self, scope: Namespace, task: Task) -> Result<ObjectId> {
         let job =
             JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
         self.jobs().insert_one(&job).await?;
-        self.reply_of(job.id, changes).await
+        Ok(job.id)
     }
 
-    /// Waits for the move's reply. `None` if there is no such move, or it has ended.
-    pub async fn cancel_move(&self, id: ObjectId) -> Result<Option<DocBuf>> {
+    /// False if there is no such job that can be cancelled, or it has ended.
+    pub async fn mark_cancelled(&self, id: ObjectId) -> Result<bool> {
+        let kinds = Task::CANCELLABLE.map(|kind| doc! { format!("task.{kind}"): { "$exists": true } });
+        let unfinished = doc! { "_id": id, "$or": kinds.to_vec(), "finished": null };
+        Ok(self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?.matched_count
+            > 0)
+    }
+
+    /// Waits for the job's reply. `None` if [`Catalog::mark_cancelled`] finds no job.
+    pub async fn cancel_job(&self, id: ObjectId) -> Result<Option<DocBuf>> {
         let changes = self.job_changes();
-        let unfinished = doc! { "_id": id, "task.move": { "$exists": true }, "finished": null };
-        match self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?.matched_count
-        {
-            0 => Ok(None),
-            _ => self.reply_of(id, changes).await.map(Some),
+        match self.mark_cancelled(id).await? {
+            false => Ok(None),
+            true => self.await_reply(id, changes).await.map(Some),
         }
     }
 
-    async fn reply_of(&self, id: ObjectId, mut changes: watch::Receiver<()>) -> Result<DocBuf> {
+    /// `None` until the job has finished.
+    pub async fn reply_of(&self, id: ObjectId) -> Result<Option<DocBuf>> {
+        let reply = self.jobs().find_one(doc! { "_id": id }).await?.and_then(|found| found.reply);
+        let damaged = || Error::internal("a job's reply is damaged");
+        reply.map(|reply| DocBuf::at(reply.bytes.into()).ok_or_else(damaged)).transpose()
+    }
+
+    async fn await_reply(&self, id: ObjectId, mut changes: watch::Receiver<()>) -> Result<DocBuf> {
         loop {
             let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
-            let found = self.jobs().find_one(doc! { "_id": id }).await?;
-            if let Some(reply) = found.and_then(|found| found.reply) {
-                return DocBuf::at(reply.bytes.into())
-                    .ok_or_else(|| Error::internal("a job's reply is damaged"));
+            if let Some(reply) = self.reply_of(id).await? {
+                return Ok(reply);
             }
         }
     }

@@ -5,6 +5,10 @@ mod commit;
 mod jobs;
 mod leader;
 mod open;
+mod reports;
+mod schema;
+mod settings;
+mod tasks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,17 +22,31 @@ use tokio::sync::{Notify, watch};
 pub use change::Change;
 #[cfg(test)]
 pub use change::Edit;
-pub use jobs::{JobRecord, MoveSpec, ShardSpec, Task};
+pub use jobs::JobRecord;
 pub use leader::LeaderRecord;
+pub use reports::{BalancerState, ProgressRecord};
+pub use settings::{Balancing, CHUNK_MEGABYTES};
+pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, ShardSpec, Task};
 
 use crate::backend::Backend;
 use crate::error::{Error, Result};
-use crate::routing::Snapshot;
 use crate::routing::records::FORMAT;
+use crate::routing::{ShardId, Snapshot};
 
 /// The collections that clients may read as `config.<name>`.
-pub const PUBLIC_COLLECTIONS: [&str; 7] =
-    ["version", "shards", "databases", "collections", "chunks", "settings", "changelog"];
+pub const PUBLIC_COLLECTIONS: [&str; 11] = [
+    "version",
+    "shards",
+    "databases",
+    "collections",
+    "chunks",
+    "tags",
+    "settings",
+    "mongos",
+    "migrationCoordinators",
+    "changelog",
+    "actionlog",
+];
 
 pub struct Catalog {
     pub backend: Arc<Backend>,
@@ -52,6 +70,7 @@ impl Catalog {
             all("shards"),
             all("databases"),
             all("collections"),
+            all("tags"),
             changed("chunks"),
             changed("retries"),
         ];
@@ -70,6 +89,7 @@ impl Catalog {
             collections: records(&rows, "collections")?,
             chunks: records(&rows, "chunks")?,
             retries: records(&rows, "retries")?,
+            zones: records(&rows, "tags")?,
         })
     }
 
@@ -101,15 +121,10 @@ impl Catalog {
         Ok(())
     }
 
-    pub async fn is_balancer_on(&self) -> Result<bool> {
-        let setting = self.collection("settings").find_one(doc! { "_id": "balancer" }).await?;
-        Ok(!setting.is_some_and(|setting| setting.get_bool("stopped").unwrap_or(false)))
-    }
-
-    pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
-        let setting = doc! { "$set": { "mode": if is_on { "full" } else { "off" }, "stopped": !is_on } };
-        self.collection("settings").update_one(doc! { "_id": "balancer" }, setting).upsert(true).await?;
-        Ok(())
+    /// The highest number of a shard that has been removed.
+    pub async fn last_former_shard(&self) -> Result<Option<ShardId>> {
+        let former = self.collection("formerShards").find_one(doc! {}).sort(doc! { "_id": -1 }).await?;
+        Ok(former.and_then(|former| former.get_i32("_id").ok()).map(|number| ShardId(number as u16)))
     }
 
     fn collection(&self, name: &str) -> mongodb::Collection<Document> {

@@ -1,21 +1,17 @@
 //! Finds the catalog, or makes it around the first shard.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use mongodb::options::{DatabaseOptions, ReadConcern, WriteConcern};
 use tokio::sync::{Notify, watch};
 
-use super::{Catalog, check_format};
-use crate::backend::{Backend, majority};
+use super::{Catalog, check_format, schema};
+use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{FORMAT, RoutingRecord, ShardRecord};
 use crate::routing::{OWN_DATABASE, ShardId};
-
-const JOBS_KEPT: Duration = Duration::from_secs(3600);
-const CHANGELOG_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 impl Catalog {
     /// `joined` is the cluster that the first shard's gate names, read before this call.
@@ -29,25 +25,27 @@ impl Catalog {
         let database = backend.driver.database_with_options(OWN_DATABASE, options);
         let version = database.collection::<Document>("version");
         if version.find_one(doc! {}).await?.is_none() && joined.is_none() {
+            schema::furnish(&backend).await?;
             create(&backend, &database, &first).await?;
         }
         let version = version.find_one(doc! {}).await?.unwrap_or_default();
         check_format(version.get_i32("format").unwrap_or(FORMAT))?;
         let listed = doc! { "_id": &first.name, "number": i32::from(ShardId::FIRST.0) };
-        let is_first = database.collection::<Document>("shards").find_one(listed).await?.is_some();
+        let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": &first.name };
+        let is_first = database.collection::<Document>("shards").find_one(listed).await?.is_some()
+            || database.collection::<Document>("formerShards").find_one(former).await?.is_some();
         match version.get_object_id("clusterId") {
-            Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => Ok(Catalog {
-                backend,
-                cluster,
-                routing_changed: Notify::new(),
-                jobs_changed: watch::Sender::new(()),
-                database,
-            }),
+            Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => {
+                schema::furnish(&backend).await?;
+                let (routing_changed, jobs_changed) = (Notify::new(), watch::Sender::new(()));
+                Ok(Catalog { backend, cluster, routing_changed, jobs_changed, database })
+            }
             _ => Err(Error::new(
                 Code::ILLEGAL_OPERATION,
                 format!(
                     "the replica set {} is not the first shard of a catalog on {}; \
-                     give every proxy of a cluster the same --backend and --catalog",
+                     give every proxy of a cluster the same --backend and --catalog, or, if the set has left its \
+                     cluster, drop the database {OWN_DATABASE} on it",
                     first.name, backend.name
                 ),
             )),
@@ -57,24 +55,6 @@ impl Catalog {
 
 /// Safe when several proxies start at once: one transaction wins, and the others find its work.
 async fn create(backend: &Backend, database: &mongodb::Database, first: &ShardRecord) -> Result<()> {
-    let index = |field: &str, kept: Option<Duration>| {
-        let seconds = kept.map(|kept| kept.as_secs() as i64);
-        raw! { "key" => raw! { field => 1 }, "name" => field, "expireAfterSeconds" => seconds }
-    };
-    for (name, indexes) in [
-        ("chunks", list![index("version", None), index("uuid", None)]),
-        ("retries", list![index("version", None), index("retired.at", Some(JOBS_KEPT))]),
-        ("jobs", list![index("finished", Some(JOBS_KEPT))]),
-        ("changelog", list![index("time", Some(CHANGELOG_KEPT))]),
-    ] {
-        backend.run(OWN_DATABASE, raw! { "createIndexes" => name, "indexes" => indexes }).await?;
-    }
-    for name in ["routing", "version", "shards", "databases", "collections", "settings", "leader"] {
-        match backend.run(OWN_DATABASE, raw! { "create" => name, "writeConcern" => majority() }).await {
-            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => return Err(error),
-            _ => {}
-        }
-    }
     let routing = RoutingRecord { format: FORMAT, version: 1, epoch: 0, holds: Vec::new() };
 
     let mut session = backend.driver.start_session().await?;

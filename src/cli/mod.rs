@@ -1,6 +1,8 @@
 //! The command line. Results go to stdout; logs and progress go to stderr.
 
+mod balancer;
 mod check;
+mod collections;
 mod demo;
 mod dev;
 #[cfg(feature = "hooks")]
@@ -8,7 +10,10 @@ mod freeze;
 mod moves;
 mod remote;
 mod serve;
+mod shards;
+mod status;
 mod stop;
+mod work;
 
 use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
@@ -35,6 +40,22 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Run a throwaway cluster on this machine: three replica sets and a proxy
     Dev(dev::Args),
+    /// Show the shards, the balancer, where each collection is, and the jobs under way
+    Status(remote::Args),
+    /// Add a replica set as a shard
+    AddShard(shards::Add),
+    /// Move everything off a shard, and remove it
+    RemoveShard(shards::Remove),
+    /// Shard a collection; the balancer then spreads it
+    Shard(collections::Shard),
+    /// Bring a sharded collection back to one shard
+    Unshard(collections::Unshard),
+    /// Give a sharded collection another key, while clients go on
+    Reshard(collections::Reshard),
+    /// Move a chunk, an unsharded collection or a database to another shard
+    Move(collections::Move),
+    /// Show, start, stop or set up the balancer
+    Balancer(balancer::Args),
     /// Audit a live cluster through a proxy, and say how to mend what is wrong
     Check(check::Args),
     /// List the moves and deletes that are under way, or cancel or resume one
@@ -52,6 +73,14 @@ impl Cli {
                 start_logs(LevelFilter::WARN);
                 dev::run(args).await
             }
+            Command::Status(args) => status::run(args).await,
+            Command::AddShard(args) => args.run().await,
+            Command::RemoveShard(args) => args.run().await,
+            Command::Shard(args) => args.run().await,
+            Command::Unshard(args) => args.run().await,
+            Command::Reshard(args) => args.run().await,
+            Command::Move(args) => args.run().await,
+            Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
         }

@@ -1,16 +1,13 @@
 //! `shardgate moves`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use comfy_table::Table;
-use comfy_table::presets::UTF8_FULL_CONDENSED;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::remote::{self, Remote, print_json, printable};
+use super::remote::{self, Remote, print_json, printable, say, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -51,7 +48,6 @@ struct Cancelled {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let remote = Remote::new(&args.remote).await?;
-    let say = |text: String| Ok::<_, anyhow::Error>(writeln!(io::stdout(), "{text}")?);
     if let Some(id) = args.cancel {
         let reply: Cancelled = remote.admin(doc! { "cancelMove": id }).await?;
         if args.remote.json {
@@ -80,25 +76,14 @@ impl Listing {
         if self.moves.is_empty() {
             return "No chunk is moving, and no copy is left to delete.".to_owned();
         }
-        let mut table = Table::new();
-        table.load_style(UTF8_FULL_CONDENSED.with_rounded_corners()).set_header([
-            "Id",
-            "Collection",
-            "Min",
-            "Max",
-            "From",
-            "To",
-            "State",
-        ]);
-        let mut notes = String::new();
+        let (mut rows, mut notes) = (Vec::new(), String::new());
         for Move { id, ns, min, max, from, to, state, cancelled, problem } in &self.moves {
             let state = if *cancelled { format!("{state}, cancelled") } else { state.clone() };
             let [from, to] = [from, to].map(|shard| shard.clone().unwrap_or_default());
-            let cells = [id.to_hex(), ns.clone(), min.to_string(), max.to_string(), from, to, state];
-            table.add_row(cells.map(|cell| printable(&cell)));
+            rows.push([id.to_hex(), ns.clone(), min.to_string(), max.to_string(), from, to, state]);
             notes.extend(problem.iter().map(|problem| format!("\n{id}: {}", printable(problem))));
         }
-        format!("{table}{notes}")
+        format!("{}{notes}", table(["Id", "Collection", "Min", "Max", "From", "To", "State"], rows))
     }
 }
 

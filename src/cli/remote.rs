@@ -1,10 +1,13 @@
 //! What the subcommands that talk to a running proxy share.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bson::Document;
+use comfy_table::Table;
+use comfy_table::presets::UTF8_FULL_CONDENSED;
 use mongodb::Client;
 use mongodb::error::ErrorKind;
 use mongodb::options::ClientOptions;
@@ -18,7 +21,7 @@ const COMMAND_NOT_FOUND: i32 = 59;
 #[group(id = "remote")]
 pub struct Args {
     /// A running proxy, as mongodb://HOST:PORT/
-    #[arg(long)]
+    #[arg(long, env = "SHARDGATE_URI", hide_env_values = true)]
     uri: String,
     /// Print one JSON object instead of text
     #[arg(long)]
@@ -40,8 +43,12 @@ impl Remote {
     }
 
     pub async fn admin<T: DeserializeOwned>(&self, command: Document) -> Result<T> {
+        self.run("admin", command).await
+    }
+
+    pub async fn run<T: DeserializeOwned>(&self, database: &str, command: Document) -> Result<T> {
         let hosts = &self.hosts;
-        let reply = self.client.database("admin").run_command(command).await.map_err(|error| match *error
+        let reply = self.client.database(database).run_command(command).await.map_err(|error| match *error
             .kind
         {
             ErrorKind::Command(error) if error.code == COMMAND_NOT_FOUND => {
@@ -60,6 +67,17 @@ impl Remote {
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+pub fn say(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Table {
+    let mut table = Table::new();
+    table.load_style(UTF8_FULL_CONDENSED.with_rounded_corners()).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    table
 }
 
 /// Users' names may hold line breaks, or codes that a terminal would act on.

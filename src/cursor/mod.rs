@@ -52,7 +52,9 @@ impl Cursor {
         if let Some(namespace) = self.pin.as_ref().and_then(Pin::lost_collection) {
             return Err(Error::new(
                 Code::PLAN_KILLED,
-                format!("{namespace} was dropped or renamed under this cursor"),
+                format!(
+                    "{namespace} was dropped, renamed or resharded under this cursor; run the query again"
+                ),
             ));
         }
         match &mut self.source {

@@ -1,6 +1,7 @@
 //! Runs clients' commands: plans each, pins its routing, and does the I/O.
 
 mod aggregate;
+mod analyze_key;
 mod bulk_write;
 mod count;
 mod ddl;
@@ -71,6 +72,8 @@ impl Router {
                     Some(reply) => return Ok(reply),
                     None => continue,
                 },
+                Plan::AnalyzeKey => return caller.in_time(self.analyze_key(caller)).await,
+                Plan::GatherRows(rows) => return self.with_rows(caller, rows).await,
                 Plan::CountForeign(namespace) => {
                     return self.with_foreign_changes(caller, table.sharded(&namespace)?).await;
                 }
@@ -172,9 +175,12 @@ impl Router {
                 let database = Namespace::of_database(caller.command.database);
                 succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
             }
-            Plan::Admin | Plan::Job(..) | Plan::CountForeign(_) | Plan::DropFirst(_) => {
-                Err(Error::internal("this plan runs without a pin"))
-            }
+            Plan::Admin
+            | Plan::AnalyzeKey
+            | Plan::GatherRows(_)
+            | Plan::Job(..)
+            | Plan::CountForeign(_)
+            | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
         }
     }
 

@@ -3,7 +3,6 @@
 use super::Router;
 use crate::command::Command;
 use crate::error::{Code, Error};
-use crate::routing::ShardId;
 use crate::wire::{DocBuf, Timestamp};
 
 /// A shard's error keeps its own labels. Ours get one exactly when a retry is safe: a retryable
@@ -28,7 +27,7 @@ impl Router {
         if reply.doc().has("$clusterTime") {
             return reply;
         }
-        let known = self.fence.backend(ShardId::FIRST).ok().and_then(|first| first.cluster_time());
+        let known = self.fence.default_backend().ok().and_then(|first| first.cluster_time());
         let Some(known) = known else { return reply };
         let latest: Option<Timestamp> = known.doc().get("clusterTime").and_then(|time| time.as_timestamp());
         let own = reply.doc().operation_time();

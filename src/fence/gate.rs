@@ -166,7 +166,8 @@ impl GateStore<'_> {
             Err(error) if error.is(Code::DUPLICATE_KEY) => Err(Error::new(
                 Code::ILLEGAL_OPERATION,
                 format!(
-                    "{} is a shard of another cluster; a replica set can serve only one",
+                    "{} is a shard of another cluster, and a replica set can serve only one; \
+                     if it has been removed there, drop the database {OWN_DATABASE} on it",
                     self.backend.name
                 ),
             )),

@@ -8,6 +8,7 @@ use arc_swap::ArcSwap;
 use bson::oid::ObjectId;
 use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::gate::{Entry, GateStore};
 use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
@@ -25,6 +26,7 @@ pub struct Shard {
     lease: ArcSwap<Lease>,
     lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
+    pub(super) removed: CancellationToken,
     pub(super) has_workspace: OnceCell<()>,
     /// Told when the gate turns out not to hold our latest acknowledgement.
     unacknowledged: Notify,
@@ -43,6 +45,7 @@ impl Shard {
             lease,
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),
+            removed: CancellationToken::new(),
             has_workspace: OnceCell::new(),
             unacknowledged: Notify::new(),
             renewal_wanted: Notify::new(),

@@ -88,6 +88,10 @@ impl Fence {
         Ok(self.shard(id)?.backend.clone())
     }
 
+    pub fn default_backend(&self) -> Result<Arc<Backend>> {
+        self.backend(self.table().default_shard())
+    }
+
     /// The oldest wire version that a shard speaks.
     pub fn wire_version(&self) -> Option<i32> {
         self.shards.load().values().filter_map(|shard| shard.backend.wire_version()).min()
@@ -112,15 +116,36 @@ impl Fence {
             added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation)));
         }
         shards.extend(added.iter().map(|shard| (shard.id, shard.clone())));
-        self.shards.store(Arc::new(shards));
+        self.shards.store(Arc::new(shards.clone()));
         self.routes.publish(table.clone());
+        let removed: Vec<_> =
+            shards.extract_if(|&id, _| id != ShardId::CATALOG && table.shard(id).is_err()).collect();
+        self.shards.store(Arc::new(shards));
+        removed.into_iter().for_each(|(_, shard)| self.let_go(shard));
         added.into_iter().for_each(|shard| self.start_leasing(shard));
         Ok(table)
     }
 
     fn start_leasing(self: &Arc<Self>, shard: Arc<Shard>) {
         let fence = self.clone();
-        self.spawn(async move { shard.keep_lease(&fence).await });
+        self.spawn(async move {
+            shard.removed.run_until_cancelled(shard.keep_lease(&fence)).await.unwrap_or_default()
+        });
+    }
+
+    /// Its gate stays, and keeps out a proxy that wakes with routes from before.
+    fn let_go(&self, shard: Arc<Shard>) {
+        shard.removed.cancel();
+        let cluster = self.catalog.cluster;
+        self.spawn(async move {
+            // For requests that ask every shard, and are under way.
+            tokio::time::sleep(lease::LEASE).await;
+            shard.leave(cluster, shard.give_up_lease().as_deref()).await;
+            // The first replica set may be the catalog's too.
+            if shard.id != ShardId::FIRST {
+                shard.backend.close().await;
+            }
+        });
     }
 
     async fn follow_catalog(self: &Arc<Self>) {

@@ -136,19 +136,28 @@ impl Pin {
 
     /// The time before which the shard's data doesn't agree with this pin's table.
     pub fn floor(&self, shard: ShardId) -> Option<Timestamp> {
-        let floor = |namespace| self.table.collection(namespace)?.home(shard)?.floor;
+        let floor = |namespace| match self.table.collection(namespace) {
+            Some(collection) => collection.home(shard)?.floor,
+            None => self.table.retired().floor(namespace, shard),
+        };
         self.pins().lock()[self.slot].1.namespaces.iter().filter_map(floor).max()
     }
 
-    /// A sharded collection of this pin that has since been dropped or renamed, even if only to get
+    /// A sharded collection of this pin that has since been dropped, resharded or renamed, even if only to get
     /// its name back. Barriers under another name have not waited for this pin.
     pub fn lost_collection(&self) -> Option<Namespace> {
         let current = self.routes.table.load();
         let stamp = |table: &Table, name: &Namespace| {
             table.collection(name).map(|collection| collection.record.timestamp)
         };
-        let is_lost =
-            |name: &Namespace| stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name));
+        // One that is about to be unlisted stays the same collection on its shard.
+        let is_home = |name: &Namespace| {
+            self.table.collection(name).and_then(|own| own.placed_on())
+                == Some(self.table.primary(name.database()))
+        };
+        let is_lost = |name: &Namespace| {
+            stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name)) && !is_home(name)
+        };
         let names = (current.version != self.table.version)
             .then(|| self.pins().lock()[self.slot].1.namespaces.clone());
         names?.into_iter().find(is_lost)

@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result, is_state_change};
 use crate::fence::Fence;
-use crate::routing::ShardId;
 use crate::wire::{Doc, DocBuf, Value, kind};
 
 /// The names that drivers' tests look for. Any other code goes without one.
@@ -45,7 +44,7 @@ impl FailPoint {
     /// Whoever started the first shard with test commands has allowed them here too.
     pub async fn configure(&self, fence: &Fence, command: &Command<'_>) -> Result<DocBuf> {
         let ask = raw! { "getParameter" => 1, "enableTestCommands" => 1 };
-        if !fence.backend(ShardId::FIRST)?.run("admin", ask).await?.doc().flag("enableTestCommands") {
+        if !fence.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
             let message = "configureFailPoint is only for tests; start the first shard with \
                            --setParameter enableTestCommands=1 to allow it";
             return Err(Error::new(Code::COMMAND_NOT_FOUND, message));

@@ -1,18 +1,44 @@
-//! `serverStatus`, which is about the proxy itself.
+//! `serverStatus` and `config.mongos`, which are about the proxy itself.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Frontend;
 use crate::error::Result;
-use crate::routing::ShardId;
 use crate::wire::{Doc, DocBuf};
 
 /// A status is most wanted when a shard is down.
 const VERSION_WAIT: Duration = Duration::from_secs(1);
+const PING_PERIOD: Duration = Duration::from_secs(10);
 
 impl Frontend {
+    pub async fn stay_listed(self: Arc<Self>) {
+        let ping = async {
+            loop {
+                let version = self.version.get_or_try_init(|| self.read_version()).await.ok();
+                let fields = bson::doc! {
+                    "up": self.metrics.uptime().as_secs() as i64, "mongoVersion": version, "waiting": true,
+                    "shardgate": env!("CARGO_PKG_VERSION"),
+                };
+                // The next ping makes up for it.
+                let _ = self.router.fence.catalog.put_proxy(&self.listed_name(), fields).await;
+                sleep(PING_PERIOD).await;
+            }
+        };
+        self.draining.run_until_cancelled(ping).await;
+    }
+
+    pub async fn unlist(&self) -> Result<()> {
+        self.router.fence.catalog.forget_proxy(&self.listed_name()).await
+    }
+
+    /// Proxies on different machines often listen on the same address.
+    fn listed_name(&self) -> String {
+        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.address.port())
+    }
+
     pub(super) async fn server_status(&self, command: Doc<'_>) -> DocBuf {
         let uptime = self.metrics.uptime();
         let version = timeout(VERSION_WAIT, self.version.get_or_try_init(|| self.read_version())).await;
@@ -35,9 +61,9 @@ impl Frontend {
         status.put("ok", 1.0).finish()
     }
 
-    /// The first shard's, as `buildInfo` gives it: clients choose features by it.
+    /// The oldest shard's, as `buildInfo` gives it: clients choose features by it.
     async fn read_version(&self) -> Result<String> {
-        let info = self.router.fence.backend(ShardId::FIRST)?.run("admin", raw! { "buildInfo" => 1 }).await?;
+        let info = self.router.fence.default_backend()?.run("admin", raw! { "buildInfo" => 1 }).await?;
         Ok(info.doc().str("version").unwrap_or_default().to_owned())
     }
 }

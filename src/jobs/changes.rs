@@ -83,6 +83,17 @@ impl Changes {
         Ok(events)
     }
 
+    /// The `_id`s of the next batch, and whether it has the last marker.
+    pub async fn read_dirty(&mut self) -> Result<(Vec<ValueBuf>, bool)> {
+        let events = self.read().await?;
+        if events.is_replaced {
+            let cause =
+                format!("{} was dropped or renamed on {}, around the proxy", self.namespace, self.shard.name);
+            return Err(Error::new(Code::OPERATION_FAILED, cause));
+        }
+        Ok((events.documents.into_iter().map(|(id, _)| id).collect(), events.has_marker))
+    }
+
     /// One stream over the whole set, so that markers arrive in order with the collection's events.
     fn command(&self) -> DocBuf {
         let named = |field: &str, database: &str, collection: &str| raw! { format!("{field}.db") => database, format!("{field}.coll") => collection };

@@ -1,15 +1,12 @@
-//! A collection as one shard has it: its options, its indexes, and scans by the shard key.
+//! A collection as one shard has it: its options and its indexes.
 
 use bson::Uuid;
-use futures_util::future::try_join_all;
 
 use crate::backend::{Backend, majority};
 use crate::error::{Code, Error, Result};
-use crate::fence::Fence;
-use crate::key::{Key, KeyPattern, KeyRange};
-use crate::routing::index::is_key_index;
+use crate::key::{Key, KeyPattern};
 use crate::routing::records::ViewRecord;
-use crate::routing::{Collection, Namespace, ShardId};
+use crate::routing::{Namespace, TEMPORARY_PREFIX};
 use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
 
 /// What `listCollections` says of one name.
@@ -29,6 +26,42 @@ impl Listed {
             )
         };
         Listed::read(backend, namespace).await?.ok_or_else(gone)
+    }
+
+    /// Everything in a database, views included.
+    pub async fn all(backend: &Backend, database: &str) -> Result<Vec<Listed>> {
+        Ok(backend.read(database, raw! { "listCollections" => 1 }).await?.into_iter().map(Listed).collect())
+    }
+
+    pub fn entry(&self) -> Doc<'_> {
+        self.0.doc()
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.doc().str("name").unwrap_or_default()
+    }
+
+    /// Whether it holds documents that a client put there.
+    pub fn is_data(&self) -> bool {
+        let name = self.name();
+        let is_own =
+            ["system.buckets.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own));
+        self.kind() != "view" && !is_own && !["system.views", "system.profile"].contains(&name)
+    }
+
+    /// Why its documents can't go to another shard, as what it is.
+    pub fn immovability(&self) -> Option<&'static str> {
+        Some(match self.kind() {
+            "view" => "a view, which has no documents of its own",
+            "timeseries" => "a time-series collection, which can't be written in a transaction",
+            _ if self.options().flag("capped") => "capped, which can't be written in a transaction",
+            _ if self.options().has("clusteredIndex") => "clustered, and has no index to scan chunks by",
+            _ if self.options().has("encryptedFields") || self.name().starts_with("enxcol_.") => {
+                "encrypted, with state in other collections"
+            }
+            _ if self.name().starts_with("system.") => "a collection of mongod's own",
+            _ => return None,
+        })
     }
 
     pub fn kind(&self) -> &str {
@@ -103,14 +136,7 @@ pub async fn replicate(
             return in_the_way("with other options");
         }
         Some(_) => {}
-        None => {
-            let mut create = Builder::new();
-            create
-                .put("create", namespace.collection())
-                .extend(model.options())
-                .put("writeConcern", majority());
-            target.run(namespace.database(), create.finish()).await?;
-        }
+        None => create(target, namespace, model.options()).await?,
     }
     let uuid = Listed::existing(target, namespace).await?.uuid()?;
     let mut present = indexes(target, namespace).await?;
@@ -131,6 +157,12 @@ pub async fn replicate(
         .filter(|index| !present.iter().any(|other| other.doc().get("name") == index.doc().get("name")));
     create_indexes(target, namespace, uuid, missing.map(|index| as_spec(index.doc())).collect()).await?;
     Ok(uuid)
+}
+
+pub async fn create(backend: &Backend, namespace: &Namespace, options: Doc<'_>) -> Result<()> {
+    let mut create = Builder::new();
+    create.put("create", namespace.collection()).extend(options).put("writeConcern", majority());
+    backend.run(namespace.database(), create.finish()).await.map(drop)
 }
 
 /// A listed index without a collation is a simple one, whatever the collection's default.
@@ -155,124 +187,6 @@ pub async fn create_indexes(
 
 pub fn simple_collation() -> DocBuf {
     raw! { "locale" => "simple" }
-}
-
-/// An index by which ranges of the shard key can be scanned.
-pub struct KeyIndex {
-    namespace: Namespace,
-    pattern: KeyPattern,
-    index: DocBuf,
-}
-
-impl KeyIndex {
-    pub fn among(indexes: &[DocBuf], namespace: &Namespace, pattern: &KeyPattern) -> Option<KeyIndex> {
-        let fitting = indexes.iter().filter(|index| is_key_index(index.doc(), pattern));
-        let index = fitting.min_by_key(|index| index.doc().doc("key").map(|key| key.iter().count()))?;
-        Some(KeyIndex { namespace: namespace.clone(), pattern: pattern.clone(), index: index.clone() })
-    }
-
-    /// The spec of a new one, named as mongod would unless that name is taken.
-    pub fn spec(pattern: &KeyPattern, is_unique: bool, existing: &[DocBuf]) -> DocBuf {
-        let parts = pattern
-            .fields()
-            .iter()
-            .map(|field| format!("{}_{}", field.path, if field.hashed { "hashed" } else { "1" }));
-        let name = parts.collect::<Vec<_>>().join("_");
-        let is_taken = existing.iter().any(|index| index.doc().str("name") == Some(&name));
-        let name = if is_taken { format!("{name}_shard_key") } else { name };
-        raw! { "key" => pattern.doc(), "name" => name, "unique" => is_unique.then_some(true), "collation" => simple_collation() }
-    }
-
-    /// Builds it again, on every shard, if a client has dropped it.
-    pub async fn on(fence: &Fence, collection: &Collection, shard: ShardId) -> Result<KeyIndex> {
-        let (namespace, pattern) = (collection.namespace(), &collection.pattern);
-        let backend = fence.backend(shard)?;
-        let existing = indexes(&backend, namespace).await?;
-        if let Some(index) = KeyIndex::among(&existing, namespace, pattern) {
-            return Ok(index);
-        }
-        tracing::info!(%namespace, "building the shard key's index again");
-        let spec = KeyIndex::spec(pattern, false, &existing);
-        let builds = collection.record.homes.iter().map(async |home| {
-            create_indexes(&*fence.backend(home.shard)?, namespace, home.uuid, list![&spec]).await
-        });
-        try_join_all(builds).await?;
-        Ok(KeyIndex { namespace: namespace.clone(), pattern: pattern.clone(), index: spec })
-    }
-
-    pub fn name(&self) -> &str {
-        self.index.doc().str("name").unwrap_or_default()
-    }
-
-    /// Starts the `find`s that together read a range, in key order. mongod's scan always leaves out
-    /// its upper bound, so the last range needs a second one for the key that is all MaxKey.
-    pub fn scans(&self, range: &KeyRange, uuid: Uuid) -> Vec<Builder> {
-        let mut scans = vec![self.scan(range, uuid)];
-        if range.is_last() && !self.pattern.fields().iter().any(|field| field.hashed) {
-            scans.push(self.find(uuid).put("filter", self.pattern.bound_doc(&range.max)).clone());
-        }
-        scans
-    }
-
-    fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
-        let max = (!range.is_last()).then(|| self.bound(&range.max));
-        self.find(uuid).put("min", self.bound(&range.min)).put("max", max).clone()
-    }
-
-    /// The UUID keeps it off a successor of the same name.
-    fn find(&self, uuid: Uuid) -> Builder {
-        let mut find = Builder::new();
-        find.put("find", self.namespace.collection()).put("collectionUUID", uuid).put("hint", self.name());
-        find.put("collation", simple_collation());
-        find
-    }
-
-    /// The first entry of the index that has this key.
-    fn bound(&self, key: &Key) -> DocBuf {
-        let mut bound = self.pattern.bound_doc(key).doc().without(&[]);
-        for field in
-            self.index.doc().doc("key").unwrap_or(Doc::EMPTY).iter().skip(self.pattern.fields().len())
-        {
-            bound.put(
-                field.name,
-                if field.value.as_f64() < Some(0.0) { Value::MAX_KEY } else { Value::MIN_KEY },
-            );
-        }
-        bound.finish()
-    }
-
-    /// The key that has about half of a range's documents before it.
-    pub async fn median(&self, backend: &Backend, range: &KeyRange, uuid: Uuid) -> Result<Key> {
-        let scan = || self.scan(range, uuid).put("returnKey", true).clone();
-        let mut cursor = backend.open(self.namespace.database(), scan().finish()).await?;
-        let mut count = 0;
-        while let Some(batch) = cursor.next(Doc::EMPTY).await? {
-            count += batch.len() as i64;
-        }
-        if count == 0 {
-            return Err(Error::new(
-                Code::INVALID_OPTIONS,
-                "the chunk is empty, and so has no median; split it with middle",
-            ));
-        }
-        let mut keys = Vec::new();
-        // Where the first key fills half of the chunk, the last one still divides it.
-        for skip in [0, count / 2, count - 1] {
-            let find = scan().put("skip", skip).put("limit", 1).finish();
-            for entry in backend.read(self.namespace.database(), find).await? {
-                let bound =
-                    Builder::new().extend(entry.doc().iter().take(self.pattern.fields().len())).finish();
-                keys.push(self.pattern.parse_bound(bound.doc()).map_err(Error::internal)?);
-            }
-        }
-        let median = keys.iter().find(|&key| Some(key) > keys.first() && !key.is_max()).cloned();
-        median.ok_or_else(|| {
-            Error::new(
-                Code::CANNOT_SPLIT,
-                "all documents of the chunk have one key, so no split can divide them",
-            )
-        })
-    }
 }
 
 /// A stored document's key. One without a valid key was written around the proxy, and stops the work.

@@ -52,13 +52,20 @@ impl Candidate {
 }
 
 /// Gives the task that does so for as long as it is polled. A vacant lead is taken before this returns.
-pub async fn campaign(fence: Arc<Fence>, hooks: Arc<Hooks>) -> impl Future<Output = ()> {
+/// `beside` starts other work that only the leader does.
+pub async fn campaign<F: Future<Output = ()>>(
+    fence: Arc<Fence>,
+    hooks: Arc<Hooks>,
+    beside: fn(Arc<Fence>) -> F,
+) -> impl Future<Output = ()> {
     let mut candidate = Candidate::new(&fence.incarnation);
     let mut result = challenge(&fence, &mut candidate).await;
     async move {
         loop {
             match result {
-                Ok(Some((epoch, deposed))) => lead(&fence, &hooks, epoch, deposed).await,
+                Ok(Some((epoch, deposed))) => {
+                    lead(&fence, &hooks, epoch, deposed, beside(fence.clone())).await
+                }
                 Ok(None) => {}
                 Err(_) => candidate.forgive_silence(),
             }
@@ -82,7 +89,13 @@ async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<(i
     Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| *proxy != fence.incarnation))))
 }
 
-async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64, deposed: Option<String>) {
+async fn lead(
+    fence: &Arc<Fence>,
+    hooks: &Arc<Hooks>,
+    epoch: i64,
+    deposed: Option<String>,
+    beside: impl Future<Output = ()>,
+) {
     tracing::info!(epoch, "leading the jobs");
     let beat = async {
         while fence.catalog.beat(&fence.incarnation).await.unwrap_or(true) {
@@ -99,7 +112,7 @@ async fn lead(fence: &Arc<Fence>, hooks: &Arc<Hooks>, epoch: i64, deposed: Optio
             fence.suspect(&deposed);
         }
         let leader = Arc::new(Leader::new(fence.clone(), hooks.clone(), epoch));
-        tokio::join!(runner::run(leader), fence.oust_suspects());
+        tokio::join!(runner::run(leader), fence.oust_suspects(), beside);
     };
     tokio::select! {
         () = beat => {}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 
 use super::Hooks;
+use super::meter::Meter;
 use crate::catalog::Change;
 use crate::error::Result;
 use crate::fence::{Awaited, Barrier, Fence};
@@ -16,6 +17,7 @@ use crate::routing::{Namespace, ShardId, Table};
 pub struct Leader {
     pub fence: Arc<Fence>,
     pub hooks: Arc<Hooks>,
+    pub meter: Meter,
     epoch: i64,
     committing: Mutex<()>,
     tokens: AtomicI64,
@@ -23,7 +25,14 @@ pub struct Leader {
 
 impl Leader {
     pub fn new(fence: Arc<Fence>, hooks: Arc<Hooks>, epoch: i64) -> Self {
-        Leader { fence, hooks, epoch, committing: Mutex::default(), tokens: AtomicI64::new(epoch << 32) }
+        Leader {
+            fence,
+            hooks,
+            meter: Meter::default(),
+            epoch,
+            committing: Mutex::default(),
+            tokens: AtomicI64::new(epoch << 32),
+        }
     }
 
     /// Returns once the change is committed and loaded, waiting out a catalog that is down. It

@@ -8,17 +8,26 @@ mod collections;
 mod ddl;
 pub mod election;
 mod hooks;
+mod key_index;
 mod leader;
+mod meter;
 pub mod mover;
+pub mod reshard;
 mod retries;
 mod runner;
+mod scopes;
+mod signals;
+mod size;
 pub mod sweep;
 pub mod token;
 
-pub use collections::{KeyIndex, Listed, as_spec, indexes, simple_collation, with_ids};
-pub use ddl::check_backend;
+pub use collections::{Listed, as_spec, indexes, simple_collation, with_ids};
+pub use ddl::{Remains, check_backend, check_keyable, check_movable, movable_collections, user_databases};
 pub use election::campaign;
 pub use hooks::Hooks;
 #[cfg(feature = "hooks")]
 pub use hooks::{Step, Stop};
+pub use key_index::KeyIndex;
+pub use scopes::shards_of_move;
+pub use size::{Size, foreign_documents, owned_and_foreign, size_of};
 pub use token::foreign_changes;

@@ -3,7 +3,7 @@
 use bson::Uuid;
 
 use crate::backend::Backend;
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::routing::records::RETRY_WINDOW_MS;
 use crate::wire::Doc;
 
@@ -18,4 +18,17 @@ pub async fn recent_sessions(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     let find = raw! { "find" => "transactions", "filter" => filter, "projection" => raw! { "txnNum" => 1 }, "batchSize" => 1_000_000 };
     let session = |row: Doc| Some((row.doc("_id")?.get("id")?.as_uuid()?, row.int("txnNum")?));
     Ok(shard.read("config", find).await?.iter().filter_map(|row| session(row.doc())).collect())
+}
+
+/// The same, or a refusal if they don't fit one record.
+pub async fn sessions_to_record(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
+    let sessions = recent_sessions(shard).await?;
+    if sessions.len() > SESSIONS_MAX {
+        let message = format!(
+            "{} has over {SESSIONS_MAX} recent sessions, too many to protect their retries; let clients reuse their sessions",
+            shard.name
+        );
+        return Err(Error::new(Code::OPERATION_FAILED, message));
+    }
+    Ok(sessions)
 }

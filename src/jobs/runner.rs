@@ -11,10 +11,12 @@ use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::leader::Leader;
-use super::mover::Signals;
-use super::{ddl, mover, sweep};
-use crate::catalog::{JobRecord, Task};
-use crate::routing::records::CollectionRecord;
+use super::scopes::Claim;
+use super::signals::Signals;
+use super::{ddl, mover, reshard, sweep};
+use crate::catalog::{JobRecord, ProgressRecord, Task};
+use crate::error::succeeded;
+use crate::routing::records::{CollectionRecord, DraftState};
 use crate::routing::{Namespace, ShardId, Table};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -23,17 +25,20 @@ const TICK: Duration = Duration::from_millis(250);
 const SETTLE_DELAY: Duration = Duration::from_secs(1);
 /// How long DDL waits behind a move before the move, if it is only waiting too, makes way.
 const DDL_PATIENCE: Duration = Duration::from_secs(1);
+const TIDY_PAUSE: Duration = Duration::from_secs(5);
+const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
     Job(ObjectId),
     Sweep(Uuid, ShardId),
     Settle(Uuid),
+    Tidy(Uuid),
 }
 
 struct Running {
     work: Work,
-    scopes: Vec<Namespace>,
+    claim: Claim,
     signals: Signals,
 }
 
@@ -63,7 +68,8 @@ pub async fn run(leader: Arc<Leader>) {
             let table = fence.table();
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
-            runner.start_jobs(jobs);
+            runner.start_tidying(&table, &jobs);
+            runner.start_jobs(jobs, &table);
         }
         tokio::select! {
             _ = changes.changed() => {}
@@ -76,35 +82,28 @@ pub async fn run(leader: Arc<Leader>) {
 }
 
 impl Runner {
-    fn start_jobs(&mut self, mut jobs: Vec<JobRecord>) {
+    fn start_jobs(&mut self, mut jobs: Vec<JobRecord>, table: &Table) {
         jobs.sort_by_key(|job| (!job.started, matches!(job.task, Task::Move(_))));
         self.waiting.retain(|id, _| jobs.iter().any(|job| job.id == *id));
-        let mut reserved: Vec<Namespace> = Vec::new();
+        let mut reserved: Vec<Claim> = Vec::new();
         for job in jobs.into_iter() {
             if let Some(running) = self.running.values().find(|running| running.work == Work::Job(job.id)) {
                 if job.cancelled {
-                    running.signals.cancel();
+                    running.signals.cancelled.cancel();
                 }
                 continue;
             }
-            // A move that is cancelled in the queue needn't wait for its turn.
-            let scopes = if job.cancelled && !job.started { Vec::new() } else { scopes(&job) };
-            let clashes = |others: &[Namespace]| {
-                others.iter().any(|other| scopes.iter().any(|scope| scope.overlaps(other)))
-            };
+            let claim = Claim::of(&job, table);
             let in_the_way: Vec<&Running> =
-                self.running.values().filter(|running| clashes(&running.scopes)).collect();
-            if in_the_way.is_empty() && !clashes(&reserved) {
+                self.running.values().filter(|running| running.claim.clashes(&claim)).collect();
+            if in_the_way.is_empty() && !reserved.iter().any(|other| other.clashes(&claim)) {
                 let (leader, signals) = (self.leader.clone(), Signals::default());
                 self.spawn(
-                    Running { work: Work::Job(job.id), scopes, signals: signals.clone() },
+                    Running { work: Work::Job(job.id), claim, signals: signals.clone() },
                     async move {
-                        let Ok(Some(job)) = leader.fence.catalog.unfinished_job(job.id).await else {
-                            return sleep(TICK).await;
-                        };
-                        match &job.task {
-                            Task::Move(spec) => mover::run(&leader, &job, spec, signals).await,
-                            _ => ddl::run(&leader, &job).await,
+                        tokio::select! {
+                            () = run_job(&leader, job.id, &signals) => {}
+                            () = publish_progress(&leader, job.id, &signals) => {}
                         }
                     },
                 );
@@ -114,7 +113,27 @@ impl Runner {
             if has_waited && !matches!(job.task, Task::Move(_)) {
                 in_the_way.iter().for_each(|running| running.signals.make_way.cancel());
             }
-            reserved.extend(scopes);
+            reserved.push(claim);
+        }
+    }
+
+    /// Queues the jobs that take out of the catalog what it no longer needs.
+    fn start_tidying(&mut self, table: &Table, jobs: &[JobRecord]) {
+        let abandoned = table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Abandoned));
+        let returned = table.collections().filter(|collection| ddl::can_untrack(table, collection));
+        for (collection, task) in abandoned
+            .map(|draft| (draft, Task::Discard {}))
+            .chain(returned.map(|own| (own, Task::Untrack {})))
+        {
+            let (work, namespace) = (Work::Tidy(collection.record.uuid), collection.namespace().clone());
+            if !self.is_running(work) && !jobs.iter().any(|job| job.scope.overlaps(&namespace)) {
+                let leader = self.leader.clone();
+                self.spawn(Running::aside(work), async move {
+                    if leader.fence.catalog.run_job(namespace, task).await.and_then(succeeded).is_err() {
+                        sleep(TIDY_PAUSE).await;
+                    }
+                });
+            }
         }
     }
 
@@ -174,16 +193,35 @@ impl Runner {
 impl Running {
     /// Work that excludes no job.
     fn aside(work: Work) -> Self {
-        Running { work, scopes: Vec::new(), signals: Signals::default() }
+        Running { work, claim: Claim::default(), signals: Signals::default() }
     }
 }
 
-fn scopes(job: &JobRecord) -> Vec<Namespace> {
+async fn run_job(leader: &Leader, id: ObjectId, signals: &Signals) {
+    let Ok(Some(job)) = leader.fence.catalog.unfinished_job(id).await else { return sleep(TICK).await };
+    if job.cancelled {
+        signals.cancelled.cancel();
+    }
     match &job.task {
-        Task::Rename { to, .. } => vec![job.scope.clone(), to.clone()],
-        // Both read the database's views into the catalog.
-        Task::Shard(_) | Task::View { .. } => vec![job.scope.clone(), job.scope.views()],
-        _ => vec![job.scope.clone()],
+        Task::Move(spec) => {
+            signals.progress.lock().total = spec.bytes;
+            let order =
+                mover::steps::Move { job: id, namespace: job.scope, spec: spec.clone(), is_part: false };
+            drop(Box::pin(mover::run(leader, order, signals)).await);
+        }
+        Task::Reshard(spec) => Box::pin(reshard::run(leader, &job, spec, signals)).await,
+        _ => Box::pin(ddl::run(leader, &job, signals)).await,
+    }
+}
+
+async fn publish_progress(leader: &Leader, job: ObjectId, signals: &Signals) {
+    let mut published = ProgressRecord { job, ..ProgressRecord::default() };
+    loop {
+        sleep(PROGRESS_PERIOD).await;
+        let progress = ProgressRecord { job, ..signals.progress.lock().clone() };
+        if progress != published && leader.fence.catalog.put_progress(&progress).await.is_ok() {
+            published = progress;
+        }
     }
 }
 

@@ -95,6 +95,17 @@ impl KeyPattern {
         bound.finish()
     }
 
+    /// Reads a bound that may give only the first fields. It stands before every key that starts so,
+    /// unless it is all MaxKey.
+    pub fn parse_prefix(&self, prefix: Doc) -> Result<Key, KeyError> {
+        let is_end = !prefix.is_empty() && prefix.values().all(|value| value.kind == kind::MAX_KEY);
+        let mut bound = prefix.without(&[]);
+        for field in self.fields.iter().skip(prefix.iter().count()) {
+            bound.put(&field.path, if is_end { Value::MAX_KEY } else { Value::MIN_KEY });
+        }
+        self.parse_bound(bound.finish().doc())
+    }
+
     pub fn full_range(&self) -> KeyRange {
         let filled = |filler| Key::empty().padded(self.fields.len(), filler);
         KeyRange { min: filled(Value::MIN_KEY), max: filled(Value::MAX_KEY) }

@@ -86,6 +86,12 @@ impl KeyRange {
         self.ends_above(&other.min) && other.ends_above(&self.min)
     }
 
+    /// The parts between `cuts`, which must be inside and in order.
+    pub fn cut_at(&self, cuts: &[Key]) -> Vec<KeyRange> {
+        let (lows, highs) = ([&self.min].into_iter().chain(cuts), cuts.iter().chain([&self.max]));
+        lows.zip(highs).map(|(min, max)| KeyRange { min: min.clone(), max: max.clone() }).collect()
+    }
+
     pub fn is_last(&self) -> bool {
         self.max.is_max()
     }

@@ -47,6 +47,7 @@ impl<'a> Planner<'a, '_> {
             .collect::<Result<Vec<_>>>()?;
         let mut homes = Some(ShardSet::default());
         for namespace in &namespaces {
+            self.check_retry(namespace)?;
             match (self.locate(namespace)?, &mut homes) {
                 (Location::Whole(shard), Some(homes)) if namespace.database() != "config" => {
                     homes.insert(shard)

@@ -1,9 +1,19 @@
 //! Which way each command goes, by name.
 
+use super::rare::is_among;
 use super::{Forward, Plan, Planner, WriteKind, and};
 use crate::error::{Error, Result};
 use crate::routing::{Namespace, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary};
 use crate::wire::{Doc, DocBuf};
+
+const SHARDING_COMMANDS: &str = "addShard addshard listShards listshards removeShard removeshard startShardDraining \
+    stopShardDraining shardDrainingStatus commitShardRemoval enableSharding enablesharding shardCollection \
+    shardcollection refineCollectionShardKey reshardCollection abortReshardCollection unshardCollection \
+    abortUnshardCollection moveCollection abortMoveCollection movePrimary moveprimary split mergeChunks \
+    mergeAllChunksOnShard clearJumboFlag moveChunk movechunk moveRange cleanupOrphaned addShardToZone \
+    removeShardFromZone updateZoneKeyRange balancerStart balancerStop balancerStatus balancerCollectionStatus \
+    configureCollectionBalancing setAllowMigrations flushRouterConfig flushrouterconfig listMoves cancelMove \
+    resumeDelete checkCluster clusterStatus";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {
@@ -19,6 +29,7 @@ impl<'a> Planner<'a, '_> {
             "findAndModify" | "findandmodify" => self.write(WriteKind::FindAndModify),
             "aggregate" if self.command.body.flag("explain") => self.explain_pipeline(),
             "aggregate" => self.aggregate(),
+            "analyzeShardKey" => Ok(Plan::AnalyzeKey),
             "count" => self.count(),
             "distinct" => self.distinct(),
             "explain" => self.explain(),
@@ -38,6 +49,14 @@ impl<'a> Planner<'a, '_> {
                 self.on_one_shard(&[self.namespace()?, copy], true)
             }
             "dataSize" | "datasize" => self.data_size(&self.full_name(name)?),
+            "splitVector"
+                if self
+                    .table
+                    .collection(&self.full_name(name)?)
+                    .is_some_and(|own| !own.record.unsplittable) =>
+            {
+                Ok(Plan::Admin)
+            }
             "splitVector" | "checkShardingIndex" => self.on_one_shard(&[self.full_name(name)?], false),
             "filemd5" => {
                 let chunks = format!("{}.chunks", self.command.body.str("root").unwrap_or("fs"));
@@ -59,11 +78,7 @@ impl<'a> Planner<'a, '_> {
             "dbHash" | "dbhash" => self.on_whole_database(),
             "collStats" | "collstats" => self.collection_stats(),
             "validate" => self.validate(),
-            "addShard" | "addshard" | "listShards" | "listshards" | "enableSharding" | "enablesharding"
-            | "shardCollection" | "shardcollection" | "split" | "moveChunk" | "movechunk"
-            | "balancerStart" | "balancerStop" | "balancerStatus" | "flushRouterConfig"
-            | "flushrouterconfig" => Ok(Plan::Admin),
-            "listMoves" | "cancelMove" | "resumeDelete" | "checkCluster" => Ok(Plan::Admin),
+            _ if is_among(SHARDING_COMMANDS, name) => Ok(Plan::Admin),
             _ => self.rare_command(),
         }
     }
@@ -71,7 +86,21 @@ impl<'a> Planner<'a, '_> {
     /// For a command that mongod must see all the data of.
     pub(super) fn on_one_shard(&mut self, namespaces: &[Namespace], writes: bool) -> Result<Plan<'a>> {
         let shard = self.common_shard(namespaces)?;
+        // It might replace the collection, which the catalog knows by its UUID.
+        if let Some(placed) =
+            namespaces.last().and_then(|written| self.table.collection(written)).filter(|_| writes)
+        {
+            return Err(self.away_from_primary(self.command.name, placed.namespace()));
+        }
         Ok(Plan::Forward(self.forward(shard, writes)))
+    }
+
+    pub(super) fn away_from_primary(&self, what: &str, namespace: &Namespace) -> Error {
+        let primary = self.table.shard_name(self.table.primary(namespace.database()));
+        Error::unsupported(format!(
+            "{what} can't write to {namespace}, which is being moved or is away from its database's primary shard; \
+             try again once moveCollection has brought it to {primary}"
+        ))
     }
 
     pub(super) fn common_shard(&mut self, namespaces: &[Namespace]) -> Result<ShardId> {

@@ -1,15 +1,20 @@
-//! Reads of `config.*`, which are the same reads of the catalog.
+//! `config.*`. A read of it is the same read of the catalog, and so is a write of its settings.
 
 use super::aggregate::references;
+use super::rare::is_among;
 use super::{Forward, Plan, Planner, and};
+use crate::backend::majority;
 use crate::catalog::PUBLIC_COLLECTIONS;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::wire::{Doc, List};
 
+const WRITES: &str = "insert update delete findAndModify findandmodify create createIndexes drop dropIndexes deleteIndexes \
+    collMod dropDatabase convertToCapped cloneCollectionAsCapped";
+
 impl<'a> Planner<'a, '_> {
     /// `None` unless the command is about the catalog. Other collections of `config`, such as
-    /// `system.sessions`, are the first shard's.
+    /// `system.sessions`, are the oldest shard's, and can only be read.
     pub(super) fn config(&mut self) -> Result<Option<Plan<'a>>> {
         let is_public = |namespace: &Namespace| {
             namespace.database() == "config" && PUBLIC_COLLECTIONS.contains(&namespace.collection())
@@ -24,17 +29,29 @@ impl<'a> Planner<'a, '_> {
         let read_only = || {
             Error::new(
                 Code::UNAUTHORIZED,
-                format!("config is read-only, so {name} is refused; use the sharding commands"),
+                format!(
+                    "{name} is refused on config: only config.settings and a collection's noBalance can be written; use the sharding commands"
+                ),
             )
         };
         let joined = references(self.command.body.array("pipeline").docs(), "config")?;
         let Some(namespace) = self.command.namespace().filter(is_public) else {
-            return if name == "dropDatabase" || joined.all().any(is_public) {
+            return if is_among(WRITES, name) || joined.written.is_some() || joined.all().any(is_public) {
                 Err(read_only())
             } else {
                 Ok(None)
             };
         };
+        match (namespace.collection(), name) {
+            ("settings", "insert" | "update" | "delete" | "findAndModify" | "findandmodify") => {
+                let mut body =
+                    self.command.body.without(&["$db", "bypassDocumentValidation", "writeConcern"]);
+                let body = Some(body.put("$db", OWN_DATABASE).put("writeConcern", majority()).finish());
+                return Ok(Some(Plan::Forward(Forward { body, ..self.forward(ShardId::CATALOG, true) })));
+            }
+            ("collections", "update") => return Ok(Some(Plan::Admin)),
+            _ => {}
+        }
         if !matches!(name, "find" | "count" | "distinct" | "aggregate" | "listIndexes")
             || joined.written.is_some()
         {

@@ -116,7 +116,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     fn check_alteration(&self, collection: &Collection) -> Result<()> {
-        for index in self.command.body.array("indexes").docs() {
+        for index in self.command.body.array("indexes").docs().filter(|_| !collection.record.unsplittable) {
             if let Some(cause) =
                 unenforceable(index, &collection.pattern, collection.is_simple(index.doc("collation")))
             {

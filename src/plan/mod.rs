@@ -28,9 +28,10 @@ pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use distinct::Distinct;
 pub use explain::Explain;
+pub use operations::JOB_OPERATION;
 use planner::Planner;
 pub use planner::and;
-pub use reports::FOREIGN_CHANGES;
+pub use reports::{FOREIGN_CHANGES, ROWS, Rows};
 pub use survey::{Summary, Survey};
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
 
@@ -84,6 +85,9 @@ pub enum Plan<'a> {
     DropListedDatabase(Forward),
     /// A sharding command.
     Admin,
+    AnalyzeKey,
+    /// Gather what only the proxy knows, then plan again with it.
+    GatherRows(Rows),
 }
 
 /// One shard answers, and its reply passes through.

@@ -1,13 +1,17 @@
 //! `currentOp` and `killOp`. An operation's id is its shard's name and its id there: `rs0:123`.
 
-use super::{Plan, Planner, Summary, Survey};
+use super::{Plan, Planner, ROWS, Rows, Summary, Survey};
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
 use crate::routing::{OWN_DATABASE, ShardId, ShardSet, Table};
-use crate::wire::DocBuf;
+use crate::wire::{DocBuf, List};
+
+/// Starts the `opid` of a job, which no shard's name does.
+pub const JOB_OPERATION: &str = "config:";
 
 /// The fields of `currentOp` that aren't its filter.
-const NOT_FILTER: [&str; 18] = [
+const NOT_FILTER: [&str; 19] = [
+    ROWS,
     "currentOp",
     "$all",
     "$ownOps",
@@ -31,14 +35,23 @@ const NOT_FILTER: [&str; 18] = [
 impl<'a> Planner<'a, '_> {
     pub(super) fn current_op(&mut self) -> Result<Plan<'a>> {
         self.require_admin()?;
+        let Some(jobs) = self.gathered_rows() else { return Ok(Plan::GatherRows(Rows::Jobs)) };
         let (body, shards) = (self.command.body, self.every_shard());
         let options = raw! {
             "allUsers" => !body.flag("$ownOps"), "idleConnections" => body.flag("$all"),
             "idleSessions" => true, "truncateOps" => !body.has("$truncateOps") || body.flag("$truncateOps"),
         };
-        let part = |shard| {
-            let mut pipeline = list![raw! { "$currentOp" => &options }];
-            pipeline.extend(operation_stages(self.table, shard));
+        let own = |shard| {
+            (
+                shard,
+                [raw! { "$currentOp" => &options }]
+                    .into_iter()
+                    .chain(operation_stages(self.table, shard))
+                    .collect(),
+            )
+        };
+        let sources = shards.iter().map(own).chain([(self.table.default_shard(), list![jobs])]);
+        let part = |(shard, mut pipeline): (ShardId, List)| {
             pipeline.push(raw! { "$match" => body.without(&NOT_FILTER).finish() });
             let cursor = raw! { "batchSize" => i32::MAX };
             (
@@ -48,7 +61,7 @@ impl<'a> Planner<'a, '_> {
                     .finish(),
             )
         };
-        Ok(Plan::Survey(Survey { summary: Summary::Operations, parts: shards.iter().map(part).collect() }))
+        Ok(Plan::Survey(Survey { summary: Summary::Operations, parts: sources.map(part).collect() }))
     }
 
     pub(super) fn kill_op(&mut self) -> Result<Plan<'a>> {
@@ -59,6 +72,9 @@ impl<'a> Planner<'a, '_> {
             .ok_or_else(|| Error::new(Code(50759, "Location50759"), "killOp needs the field 'op'"))?;
         if !op.is_number() && op.as_str().is_none() {
             return Err(mistyped("op"));
+        }
+        if op.as_str().is_some_and(|op| op.starts_with(JOB_OPERATION)) {
+            return Ok(Plan::Admin);
         }
         let parsed = op
             .as_str()

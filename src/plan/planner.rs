@@ -108,6 +108,12 @@ impl<'a, 't> Planner<'a, 't> {
             self.access.namespaces.push(namespace.clone());
         }
         let location = self.table.locate(namespace);
+        if matches!(location, Location::Sharded(collection) if collection.record.draft.is_some()) {
+            return Err(Error::new(
+                Code::UNAUTHORIZED,
+                format!("{namespace} belongs to a running reshardCollection"),
+            ));
+        }
         if let Location::Whole(shard) = location {
             self.access.is_unfiltered = true;
             if self.may_lag() {
@@ -121,6 +127,12 @@ impl<'a, 't> Planner<'a, 't> {
     pub fn whole(&mut self, namespace: &Namespace) -> Result<ShardId> {
         let name = self.command.name;
         if let (Location::Whole(shard), None) = (self.locate(namespace)?, self.table.view(namespace)) {
+            return Ok(shard);
+        }
+        if let Some((collection, shard)) =
+            self.table.collection(namespace).and_then(|own| Some((own, own.placed_on()?)))
+        {
+            self.target(collection, Doc::EMPTY, None);
             return Ok(shard);
         }
         for part in reached_from(self.table, namespace)? {

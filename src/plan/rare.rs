@@ -3,10 +3,10 @@
 use super::{Plan, Planner, Summary};
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
-use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::routing::{Namespace, OWN_DATABASE};
 
-/// About the server, or about users, which the first shard keeps. Their subject is no collection.
-const FOR_FIRST_SHARD: &str = "buildInfo buildinfo connPoolStats connectionStatus features getCmdLineOpts \
+/// About the server, or about users, which the oldest shard keeps. Their subject is no collection.
+const FOR_OLDEST_SHARD: &str = "buildInfo buildinfo connPoolStats connectionStatus features getCmdLineOpts \
     getClusterParameter getDefaultRWConcern getDiagnosticData getLog getParameter hostInfo listCommands lockInfo \
     startSession createUser updateUser dropUser dropAllUsersFromDatabase usersInfo grantRolesToUser \
     revokeRolesFromUser createRole updateRole dropRole dropAllRolesFromDatabase rolesInfo grantRolesToRole \
@@ -19,7 +19,7 @@ const FOR_EVERY_SHARD: &str = "autoCompact configureFailPoint fsync fsyncUnlock 
 
 const FOR_EVERY_HOME: &str = "compact planCacheClear planCacheClearFilters planCacheListFilters planCacheSetFilter setIndexCommitQuorum";
 
-const FOR_ONE_SERVER: &str = "shutdown applyOps appendOplogNote top cleanupOrphaned connPoolSync dbCheck \
+const FOR_ONE_SERVER: &str = "shutdown applyOps appendOplogNote top connPoolSync dbCheck \
     dropConnections listDatabasesForAllTenants rotateFTDC startRecordingTraffic stopRecordingTraffic \
     validateDBMetadata";
 
@@ -30,12 +30,8 @@ const BETWEEN_SERVERS: &str = "autoSplitVector clusterAbortTransaction clusterAg
     commitShardSplit forgetShardSplit donorAbortMigration donorForgetMigration donorStartMigration \
     recipientForgetMigration recipientSyncData recipientVoteImportedFiles getChangeStreamState setChangeStreamState";
 
-const NOT_IMPLEMENTED: &str = "removeShard removeshard movePrimary moveprimary changePrimary moveRange \
-    moveCollection abortMoveCollection mergeChunks mergeAllChunksOnShard clearJumboFlag reshardCollection \
-    abortReshardCollection commitReshardCollection cleanupReshardCollection unshardCollection \
-    abortUnshardCollection refineCollectionShardKey addShardToZone removeShardFromZone updateZoneKeyRange \
-    balancerCollectionStatus configureCollectionBalancing setAllowMigrations checkMetadataConsistency \
-    getShardVersion getShardMap";
+const NOT_IMPLEMENTED: &str = "changePrimary commitReshardCollection cleanupReshardCollection checkMetadataConsistency \
+    getShardVersion getShardMap configureQueryAnalyzer";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn rare_command(&mut self) -> Result<Plan<'a>> {
@@ -47,7 +43,9 @@ impl<'a> Planner<'a, '_> {
             "currentOp" => self.current_op(),
             "killOp" => self.kill_op(),
             "profile" => self.profile(),
-            _ if is_among(FOR_FIRST_SHARD, name) => Ok(Plan::Forward(self.forward(ShardId::FIRST, false))),
+            _ if is_among(FOR_OLDEST_SHARD, name) => {
+                Ok(Plan::Forward(self.forward(self.table.default_shard(), false)))
+            }
             _ if is_among(FOR_EVERY_SHARD, name) => Ok(Plan::Broadcast(self.every_shard())),
             _ if is_among(FOR_EVERY_HOME, name) => self.on_every_home(Summary::ByShard),
             _ => self.unknown(),
@@ -107,12 +105,12 @@ fn refusal(command: &Command) -> Option<(Code, &'static str)> {
         }
         name if is_among(NOT_IMPLEMENTED, name) => (
             Code::NOT_SUPPORTED,
-            "shardgate doesn't implement it; chunks are placed with split and moveChunk",
+            "shardgate doesn't implement it; `shardgate status` and `shardgate check` show the cluster",
         ),
         _ => return None,
     })
 }
 
-fn is_among(names: &str, name: &str) -> bool {
+pub fn is_among(names: &str, name: &str) -> bool {
     names.split(' ').any(|known| known == name)
 }

@@ -1,35 +1,32 @@
-//! Pipelines that start with a stage by which each shard reports on itself.
+//! Pipelines that start with a stage by which each shard, or the proxy, reports on itself.
 
 use super::aggregate::references;
 use super::operations::operation_stages;
-use super::survey::holders;
 use super::{Forward, Plan, Planner};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::routing::{Collection, Location, Namespace, ShardId};
 use crate::wire::{Doc, DocBuf, List};
 
 /// The variable in which [`Plan::CountForeign`] returns: by how much each foreign range has grown.
 pub const FOREIGN_CHANGES: &str = "shardgateForeignChanges";
 
+/// The field in which [`Plan::GatherRows`] returns. No shard gets it.
+pub const ROWS: &str = "$shardgateRows";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rows {
+    Jobs,
+    Distribution,
+    Catalog,
+}
+
 impl<'a> Planner<'a, '_> {
     /// `None` for any other pipeline.
     pub(super) fn report(&mut self, namespace: &Namespace, stages: &[Doc]) -> Result<Option<Plan<'a>>> {
         let Some((&first, rest)) = stages.split_first() else { return Ok(None) };
         let table = self.table;
-        if first.has("$currentOp") && namespace.database() == "admin" {
-            let (filters, rest) = rest.split_at(rest.iter().take_while(|stage| stage.has("$match")).count());
-            let part = |shard| {
-                let own = [first.to_buf()].into_iter().chain(operation_stages(table, shard));
-                (shard, own.chain(filters.iter().map(|filter| filter.to_buf())).collect())
-            };
-            return self
-                .aggregate_rows(namespace, table.shard_ids().iter().map(part).collect(), rest)
-                .map(Some);
-        }
-        if first.has("$shardedDataDistribution") {
-            return Err(Error::unsupported(
-                "$shardedDataDistribution is not supported; run $collStats or getShardDistribution() on each collection",
-            ));
+        if let Some(wanted) = wanted_rows(first, namespace)? {
+            return self.own_rows(wanted, namespace, first, rest).map(Some);
         }
         if !["$collStats", "$indexStats", "$planCacheStats"].iter().any(|name| first.has(name)) {
             return Ok(None);
@@ -57,10 +54,56 @@ impl<'a> Planner<'a, '_> {
                     });
                     (shard, [first.to_buf(), label(shard)].into_iter().chain(owned).collect())
                 };
-                holders(collection).iter().map(part).collect()
+                collection.holders().iter().map(part).collect()
             }
         };
         self.aggregate_rows(namespace, parts, rest).map(Some)
+    }
+
+    fn own_rows(
+        &mut self,
+        wanted: Rows,
+        namespace: &Namespace,
+        first: Doc,
+        rest: &[Doc],
+    ) -> Result<Plan<'a>> {
+        let (table, Some(rows)) = (self.table, self.gathered_rows()) else {
+            return Ok(Plan::GatherRows(wanted));
+        };
+        let (filters, rest) = rest.split_at(rest.iter().take_while(|stage| stage.has("$match")).count());
+        let filtered = |stages: Vec<DocBuf>| {
+            stages.into_iter().chain(filters.iter().map(|filter| filter.to_buf())).collect()
+        };
+        let mut parts = vec![(table.default_shard(), filtered(vec![rows]))];
+        if wanted == Rows::Jobs {
+            let own = |shard| [first.to_buf()].into_iter().chain(operation_stages(table, shard)).collect();
+            parts.extend(table.shard_ids().iter().map(|shard| (shard, filtered(own(shard)))));
+        }
+        self.aggregate_rows(namespace, parts, rest)
+    }
+
+    /// As the first stage of a pipeline.
+    pub(super) fn gathered_rows(&self) -> Option<DocBuf> {
+        Some(raw! { "$documents" => raw! { "$literal" => self.command.body.get(ROWS)? } })
+    }
+}
+
+fn wanted_rows(first: Doc, namespace: &Namespace) -> Result<Option<Rows>> {
+    let is_admin = namespace.database() == "admin";
+    let refuse = |code, cure: &str| Err(Error::new(code, format!("{first:?} runs only as {cure}")));
+    match first.first().map(|stage| stage.name) {
+        Some(b"$currentOp") if is_admin => Ok(Some(Rows::Jobs)),
+        Some(b"$shardedDataDistribution") if is_admin && namespace.collection() == "$cmd.aggregate" => {
+            Ok(Some(Rows::Distribution))
+        }
+        Some(b"$shardedDataDistribution") => {
+            refuse(Code(6789102, "Location6789102"), "{aggregate: 1} on the admin database")
+        }
+        Some(b"$listClusterCatalog") if namespace.collection() == "$cmd.aggregate" => Ok(Some(Rows::Catalog)),
+        Some(b"$listClusterCatalog") => {
+            refuse(Code(9621301, "Location9621301"), "{aggregate: 1}, on a database")
+        }
+        _ => Ok(None),
     }
 }
 

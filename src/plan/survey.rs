@@ -68,7 +68,7 @@ impl<'a> Planner<'a, '_> {
             return Err(Error::new(Code::BAD_VALUE, "scale must be 1 or more"));
         }
         let body = body.without(&["scale"]).finish();
-        Ok(self.survey(Summary::Collection { namespace, scale }, &holders(collection), body.doc()))
+        Ok(self.survey(Summary::Collection { namespace, scale }, &collection.holders(), body.doc()))
     }
 
     pub(super) fn validate(&mut self) -> Result<Plan<'a>> {
@@ -161,14 +161,4 @@ impl<'a> Planner<'a, '_> {
         let body = body.to_buf();
         Plan::Survey(Survey { summary, parts: shards.iter().map(|shard| (shard, body.clone())).collect() })
     }
-}
-
-/// The shards that may have documents of a collection, their own or not.
-pub fn holders(collection: &Collection) -> ShardSet {
-    collection
-        .chunks
-        .owners()
-        .iter()
-        .chain(collection.record.foreign.iter().map(|foreign| foreign.shard))
-        .collect()
 }

@@ -10,7 +10,7 @@ use super::{Plan, Planner};
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
 use crate::key::{Key, equality};
-use crate::routing::{Collection, Location, ShardId, ShardSet};
+use crate::routing::{Collection, Location, Namespace, ShardId, ShardSet};
 use crate::wire::{Doc, DocBuf, List, Value, WRITE_BATCH_MAX, kind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,17 +98,7 @@ impl<'a, 't> Planner<'a, 't> {
     pub(super) fn write(&mut self, kind: WriteKind) -> Result<Plan<'a>> {
         let (command, namespace) = (self.command, self.namespace()?);
         let retryable = command.session().zip(command.txn_number).filter(|_| !command.in_transaction);
-        if retryable
-            .is_some_and(|(session, number)| self.table.retired().may_have_run(&namespace, session, number))
-        {
-            let cause = format!("{namespace} was dropped or renamed after the first attempt at this write");
-            return Err(Error::new(
-                Code::INCOMPLETE_HISTORY,
-                format!(
-                    "{cause}, so its outcome is unknown; read the documents to see whether it took effect"
-                ),
-            ));
-        }
+        self.check_retry(&namespace)?;
         let collection = match self.locate(&namespace)? {
             Location::Whole(shard) => return Ok(Plan::Forward(self.forward(shard, true))),
             Location::Sharded(collection) => collection,
@@ -126,7 +116,10 @@ impl<'a, 't> Planner<'a, 't> {
         let mut statements = Vec::with_capacity(docs.len());
         for doc in docs {
             check_form(kind, doc)?;
-            let route = if kind == WriteKind::Insert {
+            let route = if let Some(shard) = collection.placed_on() {
+                self.wait_if_held(collection, |_| true);
+                Ok(Route::Owner(shard))
+            } else if kind == WriteKind::Insert {
                 self.insertion(collection, doc)
             } else {
                 self.change(kind, collection, doc)
@@ -166,6 +159,30 @@ impl<'a, 't> Planner<'a, 't> {
         self.uses(owners.as_ref().unwrap_or(collection.chunks.owners()));
         let is_ordered = command.body.get("ordered").is_none_or(Value::is_truthy);
         Ok(Plan::Write(WritePlan { kind, collection: collection.clone(), is_ordered, history, statements }))
+    }
+
+    /// Refuses a retry whose first attempt may have run where its history can't be asked for.
+    pub(super) fn check_retry(&self, namespace: &Namespace) -> Result<()> {
+        let (command, table) = (self.command, self.table);
+        let Some((session, number)) =
+            command.session().zip(command.txn_number).filter(|_| !command.in_transaction)
+        else {
+            return Ok(());
+        };
+        let is_removed =
+            |own: &Arc<Collection>| own.past_donors(session, number).any(|shard| table.shard(shard).is_err());
+        if !table.retired().may_have_run(namespace, session, number)
+            && !table.collection(namespace).is_some_and(is_removed)
+        {
+            return Ok(());
+        }
+        let cause = format!(
+            "{namespace} was dropped, renamed or taken off a shard after the first attempt at this write"
+        );
+        Err(Error::new(
+            Code::INCOMPLETE_HISTORY,
+            format!("{cause}, so its outcome is unknown; read the documents to see whether it took effect"),
+        ))
     }
 
     fn insertion(&mut self, collection: &Collection, doc: Doc) -> Result<Route> {

@@ -10,6 +10,21 @@ pub struct Chunk {
     pub id: ObjectId,
     pub range: KeyRange,
     pub shard: ShardId,
+    pub marks: Marks,
+}
+
+/// What the balancer must know of a chunk. See [`super::records::ChunkRecord`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Marks {
+    pub is_jumbo: bool,
+    pub split_at: Option<bson::DateTime>,
+}
+
+impl Marks {
+    /// For bounds that a user has just chosen.
+    pub fn chosen() -> Self {
+        Marks { is_jumbo: false, split_at: Some(bson::DateTime::now()) }
+    }
 }
 
 /// Chunks in key order, which tile the whole key space.

@@ -39,7 +39,8 @@ impl Collection {
         retries: &[RetriesRecord],
     ) -> Result<Self> {
         let pattern = KeyPattern::parse(record.key.doc()).map_err(Error::internal)?;
-        let chunks = match (old, chunks(&pattern)?) {
+        // A new key comes with all of its chunks.
+        let chunks = match (old.filter(|old| old.pattern == pattern), chunks(&pattern)?) {
             (Some(old), changed) if changed.is_empty() => old.chunks.clone(),
             (old, changed) => {
                 let map =
@@ -67,6 +68,11 @@ impl Collection {
 
     pub fn homes(&self) -> ShardSet {
         self.record.homes.iter().map(|home| home.shard).collect()
+    }
+
+    /// The shards that may have documents of it, their own or not.
+    pub fn holders(&self) -> ShardSet {
+        self.chunks.owners().iter().chain(self.record.foreign.iter().map(|foreign| foreign.shard)).collect()
     }
 
     pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
@@ -103,6 +109,16 @@ impl Collection {
         let knows =
             move |sessions: &HashMap<Uuid, i64>| sessions.get(&session).is_some_and(|&last| last >= number);
         self.retries.iter().filter(move |(_, sessions)| knows(sessions)).map(|(&shard, _)| shard)
+    }
+
+    /// Its shard, if it isn't sharded but only away from its database's primary shard.
+    pub fn placed_on(&self) -> Option<ShardId> {
+        self.chunks.owners().only().filter(|_| self.record.unsplittable)
+    }
+
+    /// Its UUID on a shard that must have it.
+    pub fn uuid_on(&self, shard: ShardId) -> Result<Uuid> {
+        self.home(shard).map(|home| home.uuid).ok_or_else(|| Error::internal("a shard lacks the collection"))
     }
 
     pub fn bounds(&self, range: &KeyRange) -> Bounds {

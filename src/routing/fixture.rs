@@ -6,7 +6,7 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::records::{Bounds, CollectionRecord, FORMAT, HomeRecord, RoutingRecord, ShardRecord};
-use super::{Namespace, ShardId, Snapshot, Table};
+use super::{Marks, Namespace, ShardId, Snapshot, Table};
 use crate::catalog::{Change, Edit};
 use crate::key::KeyPattern;
 use crate::wire::DocBuf;
@@ -29,12 +29,7 @@ pub fn json(text: &str) -> DocBuf {
 
 impl MemoryCatalog {
     pub fn new() -> Self {
-        let shard = |n| ShardRecord {
-            name: format!("rs{n}"),
-            host: format!("rs{n}/host:1"),
-            state: 1,
-            number: ShardId(n),
-        };
+        let shard = |n| ShardRecord::new(&format!("rs{n}"), format!("rs{n}/host:1"), ShardId(n));
         let stored = Snapshot {
             routing: RoutingRecord { format: FORMAT, version: 1, epoch: 1, holds: Vec::new() },
             shards: (0..3).map(shard).collect(),
@@ -42,6 +37,7 @@ impl MemoryCatalog {
             collections: Vec::new(),
             chunks: Vec::new(),
             retries: Vec::new(),
+            zones: Vec::new(),
         };
         MemoryCatalog {
             table: Arc::new(Table::default().advanced(stored.clone()).unwrap()),
@@ -67,10 +63,12 @@ impl MemoryCatalog {
                     stored.databases.retain(|old| old.name != record.name);
                     stored.databases.push(record);
                 }
+                Edit::ForgetCollection(uuid) => stored.collections.retain(|old| old.uuid != uuid),
                 Edit::Chunk(chunk) => stored.chunks.push(chunk),
                 Edit::Retries(retries) => stored.retries.push(retries),
                 Edit::Finished { reply, .. } => self.replies.push(reply),
-                Edit::Started(..) | Edit::Log { .. } => {}
+                Edit::Started(..) | Edit::Log { .. } | Edit::RenameCollection(..) | Edit::ForgetChunks(_) => {
+                }
                 other => panic!("{other:?} isn't modelled"),
             }
         }
@@ -105,24 +103,19 @@ impl MemoryCatalog {
                 uuid: Uuid::from_bytes([n as u8; 16]),
                 floor: None,
             };
-            let mut record = CollectionRecord {
-                namespace: Namespace::parse(namespace).unwrap(),
-                uuid: Uuid::new(),
-                timestamp: change.stamp(),
-                key: json(key),
-                unique: false,
-                no_balance: false,
-                default_collation: None,
-                version: 0,
-                made_by: ObjectId::new(),
-                homes: (0..3.min(bounds.len() - 1)).map(home).collect(),
-                unsettled: false,
-                foreign: Vec::new(),
-            };
+            let namespace = Namespace::parse(namespace).unwrap();
+            let mut record = CollectionRecord::new(namespace, json(key), change.stamp(), ObjectId::new());
+            record.homes = (0..3.min(bounds.len() - 1)).map(home).collect();
             adjust(&mut record);
             for (index, pair) in bounds.windows(2).enumerate() {
                 let bounds = Bounds { min: pair[0].clone(), max: pair[1].clone() };
-                change.put_chunk(&record, ObjectId::new(), bounds, ShardId(index as u16 % 3));
+                change.put_chunk(
+                    &record,
+                    ObjectId::new(),
+                    bounds,
+                    ShardId(index as u16 % 3),
+                    Marks::default(),
+                );
             }
             change.put_collection(record);
         });

@@ -5,12 +5,16 @@ mod collection;
 #[cfg(test)]
 pub mod fixture;
 pub mod index;
+pub mod layout;
 mod names;
 pub mod records;
 mod retired;
 mod table;
+pub mod zones;
 
-pub use chunks::Chunk;
+pub use chunks::{Chunk, Marks};
 pub use collection::Collection;
-pub use names::{Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary, starting_with};
+pub use names::{
+    Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
+};
 pub use table::{Location, Snapshot, Table};

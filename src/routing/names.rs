@@ -11,8 +11,13 @@ use crate::wire::DocBuf;
 /// Holds the catalog on its replica set, and the gate and the mover's tokens on each shard.
 pub const OWN_DATABASE: &str = "_shardgate";
 
-/// Starts the names of the collections that hold a running aggregation's documents.
+/// Starts the names of the collections that hold a running aggregation's documents, or resharding's.
 pub const TEMPORARY_PREFIX: &str = "_shardgate.tmp.";
+
+/// Those of mongod and of the proxy.
+pub fn is_internal(database: &str) -> bool {
+    ["admin", "config", "local", OWN_DATABASE].contains(&database)
+}
 
 /// A query operator that passes the name of any other collection.
 pub fn not_temporary() -> DocBuf {
@@ -38,6 +43,11 @@ impl Namespace {
 
     pub fn of_database(database: &str) -> Self {
         Namespace(database.to_owned())
+    }
+
+    /// Overlaps every other.
+    pub fn everything() -> Self {
+        Namespace(String::new())
     }
 
     /// A full name from a user.
@@ -83,7 +93,8 @@ impl Namespace {
     }
 
     pub fn overlaps(&self, other: &Namespace) -> bool {
-        self == other || self.0 == other.database() || other.0 == self.database()
+        let covers = |outer: &Namespace, inner: &Namespace| outer.0.is_empty() || outer.0 == inner.database();
+        self == other || covers(self, other) || covers(other, self)
     }
 
     /// Where mongod keeps this database's views. Whatever defines a view counts as a write there.
@@ -110,7 +121,7 @@ impl fmt::Debug for Namespace {
 pub struct ShardId(pub u16);
 
 impl ShardId {
-    /// The home of `admin`, and of every database that the catalog doesn't list.
+    /// The replica set that the proxies were started on.
     pub const FIRST: ShardId = ShardId(0);
     /// The catalog's replica set, as the target of reads of `config`.
     pub const CATALOG: ShardId = ShardId(u16::MAX);

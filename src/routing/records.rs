@@ -47,7 +47,24 @@ pub struct ShardRecord {
     /// `set/host:port,host:port`
     pub host: String,
     pub state: i32,
+    /// Never used again, even if the same replica set comes back.
     pub number: ShardId,
+    /// Its zones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub draining: bool,
+}
+
+/// A range of a collection that belongs on the shards with this tag.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ZoneRecord {
+    #[serde(rename = "_id")]
+    pub id: ObjectId,
+    pub ns: Namespace,
+    pub min: DocBuf,
+    pub max: DocBuf,
+    pub tag: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +105,32 @@ pub struct CollectionRecord {
     /// While set, requests for several shards carry an ownership filter.
     pub unsettled: bool,
     pub foreign: Vec<ForeignRecord>,
+    /// The routing version of the last change of any kind.
+    #[serde(default)]
+    pub revision: i64,
+    /// Not sharded, but away from its database's primary shard: one chunk, under the key `{_id: 1}`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub unsplittable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permit_migrations: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_chunk_size_bytes: Option<i64>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub defragment_collection: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enable_auto_merge: Option<bool>,
+    /// Set on the hidden copy that resharding fills.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft: Option<DraftState>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DraftState {
+    Filling,
+    /// It is complete, and takes the place of its original, which is on hold.
+    Chosen,
+    Abandoned,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -131,6 +174,12 @@ pub struct ChunkRecord {
     pub lastmod: Timestamp,
     /// The routing version of its last change, so that a proxy loads only what is new.
     pub version: i64,
+    /// Too large, and no split can divide it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub jumbo: bool,
+    /// When a user chose its bounds.
+    #[serde(rename = "splitAt", skip_serializing_if = "Option::is_none")]
+    pub split_at: Option<bson::DateTime>,
 }
 
 /// The retryable writes whose history stayed on a shard when a range last left it.
@@ -180,10 +229,54 @@ impl ForeignRecord {
     }
 }
 
+impl ShardRecord {
+    pub fn new(name: &str, host: String, number: ShardId) -> Self {
+        ShardRecord { name: name.to_owned(), host, state: 1, number, tags: Vec::new(), draining: false }
+    }
+
+    /// Whether it may get a chunk of this zone.
+    pub fn takes(&self, zone: Option<&str>) -> bool {
+        !self.draining && zone.is_none_or(|zone| self.tags.iter().any(|tag| tag == zone))
+    }
+}
+
 impl CollectionRecord {
+    /// Without a home yet.
+    pub fn new(namespace: Namespace, key: DocBuf, timestamp: Timestamp, made_by: ObjectId) -> Self {
+        CollectionRecord {
+            namespace,
+            uuid: Uuid::new(),
+            timestamp,
+            key,
+            unique: false,
+            no_balance: false,
+            default_collation: None,
+            version: 0,
+            made_by,
+            homes: Vec::new(),
+            unsettled: false,
+            foreign: Vec::new(),
+            revision: 0,
+            unsplittable: false,
+            permit_migrations: None,
+            max_chunk_size_bytes: None,
+            defragment_collection: false,
+            enable_auto_merge: None,
+            draft: None,
+        }
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.permit_migrations != Some(false)
+    }
+
     pub fn raise_floor(&mut self, shard: ShardId, time: Timestamp) {
         for home in self.homes.iter_mut().filter(|home| home.shard == shard) {
             home.floor = home.floor.max(Some(time));
         }
     }
+}
+
+fn is_false(flag: &bool) -> bool {
+    !flag
 }

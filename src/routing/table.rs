@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::records::{
     Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, RoutingRecord,
-    ShardRecord,
+    ShardRecord, ZoneRecord,
 };
 use super::retired::Retired;
-use super::{Chunk, Collection, Namespace, ShardId, ShardSet};
+use super::{Chunk, Collection, Marks, Namespace, ShardId, ShardSet};
 use crate::error::{Code, Error, Result};
 use crate::key::{KeyPattern, KeyRange};
 use crate::wire::Doc;
@@ -21,6 +21,7 @@ pub struct Table {
     shards: Vec<ShardRecord>,
     databases: HashMap<String, (DatabaseRecord, ShardId)>,
     collections: HashMap<Namespace, Arc<Collection>>,
+    zones: Vec<ZoneRecord>,
     retired: Retired,
 }
 
@@ -45,19 +46,21 @@ pub struct Snapshot {
     pub collections: Vec<CollectionRecord>,
     pub chunks: Vec<ChunkRecord>,
     pub retries: Vec<RetriesRecord>,
+    pub zones: Vec<ZoneRecord>,
 }
 
 impl Table {
     pub fn advanced(&self, snapshot: Snapshot) -> Result<Table> {
         let RoutingRecord { version, epoch, .. } = snapshot.routing;
-        let mut table = Table { version, epoch, shards: snapshot.shards, ..Table::default() };
+        let mut table =
+            Table { version, epoch, shards: snapshot.shards, zones: snapshot.zones, ..Table::default() };
         table.shards.sort_by_key(|shard| shard.number);
         table.retired = self.retired.with(&snapshot.retries);
         for database in snapshot.databases {
             let primary = table.shard_named(&database.primary)?;
             table.databases.insert(database.name.clone(), (database, primary));
         }
-        let known: HashMap<_, _> = self.collections().map(|old| (old.record.uuid, old)).collect();
+        let known: HashMap<_, _> = self.collections.values().map(|old| (old.record.uuid, old)).collect();
         let mut changes: HashMap<_, (Vec<ChunkRecord>, Vec<RetriesRecord>)> = HashMap::new();
         snapshot.chunks.into_iter().for_each(|chunk| changes.entry(chunk.uuid).or_default().0.push(chunk));
         snapshot
@@ -66,7 +69,11 @@ impl Table {
             .for_each(|retries| changes.entry(retries.uuid).or_default().1.push(retries));
         for record in snapshot.collections {
             let collection = match (known.get(&record.uuid), changes.remove(&record.uuid)) {
-                (Some(&old), None) if old.record.version == record.version => old.clone(),
+                (Some(&old), None)
+                    if (old.record.version, old.record.revision) == (record.version, record.revision) =>
+                {
+                    old.clone()
+                }
                 (old, changed) => {
                     let (chunks, retries) = changed.unwrap_or_default();
                     let parse = |pattern: &KeyPattern| table.parse_chunks(chunks, pattern);
@@ -84,8 +91,9 @@ impl Table {
     }
 
     fn parse_chunks(&self, records: Vec<ChunkRecord>, pattern: &KeyPattern) -> Result<Vec<Chunk>> {
-        let parse = |ChunkRecord { id, min, max, shard, .. }| {
-            Ok(Chunk { id, range: Bounds { min, max }.range(pattern)?, shard: self.shard_named(&shard)? })
+        let parse = |ChunkRecord { id, min, max, shard, jumbo, split_at, .. }| {
+            let (range, marks) = (Bounds { min, max }.range(pattern)?, Marks { is_jumbo: jumbo, split_at });
+            Ok(Chunk { id, range, shard: self.shard_named(&shard)?, marks })
         };
         records.into_iter().map(parse).collect()
     }
@@ -96,6 +104,29 @@ impl Table {
 
     pub fn shard_ids(&self) -> ShardSet {
         self.shards.iter().map(|shard| shard.number).collect()
+    }
+
+    /// The home of `admin`, and of every database that the catalog doesn't list: the oldest shard.
+    pub fn default_shard(&self) -> ShardId {
+        self.shards.first().map_or(ShardId::FIRST, |shard| shard.number)
+    }
+
+    pub fn shard(&self, id: ShardId) -> Result<&ShardRecord> {
+        let shard = self.shards.iter().find(|shard| shard.number == id);
+        shard.ok_or_else(|| Error::new(Code::SHARD_NOT_FOUND, "the shard has been removed; choose another"))
+    }
+
+    /// Fails unless data may go to this shard.
+    pub fn check_open(&self, id: ShardId) -> Result<()> {
+        match self.shard(id)? {
+            ShardRecord { draining: true, name, .. } => Err(Error::new(
+                Code::SHARD_NOT_FOUND,
+                format!(
+                    "the shard {name} is draining, and takes no data; choose another, or run stopShardDraining"
+                ),
+            )),
+            _ => Ok(()),
+        }
     }
 
     pub fn shard_name(&self, id: ShardId) -> &str {
@@ -118,9 +149,13 @@ impl Table {
         self.databases.get(name).map(|(record, _)| record)
     }
 
+    pub fn databases(&self) -> impl Iterator<Item = &DatabaseRecord> {
+        self.databases.values().map(|(record, _)| record)
+    }
+
     /// The home of a database's unsharded collections and its views.
     pub fn primary(&self, database: &str) -> ShardId {
-        self.databases.get(database).map_or(ShardId::FIRST, |(_, primary)| *primary)
+        self.databases.get(database).map_or_else(|| self.default_shard(), |(_, primary)| *primary)
     }
 
     pub fn collection(&self, namespace: &Namespace) -> Option<&Arc<Collection>> {
@@ -136,8 +171,22 @@ impl Table {
         })
     }
 
+    /// Those that clients know.
     pub fn collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
-        self.collections.values()
+        self.collections.values().filter(|collection| collection.record.draft.is_none())
+    }
+
+    pub fn drafts(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.collections.values().filter(|collection| collection.record.draft.is_some())
+    }
+
+    /// A collection can have zones before it is sharded.
+    pub fn zones(&self) -> &[ZoneRecord] {
+        &self.zones
+    }
+
+    pub fn zones_of<'a>(&'a self, namespace: &'a Namespace) -> impl Iterator<Item = &'a ZoneRecord> {
+        self.zones.iter().filter(move |zone| zone.ns == *namespace)
     }
 
     pub fn collections_in(&self, database: &str) -> impl Iterator<Item = &Arc<Collection>> {
@@ -167,11 +216,12 @@ impl Table {
 
     /// Whether a plan for `namespace` made from one table is as good under the other.
     pub fn routes_alike(&self, other: &Table, namespace: &Namespace) -> bool {
-        let versions = |table: &Table| -> (Option<(i64, ShardId)>, Option<i64>) {
+        let versions = |table: &Table| -> (ShardId, Option<i64>, Option<i64>) {
             // An entry that only restates the default changes nothing.
-            let database = table.databases.get(namespace.database());
+            let primary = table.primary(namespace.database());
+            let database = table.database(namespace.database());
             let database =
-                database.filter(|(record, primary)| *primary != ShardId::FIRST || !record.views.is_empty());
+                database.filter(|record| primary != table.default_shard() || !record.views.is_empty());
             let collection = match table.collection(namespace) {
                 Some(collection) => Some(collection.record.version),
                 // Whether a database has sharded collections decides how its views and itself are treated.
@@ -181,7 +231,7 @@ impl Table {
                     .max(),
                 None => None,
             };
-            (database.map(|(record, primary)| (record.version, *primary)), collection)
+            (primary, database.map(|record| record.version), collection)
         };
         self.version == other.version
             || (versions(self) == versions(other) && self.holds_on(namespace).eq(other.holds_on(namespace)))

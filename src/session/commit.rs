@@ -132,7 +132,8 @@ impl Transaction {
         if now.since(self.began) < EXPIRY_CHECK_AGE {
             return;
         }
-        let shard = self.state.lock().participants.iter().next().unwrap_or(ShardId::FIRST);
+        let shard =
+            self.state.lock().participants.iter().next().unwrap_or_else(|| fence.table().default_shard());
         let limit = async {
             let ask = raw! { "getParameter" => 1, "transactionLifetimeLimitSeconds" => 1 };
             fence

@@ -17,7 +17,7 @@ pub async fn keep_on_shard(caller: &Caller<'_>, shard: ShardId, reply: Doc<'_>) 
     let id = |time: Value| -> DocBuf {
         raw! { "session" => session, "snapshot" => time }
     };
-    let first = caller.fence.shard(ShardId::FIRST)?;
+    let first = caller.fence.shard(caller.fence.table().default_shard())?;
     if let Some(time) = caller.command.read_concern.and_then(|concern| concern.get("atClusterTime")) {
         // Without a note the client chose the time itself, for this shard.
         let notes = first

@@ -93,6 +93,7 @@ fn unfinished(world: &World) -> Option<&'static str> {
         (!latest.data.catalog().jobs.is_empty(), "a job hasn't ended"),
         (!table.holds.is_empty(), "a range is on hold"),
         (table.collections().any(|collection| collection.record.unsettled), "a collection is unsettled"),
+        (table.drafts().next().is_some(), "a draft is left"),
         (world.proxies.borrow().iter().any(|proxy| !proxy.is_healthy()), "a proxy has no lease"),
     ];
     states.into_iter().find(|(is_so, _)| *is_so).map(|(_, state)| state)

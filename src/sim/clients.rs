@@ -12,9 +12,10 @@ use super::history::Write;
 use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
 use super::proxy::{Level, Proxy, Retry};
 use super::world::{SHARDS, Violation, World};
-use crate::catalog::{JobRecord, MoveSpec, Task};
+use crate::catalog::{JobRecord, MoveSpec, ReshardSpec, Task};
 use crate::error::{Code, Result};
-use crate::routing::ShardId;
+use crate::routing::{Namespace, ShardId};
+use crate::wire::Value;
 
 const ATTEMPTS_MAX: usize = 4;
 
@@ -125,7 +126,12 @@ async fn ask(
 
 pub async fn move_chunks(world: Rc<World>) {
     while !world.is_calm.get() {
-        queue_move(&world, world.any_chunk().start);
+        let id = world.any_chunk().start;
+        if world.rewrites && world.chance(60) {
+            queue_rewrite(&world, id / KEYS);
+        } else {
+            queue_move(&world, id);
+        }
         world.sleep(world.roll(0..6 * SECOND)).await;
     }
 }
@@ -141,10 +147,38 @@ pub fn queue_move(world: &World, id: Id) -> Option<ShardId> {
     let chunk = collection.chunks.containing(&key_of(id));
     let to = ShardId((chunk.shard.0 + world.roll(1..SHARDS as u64) as u16) % SHARDS as u16);
     note!(world, "the operator moves the chunk of {id} to {to:?}");
-    let task =
-        Task::Move(MoveSpec { uuid: collection.record.uuid, bounds: collection.bounds(&chunk.range), to });
+    let task = Task::Move(MoveSpec::new(collection.record.uuid, collection.bounds(&chunk.range), to));
+    queue(world, scope, task);
+    Some(to)
+}
+
+/// Reshards a collection into any chunks on any shards, or brings it all to one shard.
+fn queue_rewrite(world: &World, collection: Id) {
+    if world.sets[world.catalog_set].primary().latest().data.catalog().jobs.len() >= 2 {
+        return;
+    }
+    let any_shard = || ShardId(world.roll(0..SHARDS as u64) as u16);
+    let task = if world.chance(70) {
+        let cuts = (1..8).filter(|_| world.chance(40)).map(|cut| raw! { "k" => cut * 50 });
+        let ranges =
+            [raw! { "k" => Value::MIN_KEY }].into_iter().chain(cuts).map(|min| (min, any_shard())).collect();
+        Task::Reshard(ReshardSpec {
+            key: raw! { "k" => 1 },
+            chunks: None,
+            zones: None,
+            shards: Vec::new(),
+            ranges,
+        })
+    } else {
+        Task::Gather { to: any_shard(), is_sharded: true }
+    };
+    note!(world, "the operator asks for {task:?} of db.{collection}");
+    queue(world, namespace_of(collection), task);
+}
+
+fn queue(world: &World, scope: Namespace, task: Task) {
+    let member = world.sets[world.catalog_set].primary();
     let job = JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
     member.write(Event::Nothing, |data| Rc::make_mut(&mut data.catalog_mut().jobs).push(job));
     world.announce_change(&member);
-    Some(to)
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::simulate;
-use super::world::{Safeguard, Violation};
+use super::world::{REWRITING, Safeguard, Violation};
 
 const QUICK_SCHEDULES: u64 = 150;
 /// Of a failure's trace, before its first violation.
@@ -21,13 +21,33 @@ fn setting(name: &str) -> Option<u64> {
 
 #[test]
 fn schedules_keep_every_promise() {
+    run_schedules(
+        0,
+        &["flips", "roll-backs", "strikes", "crashes", "failovers", "late writes", "checked reads"],
+    );
+}
+
+#[test]
+fn schedules_that_reshard_and_gather_keep_every_promise() {
+    run_schedules(
+        REWRITING,
+        &["reshardings", "discarded drafts", "gathered collections", "strikes", "crashes", "failovers"],
+    );
+}
+
+/// Runs the seeds of the family that starts at `base`, which must then have done all that is `expected`.
+fn run_schedules(base: u64, expected: &[&str]) {
     let (first, count) = (setting("SHARDGATE_SEED"), setting("SHARDGATE_SCHEDULES"));
     if let (Some(seed), None) = (first, count) {
+        if (seed >= REWRITING) != (base == REWRITING) {
+            return;
+        }
         let report = simulate(seed, None, true);
         println!("{}", report.trace.unwrap_or_default().join("\n"));
         return assert_eq!(report.violations, []);
     }
-    let (first, count, began) = (first.unwrap_or(0), count.unwrap_or(QUICK_SCHEDULES), Instant::now());
+    let (first, count, began) =
+        (base + first.unwrap_or(0) % REWRITING, count.unwrap_or(QUICK_SCHEDULES), Instant::now());
     let (next, results) = (AtomicU64::new(first), Mutex::new((BTreeMap::new(), BTreeMap::new())));
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
@@ -59,8 +79,7 @@ fn schedules_keep_every_promise() {
         );
     }
     if count >= QUICK_SCHEDULES {
-        for what in ["flips", "roll-backs", "strikes", "crashes", "failovers", "late writes", "checked reads"]
-        {
+        for what in expected {
             assert!(totals.contains_key(what), "the schedules have no {what}");
         }
     }
@@ -68,7 +87,7 @@ fn schedules_keep_every_promise() {
 
 #[test]
 fn a_seed_always_gives_the_same_trace() {
-    for seed in 0..8 {
+    for seed in (0..6).chain(REWRITING..REWRITING + 4) {
         let (first, second) = (simulate(seed, None, true), simulate(seed, None, true));
         assert!(first.trace == second.trace, "two runs of seed {seed} differ");
         assert_eq!(first.counts, simulate(seed, None, false).counts, "tracing changes seed {seed}");
@@ -126,4 +145,9 @@ fn without_linearizable_renewals_a_key_has_two_owners() {
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
     is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 6317);
+}
+
+#[test]
+fn without_the_drain_before_the_switch_resharding_loses_a_write() {
+    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING);
 }

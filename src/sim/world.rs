@@ -18,6 +18,8 @@ use crate::routing::Table;
 use crate::routing::fixture::MemoryCatalog;
 
 pub const SHARDS: usize = 3;
+/// The schedules from this seed on also reshard and gather collections.
+pub const REWRITING: u64 = 1_000_000_000;
 /// The keys of each chunk. The last one goes on to `MaxKey`.
 const CHUNK_KEYS: Id = 100;
 
@@ -41,6 +43,7 @@ pub enum Safeguard {
     Quarantine,
     LinearizableRenewal,
     RenewalAfterFlip,
+    DrainBeforeSwitch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +78,7 @@ pub struct World {
     /// The chunk that gets most of the requests and moves, so that they meet.
     pub hot: Range<Id>,
     pub hold_limit_ms: u64,
+    pub rewrites: bool,
     pub history: RefCell<History>,
     /// Set once no more faults begin.
     pub is_calm: Cell<bool>,
@@ -121,6 +125,7 @@ impl World {
             chunks,
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
+            rewrites: seed >= REWRITING,
             history: history.into(),
             is_calm: Cell::new(false),
             faults_end: Cell::new(0),

@@ -6,7 +6,7 @@ use bson::{Bson, Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::{Client, Collection, Database};
 
-use super::{Shards, Socket, code, connect, rows, sorted_ids};
+use super::{Shards, Socket, code, connect, eventually, number, rows, sorted_ids};
 
 /// Its methods panic on an error, unless they return the reply.
 #[derive(Clone)]
@@ -153,6 +153,71 @@ impl Db {
     /// The shard named by an entry of `config.chunks`.
     pub fn owner(chunk: &Document) -> usize {
         chunk.get_str("shard").unwrap().trim_start_matches("rs").parse().unwrap()
+    }
+
+    /// Inserts documents of about 1 KB, with `k` as the key and an `_id` that no other key has.
+    pub async fn fill(&self, collection: &str, keys: impl IntoIterator<Item = i64>) {
+        let documents = keys.into_iter().map(|key| doc! { "k": key, "padding": "x".repeat(980) });
+        self.collection(collection).insert_many(documents).ordered(false).await.unwrap();
+    }
+
+    pub async fn set_chunk_size(&self, collection: &str, megabytes: i32) {
+        self.admin(doc! { "configureCollectionBalancing": self.ns(collection), "chunkSize": megabytes })
+            .await;
+    }
+
+    /// The reply to an upsert into `config.settings`.
+    pub async fn set(&self, id: &str, fields: Document) -> Document {
+        let update = doc! { "q": { "_id": id }, "u": { "$set": fields }, "upsert": true };
+        self.socket().await.command("config", doc! { "update": "settings", "updates": [update] }).await
+    }
+
+    /// What the balancer has yet to see to.
+    pub async fn violation(&self, collection: &str) -> Option<String> {
+        let status = self.admin(doc! { "balancerCollectionStatus": self.ns(collection) }).await;
+        status.get_str("firstComplianceViolation").ok().map(str::to_owned)
+    }
+
+    pub async fn await_balance(&self, collection: &str) {
+        eventually("the collection is balanced", async || self.violation(collection).await.is_none()).await;
+        self.admin(doc! { "cleanupOrphaned": self.ns(collection) }).await;
+    }
+
+    /// Waits until the balancer has begun and ended a look at every collection.
+    pub async fn await_round(&self) {
+        let rounds = async || number(&self.admin(doc! { "balancerStatus": 1 }).await, "numBalancerRounds");
+        let target = rounds().await + 2;
+        eventually("the balancer has made a round", async || rounds().await >= target).await;
+    }
+
+    /// How many documents each shard holds, owned or not.
+    pub async fn counts(&self, collection: &str) -> Vec<u64> {
+        let mut counts = Vec::new();
+        for shard in 0..self.direct.len() {
+            counts.push(
+                self.direct(shard).collection::<Document>(collection).count_documents(doc! {}).await.unwrap(),
+            );
+        }
+        counts
+    }
+
+    /// The names that one shard has in this database.
+    pub async fn names_on(&self, shard: usize) -> Vec<String> {
+        let mut names = self.direct(shard).list_collection_names().await.unwrap();
+        names.retain(|name| !name.starts_with("system."));
+        names.sort();
+        names
+    }
+
+    /// The collection's entry in `config.collections`.
+    pub async fn listing(&self, collection: &str) -> Option<Document> {
+        self.config("collections", doc! { "_id": self.ns(collection) }).await.pop()
+    }
+
+    /// Runs a sharding command in the background.
+    pub fn start(&self, command: Document) -> tokio::task::JoinHandle<Document> {
+        let db = self.clone();
+        tokio::spawn(async move { db.admin_reply(command).await })
     }
 
     /// The shards whose profilers saw this command's collection used, and the command's reply.

@@ -62,7 +62,7 @@ impl Replies<'_> {
         let command = raw! {
             "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => i32::MAX }, "$db" => "admin",
         };
-        let reply = self.ask(ShardId::FIRST, command).await?;
+        let reply = self.ask(self.table.default_shard(), command).await?;
         Ok(reply.doc().cursor_batch().docs().map(|row| reply.share(row)).collect())
     }
 

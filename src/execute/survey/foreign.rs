@@ -6,7 +6,7 @@ use super::super::Router;
 use super::Replies;
 use crate::command::Command;
 use crate::error::Result;
-use crate::jobs::foreign_changes;
+use crate::jobs::{foreign_changes, foreign_documents};
 use crate::plan::FOREIGN_CHANGES;
 use crate::routing::{Collection, ShardId, ShardSet};
 use crate::session::Caller;
@@ -41,12 +41,6 @@ impl Router {
 
 impl Replies<'_> {
     pub(super) async fn foreign_documents(&self, collection: &Collection, shard: ShardId) -> Result<i64> {
-        let ranges: Vec<_> =
-            collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).collect();
-        if ranges.is_empty() {
-            return Ok(0);
-        }
-        let changes = foreign_changes(&*self.caller.fence.backend(shard)?, collection.namespace()).await?;
-        Ok(ranges.iter().map(|range| range.documents + changes.get(&range.id).unwrap_or(&0)).sum())
+        foreign_documents(self.caller.fence, collection, shard).await
     }
 }

@@ -2,6 +2,7 @@
 
 mod databases;
 mod foreign;
+mod rows;
 mod sizes;
 
 use futures_util::future::join_all;

@@ -40,7 +40,9 @@ impl Replies<'_> {
         for (_, reply) in &mut self.parts {
             *reply = scaled(reply.doc(), scale);
         }
-        totals.put("sharded", true).put("nchunks", ValueBuf::narrow(collection.chunks.all().len() as i64));
+        totals
+            .put("sharded", !collection.record.unsplittable)
+            .put("nchunks", ValueBuf::narrow(collection.chunks.all().len() as i64));
         Ok(scaled(totals.put("shards", self.by_shard()).finish().doc(), scale))
     }
 

@@ -21,7 +21,9 @@ impl Script<'_> {
         // The database's primary shard is the first home, and its reply stands for all.
         let homes = &collection.record.homes;
         let before = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
-        let command = keep_key_index(collection, command, &before[0])?;
+        let is_keyed = !collection.record.unsplittable;
+        let command =
+            if is_keyed { keep_key_index(collection, command, &before[0])? } else { command.to_buf() };
         let command = command.doc();
         // A shard with duplicates refuses, and the others couldn't take their conversion back.
         if command.doc("index").is_some_and(|index| index.flag("unique")) && !command.flag("dryRun") {

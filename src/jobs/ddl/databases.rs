@@ -1,6 +1,6 @@
 //! Where databases live: `addShard`, `enableSharding`, and the end of `dropDatabase`.
 //!
-//! A database that the catalog doesn't list lives on the first shard. It changes its home only while
+//! A database that the catalog doesn't list lives on the oldest shard. It changes its home only while
 //! it is on hold and has nothing in the old one, or writes there would be lost from sight.
 
 use super::{Script, ok};
@@ -8,7 +8,7 @@ use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, GateStore, joined_cluster};
 use crate::routing::records::ShardRecord;
-use crate::routing::{Namespace, OWN_DATABASE, ShardId, ShardSet};
+use crate::routing::{Namespace, ShardId, ShardSet, is_internal};
 
 /// mongod 6.0.
 const WIRE_VERSION_MIN: i64 = 17;
@@ -55,18 +55,20 @@ impl Script<'_> {
         self.check_unused(&databases, backend).await?;
         GateStore { backend, cluster: self.fence.catalog.cluster }.raise(table.version).await?;
         if !scopes.is_empty() {
-            self.freeze(&scopes, &ShardSet::from_iter([ShardId::FIRST]), Awaited::Writes).await?;
+            self.freeze(&scopes, &ShardSet::from_iter([table.default_shard()]), Awaited::Writes).await?;
             self.check_unused(&databases, backend).await?;
         }
+        let former = self.fence.catalog.last_former_shard().await?;
         self.finish(reply, |change| {
             if let Some(database) =
                 databases.iter().find(|database| change.table.database(database).is_some())
             {
                 return Err(clash(database, backend));
             }
-            let number = ShardId(change.table.shards().last().map_or(0, |last| last.number.0 + 1));
+            let number =
+                change.table.shards().last().map(|last| last.number).max(former).map_or(0, |last| last.0 + 1);
             change.log("addShard", "", raw! { "name" => name, "host" => &host });
-            change.add_shard(ShardRecord { name: name.to_owned(), host, state: 1, number });
+            change.put_shard(ShardRecord::new(name, host, ShardId(number)));
             databases.iter().for_each(|database| change.put_database(database, name.to_owned(), Vec::new()));
             Ok(())
         })
@@ -74,8 +76,7 @@ impl Script<'_> {
     }
 
     async fn check_unused(&self, databases: &[String], backend: &Backend) -> Result<()> {
-        let (table, used) =
-            (self.fence.table(), user_databases(&*self.fence.backend(ShardId::FIRST)?).await?);
+        let (table, used) = (self.fence.table(), user_databases(&*self.fence.default_backend()?).await?);
         let clashing =
             databases.iter().find(|database| used.contains(database) || table.database(database).is_some());
         clashing.map_or(Ok(()), |database| Err(clash(database, backend)))
@@ -104,6 +105,7 @@ impl Script<'_> {
                     format!("the database {database} already lives on {home}; leave out primaryShard"),
                 ));
             }
+            change.table.check_open(wanted)?;
             change.put_database(database, change.table.shard_name(wanted).to_owned(), Vec::new());
             Ok(())
         })
@@ -115,9 +117,11 @@ impl Script<'_> {
         let (table, database) = (self.fence.table(), self.namespace.database());
         let primary = table.primary(database);
         let is_unused = table.collections_in(database).next().is_none()
-            && (primary == ShardId::FIRST || self.vacate(primary).await?);
+            && (primary == table.default_shard() || self.vacate(primary).await?);
         self.finish(ok(), |change| {
             if is_unused {
+                let zoned = change.table.zones().iter().filter(|zone| zone.ns.database() == database);
+                zoned.for_each(|zone| change.put_zones(&zone.ns, Vec::new()));
                 change.forget_database(database);
             }
             Ok(())
@@ -167,13 +171,10 @@ pub async fn check_backend(backend: &Backend) -> Result<String> {
     Ok(format!("{}/{}", backend.name, hosts.filter_map(|host| host.as_str()).collect::<Vec<_>>().join(",")))
 }
 
-async fn user_databases(backend: &Backend) -> Result<Vec<String>> {
+pub async fn user_databases(backend: &Backend) -> Result<Vec<String>> {
     let reply = backend.run("admin", raw! { "listDatabases" => 1, "nameOnly" => true }).await?;
     let names = reply.doc().array("databases").docs().filter_map(|database| database.str("name"));
-    Ok(names
-        .filter(|name| !["admin", "config", "local", OWN_DATABASE].contains(name))
-        .map(str::to_owned)
-        .collect())
+    Ok(names.filter(|name| !is_internal(name)).map(str::to_owned).collect())
 }
 
 fn clash(database: &str, backend: &Backend) -> Error {

@@ -1,16 +1,18 @@
-//! `drop` of a sharded collection.
+//! `drop` of a sharded collection, and of an abandoned draft.
 
 use bson::Uuid;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 
 use super::super::collections::indexes;
 use super::super::retries::{SESSIONS_MAX, recent_sessions};
-use super::Script;
+use super::super::token::{self, Role};
+use super::{Script, ok};
 use crate::backend::majority;
+use crate::catalog::Change;
 use crate::error::{Code, Result};
 use crate::fence::Awaited;
 use crate::routing::records::{HomeRecord, Retirement, RetriesRecord};
-use crate::routing::{Collection, Namespace};
+use crate::routing::{Collection, Namespace, ShardId};
 use crate::wire::ValueBuf;
 
 impl Script<'_> {
@@ -29,11 +31,9 @@ impl Script<'_> {
         self.finish(
             raw! { "nIndexesWas" => index_count, "ns" => namespace.as_str(), "ok" => 1.0 },
             |change| {
-                change.forget_collection(collection.record.uuid);
+                self.forget(change, collection);
                 change.retire(retired);
-                if change.table.collections_in(namespace.database()).count() == 1 {
-                    change.put_views(namespace.database(), Vec::new());
-                }
+                change.put_zones(namespace, Vec::new());
                 change.log("dropCollection", namespace.as_str(), raw! {});
                 Ok(())
             },
@@ -41,22 +41,57 @@ impl Script<'_> {
         .await
     }
 
-    /// The records that outlast a collection's name, once every shard has let go of it.
-    pub(super) async fn retirement(&self, collection: &Collection) -> Result<Vec<RetriesRecord>> {
-        let mut records = Vec::new();
-        for shard in collection.homes().iter() {
+    /// Only the job that abandoned it ever uses a draft's name, so that needs no UUID.
+    pub(super) async fn discard(&self) -> Result<()> {
+        let (table, name) = (self.fence.table(), self.namespace);
+        let Some(draft) = table.collection(name) else { return self.finish(ok(), |_| Ok(())).await };
+        let mut shards = draft.homes();
+        shards.extend(draft.chunks.owners().iter().chain([table.primary(name.database())]));
+        for shard in shards.iter() {
             let backend = self.fence.backend(shard)?;
-            let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
-            let name = collection.namespace().clone();
-            let retired = Some(Retirement { name, at: bson::DateTime::now(), floor });
-            for part in sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..])) {
-                records.push(RetriesRecord {
-                    retired: retired.clone(),
-                    ..RetriesRecord::new(Uuid::new(), shard, 0, part)
-                });
+            // A paused mover's open batch would block the drop.
+            token::raise(&backend, draft, Role::Copy, draft.record.version, None).await?;
+            match backend
+                .run(name.database(), raw! { "drop" => name.collection(), "writeConcern" => majority() })
+                .await
+            {
+                Err(error) if !error.is(Code::NAMESPACE_NOT_FOUND) => return Err(error),
+                _ => {}
             }
         }
-        Ok(records)
+        self.finish(ok(), |change| {
+            change.forget_collection(draft.record.uuid);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Views are listed only beside listed collections.
+    pub(super) fn forget(&self, change: &mut Change, collection: &Collection) {
+        let database = collection.namespace().database();
+        change.forget_collection(collection.record.uuid);
+        if change.table.collections_in(database).count() == 1 {
+            change.put_views(database, Vec::new());
+        }
+    }
+
+    /// The records that outlast a collection's name, once every shard has let go of it.
+    pub(super) async fn retirement(&self, collection: &Collection) -> Result<Vec<RetriesRecord>> {
+        let homes = collection.record.homes.iter();
+        Ok(try_join_all(homes.map(|home| self.retirement_on(collection.namespace(), home.shard)))
+            .await?
+            .concat())
+    }
+
+    async fn retirement_on(&self, name: &Namespace, shard: ShardId) -> Result<Vec<RetriesRecord>> {
+        let backend = self.fence.backend(shard)?;
+        let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
+        let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), floor });
+        let record = |part| RetriesRecord {
+            retired: retired.clone(),
+            ..RetriesRecord::new(Uuid::new(), shard, 0, part)
+        };
+        Ok(sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..])).map(record).collect())
     }
 
     /// The UUID keeps a paused leader from dropping a later collection of this name.

@@ -2,12 +2,22 @@
 //! at any point: it reads how far it got from the catalog and the shards.
 
 mod alter;
+mod chunks;
+mod configure;
 mod databases;
 mod drop;
+mod gather;
+mod keys;
+mod primary;
+mod removal;
 mod rename;
 mod shard;
 
-pub use databases::check_backend;
+pub use databases::{check_backend, user_databases};
+pub use gather::{can_untrack, check_movable};
+pub use keys::{check_keyable, check_unique_indexes};
+pub use primary::movable_collections;
+pub use removal::Remains;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,14 +27,18 @@ use bson::oid::ObjectId;
 
 use super::collections::{views, with_ids};
 use super::leader::{Leader, barrier};
+use super::mover::steps::abandon_copies;
+use super::reshard::machine::aborted;
+use super::reshard::steps::Reshard;
+use super::signals::Signals;
 use super::sweep;
 use crate::backend::majority;
-use crate::catalog::{Change, JobRecord, Task};
+use crate::catalog::{Change, JobRecord, ReshardSpec, Task};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, fully_succeeded};
 use crate::fence::{Access, Awaited, Fence};
-use crate::routing::records::Bounds;
-use crate::routing::{Namespace, ShardSet, Table};
+use crate::routing::records::ForeignRecord;
+use crate::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, DocBuf, Message, Value};
 
@@ -33,21 +47,16 @@ struct Script<'a> {
     fence: &'a Fence,
     id: ObjectId,
     namespace: &'a Namespace,
+    signals: &'a Signals,
     /// Once it has changed something, an outage is waited out rather than reported.
     is_started: AtomicBool,
 }
 
-pub async fn run(leader: &Leader, job: &JobRecord) {
-    let script = Script {
-        leader,
-        fence: &leader.fence,
-        id: job.id,
-        namespace: &job.scope,
-        is_started: job.started.into(),
-    };
+pub async fn run(leader: &Leader, job: &JobRecord, signals: &Signals) {
+    let script = Script::new(leader, job, signals);
     while let Err(error) = script.run(&job.task).await {
         if !(script.is_started() && (error.is_transient() || error.is(Code::INTERRUPTED))) {
-            let _ = script.finish(error.to_reply(), |_| Ok(())).await;
+            let _ = script.finish(error.to_reply(), |change| script.wind_up(change)).await;
             return;
         }
         tracing::warn!(namespace = %job.scope, %error, "a job is held up; trying again");
@@ -55,15 +64,50 @@ pub async fn run(leader: &Leader, job: &JobRecord) {
     }
 }
 
-impl Script<'_> {
+/// The last step of resharding. It finishes the job, unless it gives an error.
+pub async fn switch(
+    leader: &Leader,
+    job: &JobRecord,
+    signals: &Signals,
+    order: &Reshard,
+    spec: &ReshardSpec,
+) -> Result<()> {
+    Script::new(leader, job, signals).switch(order, spec).await
+}
+
+impl<'a> Script<'a> {
+    fn new(leader: &'a Leader, job: &'a JobRecord, signals: &'a Signals) -> Self {
+        Script {
+            leader,
+            fence: &leader.fence,
+            id: job.id,
+            namespace: &job.scope,
+            signals,
+            is_started: job.started.into(),
+        }
+    }
+
     /// Finishes the job, unless it gives an error.
     async fn run(&self, task: &Task) -> Result<()> {
+        if self.signals.cancelled.is_cancelled() && !self.is_started() {
+            return Err(aborted(self.namespace.as_str()));
+        }
         match task {
             Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
             Task::PlaceDatabase { primary } => self.place_database(*primary).await,
             Task::ForgetDatabase {} => self.forget_database().await,
             Task::Shard(spec) => self.shard(spec).await,
-            Task::Split { uuid, at } => self.finish(ok(), |change| self.split(change, *uuid, at.doc())).await,
+            Task::Split { uuid, at } => self.finish(ok(), |change| self.split(change, *uuid, at)).await,
+            Task::Rechunk { uuid, edit } => {
+                self.finish(ok(), |change| self.rechunk(change, *uuid, edit)).await
+            }
+            Task::Configure(setting) => self.finish(ok(), |change| configure::apply(change, setting)).await,
+            Task::Refine { key } => self.refine(key.doc()).await,
+            Task::Discard {} => self.discard().await,
+            Task::Gather { to, is_sharded } => self.gather(*to, *is_sharded).await,
+            Task::Untrack {} => self.untrack().await,
+            Task::MovePrimary { from, to } => self.move_primary(*from, *to).await,
+            Task::RemoveShard { shard } => self.remove_shard(*shard).await,
             Task::ResumeDelete { range, accepted } => {
                 self.finish(ok(), |change| sweep::resume(change, self.namespace, *range, *accepted)).await
             }
@@ -71,8 +115,14 @@ impl Script<'_> {
             Task::Rename { to, command } => self.rename(to, command.doc()).await,
             Task::Alter { command } => self.alter(command.doc()).await,
             Task::View { command } => self.change_view(command.doc()).await,
-            Task::Move(_) => Err(Error::internal("a move is not DDL")),
+            Task::Move(_) | Task::Reshard(_) => Err(Error::internal("this job is no script")),
         }
+    }
+
+    /// For a job that fails, perhaps with a move of an earlier leader's half done.
+    fn wind_up(&self, change: &mut Change) -> Result<()> {
+        abandon_copies(change, self.id);
+        Ok(())
     }
 
     fn is_started(&self) -> bool {
@@ -133,6 +183,24 @@ impl Script<'_> {
         Error::new(Code::STALE_ROUTING, format!("{} is no longer sharded", self.namespace))
     }
 
+    /// The collection, once no shard has a document of it that it doesn't own.
+    async fn swept(&self, namespace: &Namespace) -> Result<Arc<Collection>> {
+        self.signals.report("await delete");
+        let has_ended = |table: &Table| {
+            let mut foreign = table.collection(namespace).into_iter().flat_map(|own| &own.record.foreign);
+            foreign.all(|foreign| foreign.problem.is_some())
+        };
+        let table = self.signals.cancelled.run_until_cancelled(self.fence.routes.wait_for(has_ended)).await;
+        let collection = table.ok_or_else(|| aborted(namespace.as_str()))?.sharded(namespace)?.clone();
+        match collection.record.foreign.iter().find_map(ForeignRecord::blockage) {
+            Some(blockage) => Err(Error::new(
+                Code::OPERATION_FAILED,
+                format!("{namespace} keeps its key, since {blockage}"),
+            )),
+            None => Ok(collection),
+        }
+    }
+
     /// Checks a client's `collectionUUID`. Clients know the primary shard's, from `listCollections`.
     async fn check_uuid(&self, namespace: &Namespace, expected: Option<Value<'_>>) -> Result<()> {
         if let Some(uuid) = expected {
@@ -143,38 +211,14 @@ impl Script<'_> {
         Ok(())
     }
 
-    fn split(&self, change: &mut Change, uuid: bson::Uuid, at: Doc) -> Result<()> {
-        let collection = change.table.sharded(self.namespace)?;
-        if collection.record.uuid != uuid {
-            return Err(Error::new(
-                Code::CONFLICTING_OPERATION,
-                "the collection was dropped before it could be split",
-            ));
-        }
-        let key = collection.pattern.parse_bound(at).map_err(Error::internal)?;
-        let chunk = collection.chunks.containing(&key);
-        if key == chunk.range.min || key == chunk.range.max {
-            return Err(Error::new(
-                Code::CANNOT_SPLIT,
-                format!("{at:?} is already a boundary of a chunk; split at another key"),
-            ));
-        }
-        let (Bounds { min, max }, at) = (collection.bounds(&chunk.range), collection.pattern.bound_doc(&key));
-        change.log("split", self.namespace.as_str(), raw! { "min" => &min, "max" => &max, "at" => &at });
-        change.put_chunk(&collection.record, chunk.id, Bounds { min, max: at.clone() }, chunk.shard);
-        change.put_chunk(&collection.record, ObjectId::new(), Bounds { min: at, max }, chunk.shard);
-        Ok(())
-    }
-
     /// For a command that no UUID can tie to its object. Like a client's, it runs only under the
     /// lease, and while our hold stands, so a leader that was paused and replaced doesn't send it.
-    async fn run_leased(&self, command: DocBuf) -> Result<DocBuf> {
+    async fn run_leased(&self, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
         let (fence, table) = (&self.leader.fence, self.fence.table());
-        let shard = table.primary(self.namespace.database());
         let is_held = table.holds.iter().any(|hold| hold.record.job == self.id);
         let access = Access {
             namespaces: [self.namespace.clone()].into(),
-            shards: self.primary(),
+            shards: ShardSet::from_iter([shard]),
             writes: true,
             ..Access::default()
         };
@@ -193,8 +237,9 @@ impl Script<'_> {
     async fn change_view(&self, command: Doc<'_>) -> Result<()> {
         let (database, is_resumed) = (self.namespace.database(), self.is_started());
         self.freeze(std::slice::from_ref(self.namespace), &self.primary(), Awaited::Commands).await?;
-        let backend = self.fence.backend(self.fence.table().primary(database))?;
-        let reply = match self.run_leased(command.with("writeConcern", majority())).await {
+        let primary = self.fence.table().primary(database);
+        let backend = self.fence.backend(primary)?;
+        let reply = match self.run_leased(primary, command.with("writeConcern", majority())).await {
             Err(error) if error.is_transient() => return Err(error),
             Err(error)
                 if is_resumed

@@ -1,4 +1,5 @@
-//! `renameCollection` of a sharded collection, or onto one, within a database.
+//! `renameCollection` of a sharded collection, or onto one, within a database. Resharding ends
+//! with one too.
 //!
 //! The rename on the primary shard decides: before it the job may fail, and after it the job only
 //! goes on. On each shard the rename replaces a collection whose UUID it names, an empty placeholder
@@ -14,14 +15,17 @@ use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
+use super::super::reshard::steps::Reshard;
+use super::super::reshard::steps::Step::Abandon;
 use super::super::sweep;
 use super::super::token::{self, Role, TokenSession, foreign_changes};
 use super::{Script, ok};
 use crate::backend::majority;
-use crate::catalog::Change;
+use crate::catalog::{Change, ReshardSpec};
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
-use crate::routing::{Collection, Namespace, ShardId, ShardSet};
+use crate::routing::records::{CollectionRecord, ZoneRecord};
+use crate::routing::{Collection, Namespace, ShardId, ShardSet, zones};
 use crate::wire::{Doc, DocBuf, Timestamp, kind};
 
 struct Rename<'a> {
@@ -57,18 +61,102 @@ impl Script<'_> {
             false => error,
         })
     }
+
+    /// The original has been on hold since before the draft was chosen.
+    pub(super) async fn switch(&self, order: &Reshard, spec: &ReshardSpec) -> Result<()> {
+        let (table, to, command) = (self.fence.table(), self.namespace, raw! { "dropTarget" => true });
+        let (draft, original) = (order.draft(&table)?, table.sharded(to)?);
+        let (from, primary) = (draft.namespace(), table.primary(to.database()));
+        let (source, target) = (Some(draft), Some(original));
+        let rename = Rename {
+            script: self,
+            from,
+            to,
+            command: command.doc(),
+            source,
+            target,
+            sharded: draft,
+            primary,
+        };
+        let renamed = match rename.everywhere().await? {
+            Ok(renamed) => renamed,
+            Err(refusal) => {
+                return self
+                    .leader
+                    .commit(|change| order.apply(Abandon { reply: Some(refusal.to_reply()) }, change))
+                    .await
+                    .map(drop);
+            }
+        };
+        let records = self.retirement(original).await?;
+        self.finish(ok(), |change| {
+            // Sessions beyond a shard's first record are refused their retries, as after a drop.
+            let (mut sessions, mut surplus): (Vec<(ShardId, _)>, _) = (Vec::new(), Vec::new());
+            for record in records {
+                match sessions.iter().any(|(shard, _)| *shard == record.shard) {
+                    true => surplus.push(record),
+                    false => sessions.push((record.shard, record.sessions().collect())),
+                }
+            }
+            change.retire(surplus);
+            let zones = spec.zones.clone().unwrap_or_else(|| change.table.zones_of(to).cloned().collect());
+            // One that was defined for the old key meanwhile goes with that key.
+            change.put_zones(
+                to,
+                zones.iter().filter_map(|zone| zones::completed(zone, &draft.pattern).ok()).collect(),
+            );
+            order.replace(change, after(draft.record.clone(), &renamed), &sessions)
+        })
+        .await
+    }
+}
+
+/// A collection's record, once the shards have renamed it.
+fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
+    for Renamed { shard, time, changes } in renamed {
+        time.iter().for_each(|&time| record.raise_floor(*shard, time));
+        for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
+            foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
+            foreign.id = ObjectId::new();
+            // Earlier writes under the new name were to another collection.
+            foreign.untouched = time.unwrap_or(foreign.untouched);
+        }
+    }
+    record
 }
 
 impl Rename<'_> {
     async fn run(&self) -> Result<()> {
         let script = self.script;
-        let homes = self.source.iter().chain(&self.target).flat_map(|own| &own.record.homes);
-        let shards: ShardSet = homes.map(|home| home.shard).collect();
-        script.freeze(&[self.from.clone(), self.to.clone()], &shards, Awaited::Commands).await?;
+        script.freeze(&[self.from.clone(), self.to.clone()], &self.shards(), Awaited::Commands).await?;
+        let renamed = match self.everywhere().await? {
+            Ok(renamed) => renamed,
+            Err(refusal) => return script.finish(refusal.to_reply(), |_| Ok(())).await,
+        };
+        let retired =
+            try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
+        script
+            .finish(ok(), |change| self.record(change, &renamed).map(|()| change.retire(retired.concat())))
+            .await
+    }
+
+    fn shards(&self) -> ShardSet {
+        self.source
+            .iter()
+            .chain(&self.target)
+            .flat_map(|own| &own.record.homes)
+            .map(|home| home.shard)
+            .collect()
+    }
+
+    /// The inner error is the reason why no shard has renamed, or will.
+    async fn everywhere(&self) -> Result<Result<Vec<Renamed>>> {
+        let (script, shards) = (self.script, self.shards());
         if let Some(refusal) = self.decide().await? {
-            return script.finish(refusal.to_reply(), |_| Ok(())).await;
+            return Ok(Err(refusal));
         }
-        script.leader.hooks.reach(self.from, Step::HalfRenamed).await;
+        script.leader.hooks.reach(script.namespace, Step::HalfRenamed).await;
+        script.leader.hooks.reach(script.namespace, Step::Before("rename the rest")).await;
         let others = shards.iter().filter(|&shard| shard != self.primary);
         try_join_all(others.map(async |shard| match self.target.and_then(|target| target.home(shard)) {
             Some(home) if self.source_uuid(shard).is_none() => script.drop_home(self.to, home).await,
@@ -77,12 +165,9 @@ impl Rename<'_> {
         .await?;
         let holders = self.source.map_or_else(|| script.primary(), |source| source.homes());
         let renamed = try_join_all(holders.iter().map(|shard| self.conclude(shard))).await?;
-        script.leader.hooks.reach(self.from, Step::Renamed).await;
-        let retired =
-            try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
-        script
-            .finish(ok(), |change| self.record(change, &renamed).map(|()| change.retire(retired.concat())))
-            .await
+        script.leader.hooks.reach(script.namespace, Step::Renamed).await;
+        script.leader.hooks.reach(script.namespace, Step::Before("record")).await;
+        Ok(Ok(renamed))
     }
 
     /// Renames on the primary shard, or gives the reason why nothing is renamed.
@@ -179,7 +264,8 @@ impl Rename<'_> {
         };
         // Proves that no later leader had come here, so these UUIDs are from while the names were held.
         session.commit(0).await?;
-        leader.hooks.reach(self.from, Step::BeforeRename).await;
+        leader.hooks.reach(self.script.namespace, Step::BeforeRename).await;
+        leader.hooks.reach(self.script.namespace, Step::Before("rename")).await;
         let rename = raw! {
             "renameCollection" => self.from.as_str(), "to" => self.to.as_str(),
             "collectionUUID" => uuid, "dropTarget" => replaced.uuid()?, "stayTemp" => self.command.get("stayTemp"),
@@ -213,20 +299,14 @@ impl Rename<'_> {
             change.forget_collection(target.record.uuid);
         }
         if self.source.is_some() {
-            let mut record = change.table.sharded(from)?.record.clone();
-            for Renamed { shard, time, changes } in renamed {
-                time.iter().for_each(|&time| record.raise_floor(*shard, time));
-                for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
-                    foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
-                    foreign.id = ObjectId::new();
-                    // Earlier writes under the new name were to another collection.
-                    foreign.untouched = time.unwrap_or(foreign.untouched);
-                }
-            }
-            change.rename_collection(record, to);
+            change.rename_collection(after(change.table.sharded(from)?.record.clone(), renamed), to);
         } else if change.table.collections_in(to.database()).count() == 1 {
             change.put_views(to.database(), Vec::new());
         }
+        let zones =
+            change.table.zones_of(from).map(|zone| ZoneRecord { id: ObjectId::new(), ..zone.clone() });
+        change.put_zones(to, zones.collect());
+        change.put_zones(from, Vec::new());
         let details = raw! { "source" => from.as_str(), "destination" => to.as_str() };
         change.log("renameCollection.end", from.as_str(), details);
         Ok(())

@@ -1,21 +1,21 @@
-//! `shardCollection`. Existing data stays where it is, as one chunk; an empty collection with a
-//! hashed key starts spread over all shards.
+//! `shardCollection`. Existing data stays where it is; an empty collection with a hashed key, or with
+//! zones, starts spread over the shards.
 
-use bson::Uuid;
-use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
-use super::super::collections::{KeyIndex, Listed, create_indexes, indexes, is_empty, replicate, views};
+use super::super::collections::{Listed, is_empty, replicate, views};
 use super::Script;
+use super::keys::{add_key_index, check_indexes, check_keyable};
 use crate::backend::{Backend, majority};
 use crate::catalog::{Change, ShardSpec};
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
-use crate::key::KeyPattern;
-use crate::routing::index::{is_key_index, unenforceable};
-use crate::routing::records::{Bounds, CollectionRecord, HomeRecord, ViewRecord};
-use crate::routing::{Collection, ShardId};
-use crate::wire::{Doc, DocBuf, Value};
+use crate::key::{KeyPattern, KeyRange};
+use crate::routing::layout::{self, Layout};
+use crate::routing::records::{CollectionRecord, HomeRecord, ViewRecord};
+use crate::routing::zones::{self, Zones};
+use crate::routing::{Collection, Marks, ShardId, ShardSet, Table};
+use crate::wire::{Doc, DocBuf};
 
 impl Script<'_> {
     pub(super) async fn shard(&self, spec: &ShardSpec) -> Result<()> {
@@ -25,6 +25,9 @@ impl Script<'_> {
         let backend = self.fence.backend(primary)?;
         match table.collection(namespace) {
             Some(collection) if collection.record.made_by == self.id => {}
+            Some(collection) if collection.record.unsplittable => {
+                return self.shard_placed(spec, &pattern).await;
+            }
             Some(collection) if collection.pattern == pattern && collection.record.unique == spec.unique => {
                 return self.finish(self.sharded(), |_| Ok(())).await;
             }
@@ -36,11 +39,17 @@ impl Script<'_> {
                 return Err(Error::new(Code::ALREADY_INITIALIZED, message));
             }
             None => {
+                Zones::new(table.zones_of(namespace), &pattern)?;
                 let listed = self.prepare(&backend, &pattern, spec.unique).await?;
-                self.commit(|change| self.declare(change, spec, &pattern, primary, &listed)).await?;
+                self.commit(|change| {
+                    let record =
+                        CollectionRecord::new(namespace.clone(), spec.key.clone(), change.stamp(), self.id);
+                    self.declare(change, CollectionRecord { unique: spec.unique, ..record }, primary, &listed)
+                })
+                .await?;
             }
         }
-        match self.complete(&backend).await {
+        match self.complete(&backend, spec).await {
             // All of the data is still on the primary shard, so nothing else needs undoing.
             Err(error) if !error.is_transient() => {
                 self.finish(error.to_reply(), |change| {
@@ -69,63 +78,65 @@ impl Script<'_> {
             }
         }
         let listed = Listed::existing(backend, namespace).await?;
-        self.check_kind(&listed)?;
-        let existing = indexes(backend, namespace).await?;
-        check_unique_indexes(&existing, pattern)?;
-        if !has_key_index(&existing, pattern, is_unique) && is_empty(backend, namespace).await? {
-            create_indexes(
-                backend,
-                namespace,
-                listed.uuid()?,
-                list![KeyIndex::spec(pattern, is_unique, &existing)],
-            )
-            .await?;
+        check_keyable(backend, namespace, pattern, is_unique).await?;
+        if is_empty(backend, namespace).await? {
+            add_key_index(backend, namespace, listed.uuid()?, pattern, is_unique).await?;
         }
-        self.check_indexes(backend, pattern, is_unique).await.and(Ok(listed))
+        check_indexes(backend, namespace, pattern, is_unique).await.and(Ok(listed))
     }
 
-    fn declare(
+    /// For one that `moveCollection` has taken from its primary shard. It stays where it is.
+    async fn shard_placed(&self, spec: &ShardSpec, pattern: &KeyPattern) -> Result<()> {
+        let collection = self.swept(self.namespace).await?;
+        self.hold_for_key(&collection, pattern, spec.unique).await?;
+        self.finish(self.sharded(), |change| {
+            let record = change.table.sharded(self.namespace)?.record.clone();
+            let layout = unmoved(pattern, spec, collection.chunks.all()[0].shard);
+            self.conclude(change, pattern)?;
+            change.lay_out(
+                CollectionRecord { unsplittable: false, unique: spec.unique, ..record },
+                pattern,
+                &layout,
+                Marks::chosen(),
+            );
+            Ok(())
+        })
+        .await
+    }
+
+    /// Lists a collection as one chunk on its primary shard, and holds its database's views until they
+    /// are listed too.
+    pub(super) fn declare(
         &self,
         change: &mut Change,
-        spec: &ShardSpec,
-        pattern: &KeyPattern,
+        record: CollectionRecord,
         primary: ShardId,
         listed: &Listed,
     ) -> Result<()> {
+        let (namespace, pattern) =
+            (record.namespace.clone(), KeyPattern::parse(record.key.doc()).map_err(Error::internal)?);
         let record = CollectionRecord {
-            namespace: self.namespace.clone(),
-            uuid: Uuid::new(),
-            timestamp: change.stamp(),
-            key: spec.key.clone(),
-            unique: spec.unique,
-            no_balance: false,
             default_collation: listed.options().doc("collation").map(Doc::to_buf),
-            version: change.version,
-            made_by: self.id,
             homes: vec![HomeRecord { shard: primary, uuid: listed.uuid()?, floor: None }],
-            unsettled: false,
-            foreign: Vec::new(),
+            ..record
         };
         // `addShard` may be about to give the database's name to another set.
         let is_contested =
-            change.holds.iter().any(|hold| hold.scope.is_database() && hold.scope.overlaps(self.namespace));
-        if is_contested || change.table.primary(self.namespace.database()) != primary {
+            change.holds.iter().any(|hold| hold.scope.is_database() && hold.scope.overlaps(&namespace));
+        if is_contested || change.table.primary(namespace.database()) != primary {
             return Err(Error::new(
                 Code::CONFLICTING_OPERATION,
-                "a shard with this database is being added; try again",
+                "a shard is being added or removed; try again",
             ));
         }
-        let whole = pattern.full_range();
-        let bounds = Bounds { min: pattern.bound_doc(&whole.min), max: pattern.bound_doc(&whole.max) };
-        change.put_chunk(&record, ObjectId::new(), bounds, primary);
-        change.put_collection(record);
-        change.hold(self.id, &self.namespace.views(), None);
+        change.lay_out(record, &pattern, &vec![(pattern.full_range(), primary)], Marks::default());
+        change.hold(self.id, &namespace.views(), None);
         Ok(())
     }
 
     /// Checks again once every proxy treats the collection as sharded, since until then anything
     /// could be done to it.
-    async fn complete(&self, backend: &Backend) -> Result<()> {
+    async fn complete(&self, backend: &Backend, spec: &ShardSpec) -> Result<()> {
         let namespace = self.namespace;
         self.drain(&[namespace.clone(), namespace.views()], &self.primary(), Awaited::Writes).await?;
         let collection = self.fence.table().sharded(namespace)?.clone();
@@ -135,42 +146,59 @@ impl Script<'_> {
                 format!("{namespace} was replaced while being sharded; try again"),
             ));
         }
-        self.check_indexes(backend, &collection.pattern, collection.record.unique).await?;
+        let pattern = &collection.pattern;
+        check_indexes(backend, namespace, pattern, spec.unique).await?;
         let views = views(backend, namespace.database()).await?;
-        let others = self.homes_to_spread_over(backend, &collection, &views).await?;
+        let wanted = spread(&self.fence.table(), &collection, spec)?;
+        let others = self.homes_to_spread_over(backend, &collection, &wanted, &views).await?;
         self.finish(self.sharded(), |change| {
+            let mut record = change.table.sharded(namespace)?.record.clone();
+            let layout =
+                if others.is_some() { wanted } else { unmoved(pattern, spec, record.homes[0].shard) };
+            record.homes.extend(others.into_iter().flatten());
+            layout.iter().try_for_each(|(_, shard)| change.table.shard(*shard).map(drop))?;
             change.put_views(namespace.database(), views);
-            if !others.is_empty() {
-                spread(change, &collection, others);
+            if layout.len() > 1 || record.homes.len() > 1 {
+                change.lay_out(record, pattern, &layout, Marks::chosen());
             }
-            change.log("shardCollection.end", namespace.as_str(), raw! { "key" => &collection.record.key });
-            Ok(())
+            self.conclude(change, pattern)
         })
         .await
     }
 
-    /// The other shards, each with the collection made, if it is empty and stays so until the job ends.
+    /// Gives the zones that were defined beforehand the whole key.
+    fn conclude(&self, change: &mut Change, pattern: &KeyPattern) -> Result<()> {
+        Zones::new(change.table.zones_of(self.namespace), pattern)?;
+        let zones = change.table.zones_of(self.namespace).map(|zone| zones::completed(zone, pattern));
+        change.put_zones(self.namespace, zones.collect::<Result<_>>()?);
+        change.log("shardCollection.end", self.namespace.as_str(), raw! { "key" => pattern.doc() });
+        Ok(())
+    }
+
+    /// The layout's other shards, each with the collection made, if it is empty and stays so until the
+    /// job ends.
     async fn homes_to_spread_over(
         &self,
         backend: &Backend,
         collection: &Collection,
+        layout: &Layout,
         views: &[ViewRecord],
-    ) -> Result<Vec<HomeRecord>> {
+    ) -> Result<Option<Vec<HomeRecord>>> {
         let (namespace, primary) = (self.namespace, collection.record.homes[0].shard);
-        let others: Vec<ShardId> =
-            self.fence.table().shard_ids().iter().filter(|&shard| shard != primary).collect();
-        if !collection.pattern.fields()[0].hashed
-            || others.is_empty()
-            || !is_empty(backend, namespace).await?
-        {
-            return Ok(Vec::new());
+        let others: ShardSet =
+            layout.iter().map(|(_, shard)| *shard).filter(|&shard| shard != primary).collect();
+        if others.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        if !is_empty(backend, namespace).await? {
+            return Ok(None);
         }
         // Before the hold, so that a shard that is down keeps no request waiting.
         let make = async |shard| {
             let uuid = replicate(backend, &*self.fence.backend(shard)?, namespace, false).await?;
             Ok::<_, Error>(HomeRecord { shard, uuid, floor: None })
         };
-        let homes = try_join_all(others.into_iter().map(make)).await.map_err(|error| {
+        let homes = try_join_all(others.iter().map(make)).await.map_err(|error| {
             if error.is_transient() {
                 Error::new(Code::OPERATION_FAILED, format!("can't spread {namespace}: {error}"))
             } else {
@@ -187,61 +215,7 @@ impl Script<'_> {
         // A struck proxy could yet insert on the primary shard, under any key.
         let is_still_empty =
             !self.fence.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
-        Ok(if is_still_empty { homes } else { Vec::new() })
-    }
-
-    fn check_kind(&self, listed: &Listed) -> Result<()> {
-        let (code, what) = match listed.kind() {
-            "view" => (Code::NOT_SUPPORTED_ON_VIEW, "a view; shard the collection under it"),
-            "timeseries" => {
-                (Code::INVALID_OPTIONS, "a time-series collection, which can't be written in a transaction")
-            }
-            _ if listed.options().flag("capped") => {
-                (Code::INVALID_OPTIONS, "capped, and a cap can't be kept across shards")
-            }
-            _ if listed.options().has("clusteredIndex") => {
-                (Code::INVALID_OPTIONS, "clustered, and has no index to scan chunks by")
-            }
-            _ if listed.options().has("encryptedFields") => {
-                (Code::INVALID_OPTIONS, "encrypted, with state in other collections")
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::new(code, format!("{} can't be sharded: it is {what}", self.namespace)))
-    }
-
-    async fn check_indexes(&self, backend: &Backend, pattern: &KeyPattern, is_unique: bool) -> Result<()> {
-        let namespace = self.namespace;
-        let existing = indexes(backend, namespace).await?;
-        check_unique_indexes(&existing, pattern)?;
-        let index = KeyIndex::among(&existing, namespace, pattern)
-            .filter(|_| has_key_index(&existing, pattern, is_unique));
-        let Some(index) = index else {
-            let kind = if is_unique { "a unique index on" } else { "an index that starts with" };
-            let cure = format!(
-                "create {kind} {:?}, with simple collation, and not sparse or partial",
-                pattern.doc()
-            );
-            return Err(Error::new(
-                Code::INVALID_OPTIONS,
-                format!("{namespace} has no index for the shard key; {cure}"),
-            ));
-        };
-        let explain = raw! { "explain" => raw! { "find" => namespace.collection(), "hint" => index.name() }, "verbosity" => "queryPlanner" };
-        let explained = backend.run(namespace.database(), explain).await?;
-        let arrays = nested(explained.doc(), "multiKeyPaths").unwrap_or(Doc::EMPTY);
-        match pattern.fields().iter().find(|field| !arrays.array(&field.path).is_empty()) {
-            None => Ok(()),
-            Some(field) => Err(Error::new(
-                Code::INVALID_OPTIONS,
-                format!(
-                    "{} holds or held an array in {namespace}, and a shard key is one value; \
-                     mend those documents, then build the index {} again",
-                    field.path,
-                    index.name()
-                ),
-            )),
-        }
+        Ok(is_still_empty.then_some(homes))
     }
 
     fn sharded(&self) -> DocBuf {
@@ -249,44 +223,37 @@ impl Script<'_> {
     }
 }
 
-/// One chunk for each shard, with equal shares of the hashes.
-fn spread(change: &mut Change, collection: &Collection, others: Vec<HomeRecord>) {
-    let mut record = collection.record.clone();
-    record.homes.extend(others);
-    let Bounds { min, max } = collection.bounds(&collection.pattern.full_range());
-    let count = record.homes.len() as i128;
-    let cut = |index: i128| {
-        min.doc()
-            .with(&collection.pattern.fields()[0].path, (i128::from(i64::MIN) + (index << 64) / count) as i64)
+/// The chunks of an empty collection.
+fn spread(table: &Table, collection: &Collection, spec: &ShardSpec) -> Result<Layout> {
+    let (pattern, whole) = (&collection.pattern, collection.pattern.full_range());
+    let zones = Zones::new(table.zones_of(collection.namespace()), pattern)?;
+    let count = |zone: Option<&str>| {
+        let takers = table.shards().iter().filter(|shard| shard.takes(zone)).count();
+        spec.chunks.map_or(takers, |count| count as usize)
     };
-    let bounds: Vec<DocBuf> = [min.clone()].into_iter().chain((1..count).map(cut)).chain([max]).collect();
-    let ids = [collection.chunks.all()[0].id].into_iter().chain(std::iter::repeat_with(ObjectId::new));
-    let mut shards: Vec<ShardId> = record.homes.iter().map(|home| home.shard).collect();
-    shards.sort();
-    for ((pair, id), shard) in bounds.windows(2).zip(ids).zip(shards) {
-        change.put_chunk(&record, id, Bounds { min: pair[0].clone(), max: pair[1].clone() }, shard);
-    }
-    change.put_collection(record);
-}
-
-fn check_unique_indexes(indexes: &[DocBuf], pattern: &KeyPattern) -> Result<()> {
-    let cause =
-        indexes.iter().find_map(|index| unenforceable(index.doc(), pattern, !index.doc().has("collation")));
-    cause.map_or(Ok(()), |cause| Err(Error::new(Code::INVALID_OPTIONS, cause)))
-}
-
-fn has_key_index(indexes: &[DocBuf], pattern: &KeyPattern, is_unique: bool) -> bool {
-    let makes_unique = |index: Doc| {
-        let is_exact = index.doc("key").is_some_and(|key| key.iter().count() == pattern.fields().len());
-        is_exact && (index.flag("unique") || index.str("name") == Some("_id_"))
+    let cuts = if spec.presplits_zones && !pattern.fields()[0].hashed {
+        let within = |(range, zone): &(KeyRange, String)| {
+            let cuts = layout::hash_cuts(
+                pattern,
+                &range.min,
+                count(Some(zone)).div_ceil(spec.chunks.map_or(1, |_| zones.all().len())),
+            );
+            cuts.into_iter().filter(|cut| range.contains(cut)).collect::<Vec<_>>()
+        };
+        zones.all().iter().flat_map(within).collect()
+    } else if pattern.fields()[0].hashed {
+        layout::hash_cuts(pattern, &whole.min, count(None))
+    } else if zones.all().is_empty() {
+        return Ok(vec![(whole, collection.record.homes[0].shard)]);
+    } else {
+        Vec::new()
     };
-    indexes
-        .iter()
-        .map(DocBuf::doc)
-        .any(|index| is_key_index(index, pattern) && (!is_unique || makes_unique(index)))
+    layout::deal(pattern, cuts, &zones, table.shards())
 }
 
-/// The first document of that name, at any depth: the shape of a plan differs between versions.
-fn nested<'a>(doc: Doc<'a>, name: &str) -> Option<Doc<'a>> {
-    doc.doc(name).or_else(|| doc.values().filter_map(Value::as_doc).find_map(|inner| nested(inner, name)))
+/// The chunks of a collection that stays on its shard for now.
+fn unmoved(pattern: &KeyPattern, spec: &ShardSpec, shard: ShardId) -> Layout {
+    let (whole, count) = (pattern.full_range(), spec.chunks.filter(|_| pattern.fields()[0].hashed));
+    let cuts = layout::hash_cuts(pattern, &whole.min, count.unwrap_or(1) as usize);
+    whole.cut_at(&cuts).into_iter().map(|range| (range, shard)).collect()
 }

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::super::collections::{Listed, id_of, indexes};
+use super::super::collections::{Listed, id_of, indexes, with_ids};
+use super::recipient::Recipient;
+use super::scan::read_after;
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::routing::Namespace;
-use crate::wire::{DocBuf, List, ValueBuf};
+use crate::wire::{DocBuf, List, Timestamp, ValueBuf};
 
 pub const DONOR: usize = 0;
 pub const RECIPIENT: usize = 1;
@@ -15,7 +17,8 @@ pub const RECIPIENT: usize = 1;
 /// same order, so these are few while the side that is behind is read next.
 #[derive(Default)]
 pub struct Comparison {
-    unmatched: HashMap<ValueBuf, [Option<md5::Digest>; 2]>,
+    /// The donors' digests less the recipients'. Several shards may each have a document of one `_id`.
+    unmatched: HashMap<ValueBuf, u128>,
     seen: [usize; 2],
 }
 
@@ -23,10 +26,11 @@ impl Comparison {
     pub fn add(&mut self, side: usize, documents: &[DocBuf]) {
         self.seen[side] += documents.len();
         for (id, document) in documents.iter().filter_map(|document| Some((id_of(document)?, document))) {
-            let mut digests = self.unmatched.remove(&id).unwrap_or_default();
-            digests[side] = Some(md5::compute(document.bytes()));
-            if digests[DONOR] != digests[RECIPIENT] {
-                self.unmatched.insert(id, digests);
+            let digest = u128::from_le_bytes(md5::compute(document.bytes()).0);
+            let signed = if side == DONOR { digest } else { digest.wrapping_neg() };
+            let balance = self.unmatched.remove(&id).unwrap_or(0).wrapping_add(signed);
+            if balance != 0 {
+                self.unmatched.insert(id, balance);
             }
         }
     }
@@ -41,9 +45,30 @@ impl Comparison {
     }
 }
 
-/// Filters for the documents that the shard's TTL monitor may have deleted by now. Each shard's
-/// monitor runs in its own time.
-pub async fn expired_on(shard: &Backend, namespace: &Namespace) -> Result<List> {
+/// Those of `ids` whose original isn't old enough for the recipient's TTL monitor to have deleted
+/// the copy. Each shard's monitor runs in its own time.
+pub async fn without_expired(
+    mut ids: Vec<ValueBuf>,
+    (donor, namespace, time): (&Backend, &Namespace, Timestamp),
+    recipient: &Recipient,
+) -> Result<Vec<ValueBuf>> {
+    if ids.is_empty() {
+        return Ok(ids);
+    }
+    let expired = expired_on(&recipient.backend, recipient.collection.namespace()).await?;
+    if !expired.is_empty() {
+        let find = raw! {
+            "find" => namespace.collection(), "filter" => with_ids(&ids).doc().with("$or", expired),
+            "projection" => raw! { "_id" => 1 }, "readConcern" => read_after(time),
+        };
+        let excused: Vec<_> =
+            donor.read(namespace.database(), find).await?.iter().filter_map(id_of).collect();
+        ids.retain(|id| !excused.contains(id));
+    }
+    Ok(ids)
+}
+
+async fn expired_on(shard: &Backend, namespace: &Namespace) -> Result<List> {
     let (indexes, listed) = (indexes(shard, namespace).await?, Listed::existing(shard, namespace).await?);
     let hello = shard.run("admin", raw! { "hello" => 1 }).await?.doc().decode()?;
     let now = hello.get_datetime("localTime")?.timestamp_millis();

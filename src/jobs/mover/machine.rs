@@ -1,33 +1,20 @@
 //! The mover's decisions, without I/O or a clock.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bson::Uuid;
 use bson::oid::ObjectId;
 
-use super::super::collections::naming;
 use super::super::hooks;
 use super::super::leader::barrier;
+use super::rounds::{Next, Outcome, Rounds, Work, is_passing};
 use super::steps::{Move, Step};
-use super::verification::Verification;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier};
 use crate::routing::{ShardId, Table};
-use crate::wire::{Timestamp, ValueBuf};
 
 /// Copies that a failover or a lost connection may spoil before the move gives up.
-const ATTEMPTS_MAX: u32 = 4;
-const HOLDS_MAX: u32 = 30;
-/// After this many holds have run out waiting for clients, their transactions are aborted.
-const PATIENT_DRAINS: u32 = 3;
-/// A round with no more changes than this is as close as a round gets.
-const CLOSE_ENOUGH: usize = 200;
-const COLLISIONS_MAX: u32 = 5;
-const DIRTY_MAX: usize = 5_000_000;
-const BATCH_IDS_MAX: usize = 1000;
-const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
+pub const ATTEMPTS_MAX: u32 = 4;
 
 /// Call [`Mover::next`] with `Done` first, and then with the outcome of each action that it gives.
 pub struct Mover {
@@ -38,7 +25,8 @@ pub struct Mover {
     began: Moment,
     attempts: u32,
     state: State,
-    attempt: Attempt,
+    from: Option<ShardId>,
+    rounds: Rounds,
 }
 
 #[derive(Debug)]
@@ -64,54 +52,6 @@ pub enum Action {
     Transfer(Work),
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Work {
-    /// The next batch of the scan.
-    Copy,
-    /// Write a marker on the donor.
-    Mark,
-    /// The next batch of the donor's changes.
-    ReadChanges,
-    /// Replace the recipient's copies of these `_id`s by the donor's present documents.
-    Sync(Vec<ValueBuf>),
-    /// Only delete those copies.
-    Evict(Vec<ValueBuf>),
-    /// Compare the next batch of the range on both shards. The last one gives `Differing`.
-    Verify,
-    /// Compare these `_id`s again.
-    Recheck(Vec<ValueBuf>),
-    /// Read what the flip must record.
-    Conclude,
-}
-
-#[derive(Debug)]
-pub enum Outcome {
-    Done,
-    /// Other work on the collection is waiting.
-    Interrupted,
-    Prepared {
-        uuid: Uuid,
-        time: Timestamp,
-    },
-    /// `dirty` are the `_id`s that collided in a unique index, and so weren't copied.
-    Copied {
-        dirty: Vec<ValueBuf>,
-        is_last: bool,
-    },
-    Changed {
-        dirty: Vec<ValueBuf>,
-        has_marker: bool,
-    },
-    Collided(Error),
-    Differing(Vec<ValueBuf>),
-    Concluded {
-        documents: i64,
-        floor: Timestamp,
-        marked: Timestamp,
-        sessions: Vec<(Uuid, i64)>,
-    },
-}
-
 /// Named for the action that is under way.
 #[derive(Debug)]
 enum State {
@@ -120,44 +60,10 @@ enum State {
     Announcing,
     Fencing,
     Beginning,
-    Copying,
-    /// Any action after which a round of catching up starts.
-    BeforeRound,
-    Marking,
-    Reading,
-    Syncing(Vec<ValueBuf>),
-    Evicting,
-    Verifying,
-    /// The pause before a hold in mid-round, with what comes after that hold.
-    Easing(Box<(State, Action)>),
-    Braking(Box<(State, Action)>),
-    Holding,
-    Draining,
-    Concluding,
+    InRounds,
     BeforeFlip(Step),
     RollingBack,
     Ending,
-}
-
-/// What one try at the copy has come to.
-#[derive(Default)]
-struct Attempt {
-    from: Option<ShardId>,
-    /// The `_id`s whose copy on the recipient may differ from the donor's document.
-    dirty: BTreeSet<ValueBuf>,
-    /// Dirty ones whose stale copy is yet to be deleted, after a collision.
-    to_evict: BTreeSet<ValueBuf>,
-    has_collided: bool,
-    collisions: u32,
-    round_began: Moment,
-    round_size: usize,
-    last_round: Option<Duration>,
-    verification: Verification,
-    holds: u32,
-    overrun_drains: u32,
-    held_since: Option<Moment>,
-    /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
-    is_final_round: bool,
 }
 
 impl Mover {
@@ -170,7 +76,8 @@ impl Mover {
             began: now,
             attempts: 0,
             state: State::Starting,
-            attempt: Attempt::default(),
+            from: None,
+            rounds: Rounds::new(hold_limit, verifies),
         }
     }
 
@@ -187,7 +94,6 @@ impl Mover {
         }
         let (state, action) = outcome
             .and_then(|outcome| self.advance(state, outcome, table, now))
-            .map(|next| self.brake(next))
             .unwrap_or_else(|error| self.fail(&error));
         self.state = state;
         Some(action)
@@ -198,11 +104,11 @@ impl Mover {
         self.is_cancelled = true;
     }
 
-    /// When the driver must commit [`Step::Release`] if this action is still under way.
+    /// When the driver must release the hold if this action is still under way.
     pub fn release_at(&self, action: &Action) -> Option<Moment> {
-        let since =
-            self.attempt.held_since.filter(|_| !matches!(action, Action::Commit(_) | Action::Reach(_)))?;
-        Some(since + self.hold_limit)
+        let is_timed =
+            matches!(self.state, State::InRounds) && !matches!(action, Action::Commit(_) | Action::Reach(_));
+        self.rounds.release_at().filter(|_| is_timed)
     }
 
     fn advance(
@@ -212,9 +118,6 @@ impl Mover {
         table: &Table,
         now: Moment,
     ) -> Result<(State, Action)> {
-        if !self.order.is_holding(table) {
-            self.attempt.held_since = None;
-        }
         Ok(match (state, outcome) {
             (_, Outcome::Interrupted) => (State::Ending, Action::Commit(Step::RollBack { reply: None })),
             (State::Starting, _) => self.start(table)?,
@@ -238,60 +141,8 @@ impl Mover {
                     Action::Begin { from: self.donor()?, range: incoming.id, token: incoming.since },
                 )
             }
-            (State::Beginning, _) => (State::Copying, Action::Transfer(Work::Copy)),
-            (State::Copying, Outcome::Copied { dirty, is_last }) => {
-                self.soil(dirty)?;
-                if is_last {
-                    (State::BeforeRound, Action::Reach(hooks::Step::Copied))
-                } else {
-                    (State::Copying, Action::Transfer(Work::Copy))
-                }
-            }
-            (State::BeforeRound, _) => self.begin_round(now),
-            (State::Draining, _) => {
-                self.attempt.overrun_drains += u32::from(self.attempt.held_since.is_none());
-                self.begin_round(now)
-            }
-            (State::Verifying, Outcome::Differing(ids)) => match self.attempt.verification.found(ids) {
-                Some(work) => (State::Verifying, Action::Transfer(work)),
-                None => self.begin_round(now),
-            },
-            (State::Verifying, _) => (State::Verifying, Action::Transfer(Work::Verify)),
-
-            (State::Marking, _) => (State::Reading, Action::Transfer(Work::ReadChanges)),
-            (State::Reading, Outcome::Changed { dirty, has_marker }) => {
-                self.soil(dirty)?;
-                if !has_marker {
-                    return Ok((State::Reading, Action::Transfer(Work::ReadChanges)));
-                }
-                if std::mem::take(&mut self.attempt.has_collided) {
-                    self.attempt.to_evict = self.attempt.dirty.clone();
-                }
-                self.catch_up(table, now)?
-            }
-            // The copy that was in the way is stale, so by the next marker it is known to be dirty.
-            (State::Syncing(ids), Outcome::Collided(error)) => {
-                self.collide(ids, &error, table)?;
-                (State::Marking, Action::Transfer(Work::Mark))
-            }
-            (State::Syncing(_) | State::Evicting, _) => self.catch_up(table, now)?,
-            (State::Easing(next), _) => (State::Braking(next), self.hold(table)?),
-            (State::Braking(next), _) => {
-                (self.attempt.held_since, self.attempt.is_final_round) = (Some(now), false);
-                *next
-            }
-            (State::Holding, _) => {
-                self.attempt.held_since = Some(now);
-                self.final_round(table)?
-            }
-            (State::Concluding, Outcome::Concluded { .. }) if self.attempt.held_since.is_none() => {
-                self.after_round(table, now)?
-            }
-            (State::Concluding, Outcome::Concluded { documents, floor, marked, sessions }) => {
-                let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
-                let flip = Step::Flip { from: self.donor()?, documents, floor, marked, sessions, reply };
-                (State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip))
-            }
+            (State::Beginning, _) => (State::InRounds, Action::Transfer(Work::Copy)),
+            (State::InRounds, outcome) => self.go_round(outcome, table, now)?,
             (State::BeforeFlip(flip), _) => (State::Ending, Action::Commit(flip)),
             (state, outcome) => {
                 return Err(Error::internal(format!("the mover got {outcome:?} while {state:?}")));
@@ -299,15 +150,26 @@ impl Mover {
         })
     }
 
-    /// After a hold has run out, catching up goes on under further holds, with short gaps for the
-    /// writers. At full speed they could add to the backlog as fast as it is worked off.
-    fn brake(&self, next: (State, Action)) -> (State, Action) {
-        let is_catching_up =
-            matches!(next.1, Action::Transfer(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
-        if is_catching_up && self.attempt.holds > 0 && self.attempt.held_since.is_none() {
-            return (State::Easing(Box::new(next)), Action::Pause(self.hold_limit / 10));
-        }
-        next
+    fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
+        let from = self.donor()?;
+        let next = self.rounds.next(outcome, self.order.is_holding(table), now).map_err(|failure| {
+            let stays = format!("the chunk stays on {}", table.shard_name(from));
+            failure.into_error(&stays, table.shard_name(self.order.spec.to), self.hold_limit)
+        })?;
+        let action = match next {
+            Next::Work(work) => Action::Transfer(work),
+            Next::Pause(duration) => Action::Pause(duration),
+            Next::Reach(step) => Action::Reach(step),
+            Next::Hold { insists } => Action::Commit(Step::Hold { insists }),
+            Next::Drain => Action::Pass(vec![self.drain(table)?]),
+            Next::Ready(Outcome::Concluded { documents, floor, marked, sessions }) => {
+                let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
+                let flip = Step::Flip { from, documents, floor, marked, sessions, reply };
+                return Ok((State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip)));
+            }
+            Next::Ready(outcome) => return Err(Error::internal(format!("the mover concluded {outcome:?}"))),
+        };
+        Ok((State::InRounds, action))
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
@@ -332,121 +194,14 @@ impl Mover {
                 None => Ok((State::Starting, Action::AwaitRouting(table.version))),
             };
         }
-        let verification = if self.verifies { Verification::Due } else { Verification::Passed };
-        self.attempt = Attempt { from: Some(chunk.shard), verification, ..Attempt::default() };
+        self.order.check_allowed(table)?;
+        (self.from, self.rounds) = (Some(chunk.shard), Rounds::new(self.hold_limit, self.verifies));
         Ok((State::Preparing, Action::Prepare { from: chunk.shard }))
-    }
-
-    fn begin_round(&mut self, now: Moment) -> (State, Action) {
-        (self.attempt.round_began, self.attempt.round_size) = (now, 0);
-        (State::Marking, Action::Transfer(Work::Mark))
-    }
-
-    /// Works off the dirty `_id`s, a batch at a time.
-    fn catch_up(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
-        if !self.attempt.to_evict.is_empty() {
-            return Ok((
-                State::Evicting,
-                Action::Transfer(Work::Evict(take_batch(&mut self.attempt.to_evict))),
-            ));
-        }
-        if self.attempt.dirty.is_empty() {
-            self.attempt.collisions = 0;
-            return self.after_round(table, now);
-        }
-        let ids = take_batch(&mut self.attempt.dirty);
-        self.attempt.round_size += ids.len();
-        Ok((State::Syncing(ids.clone()), Action::Transfer(Work::Sync(ids))))
-    }
-
-    /// The recipient now has all that the donor had at the last marker.
-    fn after_round(&mut self, table: &Table, now: Moment) -> Result<(State, Action)> {
-        match self.attempt.verification.next() {
-            Ok(None) => {}
-            Ok(Some(work)) => return Ok((State::Verifying, Action::Transfer(work))),
-            Err(ids) => return self.faulty(&ids, table),
-        }
-        let attempt = &mut self.attempt;
-        match (attempt.held_since, attempt.is_final_round) {
-            (Some(_), true) => return Ok((State::Concluding, Action::Transfer(Work::Conclude))),
-            (Some(_), false) => return self.final_round(table),
-            (None, _) => {}
-        }
-        let round = now.since(attempt.round_began);
-        let is_close = attempt.round_size <= CLOSE_ENOUGH || round <= self.hold_limit / 4;
-        let is_gaining = attempt.last_round.replace(round).is_none_or(|last| round < last * 3 / 4);
-        if attempt.holds == 0 && !is_close && is_gaining {
-            return Ok((State::BeforeRound, Action::Pause(Duration::ZERO)));
-        }
-        Ok((State::Holding, self.hold(table)?))
-    }
-
-    fn faulty(&self, ids: &[ValueBuf], table: &Table) -> Result<(State, Action)> {
-        let (from, to) = (table.shard_name(self.donor()?), table.shard_name(self.order.spec.to));
-        let message = format!(
-            "the chunk stays on {from}, whole: its copy on {to} differs in {}; \
-             make sure that no client writes to {to} directly, and move it again",
-            naming(ids)
-        );
-        Err(Error::new(Code::OPERATION_FAILED, message))
-    }
-
-    fn hold(&mut self, table: &Table) -> Result<Action> {
-        self.attempt.holds += 1;
-        if self.attempt.holds <= HOLDS_MAX {
-            return Ok(Action::Commit(Step::Hold { insists: self.attempt.overrun_drains >= PATIENT_DRAINS }));
-        }
-        let message = format!(
-            "the chunk stays on {}, whole: its writes couldn't be drained and copied within {:?} in any of {HOLDS_MAX} \
-             holds; raise hold_limit_ms, or move it when writes are fewer and transactions shorter",
-            table.shard_name(self.donor()?),
-            self.hold_limit
-        );
-        Err(Error::new(Code::OPERATION_FAILED, message))
-    }
-
-    fn final_round(&mut self, table: &Table) -> Result<(State, Action)> {
-        self.attempt.is_final_round = true;
-        Ok((State::Draining, Action::Pass(vec![self.drain(table)?])))
-    }
-
-    fn soil(&mut self, ids: Vec<ValueBuf>) -> Result<()> {
-        self.attempt.verification.excuse(&ids);
-        self.attempt.dirty.extend(ids);
-        if self.attempt.dirty.len() > DIRTY_MAX {
-            let cause = format!(
-                "over {DIRTY_MAX} documents changed during the copy; move the chunk when the load is lower"
-            );
-            return Err(Error::new(Code::OPERATION_FAILED, cause));
-        }
-        Ok(())
-    }
-
-    /// A collision that outlasts the eviction of every stale copy is with a document of the recipient's own.
-    fn collide(&mut self, ids: Vec<ValueBuf>, error: &Error, table: &Table) -> Result<()> {
-        self.attempt.collisions += 1;
-        if self.attempt.collisions > COLLISIONS_MAX {
-            let recipient = table.shard_name(self.order.spec.to);
-            let cause = format!(
-                "a document in the chunk clashes with one that {recipient} already has, so the chunk stays"
-            );
-            return Err(Error::new(
-                Code::DUPLICATE_KEY,
-                format!("{cause}; change or delete one of the two: {error}"),
-            ));
-        }
-        self.attempt.has_collided = true;
-        self.soil(ids)
     }
 
     fn fail(&mut self, error: &Error) -> (State, Action) {
         self.attempts += 1;
-        // A lost cursor, or a lost position in the oplog, spoils only this copy.
-        let is_passing = error.is_transient()
-            || [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::HISTORY_LOST, Code::INTERRUPTED]
-                .iter()
-                .any(|&code| error.is(code));
-        if is_passing && self.attempts < ATTEMPTS_MAX {
+        if is_passing(error) && self.attempts < ATTEMPTS_MAX {
             return (State::RollingBack, Action::Commit(Step::RollBack { reply: None }));
         }
         // The shard's own code would tell a driver something about the proxy.
@@ -459,7 +214,7 @@ impl Mover {
     }
 
     fn donor(&self) -> Result<ShardId> {
-        self.attempt.from.ok_or_else(|| Error::internal("the move hasn't started"))
+        self.from.ok_or_else(|| Error::internal("the move hasn't started"))
     }
 
     /// Passes once the donor has no write from before this table.
@@ -477,7 +232,6 @@ impl Action {
         match self {
             Action::Commit(Step::Announce { .. }) => "announce",
             Action::Commit(Step::Hold { .. }) => "hold",
-            Action::Commit(Step::Release) => "release",
             Action::Commit(Step::Flip { .. }) => "flip",
             Action::Commit(Step::RollBack { reply: None }) => "roll back",
             Action::Commit(Step::RollBack { .. }) => "end",
@@ -487,28 +241,9 @@ impl Action {
             Action::Reach(_) => "hook",
             Action::Prepare { .. } => "prepare",
             Action::Begin { .. } => "begin",
-            Action::Transfer(Work::Copy) => "copy",
-            Action::Transfer(Work::Mark) => "mark",
-            Action::Transfer(Work::ReadChanges) => "read changes",
-            Action::Transfer(Work::Sync(_)) => "sync",
-            Action::Transfer(Work::Evict(_)) => "evict",
-            Action::Transfer(Work::Verify) => "verify",
-            Action::Transfer(Work::Recheck(_)) => "recheck",
-            Action::Transfer(Work::Conclude) => "conclude",
+            Action::Transfer(work) => work.name(),
         }
     }
-}
-
-pub(super) fn take_batch(ids: &mut BTreeSet<ValueBuf>) -> Vec<ValueBuf> {
-    let (mut batch, mut bytes) = (Vec::new(), 0);
-    while batch.len() < BATCH_IDS_MAX
-        && bytes < BATCH_ID_BYTES_MAX
-        && let Some(id) = ids.pop_first()
-    {
-        bytes += id.value().bytes.len();
-        batch.push(id);
-    }
-    batch
 }
 
 #[cfg(test)]

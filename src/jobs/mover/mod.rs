@@ -1,85 +1,95 @@
 //! Moves one chunk: announce, copy, catch up, hold, flip. The donor's copy is deleted by a sweep.
 //!
-//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file and
+//! [`machine`] and [`rounds`] decide, [`steps`] says what each step changes in the catalog, and this file and
 //! [`transfer`] do the I/O.
 
-mod compare;
+pub(super) mod compare;
 pub mod machine;
+pub(super) mod recipient;
+pub mod rounds;
+pub(super) mod scan;
 pub mod steps;
 mod transfer;
 mod verification;
 
 use std::time::Duration;
 
+use bson::oid::ObjectId;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
-use super::collections::{KeyIndex, replicate};
-use super::hooks;
+use super::collections::replicate;
 use super::leader::Leader;
-use crate::catalog::{JobRecord, MoveSpec};
+use super::signals::Signals;
+use super::{KeyIndex, hooks};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::routing::ShardId;
-use machine::{Action, Mover, Outcome};
+use crate::routing::{Namespace, ShardId};
+use crate::wire::DocBuf;
+use machine::{Action, Mover};
+use rounds::Outcome;
 use steps::{Move, Step};
 use transfer::Transfer;
-
-/// What the runner can ask of a move.
-#[derive(Clone, Default)]
-pub struct Signals {
-    /// Go back into the queue, if the move is only waiting.
-    pub make_way: CancellationToken,
-    cancelled: CancellationToken,
-}
-
-impl Signals {
-    /// Roll back for good, unless the flip has begun.
-    pub fn cancel(&self) {
-        self.cancelled.cancel();
-    }
-}
 
 struct Driver<'a> {
     leader: &'a Leader,
     order: &'a Move,
     transfer: Option<Transfer>,
-    signals: Signals,
+    signals: &'a Signals,
 }
 
-/// Returns when the job has finished, or has gone back into the queue to make way.
-pub async fn run(leader: &Leader, job: &JobRecord, spec: &MoveSpec, signals: Signals) {
-    let order = Move { job: job.id, namespace: job.scope.clone(), spec: spec.clone() };
+/// Gives the move's reply, or none if it has gone back into the queue to make way.
+pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocBuf> {
     let settings = &leader.fence.settings;
-    let mut mover = Mover::new(
-        order.clone(),
-        Duration::from_millis(settings.hold_limit_ms),
-        settings.verify_moves,
-        Moment::now(),
-    );
-    let mut driver = Driver { leader, order: &order, transfer: None, signals: signals.clone() };
-    let mut outcome = Ok(Outcome::Done);
+    let hold_limit = Duration::from_millis(settings.hold_limit_ms);
+    let mut mover = Mover::new(order.clone(), hold_limit, settings.verify_moves, Moment::now());
+    let mut driver = Driver { leader, order: &order, transfer: None, signals };
+    let (mut outcome, mut last_reply) = (Ok(Outcome::Done), None);
     loop {
-        if job.cancelled || signals.cancelled.is_cancelled() {
+        if signals.cancelled.is_cancelled() {
             mover.cancel();
         }
-        let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) else { return };
-        tracing::debug!(namespace = %order.namespace, action = action.name(), "moving");
-        leader.hooks.reach(&order.namespace, hooks::Step::Before(action.name())).await;
-        let release = mover.release_at(&action);
-        let mut acting = std::pin::pin!(driver.act(action));
-        outcome = match release {
-            None => acting.await,
-            // The action is left to finish, since a batch cut short would spoil the whole copy.
-            Some(release) => tokio::select! {
-                outcome = &mut acting => outcome,
-                () = sleep(release.since(Moment::now())) => {
-                    tokio::join!(acting, leader.commit(|change| order.apply(Step::Release, change))).0
-                }
-            },
+        let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) else {
+            return last_reply;
         };
+        announce(leader, &order.namespace, signals, action.name()).await;
+        last_reply = match &action {
+            Action::Commit(Step::Flip { reply, .. } | Step::RollBack { reply: Some(reply) }) => {
+                Some(reply.clone())
+            }
+            _ => None,
+        };
+        outcome = within_hold(leader, order.job, mover.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             tracing::warn!(namespace = %order.namespace, %error, "a step of a move failed");
+        }
+    }
+}
+
+/// Tells operators, and tests, which action comes next.
+pub async fn announce(leader: &Leader, namespace: &Namespace, signals: &Signals, action: &'static str) {
+    tracing::debug!(%namespace, action, "moving");
+    signals.report(action);
+    leader.hooks.reach(namespace, hooks::Step::Before(action)).await;
+}
+
+/// Releases the job's hold if the action is still under way at `release`. The action is left to
+/// finish, since a batch cut short would spoil the whole copy.
+pub async fn within_hold<T>(
+    leader: &Leader,
+    job: ObjectId,
+    release: Option<Moment>,
+    acting: impl Future<Output = T>,
+) -> T {
+    let Some(release) = release else { return acting.await };
+    let mut acting = std::pin::pin!(acting);
+    tokio::select! {
+        outcome = &mut acting => outcome,
+        () = sleep(release.since(Moment::now())) => {
+            let releasing = leader.commit(|change| {
+                change.release(job);
+                Ok(())
+            });
+            tokio::join!(acting, releasing).0
         }
     }
 }
@@ -124,7 +134,12 @@ impl Driver<'_> {
             Action::Transfer(work) => {
                 let transfer =
                     self.transfer.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
-                return transfer.perform(work).await;
+                let outcome = transfer.perform(work).await;
+                self.leader
+                    .meter
+                    .count(&fence.catalog, self.signals, std::mem::take(&mut transfer.copied))
+                    .await;
+                return outcome;
             }
         }
         Ok(Outcome::Done)

@@ -14,6 +14,8 @@ pub struct Move {
     pub job: ObjectId,
     pub namespace: Namespace,
     pub spec: MoveSpec,
+    /// It is one step of a larger job, which its end doesn't end.
+    pub is_part: bool,
 }
 
 #[derive(Debug)]
@@ -27,7 +29,6 @@ pub enum Step {
     Hold {
         insists: bool,
     },
-    Release,
     /// Changes the owner, makes the donor's copy a leftover, and finishes the job.
     Flip {
         from: ShardId,
@@ -63,6 +64,12 @@ impl Move {
         Ok((collection, chunk))
     }
 
+    /// An operator may forbid it at any time before the flip.
+    pub fn check_allowed(&self, table: &Table) -> Result<()> {
+        check_may_move(table.sharded(&self.namespace)?)?;
+        table.check_open(self.spec.to)
+    }
+
     /// The record of what this move is copying in.
     pub fn incoming<'t>(&self, table: &'t Table) -> Option<&'t ForeignRecord> {
         table.collection(&self.namespace)?.record.foreign.iter().find(|foreign| foreign.job == Some(self.job))
@@ -87,6 +94,7 @@ impl Move {
         };
         match step {
             Step::Announce { uuid, time } => {
+                self.check_allowed(change.table)?;
                 let mut record = self.chunk(change.table)?.0.record.clone();
                 if !record.homes.iter().any(|home| home.shard == to) {
                     record.homes.push(HomeRecord { shard: to, uuid, floor: None });
@@ -109,21 +117,21 @@ impl Move {
                     insists,
                 });
             }
-            Step::Release => change.release(self.job),
             Step::Flip { from, documents, floor, marked, sessions, reply } => {
                 if !self.is_holding(change.table) {
                     return Err(Error::internal("a range that isn't on hold can't flip"));
                 }
+                self.check_allowed(change.table)?;
                 let (collection, chunk) = self.chunk(change.table)?;
                 let mut record = collection.record.clone();
                 record.foreign.retain(|foreign| foreign.job != Some(self.job));
                 record.foreign.push(ForeignRecord { documents, ..foreign(from, change.version, marked) });
                 record.raise_floor(to, floor);
-                change.put_chunk(&record, chunk.id, bounds, to);
+                change.put_chunk(&record, chunk.id, bounds, to, chunk.marks);
                 change.put_retries(record.uuid, from, &sessions);
                 change.put_collection(record);
                 self.log(change, from, raw! { "note" => "success", "documents" => documents });
-                change.finish(self.job, reply);
+                self.end(change, Some(reply));
             }
             Step::RollBack { reply } => self.roll_back(change, reply),
         }
@@ -131,20 +139,20 @@ impl Move {
     }
 
     fn roll_back(&self, change: &mut Change, reply: Option<DocBuf>) {
-        if let Some(collection) =
-            change.table.collection(&self.namespace).filter(|_| self.incoming(change.table).is_some())
-        {
-            let mut record = collection.record.clone();
-            for foreign in record.foreign.iter_mut().filter(|foreign| foreign.job == Some(self.job)) {
-                (foreign.job, foreign.since) = (None, change.version);
-            }
-            change.put_collection(record);
-        }
-        let Some(reply) = reply else { return change.requeue(self.job) };
-        if let (Ok((_, chunk)), Some(cause)) = (self.chunk(change.table), reply.doc().get("errmsg")) {
+        abandon_copies(change, self.job);
+        let cause = reply.as_ref().and_then(|reply| reply.doc().get("errmsg"));
+        if let (Ok((_, chunk)), Some(cause)) = (self.chunk(change.table), cause) {
             self.log(change, chunk.shard, raw! { "note" => "aborted", "errmsg" => cause });
         }
-        change.finish(self.job, reply);
+        self.end(change, reply);
+    }
+
+    fn end(&self, change: &mut Change, reply: Option<DocBuf>) {
+        match reply {
+            _ if self.is_part => change.release(self.job),
+            Some(reply) => change.finish(self.job, reply),
+            None => change.requeue(self.job),
+        }
     }
 
     fn log(&self, change: &mut Change, from: ShardId, outcome: DocBuf) {
@@ -156,4 +164,25 @@ impl Move {
             details.doc().without(&[]).extend(outcome.doc()).finish(),
         );
     }
+}
+
+/// Makes a leftover of what a job was copying in.
+pub fn abandon_copies(change: &mut Change, job: ObjectId) {
+    let is_own = |foreign: &ForeignRecord| foreign.job == Some(job);
+    for collection in change.table.collections().filter(|own| own.record.foreign.iter().any(is_own)) {
+        let mut record = collection.record.clone();
+        for foreign in record.foreign.iter_mut().filter(|foreign| is_own(foreign)) {
+            (foreign.job, foreign.since) = (None, change.version);
+        }
+        change.put_collection(record);
+    }
+}
+
+pub fn check_may_move(collection: &Collection) -> Result<()> {
+    if collection.record.may_move() {
+        return Ok(());
+    }
+    let cause =
+        format!("moves of {} are disabled; allow them with sh.enableMigrations", collection.namespace());
+    Err(Error::new(Code::CONFLICTING_OPERATION, cause))
 }

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::machine::{Work, take_batch};
+use super::rounds::{Work, take_batch};
 use crate::wire::ValueBuf;
 
 /// Call [`Verification::next`] after each round of catching up.
-#[derive(Default)]
 pub enum Verification {
-    #[default]
     Due,
     /// These differed in the scan, perhaps only because they had just changed.
     Suspecting(BTreeSet<ValueBuf>),

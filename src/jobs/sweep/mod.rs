@@ -9,7 +9,8 @@ use std::time::Duration;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
-use super::collections::{KeyIndex, id_of, key_of, with_ids};
+use super::KeyIndex;
+use super::collections::{id_of, key_of, with_ids};
 use super::hooks;
 use super::leader::Leader;
 use super::token::{self, Role, TokenSession};
@@ -81,9 +82,6 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
             return fence.is_quarantined(leftover.shard).await.map(Outcome::Quarantined);
         }
         Action::Claim => {
-            let home = collection
-                .home(leftover.shard)
-                .ok_or_else(|| Error::internal("a shard lacks the collection"))?;
             // The backlog may be longer than a batch's transaction can wait.
             let mut watch = Watch::new(backend.clone(), collection.clone(), leftover)?;
             if let Some(problem) = watch.problem(fence).await? {
@@ -103,7 +101,7 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
                 rest: leftover.bounds.range(&collection.pattern)?,
                 backend,
                 collection: collection.clone(),
-                uuid: home.uuid,
+                uuid: collection.uuid_on(leftover.shard)?,
                 batch_size: BATCH_DOCUMENTS_MAX,
             });
         }
@@ -173,7 +171,10 @@ impl Pass {
         let delete = raw! { "delete" => self.collection.namespace().collection(), "deletes" => deletes, "collectionUUID" => self.uuid };
         let deleted = self.session.run(delete, &[]).await?.doc().int("n").unwrap_or(0);
         self.session.commit(-deleted).await?;
-        self.rest.min = keys.pop().filter(|key| !key.is_max()).unwrap_or_else(|| self.rest.min.clone());
+        self.rest.min = keys
+            .pop()
+            .filter(|key| !key.is_max() && self.index.is_ordered())
+            .unwrap_or_else(|| self.rest.min.clone());
         Ok(Outcome::Done)
     }
 }

@@ -26,7 +26,7 @@ pub use request::Request;
 
 use super::find::FIRST_BATCH;
 use super::planner::optional_count;
-use super::{Forward, Plan, Planner};
+use super::{Forward, Plan, Planner, ROWS};
 use crate::cursor::{Lifetime, sole_shard};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Location, Namespace, OWN_DATABASE, ShardId, not_temporary};
@@ -76,7 +76,7 @@ impl<'a> Planner<'a, '_> {
             || Error::new(Code::FAILED_TO_PARSE, "aggregate needs the option cursor; add cursor: {}");
         let cursor = self.option("cursor")?.ok_or_else(no_cursor)?;
         let first_batch = optional_count(cursor, "batchSize")?.unwrap_or(FIRST_BATCH) as usize;
-        let options = body.without(&["aggregate", "pipeline", "cursor", "explain"]).finish();
+        let options = body.without(&["aggregate", "pipeline", "cursor", "explain", ROWS]).finish();
         Ok(Request { namespace, stages, options, ending: Ending::Cursor { first_batch } })
     }
 
@@ -100,9 +100,21 @@ impl<'a> Planner<'a, '_> {
         let Some(shard) = shard else { return Ok(None) };
         let mut has_all = composer.has_all_for(shard, reading)?;
         if let Some(written) = &written {
-            has_all &= matches!(self.locate(written)?, Location::Whole(home) if home == shard);
+            has_all &= self.sole_home(written, output)? == Some(shard);
         }
         Ok(has_all.then(|| self.forward(shard, written.is_some())))
+    }
+
+    /// The shard on which `$out` or `$merge` can run as it is.
+    fn sole_home(&mut self, written: &Namespace, stage: Option<&DocBuf>) -> Result<Option<ShardId>> {
+        Ok(match self.locate(written)? {
+            Location::Whole(shard) => Some(shard),
+            Location::Sharded(collection) if stage.is_some_and(|stage| stage.doc().has("$merge")) => {
+                self.wait_if_held(collection, |_| true);
+                collection.placed_on()
+            }
+            Location::Sharded(_) => None,
+        })
     }
 
     fn change_stream(&mut self, options: Doc, stages: &[Doc]) -> Result<Plan<'a>> {

@@ -3,7 +3,7 @@
 use super::compose::{Composer, simple};
 use super::references::references;
 use super::stage::{is_output, is_random, name, operand, pipeline};
-use super::{Aggregation, Ending, Flow, MergeInto, Preparation};
+use super::{Aggregation, Ending, Flow, MergeInto, MergePart, Preparation};
 use crate::cursor::MergeSpec;
 use crate::error::{Code, Error, Result};
 use crate::plan::planner::optional_doc;
@@ -135,7 +135,11 @@ impl Composer<'_, '_, '_> {
         let written = references([stage.doc()], self.planner.command.database)?.written;
         let written = written.ok_or_else(|| Error::internal("an output stage names no collection"))?;
         self.planner.writes();
-        match self.planner.locate(&written)? {
+        let location = self.planner.locate(&written)?;
+        match self.planner.sole_home(&written, Some(stage))?.map_or(location, Location::Whole) {
+            Location::Sharded(collection) if collection.record.unsplittable => {
+                Err(self.planner.away_from_primary("$out", &written))
+            }
             Location::Sharded(_) if name(stage) == "$out" => Err(Error::new(
                 Code(28769, "NamespaceCannotBeSharded"),
                 format!("$out can't replace the sharded collection {written}; use $merge, or another name"),
@@ -152,8 +156,9 @@ impl Composer<'_, '_, '_> {
             Location::Whole(shard) => {
                 let mut part = match flow {
                     Flow::Merge(part) if part.shard == shard => part,
-                    flow => Box::new(self.merge_part(flow, written.database())),
+                    flow => Box::new(MergePart { shard, ..self.merge_part(flow, written.database()) }),
                 };
+                self.planner.uses(&[shard].into_iter().collect());
                 part.stages.push(stage.clone());
                 Ok((Flow::Merge(part), Ending::Write(options)))
             }

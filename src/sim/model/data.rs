@@ -26,6 +26,10 @@ pub type Marks = Rc<[Mark]>;
 pub struct Data {
     pub gate: Rc<Gate>,
     pub documents: Rc<BTreeMap<Id, Marks>>,
+    /// The copies that resharding fills, by the routing version that named each.
+    pub drafts: Rc<BTreeMap<i64, BTreeMap<Id, Marks>>>,
+    /// For each collection, the last draft that took its place. It stands for the collection's UUID.
+    pub generations: Rc<BTreeMap<Id, i64>>,
     /// By collection.
     pub tokens: Rc<BTreeMap<(Id, Role), i64>>,
     /// `config.transactions`, by client.

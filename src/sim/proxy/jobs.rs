@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use bson::oid::ObjectId;
 use tokio::sync::Mutex;
 
-use super::{Proxy, mover, sweep};
-use crate::catalog::{Change, Edit, JobRecord, LeaderRecord};
+use super::{Proxy, mover, reshard, sweep};
+use crate::catalog::{Change, Edit, JobRecord, LeaderRecord, Task};
 use crate::clock::Moment;
 use crate::error::Result;
 use crate::jobs::election::{BEAT_PERIOD, Candidate};
-use crate::routing::records::{CollectionRecord, HoldRecord};
+use crate::jobs::mover::steps::Move;
+use crate::routing::records::{CollectionRecord, DraftState, HoldRecord};
 use crate::routing::{ShardId, Table};
 use crate::sim::checks;
 use crate::sim::executor::TaskId;
@@ -35,6 +37,7 @@ enum Work {
     Job(Id),
     Sweep(Id, ShardId),
     Settle(Id),
+    Discard(i64),
 }
 
 /// Dropping it stops all the work at once.
@@ -158,6 +161,27 @@ impl Leader {
         }
     }
 
+    /// `mover::within_hold`.
+    pub async fn within_hold<T>(
+        &self,
+        job: ObjectId,
+        release: Option<Moment>,
+        acting: impl Future<Output = T>,
+    ) -> T {
+        let (proxy, Some(release)) = (&self.proxy, release) else { return acting.await };
+        let mut acting = std::pin::pin!(acting);
+        if let Some(outcome) = proxy.process.timeout(release.since(proxy.process.now()), &mut acting).await {
+            return outcome;
+        }
+        note!(proxy.world, "{proxy} releases a hold");
+        proxy.world.count("released holds");
+        let releasing = self.commit(|change| {
+            change.release(job);
+            Ok(())
+        });
+        tokio::join!(acting, releasing).0
+    }
+
     pub fn draw_token(&self) -> i64 {
         self.tokens.replace(self.tokens.get() + 1) + 1
     }
@@ -172,7 +196,9 @@ impl World {
         note!(self, "{member} stores v{}", from.version + 1);
         // What a deposed primary stores never reaches a majority, so no proxy can load it.
         for edit in edits.iter().filter(|_| !member.is_deposed()) {
-            if let Edit::Chunk(chunk) = edit {
+            if let Edit::Chunk(chunk) = edit
+                && from.collection(&chunk.ns).is_some()
+            {
                 self.count("flips");
                 checks::one_owner(self, from, chunk);
             }
@@ -202,6 +228,13 @@ impl Runner {
                     self.start_settling(record, &jobs);
                     self.start_job(&jobs);
                 }
+                let abandoned =
+                    table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Abandoned));
+                if let Some(draft) = abandoned.min_by_key(|draft| reshard::number(draft)).cloned() {
+                    self.spawn(Work::Discard(reshard::number(&draft)), async move |leader| {
+                        reshard::discard(&leader, &draft).await
+                    });
+                }
             }
             proxy.process.timeout(TICK, proxy.jobs_changed.notified()).await;
         }
@@ -210,7 +243,23 @@ impl Runner {
     fn start_job(&mut self, jobs: &[&JobRecord]) {
         if let Some(&job) = jobs.iter().min_by_key(|job| !job.started) {
             let (work, job) = (Work::Job(collection_of(&job.scope)), job.clone());
-            self.spawn(work, async move |leader| mover::run(&leader, &job).await);
+            self.spawn(work, async move |leader| match &job.task {
+                Task::Move(spec) => {
+                    mover::run(
+                        &leader,
+                        Move {
+                            job: job.id,
+                            namespace: job.scope.clone(),
+                            spec: spec.clone(),
+                            is_part: false,
+                        },
+                    )
+                    .await;
+                }
+                Task::Gather { to, .. } => mover::gather(&leader, &job, *to).await,
+                Task::Reshard(spec) => reshard::run(&leader, &job, spec).await,
+                other => panic!("{other:?} isn't modelled"),
+            });
         }
     }
 

@@ -7,6 +7,8 @@ mod jobs;
 mod lease;
 mod mover;
 mod requests;
+mod reshard;
+mod stream;
 mod sweep;
 mod token;
 

@@ -1,4 +1,4 @@
-//! Mirrors `jobs/mover/mod.rs`, `transfer.rs` and `jobs/changes.rs`.
+//! Mirrors `jobs/mover/mod.rs` and `transfer.rs`.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,16 +8,16 @@ use bson::Uuid;
 
 use super::Proxy;
 use super::jobs::Leader;
+use super::stream::{Stream, numbers};
 use super::token::TokenSession;
-use crate::catalog::{JobRecord, Task};
+use crate::catalog::{Change, JobRecord, MoveSpec};
 use crate::error::{Code, Error, Result};
-use crate::jobs::mover::machine::{Action, Mover, Outcome, Work};
-use crate::jobs::mover::steps::{Move, Step};
+use crate::jobs::mover::machine::{Action, Mover};
+use crate::jobs::mover::rounds::{Outcome, Work};
+use crate::jobs::mover::steps::{Move, Step, abandon_copies};
 use crate::jobs::token::is_worth_retrying;
-use crate::routing::ShardId;
-use crate::sim::executor::MILLISECOND;
-use crate::sim::model::{Concern, Event, Id, KEYS, Marks, Member, Role, collection_of, ids_of, refusal};
-use crate::sim::world::Safeguard;
+use crate::routing::{ShardId, Table};
+use crate::sim::model::{Concern, Id, KEYS, Marks, Member, Role, collection_of, ids_of, refusal};
 use crate::wire::{Timestamp, ValueBuf};
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
@@ -37,42 +37,28 @@ struct Transfer {
     ids: Range<Id>,
     /// The member that has the cursor, and the first `_id` that it has yet to give.
     scan: Option<(Rc<Member>, Id)>,
-    /// The member that has the change stream, and how far it has read.
-    stream: Option<(Rc<Member>, Timestamp)>,
-    marker: u64,
-    /// Of the start, or of the latest event.
-    time: Timestamp,
+    changes: Stream,
     session: TokenSession,
     /// The time of our last write on the recipient.
     floor: Timestamp,
 }
 
-pub async fn run(leader: &Leader, job: &JobRecord) {
-    let (proxy, clock) = (&leader.proxy, &leader.proxy.process);
-    let Task::Move(spec) = &job.task else { panic!("only moves are modelled") };
-    let order = Move { job: job.id, namespace: job.scope.clone(), spec: spec.clone() };
-    let ids = ids_of(collection_of(&job.scope), &order.chunk(&proxy.table()).unwrap().1.range);
+/// Gives whether the chunk has flipped.
+pub async fn run(leader: &Leader, order: Move) -> bool {
+    let (proxy, clock, to) = (&leader.proxy, &leader.proxy.process, order.spec.to);
+    // Resharding may have replaced the chunk, and the mover then ends at once.
+    let chunk = |table: &Table| order.chunk(table).ok().map(|(_, chunk)| chunk.clone());
+    let ids =
+        chunk(&proxy.table()).map_or(0..0, |chunk| ids_of(collection_of(&order.namespace), &chunk.range));
     let (hold_limit, verifies) = (Duration::from_millis(proxy.world.hold_limit_ms), proxy.world.chance(50));
     let mut mover = Mover::new(order.clone(), hold_limit, verifies, clock.now());
     let mut driver = Driver { leader, order: &order, ids: ids.clone(), transfer: None };
     let mut outcome = Ok(Outcome::Done);
     while let Some(action) = mover.next(outcome, &proxy.table(), clock.now()) {
-        note!(proxy.world, "{proxy} move of {ids:?} to {:?}: {}", spec.to, action.name());
-        let donor = order.chunk(&proxy.table()).unwrap().1.shard;
-        proxy.reach(action.name(), *proxy.world.pick(&[donor, spec.to])).await;
-        let release = mover.release_at(&action);
-        let mut acting = std::pin::pin!(driver.act(action));
-        outcome = match release {
-            None => acting.await,
-            Some(release) => match clock.timeout(release.since(clock.now()), &mut acting).await {
-                Some(outcome) => outcome,
-                None => {
-                    note!(proxy.world, "{proxy} move of {ids:?}: release");
-                    proxy.world.count("released holds");
-                    tokio::join!(acting, leader.commit(|change| order.apply(Step::Release, change))).0
-                }
-            },
-        };
+        note!(proxy.world, "{proxy} move of {ids:?} to {to:?}: {}", action.name());
+        let donor = chunk(&proxy.table()).map_or(to, |chunk| chunk.shard);
+        proxy.reach(action.name(), *proxy.world.pick(&[donor, to])).await;
+        outcome = leader.within_hold(order.job, mover.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             note!(proxy.world, "{proxy} move of {ids:?}: {error}");
         }
@@ -81,6 +67,34 @@ pub async fn run(leader: &Leader, job: &JobRecord) {
             mover.cancel();
         }
     }
+    chunk(&proxy.table()).is_some_and(|chunk| chunk.shard == to)
+}
+
+/// The moves of `jobs/ddl/gather.rs`, which unshards and moves collections and databases.
+pub async fn gather(leader: &Leader, job: &JobRecord, to: ShardId) {
+    let resume = |change: &mut Change| {
+        abandon_copies(change, job.id);
+        change.release(job.id);
+        change.start(job.id);
+        Ok(())
+    };
+    leader.commit(resume).await.unwrap();
+    loop {
+        let collection = leader.proxy.table().sharded(&job.scope).unwrap().clone();
+        let Some(chunk) = collection.chunks.all().iter().find(|chunk| chunk.shard != to) else {
+            leader.proxy.world.count("gathered collections");
+            break;
+        };
+        let spec = MoveSpec::new(collection.record.uuid, collection.bounds(&chunk.range), to);
+        if !run(leader, Move { job: job.id, namespace: job.scope.clone(), spec, is_part: true }).await {
+            break;
+        }
+    }
+    let finish = |change: &mut Change| {
+        change.finish(job.id, raw! {});
+        Ok(())
+    };
+    leader.commit(finish).await.unwrap();
 }
 
 impl Driver<'_> {
@@ -138,32 +152,20 @@ impl Transfer {
         token: i64,
     ) -> Result<Self> {
         let session = TokenSession::claim(proxy, to, (ids.start / KEYS, Role::Copy), token).await?;
-        let marker = proxy.world.serial();
-        let time = write_marker(proxy, donor, marker).await?;
+        let changes = Stream::start(proxy, donor, ids.start / KEYS).await?;
         let scan = Some((proxy.link(donor).primary().await?, ids.start));
         let floor = proxy.latest_time(to).await?;
-        Ok(Transfer {
-            proxy: proxy.clone(),
-            donor,
-            recipient: to,
-            ids,
-            scan,
-            stream: None,
-            marker,
-            time,
-            session,
-            floor,
-        })
+        Ok(Transfer { proxy: proxy.clone(), donor, recipient: to, ids, scan, changes, session, floor })
     }
 
     async fn perform(&mut self, work: Work) -> Result<Outcome> {
         match work {
             Work::Copy => return self.copy().await,
-            Work::Mark => {
-                self.marker = self.proxy.world.serial();
-                write_marker(&self.proxy, self.donor, self.marker).await?;
+            Work::Mark => self.changes.mark().await?,
+            Work::ReadChanges => {
+                let (dirty, has_marker) = self.changes.read().await?;
+                return Ok(Outcome::Changed { dirty, has_marker });
             }
-            Work::ReadChanges => return self.read_changes().await,
             Work::Sync(ids) => match self.sync(numbers(&ids)).await {
                 Err(error) if error.is(Code::DUPLICATE_KEY) => return Ok(Outcome::Collided(error)),
                 result => result?,
@@ -175,8 +177,8 @@ impl Transfer {
                 return Ok(Outcome::Concluded {
                     documents: 0,
                     floor: self.floor,
-                    marked: self.time,
-                    sessions: self.sessions().await?,
+                    marked: self.changes.time,
+                    sessions: self.proxy.sessions_on(self.donor).await?,
                 });
             }
         }
@@ -187,12 +189,12 @@ impl Transfer {
         let Some((member, next)) = self.scan.take() else {
             return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true });
         };
-        let (rest, time) = (next..self.ids.end, self.time);
+        let (rest, time) = (next..self.ids.end, self.changes.time);
         let more = move |member: &Member| {
             let (entry, _) = member.majority(Some(time), 0)?;
             Ok(entry.data.documents_in(rest).take(BATCH_DOCUMENTS_MAX).collect())
         };
-        let documents: Vec<_> = self.get_more(member.clone(), more).await?;
+        let documents: Vec<_> = self.changes.get_more(member.clone(), more).await?;
         self.scan = documents.get(BATCH_DOCUMENTS_MAX - 1).map(|(last, _)| (member, last + 1));
         let dirty = match self.write(&[], &documents).await {
             Err(error) if error.is(Code::DUPLICATE_KEY) => {
@@ -201,56 +203,6 @@ impl Transfer {
             result => result.map(|()| Vec::new())?,
         };
         Ok(Outcome::Copied { dirty, is_last: false })
-    }
-
-    async fn read_changes(&mut self) -> Result<Outcome> {
-        let (world, link) = (&self.proxy.world, self.proxy.link(self.donor));
-        let (member, mut position) = match self.stream.take() {
-            Some(stream) => stream,
-            None => (link.primary().await?, self.time),
-        };
-        // The member holds the request until it has an event.
-        let waiting = member.commit_time().saturating_sub(world.now()).min(250 * MILLISECOND);
-        world.sleep(waiting).await;
-        let entries = self.get_more(member.clone(), move |member| Ok(member.events_after(position))).await?;
-        let (mut dirty, mut has_marker) = (Vec::new(), false);
-        for entry in &entries {
-            position = entry.time;
-            let is_ours = |id: &&Id| **id / KEYS == self.ids.start / KEYS;
-            match &entry.event {
-                Event::Marker(marker) if *marker == self.marker => has_marker = true,
-                Event::Changed(ids) if ids.iter().any(|id| is_ours(&id)) => {
-                    dirty.extend(ids.iter().filter(is_ours).map(|id| ValueBuf::new(*id)));
-                }
-                _ => continue,
-            }
-            self.time = self.time.max(entry.time);
-        }
-        if dirty.is_empty() && !has_marker {
-            world.sleep(250 * MILLISECOND - waiting).await;
-            if link.primary().await?.term != member.term {
-                return Err(Error::new(Code::HOST_UNREACHABLE, "the donor has a new primary"));
-            }
-        }
-        self.stream = Some((member, position));
-        Ok(Outcome::Changed { dirty, has_marker })
-    }
-
-    /// A cursor outlives a step-down, but not a roll-back.
-    async fn get_more<T: 'static>(
-        &self,
-        member: Rc<Member>,
-        read: impl FnOnce(&Member) -> Result<T> + 'static,
-    ) -> Result<T> {
-        let serve = |reply: crate::sim::model::Reply<T>| {
-            let member = reply.member.follows.borrow().clone().unwrap_or_else(|| reply.member.clone());
-            reply.give(if member.has_stepped_down() {
-                Err(refusal(Code::CURSOR_KILLED))
-            } else {
-                read(&member)
-            });
-        };
-        self.proxy.link(self.donor).send(member, serve).await
     }
 
     async fn compare(&self, ids: Vec<Id>) -> Result<Outcome> {
@@ -262,21 +214,15 @@ impl Transfer {
                 .await
                 .map(|(entry, _)| entry.data.documents.clone())
         };
-        let (original, copy) = (read(self.donor, self.time).await?, read(self.recipient, self.floor).await?);
+        let (original, copy) =
+            (read(self.donor, self.changes.time).await?, read(self.recipient, self.floor).await?);
         let differing =
             ids.into_iter().filter(|id| self.ids.contains(id) && original.get(id) != copy.get(id));
         Ok(Outcome::Differing(differing.map(ValueBuf::new).collect()))
     }
 
-    async fn sessions(&self) -> Result<Vec<(Uuid, i64)>> {
-        let read = |member: &Rc<Member>| Ok(member.latest().data.sessions.clone());
-        let sessions = self.proxy.link(self.donor).run(Concern::Local, read).await?;
-        let sessions = sessions.iter().filter(|_| self.proxy.world.has(Safeguard::RetryRecord));
-        Ok(sessions.map(|(client, session)| (Uuid::from_bytes([*client; 16]), session.number)).collect())
-    }
-
     async fn sync(&mut self, ids: Vec<Id>) -> Result<()> {
-        let time = self.time;
+        let time = self.changes.time;
         let read = move |member: &Rc<Member>| member.majority(Some(time), 0);
         let (entry, _) = self.proxy.link(self.donor).run(Concern::Local, read).await?;
         let found: Vec<_> =
@@ -318,15 +264,4 @@ impl Transfer {
         }
         Ok(())
     }
-}
-
-async fn write_marker(proxy: &Proxy, donor: ShardId, marker: u64) -> Result<Timestamp> {
-    proxy
-        .link(donor)
-        .run(Concern::Majority, move |member| Ok(member.write(Event::Marker(marker), |_| {})))
-        .await
-}
-
-fn numbers(ids: &[ValueBuf]) -> Vec<Id> {
-    ids.iter().map(|id| id.value().as_int().expect("an _id is a number") as Id).collect()
 }

@@ -16,7 +16,7 @@ use crate::routing::{ShardId, ShardSet};
 use crate::sim::executor::{MILLISECOND, SECOND, Time};
 use crate::sim::history::Write;
 use crate::sim::model::{
-    Concern, Id, KEYS, Mark, Marks, Member, Reply, Socket, Statement, Written, ids_of, namespace_of,
+    Concern, Id, KEYS, Mark, Marks, Member, Reply, Socket, Statement, Written, ids_of, namespace_of, refusal,
 };
 use crate::sim::world::{Safeguard, Violation};
 use crate::wire::{Doc, DocBuf, Message, Timestamp};
@@ -58,6 +58,8 @@ struct Remote {
     part: Part,
     member: Option<Rc<Member>>,
     rest: Range<Id>,
+    /// Of the collection that it was opened on.
+    generation: Option<i64>,
 }
 
 impl Proxy {
@@ -94,7 +96,7 @@ impl Proxy {
         let body =
             raw! { "find" => collection.to_string(), "filter" => filter(&ids), "readConcern" => concern };
         let Routed { pin, parts, .. } = self.route(collection, body).await?;
-        let open = |part| Remote { part, member: None, rest: ids.clone() };
+        let open = |part| Remote { part, member: None, rest: ids.clone(), generation: None };
         let mut remotes: Vec<Remote> = parts.into_iter().map(open).collect();
         let (mut found, mut as_of) = (Vec::new(), Time::MAX);
         loop {
@@ -164,25 +166,33 @@ impl Proxy {
         level: Level,
     ) -> Result<(Vec<(Id, Marks)>, Time)> {
         let (rest, owned, floor) = (remote.rest.clone(), remote.part.owned.clone(), remote.part.floor);
-        let lag = self.world.roll(0..2 * SECOND);
+        let (lag, opened_on) = (self.world.roll(0..2 * SECOND), remote.generation);
+        if opened_on.is_some() && pin.lost_collection().is_some() {
+            return Err(Error::new(Code::PLAN_KILLED, "the collection was resharded under the cursor"));
+        }
         let read = move |member: &Rc<Member>| {
             let (entry, as_of) = match level {
                 Level::Lagging => member.majority(floor, lag)?,
                 Level::Local => (member.latest(), member.deposed.get()),
                 Level::Linearizable => (member.latest(), Time::MAX),
             };
+            let generation = entry.data.generations.get(&(rest.start / KEYS)).copied().unwrap_or(0);
+            if opened_on.is_some_and(|opened_on| opened_on != generation) {
+                return Err(refusal(Code::PLAN_KILLED));
+            }
             let is_owned =
                 |id: &Id| owned.as_ref().is_none_or(|owned| owned.iter().any(|ids| ids.contains(id)));
             let found = entry.data.documents_in(rest).filter(|(id, _)| is_owned(id));
-            Ok((found.take(BATCH_DOCUMENTS_MAX).collect::<Vec<_>>(), as_of))
+            Ok((found.take(BATCH_DOCUMENTS_MAX).collect::<Vec<_>>(), as_of, generation))
         };
         let concern = if level == Level::Linearizable { Concern::Linearizable } else { Concern::Local };
         let socket = self.connect(remote.part.shard, pin, remote.member.as_ref()).await?;
         remote.member = Some(socket.member.clone());
         self.reach("read", remote.part.shard).await;
-        let (found, as_of) =
+        let (found, as_of, generation) =
             self.exchange(socket, None, move |reply, _| reply.run_as_primary(concern, read)).await?;
         note!(self.world, "{self} reads {:?} on {}: {found:?}", remote.rest, remote.member.as_ref().unwrap());
+        remote.generation = Some(generation);
         remote.rest.start = found.get(BATCH_DOCUMENTS_MAX - 1).map_or(remote.rest.end, |(last, _)| last + 1);
         Ok((found, as_of))
     }

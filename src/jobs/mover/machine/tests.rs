@@ -1,10 +1,13 @@
 //! Walks the mover through scripted outcomes, on a catalog in memory.
 
+use bson::Uuid;
+
 use super::*;
 use crate::catalog::MoveSpec;
 use crate::routing::Namespace;
 use crate::routing::fixture::{MemoryCatalog, json};
 use crate::routing::records::{Bounds, CollectionRecord};
+use crate::wire::{Timestamp, ValueBuf};
 
 const TIME: Timestamp = Timestamp { time: 9, increment: 9 };
 
@@ -33,11 +36,10 @@ impl Rig {
         catalog.shard("db.c", r#"{"k": 1}"#, &[r#"{"k": 100}"#], |_| {});
         let namespace = Namespace::new("db", "c");
         let bounds = Bounds { min: json(r#"{"k": {"$minKey": 1}}"#), max: json(r#"{"k": 100}"#) };
-        let spec =
-            MoveSpec { uuid: catalog.table.sharded(&namespace).unwrap().record.uuid, bounds, to: ShardId(1) };
+        let spec = MoveSpec::new(catalog.table.sharded(&namespace).unwrap().record.uuid, bounds, ShardId(1));
         Rig {
             catalog,
-            order: Move { job: ObjectId::new(), namespace, spec },
+            order: Move { job: ObjectId::new(), namespace, spec, is_part: false },
             verifies: false,
             trace: Vec::new(),
         }
@@ -58,7 +60,8 @@ impl Rig {
                 Some(Twist::Outcome(outcome)) => outcome,
                 Some(Twist::Overrun) => {
                     assert!(mover.release_at(&action).is_some());
-                    self.succeed(Action::Commit(Step::Release)).and_then(|_| self.succeed(action))
+                    self.catalog.commit(|change| change.release(self.order.job));
+                    self.succeed(action)
                 }
                 Some(Twist::Cancel) => {
                     mover.cancel();

@@ -1,0 +1,18 @@
+// Events were sharded by their time, so one shard takes every insert. They are resharded by device.
+
+const newest = { ts: { $gte: 1000 } };
+data.createIndex({ ts: 1 });
+sh.shardCollection(namespace, { ts: 1 });
+fill(600, (index) => ({ device: index % 100, ts: index }));
+const { keyCharacteristics } = data.analyzeShardKey({ ts: 1 });
+assert.equal(keyCharacteristics.monotonicity.type, "monotonic");
+sh.moveRange(namespace, "rs1", { ts: 500 }, { ts: MaxKey() });
+fill(100, (index) => ({ device: index, ts: 1000 + index }));
+assert.equal(shardsAskedFor(newest).length, 1);
+
+sh.reshardCollection(namespace, { device: "hashed" }, false, { numInitialChunks: 6 });
+same(config.collections.findOne({ _id: namespace }).key, { device: "hashed" });
+assert.equal(chunks().length, 6);
+assert.equal(data.countDocuments(own), 700);
+const { shards } = data.find({ ...newest, ...own }).explain("executionStats").executionStats.executionStages;
+same(shards.map((shard) => shard.nReturned > 10), [true, true, true]);

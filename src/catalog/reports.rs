@@ -1,0 +1,93 @@
+//! What proxies note in the catalog for operators to see. No routing depends on it.
+
+use bson::oid::ObjectId;
+use bson::{Document, doc};
+use futures_util::TryStreamExt;
+use serde::{Deserialize, Serialize};
+
+use super::Catalog;
+use crate::error::Result;
+use crate::routing::Namespace;
+
+const LOG_ENTRIES_MAX: u64 = 50_000;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BalancerState {
+    /// It has jobs, or may be about to queue one.
+    pub is_in_round: bool,
+    pub rounds: i64,
+    /// The collections that are being evened out to within one chunk size.
+    pub evening: Vec<Namespace>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ProgressRecord {
+    #[serde(rename = "_id")]
+    pub job: ObjectId,
+    pub step: String,
+    pub documents: i64,
+    pub bytes: i64,
+    /// An estimate of the bytes to copy.
+    pub total: Option<i64>,
+}
+
+impl Catalog {
+    pub async fn balancer_state(&self) -> Result<BalancerState> {
+        Ok(self.database.collection("balancer").find_one(doc! {}).await?.unwrap_or_default())
+    }
+
+    pub async fn put_balancer_state(&self, state: &BalancerState) -> Result<()> {
+        let states = self.database.collection::<BalancerState>("balancer");
+        states.replace_one(doc! { "_id": "state" }, state).upsert(true).await?;
+        Ok(())
+    }
+
+    pub async fn log_round(&self, details: Document) -> Result<()> {
+        let entry =
+            doc! { "time": bson::DateTime::now(), "what": "balancer.round", "ns": "", "details": details };
+        self.collection("actionlog").insert_one(entry).await?;
+        Ok(())
+    }
+
+    /// Deletes the oldest entries of a log that has grown too long.
+    pub async fn trim_logs(&self) -> Result<()> {
+        for log in ["changelog", "actionlog"].map(|name| self.collection(name)) {
+            if let Some(newest_surplus) =
+                log.find_one(doc! {}).sort(doc! { "time": -1 }).skip(LOG_ENTRIES_MAX).await?
+            {
+                log.delete_many(doc! { "time": { "$lte": newest_surplus.get("time") } }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn put_progress(&self, progress: &ProgressRecord) -> Result<()> {
+        let mut record = bson::serialize_to_document(progress)?;
+        record.insert("at", bson::DateTime::now());
+        self.collection("progress").replace_one(doc! { "_id": progress.job }, record).upsert(true).await?;
+        Ok(())
+    }
+
+    pub async fn progress_of(&self, jobs: Vec<ObjectId>) -> Result<Vec<ProgressRecord>> {
+        Ok(self
+            .database
+            .collection("progress")
+            .find(doc! { "_id": { "$in": jobs } })
+            .await?
+            .try_collect()
+            .await?)
+    }
+
+    /// Lists a running proxy in `config.mongos`.
+    pub async fn put_proxy(&self, address: &str, fields: Document) -> Result<()> {
+        let update = doc! { "$set": fields, "$currentDate": { "ping": true } };
+        self.collection("mongos").update_one(doc! { "_id": address }, update).upsert(true).await?;
+        Ok(())
+    }
+
+    pub async fn forget_proxy(&self, address: &str) -> Result<()> {
+        self.collection("mongos").delete_one(doc! { "_id": address }).await?;
+        Ok(())
+    }
+}

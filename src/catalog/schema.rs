@@ -1,0 +1,82 @@
+//! The catalog's collections, with their indexes and rules.
+
+use std::time::Duration;
+
+use super::settings;
+use crate::backend::{Backend, majority};
+use crate::error::{Code, Result};
+use crate::routing::OWN_DATABASE;
+use crate::wire::{DocBuf, List};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const LOGS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Made last, so that it stands for all.
+const MOVES_VIEW: &str = "migrationCoordinators";
+
+/// Makes what is missing. Several proxies may do so at once.
+pub async fn furnish(backend: &Backend) -> Result<()> {
+    let last = raw! { "listCollections" => 1, "filter" => raw! { "name" => MOVES_VIEW } };
+    if !backend.read(OWN_DATABASE, last).await?.is_empty() {
+        return Ok(());
+    }
+    let index = |field: &str, kept: Option<Duration>| {
+        let seconds = kept.map(|kept| kept.as_secs() as i64);
+        raw! { "key" => raw! { field => 1 }, "name" => field, "expireAfterSeconds" => seconds }
+    };
+    for (name, indexes) in [
+        ("chunks", list![index("version", None), index("uuid", None)]),
+        ("retries", list![index("version", None), index("retired.at", Some(HOUR))]),
+        ("jobs", list![index("finished", Some(HOUR))]),
+        ("progress", list![index("at", Some(HOUR))]),
+        ("mongos", list![index("ping", Some(24 * HOUR))]),
+        ("changelog", list![index("time", Some(LOGS_KEPT))]),
+        ("actionlog", list![index("time", Some(LOGS_KEPT))]),
+    ] {
+        backend.run(OWN_DATABASE, raw! { "createIndexes" => name, "indexes" => indexes }).await?;
+    }
+    for name in [
+        "routing",
+        "version",
+        "shards",
+        "formerShards",
+        "databases",
+        "collections",
+        "tags",
+        "settings",
+        "leader",
+    ] {
+        create(backend, raw! { "create" => name }).await?;
+    }
+    backend.run(OWN_DATABASE, raw! { "collMod" => "settings", "validator" => settings::rules() }).await?;
+    let view = raw! { "create" => MOVES_VIEW, "viewOn" => "jobs", "pipeline" => moves(), "writeConcern" => majority() };
+    create(backend, view).await
+}
+
+async fn create(backend: &Backend, command: DocBuf) -> Result<()> {
+    match backend.run(OWN_DATABASE, command).await {
+        Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The running moves, with the fields by which MongoDB lists them.
+fn moves() -> List {
+    let running = raw! { "task.move" => raw! { "$exists" => true }, "started" => true, "finished" => raw! { "$exists" => false } };
+    let is_chunk = raw! { "$match" => raw! { "$expr" => raw! { "$eq" => list!["$min", "$$min"] } } };
+    let donor = raw! {
+        "from" => "chunks", "localField" => "task.move.uuid", "foreignField" => "uuid",
+        "let" => raw! { "min" => "$task.move.bounds.min" }, "pipeline" => list![is_chunk], "as" => "chunk",
+    };
+    let recipient =
+        raw! { "from" => "shards", "localField" => "task.move.to", "foreignField" => "number", "as" => "to" };
+    let fields = raw! {
+        "nss" => "$scope", "collectionUuid" => "$task.move.uuid", "range" => "$task.move.bounds",
+        "donorShardId" => raw! { "$first" => "$chunk.shard" }, "recipientShardId" => raw! { "$first" => "$to._id" },
+    };
+    list![
+        raw! { "$match" => running },
+        raw! { "$lookup" => donor },
+        raw! { "$lookup" => recipient },
+        raw! { "$project" => fields }
+    ]
+}

@@ -1,0 +1,183 @@
+//! `shardgate shard`, `unshard`, `reshard` and `move`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use bson::{Bson, Document, doc};
+
+use super::status::Status;
+use super::work::{self, Work};
+
+const GOES_ON: &str = "After Ctrl-C the job goes on, and `shardgate status` shows it.";
+
+#[derive(Debug, clap::Args)]
+pub struct Shard {
+    /// The collection, as DATABASE.COLLECTION
+    namespace: String,
+    /// The shard key, as region:1,device:hashed or as a document
+    #[arg(long, value_parser = key)]
+    key: Document,
+    /// Make the key unique
+    #[arg(long)]
+    unique: bool,
+    /// How many chunks a hashed key starts with
+    #[arg(long, value_name = "N")]
+    chunks: Option<u32>,
+    /// Wait until the balancer has spread it
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    work: work::Args,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = GOES_ON)]
+pub struct Unshard {
+    /// The collection, as DATABASE.COLLECTION
+    namespace: String,
+    /// Where it goes [default: its database's primary shard]
+    #[arg(long, value_name = "SHARD")]
+    to: Option<String>,
+    /// Stop the unsharding that is under way
+    #[arg(long, conflicts_with_all = ["to", "dry_run"])]
+    abort: bool,
+    #[command(flatten)]
+    work: work::Args,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = GOES_ON)]
+pub struct Reshard {
+    /// The collection, as DATABASE.COLLECTION
+    namespace: String,
+    /// The new key, as region:1,device:hashed or as a document
+    #[arg(long, value_parser = key, required_unless_present = "abort")]
+    key: Option<Document>,
+    /// How many chunks it starts with [default: one for each shard]
+    #[arg(long, value_name = "N")]
+    chunks: Option<u32>,
+    /// Spread it anew even if the key is the same
+    #[arg(long)]
+    force: bool,
+    /// Stop the resharding that is under way
+    #[arg(long, conflicts_with_all = ["key", "chunks", "force", "dry_run"])]
+    abort: bool,
+    #[command(flatten)]
+    work: work::Args,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = GOES_ON)]
+pub struct Move {
+    /// DATABASE.COLLECTION, or a DATABASE to move its primary shard
+    namespace: String,
+    #[arg(long, value_name = "SHARD")]
+    to: String,
+    /// Move the chunk that has this key, given as JSON: '{"device": 7}'
+    #[arg(long, value_name = "JSON", value_parser = json)]
+    find: Option<Document>,
+    /// Move the chunk however large it is
+    #[arg(long, requires = "find")]
+    force_jumbo: bool,
+    #[command(flatten)]
+    work: work::Args,
+}
+
+impl Shard {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (work, name) = (Work::new(&self.work).await?, &self.namespace);
+        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "numInitialChunks": self.chunks.map(i64::from) };
+        if work.is_dry_run {
+            return work.preview(command).await;
+        }
+        work.remote.admin::<Document>(command).await?;
+        if self.wait {
+            work.await_balance(Some(name)).await?;
+        }
+        work.conclude(&format!("{name} is sharded by {}.", self.key))
+    }
+}
+
+impl Unshard {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (work, name) = (Work::new(&self.work).await?, &self.namespace);
+        if self.abort {
+            return work
+                .perform(doc! { "abortUnshardCollection": name }, name, format!("{name} stays sharded."))
+                .await;
+        }
+        let mut command = doc! { "unshardCollection": name };
+        command.extend(self.to.map(|to| ("toShard".to_owned(), to.into())));
+        work.perform(command, name, format!("{name} is no longer sharded.")).await
+    }
+}
+
+impl Reshard {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (work, name) = (Work::new(&self.work).await?, &self.namespace);
+        let Some(key) = self.key.filter(|_| !self.abort) else {
+            return work
+                .perform(doc! { "abortReshardCollection": name }, name, format!("{name} keeps its key."))
+                .await;
+        };
+        let command = doc! {
+            "reshardCollection": name, "key": &key, "numInitialChunks": self.chunks.map(i64::from), "forceRedistribution": self.force,
+        };
+        work.perform(command, name, format!("{name} is sharded by {key}.")).await
+    }
+}
+
+impl Move {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (work, name, to) = (Work::new(&self.work).await?, &self.namespace, &self.to);
+        let (command, what) = match self.find {
+            Some(find) => (
+                doc! { "moveChunk": name, "find": &find, "to": to, "forceJumbo": self.force_jumbo },
+                format!("The chunk with {find}"),
+            ),
+            None if name.contains('.') => {
+                let is_sharded = Status::read(&work.remote)
+                    .await?
+                    .collections
+                    .iter()
+                    .any(|own| own.ns == *name && own.key.is_some());
+                ensure!(
+                    !is_sharded,
+                    "{name} is sharded; name a chunk with --find, or run `shardgate unshard` to move all of it"
+                );
+                (doc! { "moveCollection": name, "toShard": to }, name.clone())
+            }
+            None => (doc! { "movePrimary": name, "to": to }, format!("The database {name}")),
+        };
+        work.perform(command, name, format!("{what} is on {to}.")).await
+    }
+}
+
+/// Takes `a:1,b:hashed`, with or without the braces and quotes of JSON or of the shell.
+fn key(text: &str) -> Result<Document, String> {
+    let bare = |part: &str| part.trim().trim_matches(['"', '\'']).to_owned();
+    let mut key = Document::new();
+    for field in text.trim().trim_start_matches('{').trim_end_matches('}').split(',') {
+        let (path, kind) = field.rsplit_once(':').unwrap_or((field, "1"));
+        let kind = match bare(kind).as_str() {
+            "1" => Bson::Int32(1),
+            "hashed" => "hashed".into(),
+            other => {
+                return Err(format!(
+                    "a field is 1 or hashed, and not {other:?}; write the key like region:1,device:hashed"
+                ));
+            }
+        };
+        if bare(path).is_empty() || key.insert(bare(path), kind).is_some() {
+            return Err(
+                "each field needs a name of its own; write the key like region:1,device:hashed".to_owned()
+            );
+        }
+    }
+    Ok(key)
+}
+
+fn json(text: &str) -> Result<Document, String> {
+    serde_json::from_str(text)
+        .map_err(|error| format!("{error}; write JSON, with its quotes: '{{\"device\": 7}}'"))
+}

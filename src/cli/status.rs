@@ -1,0 +1,175 @@
+//! `shardgate status`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bson::{Document, doc};
+use indicatif::{HumanBytes, HumanCount};
+use serde::{Deserialize, Serialize};
+
+use super::remote::{self, Remote, print_json, say, table};
+
+#[derive(Deserialize, Serialize)]
+pub struct Status {
+    pub shards: Vec<Shard>,
+    pub balancer: Balancer,
+    pub collections: Vec<Collection>,
+    pub jobs: Vec<Job>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Shard {
+    pub name: String,
+    host: String,
+    up: bool,
+    pub draining: bool,
+    zones: Vec<String>,
+    lag_seconds: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Balancer {
+    pub on: bool,
+    working: bool,
+    chunk_bytes: u64,
+    window: Option<String>,
+    pub in_window: bool,
+    max_bytes_per_second: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Collection {
+    pub ns: String,
+    /// `None` if it isn't sharded.
+    pub key: Option<Document>,
+    pub balanced: bool,
+    shards: Vec<Part>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Part {
+    shard: String,
+    chunks: u64,
+    jumbo: u64,
+    documents: Option<u64>,
+    bytes: Option<u64>,
+    orphans: Option<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Job {
+    opid: String,
+    desc: String,
+    pub ns: String,
+    pub step: String,
+    pub bytes_copied: u64,
+    pub approx_bytes_to_copy: Option<u64>,
+}
+
+pub async fn run(args: remote::Args) -> Result<ExitCode> {
+    let status = Status::read(&Remote::new(&args).await?).await?;
+    if args.json {
+        print_json(&status)?
+    } else {
+        say(status.text())?
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Status {
+    pub async fn read(remote: &Remote) -> Result<Status> {
+        remote.admin(doc! { "clusterStatus": 1 }).await
+    }
+
+    /// Of the collections that the catalog lists.
+    pub fn bytes_on(&self, shard: &str) -> u64 {
+        let parts = self.collections.iter().flat_map(|collection| &collection.shards);
+        parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()
+    }
+
+    fn text(&self) -> String {
+        let shard = |shard: &Shard| {
+            let state = match (shard.up, shard.draining) {
+                (false, _) => "DOWN".to_owned(),
+                (true, true) => "draining".to_owned(),
+                (true, false) if shard.lag_seconds > 2 => format!("up, {} s of lag", shard.lag_seconds),
+                (true, false) => "up".to_owned(),
+            };
+            [
+                shard.name.clone(),
+                state,
+                HumanBytes(self.bytes_on(&shard.name)).to_string(),
+                shard.zones.join(", "),
+                shard.host.clone(),
+            ]
+        };
+        let shards =
+            table(["Shard", "State", "Sharded data", "Zones", "Members"], self.shards.iter().map(shard));
+        let collections = match self.collections.is_empty() {
+            true => "No collection is sharded.".to_owned(),
+            false => table(
+                ["Collection", "Key", "Shard", "Chunks", "Documents", "Size", "Orphans"],
+                self.collections.iter().flat_map(Collection::rows),
+            )
+            .to_string(),
+        };
+        let job = |job: &Job| {
+            let total = job
+                .approx_bytes_to_copy
+                .map(|total| format!(" of {}", HumanBytes(total)))
+                .unwrap_or_default();
+            [
+                job.desc.clone(),
+                job.ns.clone(),
+                job.step.clone(),
+                format!("{}{total}", HumanBytes(job.bytes_copied)),
+                job.opid.clone(),
+            ]
+        };
+        let jobs = (!self.jobs.is_empty()).then(|| {
+            format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
+        });
+        format!("{shards}\n{collections}\n{}{}", self.balancer.text(), jobs.unwrap_or_default())
+    }
+}
+
+impl Collection {
+    fn rows(&self) -> Vec<[String; 7]> {
+        let key = self.key.as_ref().map_or_else(|| "not sharded".to_owned(), Document::to_string);
+        let key = if self.balanced { key } else { format!("{key}, not balanced") };
+        let count =
+            |count: Option<u64>| count.map_or_else(|| "?".to_owned(), |count| HumanCount(count).to_string());
+        let mut heads = [(self.ns.clone(), key)].into_iter();
+        let row = |part: &Part| {
+            let (name, key) = heads.next().unwrap_or_default();
+            let chunks = if part.jumbo > 0 {
+                format!("{} ({} jumbo)", part.chunks, part.jumbo)
+            } else {
+                part.chunks.to_string()
+            };
+            let size = part.bytes.map_or_else(|| "?".to_owned(), |bytes| HumanBytes(bytes).to_string());
+            [name, key, part.shard.clone(), chunks, count(part.documents), size, count(part.orphans)]
+        };
+        self.shards.iter().map(row).collect()
+    }
+}
+
+impl Balancer {
+    pub fn text(&self) -> String {
+        let state = match (self.on, self.in_window, self.working) {
+            (false, _, _) => "stopped",
+            (true, false, _) => "on, and waits for its window",
+            (true, true, true) => "on, and at work",
+            (true, true, false) => "on, and idle",
+        };
+        let window = self.window.as_ref().map(|window| format!(" Window: {window}.")).unwrap_or_default();
+        let rate = self
+            .max_bytes_per_second
+            .map(|rate| format!(" Limit: {}/s.", HumanBytes(rate)))
+            .unwrap_or_default();
+        format!("The balancer is {state}. Chunk size: {}.{window}{rate}", HumanBytes(self.chunk_bytes))
+    }
+}

@@ -1,0 +1,186 @@
+//! What the subcommands that move data share: the dry run, the progress bar and the last word.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bson::{Document, doc};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use super::remote::{self, Remote, print_json, printable, say, table};
+use super::status::{Job, Status};
+
+pub const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Debug, clap::Args)]
+#[group(id = "work")]
+pub struct Args {
+    #[command(flatten)]
+    remote: remote::Args,
+    /// Show what would move, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub struct Work {
+    pub remote: Remote,
+    pub is_dry_run: bool,
+    pub is_json: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Preview {
+    dry_run: bool,
+    moves: Vec<Flow>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Flow {
+    ns: String,
+    from: Option<String>,
+    to: String,
+    bytes: u64,
+}
+
+#[derive(Deserialize)]
+struct Operations {
+    inprog: Vec<Job>,
+}
+
+impl Work {
+    pub async fn new(args: &Args) -> Result<Work> {
+        Ok(Work {
+            remote: Remote::new(&args.remote).await?,
+            is_dry_run: args.dry_run,
+            is_json: args.remote.json,
+        })
+    }
+
+    /// Runs a command that ends when its job on `scope` does, or previews it.
+    pub async fn perform(&self, command: Document, scope: &str, outcome: String) -> Result<ExitCode> {
+        if self.is_dry_run {
+            return self.preview(command).await;
+        }
+        self.follow(command, scope).await?;
+        self.conclude(&outcome)
+    }
+
+    pub async fn preview(&self, command: Document) -> Result<ExitCode> {
+        let preview = self.flows(command).await?;
+        let row = |flow: &Flow| {
+            let from = flow.from.clone().unwrap_or_else(|| "all".to_owned());
+            [flow.ns.clone(), from, flow.to.clone(), HumanBytes(flow.bytes).to_string()]
+        };
+        if self.is_json {
+            print_json(&preview)?;
+        } else if preview.moves.is_empty() {
+            say("Dry run: no data would move. Nothing was changed.")?;
+        } else {
+            say(table(["Collection", "From", "To", "About"], preview.moves.iter().map(row)))?;
+            say(format!(
+                "Dry run: about {} would move. Nothing was changed.",
+                HumanBytes(preview.total(None))
+            ))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    pub async fn follow(&self, command: Document, scope: &str) -> Result<()> {
+        let bar = bytes_bar(scope)?;
+        let watching = async {
+            loop {
+                sleep(POLL).await;
+                let own = doc! { "currentOp": 1, "shard": "config", "ns": scope, "command.byBalancer": { "$ne": true } };
+                // Only the command's own error matters.
+                if let Some(job) = self
+                    .remote
+                    .admin(own)
+                    .await
+                    .ok()
+                    .and_then(|found: Operations| found.inprog.into_iter().next())
+                {
+                    bar.set_length(job.approx_bytes_to_copy.unwrap_or(0).max(job.bytes_copied));
+                    bar.set_position(job.bytes_copied);
+                    bar.set_message(job.step);
+                }
+            }
+        };
+        tokio::select! {
+            reply = self.remote.admin::<Document>(command) => reply.map(drop),
+            never = watching => never,
+        }
+    }
+
+    /// Waits until the balancer has nothing left to do on a collection, or on any.
+    pub async fn await_balance(&self, only: Option<&str>) -> Result<()> {
+        let bar = bytes_bar("Balancing")?;
+        loop {
+            let (status, mut is_balanced) = (Status::read(&self.remote).await?, true);
+            for collection in status
+                .collections
+                .iter()
+                .filter(|own| own.key.is_some() && own.balanced && only.is_none_or(|only| own.ns == only))
+            {
+                let reply: Document =
+                    self.remote.admin(doc! { "balancerCollectionStatus": &collection.ns }).await?;
+                is_balanced &= reply.get_bool("balancerCompliant")?;
+            }
+            if is_balanced {
+                return Ok(());
+            }
+            ensure!(
+                status.balancer.on,
+                "the balancer is stopped, so nothing will move; run `shardgate balancer start`"
+            );
+            if !bar.is_hidden() {
+                count_down(&bar, self.flows(doc! { "balancerStart": 1 }).await?.total(only));
+                bar.set_message(if status.balancer.in_window { "" } else { "waiting for the window" });
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    pub fn conclude(&self, outcome: &str) -> Result<ExitCode> {
+        if self.is_json {
+            print_json(&doc! { "ok": true, "message": outcome })?
+        } else {
+            say(printable(outcome))?
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn flows(&self, mut command: Document) -> Result<Preview> {
+        // Any other server might ignore the flag, and do the real thing.
+        Status::read(&self.remote).await?;
+        command.insert("dryRun", true);
+        self.remote.admin(command).await
+    }
+}
+
+impl Preview {
+    fn total(&self, only: Option<&str>) -> u64 {
+        self.moves.iter().filter(|flow| only.is_none_or(|only| flow.ns == only)).map(|flow| flow.bytes).sum()
+    }
+}
+
+/// A bar on stderr that shows only on a terminal, and goes away when dropped.
+pub fn bytes_bar(what: &str) -> Result<ProgressBar> {
+    let template = "{spinner:.green} {prefix} {bar:24.green/dim} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left  {msg}";
+    let style = ProgressStyle::with_template(template)?.progress_chars("━╸─");
+    let bar = ProgressBar::new(0)
+        .with_style(style)
+        .with_prefix(printable(what))
+        .with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    Ok(bar)
+}
+
+/// For work of which only the rest is known.
+pub fn count_down(bar: &ProgressBar, left: u64) {
+    let length = bar.length().unwrap_or(0).max(left);
+    bar.set_length(length);
+    bar.set_position(length - left);
+}

@@ -1,0 +1,126 @@
+//! `reshardCollection`. A hidden *draft* of the collection is filled by the new key, as a move fills
+//! its recipient, and is then renamed over the original on each shard.
+//!
+//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and the other files do the I/O.
+
+mod copy;
+mod draft;
+pub mod machine;
+pub mod steps;
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout};
+
+use super::ddl;
+use super::leader::Leader;
+use super::mover::rounds::Outcome;
+use super::mover::{announce, within_hold};
+use super::signals::Signals;
+use crate::catalog::{JobRecord, ReshardSpec};
+use crate::clock::Moment;
+use crate::error::{Error, Result};
+use crate::fence::{Awaited, Barrier};
+use copy::Copy;
+pub use draft::plan;
+use machine::{Action, Resharder};
+use steps::{Reshard, Step};
+
+const QUARANTINE_POLL: Duration = Duration::from_millis(250);
+
+struct Driver<'a> {
+    leader: &'a Leader,
+    job: &'a JobRecord,
+    order: &'a Reshard,
+    spec: &'a ReshardSpec,
+    signals: &'a Signals,
+    copy: Option<Copy>,
+}
+
+pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, signals: &Signals) {
+    let (order, settings) = (Reshard { job: job.id, namespace: job.scope.clone() }, &leader.fence.settings);
+    let mut machine =
+        Resharder::new(order.clone(), Duration::from_millis(settings.hold_limit_ms), settings.verify_moves);
+    let mut driver = Driver { leader, job, order: &order, spec, signals, copy: None };
+    let mut outcome = Ok(Outcome::Done);
+    loop {
+        if signals.cancelled.is_cancelled() {
+            machine.cancel();
+        }
+        let Some(action) = machine.next(outcome, &leader.fence.table(), Moment::now()) else { return };
+        announce(leader, &job.scope, signals, action.name()).await;
+        outcome = within_hold(leader, job.id, machine.release_at(&action), driver.act(action)).await;
+        if let Err(error) = &outcome {
+            tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
+        }
+    }
+}
+
+impl Driver<'_> {
+    async fn act(&mut self, action: Action) -> Result<Outcome> {
+        let (fence, table, cancelled) =
+            (&self.leader.fence, self.leader.fence.table(), &self.signals.cancelled);
+        match action {
+            Action::Commit(step) => self.commit(step).await?,
+            Action::AwaitRouting(version) => {
+                cancelled.run_until_cancelled(fence.routes.wait_for(|table| table.version > version)).await;
+            }
+            Action::Pause(duration) => sleep(duration).await,
+            Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
+            Action::Draft => {
+                let plan = plan(fence, &table, self.order.original(&table)?, self.spec).await?;
+                *self.signals.progress.lock() =
+                    crate::catalog::ProgressRecord { total: Some(plan.size.bytes), ..Default::default() };
+                self.commit(Step::Draft { pattern: plan.pattern, layout: plan.layout, marks: plan.marks })
+                    .await?;
+            }
+            Action::Place => {
+                let homes =
+                    draft::create(fence, self.order.original(&table)?, self.order.draft(&table)?).await?;
+                self.commit(Step::Place(homes)).await?;
+            }
+            Action::Drain { barriers, grace } => {
+                // The machine hears of the cancellation before it hears of this outcome.
+                cancelled.run_until_cancelled(self.drain(barriers, grace)).await.transpose()?;
+            }
+            Action::Begin => {
+                self.copy = None;
+                let (original, draft) = (self.order.original(&table)?, self.order.draft(&table)?);
+                self.copy = Some(Copy::begin(fence, original, draft).await?);
+            }
+            Action::Transfer(work) => {
+                let copy = self.copy.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
+                let outcome = copy.perform(work).await;
+                self.leader.meter.count(&fence.catalog, self.signals, std::mem::take(&mut copy.copied)).await;
+                return outcome;
+            }
+            Action::Switch => {
+                self.copy = None;
+                ddl::switch(self.leader, self.job, self.signals, self.order, self.spec).await?;
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    async fn commit(&self, step: Step) -> Result<()> {
+        self.leader.commit(|change| self.order.apply(step, change)).await.map(drop)
+    }
+
+    async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
+        let fence = &self.leader.fence;
+        fence.pass(&barriers).await?;
+        while try_join_all(barriers.iter().map(|barrier| fence.is_quarantined(barrier.shard)))
+            .await?
+            .contains(&true)
+        {
+            self.signals.report("await a struck proxy");
+            sleep(QUARANTINE_POLL).await;
+        }
+        if !grace.is_zero() {
+            barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
+            let _ = timeout(grace, fence.pass(&barriers)).await;
+        }
+        Ok(())
+    }
+}

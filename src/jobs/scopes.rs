@@ -1,0 +1,47 @@
+//! Which jobs can't run side by side.
+
+use crate::catalog::{JobRecord, Task};
+use crate::routing::{Namespace, ShardSet, Table};
+
+/// What a job needs for itself.
+#[derive(Default)]
+pub struct Claim {
+    scopes: Vec<Namespace>,
+    /// A move needs its collection only on these shards.
+    shards: Option<ShardSet>,
+}
+
+impl Claim {
+    pub fn of(job: &JobRecord, table: &Table) -> Claim {
+        let mut scopes = vec![job.scope.clone()];
+        match &job.task {
+            // One that is cancelled in the queue needn't wait for its turn.
+            _ if job.cancelled && !job.started => scopes.clear(),
+            Task::Rename { to, .. } => scopes.push(to.clone()),
+            // They read the database's views into the catalog.
+            Task::Shard(_) | Task::View { .. } | Task::Gather { is_sharded: false, .. } => {
+                scopes.push(job.scope.views())
+            }
+            Task::RemoveShard { shard } => {
+                let all = table.collections().chain(table.drafts());
+                scopes
+                    .extend(all.filter(|own| own.home(*shard).is_some()).map(|own| own.namespace().clone()));
+            }
+            _ => {}
+        }
+        Claim { scopes, shards: shards_of_move(job, table) }
+    }
+
+    pub fn clashes(&self, other: &Claim) -> bool {
+        let are_apart = self.shards.as_ref().zip(other.shards.as_ref());
+        let are_apart = are_apart.is_some_and(|(own, other)| !own.iter().any(|shard| other.contains(shard)));
+        !are_apart && self.scopes.iter().any(|own| other.scopes.iter().any(|other| own.overlaps(other)))
+    }
+}
+
+/// The donor and the recipient. Only a job that has the donor can take the chunk from it.
+pub fn shards_of_move(job: &JobRecord, table: &Table) -> Option<ShardSet> {
+    let (Task::Move(spec), collection) = (&job.task, table.collection(&job.scope)?) else { return None };
+    let donor = collection.chunks.owner(&spec.bounds.range(&collection.pattern).ok()?.min);
+    Some([donor, spec.to].into_iter().collect())
+}

@@ -1,0 +1,100 @@
+//! The first chunks of a collection that is empty, or is being resharded.
+
+use super::ShardId;
+use super::records::ShardRecord;
+use super::zones::{self, Zones};
+use crate::error::Result;
+use crate::key::{Key, KeyPattern, KeyRange};
+use crate::wire::Builder;
+
+/// A catalog transaction must hold them all.
+pub const CHUNKS_MAX: usize = 8192;
+
+pub type Layout = Vec<(KeyRange, ShardId)>;
+
+/// Cuts that give `count` equal shares of the hashes, among the keys that start as `low` does. None
+/// without a hashed field.
+pub fn hash_cuts(pattern: &KeyPattern, low: &Key, count: usize) -> Vec<Key> {
+    let Some(at) = pattern.fields().iter().position(|field| field.hashed) else { return Vec::new() };
+    let (low, count) = (pattern.bound_doc(low), count as i128);
+    let cut = |index: i128| {
+        let mut prefix = Builder::new();
+        prefix.extend(low.doc().iter().take(at));
+        prefix.put(&pattern.fields()[at].path, (i128::from(i64::MIN) + (index << 64) / count) as i64);
+        pattern.parse_prefix(prefix.finish().doc()).ok()
+    };
+    (1..count).filter_map(cut).collect()
+}
+
+/// Cuts that give `count` equal shares of a sample, or fewer if it has too few values.
+pub fn sample_cuts(mut sample: Vec<Key>, count: usize) -> Vec<Key> {
+    sample.sort();
+    let cuts = (1..count).filter_map(|index| sample.get(index * sample.len() / count));
+    cuts.filter(|&cut| *cut > sample[0]).cloned().collect()
+}
+
+/// Cuts the keys there and at the zones' bounds. Each zone's chunks, and the rest, are dealt to the
+/// shards that take them in runs of equal length.
+pub fn deal(
+    pattern: &KeyPattern,
+    mut cuts: Vec<Key>,
+    zones: &Zones,
+    shards: &[ShardRecord],
+) -> Result<Layout> {
+    let whole = pattern.full_range();
+    cuts.extend(zones.cuts_in(&whole));
+    cuts.retain(|cut| whole.min < *cut && *cut < whole.max);
+    cuts.sort();
+    cuts.dedup();
+    let ranges = whole.cut_at(&cuts);
+    let tags: Vec<Option<&str>> = ranges.iter().map(|range| zones.of(&range.min)).collect();
+    let place = |(index, range): (usize, &KeyRange)| {
+        let zone = tags[index];
+        let takers: Vec<_> = shards.iter().filter(|shard| shard.takes(zone)).collect();
+        let count = |tags: &[Option<&str>]| tags.iter().filter(|&&other| other == zone).count();
+        let taker = takers.get(count(&tags[..index]) * takers.len() / count(&tags));
+        Ok((range.clone(), taker.ok_or_else(|| zones::not_found(zone.unwrap_or_default()))?.number))
+    };
+    ranges.iter().enumerate().map(place).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::oid::ObjectId;
+
+    use super::*;
+    use crate::routing::Namespace;
+    use crate::routing::fixture::json;
+    use crate::routing::records::ZoneRecord;
+    use crate::wire::ValueBuf;
+
+    fn shards() -> Vec<ShardRecord> {
+        (0..3).map(|number| ShardRecord::new("", String::new(), ShardId(number))).collect()
+    }
+
+    fn owners(layout: Layout) -> Vec<u16> {
+        layout.iter().map(|(_, shard)| shard.0).collect()
+    }
+
+    #[test]
+    fn hashes_are_dealt_in_runs_to_the_shards_that_stay() {
+        let (pattern, mut shards) = (KeyPattern::parse(json(r#"{"k": "hashed"}"#).doc()).unwrap(), shards());
+        shards[1].draining = true;
+        let cuts = hash_cuts(&pattern, &pattern.full_range().min, 4);
+        assert_eq!(cuts[1], Key::of(ValueBuf::new(0i64).value()));
+        assert_eq!(owners(deal(&pattern, cuts, &Zones::default(), &shards).unwrap()), [0, 0, 2, 2]);
+    }
+
+    #[test]
+    fn a_frequent_value_makes_one_cut_and_a_zone_keeps_its_shard() {
+        let (pattern, mut shards) = (KeyPattern::parse(json(r#"{"k": 1}"#).doc()).unwrap(), shards());
+        shards[2].tags.push("eu".into());
+        let sample = [1, 2, 7, 7, 7, 7, 7, 7].map(|value| Key::of(ValueBuf::new(value).value()));
+        let (min, max) = (json(r#"{"k": 0}"#), json(r#"{"k": 10}"#));
+        let zone =
+            ZoneRecord { id: ObjectId::new(), ns: Namespace::new("d", "c"), min, max, tag: "eu".into() };
+        let zones = Zones::new([&zone], &pattern).unwrap();
+        let layout = deal(&pattern, sample_cuts(sample.into(), 4), &zones, &shards).unwrap();
+        assert_eq!(owners(layout), [0, 2, 2, 1]);
+    }
+}
