@@ -179,3 +179,48 @@ fn a_database_moves_with_its_views_and_what_is_made_meanwhile() {
         crate::audit::expect(&db, &[]).await;
     });
 }
+
+#[test]
+fn a_change_stream_ends_rather_than_show_a_move_there_and_back() {
+    run(async {
+        let db = shared().await.db("placed_watch").await;
+        db.insert("c", [doc! { "_id": 1 }]).await;
+        let (lsid, watch) = (
+            session(),
+            |options: Document| doc! { "aggregate": "c", "pipeline": [{ "$changeStream": options }], "cursor": {} },
+        );
+        let opened =
+            db.ok(watch(doc! {}).into_iter().chain([("lsid".into(), lsid.clone().into())]).collect()).await;
+        db.admin(move_to(&db, "c", "rs1")).await;
+        db.admin(move_to(&db, "c", "rs0")).await;
+        await_unlisted(&db, "c").await;
+        let more = doc! { "getMore": batch(&opened).1, "collection": "c", "lsid": lsid };
+        let token = opened.get_document("cursor").unwrap().get("postBatchResumeToken");
+        db.expect_codes(&db.name, [(280, more), (286, watch(doc! { "resumeAfter": token }))]).await;
+        db.ok(watch(doc! {})).await;
+    });
+}
+
+#[test]
+fn a_database_that_is_moving_to_a_dead_shard_stays_whole_and_its_job_can_be_killed() {
+    run(async {
+        let cluster =
+            crate::harness::Cluster::start_with(&[1, 1], |settings| settings.failover_wait_ms = 2000).await;
+        let db = cluster.db("placed_dead").await;
+        db.ok(doc! { "create": "v", "viewOn": "c", "pipeline": [] }).await;
+        let stop = cluster.proxy.stop_at(&db.name, Step::Before("hold"));
+        let moving = db.start(doc! { "movePrimary": &db.name, "to": "rs1" });
+        stop.reached().await;
+        let job = crate::harness::rows(
+            &db.admin(doc! { "currentOp": 1, "command.movePrimary": &db.name }).await,
+            "inprog",
+        )
+        .remove(0);
+        cluster.shards.sets[1].members()[0].kill();
+        drop(stop);
+        db.admin(doc! { "killOp": 1, "op": job.get("opid") }).await;
+        assert_eq!(code(&moving.await.unwrap()), Some(341));
+        db.insert("c", [doc! {}]).await;
+        assert_eq!(db.find("v", doc! {}).await.len(), 1);
+    });
+}

@@ -49,7 +49,7 @@ fn clients_see_no_error_and_lose_nothing_through_two_proxies() {
 fn options_indexes_views_and_late_changes_carry_over() {
     run(async {
         let db = fixture("reshard_schema").await;
-        db.ok(doc! { "collMod": "c", "validator": { "n": { "$gte": 0 } } }).await;
+        db.ok(doc! { "collMod": "c", "validator": { "n": { "$gte": 0 } }, "changeStreamPreAndPostImages": { "enabled": true } }).await;
         db.ok(doc! { "createIndexes": "c", "indexes": [{ "key": { "n": -1 }, "name": "n", "partialFilterExpression": { "n": 1 } }] }).await;
         db.ok(doc! { "create": "v", "viewOn": "c", "pipeline": [{ "$match": { "g": 3 } }] }).await;
         db.set_chunk_size("c", 7).await;
@@ -65,11 +65,16 @@ fn options_indexes_views_and_late_changes_carry_over() {
         let c = db.collection("c");
         c.update_one(doc! { "k": 0 }, doc! { "$set": { "g": 9 } }).await.unwrap();
         c.delete_one(doc! { "k": 71 }).await.unwrap();
+        let unique = doc! { "createIndexes": "c", "indexes": [{ "key": { "k": 1, "n": 1 }, "name": "u", "unique": true }] };
+        let indexing = tokio::spawn({
+            let db = db.clone();
+            async move { db.reply(unique).await }
+        });
         // The same `_id` as on rs1, and for another new owner.
         c.insert_one(doc! { "_id": 99, "k": -1, "g": 3, "n": 0 }).await.unwrap();
         assert_eq!(db.query(doc! { "listCollections": 1, "filter": { "type": "collection", "name": { "$ne": "system.views" } } }).await.len(), 1);
         drop(stop);
-        assert_eq!(code(&resharding.await.unwrap()), None);
+        assert_eq!((code(&resharding.await.unwrap()), code(&indexing.await.unwrap())), (None, Some(67)));
 
         assert_eq!((db.counts("c").await, db.names_on(1).await), (vec![51, 0, 49], vec![]));
         assert_eq!(db.asked(doc! { "find": "c", "filter": { "g": 3 } }).await.0, [2]);
@@ -100,6 +105,12 @@ fn a_retry_is_answered_from_history_and_an_idle_cursor_ends_with_an_error() {
         let write = doc! { "update": "c", "updates": updates, "lsid": session(), "txnNumber": 1_i64 };
         let (original, lsid) = (db.ok(write.clone()).await, session());
         let cursor = batch(&db.ok(doc! { "find": "c", "batchSize": 2, "lsid": &lsid }).await).1;
+        db.admin(doc! { "reshardCollection": db.ns("c"), "key": { "_id": 1 }, "shardDistribution": [{ "shard": "rs0" }] }).await;
+        assert_eq!(
+            code(&db.reply(doc! { "getMore": cursor, "collection": "c", "lsid": &lsid }).await),
+            Some(175)
+        );
+        // By now rs1, which has half of the history, no longer has the collection.
         db.admin(reshard(&db, doc! { "_id": "hashed" })).await;
         assert_eq!(only(&db.ok(write).await, &["n", "nModified"]), only(&original, &["n", "nModified"]));
         assert_eq!(
@@ -109,10 +120,6 @@ fn a_retry_is_answered_from_history_and_an_idle_cursor_ends_with_an_error() {
                 .map(|found| number(found, "n"))
                 .collect::<Vec<_>>(),
             [1; 20]
-        );
-        assert_eq!(
-            code(&db.reply(doc! { "getMore": cursor, "collection": "c", "lsid": lsid }).await),
-            Some(175)
         );
     });
 }

@@ -47,10 +47,6 @@ impl Request<'_> {
             return Err(Error::new(Code(31387, "Location31387"), cure));
         }
         let chunks = self.initial_chunks()?;
-        if chunks.is_some() && !pattern.fields()[0].hashed && !presplits_zones {
-            let cause = "numInitialChunks needs a key that starts with a hashed field; leave it out, and split the chunks instead";
-            return Err(Error::new(Code::INVALID_OPTIONS, cause));
-        }
         if self.is_dry_run() {
             return self.preview_sharding(&namespace, &pattern, unique).await;
         }

@@ -72,16 +72,17 @@ impl Request<'_> {
         Ok(raw! { "info" => "attempting to kill op", "ok" => 1.0 })
     }
 
-    pub(super) async fn abort(&self) -> Result<DocBuf> {
+    /// The job that is resharding, unsharding or moving the collection. It commits as soon as it can.
+    pub(super) async fn rewrite(&self) -> Result<JobRecord> {
         let (namespace, jobs) = (self.namespace()?, self.fence.catalog.unfinished_jobs().await?);
-        let none = || {
-            Error::new(
-                Code(339, "NoSuchReshardCollection"),
-                format!("{namespace} is not being resharded, unsharded or moved"),
-            )
-        };
-        let job = jobs.iter().find(|job| job.scope == namespace && is_rewrite(job)).ok_or_else(none)?;
-        match self.fence.catalog.cancel_job(job.id).await?.ok_or_else(none)? {
+        jobs.into_iter()
+            .find(|job| job.scope == namespace && is_rewrite(job))
+            .ok_or_else(|| no_rewrite(&namespace))
+    }
+
+    pub(super) async fn abort(&self) -> Result<DocBuf> {
+        let JobRecord { id, scope: namespace, .. } = self.rewrite().await?;
+        match self.fence.catalog.cancel_job(id).await?.ok_or_else(|| no_rewrite(&namespace))? {
             reply if reply.doc().flag("ok") => Err(Error::new(
                 Code(345, "ReshardCollectionCommitted"),
                 format!("it is too late: the work on {namespace} is done"),
@@ -133,6 +134,13 @@ impl Request<'_> {
             Error::new(Code::TYPE_MISMATCH, format!("{name} takes an ObjectId, as listMoves gives it"))
         })
     }
+}
+
+fn no_rewrite(namespace: &Namespace) -> Error {
+    Error::new(
+        Code(339, "NoSuchReshardCollection"),
+        format!("{namespace} is not being resharded, unsharded or moved"),
+    )
 }
 
 fn is_rewrite(job: &JobRecord) -> bool {

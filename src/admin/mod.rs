@@ -59,6 +59,9 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "moveCollection" => request.move_collection().await,
         "movePrimary" | "moveprimary" => request.move_primary().await,
         "abortReshardCollection" | "abortUnshardCollection" | "abortMoveCollection" => request.abort().await,
+        "commitReshardCollection" => request.rewrite().await.and(Ok(ok())),
+        // The leader drops what an attempt has left.
+        "cleanupReshardCollection" => request.namespace().and(Ok(ok())),
         "split" => request.split().await,
         "splitVector" => request.split_vector().await,
         "mergeChunks" => request.merge().await,

@@ -48,7 +48,9 @@ impl Request<'_> {
 
     pub(super) async fn move_primary(&self) -> Result<DocBuf> {
         let database = self.subject()?;
-        check_user_database(database)?;
+        Namespace::check_database(database)?;
+        check_user_database(database)
+            .map_err(|error| Error::new(Code::INVALID_OPTIONS, error.to_string()))?;
         let (from, to) = (self.table.primary(database), self.recipient("to")?);
         if self.table.database(database).is_none()
             && Listed::all(&*self.fence.backend(from)?, database).await?.is_empty()

@@ -17,7 +17,7 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Pin;
 use crate::routing::{Namespace, ShardId, Table};
 use crate::session::Caller;
-use crate::wire::DocBuf;
+use crate::wire::{DocBuf, Timestamp};
 
 pub struct Cursor {
     /// As the client knows it.
@@ -40,23 +40,34 @@ pub enum Lifetime {
     /// On a capped collection.
     Tailing,
     /// A change stream on a collection, a database or, without a namespace, everything. It pins
-    /// nothing, and ends if its shard stops having all of that.
-    Watching(Option<Namespace>),
+    /// nothing, and ends if its shard stops having all of that. See [`arrival`].
+    Watching { scope: Option<Namespace>, arrived: Option<Timestamp> },
 }
 
 impl Cursor {
     /// Answers a `getMore` under the id that the client knows. The cursor has ended if the reply's id is 0.
     async fn more(&mut self, caller: &Caller<'_>, id: i64) -> Result<DocBuf> {
-        let caller = &Caller { pin: self.pin.as_ref(), deadline: None, ..*caller };
-        let body = caller.command.body;
-        if let Some(namespace) = self.pin.as_ref().and_then(Pin::lost_collection) {
-            return Err(Error::new(
+        self.check_collections()?;
+        let reply = self.next_batch(caller, id).await?;
+        // A shard looks up a joined collection by its name each time.
+        self.check_collections().and(Ok(reply))
+    }
+
+    fn check_collections(&self) -> Result<()> {
+        match self.pin.as_ref().and_then(Pin::lost_collection) {
+            None => Ok(()),
+            Some(namespace) => Err(Error::new(
                 Code::PLAN_KILLED,
                 format!(
                     "{namespace} was dropped, renamed or resharded under this cursor; run the query again"
                 ),
-            ));
+            )),
         }
+    }
+
+    async fn next_batch(&mut self, caller: &Caller<'_>, id: i64) -> Result<DocBuf> {
+        let caller = &Caller { pin: self.pin.as_ref(), deadline: None, ..*caller };
+        let body = caller.command.body;
         match &mut self.source {
             Source::Whole(remote, lifetime) => {
                 let options =
@@ -64,8 +75,9 @@ impl Cursor {
                 let lane = if *lifetime == Lifetime::Finite { Lane::Client } else { Lane::Tail };
                 let reply = remote.more(caller, options.doc(), lane).await?;
                 // Checked afterwards, since these events may be the ones of a move.
-                if let Lifetime::Watching(scope) = lifetime
-                    && sole_shard(&caller.fence.table(), scope.as_ref()) != Some(remote.shard)
+                if let (Lifetime::Watching { scope, arrived }, table) = (lifetime, caller.fence.table())
+                    && (sole_shard(&table, scope.as_ref()) != Some(remote.shard)
+                        || arrival(&table, scope.as_ref(), remote.shard) > *arrived)
                 {
                     let message = "what this change stream watches is no longer on one shard, and a change stream \
                                    over sharded data is not supported";
@@ -100,6 +112,12 @@ pub fn sole_shard(table: &Table, scope: Option<&Namespace>) -> Option<ShardId> {
         Some(scope) if !is_sharded(scope) => Some(table.primary(scope.database())),
         _ => table.shard_ids().only(),
     }
+}
+
+/// When a collection or a database has lately come to be all on this shard. Before that, the shard's
+/// events show the mover's writes, and lack those that clients made elsewhere.
+pub fn arrival(table: &Table, scope: Option<&Namespace>, shard: ShardId) -> Option<Timestamp> {
+    table.retired().floor(scope?, shard)
 }
 
 /// Gives a shard's reply the cursor id and namespace that the client knows. Mostly it has them.

@@ -34,7 +34,7 @@ impl Router {
         let namespace =
             cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
         let pin = cursor_pin(caller, [shard].into_iter().collect())
-            .filter(|_| !matches!(lifetime, Lifetime::Watching(_)));
+            .filter(|_| !matches!(lifetime, Lifetime::Watching { .. }));
         let cursor = Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin };
         let id = self.cursors.insert(cursor, answer.reply.doc().cursor_id(), command);
         Ok(relabel(answer.reply, id, &namespace))

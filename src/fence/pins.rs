@@ -156,7 +156,8 @@ impl Pin {
                 == Some(self.table.primary(name.database()))
         };
         let is_lost = |name: &Namespace| {
-            stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name)) && !is_home(name)
+            let is_other = stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name));
+            (is_other && !is_home(name)) || current.is_being_replaced(name)
         };
         let names = (current.version != self.table.version)
             .then(|| self.pins().lock()[self.slot].1.namespaces.clone());

@@ -159,7 +159,7 @@ pub async fn replicate(
     Ok(uuid)
 }
 
-pub async fn create(backend: &Backend, namespace: &Namespace, options: Doc<'_>) -> Result<()> {
+async fn create(backend: &Backend, namespace: &Namespace, options: Doc<'_>) -> Result<()> {
     let mut create = Builder::new();
     create.put("create", namespace.collection()).extend(options).put("writeConcern", majority());
     backend.run(namespace.database(), create.finish()).await.map(drop)

@@ -4,8 +4,7 @@ use super::{Plan, Planner};
 use crate::catalog::Task;
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
-use crate::routing::index::unenforceable;
-use crate::routing::{Collection, Location, Namespace, TEMPORARY_PREFIX};
+use crate::routing::{Location, Namespace, TEMPORARY_PREFIX};
 use crate::wire::DocBuf;
 
 /// mongod's limit for an unsharded collection, which is all that a shard knows.
@@ -41,7 +40,7 @@ impl<'a> Planner<'a, '_> {
         let namespace = self.namespace()?;
         match self.locate(&namespace)? {
             Location::Sharded(collection) => {
-                self.check_alteration(collection)?;
+                collection.check_new_indexes(self.command.body)?;
                 if self.command.in_transaction {
                     // There mongod changes no existing collection, and only confirms existing indexes.
                     return Ok(Plan::Forward(self.forward(self.table.primary(namespace.database()), false)));
@@ -113,17 +112,6 @@ impl<'a> Planner<'a, '_> {
 
     fn tracks_views(&self) -> bool {
         self.table.collections_in(self.command.database).next().is_some()
-    }
-
-    fn check_alteration(&self, collection: &Collection) -> Result<()> {
-        for index in self.command.body.array("indexes").docs().filter(|_| !collection.record.unsplittable) {
-            if let Some(cause) =
-                unenforceable(index, &collection.pattern, collection.is_simple(index.doc("collation")))
-            {
-                return Err(Error::new(Code::CANNOT_CREATE_INDEX, cause));
-            }
-        }
-        Ok(())
     }
 
     /// The command without what ties it to this request, for a job to run later.

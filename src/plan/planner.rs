@@ -117,7 +117,9 @@ impl<'a, 't> Planner<'a, 't> {
         if let Location::Whole(shard) = location {
             self.access.is_unfiltered = true;
             if self.may_lag() {
-                self.floors.extend(self.table.retired().floor(namespace, shard).map(|floor| (shard, floor)));
+                let floor = |name: &Namespace| self.table.retired().floor(name, shard);
+                let floor = floor(namespace).max(floor(&Namespace::of_database(namespace.database())));
+                self.floors.extend(floor.map(|floor| (shard, floor)));
             }
         }
         Ok(location)

@@ -30,7 +30,7 @@ const BETWEEN_SERVERS: &str = "autoSplitVector clusterAbortTransaction clusterAg
     commitShardSplit forgetShardSplit donorAbortMigration donorForgetMigration donorStartMigration \
     recipientForgetMigration recipientSyncData recipientVoteImportedFiles getChangeStreamState setChangeStreamState";
 
-const NOT_IMPLEMENTED: &str = "changePrimary commitReshardCollection cleanupReshardCollection checkMetadataConsistency \
+const NOT_IMPLEMENTED: &str = "changePrimary checkMetadataConsistency \
     getShardVersion getShardMap configureQueryAnalyzer";
 
 impl<'a> Planner<'a, '_> {

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use bson::Uuid;
 
 use super::chunks::{Chunk, ChunkMap};
+use super::index::unenforceable;
 use super::records::{Bounds, CollectionRecord, ForeignRecord, HomeRecord, RetriesRecord};
 use super::{Namespace, ShardId, ShardSet};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::key::{KeyPattern, KeyRange, ownership_expr};
 use crate::wire::{Doc, DocBuf};
 
@@ -92,6 +93,14 @@ impl Collection {
         collation.is_none_or(|collation| collation.str("locale") == Some("simple"))
     }
 
+    /// Refuses a `createIndexes` for a unique index that shards couldn't enforce.
+    pub fn check_new_indexes(&self, command: Doc) -> Result<()> {
+        let mut indexes = command.array("indexes").docs().filter(|_| !self.record.unsplittable);
+        let cause = indexes
+            .find_map(|index| unenforceable(index, &self.pattern, self.is_simple(index.doc("collation"))));
+        cause.map_or(Ok(()), |cause| Err(Error::new(Code::CANNOT_CREATE_INDEX, cause)))
+    }
+
     /// An expression that is true for the documents that `shard` owns.
     pub fn ownership(&self, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
         let build = || {
@@ -109,6 +118,13 @@ impl Collection {
         let knows =
             move |sessions: &HashMap<Uuid, i64>| sessions.get(&session).is_some_and(|&last| last >= number);
         self.retries.iter().filter(move |(_, sessions)| knows(sessions)).map(|(&shard, _)| shard)
+    }
+
+    /// The sessions of the past donors that no longer have the collection.
+    pub fn sessions_elsewhere(&self) -> impl Iterator<Item = (ShardId, Vec<(Uuid, i64)>)> {
+        let elsewhere = self.retries.iter().filter(|(shard, _)| self.home(**shard).is_none());
+        elsewhere
+            .map(|(shard, sessions)| (*shard, sessions.iter().map(|(id, number)| (*id, *number)).collect()))
     }
 
     /// Its shard, if it isn't sharded but only away from its database's primary shard.

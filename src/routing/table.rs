@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, RoutingRecord,
-    ShardRecord, ZoneRecord,
+    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, DraftState, HoldRecord, RetriesRecord,
+    RoutingRecord, ShardRecord, ZoneRecord,
 };
 use super::retired::Retired;
 use super::{Chunk, Collection, Marks, Namespace, ShardId, ShardSet};
@@ -178,6 +178,14 @@ impl Table {
 
     pub fn drafts(&self) -> impl Iterator<Item = &Arc<Collection>> {
         self.collections.values().filter(|collection| collection.record.draft.is_some())
+    }
+
+    /// Whether resharding may by now have replaced the collection on some shard.
+    pub fn is_being_replaced(&self, namespace: &Namespace) -> bool {
+        let has_chosen = |job| {
+            self.drafts().any(|own| own.record.made_by == job && own.record.draft == Some(DraftState::Chosen))
+        };
+        self.holds.iter().any(|hold| hold.record.scope == *namespace && has_chosen(hold.record.job))
     }
 
     /// A collection can have zones before it is sharded.

@@ -122,6 +122,8 @@ fn is_killed(error: &Error) -> bool {
 /// ranged key keeps an index, while a hashed one may lose it: no query needs that, and moves rebuild it.
 fn keep_key_index(collection: &Collection, command: Doc, indexes: &[DocBuf]) -> Result<DocBuf> {
     let pattern = &collection.pattern;
+    // The key may have changed while the job was in the queue.
+    collection.check_new_indexes(command)?;
     let indexes = || indexes.iter().map(DocBuf::doc);
     let is_named = |index: Doc, name: Value| {
         let is_key =

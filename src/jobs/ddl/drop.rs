@@ -9,11 +9,11 @@ use super::super::token::{self, Role};
 use super::{Script, ok};
 use crate::backend::majority;
 use crate::catalog::Change;
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::routing::records::{HomeRecord, Retirement, RetriesRecord};
 use crate::routing::{Collection, Namespace, ShardId};
-use crate::wire::ValueBuf;
+use crate::wire::{Timestamp, ValueBuf};
 
 impl Script<'_> {
     pub(super) async fn drop_collection(&self, expected: Option<Uuid>) -> Result<()> {
@@ -77,21 +77,29 @@ impl Script<'_> {
 
     /// The records that outlast a collection's name, once every shard has let go of it.
     pub(super) async fn retirement(&self, collection: &Collection) -> Result<Vec<RetriesRecord>> {
-        let homes = collection.record.homes.iter();
-        Ok(try_join_all(homes.map(|home| self.retirement_on(collection.namespace(), home.shard)))
-            .await?
-            .concat())
+        let on = async |shard| {
+            let backend = self.fence.backend(shard)?;
+            let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
+            Ok::<_, Error>((shard, sessions, floor))
+        };
+        let mut shards = try_join_all(collection.homes().iter().map(on)).await?;
+        shards.extend(
+            collection
+                .sessions_elsewhere()
+                .map(|(shard, sessions)| (shard, sessions, Timestamp { time: 0, increment: 0 })),
+        );
+        let mut records = Vec::new();
+        for (shard, sessions, floor) in shards {
+            let parts = sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..]));
+            records.extend(parts.map(|part| retired(collection.namespace(), shard, part, floor)));
+        }
+        Ok(records)
     }
 
-    async fn retirement_on(&self, name: &Namespace, shard: ShardId) -> Result<Vec<RetriesRecord>> {
-        let backend = self.fence.backend(shard)?;
-        let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
-        let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), floor });
-        let record = |part| RetriesRecord {
-            retired: retired.clone(),
-            ..RetriesRecord::new(Uuid::new(), shard, 0, part)
-        };
-        Ok(sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..])).map(record).collect())
+    /// For lagging reads through a view that isn't listed, which name no collection that has a floor.
+    pub(super) async fn database_floor(&self, shard: ShardId) -> Result<RetriesRecord> {
+        let floor = self.fence.backend(shard)?.latest_time().await?;
+        Ok(retired(&Namespace::of_database(self.namespace.database()), shard, &[], floor))
     }
 
     /// The UUID keeps a paused leader from dropping a later collection of this name.
@@ -106,4 +114,9 @@ impl Script<'_> {
             result => result.map(drop),
         }
     }
+}
+
+fn retired(name: &Namespace, shard: ShardId, sessions: &[(Uuid, i64)], floor: Timestamp) -> RetriesRecord {
+    let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), floor });
+    RetriesRecord { retired, ..RetriesRecord::new(Uuid::new(), shard, 0, sessions) }
 }

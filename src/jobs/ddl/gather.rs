@@ -68,7 +68,7 @@ impl Script<'_> {
             .any(|hold| hold.record.job == self.id && hold.record.scope == self.namespace.views())
         {
             let own = table.collections().filter(|own| own.record.made_by == self.id);
-            if let Some(last) = own.max_by_key(|own| own.record.version) {
+            if let Some(last) = own.max_by_key(|own| own.record.timestamp) {
                 self.confirm_listing(last).await?;
             }
         }
@@ -77,8 +77,8 @@ impl Script<'_> {
             change.release(self.id);
             Ok(())
         })
-        .await
-        .map(drop)
+        .await?;
+        if self.signals.cancelled.is_cancelled() { Err(aborted(self.namespace.as_str())) } else { Ok(()) }
     }
 
     pub(super) async fn expect_to_copy(&self, namespaces: &[Namespace], to: ShardId) -> Result<()> {
@@ -188,6 +188,7 @@ impl Script<'_> {
             .iter_mut()
             .filter(|record| record.shard == primary)
             .for_each(|record| record.sessions.bytes.clear());
+        retired.push(self.database_floor(primary).await?);
         self.finish(ok(), |change| {
             self.forget(change, collection);
             change.retire(retired);

@@ -1,10 +1,12 @@
 //! What a shard key needs of a collection, and the change of a key in place.
 
 use futures_util::future::try_join_all;
+use tokio::time::sleep;
 
 use super::super::KeyIndex;
 use super::super::collections::{Listed, create_indexes, indexes, is_empty};
 use super::super::mover::announce;
+use super::super::reshard::QUARANTINE_POLL;
 use super::{Script, ok};
 use crate::backend::Backend;
 use crate::catalog::Change;
@@ -22,6 +24,9 @@ impl Script<'_> {
         let (table, namespace) = (self.fence.table(), self.namespace);
         let (collection, pattern) =
             (table.sharded(namespace)?, KeyPattern::parse(key).map_err(Error::internal)?);
+        if collection.record.unsplittable {
+            return Err(Error::new(Code::NOT_SHARDED, format!("{namespace} has been unsharded meanwhile")));
+        }
         if collection.pattern == pattern {
             return self.finish(ok(), |_| Ok(())).await;
         }
@@ -43,6 +48,10 @@ impl Script<'_> {
         pattern: &KeyPattern,
         is_unique: bool,
     ) -> Result<()> {
+        // The last try may have failed for a shard that is down.
+        if self.is_started() {
+            self.release().await?;
+        }
         let (namespace, homes) = (self.namespace, collection.homes());
         let backends = homes.iter().map(|shard| self.fence.backend(shard)).collect::<Result<Vec<_>>>()?;
         let existing = indexes(&backends[0], namespace).await?;
@@ -59,19 +68,14 @@ impl Script<'_> {
         check().await?;
         self.freeze(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
         // A late write could change a field that is about to be part of the key.
-        if try_join_all(homes.iter().map(|shard| self.fence.is_quarantined(shard))).await?.contains(&true) {
-            self.commit(|change| {
-                change.release(self.id);
-                Ok(())
-            })
-            .await?;
-            while try_join_all(homes.iter().map(|shard| self.fence.is_quarantined(shard)))
-                .await?
-                .contains(&true)
-            {
-                tokio::time::sleep(std::time::Duration::from_millis(250)).await;
+        let is_quarantined =
+            async || try_join_all(homes.iter().map(|shard| self.fence.is_quarantined(shard))).await;
+        while is_quarantined().await?.contains(&true) {
+            self.release().await?;
+            while is_quarantined().await?.contains(&true) {
+                sleep(QUARANTINE_POLL).await;
             }
-            return Err(Error::new(Code::HOST_UNREACHABLE, "a struck proxy was still connected to a shard"));
+            self.freeze(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
         }
         announce(self.leader, namespace, self.signals, "rekey").await;
         check().await.map(drop)

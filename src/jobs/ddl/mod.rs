@@ -147,6 +147,14 @@ impl<'a> Script<'a> {
             .map(std::mem::drop)
     }
 
+    async fn release(&self) -> Result<()> {
+        let release = |change: &mut Change| {
+            change.release(self.id);
+            Ok(())
+        };
+        self.commit(release).await.map(std::mem::drop)
+    }
+
     /// Passes a barrier at the present version.
     async fn drain(&self, scopes: &[Namespace], shards: &ShardSet, awaited: Awaited) -> Result<()> {
         let table = self.fence.table();

@@ -1,6 +1,10 @@
 //! `movePrimary`. Each unsharded collection moves by itself while clients go on; the database is on
 //! hold only while its views follow.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
+
 use super::super::collections::{Listed, is_empty, replicate, views};
 use super::super::hooks::Step;
 use super::super::reshard::machine::aborted;
@@ -14,6 +18,7 @@ use crate::routing::{Namespace, ShardId, ShardSet, Table};
 
 /// Clients may make new collections as fast as the old ones move.
 const PASSES_MAX: u32 = 10;
+const TIDY_WAIT: Duration = Duration::from_secs(5);
 
 impl Script<'_> {
     pub(super) async fn move_primary(&self, from: ShardId, to: ShardId) -> Result<()> {
@@ -29,7 +34,10 @@ impl Script<'_> {
             }
         }
         self.leader.hooks.reach(self.namespace, Step::Before("drop views")).await;
-        self.put_views_on(from, &[]).await?;
+        // No client sees them any more, so the hold doesn't wait for a shard that is down.
+        if !matches!(timeout(TIDY_WAIT, self.put_views_on(from, &[])).await, Ok(Ok(()))) {
+            tracing::warn!(database, "can't drop the views on the old primary shard");
+        }
         self.finish(ok(), |_| Ok(())).await
     }
 
@@ -47,7 +55,11 @@ impl Script<'_> {
                 let views = views(&*self.fence.backend(from)?, database).await?;
                 self.put_views_on(to, &views).await?;
                 self.leader.hooks.reach(self.namespace, Step::Before("flip")).await;
-                return self.commit(|change| flip(change, database, to, views)).await.map(drop);
+                let floor = self.database_floor(to).await?;
+                return self
+                    .commit(|change| flip(change, database, to, views).map(|()| change.retire(vec![floor])))
+                    .await
+                    .map(drop);
             }
             self.resume_parts().await?;
         }

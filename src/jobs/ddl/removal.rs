@@ -87,8 +87,10 @@ impl Script<'_> {
         if self.fence.table().shard(shard).is_err() {
             return self.finish(ok(), |_| Ok(())).await;
         }
-        // Before anything can end the job, since an earlier leader may still be about to drop them.
         if self.is_started() {
+            // The shard may be down, and no request need wait for it.
+            self.release().await?;
+            // Before anything can end the job, since an earlier leader may still be about to drop them.
             self.drop_empty_copies(shard).await?;
         }
         self.leave_collections(shard).await?;

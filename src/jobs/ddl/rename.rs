@@ -78,6 +78,8 @@ impl Script<'_> {
             sharded: draft,
             primary,
         };
+        // From here, each proxy ends the cursors that might read across the swap.
+        self.drain(std::slice::from_ref(to), &original.homes(), Awaited::Commands).await?;
         let renamed = match rename.everywhere().await? {
             Ok(renamed) => renamed,
             Err(refusal) => {
@@ -155,6 +157,8 @@ impl Rename<'_> {
         if let Some(refusal) = self.decide().await? {
             return Ok(Err(refusal));
         }
+        // A rename that a failover could still undo decides nothing.
+        let first = self.conclude(self.primary).await?;
         script.leader.hooks.reach(script.namespace, Step::HalfRenamed).await;
         script.leader.hooks.reach(script.namespace, Step::Before("rename the rest")).await;
         let others = shards.iter().filter(|&shard| shard != self.primary);
@@ -163,8 +167,9 @@ impl Rename<'_> {
             _ => self.rename_on(shard).await,
         }))
         .await?;
-        let holders = self.source.map_or_else(|| script.primary(), |source| source.homes());
-        let renamed = try_join_all(holders.iter().map(|shard| self.conclude(shard))).await?;
+        let holders = self.source.map_or(&[][..], |source| &source.record.homes[1..]);
+        let mut renamed = try_join_all(holders.iter().map(|home| self.conclude(home.shard))).await?;
+        renamed.push(first);
         script.leader.hooks.reach(script.namespace, Step::Renamed).await;
         script.leader.hooks.reach(script.namespace, Step::Before("record")).await;
         Ok(Ok(renamed))
@@ -199,7 +204,14 @@ impl Rename<'_> {
             let drop = raw! { "drop" => self.to.collection(), "collectionUUID" => placeholder.uuid()? };
             self.run_on(self.primary, self.to.database(), drop).await?;
         }
-        // An earlier leader's rename may have landed in the meantime.
+        // Without the draft, a paused leader's rename can't land after the refusal.
+        if let Some(draft) = self.source.filter(|source| source.record.draft.is_some()) {
+            self.script.drop_home(self.from, &draft.record.homes[0]).await?;
+        }
+        // An earlier leader's rename may have landed in the meantime. The write rules out that a
+        // deposed primary, which hasn't seen it, is the one to say.
+        let (backend, token) = (self.script.fence.backend(self.primary)?, self.script.leader.draw_token());
+        token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
         Ok((!self.is_done(self.primary, self.found(self.primary).await?.as_ref())).then_some(refusal))
     }
 

@@ -156,7 +156,7 @@ impl Script<'_> {
             let layout =
                 if others.is_some() { wanted } else { unmoved(pattern, spec, record.homes[0].shard) };
             record.homes.extend(others.into_iter().flatten());
-            layout.iter().try_for_each(|(_, shard)| change.table.shard(*shard).map(drop))?;
+            record.homes[1..].iter().try_for_each(|home| change.table.check_open(home.shard))?;
             change.put_views(namespace.database(), views);
             if layout.len() > 1 || record.homes.len() > 1 {
                 change.lay_out(record, pattern, &layout, Marks::chosen());

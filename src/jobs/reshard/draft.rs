@@ -3,8 +3,9 @@
 use bson::Uuid;
 use futures_util::future::try_join_all;
 
-use super::super::collections::{self, Listed, as_spec, create_indexes, indexes, key_of};
+use super::super::collections::{Listed, as_spec, create_indexes, indexes, key_of};
 use super::super::ddl::check_unique_indexes;
+use super::super::token::{Role, TokenSession};
 use super::super::{KeyIndex, Size, size_of};
 use crate::catalog::ReshardSpec;
 use crate::error::{Code, Error, Result};
@@ -109,7 +110,20 @@ pub async fn create(
     }
     let make = async |shard| {
         let backend = fence.backend(shard)?;
-        collections::create(&backend, name, model.options()).await?;
+        // Under the token, or a paused leader could make it again after it has been discarded.
+        let mut session = TokenSession::claim(
+            backend.clone(),
+            draft,
+            Role::Copy,
+            draft.record.version,
+            draft.record.made_by,
+        )
+        .await?;
+        let mut create = raw! { "create" => name.collection(), "readConcern" => raw! { "level" => "local" } }
+            .doc()
+            .without(&[]);
+        session.run(create.extend(model.options()).finish(), &[]).await?;
+        session.commit(0).await?;
         let uuid = Listed::existing(&backend, name).await?.uuid()?;
         create_indexes(&backend, name, uuid, specs.clone()).await.and(Ok((shard, uuid)))
     };

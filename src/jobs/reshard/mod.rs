@@ -27,7 +27,7 @@ pub use draft::plan;
 use machine::{Action, Resharder};
 use steps::{Reshard, Step};
 
-const QUARANTINE_POLL: Duration = Duration::from_millis(250);
+pub(super) const QUARANTINE_POLL: Duration = Duration::from_millis(250);
 
 struct Driver<'a> {
     leader: &'a Leader,

@@ -27,10 +27,10 @@ pub use request::Request;
 use super::find::FIRST_BATCH;
 use super::planner::optional_count;
 use super::{Forward, Plan, Planner, ROWS};
-use crate::cursor::{Lifetime, sole_shard};
+use crate::cursor::{Lifetime, arrival, sole_shard};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Location, Namespace, OWN_DATABASE, ShardId, not_temporary};
-use crate::wire::{Doc, DocBuf, List};
+use crate::wire::{Doc, DocBuf, List, Timestamp};
 use compose::Composer;
 
 impl<'a> Planner<'a, '_> {
@@ -128,12 +128,33 @@ impl<'a> Planner<'a, '_> {
                 "$changeStream is not supported over several shards; watch an unsharded collection",
             )
         })?;
+        let arrived = arrival(self.table, scope.as_ref(), shard);
+        if start_of(options).is_some_and(|start| Some(start) < arrived) {
+            let cause = "what this change stream watches has been moved since that point, and its events stayed behind";
+            return Err(Error::new(
+                Code::HISTORY_LOST,
+                format!("{cause}; read the documents again, and start a new stream"),
+            ));
+        }
         let body = scope.as_ref().is_none_or(Namespace::is_database).then(|| {
             let hide_own = raw! { "ns.db" => raw! { "$ne" => OWN_DATABASE }, "ns.coll" => not_temporary() };
             let hide_own = raw! { "$match" => hide_own };
             let pipeline: List = [stages[0], hide_own.doc()].iter().chain(&stages[1..]).collect();
             self.command.body.with("pipeline", pipeline)
         });
-        Ok(Plan::Forward(Forward { body, lifetime: Lifetime::Watching(scope), ..self.forward(shard, false) }))
+        Ok(Plan::Forward(Forward {
+            body,
+            lifetime: Lifetime::Watching { scope, arrived },
+            ..self.forward(shard, false)
+        }))
     }
+}
+
+/// A resume token starts with a byte for the type, and then has its time, in hex.
+fn start_of(options: Doc) -> Option<Timestamp> {
+    let Some(token) = options.doc("resumeAfter").or(options.doc("startAfter")) else {
+        return options.get("startAtOperationTime")?.as_timestamp();
+    };
+    let part = |at: usize| u32::from_str_radix(token.str("_data")?.get(at..at + 8)?, 16).ok();
+    Some(Timestamp { time: part(2)?, increment: part(10)? })
 }

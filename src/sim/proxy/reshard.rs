@@ -187,7 +187,14 @@ impl Driver<'_> {
                 }
             }))
         };
-        let (mut shards, mut sessions) = (original.homes(), Vec::new());
+        let on = |shard| Barrier {
+            shard,
+            version: table.version,
+            namespaces: vec![self.order.namespace.clone()],
+            awaited: Awaited::Commands,
+        };
+        proxy.pass(&original.homes().iter().map(on).collect::<Vec<_>>()).await?;
+        let (mut shards, mut sessions) = (original.homes(), Vec::from_iter(original.sessions_elsewhere()));
         shards.extend(draft.homes().iter());
         for shard in shards.iter() {
             proxy.reach("batch", shard).await;
