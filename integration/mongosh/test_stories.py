@@ -6,6 +6,7 @@ They change the cluster's settings and shards, so they get a cluster of their ow
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import datetime, timezone
 
 import pytest
 from pymongo import MongoClient
@@ -25,7 +26,7 @@ def write_until(stop, data):
     """Inserts and increments under every story's keys, and returns how often it did."""
     count = 0
     while not stop.wait(0.02):
-        keys = {"device": count, "ts": 2000 + count, "order": count}
+        keys = {"device": count, "ts": datetime.now(timezone.utc), "order": count}
         places = {"region": ["eu", "us"][count % 2], "tenant": ["huge", "tiny"][count % 2]}
         data.insert_one({"_id": count, "writer": 0, **keys, **places})
         assert data.update_one({"_id": count // 2}, {"$inc": {"writer": 1}}).modified_count == 1

@@ -89,6 +89,11 @@ fn a_hashed_key_starts_with_the_chunks_asked_for() {
         db.admin(doc! { "shardCollection": db.ns("full"), "key": key("hashed"), "numInitialChunks": 4 })
             .await;
         assert_eq!(db.owners("full").await, [0; 4]);
+        db.admin(
+            doc! { "reshardCollection": db.ns("full"), "key": { "_id": "hashed" }, "numInitialChunks": 3000 },
+        )
+        .await;
+        assert_eq!((db.chunks("full").await.len(), db.find("full", doc! {}).await.len()), (3000, 10));
         let too_many =
             doc! { "shardCollection": db.ns("x"), "key": key("hashed"), "numInitialChunks": 1_000_000 };
         db.expect_codes("admin", [(72, too_many)]).await;
@@ -126,5 +131,20 @@ fn refining_keeps_every_owner_and_lets_one_value_split() {
         db.split("c", doc! { "k": 9, "n": 50 }).await;
         db.move_key("c", doc! { "k": 9, "n": 99 }, 1).await;
         assert_eq!((db.counts("c").await, db.find("c", key(9)).await.len()), (vec![50, 5, 45], 10));
+    });
+}
+
+#[test]
+fn a_chunk_is_measured_by_a_longer_index_too() {
+    run(async {
+        let db = shared().await.db("chunks_measured").await;
+        for (name, index) in [("falling", doc! { "k": 1, "n": -1 }), ("arrays", doc! { "k": 1, "tags": 1 })] {
+            db.insert(name, (0..100).map(|key| doc! { "_id": key, "k": key, "n": 1, "tags": [1] })).await;
+            db.ok(doc! { "createIndexes": name, "indexes": [{ "key": index, "name": "longer" }] }).await;
+            db.shard(name, key(1)).await;
+            let preview = doc! { "moveRange": db.ns(name), "min": key(10), "max": key(30), "toShard": "rs1", "dryRun": true };
+            let each = number(&db.ok(doc! { "collStats": name }).await, "avgObjSize");
+            assert_eq!(number(&rows(&db.admin(preview).await, "moves")[0], "bytes"), 20 * each, "{name}");
+        }
     });
 }

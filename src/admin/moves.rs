@@ -105,7 +105,7 @@ impl Request<'_> {
         }
         let bytes = KeyIndex::on(self.fence, collection, chunk.shard)
             .await?
-            .measure(&backend, range, true)
+            .measure(&backend, range, collection.uuid_on(chunk.shard)?, true)
             .await?
             .bytes;
         if bytes > limit && !self.body.flag("forceJumbo") {

@@ -27,7 +27,7 @@ impl Request<'_> {
             )
         })?;
         let primary = self.table.primary(namespace.database());
-        let to = if self.body.has("toShard") { self.recipient("toShard")? } else { primary };
+        let to = if self.optional("toShard", Some)?.is_some() { self.recipient("toShard")? } else { primary };
         self.table.check_open(to)?;
         self.gather(namespace, to, true).await
     }

@@ -183,7 +183,7 @@ impl Request<'_> {
             .iter()
             .find(|own| own.number != shard && !own.draining)
             .map_or(shard, |own| own.number);
-        let to = if self.body.has("to") { self.recipient("to")? } else { staying };
+        let to = if self.optional("to", Some)?.is_some() { self.recipient("to")? } else { staying };
         let mut namespaces = remains.collections;
         for database in &remains.databases {
             namespaces.extend(movable_collections(self.fence, &self.table, database, to).await?);

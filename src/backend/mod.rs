@@ -134,6 +134,10 @@ impl Backend {
         self.topology.members().iter().map(|member| member.wire_version).min()
     }
 
+    pub fn has_primary(&self) -> bool {
+        self.topology.members().iter().any(|member| member.is_primary)
+    }
+
     /// How far the slowest secondary that clients can see trails the primary.
     pub fn lag(&self) -> Duration {
         let members = self.topology.members();

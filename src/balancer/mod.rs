@@ -216,7 +216,9 @@ impl Balancer {
             .collect();
         let is_behind =
             |shard| self.fence.backend(shard).is_ok_and(|backend| backend.lag() > orders.settings.lag_max);
-        busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard)));
+        let is_down = |shard| !self.fence.backend(shard).is_ok_and(|backend| backend.has_primary());
+        let down: ShardSet = table.shard_ids().iter().filter(|&shard| is_down(shard)).collect();
+        busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard) || down.contains(shard)));
         let mut collections: Vec<_> =
             table.collections().filter(|own| !own.record.unsplittable && !own.record.no_balance).collect();
         self.memory.retain(|uuid, _| collections.iter().any(|own| own.record.uuid == *uuid));
@@ -228,7 +230,10 @@ impl Balancer {
             let is_other = |job: &JobRecord| {
                 job.scope.overlaps(collection.namespace()) && !matches!(job.task, Task::Move(_))
             };
-            if jobs.iter().any(is_other)
+            // Measuring it would keep the other collections waiting.
+            let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));
+            if is_out_of_reach
+                || jobs.iter().any(is_other)
                 || self.failed.iter().any(|(name, spec, _)| name == collection.namespace() && spec.is_none())
             {
                 continue;

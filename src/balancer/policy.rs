@@ -33,6 +33,8 @@ pub struct Piece {
     /// `None` until it has been measured.
     pub bytes: Option<i64>,
     pub zone: Option<String>,
+    /// Neighbours with the same one have no zone's bound between them.
+    pub span: usize,
     pub is_jumbo: bool,
     /// A user has lately chosen its bounds.
     pub is_kept: bool,
@@ -104,8 +106,8 @@ impl Picture {
             let joined = total.zip(size(piece)).map(|(a, b)| a + b).filter(|&sum| sum <= limit);
             match (runs.last_mut(), joined) {
                 (Some(run), Some(_))
-                    if (self.pieces[run.start].shard, &self.pieces[run.start].zone)
-                        == (piece.shard, &piece.zone) =>
+                    if (self.pieces[run.start].shard, self.pieces[run.start].span)
+                        == (piece.shard, piece.span) =>
                 {
                     (run.end, total) = (index + 1, joined);
                 }
@@ -198,7 +200,7 @@ impl Picture {
                 let (own, theirs) = (piece.bytes?, other.bytes?);
                 let fits = own <= theirs.min(self.limit / 4)
                     && own + theirs <= self.limit
-                    && piece.zone == other.zone;
+                    && piece.span == other.span;
                 let is_free = [piece, other]
                     .iter()
                     .all(|piece| piece.is_free() && !piece.is_jumbo && !busy.contains(piece.shard));
@@ -284,6 +286,7 @@ impl Piece {
             shard,
             bytes,
             zone: None,
+            span: 0,
             is_jumbo: false,
             is_kept: false,
             is_to_split: false,

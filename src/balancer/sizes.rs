@@ -82,6 +82,12 @@ impl Sizes {
         if is_small(whole, limit) {
             return Ok((whole, Vec::new()));
         }
+        // A collection that has just been sharded may be one huge chunk.
+        if let ([range], true) = (ranges, collection.foreign.is_empty()) {
+            let (max, at) = (range.max.clone(), Instant::now());
+            let all = Measured { max, size: whole, whole, at, cost: Duration::ZERO, is_growing: true };
+            return Ok((whole, vec![(range.min.clone(), all)]));
+        }
         let mut known: Vec<Option<Measured>> =
             ranges.iter().map(|range| self.known(range).cloned()).collect();
         let cost = |is_wanted: fn(&&Measured) -> bool| {
@@ -100,7 +106,9 @@ impl Sizes {
                 (KeyIndex::on(fence, collection, shard).await?, fence.backend(shard)?, Instant::now());
             for at in due.into_iter().take_while(|_| began.elapsed() < BUDGET) {
                 let start = Instant::now();
-                let size = index.measure(&backend, ranges[at], whole.bytes > EXACT_BYTES_MAX).await?;
+                let size = index
+                    .measure(&backend, ranges[at], collection.uuid_on(shard)?, whole.bytes > EXACT_BYTES_MAX)
+                    .await?;
                 let is_growing = known[at]
                     .as_ref()
                     .map_or(ranges[at].is_last(), |old| old.size.documents != size.documents);

@@ -43,6 +43,7 @@ pub async fn survey(
         let leftovers = collection.foreign.iter().filter(|foreign| foreign.range.overlaps(range));
         Piece {
             zone: zones.of(&range.min).map(str::to_owned),
+            span: zones.span_of(&range.min),
             is_jumbo: chunk.marks.is_jumbo,
             is_kept: chunk.marks.split_at.is_some_and(|at| now - at.timestamp_millis() < KEPT_MS),
             is_to_split: is_too_large || chunk.range != *range,

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Catalog;
 use super::change::{Change, Edit};
 use crate::error::Result;
-use crate::routing::records::{FORMAT, RoutingRecord};
+use crate::routing::records::{ChunkRecord, FORMAT, RoutingRecord};
 
 impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
@@ -29,8 +29,11 @@ impl Catalog {
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
         }
-        for edit in &change.edits {
-            self.apply(edit, &mut session).await?;
+        for edits in change.edits.chunk_by(|a, b| matches!((a, b), (Edit::Chunk(_), Edit::Chunk(_)))) {
+            match edits {
+                [edit] => self.apply(edit, &mut session).await?,
+                chunks => self.put_chunks(chunks, &mut session).await?,
+            }
         }
         Ok(session.commit_transaction().await?)
     }
@@ -104,6 +107,20 @@ impl Catalog {
             }
         }
         Ok(())
+    }
+
+    /// Other jobs' holds wait for this change, so it can't take a round trip for each of many.
+    async fn put_chunks(&self, edits: &[Edit], session: &mut ClientSession) -> DriverResult<()> {
+        let records: Vec<_> = edits
+            .iter()
+            .filter_map(|edit| if let Edit::Chunk(chunk) = edit { Some(chunk) } else { None })
+            .collect();
+        let (chunks, ids) = (
+            self.database.collection::<ChunkRecord>("chunks"),
+            Vec::from_iter(records.iter().map(|chunk| chunk.id)),
+        );
+        chunks.delete_many(doc! { "_id": { "$in": ids } }).session(&mut *session).await?;
+        chunks.insert_many(records).session(session).await.map(drop)
     }
 
     async fn put<T>(

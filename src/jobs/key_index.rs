@@ -4,7 +4,7 @@ use bson::Uuid;
 use futures_util::future::try_join_all;
 
 use super::collections::{create_indexes, indexes, simple_collation};
-use super::size::Size;
+use super::size::{Size, size_of};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -110,13 +110,36 @@ impl KeyIndex {
     }
 
     /// With `estimates`, it reads only the index and takes each document for an average one.
-    pub async fn measure(&self, backend: &Backend, range: &KeyRange, estimates: bool) -> Result<Size> {
+    pub async fn measure(
+        &self,
+        backend: &Backend,
+        range: &KeyRange,
+        uuid: Uuid,
+        estimates: bool,
+    ) -> Result<Size> {
         let (min, max) = (self.pattern.bound_doc(&range.min), self.pattern.bound_doc(&range.max));
         let command = raw! {
             "dataSize" => self.namespace.as_str(), "keyPattern" => self.pattern.doc(), "min" => min, "max" => max,
             "estimate" => estimates,
         };
-        Ok(Size::of(backend.run(self.namespace.database(), command).await?.doc()))
+        let is_longer =
+            self.index.doc().doc("key").is_some_and(|key| key.iter().count() > self.pattern.fields().len());
+        match backend.run(self.namespace.database(), command).await {
+            // mongod 6.0 won't measure by an index that has an array in a later field.
+            Err(error) if is_longer && error.is_from_shard() && !error.is_transient() => {
+                Ok(size_of(backend, &self.namespace).await?.share(self.count(backend, range, uuid).await?))
+            }
+            reply => Ok(Size::of(reply?.doc())),
+        }
+    }
+
+    async fn count(&self, backend: &Backend, range: &KeyRange, uuid: Uuid) -> Result<i64> {
+        let scan = self.scan(range, uuid).put("returnKey", true).finish();
+        let (mut cursor, mut count) = (backend.open(self.namespace.database(), scan).await?, 0);
+        while let Some(batch) = cursor.next(Doc::EMPTY).await? {
+            count += batch.len() as i64;
+        }
+        Ok(count)
     }
 
     /// Up to `count` keys that divide a range into pieces of about `documents`. A key that has as many
@@ -162,11 +185,7 @@ impl KeyIndex {
     /// The key that has about half of a range's documents before it.
     pub async fn median(&self, backend: &Backend, range: &KeyRange, uuid: Uuid) -> Result<Key> {
         let scan = || self.scan(range, uuid).put("returnKey", true).clone();
-        let mut cursor = backend.open(self.namespace.database(), scan().finish()).await?;
-        let mut count = 0;
-        while let Some(batch) = cursor.next(Doc::EMPTY).await? {
-            count += batch.len() as i64;
-        }
+        let count = self.count(backend, range, uuid).await?;
         if count == 0 {
             return Err(Error::new(
                 Code::INVALID_OPTIONS,

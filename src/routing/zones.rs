@@ -40,6 +40,11 @@ impl Zones {
         range.contains(key).then_some(tag)
     }
 
+    /// The same for two keys just if no zone's bound lies between them.
+    pub fn span_of(&self, key: &Key) -> usize {
+        2 * self.0.partition_point(|(range, _)| range.min <= *key) - usize::from(self.of(key).is_some())
+    }
+
     /// The bounds of zones that lie strictly inside a range, in order.
     pub fn cuts_in(&self, range: &KeyRange) -> Vec<Key> {
         let near = self.0[self.0.partition_point(|(zone, _)| zone.max <= range.min)..].iter();

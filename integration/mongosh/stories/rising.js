@@ -1,13 +1,14 @@
 // Events were sharded by their time, so one shard takes every insert. They are resharded by device.
 
-const newest = { ts: { $gte: 1000 } };
 data.createIndex({ ts: 1 });
 sh.shardCollection(namespace, { ts: 1 });
-fill(600, (index) => ({ device: index % 100, ts: index }));
+fill(600, (index) => ({ device: index % 100, ts: new Date() }));
 const { keyCharacteristics } = data.analyzeShardKey({ ts: 1 });
 assert.equal(keyCharacteristics.monotonicity.type, "monotonic");
-sh.moveRange(namespace, "rs1", { ts: 500 }, { ts: MaxKey() });
-fill(100, (index) => ({ device: index, ts: 1000 + index }));
+const lately = new Date();
+const newest = { ts: { $gte: lately } };
+sh.moveRange(namespace, "rs1", { ts: lately }, { ts: MaxKey() });
+fill(100, (index) => ({ device: index, ts: new Date() }));
 assert.equal(shardsAskedFor(newest).length, 1);
 
 sh.reshardCollection(namespace, { device: "hashed" }, false, { numInitialChunks: 6 });

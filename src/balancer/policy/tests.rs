@@ -133,6 +133,8 @@ fn a_users_bounds_stay_until_defragmenting() {
     assert_eq!(picture.merges(), vec![1..3]);
     picture.is_defragmenting = true;
     assert_eq!(picture.merges(), vec![0..4]);
+    (0..2).for_each(|index| picture.pieces[index].span = 1);
+    assert_eq!(picture.merges(), [0..2, 2..4], "the cut at a zone's bound would be made again");
     picture.pieces.drain(..3);
     let gathered = Move { piece: 1, to: ShardId(0), reason: Reason::Defragmenting };
     assert_eq!(picture.next_move(&ShardSet::default()), Some(gathered));

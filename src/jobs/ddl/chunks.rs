@@ -45,7 +45,7 @@ impl Script<'_> {
                 let zones = Zones::new(change.table.zones_of(self.namespace), &collection.pattern)?;
                 let may_join = |a: &Chunk, b: &Chunk| {
                     [a, b].iter().all(|chunk| chunk.shard == *shard && !chunk.marks.is_jumbo)
-                        && zones.of(&a.range.min) == zones.of(&b.range.min)
+                        && zones.span_of(&a.range.min) == zones.span_of(&b.range.min)
                 };
                 collection.chunks.all().chunk_by(may_join).for_each(|run| merge(change, collection, run));
             }
