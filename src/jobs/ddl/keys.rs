@@ -74,6 +74,8 @@ impl Script<'_> {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {
                 sleep(QUARANTINE_POLL).await;
+                // Only a barrier follows up a strike.
+                self.drain(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
             }
             self.freeze(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
         }

@@ -116,6 +116,8 @@ impl Driver<'_> {
         {
             self.signals.report("await a struck proxy");
             sleep(QUARANTINE_POLL).await;
+            // Only a barrier follows up a strike, and a deposed leader may have made one since.
+            fence.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);

@@ -162,6 +162,7 @@ impl Driver<'_> {
             .any(|strike| strike.ended.is_none())
         {
             proxy.process.sleep(Duration::from_millis(250)).await;
+            proxy.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
