@@ -8,6 +8,7 @@ mod wire;
 
 mod admin;
 mod audit;
+mod auth;
 mod backend;
 mod balancer;
 mod catalog;
@@ -30,6 +31,8 @@ mod settings;
 #[cfg(test)]
 mod sim;
 mod socket;
+mod tls;
+mod watch;
 
 #[cfg(feature = "hooks")]
 pub use jobs::{Step, Stop};

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use tokio::net::TcpListener;
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -15,15 +16,17 @@ use crate::catalog::Catalog;
 use crate::cursor::sweep_workspaces;
 use crate::execute::Router;
 use crate::fence::{Fence, joined_cluster};
-use crate::frontend::Frontend;
+use crate::frontend::{Frontend, read_tls_files};
 use crate::jobs::{self, Hooks};
 use crate::observe::Metrics;
 use crate::routing::ShardId;
 use crate::routing::records::ShardRecord;
 use crate::settings::Settings;
 
-/// How long running requests get to end when the proxy stops.
-const DRAIN_WAIT: Duration = Duration::from_secs(5);
+/// How long a proxy that stops tries to tidy up after itself.
+const LEAVE_WAIT: Duration = Duration::from_secs(5);
+/// When a proxy goes, all its clients come to the others at once.
+const BACKLOG: u32 = 4096;
 
 /// A running proxy. Dropping it stops it as a crash would; [`Proxy::shutdown`] is the clean way.
 pub struct Proxy {
@@ -39,28 +42,20 @@ impl Proxy {
     /// on the current tokio runtime.
     pub async fn start(settings: Settings) -> Result<Proxy> {
         settings.validate()?;
-        let bind = async |address| {
-            TcpListener::bind(address).await.with_context(|| format!("can't listen on {address}"))
-        };
-        let listener = bind(settings.listen).await?;
+        let tls = read_tls_files(&settings)?;
+        let bind = |address| listen_on(address).with_context(|| format!("can't listen on {address}"));
+        let (listener, http) = (bind(settings.listen)?, settings.http.map(bind).transpose()?);
         let address = listener.local_addr()?;
-        if !address.ip().to_canonical().is_loopback() {
-            tracing::warn!(%address, "there is no authentication: whoever can reach this address can read and change all data");
-        }
-        let http = match settings.http {
-            Some(address) => Some(bind(address).await?),
-            None => None,
-        };
         let fence = join_cluster(settings).await?;
         let (metrics, hooks, resigned) = (Metrics::new(), Arc::<Hooks>::default(), CancellationToken::new());
-        let campaign = jobs::campaign(fence.clone(), hooks.clone(), balancer::run).await;
+        let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
         fence.spawn(async move { campaign.await.unwrap_or_default() });
         if let Some(http) = http {
             tracing::info!("metrics are at http://{}/metrics", http.local_addr()?);
             fence.spawn(metrics.clone().serve(http));
         }
-        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics, address));
+        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics, address, tls));
         let keeper = frontend.clone();
         fence.spawn(async move { keeper.router.upkeep().await });
         fence.spawn(frontend.clone().stay_listed());
@@ -80,22 +75,35 @@ impl Proxy {
         self.address
     }
 
-    /// The connection string for clients.
+    /// The connection string for clients, less their credentials and their TLS files.
     pub fn uri(&self) -> String {
-        format!("mongodb://{}/", self.address)
+        format!(
+            "mongodb://{}/{}",
+            self.address,
+            if self.frontend.tls.load().is_some() { "?tls=true" } else { "" }
+        )
     }
 
-    /// Lets running requests end, hands over the jobs, and leaves the shards' gates.
+    /// Reads the TLS files again, for new connections to clients and to replica sets. Each side keeps
+    /// what it had if its files are of no use.
+    pub async fn reload_tls(&self) -> Result<()> {
+        let fence = &self.frontend.router.fence;
+        let own = read_tls_files(&fence.settings).map(|config| self.frontend.tls.store(config));
+        let backends = fence.backends();
+        let others = join_all(backends.iter().map(|backend| backend.reload_tls())).await;
+        own.and(others.into_iter().try_for_each(|outcome| Ok(outcome?)))
+    }
+
+    /// Sends drivers to other proxies, lets running requests end, hands over the jobs, and leaves
+    /// the shards' gates.
     pub async fn shutdown(self) {
         let (frontend, fence) = (&self.frontend, &self.frontend.router.fence);
-        frontend.draining.cancel();
-        frontend.connections.close();
-        let _ = timeout(DRAIN_WAIT, frontend.connections.wait()).await;
+        frontend.drain().await;
         self.resigned.cancel();
         let leaving = async {
             tokio::join!(frontend.router.close(), fence.catalog.resign(&fence.incarnation), frontend.unlist())
         };
-        let _ = timeout(DRAIN_WAIT, leaving).await;
+        let _ = timeout(LEAVE_WAIT, leaving).await;
         fence.stop().await;
     }
 
@@ -112,13 +120,32 @@ impl Drop for Proxy {
     }
 }
 
+async fn beside_jobs(fence: Arc<Fence>) {
+    tokio::join!(balancer::run(fence.clone()), jobs::keep_users_alike(fence));
+}
+
+fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
-    let first = watch_set(&settings.backend, &settings).await.context("backend")?;
+    let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
+    ensure!(
+        first.account().is_some()
+            || settings.allow_unauthenticated
+            || settings.listen.ip().to_canonical().is_loopback(),
+        "without authentication, whoever can reach {} could read and change all data; put an account in the \
+         backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated",
+        settings.listen
+    );
     let home = match &settings.catalog {
         Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
         None => first.clone(),
     };
-    let host = jobs::check_backend(&first).await?;
+    let host = jobs::check_backend(&first).await.context("backend")?;
     let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
     let catalog = Catalog::open(home, record, joined_cluster(&first).await?).await?;
     Ok(Fence::start(settings, Arc::new(catalog), first).await?)

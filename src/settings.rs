@@ -1,10 +1,10 @@
 //! What an operator can set, from flags or from a TOML file.
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use mongodb::options::ConnectionString;
 use serde::{Deserialize, Deserializer, de};
 use toml::de::DeTable;
@@ -12,19 +12,30 @@ use toml::de::DeTable;
 /// A year: beyond any real need, and far from overflowing a clock.
 const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
 const POOL_SIZE_MAX: usize = 65_535;
+const COUNT_MAX: u64 = 10_000_000;
+/// The largest message must fit, compressed and not.
+const BUFFERED_MB_MIN: u64 = 96;
 
 /// The settings of one proxy. Start from [`Settings::new`] and change the fields that you need.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(default = "Settings::without_backend", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Settings {
     /// Where clients connect. Port 0 picks a free one.
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
-    /// The URI of the first shard's replica set.
+    /// The URI of the first shard's replica set. Its account and TLS options serve every shard.
     pub backend: String,
     /// The URI of the replica set that holds the catalog, if that isn't the backend.
     pub catalog: Option<String>,
+    /// Holds the password for a URI that names a user and no password.
+    pub password_file: Option<PathBuf>,
+    /// Whether a proxy without an account may listen beyond loopback.
+    pub allow_unauthenticated: bool,
+    /// The proxy's certificate chain and private key, as PEM. With it, clients must use TLS.
+    pub tls_certificate_key_file: Option<PathBuf>,
+    /// With it, each client must show a certificate signed by one of these.
+    pub tls_ca_file: Option<PathBuf>,
     /// Where to serve Prometheus's `/metrics`. Without it, no HTTP port opens.
     #[serde(deserialize_with = "address")]
     pub http: Option<SocketAddr>,
@@ -42,6 +53,18 @@ pub struct Settings {
     pub delete_pause_ms: u64,
     /// Whether a move compares its copy with the original before the chunk changes owner.
     pub verify_moves: bool,
+    /// The most client connections.
+    pub max_connections: usize,
+    /// The most requests running at once.
+    pub max_requests: usize,
+    /// The most open cursors.
+    pub max_cursors: usize,
+    /// The most MiB in large messages, and as many again in cursors' unread documents.
+    pub max_buffered_mb: usize,
+    /// A request that takes this long is logged.
+    pub slow_ms: u64,
+    /// How long a proxy that stops waits for its clients to move on.
+    pub drain_ms: u64,
 }
 
 impl Settings {
@@ -51,6 +74,10 @@ impl Settings {
             listen: (Ipv4Addr::LOCALHOST, 27017).into(),
             backend: backend.into(),
             catalog: None,
+            password_file: None,
+            allow_unauthenticated: false,
+            tls_certificate_key_file: None,
+            tls_ca_file: None,
             http: None,
             pool_size: 128,
             pool_wait_ms: 10_000,
@@ -59,6 +86,12 @@ impl Settings {
             hold_limit_ms: 500,
             delete_pause_ms: 0,
             verify_moves: true,
+            max_connections: 50_000,
+            max_requests: 20_000,
+            max_cursors: 100_000,
+            max_buffered_mb: 1024,
+            slow_ms: 1000,
+            drain_ms: 15_000,
         }
     }
 
@@ -77,11 +110,30 @@ impl Settings {
             "http and listen are both {}; give them different ports",
             self.listen
         );
+        ensure!(
+            self.tls_ca_file.is_none() || self.tls_certificate_key_file.is_some(),
+            "tls_ca_file checks clients' certificates, and needs tls_certificate_key_file; for the replica sets' \
+             authority, put tlsCAFile in the backend's URI"
+        );
         Ok(())
     }
 
+    /// What `password_file` holds, less the line end and the mark that editors add.
+    pub(crate) fn password(&self) -> Result<Option<String>> {
+        let Some(path) = &self.password_file else { return Ok(None) };
+        let text = fs::read_to_string(path)
+            .with_context(|| format!("can't read password_file {}", path.display()))?;
+        let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        ensure!(
+            !password.is_empty() && !password.contains(['\r', '\n']),
+            "password_file {} must hold the password alone, on one line",
+            path.display()
+        );
+        Ok(Some(password.to_owned()))
+    }
+
     fn parse(text: &str) -> Result<Self> {
-        let settings: Self = toml::from_str(text)?;
+        let settings: Self = toml::from_str(text).map_err(|error| placed(&error, text))?;
         let written = DeTable::parse(text)?.into_inner();
         for (key, outcome) in settings.checks() {
             if let Some(value) = written.get(key) {
@@ -94,6 +146,7 @@ impl Settings {
     /// Each checked setting's key and verdict.
     fn checks(&self) -> impl Iterator<Item = (&'static str, Result<()>)> {
         let duration = |key, value, least| (key, within(key, value, least, DURATION_MS_MAX));
+        let count = |key, value: usize, least| (key, within(key, value as u64, least, COUNT_MAX));
         [
             ("backend", check_uri("backend", &self.backend)),
             ("catalog", self.catalog.as_ref().map_or(Ok(()), |uri| check_uri("catalog", uri))),
@@ -103,6 +156,12 @@ impl Settings {
             duration("cursor_timeout_ms", self.cursor_timeout_ms, 1),
             duration("hold_limit_ms", self.hold_limit_ms, 1),
             duration("delete_pause_ms", self.delete_pause_ms, 0),
+            count("max_connections", self.max_connections, 1),
+            count("max_requests", self.max_requests, 1),
+            count("max_cursors", self.max_cursors, 1),
+            count("max_buffered_mb", self.max_buffered_mb, BUFFERED_MB_MIN),
+            duration("slow_ms", self.slow_ms, 0),
+            duration("drain_ms", self.drain_ms, 0),
         ]
         .into_iter()
     }
@@ -111,6 +170,25 @@ impl Settings {
     fn without_backend() -> Self {
         Self::new("")
     }
+}
+
+/// The URIs may hold passwords.
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("listen", &self.listen).finish_non_exhaustive()
+    }
+}
+
+/// The parser's own text quotes the line, which may hold a password.
+fn placed(error: &toml::de::Error, text: &str) -> anyhow::Error {
+    let before = &text[..error.span().map_or(0, |span| span.start)];
+    let (number, line) =
+        (before.matches('\n').count() + 1, &text[before.rfind('\n').map_or(0, |end| end + 1)..]);
+    let line = line.trim_start_matches(['\u{feff}', ' ', '\t']);
+    let key = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').next().unwrap_or_default();
+    let cause =
+        if error.message().contains('@') { "this setting takes no such text" } else { error.message() };
+    anyhow!("line {number}{}{key}: {cause}", if key.is_empty() { "" } else { ", " })
 }
 
 fn address<'de, D: Deserializer<'de>, T: From<SocketAddr>>(deserializer: D) -> Result<T, D::Error> {
@@ -130,7 +208,14 @@ fn check_uri(key: &str, uri: &str) -> Result<()> {
     let cure = || format!("{key} must be a replica set's URI, like mongodb://HOST:PORT/?replicaSet=NAME");
     ensure!(!uri.is_empty(), cure());
     ensure!(uri.trim() == uri, "{key} starts or ends with a space; remove it");
-    ConnectionString::parse(uri).map(drop).map_err(|error| *error.kind).with_context(cure)
+    let parsed = ConnectionString::parse(uri).map(drop);
+    // The driver quotes what it takes for a host or an option, which may be part of a password.
+    ensure!(
+        parsed.is_ok() || !uri.contains('@'),
+        "{key} is no valid URI; check its options, and percent-encode any of $ : / ? # [ ] @ % in the user and the \
+         password, or use password_file"
+    );
+    parsed.map_err(|error| *error.kind).with_context(cure)
 }
 
 #[cfg(test)]
@@ -177,6 +262,34 @@ mod tests {
             let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());
             assert!(error.contains("line 3") && error.contains(key), "{error}");
         }
+    }
+
+    #[test]
+    fn no_message_has_the_password() {
+        for line in [
+            "backend = 'mongodb://u:s3cret@h/",
+            "backend = mongodb://u:s3cret@h/",
+            "backend = 'mongodb://u:s3cret/x@h/'",
+            "backend = 'mongodb://u:s3cret@h/?w=%'",
+            "bakend = 'mongodb://u:s3cret@h/'",
+            "pool_size = 'mongodb://u:s3cret@h/'",
+        ] {
+            let error = format!("{:?}", Settings::parse(line).unwrap_err());
+            assert!(error.contains("line 1") && !error.contains("s3cret"), "{error}");
+        }
+        assert!(!format!("{:?}", Settings::new("mongodb://u:s3cret@h/")).contains("s3cret"));
+    }
+
+    #[test]
+    fn a_password_file_reads_the_same_from_any_editor() {
+        let (file, mut settings) = (tempfile::NamedTempFile::new().unwrap(), Settings::new(BACKEND));
+        settings.password_file = Some(file.path().to_owned());
+        for text in [" pä ss", " pä ss\n", "\u{feff} pä ss\r\n\r\n"] {
+            fs::write(&file, text).unwrap();
+            assert_eq!(settings.password().unwrap().unwrap(), " pä ss");
+        }
+        fs::write(&file, "user\npass\n").unwrap();
+        assert!(settings.password().unwrap_err().to_string().contains("on one line"));
     }
 
     #[test]

@@ -172,7 +172,10 @@ async fn serve_names_each_mistake_at_the_start() {
     for (flags, expected) in [
         (format!("--backend {backend} --http {taken}"), format!("can't listen on {taken}")),
         (format!("--backend mongodb://{member}"), "add ?replicaSet=NAME".into()),
-        (format!("--backend mongodb://ann:secret@{member}/?replicaSet=first"), "credentials".into()),
+        (
+            format!("--backend mongodb://ann:secret@{member}/?replicaSet=first"),
+            "refuses the login of ann@admin".into(),
+        ),
         (format!("--backend {backend} --catalog {catalog}"), "the same --backend and --catalog".into()),
         (named(member), "is in the replica set first, not wrong".into()),
         (named(standalone.address()), "is a standalone mongod".into()),

@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::harness::socket::{batch, session};
-use crate::harness::{Db, code, eventually, ids, is_refusal, number, run, shared, sorted_ids};
+use crate::harness::{Db, code, eventually, ids, number, run, shared, sorted_ids};
 
 /// Collection `c` with the chunks below 0 and from 0 to 100 on rs0, and the rest on rs1.
 pub async fn fixture(name: &str) -> Db {
@@ -223,9 +223,6 @@ fn a_watcher_never_sees_the_movers_writes() {
         db.insert("c", [doc! { "_id": 1, "k": 5 }]).await;
         let opened =
             db.reply(doc! { "aggregate": "c", "pipeline": [{ "$changeStream": {} }], "cursor": {} }).await;
-        if let Some(code) = code(&opened) {
-            return assert!(is_refusal(code), "{opened}");
-        }
         start_move(&db, 1).await.unwrap();
         db.collection("c").update_one(doc! { "k": 5 }, doc! { "$set": { "v": 1 } }).await.unwrap();
         let (mut events, id) = batch(&opened);

@@ -3,6 +3,7 @@
 mod balancing;
 mod chunks;
 mod collections;
+mod direct;
 mod jobs;
 mod moves;
 mod placement;
@@ -34,6 +35,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
             ));
         }
         "checkCluster" => return crate::audit::run(fence, command).await,
+        "listDirectClients" => return direct::list(fence).await,
         "listMoves" => return jobs::list_moves(fence).await,
         _ => {}
     }

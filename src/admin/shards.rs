@@ -18,7 +18,7 @@ impl Request<'_> {
             return self.job(Namespace::of_database(OWN_DATABASE), Task::AddShard { seed, name }).await;
         }
         let backend = Backend::from_seed(&seed, &self.fence.settings).await?;
-        let host = async { backend.check_seeds().await.and(check_backend(&backend).await) }.await;
+        let host = check_backend(&backend).await;
         backend.close().await;
         let new = ShardRecord::new(name.as_deref().unwrap_or(&backend.name), host?, ShardId::CATALOG);
         let is_new = self.table.shard_named(&new.name).is_err();

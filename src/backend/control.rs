@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 
 use bson::Uuid;
 
-use super::{Backend, Lane, ReadPreference, Server};
+use super::{Backend, Identity, Lane, ReadPreference, Server};
+use crate::auth::User;
 use crate::error::{Error, Result, fully_succeeded};
 use crate::wire::{Doc, DocBuf, List, Sequence, Timestamp};
 
@@ -31,7 +32,8 @@ impl Backend {
         command: DocBuf,
         sequences: &[Sequence],
     ) -> Result<(Arc<Server>, DocBuf)> {
-        let mut connection = self.connect(ReadPreference::PRIMARY, Lane::Control, &APP_NAME).await?;
+        let mut connection =
+            self.connect(ReadPreference::PRIMARY, Lane::Control, Identity::own(&APP_NAME)).await?;
         let reply = connection.exchange(command.doc().with("$db", database), sequences).await?;
         if let Some(time) = reply.doc().doc("$clusterTime") {
             *self.cluster_time.lock() = Some(time.to_buf());
@@ -39,8 +41,19 @@ impl Backend {
         Ok((connection.server.clone(), fully_succeeded(reply)?))
     }
 
+    /// For what concerns a user's session, which a shard knows by its id and its user.
+    pub async fn run_as(&self, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
+        let identity = Identity { app_name: &APP_NAME, user };
+        let mut connection = self.connect(ReadPreference::PRIMARY, Lane::Control, identity).await?;
+        fully_succeeded(connection.exchange(command.doc().with("$db", "admin"), &[]).await?)
+    }
+
     pub async fn primary(&self) -> Result<Arc<Server>> {
-        Ok(self.connect(ReadPreference::PRIMARY, Lane::Control, &APP_NAME).await?.server.clone())
+        Ok(self
+            .connect(ReadPreference::PRIMARY, Lane::Control, Identity::own(&APP_NAME))
+            .await?
+            .server
+            .clone())
     }
 
     /// A `find` reads the latest data unless it says otherwise, whatever the set's default.
@@ -93,9 +106,19 @@ impl Backend {
 impl Server {
     /// Runs on this member, primary or not.
     pub async fn run(self: &Arc<Self>, database: &str, command: DocBuf) -> Result<DocBuf> {
+        self.run_as(None, database, command).await
+    }
+
+    pub async fn run_as(
+        self: &Arc<Self>,
+        user: Option<&Arc<User>>,
+        database: &str,
+        command: DocBuf,
+    ) -> Result<DocBuf> {
         let mut body = command.doc().without(&[]);
         body.put("$db", database).put("$readPreference", raw! { "mode" => "nearest" });
-        let mut connection = self.clone().connect(Lane::Control, &APP_NAME, false).await?;
+        let mut connection =
+            self.clone().connect(Lane::Control, Identity { app_name: &APP_NAME, user }, false).await?;
         fully_succeeded(connection.exchange(body.finish(), &[]).await?)
     }
 
@@ -200,6 +223,11 @@ impl ControlSession {
     pub fn new(backend: Arc<Backend>) -> Self {
         let lsid = raw! { "id" => marked(Uuid::new().bytes()) };
         ControlSession { backend, lsid, number: 0, is_open: false }
+    }
+
+    /// Whether the mover would take this session's writes for its own.
+    pub fn is_reserved(id: Uuid) -> bool {
+        id.bytes().starts_with(&SESSION_MARK)
     }
 
     /// An expression that is true if `id`, another one, gives the id of such a session.

@@ -1,6 +1,8 @@
 //! Replica sets behind the proxy: who their members are, and pooled connections to each.
 
+mod connection;
 mod control;
+mod dialer;
 mod pool;
 mod preference;
 mod seeds;
@@ -11,16 +13,20 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use mongodb::options::{ClientOptions, ConnectionString, ServerAddress, Tls};
+use arc_swap::ArcSwap;
+use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+pub use connection::Identity;
 pub use control::{ControlCursor, ControlSession, majority};
+use dialer::Dialer;
 pub use pool::{Lane, Pooled};
 pub use preference::ReadPreference;
 pub use server::Server;
 use topology::Topology;
 
+use crate::auth::Account;
 use crate::error::{Code, Error, Result};
 use crate::settings::Settings;
 use crate::wire::DocBuf;
@@ -33,8 +39,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub struct Backend {
     pub name: String,
     /// The official driver discovers and watches the members. No client's request goes through it.
-    pub driver: mongodb::Client,
-    seeds: Vec<ServerAddress>,
+    driver: ArcSwap<mongodb::Client>,
+    options: ClientOptions,
+    dialer: Arc<Dialer>,
     topology: Arc<Topology>,
     failover_wait: Duration,
     /// The set's latest signed `$clusterTime` that we have seen.
@@ -46,34 +53,50 @@ pub struct Backend {
 impl Backend {
     /// Starts to watch the set; it need not be up.
     pub async fn new(uri: &str, settings: &Settings) -> Result<Backend> {
-        let invalid = |cause: String| Error::new(Code::FAILED_TO_PARSE, cause);
-        let parsed = ConnectionString::parse(uri).map_err(|error| invalid(error.kind.to_string()))?;
-        let mut options =
-            ClientOptions::parse(parsed).await.map_err(|error| invalid(error.kind.to_string()))?;
-        if options.credential.is_some() || matches!(options.tls, Some(Tls::Enabled(_))) {
-            return Err(Error::unsupported(
-                "credentials and TLS toward replica sets are not supported; use a set that needs neither",
+        Backend::watch(ConnectionString::parse(uri).map_err(invalid)?, settings).await
+    }
+
+    /// From `set/host:port,host:port`, with the account and the TLS of the first shard.
+    pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
+        let is_plain = |text: &str| !text.is_empty() && !text.contains(['/', '?', '&', '@', '%', '=', ' ']);
+        let Some((set, hosts)) = seed.split_once('/').filter(|(set, hosts)| is_plain(set) && is_plain(hosts))
+        else {
+            return Err(Error::new(
+                Code::FAILED_TO_PARSE,
+                "a shard is a replica set, written as name/host:port, with more members after commas",
             ));
+        };
+        let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();
+        let mut uri = ConnectionString::parse(&settings.backend).map_err(invalid)?;
+        uri.host_info = HostInfo::HostIdentifiers(hosts.map_err(invalid)?);
+        (uri.replica_set, uri.direct_connection) = (Some(set.to_owned()), None);
+        Backend::watch(uri, settings).await
+    }
+
+    async fn watch(uri: ConnectionString, settings: &Settings) -> Result<Backend> {
+        let mut options = ClientOptions::parse(uri).await.map_err(invalid)?;
+        if let Some(credential) = options.credential.as_mut().filter(|given| given.password.is_none()) {
+            let password =
+                settings.password().map_err(|error| Error::new(Code::BAD_VALUE, format!("{error:#}")));
+            credential.password = password?;
         }
-        let name = options.repl_set_name.clone();
-        let name =
-            name.ok_or_else(|| invalid("the URI names no replica set; add ?replicaSet=NAME".to_owned()))?;
+        let name = options.repl_set_name.clone().ok_or_else(|| {
+            Error::new(Code::FAILED_TO_PARSE, "the URI names no replica set; add ?replicaSet=NAME")
+        })?;
         let failover_wait = Duration::from_millis(settings.failover_wait_ms);
-        let topology = Arc::new(Topology::new(settings));
-        let seeds = options.hosts.clone();
+        let dialer = Arc::new(Dialer::new(&options)?);
+        let topology = Arc::new(Topology::new(settings, dialer.clone()));
         options.app_name = Some(DRIVER_NAME.to_owned());
         options.direct_connection = Some(false);
         options.connect_timeout = Some(CONNECT_TIMEOUT);
         options.heartbeat_freq = Some(Duration::from_secs(2));
         options.server_selection_timeout = Some(failover_wait);
         options.selection_criteria = None;
-        options.sdam_event_handler = Some(topology.handler());
-        let driver =
-            mongodb::Client::with_options(options).map_err(|error| invalid(error.kind.to_string()))?;
         Ok(Backend {
             name,
-            driver,
-            seeds,
+            driver: ArcSwap::from_pointee(start_driver(&options, &topology)?),
+            options,
+            dialer,
             topology,
             failover_wait,
             cluster_time: Mutex::default(),
@@ -81,18 +104,33 @@ impl Backend {
         })
     }
 
-    /// From `set/host:port,host:port`.
-    pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
-        let is_plain = |text: &str| !text.is_empty() && !text.contains(['/', '?', '&', '@', '%', '=', ' ']);
-        match seed.split_once('/') {
-            Some((set, hosts)) if is_plain(set) && is_plain(hosts) => {
-                Backend::new(&format!("mongodb://{hosts}/?replicaSet={set}"), settings).await
-            }
-            _ => Err(Error::new(
-                Code::FAILED_TO_PARSE,
-                "a shard is a replica set, written as name/host:port, with more members after commas",
-            )),
+    pub fn driver(&self) -> Arc<mongodb::Client> {
+        self.driver.load_full()
+    }
+
+    pub fn account(&self) -> Option<&Account> {
+        self.dialer.account.as_ref()
+    }
+
+    /// New connections use what the TLS files now hold, unless the set turns that down.
+    pub async fn reload_tls(&self) -> Result<()> {
+        let Some(config) = self.dialer.read_files()? else { return Ok(()) };
+        if let Some(member) = self.servers().first() {
+            seeds::greet(&member.address, Some(config.clone())).await.map_err(|cause| {
+                Error::new(
+                    Code::OPERATION_FAILED,
+                    format!("the new files don't work with {}: {cause}", member.address),
+                )
+            })?;
         }
+        self.dialer.tls.store(Some(config));
+        // A driver reads the files only when it starts. The first hosts may have left since.
+        let mut options = self.options.clone();
+        options
+            .hosts
+            .extend(self.servers().iter().filter_map(|member| ServerAddress::parse(&member.address).ok()));
+        self.driver.store(Arc::new(start_driver(&options, &self.topology)?));
+        Ok(())
     }
 
     /// A connection to a member that suits `preference`, waiting out a failover. Nothing has been
@@ -101,12 +139,12 @@ impl Backend {
         &self,
         preference: &ReadPreference,
         lane: Lane,
-        app_name: &Arc<str>,
+        identity: Identity<'_>,
     ) -> Result<Pooled> {
         let mut deadline = None;
         loop {
             let cause = match preference.choose(&self.topology.members()) {
-                Some(server) => match server.connect(lane, app_name, preference.is_primary()).await {
+                Some(server) => match server.connect(lane, identity, preference.is_primary()).await {
                     Err(error) if error.is(Code::HOST_UNREACHABLE) => error.to_string(),
                     result => return result,
                 },
@@ -152,6 +190,16 @@ impl Backend {
 
     pub async fn close(&self) {
         self.trim(|_, _| true);
-        self.driver.clone().shutdown().immediate(true).await;
+        mongodb::Client::clone(&self.driver()).shutdown().immediate(true).await;
     }
+}
+
+fn start_driver(options: &ClientOptions, topology: &Arc<Topology>) -> Result<mongodb::Client> {
+    let mut options = options.clone();
+    options.sdam_event_handler = Some(topology.handler());
+    mongodb::Client::with_options(options).map_err(invalid)
+}
+
+fn invalid(error: mongodb::error::Error) -> Error {
+    Error::new(Code::FAILED_TO_PARSE, error.kind.to_string())
 }

@@ -1,20 +1,22 @@
 //! Bounded connections to one member, shared by all clients.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::connection::{Connection, Identity};
 use super::{CONNECT_TIMEOUT, Server};
+use crate::auth::User;
 use crate::clock::Moment;
-use crate::error::{Code, Error, Result, is_state_change, succeeded};
-use crate::socket::Socket;
-use crate::wire::{DocBuf, Frame, Header, MESSAGE_BYTES_MAX, Outgoing, Sequence};
+use crate::error::{Code, Error, Result, is_state_change};
+use crate::wire::{DocBuf, MESSAGE_BYTES_MAX, Sequence};
+
+/// Even a tiny pool keeps a connection for each of a few users, since a login is slow.
+const IDLE_KEPT_MIN: usize = 16;
 
 /// Each lane has its own share of connections, so that none can starve another.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,16 +36,8 @@ pub struct Pool {
     permits: [Semaphore; 5],
     /// By the kind of name that they carry: a registration's, the proxy's own, or the leader's.
     idle: [Mutex<Vec<Connection>>; 3],
+    size: usize,
     wait: Duration,
-}
-
-struct Connection {
-    socket: Socket,
-    app_name: Arc<str>,
-    /// The server's `connectionId`.
-    id: i64,
-    requests: i32,
-    used: Moment,
 }
 
 /// A connection in use. It goes back to its pool on drop, unless an exchange was left unfinished.
@@ -59,6 +53,7 @@ impl Pool {
         Pool {
             permits: [size, size.div_ceil(4), size * 8, 64, 1].map(Semaphore::new),
             idle: Default::default(),
+            size,
             wait,
         }
     }
@@ -78,6 +73,23 @@ impl Pool {
         }
     }
 
+    /// All users share the bound, so a new connection takes the place of the longest idle.
+    fn reuse(&self, lane: Lane, identity: Identity) -> Option<Connection> {
+        let (mut idle, user) = (self.idle(lane).lock(), User::serial_of(identity.user));
+        let fits =
+            |connection: &Connection| connection.user == user && connection.app_name == *identity.app_name;
+        while let Some(at) = idle.iter().rposition(fits) {
+            let connection = idle.remove(at);
+            if connection.socket.is_quiet() {
+                return Some(connection);
+            }
+        }
+        if idle.len() >= self.size.max(IDLE_KEPT_MIN) {
+            idle.remove(0);
+        }
+        None
+    }
+
     async fn admit(&self, lane: Lane, address: &str) -> Result<()> {
         let permits = &self.permits[lane as usize];
         let permit = match permits.try_acquire() {
@@ -95,17 +107,12 @@ impl Pool {
 }
 
 impl Pooled {
-    pub(super) async fn take(server: Arc<Server>, lane: Lane, app_name: &Arc<str>) -> Result<Pooled> {
+    pub(super) async fn take(server: Arc<Server>, lane: Lane, identity: Identity<'_>) -> Result<Pooled> {
         server.pool.admit(lane, &server.address).await?;
-        let mut pooled = Pooled { server, lane, connection: None };
-        let idle = pooled.server.pool.idle(lane);
-        pooled.connection = std::iter::from_fn(|| idle.lock().pop())
-            .find(|connection| connection.app_name == *app_name && connection.socket.is_quiet());
+        let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane };
         if pooled.connection.is_none() {
-            let opened =
-                timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&pooled.server.address, app_name))).await;
-            let opened = opened.unwrap_or_else(|elapsed| Err(elapsed.into()));
-            pooled.connection = Some(opened.map_err(|cause| pooled.server.unreachable(cause))?);
+            let opened = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&pooled.server, identity))).await;
+            pooled.connection = Some(opened.map_err(|elapsed| pooled.server.unreachable(elapsed))??);
         }
         Ok(pooled)
     }
@@ -133,8 +140,18 @@ impl Pooled {
             reply = connection.exchange(body, sequences) => reply.map_err(|cause| server.unreachable(cause))?,
             () = server.lost.notified() => return Err(server.unreachable("it stopped answering heartbeats")),
         };
-        if reply.doc().int("code").is_some_and(is_state_change) {
-            server.is_suspect.store(true, Relaxed);
+        match reply.doc().int("code") {
+            Some(code) if is_state_change(code) => server.is_suspect.store(true, Relaxed),
+            // mongod logs a connection out for good when its user is dropped or replaced.
+            Some(13)
+                if reply
+                    .doc()
+                    .str("errmsg")
+                    .is_some_and(|text| text.ends_with("requires authentication")) =>
+            {
+                return Ok(reply);
+            }
+            _ => {}
         }
         connection.used = Moment::now();
         self.connection = Some(connection);
@@ -147,34 +164,5 @@ impl Drop for Pooled {
         let pool = &self.server.pool;
         pool.idle(self.lane).lock().extend(self.connection.take());
         pool.permits[self.lane as usize].add_permits(1);
-    }
-}
-
-impl Connection {
-    async fn open(address: &str, app_name: &Arc<str>) -> io::Result<Connection> {
-        let socket = Socket::new(TcpStream::connect(address).await?)?;
-        let mut connection =
-            Connection { socket, app_name: app_name.clone(), id: 0, requests: 0, used: Moment::now() };
-        let client = raw! {
-            "application" => raw! { "name" => &**app_name },
-            "driver" => raw! { "name" => "shardgate", "version" => env!("CARGO_PKG_VERSION") },
-            "os" => raw! { "type" => std::env::consts::OS },
-        };
-        let hello =
-            connection.exchange(raw! { "hello" => 1, "client" => client, "$db" => "admin" }, &[]).await?;
-        connection.id =
-            succeeded(hello).map_err(io::Error::other)?.doc().int("connectionId").unwrap_or_default();
-        Ok(connection)
-    }
-
-    async fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> io::Result<DocBuf> {
-        self.requests = self.requests.wrapping_add(1);
-        let header = Header { id: self.requests, ..Header::default() };
-        self.socket.write(&Outgoing::new(header, body, sequences)?).await?;
-        let Frame { header, message } = Frame::decode(self.socket.read().await?).map_err(io::Error::other)?;
-        if header.response_to != self.requests {
-            return Err(io::Error::other("the reply answers another request"));
-        }
-        Ok(message.body)
     }
 }

@@ -9,12 +9,15 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::CONNECT_TIMEOUT;
+use super::connection::Identity;
+use super::dialer::Dialer;
 use super::pool::{Lane, Pool, Pooled};
 use crate::error::{Code, Error, Result};
 
 pub struct Server {
     pub address: String,
     pub(super) pool: Pool,
+    pub(super) dialer: Arc<Dialer>,
     /// Set when it failed or disowned being primary. The driver's monitor can't be told, and may
     /// take a while to notice.
     pub(super) is_suspect: AtomicBool,
@@ -24,9 +27,10 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn new(address: String, pool_size: usize, pool_wait: Duration) -> Self {
+    pub(super) fn new(address: String, dialer: Arc<Dialer>, pool_size: usize, pool_wait: Duration) -> Self {
         Server {
             address,
+            dialer,
             pool: Pool::new(pool_size, pool_wait),
             is_suspect: AtomicBool::new(false),
             lost: Notify::new(),
@@ -38,10 +42,10 @@ impl Server {
     pub async fn connect(
         self: Arc<Self>,
         lane: Lane,
-        app_name: &Arc<str>,
+        identity: Identity<'_>,
         as_primary: bool,
     ) -> Result<Pooled> {
-        let mut connection = Pooled::take(self, lane, app_name).await?;
+        let mut connection = Pooled::take(self, lane, identity).await?;
         if as_primary && connection.server.is_suspect.load(Relaxed) {
             let hello =
                 timeout(CONNECT_TIMEOUT, connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]))

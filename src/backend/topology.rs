@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
@@ -12,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Server;
+use super::dialer::Dialer;
 use crate::settings::Settings;
 
 pub struct Topology {
@@ -19,6 +22,9 @@ pub struct Topology {
     /// Every address that the set has, up or down.
     servers: Mutex<HashMap<String, Arc<Server>>>,
     changed: Notify,
+    /// Counts the drivers that have watched the set. Only the last is heard.
+    watchers: AtomicU64,
+    dialer: Arc<Dialer>,
     pool_size: usize,
     pool_wait: Duration,
 }
@@ -33,11 +39,13 @@ pub struct Member {
 }
 
 impl Topology {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, dialer: Arc<Dialer>) -> Self {
         Topology {
             members: ArcSwap::default(),
             servers: Mutex::default(),
             changed: Notify::new(),
+            watchers: AtomicU64::new(0),
+            dialer,
             pool_size: settings.pool_size,
             pool_wait: Duration::from_millis(settings.pool_wait_ms),
         }
@@ -45,8 +53,9 @@ impl Topology {
 
     /// A plain callback: the driver's other kinds of handler can reorder events.
     pub fn handler(self: &Arc<Self>) -> EventHandler<SdamEvent> {
-        let topology = self.clone();
+        let (topology, watcher) = (self.clone(), self.watchers.fetch_add(1, Relaxed) + 1);
         EventHandler::callback(move |event| match event {
+            _ if topology.watchers.load(Relaxed) != watcher => {}
             SdamEvent::TopologyDescriptionChanged(event) => topology.describe(&event.new_description),
             SdamEvent::ServerHeartbeatSucceeded(event) => {
                 let last_write =
@@ -83,7 +92,8 @@ impl Topology {
     }
 
     fn server(&self, address: String) -> Arc<Server> {
-        let new = || Arc::new(Server::new(address.clone(), self.pool_size, self.pool_wait));
+        let new =
+            || Arc::new(Server::new(address.clone(), self.dialer.clone(), self.pool_size, self.pool_wait));
         self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
     }
 

@@ -3,6 +3,7 @@
 use bson::oid::ObjectId;
 use bson::{Timestamp, Uuid};
 
+use super::{Juncture, Passage};
 use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
 use crate::routing::layout::Layout;
@@ -39,6 +40,7 @@ pub enum Edit {
     /// Others of the same change must cover their keys.
     ForgetChunks(Vec<ObjectId>),
     Retries(RetriesRecord),
+    Juncture(Juncture),
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
     Finished {
@@ -216,6 +218,21 @@ impl<'a> Change<'a> {
         let version = self.version;
         self.edits
             .extend(records.into_iter().map(|record| Edit::Retries(RetriesRecord { version, ..record })));
+    }
+
+    pub fn put_juncture(&mut self, scope: &Namespace, times: Vec<(ShardId, Timestamp)>, event: Passage) {
+        self.edits.push(Edit::Juncture(Juncture {
+            version: self.version,
+            scope: scope.clone(),
+            times,
+            event,
+        }));
+    }
+
+    /// The database's primary shard is about to be another.
+    pub fn put_handover(&mut self, database: &str, times: Vec<(ShardId, Timestamp)>) {
+        let event = Passage::Primary { from: self.table.primary(database), except: Vec::new() };
+        self.put_juncture(&Namespace::of_database(database), times, event);
     }
 
     pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {

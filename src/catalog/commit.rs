@@ -15,7 +15,7 @@ impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
     /// from. Whether it took effect shows in the next [`Catalog::load`].
     pub async fn commit(&self, change: &Change<'_>) -> Result<()> {
-        let mut session = self.backend.driver.start_session().await?;
+        let mut session = self.backend.driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
         let expected = doc! { "version": change.table.version, "epoch": change.table.epoch };
         let next = RoutingRecord {
@@ -25,7 +25,7 @@ impl Catalog {
             holds: change.holds.clone(),
         };
         let routing =
-            self.database.collection("routing").replace_one(expected, next).session(&mut session).await?;
+            self.database().collection("routing").replace_one(expected, next).session(&mut session).await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
         }
@@ -71,6 +71,11 @@ impl Catalog {
                 let filter = doc! { "uuid": retries.uuid, "shard": i32::from(retries.shard.0) };
                 self.put("retries", filter, retries, session).await?;
             }
+            Edit::Juncture(juncture) => {
+                let mut record = bson::serialize_to_document(juncture)?;
+                record.insert("at", bson::DateTime::now());
+                self.collection("junctures").insert_one(record).session(session).await?;
+            }
             Edit::ForgetDatabase(name) => {
                 self.collection("databases").delete_one(doc! { "_id": name }).session(session).await?;
             }
@@ -99,7 +104,7 @@ impl Catalog {
             Edit::Log { what, namespace, details } => {
                 let entry = raw! { "time" => bson::DateTime::now(), "what" => what, "ns" => namespace, "details" => details };
                 let entry = RawDocumentBuf::from_bytes(entry.bytes().to_vec())?;
-                self.database
+                self.database()
                     .collection::<RawDocumentBuf>("changelog")
                     .insert_one(entry)
                     .session(session)
@@ -116,7 +121,7 @@ impl Catalog {
             .filter_map(|edit| if let Edit::Chunk(chunk) = edit { Some(chunk) } else { None })
             .collect();
         let (chunks, ids) = (
-            self.database.collection::<ChunkRecord>("chunks"),
+            self.database().collection::<ChunkRecord>("chunks"),
             Vec::from_iter(records.iter().map(|chunk| chunk.id)),
         );
         chunks.delete_many(doc! { "_id": { "$in": ids } }).session(&mut *session).await?;
@@ -133,7 +138,12 @@ impl Catalog {
     where
         T: Serialize + Send + Sync,
     {
-        self.database.collection::<T>(name).replace_one(filter, record).upsert(true).session(session).await?;
+        self.database()
+            .collection::<T>(name)
+            .replace_one(filter, record)
+            .upsert(true)
+            .session(session)
+            .await?;
         Ok(())
     }
 }

@@ -92,6 +92,6 @@ impl Catalog {
     }
 
     fn jobs(&self) -> mongodb::Collection<JobRecord> {
-        self.database.collection("jobs")
+        self.database().collection("jobs")
     }
 }

@@ -8,7 +8,7 @@ use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
 use super::Catalog;
-use crate::backend::{DRIVER_NAME, Lane, ReadPreference, majority};
+use crate::backend::{DRIVER_NAME, Identity, Lane, ReadPreference, majority};
 use crate::error::{Result, fully_succeeded};
 use crate::routing::OWN_DATABASE;
 
@@ -22,7 +22,7 @@ pub struct LeaderRecord {
 
 impl Catalog {
     pub async fn leader(&self) -> Result<LeaderRecord> {
-        Ok(self.database.collection("leader").find_one(doc! { "_id": "leader" }).await?.unwrap_or_default())
+        Ok(self.database().collection("leader").find_one(doc! { "_id": "leader" }).await?.unwrap_or_default())
     }
 
     /// A proxy that died or froze in a transaction of the catalog would block all others for a minute.
@@ -36,7 +36,7 @@ impl Catalog {
 
     /// Replaces the leader if it is still as `seen`, and gives the new epoch.
     pub async fn take_lead(&self, proxy: &str, seen: &LeaderRecord) -> Result<Option<i64>> {
-        let mut session = self.backend.driver.start_session().await?;
+        let mut session = self.backend.driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
         let unchanged = doc! { "_id": "leader", "proxy": &seen.proxy, "beat": seen.beat };
         let claim = doc! { "$set": { "proxy": proxy }, "$inc": { "beat": 1i64 } };
@@ -59,7 +59,7 @@ impl Catalog {
         let beat = raw! { "q" => own, "u" => raw! { "$inc" => raw! { "beat" => 1i64 } } };
         let command = raw! { "update" => "leader", "updates" => list![beat], "writeConcern" => majority(), "$db" => OWN_DATABASE };
         let mut connection =
-            self.backend.connect(ReadPreference::PRIMARY, Lane::Beat, &beater(proxy)).await?;
+            self.backend.connect(ReadPreference::PRIMARY, Lane::Beat, Identity::own(&beater(proxy))).await?;
         Ok(fully_succeeded(connection.exchange(command, &[]).await?)?.doc().flag("n"))
     }
 

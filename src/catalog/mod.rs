@@ -3,6 +3,7 @@
 mod change;
 mod commit;
 mod jobs;
+mod junctures;
 mod leader;
 mod open;
 mod reports;
@@ -16,13 +17,14 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
-use mongodb::options::ReadConcern;
+use mongodb::options::{DatabaseOptions, ReadConcern, WriteConcern};
 use tokio::sync::{Notify, watch};
 
 pub use change::Change;
 #[cfg(test)]
 pub use change::Edit;
 pub use jobs::JobRecord;
+pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
 pub use leader::LeaderRecord;
 pub use reports::{BalancerState, ProgressRecord};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
@@ -31,7 +33,7 @@ pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, Shar
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::routing::records::FORMAT;
-use crate::routing::{ShardId, Snapshot};
+use crate::routing::{OWN_DATABASE, ShardId, Snapshot};
 
 /// The collections that clients may read as `config.<name>`.
 pub const PUBLIC_COLLECTIONS: [&str; 11] = [
@@ -54,7 +56,7 @@ pub struct Catalog {
     /// Told whenever the routing may have changed.
     pub routing_changed: Notify,
     jobs_changed: watch::Sender<()>,
-    database: mongodb::Database,
+    recent_junctures: junctures::Recent,
 }
 
 impl Catalog {
@@ -108,7 +110,7 @@ impl Catalog {
             doc! { "$match": { "ns.coll": { "$in": ["routing", "jobs"] } } },
             doc! { "$project": { "ns": 1 } },
         ];
-        let mut events = self.database.watch().pipeline(pipeline).await?.with_type::<Document>();
+        let mut events = self.database().watch().pipeline(pipeline).await?.with_type::<Document>();
         // Anything may have happened before the stream opened.
         self.routing_changed.notify_one();
         self.jobs_changed.send_replace(());
@@ -128,8 +130,19 @@ impl Catalog {
     }
 
     fn collection(&self, name: &str) -> mongodb::Collection<Document> {
-        self.database.collection(name)
+        self.database().collection(name)
     }
+
+    fn database(&self) -> mongodb::Database {
+        database_on(&self.backend)
+    }
+}
+
+fn database_on(backend: &Backend) -> mongodb::Database {
+    let options = DatabaseOptions::builder().read_concern(ReadConcern::majority());
+    backend
+        .driver()
+        .database_with_options(OWN_DATABASE, options.write_concern(WriteConcern::majority()).build())
 }
 
 pub fn check_format(format: i32) -> Result<()> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use mongodb::options::{DatabaseOptions, ReadConcern, WriteConcern};
+use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
-use super::{Catalog, check_format, schema};
+use super::{Catalog, check_format, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{FORMAT, RoutingRecord, ShardRecord};
@@ -20,9 +20,7 @@ impl Catalog {
         first: ShardRecord,
         joined: Option<ObjectId>,
     ) -> Result<Catalog> {
-        let options = DatabaseOptions::builder().read_concern(ReadConcern::majority());
-        let options = options.write_concern(WriteConcern::majority()).build();
-        let database = backend.driver.database_with_options(OWN_DATABASE, options);
+        let database = database_on(&backend);
         let version = database.collection::<Document>("version");
         if version.find_one(doc! {}).await?.is_none() && joined.is_none() {
             schema::furnish(&backend).await?;
@@ -38,7 +36,13 @@ impl Catalog {
             Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => {
                 schema::furnish(&backend).await?;
                 let (routing_changed, jobs_changed) = (Notify::new(), watch::Sender::new(()));
-                Ok(Catalog { backend, cluster, routing_changed, jobs_changed, database })
+                Ok(Catalog {
+                    backend,
+                    cluster,
+                    routing_changed,
+                    jobs_changed,
+                    recent_junctures: Default::default(),
+                })
             }
             _ => Err(Error::new(
                 Code::ILLEGAL_OPERATION,
@@ -57,7 +61,7 @@ impl Catalog {
 async fn create(backend: &Backend, database: &mongodb::Database, first: &ShardRecord) -> Result<()> {
     let routing = RoutingRecord { format: FORMAT, version: 1, epoch: 0, holds: Vec::new() };
 
-    let mut session = backend.driver.start_session().await?;
+    let mut session = backend.driver().start_session().await?;
     let transaction = session.start_transaction().write_concern(WriteConcern::majority());
     let insert = async |session: &mut mongodb::ClientSession| {
         let version = doc! { "$setOnInsert": { "clusterId": ObjectId::new(), "format": FORMAT } };

@@ -34,11 +34,11 @@ pub struct ProgressRecord {
 
 impl Catalog {
     pub async fn balancer_state(&self) -> Result<BalancerState> {
-        Ok(self.database.collection("balancer").find_one(doc! {}).await?.unwrap_or_default())
+        Ok(self.database().collection("balancer").find_one(doc! {}).await?.unwrap_or_default())
     }
 
     pub async fn put_balancer_state(&self, state: &BalancerState) -> Result<()> {
-        let states = self.database.collection::<BalancerState>("balancer");
+        let states = self.database().collection::<BalancerState>("balancer");
         states.replace_one(doc! { "_id": "state" }, state).upsert(true).await?;
         Ok(())
     }
@@ -71,7 +71,7 @@ impl Catalog {
 
     pub async fn progress_of(&self, jobs: Vec<ObjectId>) -> Result<Vec<ProgressRecord>> {
         Ok(self
-            .database
+            .database()
             .collection("progress")
             .find(doc! { "_id": { "$in": jobs } })
             .await?

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::settings;
+use super::{JUNCTURES_KEPT, settings};
 use crate::backend::{Backend, majority};
 use crate::error::{Code, Result};
 use crate::routing::OWN_DATABASE;
@@ -26,6 +26,7 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
     for (name, indexes) in [
         ("chunks", list![index("version", None), index("uuid", None)]),
         ("retries", list![index("version", None), index("retired.at", Some(HOUR))]),
+        ("junctures", list![index("version", None), index("at", Some(JUNCTURES_KEPT))]),
         ("jobs", list![index("finished", Some(HOUR))]),
         ("progress", list![index("at", Some(HOUR))]),
         ("mongos", list![index("ping", Some(24 * HOUR))]),

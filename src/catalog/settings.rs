@@ -29,7 +29,7 @@ pub struct Balancing {
 
 impl Catalog {
     pub async fn balancing(&self) -> Result<Balancing> {
-        let found = self.database.collection::<RawDocumentBuf>("settings").find(doc! {}).await?;
+        let found = self.database().collection::<RawDocumentBuf>("settings").find(doc! {}).await?;
         Ok(Balancing::of(&found.map_ok(DocBuf::from).try_collect::<Vec<_>>().await?))
     }
 

@@ -14,6 +14,8 @@ pub enum Task {
         seed: String,
         name: Option<String>,
     },
+    /// Gives every shard the users and roles of the oldest one.
+    CopyUsers {},
     /// Lists a database in the catalog.
     PlaceDatabase {
         primary: Option<ShardId>,

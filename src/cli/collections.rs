@@ -87,6 +87,7 @@ impl Shard {
     pub async fn run(self) -> Result<ExitCode> {
         let (work, name) = (Work::new(&self.work).await?, &self.namespace);
         let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "numInitialChunks": self.chunks.map(i64::from) };
+        super::direct::warn(&work.remote).await;
         if work.is_dry_run {
             return work.preview(command).await;
         }

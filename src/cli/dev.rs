@@ -29,6 +29,9 @@ pub struct Args {
     /// The IP address and port for clients; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = super::address, default_value = "127.0.0.1:0")]
     listen: SocketAddr,
+    /// Let --listen be an address beyond loopback, though nothing here has authentication
+    #[arg(long)]
+    allow_unauthenticated: bool,
     /// Start each mongod with enableTestCommands=1, for tests that set fail points
     #[arg(long)]
     test_commands: bool,
@@ -64,7 +67,9 @@ impl Cluster {
             if args.test_commands { &["--setParameter", "enableTestCommands=1"] } else { &[] };
         let sets = try_join_all(SETS.map(|name| ReplicaSet::start_with(name, 1, mongod_args))).await?;
         let mut settings = Settings::new(sets[0].uri());
-        settings.listen = args.listen;
+        (settings.listen, settings.allow_unauthenticated) = (args.listen, args.allow_unauthenticated);
+        // There is no other proxy for clients to move to.
+        settings.drain_ms = 0;
         Ok(Self { proxy: Proxy::start(settings).await?, sets })
     }
 

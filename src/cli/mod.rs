@@ -5,8 +5,10 @@ mod check;
 mod collections;
 mod demo;
 mod dev;
+mod direct;
 #[cfg(feature = "hooks")]
 mod freeze;
+mod logs;
 mod moves;
 mod remote;
 mod serve;
@@ -15,16 +17,15 @@ mod status;
 mod stop;
 mod work;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
 
 /// A sharding proxy for plain MongoDB replica sets
 #[derive(Debug, Parser)]
@@ -60,17 +61,19 @@ enum Command {
     Check(check::Args),
     /// List the moves and deletes that are under way, or cancel or resume one
     Moves(moves::Args),
+    /// Print the script that lets a shell complete these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
     pub async fn run(self) -> Result<ExitCode> {
         match self.command {
             Command::Serve(args) => {
-                start_logs(LevelFilter::INFO);
+                logs::start(LevelFilter::INFO, args.log_format);
                 serve::run(*args).await
             }
             Command::Dev(args) => {
-                start_logs(LevelFilter::WARN);
+                logs::start(LevelFilter::WARN, logs::Format::Text);
                 dev::run(args).await
             }
             Command::Status(args) => status::run(args).await,
@@ -83,6 +86,12 @@ impl Cli {
             Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
+            Command::Completions { shell } => {
+                // Straight to stdout, it would panic on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "shardgate", &mut script);
+                Ok(io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS)?)
+            }
         }
     }
 }
@@ -99,12 +108,4 @@ fn progress(step: &'static str, length: u64) -> Result<ProgressBar> {
         ProgressBar::new(length).with_style(style).with_prefix(step).with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     Ok(bar)
-}
-
-fn start_logs(default: LevelFilter) {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::builder().with_default_directive(default.into()).from_env_lossy())
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .init();
 }

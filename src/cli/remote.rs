@@ -35,7 +35,11 @@ pub struct Remote {
 
 impl Remote {
     pub async fn new(args: &Args) -> Result<Self> {
-        let options = ClientOptions::parse(&args.uri).await.map_err(|error| anyhow!("{}", error.kind));
+        let options = ClientOptions::parse(&args.uri).await.map_err(|error| match args.uri.contains('@') {
+            // The driver may quote part of the password.
+            true => anyhow!("check its options, and percent-encode the user and the password"),
+            false => anyhow!("{}", error.kind),
+        });
         let mut options = options.context("--uri must be like mongodb://127.0.0.1:27017/")?;
         options.server_selection_timeout.get_or_insert(REACH_WAIT);
         let hosts = options.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
@@ -57,7 +61,11 @@ impl Remote {
                 )
             }
             ErrorKind::Command(error) => anyhow!(printable(&error.message)),
+            ErrorKind::Authentication { .. } => anyhow!("{hosts} refuses the login; check the user and password in --uri"),
             // Its own text is a dump of the whole topology.
+            ErrorKind::ServerSelection { message, .. } if message.contains("certificate") => {
+                anyhow!("TLS with {hosts} failed; check tlsCAFile and tlsCertificateKeyFile in --uri")
+            }
             ErrorKind::ServerSelection { .. } => anyhow!("no proxy answers at {hosts}"),
             other => anyhow!("lost the proxy at {hosts}: {other}"),
         })?;

@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardgate::{Proxy, Settings};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::stop::Stop;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The first shard, adopted with its data: 'mongodb://HOST:PORT/?replicaSet=NAME'
-    #[arg(long, value_name = "URI")]
+    /// The first shard, adopted with its data: 'mongodb://[USER:PASSWORD@]HOST:PORT/?replicaSet=NAME'
+    #[arg(long, value_name = "URI", env = "SHARDGATE_BACKEND", hide_env_values = true)]
     backend: Option<String>,
     /// A TOML file with any of these settings; flags override it
     #[arg(long, value_name = "FILE")]
@@ -22,11 +24,44 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", value_parser = super::address)]
     listen: Option<SocketAddr>,
     /// The replica set that holds the catalog [default: the backend]
-    #[arg(long, value_name = "URI")]
+    #[arg(long, value_name = "URI", env = "SHARDGATE_CATALOG", hide_env_values = true)]
     catalog: Option<String>,
     /// Serve Prometheus's /metrics at this IP address and port
     #[arg(long, value_name = "ADDR", value_parser = super::address)]
     http: Option<SocketAddr>,
+    /// How logs are written to stderr
+    #[arg(long, value_name = "FORMAT", default_value = "text", env = "SHARDGATE_LOG_FORMAT")]
+    pub log_format: super::logs::Format,
+    /// Holds the password for a URI that names only a user
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    password_file: Option<PathBuf>,
+    /// Listen beyond loopback even without authentication
+    #[arg(long, help_heading = "Security")]
+    allow_unauthenticated: bool,
+    /// The proxy's certificate and key, as PEM; clients must then use TLS
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    tls_certificate_key_file: Option<PathBuf>,
+    /// Require client certificates that one of these authorities has signed
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    tls_ca_file: Option<PathBuf>,
+    /// The most client connections [default: 50000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_connections: Option<usize>,
+    /// The most requests running at once [default: 20000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_requests: Option<usize>,
+    /// The most open cursors [default: 100000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_cursors: Option<usize>,
+    /// The most memory for large messages, and as much for unread documents [default: 1024]
+    #[arg(long, value_name = "MIB", help_heading = "Limits")]
+    max_buffered_mb: Option<usize>,
+    /// Log each request that takes this long [default: 1000]
+    #[arg(long, value_name = "MS", help_heading = "Tuning")]
+    slow_ms: Option<u64>,
+    /// How long to wait at SIGTERM for clients to move on [default: 15000]
+    #[arg(long, value_name = "MS", help_heading = "Tuning")]
+    drain_ms: Option<u64>,
     /// The most connections to each backend server for ordinary requests [default: 128]
     #[arg(long, value_name = "N", help_heading = "Tuning")]
     pool_size: Option<usize>,
@@ -57,7 +92,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     #[cfg(feature = "hooks")]
     let freeze_at = args.freeze_at.clone();
     let settings = args.settings()?;
-    let mut stop = Stop::listen()?;
+    let (mut stop, mut hangup) = (Stop::listen()?, signal(SignalKind::hangup())?);
+    // The soft limit is often 1024. If this fails, the proxy says what that leaves.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let proxy = match stop.or(Proxy::start(settings)).await {
         Ok(started) => started?,
         Err(code) => return Ok(code),
@@ -66,7 +104,17 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     super::freeze::arm(&proxy, &freeze_at);
     let announced = writeln!(io::stdout(), "{}", proxy.uri()).context("can't print the proxy's URI");
     if announced.is_ok() {
-        stop.requested().await;
+        let reloading = async {
+            while hangup.recv().await.is_some() {
+                match proxy.reload_tls().await {
+                    Ok(()) => tracing::info!("reloaded the TLS files"),
+                    Err(error) => {
+                        tracing::error!("can't reload the TLS files, so the old ones stay: {error:#}")
+                    }
+                }
+            }
+        };
+        let _ = stop.or(reloading).await;
         tracing::info!("stopping; a second signal stops at once");
     }
     let code = stop.or(proxy.shutdown()).await.err().unwrap_or(ExitCode::SUCCESS);
@@ -90,6 +138,17 @@ impl Args {
         settings.hold_limit_ms = self.hold_limit_ms.unwrap_or(settings.hold_limit_ms);
         settings.delete_pause_ms = self.delete_pause_ms.unwrap_or(settings.delete_pause_ms);
         settings.verify_moves = self.verify_moves.unwrap_or(settings.verify_moves);
+        settings.allow_unauthenticated |= self.allow_unauthenticated;
+        settings.password_file = self.password_file.or(settings.password_file);
+        settings.tls_certificate_key_file =
+            self.tls_certificate_key_file.or(settings.tls_certificate_key_file);
+        settings.tls_ca_file = self.tls_ca_file.or(settings.tls_ca_file);
+        settings.max_connections = self.max_connections.unwrap_or(settings.max_connections);
+        settings.max_requests = self.max_requests.unwrap_or(settings.max_requests);
+        settings.max_cursors = self.max_cursors.unwrap_or(settings.max_cursors);
+        settings.max_buffered_mb = self.max_buffered_mb.unwrap_or(settings.max_buffered_mb);
+        settings.slow_ms = self.slow_ms.unwrap_or(settings.slow_ms);
+        settings.drain_ms = self.drain_ms.unwrap_or(settings.drain_ms);
         ensure!(
             !settings.backend.is_empty(),
             "no backend; pass --backend 'mongodb://HOST:PORT/?replicaSet=NAME', or set backend in a \
@@ -127,14 +186,20 @@ mod tests {
     fn every_flag_overrides_the_file() {
         let flags = "--backend mongodb://a --catalog mongodb://b --listen 127.0.0.1:1 --http [::1]:2 \
                      --pool-size 3 --pool-wait-ms 4 --failover-wait-ms 5 --cursor-timeout-ms 6 \
-                     --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false";
+                     --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
+                     --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
+                     --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
         expected.http = "[::1]:2".parse().ok();
         (expected.pool_size, expected.pool_wait_ms, expected.failover_wait_ms) = (3, 4, 5);
         (expected.cursor_timeout_ms, expected.hold_limit_ms, expected.delete_pause_ms) = (6, 7, 8);
-        expected.verify_moves = false;
+        (expected.verify_moves, expected.allow_unauthenticated) = (false, true);
+        [expected.password_file, expected.tls_certificate_key_file, expected.tls_ca_file] =
+            ["p", "k", "c"].map(|name| Some(name.into()));
+        (expected.max_connections, expected.max_requests, expected.max_cursors) = (9, 10, 11);
+        (expected.max_buffered_mb, expected.slow_ms, expected.drain_ms) = (120, 13, 14);
         assert_eq!(settings(flags.split(' ').chain(["--config", SIDECAR])).unwrap(), expected);
     }
 

@@ -65,7 +65,14 @@ impl Add {
         if self.wait {
             work.await_balance(None).await?;
         }
-        work.conclude(&format!("Added the shard {}.", reply.get_str("shardAdded")?))
+        let mut outcome = format!("Added the shard {}.", reply.get_str("shardAdded")?);
+        for (field, what) in [("replacedUsers", "users"), ("replacedRoles", "roles")] {
+            if let Ok(names) = reply.get_array(field) {
+                let names = Vec::from_iter(names.iter().filter_map(|name| name.as_str())).join(", ");
+                outcome += &format!(" These {what} of its own were replaced by the cluster's: {names}.");
+            }
+        }
+        work.conclude(&outcome)
     }
 }
 

@@ -89,6 +89,10 @@ impl Merge {
         self.enqueue(source)
     }
 
+    pub fn buffered_bytes(&self) -> usize {
+        self.sources.iter().map(|source| source.rest.len()).sum()
+    }
+
     pub fn fill(&mut self, batch: &mut Batch) -> Result<Filled> {
         loop {
             if self.spec.limit == Some(0) || (self.ready.is_empty() && self.starved.is_empty()) {

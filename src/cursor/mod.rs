@@ -15,9 +15,9 @@ pub use workspace::{Workspace, sweep_workspaces};
 use crate::backend::Lane;
 use crate::error::{Code, Error, Result};
 use crate::fence::Pin;
-use crate::routing::{Namespace, ShardId, Table};
 use crate::session::Caller;
-use crate::wire::{DocBuf, Timestamp};
+use crate::watch::{Finder, Watch};
+use crate::wire::DocBuf;
 
 pub struct Cursor {
     /// As the client knows it.
@@ -30,6 +30,7 @@ pub enum Source {
     /// One shard's replies pass through as they are.
     Whole(Remote, Lifetime),
     Merged(Box<Stream>),
+    Changes(Box<Watch>),
 }
 
 /// How long a cursor on one shard goes on.
@@ -39,16 +40,13 @@ pub enum Lifetime {
     Finite,
     /// On a capped collection.
     Tailing,
-    /// A change stream on a collection, a database or, without a namespace, everything. It pins
-    /// nothing, and ends if its shard stops having all of that. See [`arrival`].
-    Watching { scope: Option<Namespace>, arrived: Option<Timestamp> },
 }
 
 impl Cursor {
     /// Answers a `getMore` under the id that the client knows. The cursor has ended if the reply's id is 0.
-    async fn more(&mut self, caller: &Caller<'_>, id: i64) -> Result<DocBuf> {
+    async fn more(&mut self, caller: &Caller<'_>, finder: &dyn Finder, id: i64) -> Result<DocBuf> {
         self.check_collections()?;
-        let reply = self.next_batch(caller, id).await?;
+        let reply = self.next_batch(caller, finder, id).await?;
         // A shard looks up a joined collection by its name each time.
         self.check_collections().and(Ok(reply))
     }
@@ -65,7 +63,7 @@ impl Cursor {
         }
     }
 
-    async fn next_batch(&mut self, caller: &Caller<'_>, id: i64) -> Result<DocBuf> {
+    async fn next_batch(&mut self, caller: &Caller<'_>, finder: &dyn Finder, id: i64) -> Result<DocBuf> {
         let caller = &Caller { pin: self.pin.as_ref(), deadline: None, ..*caller };
         let body = caller.command.body;
         match &mut self.source {
@@ -73,18 +71,9 @@ impl Cursor {
                 let options =
                     raw! { "batchSize" => body.get("batchSize"), "maxTimeMS" => body.get("maxTimeMS") };
                 let lane = if *lifetime == Lifetime::Finite { Lane::Client } else { Lane::Tail };
-                let reply = remote.more(caller, options.doc(), lane).await?;
-                // Checked afterwards, since these events may be the ones of a move.
-                if let (Lifetime::Watching { scope, arrived }, table) = (lifetime, caller.fence.table())
-                    && (sole_shard(&table, scope.as_ref()) != Some(remote.shard)
-                        || arrival(&table, scope.as_ref(), remote.shard) > *arrived)
-                {
-                    let message = "what this change stream watches is no longer on one shard, and a change stream \
-                                   over sharded data is not supported";
-                    return Err(Error::new(Code::CHANGE_STREAM_FATAL, message));
-                }
-                Ok(relabel(reply, id, &self.namespace))
+                Ok(relabel(remote.more(caller, options.doc(), lane).await?, id, &self.namespace))
             }
+            Source::Changes(watch) => Box::pin(watch.more(caller, finder, &self.namespace, id)).await,
             Source::Merged(stream) => {
                 let size = body.int("batchSize").filter(|&size| size > 0).map(|size| size as usize);
                 let (batch, is_last) = stream.next(caller, size).await?;
@@ -100,24 +89,22 @@ impl Cursor {
         match self.source {
             Source::Whole(remote, _) => remote.kill().await,
             Source::Merged(stream) => stream.kill().await,
+            Source::Changes(_) => {}
         }
     }
-}
 
-/// The shard that has all of a collection, a database or the cluster, if one does.
-pub fn sole_shard(table: &Table, scope: Option<&Namespace>) -> Option<ShardId> {
-    let is_sharded =
-        |scope: &Namespace| table.collections().any(|collection| collection.namespace().overlaps(scope));
-    match scope {
-        Some(scope) if !is_sharded(scope) => Some(table.primary(scope.database())),
-        _ => table.shard_ids().only(),
+    fn buffered_bytes(&self) -> usize {
+        match &self.source {
+            Source::Whole(..) => 0,
+            Source::Merged(stream) => stream.buffered_bytes(),
+            Source::Changes(watch) => watch.buffered_bytes(),
+        }
     }
-}
 
-/// When a collection or a database has lately come to be all on this shard. Before that, the shard's
-/// events show the mover's writes, and lack those that clients made elsewhere.
-pub fn arrival(table: &Table, scope: Option<&Namespace>, shard: ShardId) -> Option<Timestamp> {
-    table.retired().floor(scope?, shard)
+    /// Whether it has an end that its client is working toward.
+    fn is_finite(&self) -> bool {
+        matches!(self.source, Source::Merged(_) | Source::Whole(_, Lifetime::Finite))
+    }
 }
 
 /// Gives a shard's reply the cursor id and namespace that the client knows. Mostly it has them.

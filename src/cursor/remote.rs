@@ -17,6 +17,8 @@ pub struct Remote {
     lsid: Option<DocBuf>,
     /// A pipeline's merge part runs outside its client's transaction.
     in_transaction: bool,
+    /// Only the account that opened it can go on with it.
+    is_elevated: bool,
 }
 
 impl Remote {
@@ -29,6 +31,7 @@ impl Remote {
             server: answer.server.clone(),
             lsid: caller.command.lsid.map(Doc::to_buf),
             in_transaction: caller.command.in_transaction,
+            is_elevated: caller.is_elevated,
         }
     }
 
@@ -47,6 +50,7 @@ impl Remote {
         let left_out: &[&str] =
             if self.in_transaction { &["$db"] } else { &["$db", "txnNumber", "autocommit"] };
         let body = body.doc().without(left_out).put("$db", database).finish();
+        let caller = Caller { is_elevated: self.is_elevated, ..*caller };
         let reply = caller.send(self.shard, body.doc(), &[], Purpose::More(&self.server, lane)).await?.reply;
         if reply.doc().flag("ok") {
             self.id = reply.doc().cursor_id();

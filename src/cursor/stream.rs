@@ -131,6 +131,10 @@ impl Stream {
         self.merge.feed(index, &reply.share(batch), !self.remotes[index].is_open())
     }
 
+    pub fn buffered_bytes(&self) -> usize {
+        self.merge.buffered_bytes()
+    }
+
     pub fn open_shards(&self) -> ShardSet {
         self.remotes.iter().filter(|remote| remote.is_open()).map(|remote| remote.shard).collect()
     }

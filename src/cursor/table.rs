@@ -1,6 +1,9 @@
 //! The open cursors, by id.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bson::Uuid;
@@ -9,76 +12,126 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Cursor;
+use crate::auth::rules::Rules;
+use crate::auth::{Privileges, Resource, User};
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
-use crate::session::{Caller, SESSION_TIMEOUT};
+use crate::routing::Namespace;
+use crate::session::{Caller, SESSION_TIMEOUT, Selection};
+use crate::watch::Finder;
 use crate::wire::{DocBuf, List};
 
+/// A cursor that buffers no more is let in even when memory is short.
+const SMALL_BYTES: usize = 16 * 1024;
+
 #[derive(Default)]
-pub struct Cursors(Mutex<HashMap<i64, Entry>>);
+pub struct Cursors {
+    entries: Mutex<HashMap<i64, Entry>>,
+    buffered: Arc<AtomicUsize>,
+}
 
 struct Entry {
     /// `None` while a `getMore` has it.
     cursor: Option<Cursor>,
     namespace: String,
+    /// With its privileges at the start.
+    owner: Option<(Arc<User>, Arc<Privileges>)>,
+    is_elevated: bool,
     session: Option<Uuid>,
     transaction: Option<i64>,
     never_times_out: bool,
+    is_finite: bool,
     used: Moment,
+    charge: Charge,
     /// Interrupts that `getMore`.
     killed: CancellationToken,
 }
+
+/// A cursor's part of the bytes that all of them buffer.
+struct Charge(Arc<AtomicUsize>, usize);
 
 /// Removes the entry of a cursor that wasn't put back, however its `getMore` ended.
 struct Borrowed<'a>(&'a Cursors, i64);
 
 impl Cursors {
     /// Gives the id for the client: the one that its reply already has, unless that is taken.
-    pub fn insert(&self, cursor: Cursor, mut id: i64, command: &Command) -> i64 {
-        let mut cursors = self.0.lock();
+    pub fn insert(&self, cursor: Cursor, mut id: i64, caller: &Caller) -> Result<i64> {
+        let (command, charge) = (caller.command, self.charge(&cursor, caller)?);
+        let mut cursors = self.entries.lock();
+        // Its writes are done, and the cursor has their results.
+        if cursors.len() >= caller.fence.settings.max_cursors && command.name != "bulkWrite" {
+            let cause = format!("this proxy has {} open cursors, which is its max_cursors", cursors.len());
+            return Err(Error::new(
+                Code::OUT_OF_MEMORY,
+                format!("{cause}; close those that are left unread, or raise it"),
+            ));
+        }
         while cursors.contains_key(&id) {
             id = rand::random_range(1..i64::MAX);
         }
         let entry = Entry {
             namespace: cursor.namespace.clone(),
+            is_finite: cursor.is_finite(),
             cursor: Some(cursor),
+            owner: caller.user.map(|user| (user.clone(), user.privileges.load_full())),
+            is_elevated: caller.is_elevated,
             session: command.session(),
             transaction: transaction_of(command),
             never_times_out: command.body.flag("noCursorTimeout"),
             used: Moment::now(),
+            charge,
             killed: CancellationToken::new(),
         };
         cursors.insert(id, entry);
-        id
+        Ok(id)
     }
 
-    pub async fn get_more(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+    fn charge(&self, cursor: &Cursor, caller: &Caller) -> Result<Charge> {
+        let (bytes, limit) = (cursor.buffered_bytes(), caller.fence.settings.max_buffered_mb);
+        let total = self.buffered.fetch_add(bytes, Relaxed) + bytes;
+        let charge = Charge(self.buffered.clone(), bytes);
+        if total > limit << 20 && bytes > SMALL_BYTES && caller.command.name != "bulkWrite" {
+            let cause = format!(
+                "this proxy's cursors hold {limit} MiB of unread documents, which is its max_buffered_mb"
+            );
+            return Err(Error::new(
+                Code::OUT_OF_MEMORY,
+                format!("{cause}; close those that are left unread, or raise it"),
+            ));
+        }
+        Ok(charge)
+    }
+
+    pub async fn get_more(&self, caller: &Caller<'_>, finder: &dyn Finder) -> Result<DocBuf> {
         let id = caller.command.subject.as_int().ok_or_else(|| mistyped("getMore"))?;
         if caller.command.body.int("batchSize").is_some_and(|size| size < 0) {
             return Err(Error::new(Code::BAD_VALUE, "batchSize must not be negative"));
         }
-        let (mut cursor, killed) = self.borrow(id, caller.command)?;
+        let (mut cursor, killed) = self.borrow(id, caller)?;
         let _borrowed = Borrowed(self, id);
-        let reply = killed.run_until_cancelled(cursor.more(caller, id)).await;
+        let reply = killed.run_until_cancelled(cursor.more(caller, finder, id)).await;
         let reply =
             reply.ok_or_else(|| Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")))??;
         if reply.doc().cursor_id() != 0
-            && let Some(entry) = self.0.lock().get_mut(&id)
+            && let Some(entry) = self.entries.lock().get_mut(&id)
         {
+            entry.charge = Charge(self.buffered.clone(), 0);
+            entry.charge = self.charge(&cursor, caller)?;
             (entry.cursor, entry.used) = (Some(cursor), Moment::now());
         }
         Ok(reply)
     }
 
-    fn borrow(&self, id: i64, command: &Command) -> Result<(Cursor, CancellationToken)> {
-        let mut cursors = self.0.lock();
+    fn borrow(&self, id: i64, caller: &Caller) -> Result<(Cursor, CancellationToken)> {
+        let (command, mut cursors) = (caller.command, self.entries.lock());
         let entry = cursors.get_mut(&id).ok_or_else(|| {
             Error::new(
                 Code::CURSOR_NOT_FOUND,
                 format!("cursor id {id} not found: it ended, timed out, or is another proxy's"),
             )
         })?;
+        entry.check_reader(id, caller)?;
         let collection = command.body.str("collection").ok_or_else(|| mistyped("collection"))?;
         let mismatch = match (entry.session, command.session()) {
             _ if entry.namespace.split_once('.') != Some((command.database, collection)) => {
@@ -106,12 +159,14 @@ impl Cursors {
         Ok((cursor, entry.killed.clone()))
     }
 
-    pub async fn kill_cursors(&self, command: &Command<'_>) -> Result<DocBuf> {
-        let ids = command.body.get("cursors").and_then(|ids| ids.as_array());
+    pub async fn kill_cursors(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        let ids = caller.command.body.get("cursors").and_then(|ids| ids.as_array());
         let ids: Option<Vec<i64>> = ids.and_then(|ids| ids.values().map(|id| id.as_int()).collect());
         let (mut killed, mut not_found, mut entries) = (List::new(), List::new(), Vec::new());
-        for id in ids.ok_or_else(|| mistyped("cursors"))? {
-            let entry = self.0.lock().remove(&id);
+        let ids = ids.ok_or_else(|| mistyped("cursors"))?;
+        self.check_killer(&ids, caller).await?;
+        for id in ids {
+            let entry = self.entries.lock().remove(&id);
             if entry.is_some() { &mut killed } else { &mut not_found }.push(id);
             entries.extend(entry);
         }
@@ -122,39 +177,61 @@ impl Cursors {
         })
     }
 
+    async fn check_killer(&self, ids: &[i64], caller: &Caller<'_>) -> Result<()> {
+        let others: Vec<Namespace> = {
+            let cursors = self.entries.lock();
+            let others = ids.iter().filter_map(|id| cursors.get(id)).filter(|entry| !entry.is_of(caller));
+            others.map(|entry| Namespace::of_database(&entry.namespace)).collect()
+        };
+        let Some(user) = caller.user.filter(|_| !others.is_empty()) else { return Ok(()) };
+        let privileges = &*user.fresh_privileges(caller.fence, caller.command.name).await?;
+        let rules = Rules { user, privileges, command: caller.command };
+        match privileges.allow("killAnyCursor", Resource::Cluster) {
+            true => Ok(()),
+            false => others.iter().try_for_each(|namespace| rules.on("killAnyCursor", namespace)),
+        }
+    }
+
     /// Kills a cursor whose client has left in the middle of a stream.
     pub async fn abandon(&self, id: i64) {
-        let entry = self.0.lock().remove(&id);
+        let entry = self.entries.lock().remove(&id);
         kill(entry.into_iter().collect()).await;
     }
 
-    /// Kills the cursors of the given sessions, or all cursors.
-    pub async fn end_sessions(&self, sessions: Option<&[Uuid]>) {
-        self.kill_where(|entry| {
-            sessions.is_none_or(|sessions| entry.session.is_some_and(|own| sessions.contains(&own)))
-        })
-        .await;
+    pub async fn end_sessions(&self, is_ended: Selection<'_>) {
+        self.kill_where(|entry| is_ended(entry.user(), entry.session)).await;
     }
 
     /// The shards end a transaction's cursors with it.
-    pub async fn end_transaction(&self, command: &Command<'_>) {
-        let session = command.session();
+    pub async fn end_transaction(&self, caller: &Caller<'_>) {
+        let (session, number) = (caller.command.session(), caller.command.txn_number);
         self.kill_where(|entry| {
-            entry.session == session && entry.transaction.is_some_and(|own| Some(own) <= command.txn_number)
+            entry.session == session
+                && entry.is_of(caller)
+                && entry.transaction.is_some_and(|own| Some(own) <= number)
         })
         .await;
     }
 
-    pub fn refresh_sessions(&self, sessions: &[Uuid]) {
-        let mut cursors = self.0.lock();
-        let refreshed =
-            cursors.values_mut().filter(|entry| entry.session.is_some_and(|own| sessions.contains(&own)));
+    pub fn refresh_sessions(&self, is_refreshed: Selection) {
+        let mut cursors = self.entries.lock();
+        let refreshed = cursors.values_mut().filter(|entry| is_refreshed(entry.user(), entry.session));
         refreshed.for_each(|entry| entry.used = Moment::now());
     }
 
-    /// The sessions that have a cursor.
-    pub fn sessions(&self) -> Vec<Uuid> {
-        self.0.lock().values().filter_map(|entry| entry.session).collect()
+    /// The sessions that have a cursor, each with the user that the shards see.
+    pub fn sessions(&self) -> Vec<(Option<Arc<User>>, Uuid)> {
+        let of = |entry: &Entry| Some((entry.user().filter(|_| !entry.is_elevated).cloned(), entry.session?));
+        self.entries.lock().values().filter_map(of).collect()
+    }
+
+    /// Whether some client has been reading toward a cursor's end within this time.
+    pub fn is_being_read(&self, within: Duration) -> bool {
+        let now = Moment::now();
+        self.entries
+            .lock()
+            .values()
+            .any(|entry| entry.is_finite && (entry.cursor.is_none() || now.since(entry.used) < within))
     }
 
     pub async fn expire(&self, timeout: Duration) {
@@ -168,8 +245,40 @@ impl Cursors {
     }
 
     async fn kill_where(&self, is_doomed: impl Fn(&Entry) -> bool) {
-        let entries = self.0.lock().extract_if(|_, entry| is_doomed(entry)).map(|(_, entry)| entry).collect();
+        let entries =
+            self.entries.lock().extract_if(|_, entry| is_doomed(entry)).map(|(_, entry)| entry).collect();
         kill(entries).await;
+    }
+}
+
+impl Entry {
+    fn user(&self) -> Option<&Arc<User>> {
+        self.owner.as_ref().map(|(user, _)| user)
+    }
+
+    fn is_of(&self, caller: &Caller) -> bool {
+        User::serial_of(self.user()) == User::serial_of(caller.user)
+    }
+
+    /// No shard is asked for documents that we have buffered, or asked as the user for `config`.
+    fn check_reader(&self, id: i64, caller: &Caller) -> Result<()> {
+        if !self.is_of(caller) {
+            return Err(Error::new(Code::UNAUTHORIZED, format!("cursor id {id} was opened by another user")));
+        }
+        let namespace = Namespace::of_database(&self.namespace);
+        match &self.owner {
+            Some((user, first)) if first.allow_on("find", &namespace) => {
+                Rules { user, privileges: &user.privileges.load(), command: caller.command }
+                    .on("find", &namespace)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
     }
 }
 
@@ -184,7 +293,7 @@ fn transaction_of(command: &Command) -> Option<i64> {
 
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
-        let mut cursors = self.0.0.lock();
+        let mut cursors = self.0.entries.lock();
         if cursors.get(&self.1).is_some_and(|entry| entry.cursor.is_none()) {
             cursors.remove(&self.1);
         }

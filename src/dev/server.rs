@@ -78,8 +78,14 @@ impl Server {
 
     /// Starts MongoDB's own router in front of a config server's replica set, given by its seed.
     pub async fn mongos(config_seed: &str) -> Result<Self> {
+        Self::mongos_with(config_seed, &[]).await
+    }
+
+    /// As [`mongos`](Self::mongos), with further arguments.
+    pub async fn mongos_with(config_seed: &str, args: &[&str]) -> Result<Self> {
+        let args = ["--configdb", config_seed].iter().chain(args).map(OsString::from).collect();
         let scratch = Scratch::new().context("can't make a temporary folder for mongos")?;
-        Self::start(&mongo_bin()?, "mongos", vec!["--configdb".into(), config_seed.into()], scratch).await
+        Self::start(&mongo_bin()?, "mongos", args, scratch).await
     }
 
     /// Where it listens; a restart keeps the address.

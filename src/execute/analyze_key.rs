@@ -89,7 +89,8 @@ impl Router {
         };
         let message = Message { body, sequences: Vec::new() };
         let command = Command::parse(&message)?;
-        let reply = succeeded(self.outside_transaction(&Caller { command: &command, ..*caller }).await?)?;
+        let reply =
+            succeeded(self.outside_transaction(&Caller { command: &command, ..caller.elevated() }).await?)?;
         Ok(reply.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY).to_buf())
     }
 }

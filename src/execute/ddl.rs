@@ -77,7 +77,7 @@ async fn concern_error(caller: &Caller<'_>, shards: &ShardSet) -> Option<DocBuf>
     let nothing = list![raw! { "q" => raw! { "_id" => raw! { "$in" => list![] } }, "limit" => 1 }];
     let command = raw! { "delete" => "scratch", "deletes" => nothing, "writeConcern" => concern, "$db" => OWN_DATABASE };
     let wait = async |shard| {
-        let reply = caller.ask(shard, command.doc(), Purpose::Look).await?;
+        let reply = caller.elevated().ask(shard, command.doc(), Purpose::Look).await?;
         reply.doc().doc("writeConcernError").map_or(Ok(()), |error| Err(Error::from_shard(error.to_buf())))
     };
     let error = try_join_all(shards.iter().map(wait)).await.err()?;

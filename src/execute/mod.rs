@@ -2,6 +2,7 @@
 
 mod aggregate;
 mod analyze_key;
+mod authorize;
 mod bulk_write;
 mod count;
 mod ddl;
@@ -12,14 +13,17 @@ mod read;
 mod reply;
 mod sessions;
 mod survey;
+mod users;
+mod watch;
 mod write;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::time::Instant;
+pub use reply::of_error;
 
 use crate::admin;
+use crate::auth::{Directory, User};
+use crate::backend::ControlSession;
 use crate::catalog::Task;
 use crate::command::Command;
 use crate::cursor::Cursors;
@@ -33,29 +37,37 @@ use crate::wire::DocBuf;
 pub struct Router {
     pub fence: Arc<Fence>,
     pub cursors: Cursors,
+    pub users: Directory,
     sessions: Sessions,
 }
 
 impl Router {
     pub fn new(fence: Arc<Fence>) -> Self {
-        Router { fence, cursors: Cursors::default(), sessions: Sessions::default() }
+        Router {
+            fence,
+            cursors: Cursors::default(),
+            users: Directory::default(),
+            sessions: Sessions::default(),
+        }
     }
 
     /// Always gives a reply, with the labels that tell a driver whether to retry.
-    pub async fn run(&self, command: &Command<'_>) -> DocBuf {
-        let deadline = command.max_time_ms.map(|limit| Instant::now() + Duration::from_millis(limit as u64));
-        let caller =
-            Caller { fence: &self.fence, command, pin: None, transaction: None, deadline, floors: &[] };
+    pub async fn run(&self, command: &Command<'_>, user: Option<&Arc<User>>) -> DocBuf {
+        let caller = Caller::new(&self.fence, command, user);
         let result = match command.name {
+            _ if command.session().is_some_and(ControlSession::is_reserved) => Err(Error::new(
+                Code::UNAUTHORIZED,
+                "that session id is one of the proxy's own; use a random one",
+            )),
             "commitTransaction" | "abortTransaction" => Box::pin(self.end_transaction(&caller)).await,
-            "killCursors" => Box::pin(self.cursors.kill_cursors(command)).await,
+            "killCursors" => Box::pin(self.cursors.kill_cursors(&caller)).await,
             "endSessions"
             | "killSessions"
             | "killAllSessions"
             | "killAllSessionsByPattern"
             | "refreshSessions" => Box::pin(self.on_sessions(&caller)).await,
             _ if command.in_transaction => Box::pin(self.in_transaction(&caller)).await,
-            "getMore" => Box::pin(self.cursors.get_more(&caller)).await,
+            "getMore" => Box::pin(self.cursors.get_more(&caller, self)).await,
             _ => self.outside_transaction(&caller).await,
         };
         self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
@@ -64,7 +76,17 @@ impl Router {
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         loop {
             let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
+            if authorize::is_needed(caller, &plan, &access) {
+                Box::pin(authorize::authorize(caller, &table, &plan, &access)).await?;
+            }
+            let is_elevated = match &plan {
+                Plan::Aggregate(plan) => {
+                    caller.is_elevated || Box::pin(authorize::may_elevate(caller, &table, plan)).await
+                }
+                _ => caller.is_elevated,
+            };
             let pin = match plan {
+                Plan::Watch(order) => return Box::pin(self.watch(caller, *order)).await,
                 Plan::Admin => {
                     return caller.in_time(Box::pin(admin::run(&self.fence, caller.command))).await;
                 }
@@ -89,7 +111,7 @@ impl Router {
                 _ => self.fence.routes.pin(table, access),
             };
             if pin.is_some() {
-                return self.execute(&Caller { floors: &floors, ..*caller }, plan, pin).await;
+                return self.execute(&Caller { floors: &floors, is_elevated, ..*caller }, plan, pin).await;
             }
         }
     }
@@ -111,7 +133,7 @@ impl Router {
         let command = caller.command;
         let transaction = match command.starts_transaction {
             true => self.begin(caller).await?,
-            false => self.sessions.resume(command)?,
+            false => self.sessions.resume(caller)?,
         };
         let result =
             self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
@@ -123,8 +145,8 @@ impl Router {
     }
 
     async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
-        self.cursors.end_transaction(caller.command).await;
-        let transaction = self.sessions.begin(&self.fence, caller.command).await?;
+        self.cursors.end_transaction(caller).await;
+        let transaction = self.sessions.begin(caller).await?;
         // Nothing has been read yet, so it may take whichever table lets its first statement run.
         loop {
             let result = self.plan_unheld(caller).await;
@@ -140,12 +162,15 @@ impl Router {
 
     async fn statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<DocBuf> {
         if caller.command.name == "getMore" {
-            return self.cursors.get_more(caller).await;
+            return self.cursors.get_more(caller, self).await;
         }
         let Planned { plan, access, is_held, .. } =
             plan(caller.command, &transaction.table(), &|| self.fence.wire_version())?;
         if is_held {
             return Err(rerouted(&access.namespaces));
+        }
+        if authorize::is_needed(caller, &plan, &access) {
+            Box::pin(authorize::authorize(caller, &transaction.table(), &plan, &access)).await?;
         }
         transaction.check_snapshot(&access)?;
         let pin = transaction.pin(&self.fence.routes, &access)?;
@@ -175,7 +200,9 @@ impl Router {
                 let database = Namespace::of_database(caller.command.database);
                 succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
             }
+            Plan::ChangeUsers(forward) => Box::pin(self.change_users(caller, forward, pin)).await,
             Plan::Admin
+            | Plan::Watch(_)
             | Plan::AnalyzeKey
             | Plan::GatherRows(_)
             | Plan::Job(..)

@@ -1,7 +1,7 @@
 //! Forwarding to one shard, and merging cursors from several.
 
 use super::Router;
-use crate::cursor::{Cursor, Lifetime, Remote, Source, Stream, relabel};
+use crate::cursor::{Cursor, Remote, Source, Stream, relabel};
 use crate::error::Result;
 use crate::fence::Pin;
 use crate::plan::{Forward, Scatter};
@@ -33,10 +33,9 @@ impl Router {
         };
         let namespace =
             cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
-        let pin = cursor_pin(caller, [shard].into_iter().collect())
-            .filter(|_| !matches!(lifetime, Lifetime::Watching { .. }));
+        let pin = cursor_pin(caller, [shard].into_iter().collect());
         let cursor = Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin };
-        let id = self.cursors.insert(cursor, answer.reply.doc().cursor_id(), command);
+        let id = self.cursors.insert(cursor, answer.reply.doc().cursor_id(), caller)?;
         Ok(relabel(answer.reply, id, &namespace))
     }
 
@@ -66,7 +65,7 @@ impl Router {
             (stream.reply(namespace, wanted, true, batch), cursor_pin(caller, stream.open_shards()));
         let cursor =
             Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin };
-        Ok(relabel(reply, self.cursors.insert(cursor, wanted, caller.command), namespace))
+        Ok(relabel(reply, self.cursors.insert(cursor, wanted, caller)?, namespace))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The commands that end transactions and sessions, and the upkeep of what clients leave behind.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bson::Uuid;
@@ -7,6 +8,8 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Router, fan_out};
+use crate::auth::User;
+use crate::auth::rules::Rules;
 use crate::error::{Code, Error, Result};
 use crate::routing::Table;
 use crate::session::Caller;
@@ -28,7 +31,7 @@ impl Router {
             "commitTransaction" => self.sessions.commit(caller).await,
             _ => self.sessions.abort(caller).await,
         };
-        self.cursors.end_transaction(caller.command).await;
+        self.cursors.end_transaction(caller).await;
         result
     }
 
@@ -37,13 +40,26 @@ impl Router {
         let entries = command.subject.as_array().unwrap_or(Doc::EMPTY);
         let id = |entry: Doc| entry.doc("lsid").unwrap_or(entry).get("id")?.as_uuid();
         let named: Vec<Uuid> = entries.docs().filter_map(id).collect();
+        let is_any = command.name.starts_with("killAll");
+        if let Some(user) = caller.user.filter(|_| is_any) {
+            let privileges = &*user.fresh_privileges(&self.fence, command.name).await?;
+            Rules { user, privileges, command }.on_cluster("killAnySession")?;
+        }
         let means_all =
             command.name.starts_with("kill") && entries.is_empty() && command.subject.as_array().is_some();
+        let is_named = |user: &Arc<User>| {
+            entries
+                .docs()
+                .any(|entry| entry.str("user") == Some(&user.name) && entry.str("db") == Some(&user.database))
+        };
+        let is_meant = |user: Option<&Arc<User>>, session: Option<Uuid>| {
+            (is_any || User::serial_of(user) == User::serial_of(caller.user))
+                && (means_all || session.is_some_and(|id| named.contains(&id)) || user.is_some_and(is_named))
+        };
         if command.name == "refreshSessions" {
-            self.cursors.refresh_sessions(&named);
+            self.cursors.refresh_sessions(&is_meant);
         } else {
-            let sessions = (!means_all).then_some(&named[..]);
-            tokio::join!(self.cursors.end_sessions(sessions), self.sessions.end(&self.fence, sessions));
+            tokio::join!(self.cursors.end_sessions(&is_meant), self.sessions.end(&self.fence, &is_meant));
         }
         let shards = self.fence.table().shard_ids();
         let telling = fan_out::broadcast(caller, &shards);
@@ -58,7 +74,7 @@ impl Router {
 
     /// Runs for as long as it is polled.
     pub async fn upkeep(&self) {
-        tokio::join!(self.expire(), self.make_way());
+        tokio::join!(self.expire(), self.make_way(), self.users.stay_fresh(&self.fence));
     }
 
     async fn make_way(&self) {
@@ -87,17 +103,25 @@ impl Router {
 
     /// A sorted merge may leave one shard's cursor untouched for long while its client reads on.
     async fn refresh_cursors(&self) {
-        let sessions: List = self.cursors.sessions().into_iter().map(|id| raw! { "id" => id }).collect();
+        let mut sessions = self.cursors.sessions();
+        sessions.sort_by_key(|(user, _)| User::serial_of(user.as_ref()));
         let table = self.fence.table();
         let backends = table.shards().iter().filter_map(|shard| self.fence.backend(shard.number).ok());
-        let servers: Vec<_> =
-            backends.flat_map(|backend| backend.servers()).filter(|_| !sessions.is_empty()).collect();
-        join_all(servers.iter().map(|server| server.run("admin", raw! { "refreshSessions" => &sessions })))
-            .await;
+        let servers: Vec<_> = backends.flat_map(|backend| backend.servers()).collect();
+        for own in sessions.chunk_by(|a, b| User::serial_of(a.0.as_ref()) == User::serial_of(b.0.as_ref())) {
+            let ids: List = own.iter().map(|(_, id)| raw! { "id" => id }).collect();
+            let (user, command) = (own[0].0.as_ref(), raw! { "refreshSessions" => ids });
+            join_all(servers.iter().map(|server| server.run_as(user, "admin", command.clone()))).await;
+        }
+    }
+
+    /// Whether a client is in the middle of something that only this proxy can finish.
+    pub fn is_engaged(&self) -> bool {
+        self.sessions.has_open_transaction() || self.cursors.is_being_read(Duration::from_secs(1))
     }
 
     /// Ends every cursor and transaction.
     pub async fn close(&self) {
-        tokio::join!(self.cursors.end_sessions(None), self.sessions.end(&self.fence, None));
+        tokio::join!(self.cursors.end_sessions(&|_, _| true), self.sessions.end(&self.fence, &|_, _| true));
     }
 }

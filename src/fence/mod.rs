@@ -29,6 +29,7 @@ pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
 pub use workspace::{NOTES, SCRATCH};
 
+use crate::auth::Account;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::error::{Code, Error, Result};
@@ -90,6 +91,19 @@ impl Fence {
 
     pub fn default_backend(&self) -> Result<Arc<Backend>> {
         self.backend(self.table().default_shard())
+    }
+
+    /// The proxy's own, on every shard. With one, clients must log in.
+    pub fn account(&self) -> Option<&Account> {
+        self.first.account()
+    }
+
+    /// Every replica set in use, the catalog's too.
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        let mut backends: Vec<_> = self.shards.load().values().map(|shard| shard.backend.clone()).collect();
+        backends.sort_by_key(Arc::as_ptr);
+        backends.dedup_by_key(|backend| Arc::as_ptr(backend));
+        backends
     }
 
     /// The oldest wire version that a shard speaks.

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use super::Frontend;
-use super::connection::Connection;
+use super::client::Client;
 use super::fail_point::is_for_fail_point;
+use crate::auth::needs_login;
+use crate::auth::rules::Rules;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::session::SESSION_TIMEOUT;
@@ -22,10 +24,10 @@ pub fn is_awaited(command: &Command) -> bool {
     is_hello(command) && command.body.has("maxAwaitTimeMS")
 }
 
-impl Connection {
+impl Client {
     /// `None` if the command is for the router.
     pub(super) async fn answer_locally(
-        &self,
+        &mut self,
         command: &Command<'_>,
         header: Header,
     ) -> Option<Result<DocBuf>> {
@@ -36,19 +38,39 @@ impl Connection {
                     format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
                 return Some(Err(Error::new(Code::UNSUPPORTED_OP_QUERY, message)));
             }
+            "ping" => raw! { "ok" => 1.0 },
+            "saslStart" | "authenticate" => {
+                return Some(Box::pin(self.start_login(command.database, command.body)).await);
+            }
+            "saslContinue" => return Some(Box::pin(self.continue_login(command.body)).await),
+            "logout" => {
+                self.user = None;
+                raw! { "ok" => 1.0 }
+            }
+            "connectionStatus" if self.is_stranger() => {
+                let nobody = raw! { "authenticatedUsers" => list![], "authenticatedUserRoles" => list![] };
+                raw! { "authInfo" => nobody, "ok" => 1.0 }
+            }
+            name if self.is_stranger() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {
                 let Frontend { fail_point, router, .. } = &*self.frontend;
                 return Some(Box::pin(fail_point.configure(&router.fence, command)).await);
             }
-            "ping" | "logout" => raw! { "ok" => 1.0 },
-            "serverStatus" => Box::pin(self.frontend.server_status(command.body)).await,
+            "serverStatus" => return Some(Box::pin(self.server_status(command)).await),
             "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
             "whatsmyuri" => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
             _ => return None,
         }))
     }
 
-    async fn hello(&self, command: &Command<'_>) -> Result<DocBuf> {
+    async fn server_status(&self, command: &Command<'_>) -> Result<DocBuf> {
+        if let Some(user) = &self.user {
+            Rules { user, privileges: &user.privileges.load(), command }.on_cluster("serverStatus")?;
+        }
+        Ok(self.frontend.server_status(command.body).await)
+    }
+
+    async fn hello(&mut self, command: &Command<'_>) -> Result<DocBuf> {
         let body = command.body;
         match (body.doc("topologyVersion"), body.get("maxAwaitTimeMS").map(|wait| wait.as_int())) {
             (None, None) => {}
@@ -56,7 +78,7 @@ impl Connection {
                 if seen.get("processId") == self.topology_version().doc().get("processId") =>
             {
                 let wait = tokio::time::sleep(Duration::from_millis(wait as u64));
-                self.frontend.draining.run_until_cancelled(wait).await;
+                self.frontend.leaving.run_until_cancelled(wait).await;
             }
             (Some(_), Some(Some(0..))) => {}
             _ => {
@@ -66,6 +88,21 @@ impl Connection {
                 ));
             }
         }
+        if self.frontend.leaving.is_cancelled() {
+            let leaving = Error::new(Code::SHUTTING_DOWN, "this proxy is stopping; use another").to_reply();
+            return Ok(leaving
+                .doc()
+                .with("topologyVersion", self.topology_version().doc().with("counter", 1i64)));
+        }
+        let mechanisms = match body.str("saslSupportedMechs") {
+            Some(user) => self.mechanisms_of(user).await,
+            None => None,
+        };
+        // If it fails, the driver starts again in the ordinary way, and then learns why.
+        let login = match body.doc("speculativeAuthenticate") {
+            Some(start) => self.start_login(start.str("db").unwrap_or(command.database), start).await.ok(),
+            None => None,
+        };
         let accepted = body
             .array("compression")
             .values()
@@ -86,11 +123,13 @@ impl Connection {
             "minWireVersion" => 0,
             "maxWireVersion" => wire_version,
             "compression" => Some(accepted.collect::<List>()).filter(|accepted| !accepted.is_empty()),
+            "saslSupportedMechs" => mechanisms,
+            "speculativeAuthenticate" => login.map(|login| login.doc().without(&["ok"]).finish()),
             "ok" => 1.0,
         })
     }
 
-    /// It never changes while the proxy runs.
+    /// It changes only for the `hello` that sends drivers away.
     pub(super) fn topology_version(&self) -> DocBuf {
         raw! { "processId" => self.frontend.process, "counter" => 0i64 }
     }

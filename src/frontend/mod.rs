@@ -1,69 +1,120 @@
 //! Accepts clients, and speaks to them as a mongos does.
 
+mod client;
 mod connection;
 mod fail_point;
 mod hello;
+mod listener;
+mod login;
 mod status;
+mod transfer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
 use bson::oid::ObjectId;
-use tokio::net::TcpListener;
-use tokio::sync::OnceCell;
+use rustls::ServerConfig;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::execute::Router;
 use crate::observe::Metrics;
-use connection::Connection;
+use crate::settings::Settings;
+use crate::tls;
 use fail_point::FailPoint;
+use transfer::Budget;
+
+/// Drivers have moved on once no request has come for this long.
+const QUIET: Duration = Duration::from_millis(500);
+/// How long running requests get once the time for draining is up.
+const LAST_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Frontend {
     pub router: Router,
     metrics: Metrics,
     fail_point: FailPoint,
     address: SocketAddr,
+    pub tls: ArcSwapOption<ServerConfig>,
     /// The version of MongoDB that we stand for.
     version: OnceCell<String>,
     /// Our `topologyVersion.processId`.
     process: ObjectId,
+    requests: Semaphore,
+    budget: Budget,
+    was_asked: AtomicBool,
+    /// Once set, `hello` tells drivers to go elsewhere. Requests still run.
+    leaving: CancellationToken,
     /// Once set, each connection closes after the request that it is running.
-    pub draining: CancellationToken,
-    pub connections: TaskTracker,
+    closing: CancellationToken,
+    connections: TaskTracker,
 }
 
 impl Frontend {
-    pub fn new(router: Router, metrics: Metrics, address: SocketAddr) -> Self {
+    pub fn new(
+        router: Router,
+        metrics: Metrics,
+        address: SocketAddr,
+        tls: Option<Arc<ServerConfig>>,
+    ) -> Self {
         Frontend {
+            requests: Semaphore::new(router.fence.settings.max_requests),
+            budget: Budget::new(router.fence.settings.max_buffered_mb),
             router,
             metrics,
             fail_point: FailPoint::default(),
             address,
+            tls: ArcSwapOption::new(tls),
             version: OnceCell::new(),
             process: ObjectId::new(),
-            draining: CancellationToken::new(),
+            was_asked: false.into(),
+            leaving: CancellationToken::new(),
+            closing: CancellationToken::new(),
             connections: TaskTracker::new(),
         }
     }
 
-    pub async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let mut id = 0i32;
-        while let Some(accepted) = self.draining.run_until_cancelled(listener.accept()).await {
-            id = id.checked_add(1).unwrap_or(1);
-            match accepted {
-                // A connection that fails this early is the client's loss alone.
-                Ok((stream, peer)) => {
-                    if let Ok(connection) = Connection::new(self.clone(), stream, peer, id) {
-                        self.router.fence.spawn(self.connections.track_future(connection.serve()));
-                    }
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "can't accept a client");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+    /// Sends the clients to other proxies, and returns when they have gone or `drain_ms` is up.
+    pub async fn drain(&self) {
+        let (start, time) = (Instant::now(), Duration::from_millis(self.settings().drain_ms));
+        // A driver that has been sent away won't come back for a cursor's next batch, or to commit.
+        let pause = async {
+            while self.router.is_engaged() {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let _ = timeout(time / 3, pause).await;
+        self.leaving.cancel();
+        let silence = async {
+            while !self.connections.is_empty() {
+                self.was_asked.store(false, Relaxed);
+                sleep(QUIET).await;
+                if !self.was_asked.load(Relaxed)
+                    && self.requests.available_permits() == self.settings().max_requests
+                {
+                    break;
                 }
             }
-        }
+        };
+        let _ = timeout_at(start + time, silence).await;
+        self.closing.cancel();
+        self.connections.close();
+        let _ = timeout(LAST_WAIT, self.connections.wait()).await;
     }
+
+    fn settings(&self) -> &Settings {
+        &self.router.fence.settings
+    }
+}
+
+/// `None` if clients connect without TLS.
+pub fn read_tls_files(settings: &Settings) -> Result<Option<Arc<ServerConfig>>> {
+    let own = settings.tls_certificate_key_file.as_deref();
+    own.map(|own| tls::for_clients(own, settings.tls_ca_file.as_deref()).map(Arc::new)).transpose()
 }

@@ -27,7 +27,7 @@ impl Frontend {
                 sleep(PING_PERIOD).await;
             }
         };
-        self.draining.run_until_cancelled(ping).await;
+        self.leaving.run_until_cancelled(ping).await;
     }
 
     pub async fn unlist(&self) -> Result<()> {

@@ -45,15 +45,9 @@ impl Changes {
         Changes { shard, namespace, stream: None, marker: ObjectId::new(), marked: time, time }
     }
 
-    /// A marker that a failover could roll back would be waited for in vain.
     pub async fn mark(&mut self) -> Result<()> {
         self.marker = ObjectId::new();
-
-        let replace = raw! { "q" => raw! { "_id" => self.namespace.as_str() }, "u" => raw! { "marker" => self.marker }, "upsert" => true };
-        let command = raw! { "update" => MARKERS, "updates" => list![replace], "writeConcern" => majority() };
-        let reply = self.shard.run(OWN_DATABASE, command).await?;
-        self.marked =
-            reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))?;
+        self.marked = write_marker(&self.shard, self.namespace.as_str(), self.marker).await?;
         Ok(())
     }
 
@@ -112,4 +106,17 @@ impl Changes {
         ];
         raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 } }
     }
+}
+
+/// A time on the shard after all that it has done so far, which its change streams are sure to reach.
+pub async fn mark_time(shard: &Backend) -> Result<Timestamp> {
+    write_marker(shard, "", ObjectId::new()).await
+}
+
+/// A marker that a failover could roll back would be waited for in vain.
+async fn write_marker(shard: &Backend, id: &str, marker: ObjectId) -> Result<Timestamp> {
+    let replace = raw! { "q" => raw! { "_id" => id }, "u" => raw! { "marker" => marker }, "upsert" => true };
+    let command = raw! { "update" => MARKERS, "updates" => list![replace], "writeConcern" => majority() };
+    let reply = shard.run(OWN_DATABASE, command).await?;
+    reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))
 }

@@ -20,6 +20,7 @@ mod signals;
 mod size;
 pub mod sweep;
 pub mod token;
+mod users;
 
 pub use collections::{Listed, as_spec, indexes, simple_collation, with_ids};
 pub use ddl::{Remains, check_backend, check_keyable, check_movable, movable_collections, user_databases};
@@ -31,3 +32,4 @@ pub use key_index::KeyIndex;
 pub use scopes::shards_of_move;
 pub use size::{Size, foreign_documents, owned_and_foreign, size_of};
 pub use token::foreign_changes;
+pub use users::keep_users_alike;

@@ -4,7 +4,7 @@ use super::{Plan, Planner};
 use crate::catalog::Task;
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
-use crate::routing::{Location, Namespace, TEMPORARY_PREFIX};
+use crate::routing::{Location, Namespace};
 use crate::wire::DocBuf;
 
 /// mongod's limit for an unsharded collection, which is all that a shard knows.
@@ -137,9 +137,7 @@ fn check_new_name(from: &Namespace, to: &Namespace) -> Result<()> {
         _ if to.as_str().len() > NAMESPACE_BYTES_MAX => {
             (Code::ILLEGAL_OPERATION, "the name is over 255 bytes long")
         }
-        name if name.starts_with("system.") || name.starts_with(TEMPORARY_PREFIX) => {
-            (Code::ILLEGAL_OPERATION, "such names are reserved")
-        }
+        name if name.starts_with("system.") => (Code::ILLEGAL_OPERATION, "such names are reserved"),
         _ => return Ok(()),
     };
     Err(Error::new(code, format!("{from} can't be renamed to {to}: {cause}")))

@@ -68,6 +68,7 @@ impl<'a> Planner<'a, '_> {
                     if scatter.merge.descending.is_empty() { "SHARD_MERGE" } else { "SHARD_MERGE_SORT" };
                 scatter.parts
             }
+            Plan::Watch(_) => vec![(self.table.primary(command.database), message.body.clone())],
             Plan::Count(count) => count.parts,
             Plan::Distinct(distinct) => distinct.parts,
             Plan::Aggregate(aggregation) => {

@@ -22,7 +22,7 @@ mod write;
 
 pub use aggregate::{
     Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
-    reached_from,
+    reached_from, references,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
@@ -41,6 +41,7 @@ use crate::cursor::{Lifetime, MergeSpec};
 use crate::error::Result;
 use crate::fence::Access;
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
+use crate::watch::Order;
 use crate::wire::{DocBuf, Timestamp};
 
 /// Gives the oldest wire version among the shards. Few plans need it, so it is found on demand.
@@ -83,6 +84,10 @@ pub enum Plan<'a> {
     DropFirst(Vec<Namespace>),
     /// Forward, and then take the database out of the catalog.
     DropListedDatabase(Forward),
+    /// Forward, and then copy users and roles to the other shards.
+    ChangeUsers(Forward),
+    /// A change stream. It pins nothing.
+    Watch(Box<Order>),
     /// A sharding command.
     Admin,
     AnalyzeKey,

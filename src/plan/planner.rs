@@ -5,7 +5,9 @@ use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
 use crate::fence::Access;
 use crate::key::{Key, KeyRange, KeySet};
-use crate::routing::{Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, Table};
+use crate::routing::{
+    Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, Table,
+};
 use crate::session::snapshot_across_shards;
 use crate::wire::{Doc, DocBuf, Timestamp, kind};
 
@@ -112,6 +114,12 @@ impl<'a, 't> Planner<'a, 't> {
             return Err(Error::new(
                 Code::UNAUTHORIZED,
                 format!("{namespace} belongs to a running reshardCollection"),
+            ));
+        }
+        if namespace.collection().starts_with(TEMPORARY_PREFIX) {
+            return Err(Error::new(
+                Code::UNAUTHORIZED,
+                format!("{namespace} is a name that the proxy keeps for itself"),
             ));
         }
         if let Location::Whole(shard) = location {

@@ -8,12 +8,14 @@ use crate::routing::{Namespace, OWN_DATABASE};
 /// About the server, or about users, which the oldest shard keeps. Their subject is no collection.
 const FOR_OLDEST_SHARD: &str = "buildInfo buildinfo connPoolStats connectionStatus features getCmdLineOpts \
     getClusterParameter getDefaultRWConcern getDiagnosticData getLog getParameter hostInfo listCommands lockInfo \
-    startSession createUser updateUser dropUser dropAllUsersFromDatabase usersInfo grantRolesToUser \
-    revokeRolesFromUser createRole updateRole dropRole dropAllRolesFromDatabase rolesInfo grantRolesToRole \
-    revokeRolesFromRole grantPrivilegesToRole revokePrivilegesFromRole invalidateUserCache";
+    startSession usersInfo rolesInfo";
+
+const CHANGING_USERS: &str = "createUser updateUser dropUser dropAllUsersFromDatabase grantRolesToUser \
+    revokeRolesFromUser createRole updateRole dropRole dropAllRolesFromDatabase grantRolesToRole \
+    revokeRolesFromRole grantPrivilegesToRole revokePrivilegesFromRole";
 
 /// Settings that must be the same wherever the data is.
-const FOR_EVERY_SHARD: &str = "autoCompact configureFailPoint fsync fsyncUnlock logRotate removeQuerySettings \
+const FOR_EVERY_SHARD: &str = "autoCompact configureFailPoint fsync fsyncUnlock invalidateUserCache logRotate removeQuerySettings \
     rotateCertificates setClusterParameter setDefaultRWConcern setFeatureCompatibilityVersion setParameter \
     setProfilingFilterGlobally setQuerySettings";
 
@@ -43,6 +45,10 @@ impl<'a> Planner<'a, '_> {
             "currentOp" => self.current_op(),
             "killOp" => self.kill_op(),
             "profile" => self.profile(),
+            _ if is_among(CHANGING_USERS, name) => {
+                self.locate(&Namespace::new("admin", "system.users"))?;
+                Ok(Plan::ChangeUsers(self.forward(self.table.default_shard(), true)))
+            }
             _ if is_among(FOR_OLDEST_SHARD, name) => {
                 Ok(Plan::Forward(self.forward(self.table.default_shard(), false)))
             }
@@ -82,10 +88,6 @@ impl<'a> Planner<'a, '_> {
 /// that would cut the proxies off from the shards.
 fn refusal(command: &Command) -> Option<(Code, &'static str)> {
     Some(match command.name {
-        "saslStart" | "saslContinue" | "authenticate" => (
-            Code::AUTHENTICATION_FAILED,
-            "shardgate doesn't authenticate clients; leave the credentials out of the URI",
-        ),
         "fsync" if command.body.flag("lock") => (
             Code::NOT_SUPPORTED,
             "a locked primary can't renew the proxies' leases; connect to a secondary and lock that",

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use super::Transaction;
 use super::concern::{ShardConcern, translate};
 use super::replay::{self, was_replayed};
-use crate::backend::{Lane, Pooled, ReadPreference, Server};
+use crate::auth::User;
+use crate::backend::{Identity, Lane, Pooled, ReadPreference, Server};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
@@ -20,6 +21,10 @@ use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 pub struct Caller<'a> {
     pub fence: &'a Arc<Fence>,
     pub command: &'a Command<'a>,
+    /// `None` for the proxy's own work, and if there is no authentication.
+    pub user: Option<&'a Arc<User>>,
+    /// Shards see the proxy's account instead of the user, whose right to this has been checked.
+    pub is_elevated: bool,
     pub pin: Option<&'a Pin>,
     pub transaction: Option<&'a Transaction>,
     /// From the command's `maxTimeMS`: one budget for all that we do for it.
@@ -47,6 +52,30 @@ pub struct Answer {
 }
 
 impl<'a> Caller<'a> {
+    pub fn new(fence: &'a Arc<Fence>, command: &'a Command<'a>, user: Option<&'a Arc<User>>) -> Self {
+        let deadline = command.max_time_ms.map(|limit| Instant::now() + Duration::from_millis(limit as u64));
+        Caller {
+            fence,
+            command,
+            user,
+            is_elevated: false,
+            pin: None,
+            transaction: None,
+            deadline,
+            floors: &[],
+        }
+    }
+
+    /// Not for a statement of a transaction, which belongs to its user.
+    pub fn elevated(&self) -> Self {
+        Caller { is_elevated: true, ..*self }
+    }
+
+    /// Whom the shards see.
+    pub fn shard_user(&self) -> Option<&'a Arc<User>> {
+        self.user.filter(|_| !self.is_elevated)
+    }
+
     /// Sends a whole command. A shard's own error comes back as a reply.
     pub async fn send(
         &self,
@@ -148,10 +177,13 @@ impl<'a> Caller<'a> {
     ) -> Result<(Pooled, Arc<str>)> {
         loop {
             let name = shard.admit(self.pin, self.fence.patience()).await?;
+            // The catalog's replica set may not know the user at all.
+            let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
+            let identity = Identity { app_name: &name, user };
             let connection = match purpose {
-                Purpose::More(server, lane) => server.clone().connect(lane, &name, false).await?,
-                Purpose::Release => shard.backend.connect(preference, Lane::Release, &name).await?,
-                _ => shard.backend.connect(preference, Lane::Client, &name).await?,
+                Purpose::More(server, lane) => server.clone().connect(lane, identity, false).await?,
+                Purpose::Release => shard.backend.connect(preference, Lane::Release, identity).await?,
+                _ => shard.backend.connect(preference, Lane::Client, identity).await?,
             };
             if shard.still_holds(&name, self.fence.patience()).await {
                 return Ok((connection, name));

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use sha2::{Digest, Sha256};
 
 use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
-use crate::backend::majority;
+use crate::backend::{Backend, majority};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
@@ -18,14 +19,14 @@ const EXPIRY_CHECK_AGE: Duration = Duration::from_secs(5);
 
 impl Sessions {
     pub async fn commit(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        match self.find(caller.command)? {
+        match self.find(caller)? {
             Some(transaction) => transaction.commit(caller).await,
             None => recover(caller).await,
         }
     }
 
     pub async fn abort(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        let Some(transaction) = self.find(caller.command)? else {
+        let Some(transaction) = self.find(caller)? else {
             return caller.ask(written_shard(caller)?, caller.command.body, Purpose::Release).await;
         };
         let (participants, phase) = {
@@ -110,11 +111,9 @@ impl Transaction {
             }
             (state.participants.clone(), is_committing)
         };
-        let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };
-        let abort = abort.doc().without(&[]).extend(self.envelope.doc()).finish();
         let has_ended = async |shard| match fence.backend(shard) {
-            Ok(backend) => !backend
-                .run("admin", abort.clone())
+            Ok(backend) => !self
+                .abort_on(&backend)
                 .await
                 .is_err_and(|error| error.is_transient() && !error.is(Code::NO_SUCH_TRANSACTION)),
             Err(_) => true,
@@ -123,6 +122,24 @@ impl Transaction {
         let ended = tokio::time::timeout(Duration::from_secs(5), aborting).await;
         if !is_in_doubt || ended.is_ok_and(|ended| ended.iter().all(|&has_ended| has_ended)) {
             self.unpin();
+        }
+    }
+
+    async fn abort_on(&self, backend: &Backend) -> Result<DocBuf> {
+        let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };
+        let abort = abort.doc().without(&[]).extend(self.envelope.doc()).finish();
+        match (backend.run_as(self.user.as_ref(), abort).await, &self.user) {
+            // The user has been dropped, or has a new password.
+            (Err(error), Some(user))
+                if error.is(Code::AUTHENTICATION_FAILED) || error.is(Code::UNAUTHORIZED) =>
+            {
+                let digest = Sha256::digest(format!("{}@{}", user.name, user.database));
+                let lsid = self.envelope.doc().doc("lsid").map(|lsid| lsid.with("uid", &digest[..]));
+                backend
+                    .run("admin", raw! { "killAllSessionsByPattern" => list![raw! { "lsid" => lsid }] })
+                    .await
+            }
+            (result, _) => result,
         }
     }
 

@@ -21,27 +21,33 @@ pub use replay::was_replayed;
 pub use snapshot::keep_on_shard;
 pub use transaction::{Transaction, rerouted};
 
+use crate::auth::User;
 use crate::clock::Moment;
-use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::Table;
 
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
+/// Each user has sessions of its own, whatever ids others use.
+type SessionKey = (u64, Uuid);
+
+/// Picks sessions by their user and their id. A cursor may have no session.
+pub type Selection<'a> = &'a (dyn Fn(Option<&Arc<User>>, Option<Uuid>) -> bool + Sync);
+
 /// Only sessions with a transaction are kept; other requests never come here.
 #[derive(Default)]
 pub struct Sessions {
-    transactions: Mutex<HashMap<Uuid, Arc<Transaction>>>,
+    transactions: Mutex<HashMap<SessionKey, Arc<Transaction>>>,
     /// Their sessions have moved on, but a commit may still be on its way, so they keep their pins.
     in_doubt: Mutex<Vec<Arc<Transaction>>>,
 }
 
 impl Sessions {
     /// Replaces the session's last transaction, which is aborted if it was still open.
-    pub async fn begin(&self, fence: &Fence, command: &Command<'_>) -> Result<Arc<Transaction>> {
-        let (session, number) = identify(command)?;
-        let transaction = Arc::new(Transaction::new(command, number));
+    pub async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
+        let (session, number) = identify(caller)?;
+        let transaction = Arc::new(Transaction::new(caller, number));
         let last = {
             let mut transactions = self.transactions.lock();
             if let Some(last) = transactions.get(&session).filter(|last| last.number >= number) {
@@ -57,14 +63,14 @@ impl Sessions {
             transactions.insert(session, transaction.clone())
         };
         if let Some(last) = last {
-            self.forget(fence, last).await;
+            self.forget(caller.fence, last).await;
         }
         Ok(transaction)
     }
 
     /// The transaction that a command continues, if this proxy has run it.
-    pub fn find(&self, command: &Command) -> Result<Option<Arc<Transaction>>> {
-        let (session, number) = identify(command)?;
+    pub fn find(&self, caller: &Caller) -> Result<Option<Arc<Transaction>>> {
+        let (session, number) = identify(caller)?;
         match self.transactions.lock().get(&session) {
             Some(last) if last.number > number => Err(Error::new(
                 Code::TRANSACTION_TOO_OLD,
@@ -74,8 +80,8 @@ impl Sessions {
         }
     }
 
-    pub fn resume(&self, command: &Command) -> Result<Arc<Transaction>> {
-        self.find(command)?.ok_or_else(|| {
+    pub fn resume(&self, caller: &Caller) -> Result<Arc<Transaction>> {
+        self.find(caller)?.ok_or_else(|| {
             Error::new(
                 Code::NO_SUCH_TRANSACTION,
                 "this proxy has no such transaction in progress; start it again",
@@ -83,11 +89,15 @@ impl Sessions {
         })
     }
 
-    /// Ends the given sessions, or all of them.
-    pub async fn end(&self, fence: &Fence, sessions: Option<&[Uuid]>) {
-        let is_ended = |session: &Uuid| sessions.is_none_or(|sessions| sessions.contains(session));
-        let ended: Vec<_> = self.transactions.lock().extract_if(|session, _| is_ended(session)).collect();
+    pub async fn end(&self, fence: &Fence, is_ended: Selection<'_>) {
+        let is_ended =
+            |(_, id): &SessionKey, own: &mut Arc<Transaction>| is_ended(own.user.as_ref(), Some(*id));
+        let ended: Vec<_> = self.transactions.lock().extract_if(is_ended).collect();
         join_all(ended.into_iter().map(|(_, transaction)| self.forget(fence, transaction))).await;
+    }
+
+    pub fn has_open_transaction(&self) -> bool {
+        self.transactions.lock().values().any(|transaction| transaction.is_pinning())
     }
 
     async fn forget(&self, fence: &Fence, transaction: Arc<Transaction>) {
@@ -124,8 +134,10 @@ impl Sessions {
     }
 }
 
-fn identify(command: &Command) -> Result<(Uuid, i64)> {
-    let identity = command.session().zip(command.txn_number).filter(|_| command.in_transaction);
+fn identify(caller: &Caller) -> Result<(SessionKey, i64)> {
+    let (command, user) = (caller.command, User::serial_of(caller.user));
+    let identity =
+        command.session().map(|id| (user, id)).zip(command.txn_number).filter(|_| command.in_transaction);
     identity.ok_or_else(|| {
         Error::new(Code::INVALID_OPTIONS, "a transaction needs lsid, txnNumber and autocommit: false")
     })

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Caller;
 use super::concern::snapshot_across_shards;
+use crate::auth::User;
 use crate::clock::Moment;
-use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Access, Pin, Routes};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
@@ -14,6 +15,7 @@ use crate::wire::{Doc, DocBuf};
 
 pub struct Transaction {
     pub number: i64,
+    pub(super) user: Option<Arc<User>>,
     pub(super) began: Moment,
     /// The fields that name it to a shard.
     pub(super) envelope: DocBuf,
@@ -43,10 +45,11 @@ pub(super) enum Phase {
 }
 
 impl Transaction {
-    pub(super) fn new(command: &Command, number: i64) -> Self {
+    pub(super) fn new(caller: &Caller, number: i64) -> Self {
+        let (command, user) = (caller.command, caller.user.cloned());
         let envelope = command.derive(raw! {}).finish().doc().without(&["$db", "comment"]).finish();
         let read_concern = command.read_concern.map(Doc::to_buf);
-        Transaction { number, began: Moment::now(), envelope, read_concern, state: Mutex::default() }
+        Transaction { number, user, began: Moment::now(), envelope, read_concern, state: Mutex::default() }
     }
 
     pub fn table(&self) -> Arc<Table> {

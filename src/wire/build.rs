@@ -302,6 +302,16 @@ impl Encode for str {
     }
 }
 
+/// As binary data.
+impl Encode for [u8] {
+    fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {
+        out.extend_from_slice(&(self.len() as i32).to_le_bytes());
+        out.push(0);
+        out.extend_from_slice(self);
+        Some(kind::BINARY)
+    }
+}
+
 impl Encode for String {
     fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {
         self.as_str().encode(out)

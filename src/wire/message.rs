@@ -52,6 +52,13 @@ pub struct Frame {
     pub message: Message,
 }
 
+/// What the start of a frame says, before the rest is read.
+pub struct Preview {
+    pub header: Header,
+    /// What decompressing it will allocate.
+    pub unpacked_bytes: usize,
+}
+
 /// A frame to write, in parts that share the bytes of the message.
 pub struct Outgoing {
     head: SmallVec<[u8; 36]>,
@@ -64,6 +71,23 @@ pub fn frame_length(start: &[u8]) -> Result<Option<usize>, &'static str> {
         _ if start.len() < 4 => Ok(None),
         Some(size @ HEADER_BYTES..=MESSAGE_BYTES_MAX) => Ok(Some(size)),
         _ => Err("the message's length is not between 16 and 48,000,000 bytes"),
+    }
+}
+
+impl Preview {
+    pub fn of(start: &[u8]) -> Preview {
+        let field = |at| int(start, at).unwrap_or(0);
+        let is_packed = field(12) == OP_COMPRESSED;
+        let header = Header {
+            id: field(4),
+            is_legacy: field(12) == OP_QUERY,
+            compressor: is_packed.then_some(Compressor::Noop),
+            more_to_come: field(12) == OP_MSG && field(HEADER_BYTES) as u32 & MORE_TO_COME != 0,
+            ..Header::default()
+        };
+        // A size beyond the limit is refused before anything is allocated.
+        let unpacked = usize::try_from(field(20)).ok().filter(|&size| is_packed && size <= MESSAGE_BYTES_MAX);
+        Preview { header, unpacked_bytes: unpacked.unwrap_or(0) }
     }
 }
 
@@ -239,6 +263,7 @@ impl Outgoing {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -272,6 +297,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { cases: 4096, rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
+
         #[test]
         fn a_damaged_frame_is_refused_or_wholly_readable(
             compressor in 0u8..5,

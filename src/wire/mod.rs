@@ -9,7 +9,7 @@ mod reply;
 
 pub use build::{Builder, DocBuf, Encode, List, ValueBuf};
 pub use compress::Compressor;
-pub use message::{Frame, Header, Message, Outgoing, Sequence, frame_length};
+pub use message::{Frame, Header, Message, Outgoing, Preview, Sequence, frame_length};
 pub use raw::{Doc, Element, Elements, Timestamp, Value, kind};
 pub use reply::cursor_reply;
 

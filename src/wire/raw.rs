@@ -69,6 +69,11 @@ impl<'a> Doc<'a> {
         self.0
     }
 
+    /// Whether the text occurs anywhere: in a name, in a value, or by chance.
+    pub fn mentions(self, text: &str) -> bool {
+        self.0.windows(text.len()).any(|window| window == text.as_bytes())
+    }
+
     pub fn is_empty(self) -> bool {
         self.0.len() == 5
     }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod db;
+mod pki;
 mod program;
 pub mod socket;
 mod traffic;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use cluster::{Cluster, Shards, connect, shared};
 pub use db::Db;
+pub use pki::Pki;
 pub use program::Program;
 pub use socket::Socket;
 pub use traffic::Traffic;

@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use shardgate::dev::Process;
 
-use super::Shards;
+use super::{Shards, eventually};
 
 /// Dropping it sends SIGKILL.
 pub struct Program {
@@ -19,9 +20,14 @@ pub struct Program {
 impl Program {
     /// Returns once it serves.
     pub async fn serve(shards: &Shards, flags: &[String]) -> Self {
+        Self::serve_at(shards, ([127, 0, 0, 1], 0).into(), flags).await
+    }
+
+    pub async fn serve_at(shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
+        let address = address.to_string();
         let (output, stdout) = std::io::pipe().unwrap();
         let (uri, hold_limit) = (shards.sets[0].uri(), shards.settings().hold_limit_ms.to_string());
-        let args = ["serve", "--listen", "127.0.0.1:0", "--backend", &uri, "--hold-limit-ms", &hold_limit];
+        let args = ["serve", "--listen", &address, "--backend", &uri, "--hold-limit-ms", &hold_limit];
         let args = args.into_iter().chain(flags.iter().map(String::as_str));
         let process =
             Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();
@@ -29,6 +35,13 @@ impl Program {
         let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
         let address = host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}"));
         Self { process, address, output: Some(output) }
+    }
+
+    /// Sends SIGTERM, and waits for a clean exit.
+    pub async fn terminate(&mut self) {
+        kill_process(Pid::from_raw(self.process.pid().cast_signed()).unwrap(), Signal::TERM).unwrap();
+        eventually("the proxy has stopped", async || self.process.exit_status().unwrap().is_some()).await;
+        assert!(self.process.exit_status().unwrap().unwrap().success());
     }
 
     /// Waits until it has reached every place given with `--freeze-at`.

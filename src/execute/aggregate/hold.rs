@@ -126,7 +126,10 @@ impl<'a> Holder<'a> {
 
     async fn send(&self, caller: &Caller<'_>, command: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
         let command = command.doc().with("$db", &self.part.database);
-        fully_succeeded(caller.send(self.part.shard, command.doc(), sequences, Purpose::Look).await?.reply)
+        // A user that may only read makes these too.
+        fully_succeeded(
+            caller.elevated().send(self.part.shard, command.doc(), sequences, Purpose::Look).await?.reply,
+        )
     }
 }
 

@@ -7,16 +7,18 @@ use crate::wire::{Builder, Doc, DocBuf};
 
 /// The plan's options, completed.
 pub async fn options(caller: &Caller<'_>, preparation: &Preparation, mut options: DocBuf) -> Result<DocBuf> {
-    let ask = async |command: DocBuf| {
+    let ask = async |caller: Caller<'_>, command: DocBuf| {
         let mut command = command.doc().without(&[]);
         command.put("$db", caller.command.database).put("$readPreference", caller.command.read_preference);
         caller.ask(preparation.shard, command.finish().doc(), Purpose::Read).await
     };
     if let Some(check) = &preparation.check {
-        ask(check.clone()).await?;
+        ask(*caller, check.clone()).await?;
     }
     if let Some(name) = &preparation.collation_of {
-        let reply = ask(raw! { "listCollections" => 1, "filter" => raw! { "name" => name } }).await?;
+        let reply =
+            ask(caller.elevated(), raw! { "listCollections" => 1, "filter" => raw! { "name" => name } })
+                .await?;
         let default = first(&reply).doc("options").and_then(|options| options.doc("collation"));
         options = options.doc().with("collation", default.unwrap_or(raw! { "locale" => "simple" }.doc()));
     }
@@ -31,7 +33,7 @@ pub async fn options(caller: &Caller<'_>, preparation: &Preparation, mut options
             "aggregate" => 1, "pipeline" => list![raw! { "$documents" => list![raw! {}] }, raw! { "$project" => &reading }],
             "let" => variables, "collation" => options.doc().get("collation"), "cursor" => raw! {},
         };
-        let reply = ask(command).await?;
+        let reply = ask(*caller, command).await?;
         let mut settled = Builder::new();
         for variable in reading.doc() {
             match first(&reply).get(variable.name) {

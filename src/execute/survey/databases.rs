@@ -132,6 +132,6 @@ impl Replies<'_> {
 
     async fn ask(&self, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
         let command = command.doc().with("$readPreference", self.caller.command.read_preference);
-        self.caller.ask(shard, command.doc(), Purpose::Read).await
+        self.caller.elevated().ask(shard, command.doc(), Purpose::Read).await
     }
 }

@@ -123,6 +123,8 @@ async fn find(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf], level: &str
         "projection" => pattern.projection(), "batchSize" => ids.len() as i64, "singleBatch" => true,
         "readConcern" => raw! { "level" => level },
     };
-    let reply = caller.ask(shard, caller.command.derive(find).finish().doc(), Purpose::Look).await?;
+    // The user may have no right but to insert, and sees nothing of this.
+    let reply =
+        caller.elevated().ask(shard, caller.command.derive(find).finish().doc(), Purpose::Look).await?;
     Ok(reply.doc().cursor_batch().docs().map(|found| reply.share(found)).collect())
 }

@@ -20,6 +20,11 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
         "arrayFilters" => statement.get("arrayFilters"), "let" => sender.caller.command.body.get("let"),
         "collation" => statement.doc("collation").or(default_collation),
     };
+    if sender.caller.user.is_some() && command.doc().mentions("$$USER_ROLES") {
+        return Err(Error::unsupported(
+            "an upsert that uses $$USER_ROLES must name the whole shard key in its filter",
+        ));
+    }
     let mut session = ControlSession::new(backend);
     let building = async {
         // Another upsert of the same `_id` may be trying out its own.

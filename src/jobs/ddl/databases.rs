@@ -3,8 +3,12 @@
 //! A database that the catalog doesn't list lives on the oldest shard. It changes its home only while
 //! it is on hold and has nothing in the old one, or writes there would be lost from sight.
 
+use super::super::changes::mark_time;
+use super::super::users::Roster;
 use super::{Script, ok};
+use crate::auth::check_account;
 use crate::backend::Backend;
+use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, GateStore, joined_cluster};
 use crate::routing::records::ShardRecord;
@@ -28,7 +32,6 @@ impl Script<'_> {
         let table = self.fence.table();
         let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
         let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
-        backend.check_seeds().await?;
         let host = check_backend(backend).await?;
         let joined = joined_cluster(backend).await?;
         let has_set = |shard: &ShardRecord| shard.host.split('/').next() == Some(&backend.name);
@@ -54,11 +57,16 @@ impl Script<'_> {
             databases.iter().map(|database| Namespace::of_database(database)).collect();
         self.check_unused(&databases, backend).await?;
         GateStore { backend, cluster: self.fence.catalog.cluster }.raise(table.version).await?;
+        let roster = Roster::read(&*self.fence.default_backend()?).await?;
+        let users = roster.compare(backend).await?;
+        users.apply().await?;
+        let reply = reply.doc().without(&[]).extend(users.replaced().doc()).finish();
         if !scopes.is_empty() {
             self.freeze(&scopes, &ShardSet::from_iter([table.default_shard()]), Awaited::Writes).await?;
             self.check_unused(&databases, backend).await?;
         }
         let former = self.fence.catalog.last_former_shard().await?;
+        let (joined, oldest) = (mark_time(backend).await?, self.mark([table.default_shard()]).await?);
         self.finish(reply, |change| {
             if let Some(database) =
                 databases.iter().find(|database| change.table.database(database).is_some())
@@ -69,7 +77,12 @@ impl Script<'_> {
                 change.table.shards().last().map(|last| last.number).max(former).map_or(0, |last| last.0 + 1);
             change.log("addShard", "", raw! { "name" => name, "host" => &host });
             change.put_shard(ShardRecord::new(name, host, ShardId(number)));
-            databases.iter().for_each(|database| change.put_database(database, name.to_owned(), Vec::new()));
+            let (shard, own) = (ShardId(number), vec![(ShardId(number), joined)]);
+            change.put_juncture(&Namespace::everything(), own.clone(), Passage::Join { shard });
+            for database in &databases {
+                change.put_handover(database, [&oldest[..], &own].concat());
+                change.put_database(database, name.to_owned(), Vec::new());
+            }
             Ok(())
         })
         .await
@@ -96,6 +109,9 @@ impl Script<'_> {
                 .await;
         };
         let is_vacant = !is_listed && self.vacate(present).await?;
+        let times = self.mark(Vec::from_iter([present, wanted].into_iter().filter(|_| is_vacant))).await;
+        // The hold mustn't wait for a shard that is down.
+        let times = times.map_err(|error| Error::new(Code::OPERATION_FAILED, error.to_string()))?;
         self.finish(ok(), |change| {
             // `addShard` may have listed it meanwhile.
             if !is_vacant || change.table.database(database).is_some() {
@@ -106,6 +122,7 @@ impl Script<'_> {
                 ));
             }
             change.table.check_open(wanted)?;
+            change.put_handover(database, times);
             change.put_database(database, change.table.shard_name(wanted).to_owned(), Vec::new());
             Ok(())
         })
@@ -118,7 +135,14 @@ impl Script<'_> {
         let primary = table.primary(database);
         let is_unused = table.collections_in(database).next().is_none()
             && (primary == table.default_shard() || self.vacate(primary).await?);
+        let returns = is_unused && primary != table.default_shard();
+        let times = self
+            .mark(Vec::from_iter([primary, table.default_shard()].into_iter().filter(|_| returns)))
+            .await?;
         self.finish(ok(), |change| {
+            if returns {
+                change.put_handover(database, times);
+            }
             if is_unused {
                 let zoned = change.table.zones().iter().filter(|zone| zone.ns.database() == database);
                 zoned.for_each(|zone| change.put_zones(&zone.ns, Vec::new()));
@@ -147,12 +171,16 @@ pub async fn check_backend(backend: &Backend) -> Result<String> {
     let unfit = |cause: String| {
         Error::new(Code::OPERATION_FAILED, format!("{} can't be a shard: {cause}", backend.name))
     };
-    let hello = backend.run("admin", raw! { "hello" => 1 }).await;
-    let hello =
-        hello.map_err(|error| unfit(format!("{error}; check that it runs as a replica set of that name")))?;
+    let absence = backend.check_seeds().await?;
+    let hello = backend.run("admin", raw! { "hello" => 1 }).await.map_err(|error| match absence {
+        _ if error.is(Code::AUTHENTICATION_FAILED) => unfit(error.to_string()),
+        Some(absence) => unfit(format!("{error}: {absence}")),
+        None => unfit(format!("{error}; check that it runs as a replica set of that name")),
+    })?;
     if hello.doc().int("maxWireVersion") < Some(WIRE_VERSION_MIN) {
         return Err(unfit("it is older than MongoDB 6.0; upgrade it".to_owned()));
     }
+    check_account(backend).await.map_err(|error| unfit(error.to_string()))?;
     let options = backend
         .run("admin", raw! { "getCmdLineOpts" => 1 })
         .await

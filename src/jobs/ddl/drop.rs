@@ -23,6 +23,7 @@ impl Script<'_> {
             self.check_uuid(namespace, Some(ValueBuf::new(expected).value())).await?;
         }
         self.freeze(std::slice::from_ref(namespace), &collection.homes(), Awaited::Writes).await?;
+        self.order_events(namespace, &collection.homes()).await?;
         let primary = self.fence.backend(table.primary(namespace.database()))?;
         let index_count = indexes(&primary, namespace).await.ok().map(|indexes| indexes.len() as i32);
         let drops = collection.record.homes.iter().map(|home| self.drop_home(namespace, home));

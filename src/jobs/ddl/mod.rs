@@ -24,23 +24,25 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bson::oid::ObjectId;
+use futures_util::future::try_join_all;
 
+use super::changes::mark_time;
 use super::collections::{views, with_ids};
 use super::leader::{Leader, barrier};
 use super::mover::steps::abandon_copies;
 use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
 use super::signals::Signals;
-use super::sweep;
+use super::{sweep, users};
 use crate::backend::majority;
-use crate::catalog::{Change, JobRecord, ReshardSpec, Task};
+use crate::catalog::{Change, JobRecord, Passage, ReshardSpec, Task};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, fully_succeeded};
 use crate::fence::{Access, Awaited, Fence};
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::session::{Caller, Purpose};
-use crate::wire::{Doc, DocBuf, Message, Value};
+use crate::wire::{Doc, DocBuf, Message, Timestamp, Value};
 
 struct Script<'a> {
     leader: &'a Leader,
@@ -94,6 +96,10 @@ impl<'a> Script<'a> {
         }
         match task {
             Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
+            Task::CopyUsers {} => {
+                users::copy_to_all(self.fence).await?;
+                self.finish(ok(), |_| Ok(())).await
+            }
             Task::PlaceDatabase { primary } => self.place_database(*primary).await,
             Task::ForgetDatabase {} => self.forget_database().await,
             Task::Shard(spec) => self.shard(spec).await,
@@ -182,6 +188,22 @@ impl<'a> Script<'a> {
         self.drain(scopes, shards, awaited).await
     }
 
+    /// The times for a juncture.
+    async fn mark(&self, shards: impl IntoIterator<Item = ShardId>) -> Result<Vec<(ShardId, Timestamp)>> {
+        let on = async |shard| Ok::<_, Error>((shard, mark_time(&*self.fence.backend(shard)?).await?));
+        try_join_all(Vec::from_iter(shards.into_iter().map(on))).await
+    }
+
+    /// Change streams give all that these shards have done so far before anything that they do next.
+    async fn order_events(&self, scope: &Namespace, shards: &ShardSet) -> Result<()> {
+        let times = self.mark(Vec::from_iter(shards.iter())).await?;
+        let record = |change: &mut Change| {
+            change.put_juncture(scope, times, Passage::Data {});
+            Ok(())
+        };
+        self.commit(record).await.map(std::mem::drop)
+    }
+
     fn primary(&self) -> ShardSet {
         [self.fence.table().primary(self.namespace.database())].into_iter().collect()
     }
@@ -236,8 +258,7 @@ impl<'a> Script<'a> {
         let message =
             Message { body: command.doc().with("$db", self.namespace.database()), sequences: Vec::new() };
         let command = &Command::parse(&message)?;
-        let caller =
-            Caller { fence, command, pin: Some(&pin), transaction: None, deadline: None, floors: &[] };
+        let caller = Caller { pin: Some(&pin), ..Caller::new(fence, command, None) };
         fully_succeeded(caller.ask(shard, command.body, Purpose::Write).await?)
     }
 

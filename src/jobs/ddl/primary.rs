@@ -55,11 +55,12 @@ impl Script<'_> {
                 let views = views(&*self.fence.backend(from)?, database).await?;
                 self.put_views_on(to, &views).await?;
                 self.leader.hooks.reach(self.namespace, Step::Before("flip")).await;
-                let floor = self.database_floor(to).await?;
-                return self
-                    .commit(|change| flip(change, database, to, views).map(|()| change.retire(vec![floor])))
-                    .await
-                    .map(drop);
+                let (floor, times) = (self.database_floor(to).await?, self.mark([from, to]).await?);
+                let record = |change: &mut Change| {
+                    change.put_handover(database, times);
+                    flip(change, database, to, views).map(|()| change.retire(vec![floor]))
+                };
+                return self.commit(record).await.map(drop);
             }
             self.resume_parts().await?;
         }

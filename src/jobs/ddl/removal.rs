@@ -2,10 +2,11 @@
 
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
+use super::super::users;
 use super::configure::check_may_leave;
 use super::databases::user_databases;
 use super::{Script, ok};
-use crate::catalog::Change;
+use crate::catalog::{Change, Passage};
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Fence};
 use crate::routing::records::HomeRecord;
@@ -96,7 +97,16 @@ impl Script<'_> {
         self.leave_collections(shard).await?;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
-        if shard == self.fence.table().default_shard() {
+        let heir = self
+            .fence
+            .table()
+            .shard_ids()
+            .iter()
+            .nth(1)
+            .filter(|_| shard == self.fence.table().default_shard());
+        if heir.is_some() {
+            // The next oldest shard is about to be the one that says who exists.
+            users::copy_to_all(self.fence).await?;
             // Until now, a write to any new database would make it on this shard.
             let (everything, only) = ([Namespace::everything()], ShardSet::from_iter([shard]));
             self.drain(&everything, &only, Awaited::Writes).await?;
@@ -104,12 +114,20 @@ impl Script<'_> {
             if !Remains::on(self.fence, &self.fence.table(), shard).await?.is_empty() {
                 return Err(not_drained());
             }
+            users::copy_to_all(self.fence).await?;
         }
         self.leader.hooks.reach(self.namespace, Step::Before("unlist")).await;
+        let times = self.mark(Vec::from_iter([shard].into_iter().chain(heir))).await?;
         self.finish(ok(), |change| {
             let record = check_drained(change, shard)?.shard(shard)?;
             if change.table.collections().any(|own| own.home(shard).is_some()) {
                 return Err(not_drained());
+            }
+            let (everything, host) = (Namespace::everything(), record.host.clone());
+            change.put_juncture(&everything, times[..1].to_vec(), Passage::Leave { shard, host });
+            if heir.is_some() {
+                let except = change.table.databases().map(|database| database.name.clone()).collect();
+                change.put_juncture(&everything, times, Passage::Primary { from: shard, except });
             }
             change.log("removeShard", "", raw! { "shard" => &record.name });
             change.remove_shard(record.clone());

@@ -21,7 +21,7 @@ use super::super::sweep;
 use super::super::token::{self, Role, TokenSession, foreign_changes};
 use super::{Script, ok};
 use crate::backend::majority;
-use crate::catalog::{Change, ReshardSpec};
+use crate::catalog::{Change, Passage, ReshardSpec};
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::routing::records::{CollectionRecord, ZoneRecord};
@@ -90,8 +90,10 @@ impl Script<'_> {
                     .map(drop);
             }
         };
-        let records = self.retirement(original).await?;
+        let (records, times) =
+            (self.retirement(original).await?, self.mark(Vec::from_iter(rename.shards().iter())).await?);
         self.finish(ok(), |change| {
+            change.put_juncture(to, times, Passage::Data {});
             // Sessions beyond a shard's first record are refused their retries, as after a drop.
             let (mut sessions, mut surplus): (Vec<(ShardId, _)>, _) = (Vec::new(), Vec::new());
             for record in records {
@@ -131,14 +133,20 @@ impl Rename<'_> {
     async fn run(&self) -> Result<()> {
         let script = self.script;
         script.freeze(&[self.from.clone(), self.to.clone()], &self.shards(), Awaited::Commands).await?;
+        let database = Namespace::of_database(self.from.database());
+        script.order_events(&database, &self.shards()).await?;
         let renamed = match self.everywhere().await? {
             Ok(renamed) => renamed,
             Err(refusal) => return script.finish(refusal.to_reply(), |_| Ok(())).await,
         };
         let retired =
             try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
+        let times = script.mark(Vec::from_iter(self.shards().iter())).await?;
         script
-            .finish(ok(), |change| self.record(change, &renamed).map(|()| change.retire(retired.concat())))
+            .finish(ok(), |change| {
+                change.put_juncture(&database, times, Passage::Data {});
+                self.record(change, &renamed).map(|()| change.retire(retired.concat()))
+            })
             .await
     }
 

@@ -7,7 +7,7 @@ use super::super::collections::{Listed, is_empty, replicate, views};
 use super::Script;
 use super::keys::{add_key_index, check_indexes, check_keyable};
 use crate::backend::{Backend, majority};
-use crate::catalog::{Change, ShardSpec};
+use crate::catalog::{Change, Passage, ShardSpec};
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::key::{KeyPattern, KeyRange};
@@ -151,7 +151,14 @@ impl Script<'_> {
         let views = views(backend, namespace.database()).await?;
         let wanted = spread(&self.fence.table(), &collection, spec)?;
         let others = self.homes_to_spread_over(backend, &collection, &wanted, &views).await?;
+        // An earlier collection of this name may have had its last events on the primary shard.
+        let is_spread = others.as_ref().is_some_and(|others| !others.is_empty());
+        let shards = others.iter().flatten().chain(&collection.record.homes[..1]).map(|home| home.shard);
+        let times = self.mark(Vec::from_iter(shards.filter(|_| is_spread))).await?;
         self.finish(self.sharded(), |change| {
+            if is_spread {
+                change.put_juncture(namespace, times, Passage::Data {});
+            }
             let mut record = change.table.sharded(namespace)?.record.clone();
             let layout =
                 if others.is_some() { wanted } else { unmoved(pattern, spec, record.homes[0].shard) };

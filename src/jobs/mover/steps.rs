@@ -3,7 +3,7 @@
 use bson::Uuid;
 use bson::oid::ObjectId;
 
-use crate::catalog::{Change, MoveSpec};
+use crate::catalog::{Change, MoveSpec, Passage};
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{ForeignRecord, HoldRecord, HomeRecord};
 use crate::routing::{Chunk, Collection, Namespace, ShardId, Table};
@@ -128,6 +128,7 @@ impl Move {
                 record.foreign.push(ForeignRecord { documents, ..foreign(from, change.version, marked) });
                 record.raise_floor(to, floor);
                 change.put_chunk(&record, chunk.id, bounds, to, chunk.marks);
+                change.put_juncture(&self.namespace, vec![(from, marked), (to, floor)], Passage::Data {});
                 change.put_retries(record.uuid, from, &sessions);
                 change.put_collection(record);
                 self.log(change, from, raw! { "note" => "success", "documents" => documents });

@@ -27,10 +27,10 @@ pub use request::Request;
 use super::find::FIRST_BATCH;
 use super::planner::optional_count;
 use super::{Forward, Plan, Planner, ROWS};
-use crate::cursor::{Lifetime, arrival, sole_shard};
 use crate::error::{Code, Error, Result};
-use crate::routing::{Location, Namespace, OWN_DATABASE, ShardId, not_temporary};
-use crate::wire::{Doc, DocBuf, List, Timestamp};
+use crate::routing::{Location, Namespace, ShardId};
+use crate::watch::{Order, Pipeline, Start};
+use crate::wire::{Doc, DocBuf};
 use compose::Composer;
 
 impl<'a> Planner<'a, '_> {
@@ -38,7 +38,7 @@ impl<'a> Planner<'a, '_> {
         let database = self.command.database;
         let stages = self.command.documents("pipeline")?;
         let first = stages.first().copied().unwrap_or(Doc::EMPTY);
-        if let Some(options) = first.doc("$changeStream") {
+        if let Some(options) = first.doc("$changeStream").filter(|_| first.iter().count() == 1) {
             return self.change_stream(options, &stages);
         }
         let namespace =
@@ -118,43 +118,13 @@ impl<'a> Planner<'a, '_> {
     }
 
     fn change_stream(&mut self, options: Doc, stages: &[Doc]) -> Result<Plan<'a>> {
-        let database = Namespace::of_database(self.command.database);
-        let scope = self.command.namespace().or((!options.flag("allChangesForCluster")).then_some(database));
-        if let Some(scope) = &scope {
-            self.locate(scope)?;
-        }
-        let shard = sole_shard(self.table, scope.as_ref()).ok_or_else(|| {
-            Error::unsupported(
-                "$changeStream is not supported over several shards; watch an unsharded collection",
-            )
-        })?;
-        let arrived = arrival(self.table, scope.as_ref(), shard);
-        if start_of(options).is_some_and(|start| Some(start) < arrived) {
-            let cause = "what this change stream watches has been moved since that point, and its events stayed behind";
-            return Err(Error::new(
-                Code::HISTORY_LOST,
-                format!("{cause}; read the documents again, and start a new stream"),
-            ));
-        }
-        let body = scope.as_ref().is_none_or(Namespace::is_database).then(|| {
-            let hide_own = raw! { "ns.db" => raw! { "$ne" => OWN_DATABASE }, "ns.coll" => not_temporary() };
-            let hide_own = raw! { "$match" => hide_own };
-            let pipeline: List = [stages[0], hide_own.doc()].iter().chain(&stages[1..]).collect();
-            self.command.body.with("pipeline", pipeline)
-        });
-        Ok(Plan::Forward(Forward {
-            body,
-            lifetime: Lifetime::Watching { scope, arrived },
-            ..self.forward(shard, false)
-        }))
+        let scope = self.command.namespace().unwrap_or_else(|| Namespace::of_database(self.command.database));
+        let is_cluster = scope.is_database() && options.flag("allChangesForCluster");
+        self.locate(&scope)?;
+        // For the refusal of one without a cursor.
+        self.request(scope.clone(), Vec::new())?;
+        let (start, options) = Start::parse(options)?;
+        let scope = if is_cluster { Namespace::everything() } else { scope };
+        Ok(Plan::Watch(Box::new(Order { scope, start, pipeline: Pipeline::new(options, &stages[1..]) })))
     }
-}
-
-/// A resume token starts with a byte for the type, and then has its time, in hex.
-fn start_of(options: Doc) -> Option<Timestamp> {
-    let Some(token) = options.doc("resumeAfter").or(options.doc("startAfter")) else {
-        return options.get("startAtOperationTime")?.as_timestamp();
-    };
-    let part = |at: usize| u32::from_str_radix(token.str("_data")?.get(at..at + 8)?, 16).ok();
-    Some(Timestamp { time: part(2)?, increment: part(10)? })
 }

@@ -1,0 +1,112 @@
+//! The proxy's own account on the replica sets.
+
+use mongodb::options::{AuthMechanism, Credential};
+use tokio::sync::Mutex;
+
+use super::scram::{Keys, Mechanism, Salting};
+use super::{Privileges, Resource};
+use crate::backend::Backend;
+use crate::error::{Code, Error, Result};
+use crate::routing::Namespace;
+use crate::wire::Doc;
+
+/// What the account needs, by resource. `docs/adopting.md` has the same as a role.
+const ON_CLUSTER: &str = "getCmdLineOpts getDefaultRWConcern getParameter inprog killAnyCursor killAnySession killop listDatabases";
+const ON_EVERY_DATABASE: &str = "bypassDocumentValidation changeStream collMod collStats createCollection createIndex \
+    createRole dbStats dropCollection dropIndex dropRole find grantRole insert listCollections listIndexes remove \
+    renameCollectionSameDB revokeRole setAuthenticationRestriction update viewUser";
+const ON_COLLECTIONS: [(&str, &str, &str); 3] = [
+    ("admin", "system.users", "find insert remove update"),
+    ("admin", "system.roles", "find"),
+    ("config", "transactions", "find"),
+];
+
+pub struct Account {
+    pub name: String,
+    pub database: String,
+    /// If the URI names one.
+    pub mechanism: Option<Mechanism>,
+    password: String,
+    derived: Mutex<Option<Keys>>,
+}
+
+impl Account {
+    /// `database` is the one in the URI's path.
+    pub fn new(credential: &Credential, database: Option<&str>) -> Result<Account> {
+        let mechanism = match &credential.mechanism {
+            None => None,
+            Some(AuthMechanism::ScramSha1) => Some(Mechanism::Sha1),
+            Some(AuthMechanism::ScramSha256) => Some(Mechanism::Sha256),
+            Some(other) => {
+                return Err(Error::unsupported(format!(
+                    "the proxy can't log in by {}; give it a user with a password, for SCRAM",
+                    other.as_str()
+                )));
+            }
+        };
+        let (Some(name), Some(password)) = (credential.username.clone(), credential.password.clone()) else {
+            let cure = "write the URI as mongodb://USER:PASSWORD@HOST, or set password_file";
+            return Err(Error::new(Code::FAILED_TO_PARSE, format!("the account has no password; {cure}")));
+        };
+        let database = credential.source.as_deref().or(database).unwrap_or("admin").to_owned();
+        Ok(Account { name, database, mechanism, password, derived: Mutex::default() })
+    }
+
+    pub fn is(&self, database: Option<&str>, name: Option<&str>) -> bool {
+        (database, name) == (Some(&self.database), Some(&self.name))
+    }
+
+    pub async fn keys(&self, salting: Salting) -> Option<Keys> {
+        let mut derived = self.derived.lock().await;
+        if derived.as_ref().is_none_or(|keys| keys.salting != salting) {
+            let (name, password) = (self.name.clone(), self.password.clone());
+            *derived = tokio::task::spawn_blocking(move || salting.derive(&name, &password)).await.ok()?;
+        }
+        derived.clone()
+    }
+}
+
+/// Checks that the set enforces roles exactly if we have an account, and that this can do its work.
+pub async fn check_account(backend: &Backend) -> Result<()> {
+    let refuse = |cause: String| Err(Error::new(Code::UNAUTHORIZED, cause));
+    let account = match (backend.account(), backend.requires_login().await?) {
+        (None, false) => return Ok(()),
+        (None, true) => {
+            return refuse(
+                "it requires authentication; give the proxy an account, as mongodb://USER:PASSWORD@HOST"
+                    .into(),
+            );
+        }
+        (Some(_), false) => {
+            return refuse(
+                "it doesn't enforce access control, so it would let any user do anything; run it with --keyFile or \
+                 --auth, or give the proxy no account"
+                    .into(),
+            );
+        }
+        (Some(account), true) => account,
+    };
+    let status = backend.run("admin", raw! { "connectionStatus" => 1, "showPrivileges" => true }).await?;
+    let granted = Privileges::new(
+        status.doc().doc("authInfo").unwrap_or(Doc::EMPTY).array("authenticatedUserPrivileges"),
+    );
+    let lack = |actions: &str, resource: Resource, place: &str| {
+        let missing: Vec<_> = actions.split(' ').filter(|action| !granted.allow(action, resource)).collect();
+        (!missing.is_empty()).then(|| format!("{} on {place}", missing.join(", ")))
+    };
+    let mut lacks = vec![
+        lack(ON_CLUSTER, Resource::Cluster, "the cluster"),
+        lack(ON_EVERY_DATABASE, Resource::Data(&Namespace::everything()), "every database"),
+    ];
+    for (database, collection, actions) in ON_COLLECTIONS {
+        let namespace = Namespace::new(database, collection);
+        lacks.push(lack(actions, Resource::Data(&namespace), namespace.as_str()));
+    }
+    match Vec::from_iter(lacks.into_iter().flatten()).join("; ") {
+        lacks if lacks.is_empty() => Ok(()),
+        lacks => refuse(format!(
+            "the account {}@{} lacks {lacks}; grant it these, or the role root",
+            account.name, account.database
+        )),
+    }
+}

@@ -1,0 +1,95 @@
+//! The points at which data, or a role, passed between shards. Change streams order events by them.
+
+use std::time::Duration;
+
+use bson::{RawDocumentBuf, Timestamp, doc};
+use futures_util::TryStreamExt;
+use mongodb::options::ReadConcern;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+
+use super::{Catalog, records};
+use crate::error::{Code, Error, Result};
+use crate::routing::{Namespace, ShardId};
+
+pub const JUNCTURES_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+/// How many routing versions a proxy remembers the junctures of.
+const RECENT_VERSIONS: i64 = 1000;
+
+/// Whatever clients did in `scope` after this was stored comes after each of these times.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Juncture {
+    pub version: i64,
+    pub scope: Namespace,
+    pub times: Vec<(ShardId, Timestamp)>,
+    pub event: Passage,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Passage {
+    Data {},
+    /// Until then, `from` was the primary shard of the databases in scope, except for those named.
+    Primary {
+        from: ShardId,
+        except: Vec<String>,
+    },
+    Join {
+        shard: ShardId,
+    },
+    Leave {
+        shard: ShardId,
+        host: String,
+    },
+}
+
+/// Spares the catalog a query from each open stream at each change.
+#[derive(Default)]
+pub struct Recent(Mutex<(i64, i64, Vec<Juncture>)>);
+
+impl Juncture {
+    pub fn time_on(&self, shard: ShardId) -> Option<Timestamp> {
+        self.times.iter().find(|(own, _)| *own == shard).map(|(_, time)| *time)
+    }
+}
+
+impl Catalog {
+    /// Those after the version `known` and up to `wanted`, in order.
+    pub async fn junctures(&self, known: i64, wanted: i64) -> Result<Vec<Juncture>> {
+        if known < wanted - RECENT_VERSIONS {
+            return self.read_junctures(known, wanted, bson::DateTime::MIN).await;
+        }
+        let (after, until, recent) = &mut *self.recent_junctures.0.lock().await;
+        if !(*after..=*until).contains(&known) {
+            (*after, *until, *recent) = (known, known, Vec::new());
+        }
+        if wanted > *until {
+            recent.extend(self.read_junctures(*until, wanted, bson::DateTime::MIN).await?);
+            (*after, *until) = ((*after).max(wanted - RECENT_VERSIONS), wanted);
+            recent.retain(|juncture| juncture.version > *after);
+        }
+        Ok(recent.iter().filter(|own| (known + 1..=wanted).contains(&own.version)).cloned().collect())
+    }
+
+    pub async fn read_junctures(
+        &self,
+        known: i64,
+        wanted: i64,
+        since: bson::DateTime,
+    ) -> Result<Vec<Juncture>> {
+        let pipeline = [
+            doc! { "$match": { "version": { "$gt": known, "$lte": wanted }, "at": { "$gte": since } } },
+            doc! { "$sort": { "version": 1 } },
+            doc! { "$replaceWith": { "junctures": "$$ROOT" } },
+            doc! { "$unionWith": { "coll": "routing", "pipeline": [{ "$project": { "version": 1 } }] } },
+        ];
+        let junctures = self.collection("junctures");
+        let rows = junctures.aggregate(pipeline).read_concern(ReadConcern::snapshot());
+        let rows: Vec<RawDocumentBuf> = rows.batch_size(100_000).with_type().await?.try_collect().await?;
+        // A new primary's snapshot may be older than one that we have seen.
+        if rows.last().and_then(|routing| routing.get_i64("version").ok()) < Some(wanted) {
+            return Err(Error::new(Code::HOST_UNREACHABLE, "the catalog is catching up after a failover"));
+        }
+        records(&rows, "junctures")
+    }
+}

@@ -1,0 +1,121 @@
+//! Checks a user's right to a plan that shards will not see it ask for.
+
+use crate::auth::rules::Rules;
+use crate::command::Command;
+use crate::error::{Code, Error, Result};
+use crate::fence::Access;
+use crate::plan::{Aggregation, Ending, Plan, Rows};
+use crate::routing::{Namespace, ShardId, Table};
+use crate::session::{Caller, Purpose};
+use crate::wire::{Doc, List};
+
+/// What ties a command to its request, and has no place inside `explain`.
+const GENERIC: [&str; 13] = [
+    "$db",
+    "$clusterTime",
+    "$readPreference",
+    "lsid",
+    "txnNumber",
+    "autocommit",
+    "startTransaction",
+    "readConcern",
+    "writeConcern",
+    "maxTimeMS",
+    "apiVersion",
+    "apiStrict",
+    "apiDeprecationErrors",
+];
+
+/// Whether the shards' own checks aren't enough. False for the plans of ordinary reads and writes.
+pub fn is_needed(caller: &Caller, plan: &Plan, access: &Access) -> bool {
+    let is_native = matches!(
+        plan,
+        Plan::Forward(_)
+            | Plan::Scatter(_)
+            | Plan::Write(_)
+            | Plan::Count(_)
+            | Plan::Distinct(_)
+            | Plan::Watch(_)
+    );
+    caller.shard_user().is_some() && (!is_native || access.shards.contains(ShardId::CATALOG))
+}
+
+pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, access: &Access) -> Result<()> {
+    let Some(user) = caller.user else { return Ok(()) };
+    let (command, reads_catalog) = (caller.command, access.shards.contains(ShardId::CATALOG));
+    let database = Namespace::of_database(command.database);
+    match plan {
+        _ if reads_catalog => {}
+        Plan::Aggregate(_) | Plan::Explain(_)
+            if access.namespaces.iter().any(|name| table.view(name).is_some()) => {}
+        Plan::Admin | Plan::AnalyzeKey | Plan::Job(..) | Plan::DropFirst(_) => {}
+        Plan::GatherRows(Rows::Distribution | Rows::Catalog) => {}
+        _ => return Ok(()),
+    }
+    let privileges = &*user.fresh_privileges(caller.fence, command.name).await?;
+    let rules = Rules { user, privileges, command };
+    match plan {
+        _ if reads_catalog => {
+            rules.catalog()?;
+            // Some stages need more than `find`.
+            if command.name == "aggregate" {
+                explain(caller, table, command.body.without(&["explain"]).finish().doc()).await?;
+            }
+            Ok(())
+        }
+        Plan::Admin | Plan::AnalyzeKey => rules.sharding(),
+        Plan::Job(namespace, _) => {
+            rules.definition(namespace)?;
+            check_view(caller, table, &rules, namespace).await
+        }
+        Plan::DropFirst(_) => rules.definition(&database),
+        Plan::GatherRows(Rows::Distribution) => rules.on_cluster("shardedDataDistribution"),
+        Plan::GatherRows(_) if command.database == "admin" => {
+            rules.on_cluster("listClusterCatalog").or_else(|_| rules.on_cluster("listShards"))
+        }
+        Plan::GatherRows(_) => rules.on("listCollections", &database),
+        _ => rules.views(table),
+    }
+}
+
+/// A view mustn't show its maker what that couldn't read before.
+async fn check_view(caller: &Caller<'_>, table: &Table, rules: &Rules<'_>, view: &Namespace) -> Result<()> {
+    let body = caller.command.body;
+    if !(body.has("viewOn") || body.has("pipeline")) || !rules.privileges.allow_on("find", view) {
+        return Ok(());
+    }
+    let source = body
+        .str("viewOn")
+        .ok_or_else(|| Error::new(Code::INVALID_OPTIONS, "give viewOn with the pipeline"))?;
+    let stages = body.array("pipeline");
+    let read =
+        raw! { "aggregate" => source, "pipeline" => stages.values().collect::<List>(), "cursor" => raw! {} };
+    explain(caller, table, read.doc()).await
+}
+
+/// Whether a read runs under the proxy's account. A user with rights to single collections or views has
+/// none to what is behind a view, or to temporary collections. A shard first says if it would let that user read.
+pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Aggregation) -> bool {
+    let (Some(user), Command { database, body, subject, .. }) = (caller.shard_user(), caller.command) else {
+        return false;
+    };
+    let is_read = matches!(plan.ending, Ending::Cursor { .. } | Ending::Count | Ending::Distinct);
+    let mut views =
+        table.database(database).into_iter().flat_map(|own| &own.views).map(|view| view.options.doc());
+    !user.privileges.load().allow_on("find", &Namespace::of_database(database))
+        && is_read
+        && subject.as_str().is_some()
+        && caller.transaction.is_none()
+        // The answer would be for the wrong user.
+        && !(body.mentions("USER_ROLES") || views.any(|view| view.mentions("USER_ROLES")))
+        && explain(caller, table, *body).await.is_ok()
+}
+
+/// mongod checks the rights to a command that it only plans.
+async fn explain(caller: &Caller<'_>, table: &Table, command: Doc<'_>) -> Result<()> {
+    let database = caller.command.database;
+    let body = raw! { "explain" => command.without(&GENERIC).finish(), "verbosity" => "queryPlanner", "$db" => database };
+    let outside = Command { read_concern: None, read_preference: None, ..*caller.command };
+    let caller = Caller { command: &outside, transaction: None, ..*caller };
+    caller.ask(table.primary(database), body.doc(), Purpose::Read).await.map(drop)
+}
