@@ -16,7 +16,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
-.PHONY: simulate chaos test-versions mongod mongo-tools mongosh node python
+.PHONY: simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 demo: mongod
@@ -51,6 +51,10 @@ test: test-rust
 
 test-rust: mongod
 	$(WITH_MONGOD) cargo test --workspace
+
+# ARGS may be `--debug`.
+test-package: mongod
+	$(WITH_MONGOD) packaging/test.sh $(ARGS)
 
 # Tries every version, and fails if one did. Tests of mixed clusters take their other shard from
 # OTHER_MONGO_BIN. ARGS may name tests.

@@ -25,6 +25,7 @@ use crate::settings::Settings;
 
 /// How long a proxy that stops tries to tidy up after itself.
 const LEAVE_WAIT: Duration = Duration::from_secs(5);
+const KEEPALIVE: Duration = Duration::from_secs(300);
 /// When a proxy goes, all its clients come to the others at once.
 const BACKLOG: u32 = 4096;
 
@@ -127,6 +128,9 @@ async fn beside_jobs(fence: Arc<Fence>) {
 fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    // Clients' sockets inherit these. Without them, those of a machine that died would stay for ever.
+    socket.set_keepalive(true)?;
+    rustix::net::sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }

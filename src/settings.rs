@@ -270,7 +270,7 @@ mod tests {
             "backend = 'mongodb://u:s3cret@h/",
             "backend = mongodb://u:s3cret@h/",
             "backend = 'mongodb://u:s3cret/x@h/'",
-            "backend = 'mongodb://u:s3cret@h/?w=%'",
+            "backend = 'mongodb://u:s3cret@h/?maxPoolSize=x'",
             "bakend = 'mongodb://u:s3cret@h/'",
             "pool_size = 'mongodb://u:s3cret@h/'",
         ] {

@@ -27,8 +27,12 @@ struct Run {
 
 impl Run {
     fn start(args: &[&str]) -> Self {
+        Self::spawn(&mut program(args))
+    }
+
+    fn spawn(command: &mut Command) -> Self {
         let temp = TempDir::new().unwrap();
-        let mut child = program(args).env("TMPDIR", temp.path()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command.env("TMPDIR", temp.path()).stdout(Stdio::piped()).spawn().unwrap();
         Self { stdout: BufReader::new(child.stdout.take().unwrap()).lines(), child, temp }
     }
 
@@ -45,8 +49,12 @@ impl Run {
         lines
     }
 
-    async fn stop(&mut self, signal: Signal) -> ExitStatus {
+    fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.child.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+    }
+
+    async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
         self.ended().await
     }
 
@@ -185,6 +193,50 @@ async fn serve_names_each_mistake_at_the_start() {
         let said = complaint(program(&["serve", "--listen", "127.0.0.1:0"]).args(flags.split(' '))).await;
         assert!(said.contains(&expected) && !said.contains("secret"), "{flags}: {said}");
     }
+}
+
+#[tokio::test]
+async fn serve_takes_its_backend_from_the_environment_logs_as_json_and_outlives_a_hangup() {
+    let (set, log) = (ReplicaSet::start("first", 1).await.unwrap(), NamedTempFile::new().unwrap());
+    let mut command =
+        program(&["serve", "--listen", "127.0.0.1:0", "--log-format", "json", "--slow-ms", "0"]);
+    let mut run = Run::spawn(command.env("SHARDGATE_BACKEND", set.uri()).stderr(log.reopen().unwrap()));
+    let uri = run.line().await.unwrap();
+    admin(&uri, doc! { "createUser": "ann", "pwd": "secret", "roles": [] }).await;
+    run.signal(Signal::HUP);
+    eventually(|| fs::read_to_string(&log).unwrap().contains("reloaded the TLS files")).await;
+    assert!(run.stop(Signal::TERM).await.success());
+
+    let log = fs::read_to_string(&log).unwrap();
+    let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let slow = lines.iter().find(|line| line["command"] == "createUser").unwrap();
+    assert!(slow["message"] == "slow request" && slow["ms"].is_u64() && !log.contains("secret"), "{log}");
+}
+
+#[tokio::test]
+async fn shard_warns_of_clients_that_go_around_the_proxy() {
+    let set = ReplicaSet::start("first", 1).await.unwrap();
+    let direct = Client::with_uri_str(format!("{}&appName=forgotten", set.uri())).await.unwrap();
+    direct.database("d").create_collection("c").await.unwrap();
+    let mut run = Run::start(&["serve", "--listen", "127.0.0.1:0", "--backend", &set.uri()]);
+    let uri = run.line().await.unwrap();
+    let output = timeout(LIMIT, program(&["shard", "d.c", "--key", "k:1", "--uri", &uri]).output())
+        .await
+        .unwrap()
+        .unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && said.contains("forgotten") && !said.contains("shardgate-"), "{said}");
+}
+
+#[tokio::test]
+async fn completions_are_a_script_that_knows_the_commands() {
+    let script = program(&["completions", "bash"]).output().await.unwrap().stdout;
+    let ask =
+        "; COMP_WORDS=(shardgate resh); COMP_CWORD=1; _shardgate shardgate resh shardgate; echo $COMPREPLY";
+    let script = String::from_utf8(script).unwrap().trim_end().to_owned() + ask;
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, script).unwrap();
+    assert_eq!(Command::new("bash").arg(file.path()).output().await.unwrap().stdout, b"reshard\n");
 }
 
 #[tokio::test]

@@ -60,5 +60,7 @@ GROUPS = (
     Group("retryable-reads", ("retryable_reads", "retryable_reads_unified"), 95),
     Group("retryable-writes", ("retryable_writes", "retryable_writes_unified"), 95),
     Group("transactions", ("transactions", "transactions_unified"), 95),
+    Group("change-streams", ("change_stream",), 95),
+    Group("change-streams-sharded", ("change_stream",), 0, sharded=True),
     Group("crud-sharded", CRUD, 95, sharded=True),
 )

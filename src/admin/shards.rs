@@ -14,6 +14,8 @@ impl Request<'_> {
     pub(super) async fn add_shard(&self) -> Result<DocBuf> {
         let (seed, name) =
             (self.subject()?.to_owned(), self.optional("name", Value::as_str)?.map(str::to_owned));
+        // Before it is stored, since a URI given by mistake may have a password.
+        Backend::split_seed(&seed)?;
         if !self.is_dry_run() {
             return self.job(Namespace::of_database(OWN_DATABASE), Task::AddShard { seed, name }).await;
         }

@@ -38,6 +38,10 @@ struct Audit<'a> {
 pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
     let audit = Audit { fence, scope: scope(command)? };
     let position = command.body.get("resume").map_or(Ok(Position::Chunks), Position::parse)?;
+    // The client's privileges were checked for the scope.
+    if position.namespace().zip(audit.scope.as_ref()).is_some_and(|(name, scope)| !name.overlaps(scope)) {
+        return Err(Error::new(Code::BAD_VALUE, "resume is from a check of another namespace"));
+    }
     let mut tries = 1;
     loop {
         match audit.step(&position).await {

@@ -15,10 +15,12 @@ const ON_CLUSTER: &str = "getCmdLineOpts getDefaultRWConcern getParameter inprog
 const ON_EVERY_DATABASE: &str = "bypassDocumentValidation changeStream collMod collStats createCollection createIndex \
     createRole dbStats dropCollection dropIndex dropRole find grantRole insert listCollections listIndexes remove \
     renameCollectionSameDB revokeRole setAuthenticationRestriction update viewUser";
-const ON_COLLECTIONS: [(&str, &str, &str); 3] = [
-    ("admin", "system.users", "find insert remove update"),
-    ("admin", "system.roles", "find"),
-    ("config", "transactions", "find"),
+const ON_NAMESPACES: [(&str, &str); 5] = [
+    ("admin.system.users", "find insert remove update"),
+    ("admin.system.roles", "find"),
+    ("config.transactions", "find"),
+    ("config", "grantRole"),
+    ("local", "grantRole"),
 ];
 
 pub struct Account {
@@ -98,9 +100,8 @@ pub async fn check_account(backend: &Backend) -> Result<()> {
         lack(ON_CLUSTER, Resource::Cluster, "the cluster"),
         lack(ON_EVERY_DATABASE, Resource::Data(&Namespace::everything()), "every database"),
     ];
-    for (database, collection, actions) in ON_COLLECTIONS {
-        let namespace = Namespace::new(database, collection);
-        lacks.push(lack(actions, Resource::Data(&namespace), namespace.as_str()));
+    for (name, actions) in ON_NAMESPACES {
+        lacks.push(lack(actions, Resource::Data(&Namespace::of_database(name)), name));
     }
     match Vec::from_iter(lacks.into_iter().flatten()).join("; ") {
         lacks if lacks.is_empty() => Ok(()),

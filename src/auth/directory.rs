@@ -9,10 +9,12 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use bson::Uuid;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
-use super::scram::Keys;
+use super::scram::{Keys, Mechanism};
 use super::{Privileges, needs_login};
+use crate::backend::Lane;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::wire::{Doc, DocBuf, List};
@@ -35,6 +37,7 @@ pub struct User {
 pub struct Directory {
     users: Mutex<HashMap<(String, String), Weak<User>>>,
     serials: AtomicU64,
+    mechanisms: OnceCell<Vec<Mechanism>>,
 }
 
 impl User {
@@ -57,13 +60,28 @@ impl User {
 }
 
 impl Directory {
+    /// Those that the oldest shard was started with.
+    pub async fn mechanisms(&self, fence: &Fence) -> Result<&Vec<Mechanism>> {
+        let read = async || {
+            let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
+            let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+            Ok(reply
+                .doc()
+                .array("authenticationMechanisms")
+                .values()
+                .filter_map(|name| Mechanism::named(name.as_str()?))
+                .collect())
+        };
+        self.mechanisms.get_or_try_init(read).await
+    }
+
     /// With credentials, privileges and restrictions.
     pub async fn look_up(fence: &Fence, database: &str, name: &str) -> Result<Option<DocBuf>> {
         let command = raw! {
             "usersInfo" => raw! { "user" => name, "db" => database },
             "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
         };
-        let reply = fence.default_backend()?.run("admin", command).await?;
+        let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
         Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
     }
 
@@ -120,7 +138,7 @@ async fn refresh(fence: &Fence, users: &[Arc<User>]) -> Result<()> {
     let names: List =
         users.iter().map(|user| raw! { "user" => &user.name, "db" => &user.database }).collect();
     let command = raw! { "usersInfo" => names, "showPrivileges" => true };
-    let reply = fence.default_backend()?.run("admin", command).await?;
+    let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
     for user in users {
         let is_it =
             |found: &Doc| found.str("user") == Some(&user.name) && found.str("db") == Some(&user.database);

@@ -27,6 +27,15 @@ impl Privileges {
         })
     }
 
+    /// Whether every privilege of `earlier` is still there as it was.
+    pub fn include(&self, earlier: &Privileges) -> bool {
+        earlier.0.doc().docs().all(|old| {
+            let alike = self.0.doc().docs().filter(|new| new.get("resource") == old.get("resource"));
+            let actions = alike.flat_map(|new| new.array("actions").values());
+            old.array("actions").values().all(|action| actions.clone().any(|kept| kept == action))
+        })
+    }
+
     pub fn allow_on(&self, action: &str, namespace: &Namespace) -> bool {
         self.allow(action, Resource::Data(namespace))
     }

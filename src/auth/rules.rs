@@ -139,6 +139,12 @@ impl Rules<'_> {
         named.iter().filter(|name| table.view(name).is_some()).try_for_each(|view| self.on("find", view))
     }
 
+    /// The shard that writes checks this too, but only after we have made temporary collections there.
+    pub fn output(&self) -> Result<()> {
+        let written = references(self.command.body.array("pipeline").docs(), self.command.database)?.written;
+        written.map_or(Ok(()), |name| self.on("update", &name).or_else(|_| self.on("insert", &name)))
+    }
+
     pub fn on_cluster(&self, action: &str) -> Result<()> {
         match self.privileges.allow(action, Resource::Cluster) {
             true => Ok(()),

@@ -59,7 +59,7 @@ pub struct Prover {
 }
 
 impl Mechanism {
-    pub const ALL: [Mechanism; 2] = [Mechanism::Sha1, Mechanism::Sha256];
+    const ALL: [Mechanism; 2] = [Mechanism::Sha1, Mechanism::Sha256];
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|mechanism| mechanism.name() == name)

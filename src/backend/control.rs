@@ -43,8 +43,13 @@ impl Backend {
 
     /// For what concerns a user's session, which a shard knows by its id and its user.
     pub async fn run_as(&self, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
+        self.run_in(Lane::Control, user, command).await
+    }
+
+    /// On `admin`.
+    pub async fn run_in(&self, lane: Lane, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
         let identity = Identity { app_name: &APP_NAME, user };
-        let mut connection = self.connect(ReadPreference::PRIMARY, Lane::Control, identity).await?;
+        let mut connection = self.connect(ReadPreference::PRIMARY, lane, identity).await?;
         fully_succeeded(connection.exchange(command.doc().with("$db", "admin"), &[]).await?)
     }
 

@@ -58,19 +58,20 @@ impl Backend {
 
     /// From `set/host:port,host:port`, with the account and the TLS of the first shard.
     pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
-        let is_plain = |text: &str| !text.is_empty() && !text.contains(['/', '?', '&', '@', '%', '=', ' ']);
-        let Some((set, hosts)) = seed.split_once('/').filter(|(set, hosts)| is_plain(set) && is_plain(hosts))
-        else {
-            return Err(Error::new(
-                Code::FAILED_TO_PARSE,
-                "a shard is a replica set, written as name/host:port, with more members after commas",
-            ));
-        };
+        let (set, hosts) = Backend::split_seed(seed)?;
         let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();
         let mut uri = ConnectionString::parse(&settings.backend).map_err(invalid)?;
         uri.host_info = HostInfo::HostIdentifiers(hosts.map_err(invalid)?);
         (uri.replica_set, uri.direct_connection) = (Some(set.to_owned()), None);
         Backend::watch(uri, settings).await
+    }
+
+    pub fn split_seed(seed: &str) -> Result<(&str, &str)> {
+        let is_plain = |text: &str| !text.is_empty() && !text.contains(['/', '?', '&', '@', '%', '=', ' ']);
+        seed.split_once('/').filter(|(set, hosts)| is_plain(set) && is_plain(hosts)).ok_or_else(|| {
+            let cure = "a shard is a replica set, written as name/host:port, with more members after commas";
+            Error::new(Code::FAILED_TO_PARSE, cure)
+        })
     }
 
     async fn watch(uri: ConnectionString, settings: &Settings) -> Result<Backend> {
@@ -115,13 +116,16 @@ impl Backend {
     /// New connections use what the TLS files now hold, unless the set turns that down.
     pub async fn reload_tls(&self) -> Result<()> {
         let Some(config) = self.dialer.read_files()? else { return Ok(()) };
-        if let Some(member) = self.servers().first() {
-            seeds::greet(&member.address, Some(config.clone())).await.map_err(|cause| {
-                Error::new(
-                    Code::OPERATION_FAILED,
-                    format!("the new files don't work with {}: {cause}", member.address),
-                )
-            })?;
+        // A set that is down can't say, and one that is cut off by the old files needs the new ones.
+        let up = self.servers().first().map(|member| member.address.clone());
+        let host = up.clone().or(self.options.hosts.first().map(ToString::to_string)).unwrap_or_default();
+        if let Err(cause) = seeds::greet(&host, Some(config.clone())).await
+            && (up.is_some() || cause.kind() == std::io::ErrorKind::InvalidData)
+        {
+            return Err(Error::new(
+                Code::OPERATION_FAILED,
+                format!("the new files don't work with {host}: {cause}"),
+            ));
         }
         self.dialer.tls.store(Some(config));
         // A driver reads the files only when it starts. The first hosts may have left since.

@@ -30,10 +30,12 @@ pub enum Lane {
     Control,
     /// The leader's heartbeat, whose connection shows that its process lives.
     Beat,
+    /// Reads of users, which anybody can cause by trying to log in.
+    Login,
 }
 
 pub struct Pool {
-    permits: [Semaphore; 5],
+    permits: [Semaphore; 6],
     /// By the kind of name that they carry: a registration's, the proxy's own, or the leader's.
     idle: [Mutex<Vec<Connection>>; 3],
     size: usize,
@@ -51,7 +53,7 @@ impl Pool {
     pub fn new(size: usize, wait: Duration) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS / 8);
         Pool {
-            permits: [size, size.div_ceil(4), size * 8, 64, 1].map(Semaphore::new),
+            permits: [size, size.div_ceil(4), size * 8, 64, 1, 8].map(Semaphore::new),
             idle: Default::default(),
             size,
             wait,
@@ -68,7 +70,7 @@ impl Pool {
     fn idle(&self, lane: Lane) -> &Mutex<Vec<Connection>> {
         match lane {
             Lane::Client | Lane::Release | Lane::Tail => &self.idle[0],
-            Lane::Control => &self.idle[1],
+            Lane::Control | Lane::Login => &self.idle[1],
             Lane::Beat => &self.idle[2],
         }
     }

@@ -57,16 +57,12 @@ struct Borrowed<'a>(&'a Cursors, i64);
 impl Cursors {
     /// Gives the id for the client: the one that its reply already has, unless that is taken.
     pub fn insert(&self, cursor: Cursor, mut id: i64, caller: &Caller) -> Result<i64> {
-        let (command, charge) = (caller.command, self.charge(&cursor, caller)?);
-        let mut cursors = self.entries.lock();
-        // Its writes are done, and the cursor has their results.
-        if cursors.len() >= caller.fence.settings.max_cursors && command.name != "bulkWrite" {
-            let cause = format!("this proxy has {} open cursors, which is its max_cursors", cursors.len());
-            return Err(Error::new(
-                Code::OUT_OF_MEMORY,
-                format!("{cause}; close those that are left unread, or raise it"),
-            ));
+        let (command, bytes) = (caller.command, cursor.buffered_bytes());
+        // Its writes are done, and the cursor has their results. It was checked beforehand.
+        if command.name != "bulkWrite" {
+            self.check_room(caller, bytes)?;
         }
+        let (charge, mut cursors) = (self.charge(bytes), self.entries.lock());
         while cursors.contains_key(&id) {
             id = rand::random_range(1..i64::MAX);
         }
@@ -87,20 +83,29 @@ impl Cursors {
         Ok(id)
     }
 
-    fn charge(&self, cursor: &Cursor, caller: &Caller) -> Result<Charge> {
-        let (bytes, limit) = (cursor.buffered_bytes(), caller.fence.settings.max_buffered_mb);
-        let total = self.buffered.fetch_add(bytes, Relaxed) + bytes;
-        let charge = Charge(self.buffered.clone(), bytes);
-        if total > limit << 20 && bytes > SMALL_BYTES && caller.command.name != "bulkWrite" {
-            let cause = format!(
-                "this proxy's cursors hold {limit} MiB of unread documents, which is its max_buffered_mb"
-            );
-            return Err(Error::new(
-                Code::OUT_OF_MEMORY,
-                format!("{cause}; close those that are left unread, or raise it"),
-            ));
+    /// For one more cursor, with this many bytes.
+    pub fn check_room(&self, caller: &Caller, bytes: usize) -> Result<()> {
+        let limit = caller.fence.settings.max_cursors;
+        if self.entries.lock().len() >= limit {
+            return Err(full(format!("this proxy has {limit} open cursors, which is its max_cursors")));
         }
-        Ok(charge)
+        self.check_memory(caller, bytes)
+    }
+
+    fn check_memory(&self, caller: &Caller, bytes: usize) -> Result<()> {
+        let limit = caller.fence.settings.max_buffered_mb;
+        let is_small = bytes <= SMALL_BYTES && caller.command.name != "bulkWrite";
+        if !is_small && self.buffered.load(Relaxed) + bytes > limit << 20 {
+            return Err(full(format!(
+                "this proxy's cursors hold {limit} MiB of unread documents, which is its max_buffered_mb"
+            )));
+        }
+        Ok(())
+    }
+
+    fn charge(&self, bytes: usize) -> Charge {
+        self.buffered.fetch_add(bytes, Relaxed);
+        Charge(self.buffered.clone(), bytes)
     }
 
     pub async fn get_more(&self, caller: &Caller<'_>, finder: &dyn Finder) -> Result<DocBuf> {
@@ -116,8 +121,9 @@ impl Cursors {
         if reply.doc().cursor_id() != 0
             && let Some(entry) = self.entries.lock().get_mut(&id)
         {
-            entry.charge = Charge(self.buffered.clone(), 0);
-            entry.charge = self.charge(&cursor, caller)?;
+            let bytes = cursor.buffered_bytes();
+            self.check_memory(caller, bytes.saturating_sub(entry.charge.1))?;
+            entry.charge = self.charge(bytes);
             (entry.cursor, entry.used) = (Some(cursor), Moment::now());
         }
         Ok(reply)
@@ -267,6 +273,12 @@ impl Entry {
         }
         let namespace = Namespace::of_database(&self.namespace);
         match &self.owner {
+            Some((user, first)) if self.is_elevated && !user.privileges.load().include(first) => {
+                Err(Error::new(
+                    Code::UNAUTHORIZED,
+                    format!("the user has lost privileges since cursor id {id} was opened"),
+                ))
+            }
             Some((user, first)) if first.allow_on("find", &namespace) => {
                 Rules { user, privileges: &user.privileges.load(), command: caller.command }
                     .on("find", &namespace)
@@ -280,6 +292,10 @@ impl Drop for Charge {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Relaxed);
     }
+}
+
+fn full(cause: String) -> Error {
+    Error::new(Code::OUT_OF_MEMORY, format!("{cause}; close those that are left unread, or raise it"))
 }
 
 async fn kill(entries: Vec<Entry>) {

@@ -4,7 +4,7 @@ use crate::auth::rules::Rules;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Access;
-use crate::plan::{Aggregation, Ending, Plan, Rows};
+use crate::plan::{Ending, Plan, Rows};
 use crate::routing::{Namespace, ShardId, Table};
 use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, List};
@@ -28,16 +28,23 @@ const GENERIC: [&str; 13] = [
 
 /// Whether the shards' own checks aren't enough. False for the plans of ordinary reads and writes.
 pub fn is_needed(caller: &Caller, plan: &Plan, access: &Access) -> bool {
-    let is_native = matches!(
-        plan,
-        Plan::Forward(_)
-            | Plan::Scatter(_)
-            | Plan::Write(_)
-            | Plan::Count(_)
-            | Plan::Distinct(_)
-            | Plan::Watch(_)
-    );
+    let is_native = match plan {
+        Plan::Forward(_) => !is_rewritten_read(plan),
+        Plan::Scatter(_) | Plan::Write(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Watch(_) => true,
+        _ => false,
+    };
     caller.shard_user().is_some() && (!is_native || access.shards.contains(ShardId::CATALOG))
+}
+
+/// Whether shards get pipelines of our making, which may name other collections than the client did.
+fn is_rewritten_read(plan: &Plan) -> bool {
+    match plan {
+        Plan::Aggregate(plan) => {
+            matches!(plan.ending, Ending::Cursor { .. } | Ending::Count | Ending::Distinct)
+        }
+        Plan::Forward(forward) => forward.cursor_namespace.is_some() && forward.shard != ShardId::CATALOG,
+        _ => false,
+    }
 }
 
 pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, access: &Access) -> Result<()> {
@@ -46,7 +53,8 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
     let database = Namespace::of_database(command.database);
     match plan {
         _ if reads_catalog => {}
-        Plan::Aggregate(_) | Plan::Explain(_)
+        Plan::Aggregate(_) if !is_rewritten_read(plan) => {}
+        Plan::Aggregate(_) | Plan::Explain(_) | Plan::Forward(_)
             if access.namespaces.iter().any(|name| table.view(name).is_some()) => {}
         Plan::Admin | Plan::AnalyzeKey | Plan::Job(..) | Plan::DropFirst(_) => {}
         Plan::GatherRows(Rows::Distribution | Rows::Catalog) => {}
@@ -74,7 +82,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
             rules.on_cluster("listClusterCatalog").or_else(|_| rules.on_cluster("listShards"))
         }
         Plan::GatherRows(_) => rules.on("listCollections", &database),
-        _ => rules.views(table),
+        _ => rules.views(table).and(rules.output()),
     }
 }
 
@@ -95,15 +103,17 @@ async fn check_view(caller: &Caller<'_>, table: &Table, rules: &Rules<'_>, view:
 
 /// Whether a read runs under the proxy's account. A user with rights to single collections or views has
 /// none to what is behind a view, or to temporary collections. A shard first says if it would let that user read.
-pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Aggregation) -> bool {
+pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>) -> bool {
     let (Some(user), Command { database, body, subject, .. }) = (caller.shard_user(), caller.command) else {
         return false;
     };
-    let is_read = matches!(plan.ending, Ending::Cursor { .. } | Ending::Count | Ending::Distinct);
+    let first = body.array("pipeline").docs().next().unwrap_or(Doc::EMPTY);
+    let is_report = ["$collStats", "$indexStats", "$planCacheStats"].iter().any(|name| first.has(name));
     let mut views =
         table.database(database).into_iter().flat_map(|own| &own.views).map(|view| view.options.doc());
     !user.privileges.load().allow_on("find", &Namespace::of_database(database))
-        && is_read
+        && is_rewritten_read(plan)
+        && !is_report
         && subject.as_str().is_some()
         && caller.transaction.is_none()
         // The answer would be for the wrong user.

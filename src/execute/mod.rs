@@ -66,6 +66,7 @@ impl Router {
             | "killAllSessions"
             | "killAllSessionsByPattern"
             | "refreshSessions" => Box::pin(self.on_sessions(&caller)).await,
+            "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
             _ if command.in_transaction => Box::pin(self.in_transaction(&caller)).await,
             "getMore" => Box::pin(self.cursors.get_more(&caller, self)).await,
             _ => self.outside_transaction(&caller).await,
@@ -76,15 +77,11 @@ impl Router {
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         loop {
             let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
+            let mut is_elevated = caller.is_elevated;
             if authorize::is_needed(caller, &plan, &access) {
                 Box::pin(authorize::authorize(caller, &table, &plan, &access)).await?;
+                is_elevated = Box::pin(authorize::may_elevate(caller, &table, &plan)).await;
             }
-            let is_elevated = match &plan {
-                Plan::Aggregate(plan) => {
-                    caller.is_elevated || Box::pin(authorize::may_elevate(caller, &table, plan)).await
-                }
-                _ => caller.is_elevated,
-            };
             let pin = match plan {
                 Plan::Watch(order) => return Box::pin(self.watch(caller, *order)).await,
                 Plan::Admin => {

@@ -94,6 +94,11 @@ impl Router {
             sleep(UPKEEP_PERIOD).await;
             self.cursors.expire(Duration::from_millis(self.fence.settings.cursor_timeout_ms)).await;
             self.sessions.expire(&self.fence).await;
+            let is_orphaned = |user: Option<&Arc<User>>, _| user.is_some_and(|user| user.is_dropped());
+            tokio::join!(
+                self.cursors.end_sessions(&is_orphaned),
+                self.sessions.end(&self.fence, &is_orphaned)
+            );
             if refreshed.elapsed() > REFRESH_PERIOD {
                 refreshed = Instant::now();
                 let _ = timeout(Duration::from_secs(5), self.refresh_cursors()).await;

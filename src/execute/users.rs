@@ -1,6 +1,7 @@
 //! Commands that change users and roles. The oldest shard runs them, and a job copies the result.
 
 use super::Router;
+use crate::auth::Directory;
 use crate::catalog::Task;
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
@@ -17,7 +18,7 @@ impl Router {
         forward: Forward,
         pin: Option<Pin>,
     ) -> Result<DocBuf> {
-        check_spares_account(&self.fence, caller.command)?;
+        check_spares_account(&self.fence, caller.command).await?;
         let reply = succeeded(self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await?)?;
         drop(pin);
         self.users.refresh(&self.fence).await?;
@@ -33,24 +34,37 @@ impl Router {
 }
 
 /// Without its account no proxy could reach the shards, not even to undo the change.
-fn check_spares_account(fence: &Fence, command: &Command) -> Result<()> {
-    let Some(account) = fence.account().filter(|own| own.database == command.database) else { return Ok(()) };
-    let is_named = command.subject.as_str() == Some(&account.name);
+async fn check_spares_account(fence: &Fence, command: &Command<'_>) -> Result<()> {
+    let Some(account) = fence.account() else { return Ok(()) };
+    let (database, name) = (Some(command.database), command.subject.as_str());
     let is_harmed = match command.name {
-        "dropAllUsersFromDatabase" => true,
-        "dropUser" => is_named,
-        "updateUser" => is_named && command.body.has("pwd"),
+        "dropAllUsersFromDatabase" => account.database == command.database,
+        "dropUser" | "revokeRolesFromUser" => account.is(database, name),
+        "updateUser" => {
+            let vital = ["pwd", "roles", "mechanisms", "authenticationRestrictions"];
+            account.is(database, name) && vital.iter().any(|field| command.body.has(field))
+        }
+        "dropRole"
+        | "updateRole"
+        | "revokeRolesFromRole"
+        | "revokePrivilegesFromRole"
+        | "dropAllRolesFromDatabase" => {
+            let own = Directory::look_up(fence, &account.database, &account.name).await?.unwrap_or_default();
+            let mut roles =
+                own.doc().array("inheritedRoles").docs().filter(|role| role.str("db") == database);
+            roles.any(|role| {
+                name.map_or(role.str("role") != Some("root"), |name| role.str("role") == Some(name))
+            })
+        }
         _ => false,
     };
-    match is_harmed {
-        false => Ok(()),
-        true => Err(Error::new(
-            Code::ILLEGAL_OPERATION,
-            format!(
-                "{} would lock the proxies out, since {}@{} is their own account; make a new account, and restart \
-                 them with that first",
-                command.name, account.name, account.database
-            ),
-        )),
+    if is_harmed {
+        let cause = format!(
+            "{} could lock out {}@{}, the proxies' own account",
+            command.name, account.name, account.database
+        );
+        let cure = "make a new account, and restart them with that first";
+        return Err(Error::new(Code::ILLEGAL_OPERATION, format!("{cause}; {cure}")));
     }
+    Ok(())
 }

@@ -16,6 +16,7 @@ mod workspace;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -44,7 +45,9 @@ pub struct Fence {
     pub routes: Arc<Routes>,
     shards: ArcSwap<HashMap<ShardId, Arc<Shard>>>,
     first: Arc<Backend>,
-    loading: Mutex<()>,
+    /// Counts the loads that have begun. The lock holds the number of the last that succeeded.
+    loads: AtomicU64,
+    loading: Mutex<u64>,
     /// The last incarnation that fell silent, and the routing version at that time.
     suspect: watch::Sender<Option<(String, i64)>>,
     stopped: CancellationToken,
@@ -62,6 +65,7 @@ impl Fence {
             routes: Arc::default(),
             shards: ArcSwap::from_pointee(HashMap::from([(ShardId::CATALOG, Arc::new(home))])),
             first,
+            loads: AtomicU64::new(0),
             loading: Mutex::default(),
             suspect: watch::Sender::default(),
             stopped: CancellationToken::new(),
@@ -113,11 +117,22 @@ impl Fence {
 
     /// Gives a table with everything that the catalog had committed before the call.
     pub async fn reload(self: &Arc<Self>) -> Result<Arc<Table>> {
-        let _alone = self.loading.lock().await;
+        let begun = self.loads.load(Ordering::SeqCst);
+        let mut last = self.loading.lock().await;
+        // One load serves all who asked before it began, so many change streams can't hold up a lease.
+        if *last <= begun {
+            let number = self.loads.fetch_add(1, Ordering::SeqCst) + 1;
+            self.load().await?;
+            *last = number;
+        }
+        Ok(self.table())
+    }
+
+    async fn load(self: &Arc<Self>) -> Result<()> {
         let old = self.table();
         let snapshot = self.catalog.load(old.version).await?;
         if snapshot.routing.version <= old.version {
-            return Ok(old);
+            return Ok(());
         }
         let table = Arc::new(old.advanced(snapshot)?);
         let mut shards = HashMap::clone(&self.shards.load());
@@ -137,7 +152,7 @@ impl Fence {
         self.shards.store(Arc::new(shards));
         removed.into_iter().for_each(|(_, shard)| self.let_go(shard));
         added.into_iter().for_each(|shard| self.start_leasing(shard));
-        Ok(table)
+        Ok(())
     }
 
     fn start_leasing(self: &Arc<Self>, shard: Arc<Shard>) {

@@ -93,7 +93,7 @@ impl Client {
                 target: "shardgate::slow",
                 command = command.name,
                 database = command.database,
-                collection = command.subject.as_str().or(command.body.str("collection")),
+                collection = command.subject.as_str().filter(|name| !name.contains("://")).or(command.body.str("collection")),
                 ms = time.as_millis() as u64,
                 code = reply.doc().int("code"),
                 reply_bytes = reply.bytes().len(),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Frontend;
 use super::client::Client;
 use super::fail_point::is_for_fail_point;
+use super::transfer::SMALL_BYTES;
 use crate::auth::needs_login;
 use crate::auth::rules::Rules;
 use crate::command::Command;
@@ -72,6 +73,10 @@ impl Client {
 
     async fn hello(&mut self, command: &Command<'_>) -> Result<DocBuf> {
         let body = command.body;
+        // It could wait for days, and keep its room all that time.
+        if body.bytes().len() > SMALL_BYTES || !command.sequences.is_empty() {
+            return Err(Error::new(Code::INVALID_LENGTH, "a hello must fit 16 KiB"));
+        }
         match (body.doc("topologyVersion"), body.get("maxAwaitTimeMS").map(|wait| wait.as_int())) {
             (None, None) => {}
             (Some(seen), Some(Some(wait @ 0..)))

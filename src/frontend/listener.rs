@@ -47,7 +47,7 @@ impl Frontend {
             (self.settings().max_connections, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
         let possible = usize::try_from(files - FILES_KEPT.min(files / 2)).unwrap_or(usize::MAX);
         if possible < wanted {
-            tracing::warn!(
+            tracing::info!(
                 "the limit of {files} open files allows {possible} connections, fewer than max_connections"
             );
         }

@@ -38,6 +38,11 @@ impl Client {
                 format!("the mechanism {name:?} is not supported; use SCRAM-SHA-256 or SCRAM-SHA-1");
             Error::new(Code::NO_SUCH_MECHANISM, message)
         })?;
+        if !self.frontend.router.users.mechanisms(fence).await?.contains(&mechanism) {
+            let message =
+                format!("the mechanism {name:?} is not among the replica set's authenticationMechanisms");
+            return Err(Error::new(Code::NO_SUCH_MECHANISM, message));
+        }
         let greeting =
             payload(request).and_then(Greeting::parse).ok_or_else(|| self.failed(None, "malformed"))?;
         let found = Directory::look_up(fence, database, &greeting.user).await?;
@@ -93,7 +98,8 @@ impl Client {
         fence.account()?;
         let found = Directory::look_up(fence, database, name).await.ok()??;
         let credentials = found.doc().doc("credentials")?;
-        Some(Mechanism::ALL.into_iter().map(Mechanism::name).filter(|name| credentials.has(name)).collect())
+        let enabled = self.frontend.router.users.mechanisms(fence).await.ok()?;
+        Some(enabled.iter().map(|mechanism| mechanism.name()).filter(|name| credentials.has(name)).collect())
     }
 
     /// Only the log tells why. It leaves out a name that is no user's, since that may be a password.

@@ -16,7 +16,7 @@ use crate::wire::{Header, Outgoing, Preview};
 
 /// Frames up to this size need no room in the budget, so no other client can hold them up. It is
 /// also all that a client may send before it has logged in.
-const SMALL_BYTES: usize = 16 * 1024;
+pub const SMALL_BYTES: usize = 16 * 1024;
 /// A frame under way must advance by so much within the patience, or a second if others need its room.
 const STEP_BYTES: usize = 1024 * 1024;
 const PATIENCE_SECONDS: u32 = 60;
@@ -111,7 +111,7 @@ impl Budget {
 
     pub async fn send(&self, socket: &mut Socket, frame: &Outgoing) -> io::Result<()> {
         if frame.size() <= SMALL_BYTES {
-            return socket.write(frame).await;
+            return self.in_time(socket.write(frame)).await;
         }
         // It exists already, so without room it can only hurry all that are slow, itself among them.
         let _room = self.room.try_acquire_many(kibibytes(frame.size())).map_err(|_| self.want());

@@ -60,12 +60,14 @@ impl Roster {
         let mut changed = Vec::new();
         for (name, wanted) in &self.0 {
             let (found, doc) = (present.0.get(name).map(DocBuf::doc), wanted.doc());
-            // With another id, the set would log out the proxy's own connections.
-            let wanted = match found
-                .filter(|_| target.account().is_some_and(|own| own.is(doc.str("db"), doc.str("user"))))
-            {
-                Some(own) => doc.with("userId", own.get("userId")),
-                None => wanted.clone(),
+            let wanted = match found {
+                Some(own) if is_account(target, doc) => {
+                    let kept = doc.with("authenticationRestrictions", own.get("authenticationRestrictions"));
+                    kept.doc().with("userId", own.get("userId"))
+                }
+                // Another id logs the user's connections out, and it may be another proxy's account.
+                Some(own) if listed.contains(name) => doc.with("userId", own.get("userId")),
+                _ => wanted.clone(),
             };
             if !found.is_some_and(|found| is_alike(name.0, found, wanted.doc())) {
                 changed.push((name, wanted));
@@ -106,28 +108,47 @@ impl Difference<'_> {
             .await?;
         }
         let mut outcome = Ok(());
-        for name in &self.dropped {
+        for name in self.dropped.iter().filter(|name| name.0 == Kind::User) {
             outcome = outcome.and(self.remove(name).await);
         }
+        // Rights come before they go, or the proxy's account could lose the right to finish.
+        let roles = self.copy_roles().await;
+        for (name, user) in self.changed.iter().filter(|(name, _)| name.0 == Kind::User) {
+            if roles.is_ok() || !is_account(self.target, user.doc()) {
+                outcome = outcome.and(self.copy(name, user.doc()).await);
+            }
+        }
+        roles?;
+        for name in self.dropped.iter().filter(|name| name.0 == Kind::Role) {
+            outcome = outcome.and(self.remove(name).await);
+        }
+        outcome
+    }
+
+    async fn copy_roles(&self) -> Result<()> {
+        let roles = self.changed.iter().filter(|(name, _)| name.0 == Kind::Role);
+        let (old, new): (Vec<_>, Vec<_>) = roles.partition(|(name, _)| self.present.0.contains_key(name));
+        let mut outcome = Ok(());
         // A role may inherit from one that comes later.
-        for (name, role) in
-            self.changed.iter().filter(|(name, _)| name.0 == Kind::Role && !self.present.0.contains_key(name))
-        {
+        for (name, role) in &new {
             let create =
                 raw! { "createRole" => role.doc().get("role"), "privileges" => list![], "roles" => list![] };
             outcome = outcome.and(self.run(database_of(name), create).await);
         }
-        for (name, wanted) in &self.changed {
-            let copied = self.put(name, wanted.doc()).await;
-            outcome = outcome.and(copied.map_err(|error| match error.is_transient() {
-                true => error,
-                false => Error::new(
-                    Code::OPERATION_FAILED,
-                    format!("can't copy {} to {}: {error}", name.1, self.target.name),
-                ),
-            }));
+        for (name, role) in new.into_iter().chain(old) {
+            outcome = outcome.and(self.copy(name, role.doc()).await);
         }
         outcome
+    }
+
+    async fn copy(&self, name: &Name, wanted: Doc<'_>) -> Result<()> {
+        self.put(name, wanted).await.map_err(|error| match error.is_transient() {
+            true => error,
+            false => Error::new(
+                Code::OPERATION_FAILED,
+                format!("can't copy {} to {}: {error}", name.1, self.target.name),
+            ),
+        })
     }
 
     async fn put(&self, name: &Name, wanted: Doc<'_>) -> Result<()> {
@@ -175,6 +196,23 @@ pub async fn copy_to_all(fence: &Fence) -> Result<()> {
     let (table, roster) = (fence.table(), Roster::read(&*fence.default_backend()?).await?);
     let copy = async |shard| roster.compare(&*fence.backend(shard)?).await?.apply().await;
     join_all(table.shards().iter().skip(1).map(|shard| copy(shard.number))).await.into_iter().collect()
+}
+
+/// A shard that becomes the oldest says who exists, so its own users would get into the whole cluster.
+pub async fn check_may_inherit(fence: &Fence, heir: &Backend) -> Result<()> {
+    let (cluster, own) = (Roster::read(&*fence.default_backend()?).await?, Roster::read(heir).await?);
+    let private = own.0.keys().filter(|name| name.0 == Kind::User && !cluster.0.contains_key(name));
+    match Vec::from_iter(private.map(|name| name.1.as_str())).join(", ") {
+        names if names.is_empty() || fence.account().is_none() => Ok(()),
+        names => Err(Error::new(
+            Code::ILLEGAL_OPERATION,
+            format!(
+                "logins would go by {}, whose own users {names} could then use the whole cluster; drop them there, or \
+                 create users of those names through a proxy",
+                heir.name
+            ),
+        )),
+    }
 }
 
 /// For the leader. Makes up for a proxy that died after a user command, and for commands sent around the proxies.
@@ -230,6 +268,10 @@ fn is_alike(kind: Kind, a: Doc, b: Doc) -> bool {
                     .all(|field| set(a, field) == set(b, field))
         }
     }
+}
+
+fn is_account(backend: &Backend, user: Doc) -> bool {
+    backend.account().is_some_and(|own| own.is(user.str("db"), user.str("user")))
 }
 
 fn database_of(name: &Name) -> &str {

@@ -67,8 +67,11 @@ impl MemoryCatalog {
                 Edit::Chunk(chunk) => stored.chunks.push(chunk),
                 Edit::Retries(retries) => stored.retries.push(retries),
                 Edit::Finished { reply, .. } => self.replies.push(reply),
-                Edit::Started(..) | Edit::Log { .. } | Edit::RenameCollection(..) | Edit::ForgetChunks(_) => {
-                }
+                Edit::Started(..)
+                | Edit::Juncture(_)
+                | Edit::Log { .. }
+                | Edit::RenameCollection(..)
+                | Edit::ForgetChunks(_) => {}
                 other => panic!("{other:?} isn't modelled"),
             }
         }

@@ -29,6 +29,9 @@ use crate::routing::Table;
 
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
+const ENVELOPE_BYTES_MAX: usize = 1024;
+const TRANSACTIONS_MAX: usize = 100_000;
+
 /// Each user has sessions of its own, whatever ids others use.
 type SessionKey = (u64, Uuid);
 
@@ -48,8 +51,27 @@ impl Sessions {
     pub async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
         let (session, number) = identify(caller)?;
         let transaction = Arc::new(Transaction::new(caller, number));
+        if transaction.envelope.bytes().len()
+            + transaction.read_concern.as_ref().map_or(0, |own| own.bytes().len())
+            > ENVELOPE_BYTES_MAX
+        {
+            return Err(Error::new(
+                Code::INVALID_LENGTH,
+                "a transaction's lsid and readConcern must fit 1 KiB",
+            ));
+        }
         let last = {
             let mut transactions = self.transactions.lock();
+            if transactions.len() >= TRANSACTIONS_MAX {
+                // A repeated commit of one that has ended is answered as another proxy would.
+                transactions
+                    .retain(|_, transaction| transaction.is_pinning() || Arc::strong_count(transaction) > 1);
+            }
+            if transactions.len() >= TRANSACTIONS_MAX {
+                let cause =
+                    format!("this proxy has {TRANSACTIONS_MAX} open transactions, which is its limit");
+                return Err(Error::new(Code::OUT_OF_MEMORY, format!("{cause}; commit or abort some")));
+            }
             if let Some(last) = transactions.get(&session).filter(|last| last.number >= number) {
                 let code = if last.number == number {
                     Code::CONFLICTING_OPERATION

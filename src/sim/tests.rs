@@ -99,7 +99,9 @@ fn a_seed_always_gives_the_same_trace() {
 /// Some need a rare coincidence, so the search begins at `first`: the seed that it last printed.
 fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
     let fails = |&seed: &u64| {
-        simulate(seed, Some(safeguard), false).violations.iter().any(|(violation, _)| *violation == expected)
+        let violations = simulate(seed, Some(safeguard), false).violations;
+        assert!(violations.iter().all(|(_, detail)| detail != "a task panicked"), "seed {seed}");
+        violations.iter().any(|(violation, _)| *violation == expected)
     };
     let seed =
         (first..first + 50_000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));

@@ -84,10 +84,12 @@ impl Merge {
         free.min_by_key(|(_, (time, _))| *time).map(|(shard, (_, event))| (shard, event.clone()))
     }
 
-    /// An event from before a juncture can't depend on a later one, so no two feeds wait for each other.
+    /// It waits for all junctures up to its shard's last, since a document may have come by way of another
+    /// shard. An event from before a juncture never waits for a later one, so no two feeds wait for each other.
     fn must_wait(&self, shard: ShardId, time: Timestamp) -> bool {
-        let own = self.junctures.iter().filter_map(|juncture| Some((juncture, juncture.time_on(shard)?)));
-        own.take_while(|(_, own)| *own < time).any(|(juncture, _)| !self.is_passed(juncture))
+        let own = self.junctures.iter().enumerate().filter_map(|(at, own)| Some((at, own.time_on(shard)?)));
+        let open = self.junctures.iter().position(|juncture| !self.is_passed(juncture));
+        open.is_some_and(|open| own.take_while(|(_, own)| *own < time).any(|(at, _)| at >= open))
     }
 
     fn is_passed(&self, juncture: &Juncture) -> bool {

@@ -111,7 +111,7 @@ impl Watch {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.merge.feeds.iter().map(|feed| feed.buffered_bytes()).sum()
+        self.request.size() + self.merge.feeds.iter().map(|feed| feed.buffered_bytes()).sum::<usize>()
     }
 
     fn ask(&mut self, caller: &Caller, size: usize, wait: Duration) {
@@ -213,6 +213,12 @@ impl Watch {
             }
             _ => event.to_buf(),
         };
+        if event.bytes().len() > DOCUMENT_BYTES_MAX {
+            let cause =
+                format!("an event of {namespace} is over 16 MiB with its document, which has moved since");
+            let cure = "resume with fullDocument: \"whenAvailable\" in place of updateLookup";
+            return Err(Error::new(Code(10334, "BSONObjectTooLarge"), format!("{cause}; {cure}")));
+        }
         let Some(command) = self.request.command_for(event.doc()) else { return Ok(Some(event)) };
         let table = &self.merge.table;
         let runner = table.shard(shard).map_or(table.default_shard(), |_| shard);

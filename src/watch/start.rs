@@ -87,18 +87,16 @@ impl Watch {
             let shard = self.merge.feeds[at].shard;
             let down =
                 caller.fence.backend(shard).ok().filter(|own| !own.has_primary() && !self.merge.needs(shard));
-            let last_heard =
-                down.and_then(|own| own.cluster_time()?.doc().get("clusterTime")?.as_timestamp());
             let feed = &mut self.merge.feeds[at];
-            match last_heard {
-                Some(time) => drop(feed.position.get_or_insert(Position::just_after(time))),
-                None if feed.is_hungry() => self.fetches.push(tokio::spawn(feed.fetch(
-                    caller.fence,
-                    &self.request,
-                    0,
-                    Duration::ZERO,
-                ))),
-                None => {}
+            if let Some(down) = &down
+                && feed.position.is_none()
+            {
+                let last_heard =
+                    down.cluster_time().and_then(|own| own.doc().get("clusterTime")?.as_timestamp());
+                feed.position = last_heard.map(Position::just_after);
+            }
+            if feed.is_hungry() && (down.is_none() || feed.position.is_none()) {
+                self.fetches.push(tokio::spawn(feed.fetch(caller.fence, &self.request, 0, Duration::ZERO)));
             }
         }
         while let Some(fetched) = self.fetches.next().await {
@@ -136,6 +134,11 @@ async fn place(fence: &Arc<Fence>, order: &Order) -> Result<Merge> {
             table = fence.reload().await?;
             let time = time_of(token.doc()).unwrap_or(Timestamp { time: 0, increment: 0 });
             let (mut feeds, junctures) = from_time(fence, &table, time).await?;
+            // One that joined after the token starts from there, whatever its clock said then.
+            for juncture in junctures.iter().filter(|own| own.time_on(ShardId::FIRST) >= Some(time)) {
+                feeds
+                    .retain(|feed| !matches!(juncture.event, Passage::Join { shard } if shard == feed.shard));
+            }
             let first = feeds.first_mut().filter(|feed| feed.shard == ShardId::FIRST);
             let first =
                 first.ok_or_else(|| lost("its token is from a replica set that is not in the cluster"))?;

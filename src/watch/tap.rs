@@ -72,6 +72,11 @@ impl Request {
         })
     }
 
+    /// Its pipeline is kept in three forms.
+    pub fn size(&self) -> usize {
+        3 * self.command.bytes().len()
+    }
+
     /// Runs the client's stages on one event. `None` if it has none.
     pub fn command_for(&self, event: Doc) -> Option<DocBuf> {
         let (stages, given) = (&self.order.pipeline.afterwards, self.command.doc());

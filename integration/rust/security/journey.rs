@@ -143,6 +143,24 @@ fn the_documented_role_is_enough_for_every_job_and_users_outlive_the_first_shard
             admin(root, command).await;
         }
         assert_eq!(super::outcome(&db, doc! { "drop": "e" }).await, 0);
+        let second = log_in(&cluster.sets.uri(1), "root").await;
+        admin(&second, doc! { "createUser": "private", "pwd": PASSWORD, "roles": ["root"] }).await;
+        eventually("only its heir's own user keeps the first shard", async || {
+            super::outcome(&root.database("admin"), doc! { "removeShard": "rs0" }).await == 20
+        })
+        .await;
+        admin(&second, doc! { "dropUser": "private" }).await;
+
+        // The account gets another role around the proxies, all before the next copy.
+        let (first, mut renamed) = (log_in(&cluster.sets.uri(0), "root").await, super::documented_role());
+        renamed.insert("createRole", "successor");
+        for command in [
+            renamed,
+            doc! { "updateUser": "shardgate", "roles": ["successor"] },
+            doc! { "dropRole": "shardgate" },
+        ] {
+            admin(&first, command).await;
+        }
         eventually("the first shard has left", async || {
             admin(root, doc! { "removeShard": "rs0" }).await.get_str("state").unwrap() == "completed"
         })

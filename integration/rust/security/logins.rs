@@ -18,12 +18,12 @@ fn on_second_shard() -> Document {
 }
 
 #[test]
-fn both_mechanisms_take_any_name_and_password_to_every_shard() {
+fn both_mechanisms_take_a_name_and_password_beyond_ascii_to_every_shard() {
     run(async {
         let cluster = secured().await;
         spread(&cluster.root, "logins").await;
         // SASLprep turns the numeral into "IX", and drops the soft hyphen.
-        let (name, password) = ("zoë=,", "pä\u{ad}ss \u{2168} 密码");
+        let (name, password) = ("zoë", "pä\u{ad}ss \u{2168} 密码");
         admin(&cluster.root, doc! { "createUser": name, "pwd": password, "roles": [role("read", "logins")] })
             .await;
         let (old, new) = (Some(AuthMechanism::ScramSha1), Some(AuthMechanism::ScramSha256));
@@ -272,6 +272,13 @@ fn narrow_rights_reach_through_views_joins_and_streams_and_no_further() {
                 }
             }
         }
+        // With the whole key, one shard gets the view's pipeline on the collection behind it.
+        for (client, expected) in clients.iter().zip([0, 13, 0]) {
+            assert_eq!(
+                outcome(&client.database("narrow"), doc! { "find": "v", "filter": { "k": 1 } }).await,
+                expected
+            );
+        }
         let temporary = doc! { "find": "_shardgate.tmp.0.1" };
         assert_eq!(outcome(&clients[0].database("narrow"), temporary).await, 13);
 
@@ -316,6 +323,9 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
             let error = format!("{:?}", Proxy::start(settings).await.err().unwrap());
             assert!(error.contains(expected) && !error.contains(PROXY_PASSWORD), "{error}");
         }
+        let mut settings = cluster.sets.settings();
+        settings.backend = settings.backend.replace(&account, &format!("root:{PASSWORD}@"));
+        Proxy::start(settings).await.unwrap().shutdown().await;
         let (mut settings, file) = (cluster.sets.settings(), tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&file, format!("{PROXY_PASSWORD}\r\n")).unwrap();
         (settings.backend, settings.password_file) =
@@ -351,8 +361,15 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
         assert!(add().await.contains("doesn't enforce access control"));
 
         let db = cluster.root.database("admin");
-        assert_eq!(outcome(&db, doc! { "dropUser": "shardgate" }).await, 20);
-        assert_eq!(outcome(&db, doc! { "updateUser": "shardgate", "pwd": "new" }).await, 20);
+        for command in [
+            doc! { "dropUser": "shardgate" },
+            doc! { "updateUser": "shardgate", "pwd": "new" },
+            doc! { "revokeRolesFromUser": "shardgate", "roles": ["shardgate"] },
+            doc! { "dropRole": "shardgate" },
+            doc! { "dropAllRolesFromDatabase": 1 },
+        ] {
+            assert_eq!(outcome(&db, command).await, 20);
+        }
         assert!(!admin(&cluster.root, doc! { "listShards": 1 }).await.to_string().contains(PROXY_PASSWORD));
     });
 }

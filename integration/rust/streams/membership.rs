@@ -44,6 +44,13 @@ fn a_stream_from_before_the_proxy_follows_shards_that_join_and_leave() {
         let mut late = Stream::of(&db, doc! { "resumeAfter": &before }).await;
         assert_eq!(late.summary(4).await, ["insert 1", "insert 2", "insert 3", "insert 4"]);
 
+        let length = |stream: &Stream| stream.token.get_str("_data").unwrap().len();
+        let alone = length(&Stream::of(&db, doc! {}).await);
+        // Until the stream has read the shard to its end, and its token no longer names it.
+        while length(&live) > alone {
+            db.insert("other", [doc! {}]).await;
+            assert_eq!(live.batch(1).await, []);
+        }
         shards.sets[1].members()[0].kill();
         db.insert("c", [doc! { "_id": 5 }]).await;
         assert_eq!(live.summary(1).await, ["insert 5"]);

@@ -24,7 +24,8 @@ fn a_copy_built_through_moves_and_proxy_restarts_is_exact() {
         let write = async |seed| {
             let (mut random, c) = (StdRng::seed_from_u64(seed), db.collection("c"));
             while !is_done.load(SeqCst) {
-                let key = random.random_range(0..KEYS);
+                // Upserts of one key could clash, as on any server.
+                let key = random.random_range(0..KEYS / 2) * 2 + seed as i64 % 2;
                 let (own, step) = (doc! { "_id": key, "k": key }, doc! { "$inc": { "n": 1 } });
                 match random.random_range(0..10) {
                     0 => drop(c.delete_one(own).await.unwrap()),

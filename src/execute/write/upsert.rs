@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::sender::{Sender, nothing};
+use crate::auth::rules::Rules;
 use crate::backend::ControlSession;
 use crate::error::{Error, Result};
 use crate::fence::SCRATCH;
@@ -20,6 +21,11 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
         "arrayFilters" => statement.get("arrayFilters"), "let" => sender.caller.command.body.get("let"),
         "collation" => statement.doc("collation").or(default_collation),
     };
+    // The client's expressions are about to run under the proxy's account.
+    if let Some(user) = sender.caller.user {
+        let rules = Rules { user, privileges: &user.privileges.load(), command: sender.caller.command };
+        rules.on("update insert", sender.plan.collection.namespace())?;
+    }
     if sender.caller.user.is_some() && command.doc().mentions("$$USER_ROLES") {
         return Err(Error::unsupported(
             "an upsert that uses $$USER_ROLES must name the whole shard key in its filter",

@@ -3,6 +3,10 @@
 //! A database that the catalog doesn't list lives on the oldest shard. It changes its home only while
 //! it is on hold and has nothing in the old one, or writes there would be lost from sight.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
+
 use super::super::changes::mark_time;
 use super::super::users::Roster;
 use super::{Script, ok};
@@ -16,6 +20,7 @@ use crate::routing::{Namespace, ShardId, ShardSet, is_internal};
 
 /// mongod 6.0.
 const WIRE_VERSION_MIN: i64 = 17;
+const MARK_WAIT: Duration = Duration::from_secs(5);
 const REACH_WAIT_MS: u64 = 10_000;
 
 impl Script<'_> {
@@ -77,10 +82,10 @@ impl Script<'_> {
                 change.table.shards().last().map(|last| last.number).max(former).map_or(0, |last| last.0 + 1);
             change.log("addShard", "", raw! { "name" => name, "host" => &host });
             change.put_shard(ShardRecord::new(name, host, ShardId(number)));
-            let (shard, own) = (ShardId(number), vec![(ShardId(number), joined)]);
-            change.put_juncture(&Namespace::everything(), own.clone(), Passage::Join { shard });
+            let (shard, times) = (ShardId(number), [&oldest[..], &[(ShardId(number), joined)]].concat());
+            change.put_juncture(&Namespace::everything(), times.clone(), Passage::Join { shard });
             for database in &databases {
-                change.put_handover(database, [&oldest[..], &own].concat());
+                change.put_handover(database, times.clone());
                 change.put_database(database, name.to_owned(), Vec::new());
             }
             Ok(())
@@ -133,16 +138,18 @@ impl Script<'_> {
     pub(super) async fn forget_database(&self) -> Result<()> {
         let (table, database) = (self.fence.table(), self.namespace.database());
         let primary = table.primary(database);
-        let is_unused = table.collections_in(database).next().is_none()
-            && (primary == table.default_shard() || self.vacate(primary).await?);
-        let returns = is_unused && primary != table.default_shard();
-        let times = self
-            .mark(Vec::from_iter([primary, table.default_shard()].into_iter().filter(|_| returns)))
-            .await?;
+        let (oldest, is_empty) = (table.default_shard(), table.collections_in(database).next().is_none());
+        let is_vacant = primary != oldest
+            && is_empty
+            && self.fence.backend(oldest)?.has_primary()
+            && self.vacate(primary).await?;
+        // Staying listed does no harm, and a hold that waits for a shard does.
+        let times =
+            if is_vacant { timeout(MARK_WAIT, self.mark([primary, oldest])).await.ok() } else { None };
+        let times = times.and_then(Result::ok);
+        let is_unused = times.is_some() || (primary == oldest && is_empty);
         self.finish(ok(), |change| {
-            if returns {
-                change.put_handover(database, times);
-            }
+            times.into_iter().for_each(|times| change.put_handover(database, times));
             if is_unused {
                 let zoned = change.table.zones().iter().filter(|zone| zone.ns.database() == database);
                 zoned.for_each(|zone| change.put_zones(&zone.ns, Vec::new()));

@@ -104,9 +104,10 @@ impl Script<'_> {
             .iter()
             .nth(1)
             .filter(|_| shard == self.fence.table().default_shard());
-        if heir.is_some() {
+        if let Some(heir) = heir {
             // The next oldest shard is about to be the one that says who exists.
             users::copy_to_all(self.fence).await?;
+            users::check_may_inherit(self.fence, &*self.fence.backend(heir)?).await?;
             // Until now, a write to any new database would make it on this shard.
             let (everything, only) = ([Namespace::everything()], ShardSet::from_iter([shard]));
             self.drain(&everything, &only, Awaited::Writes).await?;
