@@ -16,7 +16,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
-.PHONY: simulate chaos test-package test-versions mongod mongo-tools mongosh node python
+.PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 demo: mongod
@@ -30,6 +30,10 @@ bench: mongod
 # Of each family. SHARDGATE_SEED picks other schedules.
 simulate:
 	SHARDGATE_SCHEDULES=10000 cargo test --lib sim::tests::schedules -- --nocapture
+
+# The properties of frames, commands, logins and tokens. PROPTEST_RNG_SEED picks other cases.
+fuzz:
+	PROPTEST_CASES=1000000 cargo test --lib -- damaged no_altered_proof
 
 # ARGS may be `--seconds 120 --seed 7`.
 chaos: mongod

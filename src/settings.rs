@@ -188,7 +188,8 @@ fn placed(error: &toml::de::Error, text: &str) -> anyhow::Error {
     let key = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').next().unwrap_or_default();
     let cause =
         if error.message().contains('@') { "this setting takes no such text" } else { error.message() };
-    anyhow!("line {number}{}{key}: {cause}", if key.is_empty() { "" } else { ", " })
+    let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+    anyhow!("line {number}, column {column}{}{key}: {cause}", if key.is_empty() { "" } else { ", " })
 }
 
 fn address<'de, D: Deserializer<'de>, T: From<SocketAddr>>(deserializer: D) -> Result<T, D::Error> {

@@ -4,7 +4,7 @@
 //! After a deliberate change, run the tests with `INSTA_UPDATE=always` and read the difference.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bson::Uuid;
 use bson::oid::ObjectId;
@@ -17,7 +17,7 @@ use crate::routing::{Namespace, ShardId, Table};
 use crate::wire::Message;
 
 /// The database `db` lives on rs0 (`shard0`), and `elsewhere` on rs1.
-fn cluster() -> MemoryCatalog {
+pub fn cluster() -> MemoryCatalog {
     let mut catalog = MemoryCatalog::new();
     let (ranged, cut) = (r#"{"k": 1}"#, [r#"{"k": 100}"#]);
     catalog.shard("db.ranged", ranged, &cut, |_| {});
@@ -74,16 +74,21 @@ fn describe(line: &str, table: &Table) -> String {
     }
 }
 
-#[test]
-fn plans_match_their_golden_files() {
-    let catalog = cluster();
+pub fn lists() -> Vec<PathBuf> {
     let files = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/plan/golden")).unwrap();
-    let lists: Vec<_> = files
+    let mut lists: Vec<_> = files
         .map(|file| file.unwrap().path())
         .filter(|path| path.extension().is_some_and(|end| end == "jsonl"))
         .collect();
     assert!(!lists.is_empty());
-    for path in lists {
+    lists.sort();
+    lists
+}
+
+#[test]
+fn plans_match_their_golden_files() {
+    let catalog = cluster();
+    for path in lists() {
         let mut plans = String::new();
         for line in std::fs::read_to_string(&path).unwrap().lines() {
             writeln!(plans, "{line}\n  {}\n", describe(line, &catalog.table)).unwrap();

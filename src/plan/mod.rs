@@ -10,6 +10,8 @@ mod distinct;
 mod explain;
 mod find;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod golden;
 mod key_change;
 mod operations;
