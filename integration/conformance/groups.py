@@ -61,6 +61,5 @@ GROUPS = (
     Group("retryable-writes", ("retryable_writes", "retryable_writes_unified"), 95),
     Group("transactions", ("transactions", "transactions_unified"), 95),
     Group("change-streams", ("change_stream",), 95),
-    Group("change-streams-sharded", ("change_stream",), 0, sharded=True),
     Group("crud-sharded", CRUD, 95, sharded=True),
 )

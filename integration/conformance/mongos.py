@@ -38,7 +38,10 @@ def start_set(stack: ExitStack, folder: Path, role: str) -> str:
     name = folder.name
     storage = ["--dbpath", str(folder), "--wiredTigerCacheSizeGB", "0.25"]
     prompt_cleanup = "--setParameter=orphanCleanupDelaySecs=0"
-    address = start(stack, "mongod", role, "--replSet", name, *storage, prompt_cleanup)
+    # mongos holds each change event back until every idle shard has written something later.
+    prompt_events = "--setParameter=periodicNoopIntervalSecs=1"
+    options = ["--replSet", name, *storage, prompt_cleanup, prompt_events]
+    address = start(stack, "mongod", role, *options)
     with MongoClient[dict[str, Any]](address, directConnection=True) as client:
         client.admin.command(
             "replSetInitiate", {"_id": name, "members": [{"_id": 0, "host": address}]}
