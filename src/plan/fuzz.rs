@@ -27,7 +27,9 @@ static COMMANDS: LazyLock<Vec<DocBuf>> = LazyLock::new(|| {
 
 /// At every depth, each before those within it.
 fn fields(doc: Doc<'_>) -> Vec<Element<'_>> {
-    doc.iter().flat_map(|field| [field].into_iter().chain(inner(field.value).map(fields).unwrap_or_default())).collect()
+    doc.iter()
+        .flat_map(|field| [field].into_iter().chain(inner(field.value).map(fields).unwrap_or_default()))
+        .collect()
 }
 
 fn inner(value: Value<'_>) -> Option<Doc<'_>> {

@@ -129,6 +129,13 @@ impl Merge {
         former.next().unwrap_or_else(|| self.table.primary(database)) == shard
     }
 
+    /// Whether the shard's next event may be from a job that still holds the collection, or has ended since.
+    pub fn is_within_job(&self, shard: ShardId, namespace: &Namespace) -> bool {
+        let time = self.head_time(shard);
+        self.table.holds_on(namespace).next().is_some()
+            || self.junctures.iter().any(|own| own.scope.overlaps(namespace) && own.time_on(shard) >= time)
+    }
+
     /// Call before advancing past a hidden event of this type.
     pub fn hide(&mut self, shard: ShardId, kind: &str) {
         let invalidates = match kind {

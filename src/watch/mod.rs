@@ -205,6 +205,13 @@ impl Watch {
             "update" => event.to_buf(),
             "invalidate" if self.merge.invalidate(shard) => event.to_buf(),
             "invalidate" => return Ok(None),
+            // A rename or a resharding ends with a `collMod` that changes nothing.
+            "modify"
+                if event.doc("operationDescription").is_none_or(Doc::is_empty)
+                    && self.merge.is_within_job(shard, &namespace) =>
+            {
+                return Ok(None);
+            }
             kind if is_housekeeping(event, &namespace)
                 || !self.merge.was_primary(shard, namespace.database()) =>
             {
@@ -244,5 +251,4 @@ fn is_housekeeping(event: Doc, namespace: &Namespace) -> bool {
     let description = event.doc("operationDescription").unwrap_or(Doc::EMPTY);
     namespace.collection().starts_with(TEMPORARY_PREFIX)
         || description.doc("validator").is_some_and(|validator| validator.has("placeholderOfRename"))
-        || (event.str("operationType") == Some("modify") && description.is_empty())
 }
