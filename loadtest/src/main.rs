@@ -1,4 +1,4 @@
-//! Benchmarks that run shardgate and MongoDB's mongos side by side on this machine, and the chaos run.
+//! A load tester for any MongoDB URI, benchmarks that run shardgate beside mongos, and the chaos run.
 
 mod balancing;
 mod chaos;
@@ -6,6 +6,7 @@ mod cluster;
 mod data;
 mod merge_memory;
 mod point_reads;
+mod run;
 mod usage;
 
 use std::path::PathBuf;
@@ -13,8 +14,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
+use tokio::runtime::Runtime;
 
-/// Benchmarks for shardgate. Each starts its own servers, checks every reply, and fails if it misses its target
+/// A load tester, and shardgate's benchmarks. These start their own servers, and fail if they miss their target
 #[derive(Parser)]
 #[command(
     version,
@@ -30,6 +32,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Benchmark {
+    /// Run a workload against any MongoDB URI, and check every reply
+    Run(Box<run::Args>),
     /// Router CPU per point read, beside mongos's; the target is a third at most
     PointReads(point_reads::Args),
     /// The router's peak memory over a large sorted merge; the target is under 100 MB
@@ -56,17 +60,21 @@ async fn main() -> ExitCode {
 
 /// Returns whether every target was met.
 async fn run(cli: Cli) -> Result<bool> {
-    let program = cli.shardgate.unwrap_or(std::env::current_exe()?.with_file_name("shardgate"));
+    let path = cli.shardgate.unwrap_or(std::env::current_exe()?.with_file_name("shardgate"));
     ensure!(
-        program.is_file(),
+        path.is_file() || matches!(cli.benchmark, Benchmark::Run(_)),
         "{} is missing; run `cargo build --release --workspace`, or pass --shardgate",
-        program.display()
+        path.display()
     );
-    let program = std::path::absolute(program)?;
+    let program = std::path::absolute(path)?;
     if cfg!(debug_assertions) {
-        eprintln!("warning: this is a debug build; for figures that mean something, run `make bench`");
+        eprintln!("warning: this is a debug build; for figures that mean something, build with --release");
     }
     match cli.benchmark {
+        // The benchmarks keep to one thread, which leaves the other cores to the servers.
+        Benchmark::Run(args) => {
+            tokio::task::spawn_blocking(|| Runtime::new()?.block_on(run::run(*args))).await?
+        }
         Benchmark::PointReads(args) => point_reads::run(&program, &args).await,
         Benchmark::MergeMemory(args) => merge_memory::run(&program, &args).await,
         Benchmark::Balancing(args) => balancing::run(&program, &args).await,
