@@ -6,6 +6,7 @@ use tokio::time::timeout;
 use super::super::collections::indexes;
 use super::{Script, ok};
 use crate::backend::majority;
+use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
 use crate::key::compare;
 use crate::routing::index::{is_key_index, unenforceable};
@@ -31,7 +32,8 @@ impl Script<'_> {
             results.into_iter().try_for_each(|result| result.map(drop))?;
         }
         let is_resumed = self.is_started();
-        self.commit(|_| Ok(())).await?;
+        // A stream's consumer may need the writes that make a unique index possible, and then that index, in turn.
+        self.order_events(self.namespace, &collection.homes()).await?;
         let results = self.run_past_leftovers(homes, command).await;
 
         // An index that some shard lacks is as good as dropped there.
@@ -48,7 +50,12 @@ impl Script<'_> {
             Some(error) => return Err(error.clone()),
             None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
         };
-        self.finish(reply, |_| Ok(())).await
+        let times = self.mark(Vec::from_iter(collection.homes().iter())).await?;
+        self.finish(reply, |change| {
+            change.put_juncture(self.namespace, times, Passage::Data {});
+            Ok(())
+        })
+        .await
     }
 
     /// A moved range's stale copies can fail an index that the real documents allow, so a shard
