@@ -65,11 +65,13 @@ def test_pymongo_and_mongosh_log_in_by_either_mechanism(backend, mongosh, monkey
             with MongoClient(uri(port) + options) as client:
                 status = client.admin.command("connectionStatus")["authInfo"]
                 assert status["authenticatedUsers"] == [{"user": USER, "db": "admin"}]
-        monkeypatch.setenv("MONGODB_URI", uri(port) + "?authMechanism=SCRAM-SHA-1")
+        # With SCRAM-SHA-1, mongosh can't log in to any server under a name that needs escaping.
+        plain = uri(port).replace(quote(USER), "proxy")
+        monkeypatch.setenv("MONGODB_URI", plain + "?authMechanism=SCRAM-SHA-1")
         assert "rs0" in mongosh("--quiet", "--eval", "sh.status()")
         monkeypatch.setenv("MONGODB_URI", f"mongodb://127.0.0.1:{port}/admin")
-        script = f"try {{ db.c.findOne() }} catch (error) {{ print(error.code) }}; db.auth({USER!r}, "
-        script += f"{PASSWORD!r}); print(db.c.countDocuments())"
+        script = "try { db.c.findOne() } catch (error) { print(error.code) }; "
+        script += f"db.auth({USER!r}, {PASSWORD!r}); print(db.c.countDocuments())"
         assert mongosh("--quiet", "--eval", script).split() == ["13", "0"]
 
 

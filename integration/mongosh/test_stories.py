@@ -50,7 +50,9 @@ def test_story(mongosh, monkeypatch, uri, story, has_writer):
             stop.set()
         if writing:
             count = writing.result()
-            found = [(d["_id"], d["writer"]) for d in data.find({"writer": {"$gte": 0}}).sort("_id")]
+            found = [
+                (d["_id"], d["writer"]) for d in data.find({"writer": {"$gte": 0}}).sort("_id")
+            ]
             assert count > 0
             assert found == [(n, min(2, max(0, count - 2 * n))) for n in range(count)]
         client.drop_database(name)
