@@ -81,7 +81,8 @@ def test_pymongo_loses_no_request_in_a_rolling_restart(backend):
     options |= {"heartbeatFrequencyMS": 500, "minPoolSize": 2}
     with ExitStack() as stack:
         proxies = [serve(stack, backend, port) for port in ports]
-        counters = stack.enter_context(MongoClient(uri(*ports), **options)).d.counters
+        writing = stack.enter_context(MongoClient(uri(*ports), **options))
+        counters = writing.d.counters
 
         def write():
             written = 0
@@ -106,3 +107,5 @@ def test_pymongo_loses_no_request_in_a_rolling_restart(backend):
         stop.set()
         writer.join(60)
         assert outcome == [counters.find_one()["n"]]
+        # Once the proxies are gone, it would wait 30 s for one to end its sessions on.
+        writing.close()
