@@ -15,7 +15,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench differential lint test test-rust $(SUITES) conformance debug-build
+.PHONY: demo bench bench-growth differential lint test test-rust $(SUITES) conformance debug-build
 .PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -23,9 +23,14 @@ demo: mongod
 	cargo build --release
 	$(WITH_MONGOD) target/release/shardgate dev --demo $(ARGS)
 
+# Needs haproxy. ARGS may be `--only reads --chart docs/performance.svg`.
 bench: mongod
 	cargo build --release --workspace
-	$(WITH_MONGOD) target/release/shardgate-load all
+	$(WITH_MONGOD) target/release/shardgate-load compare $(ARGS)
+
+bench-growth: mongod
+	cargo build --release --workspace
+	$(WITH_MONGOD) target/release/shardgate-load growth
 
 # Of each family. SHARDGATE_SEED picks other schedules.
 simulate:

@@ -1,6 +1,6 @@
 //! A sharding proxy for plain MongoDB replica sets.
 //!
-//! [`Proxy::start`] runs one on the current tokio runtime. `docs/architecture.md` follows a request
+//! [`Proxy::start`] runs one on the current tokio runtime and threads of its own. `docs/architecture.md` follows a request
 //! and a move through the modules.
 
 #[macro_use]
@@ -33,6 +33,7 @@ mod sim;
 mod socket;
 mod tls;
 mod watch;
+mod worker;
 
 #[cfg(feature = "hooks")]
 pub use jobs::{Step, Stop};

@@ -22,6 +22,7 @@ use crate::observe::Metrics;
 use crate::routing::ShardId;
 use crate::routing::records::ShardRecord;
 use crate::settings::Settings;
+use crate::worker::Workers;
 
 /// How long a proxy that stops tries to tidy up after itself.
 const LEAVE_WAIT: Duration = Duration::from_secs(5);
@@ -34,19 +35,22 @@ pub struct Proxy {
     address: SocketAddr,
     frontend: Arc<Frontend>,
     resigned: CancellationToken,
+    _workers: Arc<Workers>,
     #[cfg(feature = "hooks")]
     hooks: Arc<Hooks>,
 }
 
 impl Proxy {
-    /// Adopts the backend as the first shard unless a proxy has done so before, and starts serving
-    /// on the current tokio runtime.
+    /// Adopts the backend as the first shard unless a proxy has done so before, and starts serving.
+    /// Leases and jobs run on the current tokio runtime, and clients on threads of their own.
     pub async fn start(settings: Settings) -> Result<Proxy> {
         settings.validate()?;
         let tls = read_tls_files(&settings)?;
         let bind = |address| listen_on(address).with_context(|| format!("can't listen on {address}"));
         let (listener, http) = (bind(settings.listen)?, settings.http.map(bind).transpose()?);
         let address = listener.local_addr()?;
+        let workers =
+            Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
         let fence = join_cluster(settings).await?;
         let (metrics, hooks, resigned) = (Metrics::new(), Arc::<Hooks>::default(), CancellationToken::new());
         let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
@@ -61,11 +65,12 @@ impl Proxy {
         fence.spawn(async move { keeper.router.upkeep().await });
         fence.spawn(frontend.clone().stay_listed());
         fence.spawn(sweep_workspaces(fence.clone()));
-        fence.spawn(frontend.clone().accept(listener));
+        fence.spawn(frontend.clone().accept(listener, workers.clone()));
         Ok(Proxy {
             address,
             frontend,
             resigned,
+            _workers: workers,
             #[cfg(feature = "hooks")]
             hooks,
         })

@@ -11,6 +11,7 @@ use toml::de::DeTable;
 
 /// A year: beyond any real need, and far from overflowing a clock.
 const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
+const THREADS_MAX: usize = 1024;
 const POOL_SIZE_MAX: usize = 65_535;
 const COUNT_MAX: u64 = 10_000_000;
 /// The largest message must fit, compressed and not.
@@ -39,6 +40,8 @@ pub struct Settings {
     /// Where to serve Prometheus's `/metrics`. Without it, no HTTP port opens.
     #[serde(deserialize_with = "address")]
     pub http: Option<SocketAddr>,
+    /// The threads that serve clients.
+    pub threads: usize,
     /// The most connections to each backend server for clients' ordinary requests.
     pub pool_size: usize,
     /// How long a request waits for a free connection.
@@ -79,6 +82,7 @@ impl Settings {
             tls_certificate_key_file: None,
             tls_ca_file: None,
             http: None,
+            threads: std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX),
             pool_size: 128,
             pool_wait_ms: 10_000,
             failover_wait_ms: 30_000,
@@ -150,6 +154,7 @@ impl Settings {
         [
             ("backend", check_uri("backend", &self.backend)),
             ("catalog", self.catalog.as_ref().map_or(Ok(()), |uri| check_uri("catalog", uri))),
+            ("threads", within("threads", self.threads as u64, 1, THREADS_MAX as u64)),
             ("pool_size", within("pool_size", self.pool_size as u64, 1, POOL_SIZE_MAX as u64)),
             duration("pool_wait_ms", self.pool_wait_ms, 1),
             duration("failover_wait_ms", self.failover_wait_ms, 1),

@@ -1,6 +1,7 @@
 //! Frames over TCP or TLS, for clients and backends alike.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -104,6 +105,16 @@ impl Socket {
     pub async fn write_part(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.stream.write_all(bytes).await?;
         self.stream.flush().await
+    }
+
+    /// From now on, the current runtime hears of its traffic, and no longer the one that did.
+    pub fn adopt(&mut self) -> io::Result<()> {
+        let stream = match &mut self.stream {
+            Either::Left(stream) => stream,
+            Either::Right(encrypted) => encrypted.get_mut().0,
+        };
+        *stream = TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
     }
 
     /// Whether a socket at rest is still open. It costs no system call unless the peer has acted.

@@ -1,11 +1,7 @@
 //! A load tester for any MongoDB URI, benchmarks that run shardgate beside mongos, and the chaos run.
 
-mod balancing;
+mod bench;
 mod chaos;
-mod cluster;
-mod data;
-mod merge_memory;
-mod point_reads;
 mod run;
 mod usage;
 
@@ -15,6 +11,8 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use tokio::runtime::Runtime;
+
+use bench::{balancing, compare, growth};
 
 /// A load tester, and shardgate's benchmarks. These start their own servers, and fail if they miss their target
 #[derive(Parser)]
@@ -34,14 +32,12 @@ struct Cli {
 enum Benchmark {
     /// Run a workload against any MongoDB URI, and check every reply
     Run(Box<run::Args>),
-    /// Router CPU per point read, beside mongos's; the target is a third at most
-    PointReads(point_reads::Args),
-    /// The router's peak memory over a large sorted merge; the target is under 100 MB
-    MergeMemory(merge_memory::Args),
+    /// shardgate beside a plain set, a blind TCP relay (haproxy) and mongos
+    Compare(compare::Args),
+    /// shardgate's costs with many chunks, shards and clients, and in a large merge and a large move
+    Growth,
     /// The time to spread a collection and to reshard one, beside mongos's
     Balancing(balancing::Args),
-    /// Every benchmark, at its default size
-    All,
     /// Moves chunks under load while proxies, members and connections fail, and checks every operation
     Chaos(chaos::Args),
 }
@@ -70,21 +66,16 @@ async fn run(cli: Cli) -> Result<bool> {
     if cfg!(debug_assertions) {
         eprintln!("warning: this is a debug build; for figures that mean something, build with --release");
     }
+    bench::allow_many_files();
     match cli.benchmark {
         // The benchmarks keep to one thread, which leaves the other cores to the servers.
         Benchmark::Run(args) => {
             tokio::task::spawn_blocking(|| Runtime::new()?.block_on(run::run(*args))).await?
         }
-        Benchmark::PointReads(args) => point_reads::run(&program, &args).await,
-        Benchmark::MergeMemory(args) => merge_memory::run(&program, &args).await,
+        Benchmark::Compare(args) => compare::run(&program, &args).await,
+        Benchmark::Growth => growth::run(&program).await.and(Ok(true)),
         Benchmark::Balancing(args) => balancing::run(&program, &args).await,
         Benchmark::Chaos(args) => tokio::task::spawn_blocking(move || chaos::run(&program, &args)).await?,
-        Benchmark::All => {
-            let reads = point_reads::run(&program, &point_reads::Args::parse_from(["all"])).await?;
-            let merge = merge_memory::run(&program, &merge_memory::Args::parse_from(["all"])).await?;
-            let balancing = balancing::run(&program, &balancing::Args::parse_from(["all"])).await?;
-            Ok(reads && merge && balancing)
-        }
     }
 }
 

@@ -13,7 +13,12 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
 
 /// The most memory that it has had resident.
 pub fn peak_memory_bytes(pid: u32) -> Result<u64> {
-    peak_bytes(&read(pid, "status")?).context("no VmHWM in /proc/PID/status; has the process ended?")
+    bytes(&read(pid, "status")?, "VmHWM:").context("no VmHWM in /proc/PID/status; has the process ended?")
+}
+
+/// What it has resident now.
+pub fn memory_bytes(pid: u32) -> Result<u64> {
+    bytes(&read(pid, "status")?, "VmRSS:").context("no VmRSS in /proc/PID/status; has the process ended?")
 }
 
 fn read(pid: u32, file: &str) -> Result<String> {
@@ -27,8 +32,8 @@ fn cpu_ticks(stat: &str) -> Option<u64> {
     Some(times.next()?.ok()? + times.next()?.ok()?)
 }
 
-fn peak_bytes(status: &str) -> Option<u64> {
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+fn bytes(status: &str, label: &str) -> Option<u64> {
+    let line = status.lines().find_map(|line| line.strip_prefix(label))?;
     Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
@@ -39,6 +44,9 @@ mod tests {
     #[test]
     fn reads_the_right_fields() {
         assert_eq!(cpu_ticks("7 (a) b) S 1 7 7 0 -1 4194304 90 0 0 0 120 34 5 6 20 0 1"), Some(154));
-        assert_eq!(peak_bytes("VmPeak:\t 9000 kB\nVmHWM:\t    2048 kB\nVmRSS:\t 10 kB\n"), Some(2 << 20));
+        assert_eq!(
+            bytes("VmPeak:\t 9000 kB\nVmHWM:\t    2048 kB\nVmRSS:\t 10 kB\n", "VmHWM:"),
+            Some(2 << 20)
+        );
     }
 }

@@ -22,7 +22,7 @@ impl Request<'_> {
     pub(super) async fn move_range(&self) -> Result<DocBuf> {
         let (collection, invalid) =
             (self.sharded()?, |cause: String| Error::new(Code::INVALID_OPTIONS, cause));
-        let (to, chunks) = (self.recipient("toShard")?, collection.chunks.all());
+        let (to, chunks) = (self.recipient("toShard")?, &collection.chunks);
         let bound = |name| {
             let bound = self.optional(name, Value::as_doc)?;
             bound
@@ -33,9 +33,9 @@ impl Request<'_> {
         };
         let (min, max) = (bound("min")?, bound("max")?);
         let chunk = match (&min, &max) {
-            (Some(min), _) => collection.chunks.containing(min),
+            (Some(min), _) => chunks.containing(min),
             (_, Some(max)) => {
-                &chunks[chunks.partition_point(|chunk| chunk.range.max < *max).min(chunks.len() - 1)]
+                chunks.all().find(|chunk| chunk.range.max >= *max).unwrap_or(chunks.containing(max))
             }
             _ => return Err(invalid("moveRange needs min, max or both".to_owned())),
         };

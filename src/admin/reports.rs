@@ -148,7 +148,7 @@ impl Request<'_> {
             } else {
                 None
             };
-            let chunks = collection.chunks.all().iter().filter(|chunk| chunk.shard == shard);
+            let chunks = collection.chunks.all().filter(|chunk| chunk.shard == shard);
             raw! {
                 "shard" => self.table.shard_name(shard), "chunks" => chunks.clone().count() as i64,
                 "jumbo" => chunks.filter(|chunk| chunk.marks.is_jumbo).count() as i64,

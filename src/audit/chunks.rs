@@ -94,7 +94,7 @@ fn faults(record: &CollectionRecord, chunks: &[&ChunkRecord], shards: &[ShardRec
 /// The commands that make the stored chunks those of the table.
 fn restore(catalog: &str, table: &Table, collection: &Collection, stored: &[&ChunkRecord]) -> Vec<String> {
     let (record, chunks) = (&collection.record, collection.chunks.all());
-    let known: HashSet<_> = chunks.iter().map(|chunk| chunk.id).collect();
+    let known: HashSet<_> = chunks.clone().map(|chunk| chunk.id).collect();
     let by_id = |id| shell::document(raw! { "_id" => id }.doc());
     let surplus = stored.iter().filter(|chunk| !known.contains(&chunk.id));
     let mut commands: Vec<String> =

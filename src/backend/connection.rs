@@ -13,6 +13,7 @@ use crate::clock::Moment;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::socket::Socket;
 use crate::wire::{Doc, DocBuf, Frame, Header, Outgoing, Sequence};
+use crate::worker;
 
 /// Who is at this end of a connection.
 #[derive(Clone, Copy)]
@@ -30,6 +31,8 @@ pub struct Connection {
     /// The server's `connectionId`.
     pub id: i64,
     pub used: Moment,
+    /// The worker whose runtime watches the socket.
+    pub home: usize,
     requests: i32,
 }
 
@@ -81,6 +84,7 @@ impl Connection {
             id: 0,
             requests: 0,
             used: Moment::now(),
+            home: worker::current(),
         };
         let client = raw! {
             "application" => raw! { "name" => &**app_name },

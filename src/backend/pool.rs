@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::connection::{Connection, Identity};
@@ -14,6 +14,7 @@ use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, is_state_change};
 use crate::wire::{DocBuf, MESSAGE_BYTES_MAX, Sequence};
+use crate::worker;
 
 /// Even a tiny pool keeps a connection for each of a few users, since a login is slow.
 const IDLE_KEPT_MIN: usize = 16;
@@ -34,12 +35,30 @@ pub enum Lane {
     Login,
 }
 
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub size: usize,
+    pub wait: Duration,
+    pub workers: usize,
+}
+
 pub struct Pool {
     permits: [Semaphore; 6],
-    /// By the kind of name that they carry: a registration's, the proxy's own, or the leader's.
-    idle: [Mutex<Vec<Connection>>; 3],
+    /// Clients' connections, by the worker that used them last.
+    clients: Vec<Shelf>,
+    own: Shelf,
+    beat: Shelf,
     size: usize,
     wait: Duration,
+}
+
+/// Idle connections that carry one kind of name: a registration's, the proxy's own, or the leader's.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shelf {
+    idle: Mutex<Vec<Connection>>,
+    /// Wakes the requests in flight when the monitor can no longer reach the member.
+    lost: Notify,
 }
 
 /// A connection in use. It goes back to its pool on drop, unless an exchange was left unfinished.
@@ -50,11 +69,13 @@ pub struct Pooled {
 }
 
 impl Pool {
-    pub fn new(size: usize, wait: Duration) -> Self {
+    pub fn new(Limits { size, wait, workers }: Limits) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS / 8);
         Pool {
             permits: [size, size.div_ceil(4), size * 8, 64, 1, 8].map(Semaphore::new),
-            idle: Default::default(),
+            clients: (0..=workers).map(|_| Shelf::default()).collect(),
+            own: Shelf::default(),
+            beat: Shelf::default(),
             size,
             wait,
         }
@@ -62,41 +83,68 @@ impl Pool {
 
     pub fn trim(&self, is_stale: &impl Fn(&str, Duration) -> bool) {
         let now = Moment::now();
-        for idle in &self.idle {
-            idle.lock().retain(|connection| !is_stale(&connection.app_name, now.since(connection.used)));
+        for shelf in self.shelves() {
+            shelf
+                .idle
+                .lock()
+                .retain(|connection| !is_stale(&connection.app_name, now.since(connection.used)));
         }
     }
 
-    fn idle(&self, lane: Lane) -> &Mutex<Vec<Connection>> {
+    /// Closes the idle connections, and fails the requests in flight.
+    pub fn lose(&self) {
+        self.trim(&|_, _| true);
+        self.shelves().for_each(|shelf| shelf.lost.notify_waiters());
+    }
+
+    fn shelves(&self) -> impl Iterator<Item = &Shelf> {
+        self.clients.iter().chain([&self.own, &self.beat])
+    }
+
+    /// The lane's shelves, and which of them is this thread's.
+    fn shelves_of(&self, lane: Lane) -> (&[Shelf], usize) {
         match lane {
-            Lane::Client | Lane::Release | Lane::Tail => &self.idle[0],
-            Lane::Control | Lane::Login => &self.idle[1],
-            Lane::Beat => &self.idle[2],
+            Lane::Client | Lane::Release | Lane::Tail => (&self.clients, worker::current()),
+            Lane::Control | Lane::Login => (std::slice::from_ref(&self.own), 0),
+            Lane::Beat => (std::slice::from_ref(&self.beat), 0),
         }
     }
 
-    /// All users share the bound, so a new connection takes the place of the longest idle.
+    fn shelf(&self, lane: Lane) -> &Shelf {
+        let (shelves, own) = self.shelves_of(lane);
+        &shelves[own]
+    }
+
     fn reuse(&self, lane: Lane, identity: Identity) -> Option<Connection> {
-        let (mut idle, user) = (self.idle(lane).lock(), User::serial_of(identity.user));
-        let fits =
-            |connection: &Connection| connection.user == user && connection.app_name == *identity.app_name;
-        while let Some(at) = idle.iter().rposition(fits) {
-            let connection = idle.remove(at);
-            if connection.socket.is_quiet() {
-                return Some(connection);
-            }
+        let own = take_fitting(&mut self.shelf(lane).idle.lock(), identity);
+        let mut connection = own.or_else(|| self.take_or_make_room(lane, identity))?;
+        if std::mem::replace(&mut connection.home, worker::current()) != connection.home {
+            connection.socket.adopt().ok()?;
         }
-        if idle.len() >= self.size.max(IDLE_KEPT_MIN) {
-            idle.remove(0);
+        Some(connection)
+    }
+
+    /// While there is room, each worker gets connections of its own. All users share the bound, so a
+    /// new connection takes the place of the longest idle.
+    fn take_or_make_room(&self, lane: Lane, identity: Identity) -> Option<Connection> {
+        let mut shelves: Vec<_> = self.shelves_of(lane).0.iter().map(|shelf| shelf.idle.lock()).collect();
+        let idle: usize = shelves.iter().map(|idle| idle.len()).sum();
+        if lane == Lane::Client && idle < self.permits[lane as usize].available_permits() {
+            return None;
         }
-        None
+        let found = shelves.iter_mut().find_map(|idle| take_fitting(idle, identity));
+        if found.is_none() && idle >= self.size.max(IDLE_KEPT_MIN) {
+            let stocked = shelves.iter_mut().filter(|idle| !idle.is_empty());
+            stocked.min_by_key(|idle| idle[0].used).map(|idle| idle.remove(0));
+        }
+        found
     }
 
     async fn admit(&self, lane: Lane, address: &str) -> Result<()> {
         let permits = &self.permits[lane as usize];
         let permit = match permits.try_acquire() {
             Ok(permit) => Some(permit),
-            Err(_) => timeout(self.wait, permits.acquire()).await.ok().and_then(Result::ok),
+            Err(_) => Box::pin(timeout(self.wait, permits.acquire())).await.ok().and_then(Result::ok),
         };
         permit.map(|permit| permit.forget()).ok_or_else(|| {
             let message = format!(
@@ -108,12 +156,24 @@ impl Pool {
     }
 }
 
+fn take_fitting(idle: &mut Vec<Connection>, identity: Identity) -> Option<Connection> {
+    let user = User::serial_of(identity.user);
+    let fits = |connection: &Connection| connection.user == user && connection.app_name == *identity.app_name;
+    while let Some(at) = idle.iter().rposition(fits) {
+        let connection = idle.remove(at);
+        if connection.socket.is_quiet() {
+            return Some(connection);
+        }
+    }
+    None
+}
+
 impl Pooled {
     pub(super) async fn take(server: Arc<Server>, lane: Lane, identity: Identity<'_>) -> Result<Pooled> {
         server.pool.admit(lane, &server.address).await?;
         let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane };
         if pooled.connection.is_none() {
-            let opened = timeout(CONNECT_TIMEOUT, Box::pin(Connection::open(&pooled.server, identity))).await;
+            let opened = Box::pin(timeout(CONNECT_TIMEOUT, Connection::open(&pooled.server, identity))).await;
             pooled.connection = Some(opened.map_err(|elapsed| pooled.server.unreachable(elapsed))??);
         }
         Ok(pooled)
@@ -140,7 +200,7 @@ impl Pooled {
         let reply = tokio::select! {
             biased;
             reply = connection.exchange(body, sequences) => reply.map_err(|cause| server.unreachable(cause))?,
-            () = server.lost.notified() => return Err(server.unreachable("it stopped answering heartbeats")),
+            () = server.pool.shelf(self.lane).lost.notified() => return Err(server.unreachable("it stopped answering heartbeats")),
         };
         match reply.doc().int("code") {
             Some(code) if is_state_change(code) => server.is_suspect.store(true, Relaxed),
@@ -164,7 +224,7 @@ impl Pooled {
 impl Drop for Pooled {
     fn drop(&mut self) {
         let pool = &self.server.pool;
-        pool.idle(self.lane).lock().extend(self.connection.take());
+        pool.shelf(self.lane).idle.lock().extend(self.connection.take());
         pool.permits[self.lane as usize].add_permits(1);
     }
 }

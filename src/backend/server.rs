@@ -5,13 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::CONNECT_TIMEOUT;
 use super::connection::Identity;
 use super::dialer::Dialer;
-use super::pool::{Lane, Pool, Pooled};
+use super::pool::{Lane, Limits, Pool, Pooled};
 use crate::error::{Code, Error, Result};
 
 pub struct Server {
@@ -21,19 +20,16 @@ pub struct Server {
     /// Set when it failed or disowned being primary. The driver's monitor can't be told, and may
     /// take a while to notice.
     pub(super) is_suspect: AtomicBool,
-    /// Wakes the requests in flight when the monitor can no longer reach it.
-    pub(super) lost: Notify,
     last_write_ms: AtomicI64,
 }
 
 impl Server {
-    pub(super) fn new(address: String, dialer: Arc<Dialer>, pool_size: usize, pool_wait: Duration) -> Self {
+    pub(super) fn new(address: String, dialer: Arc<Dialer>, limits: Limits) -> Self {
         Server {
             address,
             dialer,
-            pool: Pool::new(pool_size, pool_wait),
+            pool: Pool::new(limits),
             is_suspect: AtomicBool::new(false),
-            lost: Notify::new(),
             last_write_ms: AtomicI64::new(0),
         }
     }
@@ -47,9 +43,8 @@ impl Server {
     ) -> Result<Pooled> {
         let mut connection = Pooled::take(self, lane, identity).await?;
         if as_primary && connection.server.is_suspect.load(Relaxed) {
-            let hello =
-                timeout(CONNECT_TIMEOUT, connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]))
-                    .await;
+            let hello = connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]);
+            let hello = Box::pin(timeout(CONNECT_TIMEOUT, hello)).await;
             if !matches!(hello, Ok(Ok(reply)) if reply.doc().flag("isWritablePrimary")) {
                 return Err(connection.server.unreachable("it is not the primary"));
             }
@@ -61,11 +56,6 @@ impl Server {
     pub(super) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         self.is_suspect.store(true, Relaxed);
         Error::new(Code::HOST_UNREACHABLE, format!("no answer from {}: {cause}", self.address))
-    }
-
-    pub(super) fn lose(&self) {
-        self.trim(&|_, _| true);
-        self.lost.notify_waiters();
     }
 
     pub(super) fn trim(&self, is_stale: &impl Fn(&str, Duration) -> bool) {

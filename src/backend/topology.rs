@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 
 use super::Server;
 use super::dialer::Dialer;
+use super::pool::Limits;
 use crate::settings::Settings;
 
 pub struct Topology {
@@ -25,8 +26,7 @@ pub struct Topology {
     /// Counts the drivers that have watched the set. Only the last is heard.
     watchers: AtomicU64,
     dialer: Arc<Dialer>,
-    pool_size: usize,
-    pool_wait: Duration,
+    limits: Limits,
 }
 
 /// A primary or a secondary.
@@ -46,8 +46,11 @@ impl Topology {
             changed: Notify::new(),
             watchers: AtomicU64::new(0),
             dialer,
-            pool_size: settings.pool_size,
-            pool_wait: Duration::from_millis(settings.pool_wait_ms),
+            limits: Limits {
+                size: settings.pool_size,
+                wait: Duration::from_millis(settings.pool_wait_ms),
+                workers: settings.threads,
+            },
         }
     }
 
@@ -67,7 +70,7 @@ impl Topology {
             SdamEvent::ServerHeartbeatFailed(event)
                 if matches!(*event.failure.kind, mongodb::error::ErrorKind::Io(_)) =>
             {
-                topology.server(event.server_address.to_string()).lose();
+                topology.server(event.server_address.to_string()).pool.lose();
             }
             SdamEvent::ServerClosed(event) => {
                 drop(topology.servers.lock().remove(&event.address.to_string()))
@@ -92,8 +95,7 @@ impl Topology {
     }
 
     fn server(&self, address: String) -> Arc<Server> {
-        let new =
-            || Arc::new(Server::new(address.clone(), self.dialer.clone(), self.pool_size, self.pool_wait));
+        let new = || Arc::new(Server::new(address.clone(), self.dialer.clone(), self.limits));
         self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
     }
 

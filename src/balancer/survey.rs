@@ -33,7 +33,7 @@ pub async fn survey(
     let parts = |chunk: &Chunk| {
         chunk.range.cut_at(&zones.cuts_in(&chunk.range)).into_iter().zip(std::iter::repeat(chunk.shard))
     };
-    let ranges: Vec<(KeyRange, ShardId)> = collection.chunks.all().iter().flat_map(parts).collect();
+    let ranges: Vec<(KeyRange, ShardId)> = collection.chunks.all().flat_map(parts).collect();
     let (limit, now) =
         (settings.chunk_bytes_of(&collection.record), bson::DateTime::now().timestamp_millis());
     let (sizes, totals) = known.measure(fence, collection, &ranges, limit).await?;

@@ -201,7 +201,7 @@ impl<'a> Change<'a> {
     /// Stores a collection with new chunks in the place of all that it had.
     pub fn lay_out(&mut self, record: CollectionRecord, pattern: &KeyPattern, layout: &Layout, marks: Marks) {
         if let Some(old) = self.table.collection(&record.namespace) {
-            self.forget_chunks(old.chunks.all().iter().map(|chunk| chunk.id));
+            self.forget_chunks(old.chunks.all().map(|chunk| chunk.id));
         }
         for (range, shard) in layout {
             let bounds = Bounds { min: pattern.bound_doc(&range.min), max: pattern.bound_doc(&range.max) };

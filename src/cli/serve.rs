@@ -62,6 +62,9 @@ pub struct Args {
     /// How long to wait at SIGTERM for clients to move on [default: 15000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     drain_ms: Option<u64>,
+    /// The threads that serve clients [default: one for each core]
+    #[arg(long, value_name = "N", help_heading = "Tuning")]
+    threads: Option<usize>,
     /// The most connections to each backend server for ordinary requests [default: 128]
     #[arg(long, value_name = "N", help_heading = "Tuning")]
     pool_size: Option<usize>,
@@ -131,6 +134,7 @@ impl Args {
         settings.listen = self.listen.unwrap_or(settings.listen);
         settings.catalog = self.catalog.or(settings.catalog);
         settings.http = self.http.or(settings.http);
+        settings.threads = self.threads.unwrap_or(settings.threads);
         settings.pool_size = self.pool_size.unwrap_or(settings.pool_size);
         settings.pool_wait_ms = self.pool_wait_ms.unwrap_or(settings.pool_wait_ms);
         settings.failover_wait_ms = self.failover_wait_ms.unwrap_or(settings.failover_wait_ms);
@@ -188,7 +192,7 @@ mod tests {
                      --pool-size 3 --pool-wait-ms 4 --failover-wait-ms 5 --cursor-timeout-ms 6 \
                      --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
-                     --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14";
+                     --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
@@ -200,6 +204,7 @@ mod tests {
             ["p", "k", "c"].map(|name| Some(name.into()));
         (expected.max_connections, expected.max_requests, expected.max_cursors) = (9, 10, 11);
         (expected.max_buffered_mb, expected.slow_ms, expected.drain_ms) = (120, 13, 14);
+        expected.threads = 15;
         assert_eq!(settings(flags.split(' ').chain(["--config", SIDECAR])).unwrap(), expected);
     }
 

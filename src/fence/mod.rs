@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
+use tokio::runtime::Handle;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -50,6 +51,7 @@ pub struct Fence {
     loading: Mutex<u64>,
     /// The last incarnation that fell silent, and the routing version at that time.
     suspect: watch::Sender<Option<(String, i64)>>,
+    runtime: Handle,
     stopped: CancellationToken,
 }
 
@@ -68,6 +70,7 @@ impl Fence {
             loads: AtomicU64::new(0),
             loading: Mutex::default(),
             suspect: watch::Sender::default(),
+            runtime: Handle::current(),
             stopped: CancellationToken::new(),
         });
         fence.reload().await?;
@@ -187,9 +190,9 @@ impl Fence {
         }
     }
 
-    /// Runs a task until it ends or the proxy stops.
+    /// Runs a task, away from the threads that serve clients, until it ends or the proxy stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
+        self.runtime.spawn(self.stopped.clone().run_until_cancelled_owned(task));
     }
 
     /// Leaves the gates, so that no barrier waits for this proxy, and closes the connections.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Frontend;
 use super::login::Exchange;
+use super::{Counted, Frontend};
 use crate::auth::User;
 use crate::command::Command;
 use crate::error::{Code, Error, is_state_change};
@@ -60,13 +60,13 @@ impl Client {
         if !was_asked.load(Relaxed) {
             was_asked.store(true, Relaxed);
         }
-        let (place, began) = (requests.try_acquire(), Instant::now());
+        let ((_running, others), began) = (Counted::new(requests), Instant::now());
         // These free what the others may be waiting for.
         let releases = matches!(
             command.name,
             "commitTransaction" | "abortTransaction" | "killCursors" | "killOp" | "currentOp"
         );
-        if place.is_err() && !releases {
+        if others >= self.frontend.settings().max_requests && !releases {
             let cause = format!(
                 "this proxy is running {} requests, which is its max_requests",
                 self.frontend.settings().max_requests

@@ -15,6 +15,7 @@ use super::client::Client;
 use super::connection::Connection;
 use crate::error::{Code, Error};
 use crate::socket::Socket;
+use crate::worker::Workers;
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 /// So many clients beyond the limit are told why. The rest are only hung up on.
@@ -24,14 +25,15 @@ const REFUSAL_WAIT: Duration = Duration::from_secs(1);
 const FILES_KEPT: u64 = 4096;
 
 impl Frontend {
-    pub async fn accept(self: Arc<Self>, listener: TcpListener) {
+    pub async fn accept(self: Arc<Self>, listener: TcpListener, workers: Arc<Workers>) {
         let (mut id, limit) = (0i32, self.connections_max());
         while let Some(accepted) = self.leaving.run_until_cancelled(listener.accept()).await {
             id = id.checked_add(1).unwrap_or(1);
+            let accepted = accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer)));
             match (accepted, self.connections.len()) {
                 (Ok((stream, peer)), open) if open < limit + REFUSALS_MAX => {
                     let visit = self.clone().visit(stream, peer, id, (open >= limit).then_some(limit));
-                    self.router.fence.spawn(self.connections.track_future(visit));
+                    workers.spawn(self.connections.track_future(visit));
                 }
                 (Ok(_), _) => {}
                 (Err(error), _) => {
@@ -54,9 +56,16 @@ impl Frontend {
         wanted.min(possible)
     }
 
-    async fn visit(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, id: i32, exceeded: Option<usize>) {
+    async fn visit(
+        self: Arc<Self>,
+        stream: std::net::TcpStream,
+        peer: SocketAddr,
+        id: i32,
+        exceeded: Option<usize>,
+    ) {
         // Boxed, so that an idle connection doesn't carry the state of a handshake.
         let greeting = Box::pin(async {
+            let stream = TcpStream::from_std(stream)?;
             let local = stream.local_addr()?.ip();
             stream.set_nodelay(true)?;
             let socket = match self.tls.load_full() {

@@ -11,15 +11,15 @@ mod transfer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use anyhow::Result;
 use arc_swap::ArcSwapOption;
 use bson::oid::ObjectId;
 use rustls::ServerConfig;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -46,7 +46,8 @@ pub struct Frontend {
     version: OnceCell<String>,
     /// Our `topologyVersion.processId`.
     process: ObjectId,
-    requests: Semaphore,
+    /// How many are running.
+    requests: AtomicUsize,
     budget: Budget,
     was_asked: AtomicBool,
     /// Once set, `hello` tells drivers to go elsewhere. Requests still run.
@@ -64,7 +65,7 @@ impl Frontend {
         tls: Option<Arc<ServerConfig>>,
     ) -> Self {
         Frontend {
-            requests: Semaphore::new(router.fence.settings.max_requests),
+            requests: AtomicUsize::new(0),
             budget: Budget::new(router.fence.settings.max_buffered_mb),
             router,
             metrics,
@@ -95,9 +96,7 @@ impl Frontend {
             while !self.connections.is_empty() {
                 self.was_asked.store(false, Relaxed);
                 sleep(QUIET).await;
-                if !self.was_asked.load(Relaxed)
-                    && self.requests.available_permits() == self.settings().max_requests
-                {
+                if !self.was_asked.load(Relaxed) && self.requests.load(Relaxed) == 0 {
                     break;
                 }
             }
@@ -117,4 +116,20 @@ impl Frontend {
 pub fn read_tls_files(settings: &Settings) -> Result<Option<Arc<ServerConfig>>> {
     let own = settings.tls_certificate_key_file.as_deref();
     own.map(|own| tls::for_clients(own, settings.tls_ca_file.as_deref()).map(Arc::new)).transpose()
+}
+
+/// Adds one to a count, until it is dropped.
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    /// Also gives the count before.
+    fn new(count: &'a AtomicUsize) -> (Self, usize) {
+        (Counted(count), count.fetch_add(1, Relaxed))
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
+use super::Counted;
 use crate::error::{Code, Error};
 use crate::socket::Socket;
 use crate::wire::{Header, Outgoing, Preview};
@@ -26,6 +27,7 @@ pub struct Budget {
     megabytes: usize,
     /// In KiB.
     room: Semaphore,
+    /// The frames that lack room.
     wanting: AtomicUsize,
 }
 
@@ -35,9 +37,6 @@ pub enum Received<'a> {
     /// It has been read past.
     Refused(Header, Error),
 }
-
-/// Counts a frame that lacks room.
-struct Wanting<'a>(&'a AtomicUsize);
 
 impl Budget {
     pub fn new(megabytes: usize) -> Budget {
@@ -133,15 +132,8 @@ impl Budget {
         Err(io::Error::new(ErrorKind::TimedOut, "it stalled in the middle of a message"))
     }
 
-    fn want(&self) -> Wanting<'_> {
-        self.wanting.fetch_add(1, Relaxed);
-        Wanting(&self.wanting)
-    }
-}
-
-impl Drop for Wanting<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+    fn want(&self) -> Counted<'_> {
+        Counted::new(&self.wanting).0
     }
 }
 

@@ -80,7 +80,8 @@ impl Interval {
         range.ends_above(&self.low) && self.reaches(&range.min)
     }
 
-    fn reaches(&self, key: &Key) -> bool {
+    /// Whether it ends after this key.
+    pub fn reaches(&self, key: &Key) -> bool {
         if self.high_inclusive { *key <= self.high } else { *key < self.high }
     }
 }

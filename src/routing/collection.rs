@@ -44,8 +44,7 @@ impl Collection {
         let chunks = match (old.filter(|old| old.pattern == pattern), chunks(&pattern)?) {
             (Some(old), changed) if changed.is_empty() => old.chunks.clone(),
             (old, changed) => {
-                let map =
-                    ChunkMap::new(old.map_or(&[], |old| old.chunks.all()), changed, &pattern.full_range());
+                let map = ChunkMap::new(old.map(|old| &*old.chunks), changed, &pattern.full_range());
                 let gap =
                     || Error::internal(format!("the chunks of {} don't tile its keys", record.namespace));
                 Arc::new(map.ok_or_else(gap)?)

@@ -26,8 +26,7 @@ impl World {
 /// When a chunk flips, no proxy that may use the donor would still send it the chunk's requests.
 pub fn one_owner(world: &World, before: &Table, flipped: &ChunkRecord) {
     let chunk = |table: &Table| {
-        let chunks = table.collection(&flipped.ns)?.chunks.all();
-        chunks.iter().find(|chunk| chunk.id == flipped.id).cloned()
+        table.collection(&flipped.ns)?.chunks.all().find(|chunk| chunk.id == flipped.id).cloned()
     };
     let old = chunk(before).expect("a flip keeps the chunk's id");
     for proxy in world.proxies.borrow().iter().filter(|proxy| proxy.is_serving()) {

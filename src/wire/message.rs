@@ -197,8 +197,7 @@ impl Message {
 
 impl Sequence {
     pub fn new<'a>(name: &'static str, docs: impl IntoIterator<Item = Doc<'a>>) -> Self {
-        let mut bytes = Vec::new();
-        docs.into_iter().for_each(|doc| bytes.extend_from_slice(doc.bytes()));
+        let bytes = docs.into_iter().map(Doc::bytes).collect::<SmallVec<[_; 64]>>().concat();
         Sequence { name: Bytes::from_static(name.as_bytes()), bytes: bytes.into() }
     }
 

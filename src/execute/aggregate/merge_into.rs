@@ -12,7 +12,7 @@ use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, DocBuf, cursor_reply};
 
 pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Result<DocBuf> {
-    let first = merge.collection.chunks.all()[0].shard;
+    let first = merge.collection.chunks.first().shard;
     let mut replies = vec![write(run, merge, first, merge.trial()).await?];
     let mut stream = run.open_last(&plan.flow, INNER_BATCH).await?;
     loop {

@@ -42,7 +42,7 @@ impl Replies<'_> {
         }
         totals
             .put("sharded", !collection.record.unsplittable)
-            .put("nchunks", ValueBuf::narrow(collection.chunks.all().len() as i64));
+            .put("nchunks", ValueBuf::narrow(collection.chunks.count() as i64));
         Ok(scaled(totals.put("shards", self.by_shard()).finish().doc(), scale))
     }
 

@@ -1,6 +1,7 @@
 //! Runs a write that is split over shards, or whose shard must be found first.
 
 mod choice;
+mod deferral;
 mod search;
 mod sender;
 mod stale;
@@ -33,7 +34,13 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     let replayed = replay(&sender, &mut tally).await?;
     // Statements gather in a wave while it doesn't matter which shard runs its part first.
     let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
+    let mut window = 0;
     for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
+        if let Some(deferral) = sender.deferral.as_ref().filter(|_| index / deferral::WINDOW > window) {
+            window = index / deferral::WINDOW;
+            flush(&sender, &mut wave, &mut tally).await?;
+            deferral.confirm(caller, &mut tally).await?;
+        }
         let joins_wave = match &statement.route {
             Route::Owner(shard) => !plan.is_ordered || wave.keys().eq([shard]),
             Route::Each(parts) => !plan.is_ordered && parts.iter().all(|part| part.leavers.is_none()),
@@ -71,7 +78,13 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
         }
     }
     flush(&sender, &mut wave, &mut tally).await?;
-    if let Some(transaction) = caller.transaction.filter(|_| tally.has_errors()) {
+    if let Some(deferral) = &sender.deferral {
+        deferral.confirm(caller, &mut tally).await?;
+        if let Some(failed) = tally.first_error() {
+            deferral::check_nothing_follows(&sender, failed, &replayed).await?;
+        }
+    }
+    if let Some(transaction) = caller.transaction.filter(|_| tally.first_error().is_some()) {
         // As on one replica set, a write error ends the transaction.
         transaction.abandon(caller.fence).await;
     }

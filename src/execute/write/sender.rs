@@ -1,5 +1,6 @@
 //! Sends some of a write's statements to a shard, under the ids that they have in the whole.
 
+use super::deferral::Deferral;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::plan::{WriteKind, WritePlan, and};
 use crate::routing::ShardId;
@@ -14,6 +15,7 @@ const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
 pub struct Sender<'a> {
     pub caller: &'a Caller<'a>,
     pub plan: &'a WritePlan<'a>,
+    pub deferral: Option<Deferral>,
     /// The client's own `stmtIds`.
     ids: Vec<i32>,
     first_id: i32,
@@ -27,7 +29,13 @@ impl<'a> Sender<'a> {
         if body.has("stmtIds") && ids.len() != plan.statements.len() {
             return Err(Error::new(Code::INVALID_LENGTH, "stmtIds must hold one number for each statement"));
         }
-        Ok(Sender { caller, plan, ids, first_id: body.int("stmtId").unwrap_or(0) as i32 })
+        Ok(Sender {
+            caller,
+            plan,
+            deferral: Deferral::of(caller, plan),
+            ids,
+            first_id: body.int("stmtId").unwrap_or(0) as i32,
+        })
     }
 
     pub fn statement_id(&self, index: usize) -> i32 {
@@ -36,7 +44,29 @@ impl<'a> Sender<'a> {
 
     /// A reply with `ok: 0` is an error.
     pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
-        self.send_as(self.plan.kind, self.caller.command.body, shard, batch).await
+        let (kind, body) = (self.plan.kind, self.caller.command.body);
+        let Some(deferral) = &self.deferral else { return self.send_as(kind, body, shard, batch).await };
+        let reply =
+            self.send_as(kind, body.with("writeConcern", raw! { "w" => 1 }).doc(), shard, batch).await?;
+        deferral.note(shard, reply.doc()).and(Ok(reply))
+    }
+
+    /// A [`Sender::probe`] for an insert, which doesn't wait for the client's write concern.
+    pub async fn probe_at_once(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
+        self.probe_inserts(shard, batch, Some(raw! { "w" => 1 }.doc())).await
+    }
+
+    /// An insert can't be made to do nothing, but a delete replays its history as well.
+    async fn probe_inserts(
+        &self,
+        shard: ShardId,
+        batch: &[(usize, Doc<'_>)],
+        concern: Option<Doc<'_>>,
+    ) -> Result<DocBuf> {
+        let command = self.caller.command;
+        let fields = raw! { "delete" => command.subject, "ordered" => false, "writeConcern" => concern };
+        let body = command.derive(fields).put("txnNumber", command.txn_number).finish();
+        self.send_as(WriteKind::Delete, body.doc(), shard, batch).await
     }
 
     /// Reads the shard's history of a retryable write. The statements match nothing, so those that
@@ -53,12 +83,7 @@ impl<'a> Sender<'a> {
                 }
                 result => result?,
             },
-            // An insert can't be made to do nothing, but a delete replays its history as well.
-            WriteKind::Insert => {
-                let fields = raw! { "delete" => command.subject, "ordered" => false, "writeConcern" => command.write_concern };
-                let body = command.derive(fields).put("txnNumber", command.txn_number).finish();
-                self.send_as(WriteKind::Delete, body.doc(), shard, batch).await?
-            }
+            WriteKind::Insert => self.probe_inserts(shard, batch, command.write_concern).await?,
             kind => self.send_as(kind, command.body.with("ordered", false).doc(), shard, batch).await?,
         };
         // Any other write error is the statement's own, and comes again when it runs.

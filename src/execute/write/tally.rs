@@ -105,12 +105,23 @@ impl Tally {
         self.operation_time = self.operation_time.max(reply.operation_time());
     }
 
-    pub fn has_errors(&self) -> bool {
-        !self.errors.is_empty()
+    /// The writes are done, but not as safely as the client asked.
+    pub fn miss_concern(&mut self, error: &Error) {
+        let full = error.to_reply();
+        let kept = full
+            .doc()
+            .iter()
+            .filter(|field| matches!(field.name, b"code" | b"codeName" | b"errmsg" | b"errInfo"));
+        self.concern_error.get_or_insert_with(|| Builder::new().extend(kept).finish());
+    }
+
+    /// The position of the first statement that failed.
+    pub fn first_error(&self) -> Option<usize> {
+        self.errors.keys().next().copied()
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.has_errors() && (self.is_ordered || self.in_transaction)
+        !self.errors.is_empty() && (self.is_ordered || self.in_transaction)
     }
 
     pub fn into_reply(mut self) -> DocBuf {

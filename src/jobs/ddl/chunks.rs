@@ -38,19 +38,21 @@ impl Script<'_> {
             }
             Rechunk::Merge(ranges) => {
                 for bounds in ranges {
-                    merge(change, collection, run_within(collection, bounds)?);
+                    merge(change, collection, &run_within(collection, bounds)?);
                 }
             }
             Rechunk::MergeOn(shard) => {
                 let zones = Zones::new(change.table.zones_of(self.namespace), &collection.pattern)?;
-                let may_join = |a: &Chunk, b: &Chunk| {
+                let may_join = |a: &&Chunk, b: &&Chunk| {
                     [a, b].iter().all(|chunk| chunk.shard == *shard && !chunk.marks.is_jumbo)
                         && zones.span_of(&a.range.min) == zones.span_of(&b.range.min)
                 };
-                collection.chunks.all().chunk_by(may_join).for_each(|run| merge(change, collection, run));
+                Vec::from_iter(collection.chunks.all())
+                    .chunk_by(may_join)
+                    .for_each(|run| merge(change, collection, run));
             }
             Rechunk::Jumbo { bounds, is_jumbo } => {
-                let [chunk] = run_within(collection, bounds)? else { return Err(stale(bounds)) };
+                let [chunk] = run_within(collection, bounds)?[..] else { return Err(stale(bounds)) };
                 let marks = Marks { is_jumbo: *is_jumbo, ..chunk.marks };
                 change.put_chunk(&collection.record, chunk.id, bounds.clone(), chunk.shard, marks);
             }
@@ -96,12 +98,11 @@ fn cut(change: &mut Change, collection: &Collection, keys: BTreeSet<Key>, marks:
 }
 
 /// The chunks that fill these bounds exactly, if one shard has them all.
-fn run_within<'c>(collection: &'c Collection, bounds: &Bounds) -> Result<&'c [Chunk]> {
-    let (min, max, all) =
-        (parse(collection, &bounds.min)?, parse(collection, &bounds.max)?, collection.chunks.all());
-    let from = &all[all.partition_point(|chunk| chunk.range.min < min)..];
-    match &from[..from.partition_point(|chunk| chunk.range.max <= max)] {
-        run @ ([first, .., last] | [first @ last])
+fn run_within<'c>(collection: &'c Collection, bounds: &Bounds) -> Result<Vec<&'c Chunk>> {
+    let (min, max) = (parse(collection, &bounds.min)?, parse(collection, &bounds.max)?);
+    let run: Vec<_> = collection.chunks.from(&min).take_while(|chunk| chunk.range.max <= max).collect();
+    match run[..] {
+        [first, .., last] | [first @ last]
             if first.range.min == min
                 && last.range.max == max
                 && run.iter().all(|chunk| chunk.shard == first.shard) =>
@@ -112,7 +113,7 @@ fn run_within<'c>(collection: &'c Collection, bounds: &Bounds) -> Result<&'c [Ch
     }
 }
 
-fn merge(change: &mut Change, collection: &Collection, run: &[Chunk]) {
+fn merge(change: &mut Change, collection: &Collection, run: &[&Chunk]) {
     let [first, .., last] = run else { return };
     let bounds = collection.bounds(&KeyRange { min: first.range.min.clone(), max: last.range.max.clone() });
     let details = raw! { "min" => &bounds.min, "max" => &bounds.max, "numChunks" => run.len() as i32 };

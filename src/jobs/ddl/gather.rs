@@ -108,7 +108,7 @@ impl Script<'_> {
                 self.list(namespace).await?;
                 continue;
             };
-            let Some(chunk) = collection.chunks.all().iter().find(|chunk| chunk.shard != to) else {
+            let Some(chunk) = collection.chunks.all().find(|chunk| chunk.shard != to) else {
                 return Ok(());
             };
             check_may_move(collection)?;

@@ -55,7 +55,7 @@ impl Remains {
                 collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).count() as i64;
             match collection.placed_on() {
                 None => {
-                    for chunk in collection.chunks.all().iter().filter(|chunk| chunk.shard == shard) {
+                    for chunk in collection.chunks.all().filter(|chunk| chunk.shard == shard) {
                         remains.chunks += 1;
                         remains.jumbo_chunks += i64::from(chunk.marks.is_jumbo);
                     }

@@ -91,7 +91,7 @@ impl Script<'_> {
         self.hold_for_key(&collection, pattern, spec.unique).await?;
         self.finish(self.sharded(), |change| {
             let record = change.table.sharded(self.namespace)?.record.clone();
-            let layout = unmoved(pattern, spec, collection.chunks.all()[0].shard);
+            let layout = unmoved(pattern, spec, collection.chunks.first().shard);
             self.conclude(change, pattern)?;
             change.lay_out(
                 CollectionRecord { unsplittable: false, unique: spec.unique, ..record },

@@ -81,7 +81,7 @@ pub async fn gather(leader: &Leader, job: &JobRecord, to: ShardId) {
     leader.commit(resume).await.unwrap();
     loop {
         let collection = leader.proxy.table().sharded(&job.scope).unwrap().clone();
-        let Some(chunk) = collection.chunks.all().iter().find(|chunk| chunk.shard != to) else {
+        let Some(chunk) = collection.chunks.all().find(|chunk| chunk.shard != to) else {
             leader.proxy.world.count("gathered collections");
             break;
         };

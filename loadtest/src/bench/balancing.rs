@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use mongodb::{Client, Collection, IndexModel};
 use tokio::time::sleep;
 
-use crate::cluster::Cluster;
+use super::cluster::Cluster;
 use crate::verdict;
 
 const SHARDS: usize = 3;
@@ -55,8 +55,8 @@ pub async fn run(program: &Path, args: &Args) -> Result<bool> {
 }
 
 async fn measure(cluster: Cluster, reshards: bool) -> Result<Measured> {
-    eprintln!("Balancing on {}", cluster.router_name());
-    let client = Client::with_uri_str(&cluster.uri).await?;
+    eprintln!("Balancing on {}", cluster.name());
+    let client = cluster.client.clone();
     let admin = client.database("admin");
     let settings = client.database("config").collection::<Document>("settings");
     settings.update_one(doc! { "_id": "chunksize" }, doc! { "$set": { "value": 1 } }).upsert(true).await?;
@@ -69,7 +69,7 @@ async fn measure(cluster: Cluster, reshards: bool) -> Result<Measured> {
         .await?
         .get_bool("balancerCompliant")?
     {
-        ensure!(began.elapsed() < SPREAD_PATIENCE, "{} never balanced the collection", cluster.router_name());
+        ensure!(began.elapsed() < SPREAD_PATIENCE, "{} never balanced the collection", cluster.name());
         sleep(Duration::from_millis(250)).await;
     }
     let spread = began.elapsed();

@@ -1,0 +1,125 @@
+//! The benchmarks' documents. Each follows from its `_id`, so any reply can be checked.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use bson::{Document, RawDocument, RawDocumentBuf, doc, rawdoc};
+use futures_util::future::try_join_all;
+use mongodb::{Client, Collection};
+use rand::rngs::SmallRng;
+use rand::{RngCore, SeedableRng};
+
+use super::wire::Connection;
+
+pub const DATABASE: &str = "shardgate_load";
+pub const DOCUMENT_BYTES: usize = 250;
+/// What BSON needs around the text: lengths, types, names, the `_id` and the counter.
+const FRAME_BYTES: usize = 36;
+const LOAD_BATCH_BYTES: usize = 250_000;
+const LOADERS: usize = 4;
+
+pub fn collection(client: &Client, name: &str) -> Collection<RawDocumentBuf> {
+    client.database(DATABASE).collection(name)
+}
+
+pub fn namespace(name: &str) -> String {
+    format!("{DATABASE}.{name}")
+}
+
+/// Stores the `_id`s from 0 up to `count`.
+pub async fn load(address: &str, name: &str, count: i64, bytes: usize) -> Result<()> {
+    let size = LOAD_BATCH_BYTES / bytes;
+    let loader = async |number| {
+        let mut connection = Connection::open(address).await?;
+        for first in (0..count).step_by(size).skip(number).step_by(LOADERS) {
+            insert(&mut connection, name, first..count.min(first + size as i64), bytes, false).await?;
+        }
+        anyhow::Ok(())
+    };
+    try_join_all((0..LOADERS).map(loader)).await.map(drop)
+}
+
+pub async fn insert(
+    connection: &mut Connection,
+    name: &str,
+    ids: Range<i64>,
+    bytes: usize,
+    is_ordered: bool,
+) -> Result<()> {
+    let documents = ids.clone().map(|id| document(id, bytes).into_bytes()).collect::<Vec<_>>().concat();
+    let reply = connection
+        .write(rawdoc! { "insert": name, "ordered": is_ordered }, ("documents", &documents))
+        .await?;
+    ensure!(i64::from(reply.get_i32("n")?) == ids.end - ids.start, "an insert stored too few: {reply:?}");
+    Ok(())
+}
+
+/// Adds one to a document's counter.
+pub async fn update(connection: &mut Connection, name: &str, id: i64) -> Result<()> {
+    let statement = rawdoc! { "q": { "_id": id }, "u": { "$inc": { "n": 1 } } };
+    let reply = connection
+        .write(rawdoc! { "update": name, "ordered": true }, ("updates", statement.as_bytes()))
+        .await?;
+    ensure!(reply.get_i32("nModified")? == 1, "an update missed document {id}: {reply:?}");
+    Ok(())
+}
+
+/// Fails unless the collection has so many documents, whose counters add up to `updates`.
+pub async fn audit(client: &Client, name: &str, count: i64, updates: u64) -> Result<()> {
+    let totals =
+        doc! { "$group": { "_id": null, "count": { "$sum": 1_i64 }, "n": { "$sum": { "$toLong": "$n" } } } };
+    let mut rows = collection(client, name).aggregate([totals]).await?;
+    let row: Document = if rows.advance().await? { rows.deserialize_current()? } else { Document::new() };
+    let found = (row.get_i64("count").unwrap_or(0), row.get_i64("n").unwrap_or(0));
+    ensure!(
+        found == (count, i64::try_from(updates)?),
+        "{name} should have {count} documents and {updates} updates: {row}"
+    );
+    Ok(())
+}
+
+/// Fails unless the first batch of `reply` is these documents.
+pub fn check_batch(ids: Range<i64>, reply: &RawDocument) -> Result<()> {
+    let mut batch = reply.get_document("cursor")?.get_array("firstBatch")?.into_iter();
+    for id in ids {
+        check(id, batch.next().transpose()?.and_then(|value| value.as_document()))?;
+    }
+    batch.next().is_none().then_some(()).context("a reply has too many documents")
+}
+
+/// Fails unless `reply` is, byte for byte, the document with this `_id`.
+pub fn check(id: i64, reply: Option<&RawDocument>) -> Result<()> {
+    ensure!(
+        reply.map(RawDocument::as_bytes) == Some(document(id, DOCUMENT_BYTES).as_bytes()),
+        "expected document {id}, but got {:?}",
+        reply.map(Document::try_from)
+    );
+    Ok(())
+}
+
+fn document(id: i64, bytes: usize) -> RawDocumentBuf {
+    let mut text = vec![0; bytes - FRAME_BYTES];
+    SmallRng::seed_from_u64(id.cast_unsigned()).fill_bytes(&mut text);
+    text.iter_mut().for_each(|byte| *byte = b'0' + *byte % 64);
+    rawdoc! { "_id": id, "n": 0, "text": str::from_utf8(&text).unwrap_or_default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn documents_have_the_stated_size() {
+        assert_eq!(document(7, DOCUMENT_BYTES).as_bytes().len(), DOCUMENT_BYTES);
+    }
+
+    #[test]
+    fn only_the_right_documents_pass() {
+        let reply = rawdoc! { "cursor": { "firstBatch": [document(7, DOCUMENT_BYTES), document(8, DOCUMENT_BYTES)] } };
+        assert!(check_batch(7..9, &reply).is_ok());
+        for wrong in [7..8, 7..10, 8..10] {
+            assert!(check_batch(wrong, &reply).is_err());
+        }
+        assert!(check(7, Some(&rawdoc! { "_id": 7_i64, "text": "other" })).is_err());
+    }
+}
