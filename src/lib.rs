@@ -7,6 +7,7 @@
 mod wire;
 
 mod admin;
+mod advisor;
 mod audit;
 mod auth;
 mod backend;
@@ -16,6 +17,7 @@ mod clock;
 mod command;
 mod cursor;
 pub mod dev;
+mod doctor;
 mod error;
 mod execute;
 mod fence;
@@ -28,11 +30,13 @@ mod proxy;
 mod routing;
 mod session;
 mod settings;
+mod shell;
 #[cfg(test)]
 mod sim;
 mod socket;
 mod tls;
 mod watch;
+mod web;
 mod worker;
 
 #[cfg(feature = "hooks")]

@@ -18,10 +18,10 @@ use crate::execute::Router;
 use crate::fence::{Fence, joined_cluster};
 use crate::frontend::{Frontend, read_tls_files};
 use crate::jobs::{self, Hooks};
-use crate::observe::Metrics;
 use crate::routing::ShardId;
 use crate::routing::records::ShardRecord;
 use crate::settings::Settings;
+use crate::web;
 use crate::worker::Workers;
 
 /// How long a proxy that stops tries to tidy up after itself.
@@ -33,6 +33,7 @@ const BACKLOG: u32 = 4096;
 /// A running proxy. Dropping it stops it as a crash would; [`Proxy::shutdown`] is the clean way.
 pub struct Proxy {
     address: SocketAddr,
+    http_address: Option<SocketAddr>,
     frontend: Arc<Frontend>,
     resigned: CancellationToken,
     _workers: Arc<Workers>,
@@ -52,15 +53,13 @@ impl Proxy {
         let workers =
             Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
         let fence = join_cluster(settings).await?;
-        let (metrics, hooks, resigned) = (Metrics::new(), Arc::<Hooks>::default(), CancellationToken::new());
+        let (hooks, resigned) = (Arc::<Hooks>::default(), CancellationToken::new());
         let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
         fence.spawn(async move { campaign.await.unwrap_or_default() });
-        if let Some(http) = http {
-            tracing::info!("metrics are at http://{}/metrics", http.local_addr()?);
-            fence.spawn(metrics.clone().serve(http));
-        }
-        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), metrics, address, tls));
+        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), address, tls));
+        let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
+        http.into_iter().for_each(|http| fence.spawn(web::serve(frontend.clone(), http)));
         let keeper = frontend.clone();
         fence.spawn(async move { keeper.router.upkeep().await });
         fence.spawn(frontend.clone().stay_listed());
@@ -68,6 +67,7 @@ impl Proxy {
         fence.spawn(frontend.clone().accept(listener, workers.clone()));
         Ok(Proxy {
             address,
+            http_address,
             frontend,
             resigned,
             _workers: workers,
@@ -88,6 +88,12 @@ impl Proxy {
             self.address,
             if self.frontend.tls.load().is_some() { "?tls=true" } else { "" }
         )
+    }
+
+    /// Where a browser finds the status page, if `http` is set.
+    pub fn page_url(&self) -> Option<String> {
+        let scheme = if self.frontend.tls.load().is_some() { "https" } else { "http" };
+        Some(format!("{scheme}://{}/", self.http_address?))
     }
 
     /// Reads the TLS files again, for new connections to clients and to replica sets. Each side keeps

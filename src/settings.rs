@@ -37,9 +37,11 @@ pub struct Settings {
     pub tls_certificate_key_file: Option<PathBuf>,
     /// With it, each client must show a certificate signed by one of these.
     pub tls_ca_file: Option<PathBuf>,
-    /// Where to serve Prometheus's `/metrics`. Without it, no HTTP port opens.
+    /// Where to serve the status page, metrics and health checks. Without it, no HTTP port opens.
     #[serde(deserialize_with = "address")]
     pub http: Option<SocketAddr>,
+    /// Whether the proxy samples its traffic, for the advisor, the doctor, the page and balancing by load.
+    pub sample_traffic: bool,
     /// The threads that serve clients.
     pub threads: usize,
     /// The most connections to each backend server for clients' ordinary requests.
@@ -82,6 +84,7 @@ impl Settings {
             tls_certificate_key_file: None,
             tls_ca_file: None,
             http: None,
+            sample_traffic: true,
             threads: std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX),
             pool_size: 128,
             pool_wait_ms: 10_000,

@@ -1,20 +1,30 @@
 //! Frames over TCP or TLS, for clients and backends alike.
 
-use std::io::{self, ErrorKind};
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use bytes::{Bytes, BytesMut};
+use smallvec::SmallVec;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
 
 use crate::wire::{Outgoing, frame_length};
 
-/// What an idle socket keeps. A larger frame gets a buffer of its own, which leaves with it.
-const READ_BUFFER_BYTES: usize = 4096;
-/// Up to here, copying a frame's parts together is cheaper than a system call for each.
-const JOINED_BYTES_MAX: usize = 64 * 1024;
+/// The most that is read before a frame's length is known.
+const FIRST_READ_BYTES: usize = 32 * 1024;
+/// Up to here, copying a frame's parts together is cheaper than handing the kernel a list of them.
+const JOINED_BYTES_MAX: usize = 2048;
+
+thread_local! {
+    /// Takes the start of each frame, so that an idle socket needs no buffer.
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; FIRST_READ_BYTES]);
+}
 
 pub struct Socket {
     stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
@@ -41,7 +51,7 @@ impl Socket {
         loop {
             match frame_length(&self.buffer).map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))? {
                 Some(size) => return Ok(size),
-                None => self.fill(READ_BUFFER_BYTES - self.buffer.len()).await?,
+                None => poll_fn(|context| self.poll_some(context)).await?,
             }
         }
     }
@@ -64,11 +74,10 @@ impl Socket {
 
     /// The frame must be buffered.
     pub fn take(&mut self, size: usize) -> Bytes {
-        let frame = self.buffer.split_to(size).freeze();
-        if size > READ_BUFFER_BYTES {
-            self.buffer = BytesMut::from(&self.buffer[..]);
+        match size == self.buffer.len() {
+            true => std::mem::take(&mut self.buffer).freeze(),
+            false => self.buffer.split_to(size).freeze(),
         }
-        frame
     }
 
     /// Reads past this many bytes without keeping them.
@@ -76,18 +85,25 @@ impl Socket {
         while size > self.buffer.len() {
             size -= self.buffer.len();
             self.buffer.clear();
-            self.fill(READ_BUFFER_BYTES).await?;
+            poll_fn(|context| self.poll_some(context)).await?;
         }
-        self.buffer.advance(size);
+        self.buffer = BytesMut::from(&self.buffer[size..]);
         Ok(())
     }
 
     async fn fill(&mut self, room: usize) -> io::Result<()> {
         self.buffer.reserve(room);
-        match self.stream.read_buf(&mut self.buffer).await? {
-            0 => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
-            _ => Ok(()),
-        }
+        more(self.stream.read_buf(&mut self.buffer).await?)
+    }
+
+    /// Adds what has arrived to the buffer, which grows by no more than that.
+    fn poll_some(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut read = ReadBuf::new(scratch);
+            ready!(Pin::new(&mut self.stream).poll_read(context, &mut read))?;
+            self.buffer.extend_from_slice(read.filled());
+            Poll::Ready(more(read.filled().len()))
+        })
     }
 
     pub async fn write(&mut self, frame: &Outgoing) -> io::Result<()> {
@@ -96,10 +112,17 @@ impl Socket {
             frame.parts().for_each(|part| joined.extend_from_slice(part));
             return self.write_part(&joined).await;
         }
-        for part in frame.parts() {
-            self.write_part(part).await?;
+        let mut parts: SmallVec<[IoSlice; 4]> = frame.parts().map(IoSlice::new).collect();
+        let mut rest = &mut parts[..];
+        while !rest.is_empty() {
+            let written = match &mut self.stream {
+                Either::Left(stream) => stream.write_vectored(rest).await?,
+                Either::Right(encrypted) => encrypted.write_vectored(rest).await?,
+            };
+            more(written)?;
+            IoSlice::advance_slices(&mut rest, written);
         }
-        Ok(())
+        self.stream.flush().await
     }
 
     pub async fn write_part(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -128,8 +151,16 @@ impl Socket {
 
     /// Ends when the peer hangs up without having sent more.
     pub async fn closed(&mut self) {
-        if !self.buffer.is_empty() || self.fill(1).await.is_ok() {
+        if !self.buffer.is_empty() || poll_fn(|context| self.poll_some(context)).await.is_ok() {
             std::future::pending().await
         }
+    }
+}
+
+fn more(bytes: usize) -> io::Result<()> {
+    if bytes > 0 {
+        Ok(())
+    } else {
+        Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"))
     }
 }

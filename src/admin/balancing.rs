@@ -79,6 +79,7 @@ impl Request<'_> {
                 .switch("enableBalancing")?
                 .map(|is_enabled| !is_enabled)
                 .or(self.switch("noBalance")?),
+            by_load: self.switch("balanceByLoad")?,
             may_move: None,
         };
         self.set_options(collection, options).await

@@ -1,5 +1,6 @@
 //! The sharding commands. They check what they can at once, and leave the changes to jobs.
 
+mod advice;
 mod balancing;
 mod chunks;
 mod collections;
@@ -36,6 +37,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         }
         "checkCluster" => return crate::audit::run(fence, command).await,
         "listDirectClients" => return direct::list(fence).await,
+        "diagnoseCluster" => return advice::diagnose(fence).await,
         "listMoves" => return jobs::list_moves(fence).await,
         _ => {}
     }
@@ -82,6 +84,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "configureCollectionBalancing" => request.configure_balancing().await,
         "setAllowMigrations" => request.allow_migrations().await,
         "update" => request.set_no_balance().await,
+        "adviseShardKey" => request.advise().await,
         "clusterStatus" => request.cluster_status().await,
         "flushRouterConfig" | "flushrouterconfig" => Ok(raw! { "flushed" => true, "ok" => 1.0 }),
         name => Err(Error::new(Code::COMMAND_NOT_FOUND, format!("no such command: '{name}'"))),

@@ -159,7 +159,7 @@ impl Request<'_> {
         let (record, parts) = (&collection.record, join_all(collection.holders().iter().map(part)).await);
         Ok(raw! {
             "ns" => record.namespace.as_str(), "key" => (!record.unsplittable).then_some(&record.key),
-            "balanced" => !record.no_balance && record.may_move(), "shards" => parts.iter().collect::<List>(),
+            "balanced" => !record.no_balance && record.may_move(), "balancedByLoad" => record.balance_by_load, "shards" => parts.iter().collect::<List>(),
         })
     }
 }

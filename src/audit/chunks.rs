@@ -8,11 +8,11 @@ use bson::Uuid;
 
 use super::Audit;
 use super::finding::{Finding, Report};
-use super::shell;
 use crate::error::{Error, Result};
 use crate::key::{KeyPattern, KeyRange};
 use crate::routing::records::{Bounds, ChunkRecord, CollectionRecord, ShardRecord};
 use crate::routing::{Collection, Namespace, OWN_DATABASE, Table};
+use crate::shell;
 use crate::wire::{DocBuf, ValueBuf};
 
 /// For this proxy to load the version that was just read.

@@ -8,12 +8,12 @@ use futures_util::future::try_join_all;
 use super::calm::Calm;
 use super::finding::{Finding, Report};
 use super::scan::{self, Holder, Row, Standing};
-use super::shell::{self, EXACT};
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::jobs::with_ids;
 use crate::key::Key;
 use crate::routing::{Collection, Namespace, Table};
+use crate::shell::{self, EXACT};
 use crate::wire::{Builder, DocBuf, Value, ValueBuf};
 
 struct Judge<'a> {

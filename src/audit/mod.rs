@@ -7,11 +7,10 @@
 mod calm;
 mod chunks;
 mod documents;
-mod finding;
+pub mod finding;
 mod position;
 mod scan;
-mod schema;
-mod shell;
+pub mod schema;
 mod unsharded;
 
 use std::sync::Arc;

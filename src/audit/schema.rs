@@ -8,7 +8,6 @@ use futures_util::future::try_join_all;
 
 use super::calm::Calm;
 use super::finding::{Finding, Report};
-use super::shell;
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::fence::Fence;
@@ -17,6 +16,7 @@ use crate::key::compare;
 use crate::routing::index::unenforceable;
 use crate::routing::records::HomeRecord;
 use crate::routing::{Collection, Namespace, Table};
+use crate::shell;
 use crate::wire::{Doc, DocBuf, Value, ValueBuf};
 
 /// A move builds a dropped key index again on all shards at once, and leaves no record of that.

@@ -7,13 +7,13 @@ use futures_util::future::try_join_all;
 
 use super::calm::Calm;
 use super::finding::{Finding, Report};
-use super::shell::{self, DURABLE, EXACT};
 use super::{Audit, is_internal};
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::Listed;
 use crate::routing::{Namespace, ShardId, TEMPORARY_PREFIX, Table};
+use crate::shell::{self, DURABLE, EXACT};
 
 /// The first database after `after` that any shard has.
 pub async fn next_database(

@@ -43,6 +43,11 @@ impl Rules<'_> {
             "analyzeShardKey" => {
                 self.on("analyzeShardKey", subject).or_else(|_| self.on("enableSharding", subject))
             }
+            "adviseShardKey" => self
+                .on("find", subject)
+                .and(self.on("analyzeShardKey", subject).or_else(|_| self.on("enableSharding", subject))),
+            // It shows keys, as the chunks' bounds do.
+            "diagnoseCluster" => self.on_cluster("listShards").and(self.on("find", &config("chunks"))),
             "refineCollectionShardKey" | "clearJumboFlag" | "splitVector" => self.on(command.name, subject),
             "reshardCollection"
             | "abortReshardCollection"

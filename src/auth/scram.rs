@@ -154,6 +154,19 @@ impl Greeting {
     }
 }
 
+/// Slow by design. `credentials` are the user's, as mongod stores them.
+pub fn is_password(credentials: Doc, user: &str, password: &str) -> bool {
+    let greeting =
+        Greeting { user: user.to_owned(), header: String::new(), bare: String::new(), nonce: String::new() };
+    let stored =
+        Mechanism::ALL.into_iter().rev().find_map(|mechanism| greeting.challenge(mechanism, credentials, ""));
+    stored.is_some_and(|(Verifier { salting, stored_key, .. }, _)| {
+        salting
+            .derive(user, password)
+            .is_some_and(|keys| salting.mechanism.hash(&keys.client).ct_eq(&stored_key).into())
+    })
+}
+
 impl Verifier {
     /// The user's keys and our last message, if the client knows the password.
     pub fn verify(&self, message: &[u8]) -> Option<(Keys, String)> {

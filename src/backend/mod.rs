@@ -187,6 +187,12 @@ impl Backend {
         Duration::from_millis((times.clone().max().unwrap_or(0) - times.min().unwrap_or(0)) as u64)
     }
 
+    /// The most connections for ordinary requests that are busy on one member, and the idle ones on all.
+    pub fn pool_usage(&self) -> (usize, usize) {
+        let each = self.topology.servers().into_iter().map(|server| server.pool.usage());
+        each.fold((0, 0), |(busy, idle), own| (busy.max(own.0), idle + own.1))
+    }
+
     /// Closes the idle connections that `is_stale` picks by their name and idle time.
     pub fn trim(&self, is_stale: impl Fn(&str, Duration) -> bool) {
         self.topology.servers().iter().for_each(|server| server.trim(&is_stale));

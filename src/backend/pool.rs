@@ -91,6 +91,12 @@ impl Pool {
         }
     }
 
+    /// Busy with ordinary requests, and idle.
+    pub fn usage(&self) -> (usize, usize) {
+        let idle = self.clients.iter().map(|shelf| shelf.idle.lock().len()).sum();
+        (self.size - self.permits[Lane::Client as usize].available_permits(), idle)
+    }
+
     /// Closes the idle connections, and fails the requests in flight.
     pub fn lose(&self) {
         self.trim(&|_, _| true);

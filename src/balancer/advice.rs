@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::policy::Move;
+use super::load::{Cause, Decision, Heat};
+use super::policy::{Move, Reason};
 use super::sizes::Sizes;
 use super::survey::Survey;
 use crate::catalog::{Balancing, CollectionOptions, MoveSpec, Rechunk, Setting, Task};
@@ -13,7 +14,9 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::KeyIndex;
 use crate::key::{Key, KeyRange};
-use crate::routing::{Collection, Namespace, ShardSet};
+use crate::observe::traffic::{Window, ago};
+use crate::routing::{Collection, Namespace, ShardSet, Table};
+use crate::shell;
 
 /// For one catalog transaction.
 const EDITS_MAX: usize = 1000;
@@ -26,6 +29,8 @@ pub struct Memory {
     pub sizes: Sizes,
     /// The bytes of each jumbo chunk when it was last found indivisible.
     jumbo: BTreeMap<Key, i64>,
+    /// Why no move could even its load, as the changelog last said.
+    futile: Option<Cause>,
 }
 
 pub type Job = (Namespace, Task);
@@ -86,14 +91,57 @@ impl Advisor<'_> {
             (&mut self.survey, self.collection, Vec::new());
         while let Some(Move { piece, to, reason }) = picture.next_move(busy) {
             let (bytes, bounds) = (picture.pieces[piece].bytes, collection.bounds(&ranges[piece]));
-            tracing::debug!(namespace = %collection.namespace(), reason = reason.name(), "the balancer moves a chunk");
+            let reason = Some(explain(reason).to_owned());
             busy.extend([picture.pieces[piece].shard, to]);
             picture.apply(piece, to);
-            let spec =
-                MoveSpec { is_by_balancer: true, bytes, ..MoveSpec::new(collection.record.uuid, bounds, to) };
+            let spec = MoveSpec {
+                is_by_balancer: true,
+                bytes,
+                reason,
+                ..MoveSpec::new(collection.record.uuid, bounds, to)
+            };
             jobs.push((collection.namespace().clone(), Task::Move(spec)));
         }
         jobs
+    }
+
+    /// A split and the moves that take load off the hottest shard, which are added to `busy`.
+    pub async fn cooling(&self, table: &Table, memory: &mut Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
+        let (Survey { picture, ranges, traffic, .. }, collection) = (&self.survey, self.collection);
+        let is_current = traffic.samples.last().is_some_and(|last| last.at > ago(Window::PRESENT.least));
+        let heat = Heat::new(traffic, ranges)
+            .filter(|_| is_current && picture.violation().is_none_or(|reason| reason == Reason::Imbalance));
+        let log = async |what, reason: &str| {
+            self.fence.catalog.log_decision(what, collection.namespace(), reason).await
+        };
+        match heat.and_then(|heat| heat.decide(picture, table, |key| shell::key(&collection.pattern, key))) {
+            Some(Decision::Move { cuts, ranges, from, to, reason })
+                if !busy.contains(from) && !busy.contains(to) =>
+            {
+                log("balanceByLoad.move", &reason).await?;
+                busy.extend([from, to]);
+                memory.futile = None;
+                let at: Vec<_> = cuts.iter().map(|key| collection.pattern.bound_doc(key)).collect();
+                let cut = (!at.is_empty()).then(|| self.rechunk(Rechunk::Cut { at, is_by_hand: false }));
+                let spec = |range| MoveSpec {
+                    is_by_balancer: true,
+                    reason: Some(reason.clone()),
+                    ..MoveSpec::new(collection.record.uuid, collection.bounds(range), to)
+                };
+                return Ok(cut
+                    .into_iter()
+                    .chain(
+                        ranges.iter().map(|range| (collection.namespace().clone(), Task::Move(spec(range)))),
+                    )
+                    .collect());
+            }
+            Some(Decision::Futile(cause, reason)) if memory.futile != Some(cause) => {
+                log("balanceByLoad.stay", &reason).await?;
+                memory.futile = Some(cause);
+            }
+            _ => {}
+        }
+        Ok(Vec::new())
     }
 
     /// For a collection with nothing else to do.
@@ -122,5 +170,15 @@ impl Advisor<'_> {
 
     fn rechunk(&self, edit: Rechunk) -> Job {
         (self.collection.namespace().clone(), Task::Rechunk { uuid: self.collection.record.uuid, edit })
+    }
+}
+
+/// For the changelog.
+fn explain(reason: Reason) -> &'static str {
+    match reason {
+        Reason::Draining => "its shard is draining",
+        Reason::Zone => "its shard is not in its zone",
+        Reason::Defragmenting => "it can merge with its neighbour there",
+        Reason::Imbalance => "its shard has more of the collection's bytes",
     }
 }

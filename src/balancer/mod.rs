@@ -1,8 +1,9 @@
 //! Splits, merges and moves chunks by itself, on the leader. It only queues the jobs that an operator could.
 //!
-//! [`policy`] decides, from a picture that [`survey`] draws.
+//! [`policy`] and [`load`] decide, from a picture that [`survey`] draws.
 
 mod advice;
+mod load;
 pub mod policy;
 mod sizes;
 mod survey;
@@ -86,15 +87,18 @@ pub async fn picture(
 
 /// Also cancels the moves that the orders no longer allow.
 async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
+    let (mut changes, mut may_have_jobs) = (fence.catalog.job_changes(), true);
     loop {
+        may_have_jobs |= changes.has_changed().unwrap_or(true);
+        changes.mark_unchanged();
         let look = async {
             let settings = fence.catalog.balancing().await?;
             let orders = Orders { is_in_window: is_in_window(&settings), settings };
             let (table, may_move) = (fence.table(), orders.settings.is_on && orders.is_in_window);
             sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
-            for job in
-                fence.catalog.unfinished_jobs().await?.iter().filter(|job| is_own(job) && !job.cancelled)
-            {
+            let jobs = if may_have_jobs { fence.catalog.unfinished_jobs().await? } else { Vec::new() };
+            may_have_jobs = !jobs.is_empty();
+            for job in jobs.iter().filter(|job| is_own(job) && !job.cancelled) {
                 if !may_move
                     || !table
                         .collection(&job.scope)
@@ -164,7 +168,7 @@ impl Balancer {
         }
         // `balancerStop` writes the settings and then reads this, so one of the two sees the other.
         let is_in_round = !wanted.is_empty() || !self.queued.is_empty() || jobs.iter().any(is_own);
-        let state = BalancerState { is_in_round, ..self.state.clone() };
+        let state = BalancerState { is_in_round, at: Some(bson::DateTime::now()), ..self.state.clone() };
         self.state.is_in_round |= is_in_round;
         fence.catalog.put_balancer_state(&state).await?;
         self.state = state;
@@ -282,7 +286,14 @@ impl Balancer {
         let mut advisor = Advisor { fence, settings, collection, survey };
         // A split waits for the collection's moves, and so no new one starts before it.
         let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
-        if orders.is_in_window && collection.record.may_move() && !(is_moving && has_splits) {
+        let may_move = orders.is_in_window && collection.record.may_move();
+        if may_move && wanted.is_empty() && !is_moving {
+            wanted = advisor.cooling(table, memory, busy).await?;
+            if !wanted.is_empty() {
+                return Ok(wanted);
+            }
+        }
+        if may_move && !(is_moving && has_splits) {
             wanted.extend(advisor.moves(busy));
         }
         if orders.is_in_window && wanted.is_empty() && !is_moving {

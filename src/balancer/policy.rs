@@ -8,7 +8,7 @@ use crate::routing::records::ShardRecord;
 use crate::routing::{ShardId, ShardSet};
 
 /// By how many chunk sizes two shards must differ for evening to start.
-const START_GAP: i64 = 3;
+pub const START_GAP: i64 = 3;
 /// A forecast cuts a chunk into no more pieces than this.
 const FORECAST_PIECES_MAX: i64 = 500;
 
@@ -42,6 +42,8 @@ pub struct Piece {
     pub is_moving: bool,
     /// Shards that can't take it just now.
     pub barred: ShardSet,
+    /// Shards that its load would make hot. Only the evening of sizes minds that.
+    pub too_hot_for: ShardSet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +93,17 @@ impl Picture {
                 * (i64::from(shard.number == to) - i64::from(shard.number == piece.shard));
         }
         (piece.shard, piece.is_moving) = (to, true);
+    }
+
+    /// Whether the piece is on one of these shards, and nothing keeps it from going to the other.
+    pub fn may_take(&self, piece: usize, from: ShardId, to: ShardId) -> bool {
+        let (piece, mut shards) = (&self.pieces[piece], self.shards.iter());
+        let is_taken = shards.any(|(shard, _)| shard.number == to && shard.takes(piece.zone.as_deref()));
+        piece.shard == from
+            && is_taken
+            && piece.is_free()
+            && !piece.barred.contains(to)
+            && (self.moves_jumbo || !piece.is_jumbo)
     }
 
     /// Runs of neighbours that together are no larger than a piece of a split. Defragmenting fills
@@ -260,7 +273,9 @@ impl Picture {
     fn candidates(&self, from: ShardId, to: ShardId) -> impl Iterator<Item = (usize, &Piece)> + Clone {
         let taker = self.shards.iter().map(|(shard, _)| shard).find(|shard| shard.number == to);
         let is_taken = move |piece: &Piece| taker.is_some_and(|taker| taker.takes(piece.zone.as_deref()));
-        self.pieces.iter().enumerate().filter(move |(_, piece)| piece.shard == from && is_taken(piece))
+        self.pieces.iter().enumerate().filter(move |(_, piece)| {
+            piece.shard == from && is_taken(piece) && !piece.too_hot_for.contains(to)
+        })
     }
 
     /// The pairs of shards that differ too much, the widest first.
@@ -292,6 +307,7 @@ impl Piece {
             is_to_split: false,
             is_moving: false,
             barred: ShardSet::default(),
+            too_hot_for: ShardSet::default(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Draws the policy's picture of a collection, from the routing and the shards.
 
+use super::load::Heat;
 use super::policy::{Picture, Piece};
 use super::sizes::Sizes;
 use crate::catalog::{Balancing, JobRecord, Task};
@@ -7,6 +8,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::Size;
 use crate::key::KeyRange;
+use crate::observe::traffic::{Traffic, Window};
 use crate::routing::zones::Zones;
 use crate::routing::{Chunk, Collection, ShardId, Table};
 
@@ -18,6 +20,8 @@ pub struct Survey {
     /// Of each piece.
     pub ranges: Vec<KeyRange>,
     pub sizes: Vec<Option<Size>>,
+    /// Empty unless it is balanced by load.
+    pub traffic: Traffic,
 }
 
 /// The moves among `jobs` count as done.
@@ -71,5 +75,11 @@ pub async fn survey(
             inside.for_each(|(index, _)| picture.apply(index, spec.to));
         }
     }
-    Ok(Survey { picture, ranges: ranges.into_iter().map(|(range, _)| range).collect(), sizes })
+    let ranges: Vec<_> = ranges.into_iter().map(|(range, _)| range).collect();
+    let traffic = match collection.record.balance_by_load {
+        true => Traffic::read(fence, collection.namespace(), Some(collection), Window::PRESENT).await?,
+        false => Traffic::default(),
+    };
+    Heat::new(&traffic, &ranges).inspect(|heat| heat.restrain(&mut picture));
+    Ok(Survey { picture, ranges, sizes, traffic })
 }

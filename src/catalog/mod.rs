@@ -26,7 +26,7 @@ pub use change::Edit;
 pub use jobs::JobRecord;
 pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
 pub use leader::LeaderRecord;
-pub use reports::{BalancerState, ProgressRecord};
+pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
 pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, ShardSpec, Task};
 

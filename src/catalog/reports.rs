@@ -1,5 +1,7 @@
 //! What proxies note in the catalog for operators to see. No routing depends on it.
 
+use std::time::Duration;
+
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
@@ -7,9 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Catalog;
 use crate::error::Result;
-use crate::routing::Namespace;
+use crate::routing::{Namespace, OWN_DATABASE};
+use crate::wire::{DocBuf, List, batches};
 
+pub const TRAFFIC_KEPT: Duration = Duration::from_secs(3600);
 const LOG_ENTRIES_MAX: u64 = 50_000;
+/// A proxy that hasn't pinged for this long is taken for gone.
+const PING_AGE_MAX_MS: i64 = 60_000;
+const INSERT_BYTES_MAX: usize = 8 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,6 +26,8 @@ pub struct BalancerState {
     pub rounds: i64,
     /// The collections that are being evened out to within one chunk size.
     pub evening: Vec<Namespace>,
+    /// When its last round ended.
+    pub at: Option<bson::DateTime>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +57,39 @@ impl Catalog {
             doc! { "time": bson::DateTime::now(), "what": "balancer.round", "ns": "", "details": details };
         self.collection("actionlog").insert_one(entry).await?;
         Ok(())
+    }
+
+    /// For a decision that changes no routing by itself.
+    pub async fn log_decision(&self, what: &str, namespace: &Namespace, reason: &str) -> Result<()> {
+        let entry = doc! { "time": bson::DateTime::now(), "what": what, "ns": namespace.as_str(), "details": { "reason": reason } };
+        self.collection("changelog").insert_one(entry).await?;
+        Ok(())
+    }
+
+    /// What went wrong in the balancer's rounds since then, unless a later round went well.
+    pub async fn balancer_failure(&self, since: bson::DateTime) -> Result<Option<String>> {
+        let telling = [doc! { "details.errorOccurred": true }, doc! { "details.chunksMoved": { "$gt": 0 } }];
+        let log = self.collection("actionlog");
+        let last = log
+            .find_one(doc! { "time": { "$gt": since }, "$or": telling.to_vec() })
+            .sort(doc! { "time": -1 })
+            .await?;
+        Ok(last.and_then(|last| Some(last.get_document("details").ok()?.get_str("errmsg").ok()?.to_owned())))
+    }
+
+    /// A sample that is lost does no harm, so it waits for no majority.
+    pub async fn put_traffic(&self, records: Vec<DocBuf>) -> Result<()> {
+        for records in batches(&records, INSERT_BYTES_MAX, |record| record.bytes().len()) {
+            let documents: List = records.iter().collect();
+            let insert = raw! { "insert" => "traffic", "documents" => documents, "ordered" => false, "writeConcern" => raw! { "w" => 1 } };
+            self.backend.run(OWN_DATABASE, insert).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn live_proxies(&self) -> Result<usize> {
+        let since = bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - PING_AGE_MAX_MS);
+        Ok(self.collection("mongos").count_documents(doc! { "ping": { "$gt": since } }).await? as usize)
     }
 
     /// Deletes the oldest entries of a log that has grown too long.

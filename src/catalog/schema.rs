@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{JUNCTURES_KEPT, settings};
+use super::{JUNCTURES_KEPT, TRAFFIC_KEPT, settings};
 use crate::backend::{Backend, majority};
 use crate::error::{Code, Result};
 use crate::routing::OWN_DATABASE;
@@ -23,12 +23,14 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
         let seconds = kept.map(|kept| kept.as_secs() as i64);
         raw! { "key" => raw! { field => 1 }, "name" => field, "expireAfterSeconds" => seconds }
     };
+    let by_name = raw! { "key" => raw! { "ns" => 1, "at" => 1 }, "name" => "ns" };
     for (name, indexes) in [
         ("chunks", list![index("version", None), index("uuid", None)]),
         ("retries", list![index("version", None), index("retired.at", Some(HOUR))]),
         ("junctures", list![index("version", None), index("at", Some(JUNCTURES_KEPT))]),
         ("jobs", list![index("finished", Some(HOUR))]),
         ("progress", list![index("at", Some(HOUR))]),
+        ("traffic", list![index("at", Some(TRAFFIC_KEPT)), by_name]),
         ("mongos", list![index("ping", Some(24 * HOUR))]),
         ("changelog", list![index("time", Some(LOGS_KEPT))]),
         ("actionlog", list![index("time", Some(LOGS_KEPT))]),

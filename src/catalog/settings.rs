@@ -36,6 +36,8 @@ impl Catalog {
     pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
         let settings = self.collection("settings");
         let mode = doc! { "$set": { "mode": if is_on { "full" } else { "off" }, "stopped": !is_on } };
+        // Its silence while it was stopped must not pass for a fault.
+        self.collection("balancer").update_one(doc! {}, doc! { "$unset": { "at": 1 } }).await?;
         for (id, update) in [("automerge", doc! { "$set": { "enabled": is_on } }), ("balancer", mode)] {
             settings.update_one(doc! { "_id": id }, update).upsert(true).await?;
         }

@@ -97,6 +97,8 @@ pub struct MoveSpec {
     pub is_by_balancer: bool,
     /// The chunk's size, if it was measured.
     pub bytes: Option<i64>,
+    /// The balancer's, for the changelog.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -148,6 +150,7 @@ pub struct CollectionOptions {
     pub chunk_bytes: Option<i64>,
     pub defragments: Option<bool>,
     pub merges: Option<bool>,
+    pub by_load: Option<bool>,
 }
 
 impl Task {
@@ -157,7 +160,7 @@ impl Task {
 
 impl MoveSpec {
     pub fn new(uuid: bson::Uuid, bounds: Bounds, to: ShardId) -> Self {
-        MoveSpec { uuid, bounds, to, is_by_balancer: false, bytes: None }
+        MoveSpec { uuid, bounds, to, is_by_balancer: false, bytes: None, reason: None }
     }
 }
 

@@ -22,6 +22,12 @@ pub struct Args {
     /// Limit all copying to so many MB a second; 0 lifts that
     #[arg(long, value_name = "MB", value_parser = rate)]
     max_rate: Option<f64>,
+    /// Balance this collection by its load too
+    #[arg(long, value_name = "NS")]
+    by_load: Option<String>,
+    /// Balance this collection by its size alone again
+    #[arg(long, value_name = "NS", conflicts_with = "by_load")]
+    by_size: Option<String>,
     #[command(flatten)]
     work: work::Args,
 }
@@ -39,16 +45,23 @@ enum Action {
 impl Args {
     pub async fn run(self) -> Result<ExitCode> {
         let work = Work::new(&self.work).await?;
-        let changes = self.changes();
+        let (changes, collection) = (self.changes(), self.by_load.as_ref().or(self.by_size.as_ref()));
         if work.is_dry_run {
             ensure!(
-                changes.is_empty() && self.action != Action::Stop,
+                changes.is_empty() && collection.is_none() && self.action != Action::Stop,
                 "--dry-run shows what the balancer would move as it is set now; leave the rest out"
             );
             return work.preview(doc! { "balancerStart": 1 }).await;
         }
         // On any other server, the settings would be written too.
         Status::read(&work.remote).await?;
+        if let Some(name) = collection {
+            work.remote
+                .admin::<Document>(
+                    doc! { "configureCollectionBalancing": name, "balanceByLoad": self.by_load.is_some() },
+                )
+                .await?;
+        }
         for (id, update) in changes {
             set(&work.remote, id, update).await?;
         }
@@ -58,11 +71,11 @@ impl Args {
             Action::Stop => drop(work.remote.admin::<Document>(doc! { "balancerStop": 1 }).await?),
             Action::Wait => work.await_balance(None).await?,
         }
-        let balancer = Status::read(&work.remote).await?.balancer;
+        let status = Status::read(&work.remote).await?;
         if work.is_json {
-            print_json(&balancer)?
+            print_json(&status.balancer)?
         } else {
-            say(balancer.text())?
+            say(status.balancing())?
         }
         Ok(ExitCode::SUCCESS)
     }

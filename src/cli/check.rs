@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::remote::{self, Remote, print_json, printable};
 
-const FOUND: u8 = 3;
+pub const FOUND: u8 = 3;
 /// Between lines of progress where stderr is no terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 

@@ -155,7 +155,7 @@ impl Move {
 }
 
 /// Takes `a:1,b:hashed`, with or without the braces and quotes of JSON or of the shell.
-fn key(text: &str) -> Result<Document, String> {
+pub fn key(text: &str) -> Result<Document, String> {
     let bare = |part: &str| part.trim().trim_matches(['"', '\'']).to_owned();
     let mut key = Document::new();
     for field in text.trim().trim_start_matches('{').trim_end_matches('}').split(',') {

@@ -29,6 +29,9 @@ pub struct Args {
     /// The IP address and port for clients; port 0 picks a free one
     #[arg(long, value_name = "ADDR", value_parser = super::address, default_value = "127.0.0.1:0")]
     listen: SocketAddr,
+    /// The same for the status page
+    #[arg(long, value_name = "ADDR", value_parser = super::address, default_value = "127.0.0.1:0")]
+    http: SocketAddr,
     /// Let --listen be an address beyond loopback, though nothing here has authentication
     #[arg(long)]
     allow_unauthenticated: bool,
@@ -68,6 +71,7 @@ impl Cluster {
         let sets = try_join_all(SETS.map(|name| ReplicaSet::start_with(name, 1, mongod_args))).await?;
         let mut settings = Settings::new(sets[0].uri());
         (settings.listen, settings.allow_unauthenticated) = (args.listen, args.allow_unauthenticated);
+        settings.http = Some(args.http);
         // There is no other proxy for clients to move to.
         settings.drain_ms = 0;
         Ok(Self { proxy: Proxy::start(settings).await?, sets })
@@ -87,6 +91,7 @@ impl Cluster {
         for set in &self.sets {
             writeln!(io::stdout(), "{}: {}", set.name(), set.uri())?;
         }
+        writeln!(io::stdout(), "Status page: {}", self.proxy.page_url().unwrap_or_default())?;
         if !args.exit {
             eprintln!("\nServing until Ctrl-C. Connect mongosh or any driver to the proxy:");
         }

@@ -1,11 +1,13 @@
 //! The command line. Results go to stdout; logs and progress go to stderr.
 
+mod advise;
 mod balancer;
 mod check;
 mod collections;
 mod demo;
 mod dev;
 mod direct;
+mod doctor;
 #[cfg(feature = "hooks")]
 mod freeze;
 mod logs;
@@ -43,6 +45,13 @@ enum Command {
     Dev(dev::Args),
     /// Show the shards, the balancer, where each collection is, and the jobs under way
     Status(remote::Args),
+    /// Propose shard keys for a collection, or rate your own, from its data and its traffic
+    Advise(advise::Args),
+    /// Name what is wrong with a live cluster's keys, load and balancing
+    #[command(
+        after_help = "Changes nothing. Exits with 0 if all is clear, 3 if it found something, and 1 if it couldn't look."
+    )]
+    Doctor(remote::Args),
     /// Add a replica set as a shard
     AddShard(shards::Add),
     /// Move everything off a shard, and remove it
@@ -77,6 +86,8 @@ impl Cli {
                 dev::run(args).await
             }
             Command::Status(args) => status::run(args).await,
+            Command::Advise(args) => advise::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
             Command::AddShard(args) => args.run().await,
             Command::RemoveShard(args) => args.run().await,
             Command::Shard(args) => args.run().await,

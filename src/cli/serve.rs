@@ -26,7 +26,7 @@ pub struct Args {
     /// The replica set that holds the catalog [default: the backend]
     #[arg(long, value_name = "URI", env = "SHARDGATE_CATALOG", hide_env_values = true)]
     catalog: Option<String>,
-    /// Serve Prometheus's /metrics at this IP address and port
+    /// Serve the status page, /metrics, /healthz and /readyz at this IP address and port
     #[arg(long, value_name = "ADDR", value_parser = super::address)]
     http: Option<SocketAddr>,
     /// How logs are written to stderr
@@ -62,6 +62,9 @@ pub struct Args {
     /// How long to wait at SIGTERM for clients to move on [default: 15000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     drain_ms: Option<u64>,
+    /// Whether to sample the traffic, for advise, doctor, the page and balancing by load [default: true]
+    #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
+    sample_traffic: Option<bool>,
     /// The threads that serve clients [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Tuning")]
     threads: Option<usize>,
@@ -105,6 +108,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
     #[cfg(feature = "hooks")]
     super::freeze::arm(&proxy, &freeze_at);
+    proxy.page_url().inspect(|url| tracing::info!("the status page is at {url}"));
     let announced = writeln!(io::stdout(), "{}", proxy.uri()).context("can't print the proxy's URI");
     if announced.is_ok() {
         let reloading = async {
@@ -134,6 +138,7 @@ impl Args {
         settings.listen = self.listen.unwrap_or(settings.listen);
         settings.catalog = self.catalog.or(settings.catalog);
         settings.http = self.http.or(settings.http);
+        settings.sample_traffic = self.sample_traffic.unwrap_or(settings.sample_traffic);
         settings.threads = self.threads.unwrap_or(settings.threads);
         settings.pool_size = self.pool_size.unwrap_or(settings.pool_size);
         settings.pool_wait_ms = self.pool_wait_ms.unwrap_or(settings.pool_wait_ms);
@@ -192,7 +197,8 @@ mod tests {
                      --pool-size 3 --pool-wait-ms 4 --failover-wait-ms 5 --cursor-timeout-ms 6 \
                      --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
-                     --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15";
+                     --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15 \
+                     --sample-traffic false";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
@@ -204,7 +210,7 @@ mod tests {
             ["p", "k", "c"].map(|name| Some(name.into()));
         (expected.max_connections, expected.max_requests, expected.max_cursors) = (9, 10, 11);
         (expected.max_buffered_mb, expected.slow_ms, expected.drain_ms) = (120, 13, 14);
-        expected.threads = 15;
+        (expected.threads, expected.sample_traffic) = (15, false);
         assert_eq!(settings(flags.split(' ').chain(["--config", SIDECAR])).unwrap(), expected);
     }
 

@@ -7,7 +7,7 @@ use bson::{Document, doc};
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
-use super::remote::{self, Remote, print_json, say, table};
+use super::remote::{self, Remote, print_json, printable, say, table};
 
 #[derive(Deserialize, Serialize)]
 pub struct Status {
@@ -40,11 +40,13 @@ pub struct Balancer {
 }
 
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Collection {
     pub ns: String,
     /// `None` if it isn't sharded.
     pub key: Option<Document>,
     pub balanced: bool,
+    balanced_by_load: bool,
     shards: Vec<Part>,
 }
 
@@ -90,6 +92,18 @@ impl Status {
         parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()
     }
 
+    pub fn balancing(&self) -> String {
+        let by_load: Vec<_> = self
+            .collections
+            .iter()
+            .filter(|own| own.balanced_by_load)
+            .map(|own| printable(&own.ns))
+            .collect();
+        let by_load =
+            if by_load.is_empty() { String::new() } else { format!(" By load: {}.", by_load.join(", ")) };
+        self.balancer.text() + &by_load
+    }
+
     fn text(&self) -> String {
         let shard = |shard: &Shard| {
             let state = match (shard.up, shard.draining) {
@@ -132,7 +146,7 @@ impl Status {
         let jobs = (!self.jobs.is_empty()).then(|| {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
-        format!("{shards}\n{collections}\n{}{}", self.balancer.text(), jobs.unwrap_or_default())
+        format!("{shards}\n{collections}\n{}{}", self.balancing(), jobs.unwrap_or_default())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use crate::error::{Error, Result};
 use crate::key::compare;
@@ -18,6 +18,9 @@ pub const OWNED: &str = "_shardgateOwned";
 
 /// Where a batch ends when the client gives no size. It keeps a large merge small in memory.
 const BATCH_BYTES: usize = 2 * 1024 * 1024;
+
+/// A batch starts with room for so much of what is buffered, which saves a small one from growing in steps.
+const RESERVED_BYTES_MAX: usize = 32 * 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MergeSpec {
@@ -94,6 +97,7 @@ impl Merge {
     }
 
     pub fn fill(&mut self, batch: &mut Batch) -> Result<Filled> {
+        batch.documents.reserve(self.buffered_bytes().min(RESERVED_BYTES_MAX));
         loop {
             if self.spec.limit == Some(0) || (self.ready.is_empty() && self.starved.is_empty()) {
                 return Ok(Filled::Ended);
@@ -124,7 +128,7 @@ impl Merge {
                 let key = source.rest.get(source.key.clone()).filter(|key| !key.is_empty());
                 batch.documents.push(WithoutKey { document, key });
             }
-            source.rest = source.rest.slice_ref(elements.rest());
+            source.rest.advance(source.rest.len() - elements.rest().len());
             self.ready.pop();
             self.enqueue(next)?;
         }

@@ -125,8 +125,10 @@ impl Stream {
 
     fn feed(&mut self, index: usize, reply: &DocBuf) -> Result<()> {
         let batch: Doc = reply.doc().cursor_batch();
-        self.document_bytes =
-            batch.bytes().len().checked_div(batch.iter().count()).unwrap_or(self.document_bytes);
+        if self.remotes[index].is_open() {
+            self.document_bytes =
+                batch.bytes().len().checked_div(batch.iter().count()).unwrap_or(self.document_bytes);
+        }
         self.operation_time = self.operation_time.max(reply.doc().operation_time());
         self.merge.feed(index, &reply.share(batch), !self.remotes[index].is_open())
     }

@@ -232,6 +232,11 @@ impl Cursors {
     }
 
     /// Whether some client has been reading toward a cursor's end within this time.
+    /// How many are open, and the bytes that they buffer.
+    pub fn usage(&self) -> (usize, usize) {
+        (self.entries.lock().len(), self.buffered.load(Relaxed))
+    }
+
     pub fn is_being_read(&self, within: Duration) -> bool {
         let now = Moment::now();
         self.entries

@@ -18,6 +18,7 @@ mod watch;
 mod write;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use reply::of_error;
 
@@ -28,7 +29,8 @@ use crate::catalog::Task;
 use crate::command::Command;
 use crate::cursor::Cursors;
 use crate::error::{Code, Error, Result, succeeded};
-use crate::fence::{Fence, Pin};
+use crate::fence::{Access, Fence, Pin};
+use crate::observe::Reach;
 use crate::plan::{Plan, Planned, plan};
 use crate::routing::{Namespace, Table};
 use crate::session::{Caller, Sessions, Transaction, rerouted};
@@ -52,8 +54,8 @@ impl Router {
     }
 
     /// Always gives a reply, with the labels that tell a driver whether to retry.
-    pub async fn run(&self, command: &Command<'_>, user: Option<&Arc<User>>) -> DocBuf {
-        let caller = Caller::new(&self.fence, command, user);
+    pub async fn run(&self, command: &Command<'_>, user: Option<&Arc<User>>, reach: &Reach) -> DocBuf {
+        let caller = Caller { reach: Some(reach), ..Caller::new(&self.fence, command, user) };
         let result = match command.name {
             _ if command.session().is_some_and(ControlSession::is_reserved) => Err(Error::new(
                 Code::UNAUTHORIZED,
@@ -105,7 +107,10 @@ impl Router {
                     }
                     continue;
                 }
-                _ => self.fence.routes.pin(table, access),
+                _ => {
+                    self.sample(caller, &plan, &access, &table);
+                    self.fence.routes.pin(table, access)
+                }
             };
             if pin.is_some() {
                 return self.execute(&Caller { floors: &floors, is_elevated, ..*caller }, plan, pin).await;
@@ -115,12 +120,14 @@ impl Router {
 
     /// Waits before pinning, so that a hold never waits for the requests that it holds.
     async fn plan_unheld<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
-        let mut table = self.fence.table();
+        let (mut table, mut held) = (self.fence.table(), None);
         loop {
             let planned = plan(caller.command, &table, &|| self.fence.wire_version())?;
             if !planned.is_held {
+                held.inspect(|since: &Instant| self.fence.metrics.held(since.elapsed()));
                 return Ok((table, planned));
             }
+            held.get_or_insert_with(Instant::now);
             let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
             table = caller.in_time(Box::pin(next)).await?;
         }
@@ -170,8 +177,21 @@ impl Router {
             Box::pin(authorize::authorize(caller, &transaction.table(), &plan, &access)).await?;
         }
         transaction.check_snapshot(&access)?;
+        self.sample(caller, &plan, &access, &transaction.table());
         let pin = transaction.pin(&self.fence.routes, &access)?;
         self.execute(caller, plan, pin).await
+    }
+
+    fn sample(&self, caller: &Caller, plan: &Plan, access: &Access, table: &Table) {
+        let command = caller.command;
+        // A split `bulkWrite` comes by again in its parts. A pipeline's first namespace may be one that it joins.
+        let named = access.namespaces.iter().find(|name| {
+            access.namespaces.len() == 1
+                || (name.database(), Some(name.collection())) == (command.database, command.subject.as_str())
+        });
+        if !matches!(plan, Plan::BulkWrite(_)) {
+            self.fence.sampler.see(command, named, table);
+        }
     }
 
     async fn execute(&self, caller: &Caller<'_>, plan: Plan<'_>, pin: Option<Pin>) -> Result<DocBuf> {

@@ -31,10 +31,11 @@ impl Router {
         let Some(known) = known else { return reply };
         let latest: Option<Timestamp> = known.doc().get("clusterTime").and_then(|time| time.as_timestamp());
         let own = reply.doc().operation_time();
-        let mut stamped = reply.doc().without(&["operationTime"]);
+        let missing = latest.filter(|_| !reply.doc().has("operationTime"));
+        let mut stamped = reply.into_builder();
         stamped
             .put("$clusterTime", known.doc().with("clusterTime", latest.max(own)))
-            .put("operationTime", own.or(latest))
+            .put("operationTime", missing)
             .finish()
     }
 }

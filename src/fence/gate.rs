@@ -116,6 +116,14 @@ impl GateStore<'_> {
         ))
     }
 
+    /// Returns once the primary's majority snapshot has this time.
+    pub(super) async fn read_after(&self, time: Timestamp) -> Result<()> {
+        let concern = raw! { "level" => "majority", "afterClusterTime" => time };
+        self.run(raw! { "find" => "gate", "filter" => self.filter(None), "readConcern" => concern })
+            .await
+            .map(drop)
+    }
+
     /// Needs no majority: it states a fact, and a lost one is written again.
     pub(super) async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
         let field = format!("proxies.{name}");

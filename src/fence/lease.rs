@@ -31,7 +31,7 @@ pub struct Registration {
     pub name: Arc<str>,
     /// What the gate required when we joined. Barriers up to it may have passed without us.
     pub floor: i64,
-    valid_until: Moment,
+    pub valid_until: Moment,
 }
 
 #[derive(Debug, PartialEq)]

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bson::oid::ObjectId;
+use metrics::Histogram;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -17,12 +19,14 @@ use crate::backend::Backend;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::routing::ShardId;
+use crate::wire::Timestamp;
 
 const IDLE_CONNECTION_KEPT: Duration = Duration::from_secs(300);
 
 pub struct Shard {
     pub id: ShardId,
     pub backend: Arc<Backend>,
+    pub latency: Option<Histogram>,
     lease: ArcSwap<Lease>,
     lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
@@ -32,16 +36,25 @@ pub struct Shard {
     unacknowledged: Notify,
     /// Told when a request can't wait for the next regular renewal.
     renewal_wanted: Notify,
+    /// The highest floor that a request has waited for, and the highest that a majority read has shown reached.
+    floor_wanted: watch::Sender<Option<Timestamp>>,
+    floor_read: Mutex<Option<Timestamp>>,
     /// The catalog holds no chunks, so reads of it go under this name instead of a lease.
     unfenced_name: Option<Arc<str>>,
 }
 
 impl Shard {
-    pub(super) fn new(id: ShardId, backend: Arc<Backend>, incarnation: &str) -> Self {
+    pub(super) fn new(
+        id: ShardId,
+        backend: Arc<Backend>,
+        incarnation: &str,
+        latency: Option<Histogram>,
+    ) -> Self {
         let lease = ArcSwap::from_pointee(Lease::new(incarnation));
         Shard {
             id,
             backend,
+            latency,
             lease,
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),
@@ -49,6 +62,8 @@ impl Shard {
             has_workspace: OnceCell::new(),
             unacknowledged: Notify::new(),
             renewal_wanted: Notify::new(),
+            floor_wanted: watch::Sender::default(),
+            floor_read: Mutex::default(),
             unfenced_name: None,
         }
     }
@@ -56,7 +71,7 @@ impl Shard {
     pub(super) fn unfenced(backend: Arc<Backend>, incarnation: &str) -> Self {
         Shard {
             unfenced_name: Some("shardgate-config".into()),
-            ..Shard::new(ShardId::CATALOG, backend, incarnation)
+            ..Shard::new(ShardId::CATALOG, backend, incarnation, None)
         }
     }
 
@@ -66,11 +81,13 @@ impl Shard {
             return Ok(name.clone());
         }
         let time = pin.and_then(|pin| pin.floor(self.id));
-        if !self.lease.load().has_reached(time) {
+        let has_reached = |lease: &Lease| lease.has_reached(time) || *self.floor_read.lock() >= time;
+        if time.is_some() && !has_reached(&self.lease.load()) {
             self.renewal_wanted.notify_one();
+            self.floor_wanted.send_modify(|wanted| *wanted = time.max(*wanted));
         }
         let permit = |lease: &Lease| {
-            let permit = lease.permit(Moment::now()).filter(|_| lease.has_reached(time))?;
+            let permit = lease.permit(Moment::now()).filter(|_| has_reached(lease))?;
             Some((permit.name.clone(), permit.floor))
         };
         let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| {
@@ -98,6 +115,10 @@ impl Shard {
             || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
     }
 
+    pub fn lease_left(&self) -> Duration {
+        self.lease.load().registration().map_or(Duration::ZERO, |own| own.valid_until.since(Moment::now()))
+    }
+
     async fn wait<T>(&self, check: impl Fn(&Lease) -> Option<T>, patience: Duration) -> Option<T> {
         let check = |lease: &Lease| check(lease).filter(|_| !self.is_given_up.load(Ordering::SeqCst));
         if let Some(found) = check(&self.lease.load()) {
@@ -117,7 +138,22 @@ impl Shard {
 
     pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {
         let gate = GateStore { backend: &self.backend, cluster: fence.catalog.cluster };
-        tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate));
+        tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate));
+    }
+
+    /// A member whose majority snapshot has a floor is as good as one that renewed after it. This read
+    /// writes nothing, and so is quicker than the renewal, which a request otherwise waits for.
+    async fn read_floors(&self, gate: &GateStore<'_>) {
+        let mut wanted = self.floor_wanted.subscribe();
+        while wanted.changed().await.is_ok() {
+            let floor = wanted.borrow_and_update().filter(|floor| Some(*floor) > *self.floor_read.lock());
+            if let Some(floor) = floor
+                && gate.read_after(floor).await.is_ok()
+            {
+                *self.floor_read.lock() = Some(floor);
+                self.lease_changed.send_replace(());
+            }
+        }
     }
 
     async fn renew(&self, fence: &Arc<Fence>, gate: &GateStore<'_>) {

@@ -35,6 +35,7 @@ use crate::auth::Account;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::error::{Code, Error, Result};
+use crate::observe::{Metrics, Sampler};
 use crate::routing::{ShardId, Table};
 use crate::settings::Settings;
 
@@ -44,6 +45,8 @@ pub struct Fence {
     pub settings: Settings,
     pub catalog: Arc<Catalog>,
     pub routes: Arc<Routes>,
+    pub metrics: Metrics,
+    pub sampler: Sampler,
     shards: ArcSwap<HashMap<ShardId, Arc<Shard>>>,
     first: Arc<Backend>,
     /// Counts the loads that have begun. The lock holds the number of the last that succeeded.
@@ -62,6 +65,8 @@ impl Fence {
         let home = Shard::unfenced(catalog.backend.clone(), &incarnation);
         let fence = Arc::new(Fence {
             incarnation,
+            metrics: Metrics::new(settings.http.is_some()),
+            sampler: Sampler::new(&settings),
             settings,
             catalog,
             routes: Arc::default(),
@@ -76,7 +81,13 @@ impl Fence {
         fence.reload().await?;
         let follower = fence.clone();
         fence.spawn(async move {
-            tokio::join!(follower.catalog.watch(), follower.follow_catalog());
+            let (metrics, sampler) = (&follower.metrics, &follower.sampler);
+            tokio::join!(
+                follower.catalog.watch(),
+                follower.follow_catalog(),
+                metrics.upkeep(),
+                sampler.report(&follower)
+            );
         });
         Ok(fence)
     }
@@ -120,10 +131,15 @@ impl Fence {
 
     /// Gives a table with everything that the catalog had committed before the call.
     pub async fn reload(self: &Arc<Self>) -> Result<Arc<Table>> {
+        self.reload_unless_at(i64::MAX).await
+    }
+
+    /// The same, or any table of at least this version that a load under way brings.
+    pub async fn reload_unless_at(self: &Arc<Self>, version: i64) -> Result<Arc<Table>> {
         let begun = self.loads.load(Ordering::SeqCst);
         let mut last = self.loading.lock().await;
         // One load serves all who asked before it began, so many change streams can't hold up a lease.
-        if *last <= begun {
+        if *last <= begun && self.table().version < version {
             let number = self.loads.fetch_add(1, Ordering::SeqCst) + 1;
             self.load().await?;
             *last = number;
@@ -145,7 +161,8 @@ impl Fence {
                 ShardId::FIRST => self.first.clone(),
                 _ => Arc::new(Backend::from_seed(&record.host, &self.settings).await?),
             };
-            added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation)));
+            let latency = self.metrics.shard_latency(&record.name);
+            added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation, latency)));
         }
         shards.extend(added.iter().map(|shard| (shard.id, shard.clone())));
         self.shards.store(Arc::new(shards.clone()));

@@ -12,6 +12,7 @@ use crate::auth::User;
 use crate::command::Command;
 use crate::error::{Code, Error, is_state_change};
 use crate::execute::of_error;
+use crate::observe::Reach;
 use crate::wire::{DocBuf, Header};
 
 pub struct Client {
@@ -37,7 +38,7 @@ impl Client {
     }
 
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
-        self.frontend.metrics.traffic(self.id).count(command);
+        self.frontend.totals.traffic(self.id).count(command);
         let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = Box::pin(failure.before(command)).await?
@@ -48,7 +49,6 @@ impl Client {
             Some(result) => self.frontend.router.stamp(result.unwrap_or_else(|error| error.to_reply())),
             None => self.route(command).await,
         };
-        self.frontend.metrics.request(reply.doc().flag("ok"));
         Ok(match failure {
             Some(failure) => failure.after(reply),
             None => reply,
@@ -61,6 +61,7 @@ impl Client {
             was_asked.store(true, Relaxed);
         }
         let ((_running, others), began) = (Counted::new(requests), Instant::now());
+        let reach = Reach::default();
         // These free what the others may be waiting for.
         let releases = matches!(
             command.name,
@@ -75,10 +76,13 @@ impl Client {
                 Code::EXCEEDED_TIME_LIMIT,
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
+            router.fence.metrics.request(command.name, &reach, Duration::ZERO, false);
             return router.stamp(of_error(&error, command));
         }
-        let reply = router.run(command, self.user.as_ref()).await;
-        self.log_if_slow(command, &reply, began.elapsed());
+        let reply = router.run(command, self.user.as_ref(), &reach).await;
+        let time = began.elapsed();
+        router.fence.metrics.request(command.name, &reach, time, reply.doc().flag("ok"));
+        self.log_if_slow(command, &reply, time);
         self.as_own_topology(reply)
     }
 

@@ -27,7 +27,7 @@ impl Connection {
 
     pub async fn serve(mut self) {
         let frontend = self.client.frontend.clone();
-        let _open = frontend.metrics.connection();
+        let _open = frontend.totals.connection();
         if let Err(error) = self.serve_requests(&frontend).await
             && matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::TimedOut)
         {
@@ -53,7 +53,7 @@ impl Connection {
                 () = &mut closing => return Ok(()),
                 size = self.socket.next_size() => size?,
             };
-            frontend.metrics.traffic(self.client.id).received(size);
+            frontend.totals.traffic(self.client.id).received(size);
             // Boxed, so that an idle connection doesn't carry the state of a request.
             Box::pin(self.serve_request(frontend, size)).await?;
         }
@@ -136,7 +136,7 @@ impl Connection {
         if !request.more_to_come {
             let header = Header { id: self.replies, response_to: request.id, more_to_come, ..request };
             let (frame, frontend) = (Outgoing::new(header, body, &[])?, &self.client.frontend);
-            frontend.metrics.traffic(self.client.id).sent(frame.size());
+            frontend.totals.traffic(self.client.id).sent(frame.size());
             frontend.budget.send(&mut self.socket, &frame).await?;
         }
         Ok(self.replies)

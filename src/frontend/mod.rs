@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::execute::Router;
-use crate::observe::Metrics;
+use crate::observe::Totals;
 use crate::settings::Settings;
 use crate::tls;
 use fail_point::FailPoint;
@@ -38,7 +38,7 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Frontend {
     pub router: Router,
-    metrics: Metrics,
+    totals: Totals,
     fail_point: FailPoint,
     address: SocketAddr,
     pub tls: ArcSwapOption<ServerConfig>,
@@ -50,6 +50,7 @@ pub struct Frontend {
     requests: AtomicUsize,
     budget: Budget,
     was_asked: AtomicBool,
+    is_stopping: AtomicBool,
     /// Once set, `hello` tells drivers to go elsewhere. Requests still run.
     leaving: CancellationToken,
     /// Once set, each connection closes after the request that it is running.
@@ -58,23 +59,19 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn new(
-        router: Router,
-        metrics: Metrics,
-        address: SocketAddr,
-        tls: Option<Arc<ServerConfig>>,
-    ) -> Self {
+    pub fn new(router: Router, address: SocketAddr, tls: Option<Arc<ServerConfig>>) -> Self {
         Frontend {
             requests: AtomicUsize::new(0),
             budget: Budget::new(router.fence.settings.max_buffered_mb),
             router,
-            metrics,
+            totals: Totals::new(),
             fail_point: FailPoint::default(),
             address,
             tls: ArcSwapOption::new(tls),
             version: OnceCell::new(),
             process: ObjectId::new(),
             was_asked: false.into(),
+            is_stopping: false.into(),
             leaving: CancellationToken::new(),
             closing: CancellationToken::new(),
             connections: TaskTracker::new(),
@@ -84,6 +81,7 @@ impl Frontend {
     /// Sends the clients to other proxies, and returns when they have gone or `drain_ms` is up.
     pub async fn drain(&self) {
         let (start, time) = (Instant::now(), Duration::from_millis(self.settings().drain_ms));
+        self.is_stopping.store(true, Relaxed);
         // A driver that has been sent away won't come back for a cursor's next batch, or to commit.
         let pause = async {
             while self.router.is_engaged() {
@@ -105,6 +103,14 @@ impl Frontend {
         self.closing.cancel();
         self.connections.close();
         let _ = timeout(LAST_WAIT, self.connections.wait()).await;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Relaxed)
+    }
+
+    pub fn open_connections(&self) -> usize {
+        self.connections.len()
     }
 
     fn settings(&self) -> &Settings {

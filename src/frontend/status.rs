@@ -19,7 +19,7 @@ impl Frontend {
             loop {
                 let version = self.version.get_or_try_init(|| self.read_version()).await.ok();
                 let fields = bson::doc! {
-                    "up": self.metrics.uptime().as_secs() as i64, "mongoVersion": version, "waiting": true,
+                    "up": self.totals.uptime().as_secs() as i64, "mongoVersion": version, "waiting": true,
                     "shardgate": env!("CARGO_PKG_VERSION"),
                 };
                 // The next ping makes up for it.
@@ -40,7 +40,7 @@ impl Frontend {
     }
 
     pub(super) async fn server_status(&self, command: Doc<'_>) -> DocBuf {
-        let uptime = self.metrics.uptime();
+        let uptime = self.totals.uptime();
         let version = timeout(VERSION_WAIT, self.version.get_or_try_init(|| self.read_version())).await;
         let mut status = raw! {
             "host" => self.address.to_string(),
@@ -55,7 +55,7 @@ impl Frontend {
         }
         .doc()
         .without(&[]);
-        for (name, section) in self.metrics.sections().into_iter().chain([("mem", memory())]) {
+        for (name, section) in self.totals.sections().into_iter().chain([("mem", memory())]) {
             status.put(name, command.get(name).is_none_or(|wish| wish.is_truthy()).then_some(section));
         }
         status.put("ok", 1.0).finish()

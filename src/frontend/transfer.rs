@@ -114,6 +114,9 @@ impl Budget {
         }
         // It exists already, so without room it can only hurry all that are slow, itself among them.
         let _room = self.room.try_acquire_many(kibibytes(frame.size())).map_err(|_| self.want());
+        if frame.size() <= STEP_BYTES {
+            return self.in_time(socket.write(frame)).await;
+        }
         for step in frame.parts().flat_map(|part| part.chunks(STEP_BYTES)) {
             self.in_time(socket.write_part(step)).await?;
         }

@@ -16,6 +16,7 @@ pub struct Changes {
     namespace: Namespace,
     stream: Option<ControlCursor>,
     marker: ObjectId,
+    skips_deletes: bool,
     /// When the last marker was written.
     pub marked: Timestamp,
     /// The start, or the latest event. A majority read after it sees all that we have been told of.
@@ -42,7 +43,20 @@ impl Changes {
     }
 
     pub fn since(shard: Arc<Backend>, namespace: Namespace, time: Timestamp) -> Self {
-        Changes { shard, namespace, stream: None, marker: ObjectId::new(), marked: time, time }
+        Changes {
+            shard,
+            namespace,
+            stream: None,
+            marker: ObjectId::new(),
+            skips_deletes: false,
+            marked: time,
+            time,
+        }
+    }
+
+    /// The shard then drops a sweep's own deletes before it has made events of them.
+    pub fn without_deletes(self) -> Self {
+        Changes { skips_deletes: true, ..self }
     }
 
     pub async fn mark(&mut self) -> Result<()> {
@@ -99,7 +113,7 @@ impl Changes {
         let marker = raw! { "$cond" => list![is_marker, "$fullDocument.marker", "$$REMOVE"] };
         let pipeline = list![
             raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => self.time } },
-            raw! { "$match" => raw! { "$or" => wanted } },
+            raw! { "$match" => raw! { "$or" => wanted, "operationType" => self.skips_deletes.then(|| raw! { "$ne" => "delete" }) } },
             raw! { "$project" => raw! { "documentKey" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker } },
             // Our own batches touch only ranges that the shard doesn't own.
             raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },

@@ -51,7 +51,7 @@ impl Leader {
                 let _ = self.fence.catalog.abort_stalled().await;
             }
             // Nobody else commits in our epoch, so the next version is this change.
-            if let Ok(loaded) = self.fence.reload().await
+            if let Ok(loaded) = self.fence.reload_unless_at(change.version).await
                 && self.own(loaded.clone()).await.version >= change.version
             {
                 return Ok(loaded);

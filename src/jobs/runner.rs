@@ -20,6 +20,8 @@ use crate::routing::records::{CollectionRecord, DraftState};
 use crate::routing::{Namespace, ShardId, Table};
 
 const TICK: Duration = Duration::from_millis(250);
+/// With nothing to do. The change stream tells of new jobs, so this only covers a time when that is down.
+const IDLE_TICK: Duration = Duration::from_secs(2);
 /// A collection stays unsettled this long after its last delete, so that a run of moves waits only
 /// once for unfiltered cursors.
 const SETTLE_DELAY: Duration = Duration::from_secs(1);
@@ -64,8 +66,11 @@ pub async fn run(leader: Arc<Leader>) {
         quiet: HashMap::new(),
     };
     loop {
+        let (mut is_idle, mut version) = (false, i64::MAX);
         if let Ok(Ok(jobs)) = timeout(Duration::from_secs(5), fence.catalog.unfinished_jobs()).await {
             let table = fence.table();
+            is_idle = jobs.is_empty() && table.collections().all(|collection| !collection.record.unsettled);
+            version = table.version;
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
             runner.start_tidying(&table, &jobs);
@@ -73,7 +78,8 @@ pub async fn run(leader: Arc<Leader>) {
         }
         tokio::select! {
             _ = changes.changed() => {}
-            () = sleep(TICK) => {}
+            () = sleep(if is_idle { IDLE_TICK } else { TICK }) => {}
+            _ = fence.routes.wait_for(|table| table.version > version), if is_idle => {}
             Some(ended) = runner.tasks.join_next_with_id() => {
                 runner.running.remove(&ended.map_or_else(|panic| panic.id(), |(id, ())| id));
             }

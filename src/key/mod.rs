@@ -15,10 +15,12 @@ mod target;
 mod tests;
 
 pub use filter::equality;
+pub use hash::hash;
 pub use order::{collates, compare};
 pub use ownership::{ownership_expr, ownership_expr_over};
+pub use path::{Found, find};
 pub use pattern::{KeyField, KeyPattern};
 pub use range::{Key, KeyRange};
 pub use target::KeySet;
 #[cfg(test)]
-use {error::KeyError, hash::hash, target::Interval};
+use {error::KeyError, target::Interval};

@@ -3,7 +3,7 @@
 use crate::wire::{Doc, Value, kind};
 
 /// What a path leads to.
-pub(super) enum Found<'a> {
+pub enum Found<'a> {
     Value(Value<'a>),
     Missing,
     /// An array on the way, which makes the path stand for many values.
@@ -12,7 +12,7 @@ pub(super) enum Found<'a> {
     Repeated,
 }
 
-pub(super) fn find<'a>(mut doc: Doc<'a>, mut path: &str) -> Found<'a> {
+pub fn find<'a>(mut doc: Doc<'a>, mut path: &str) -> Found<'a> {
     loop {
         let (name, rest) = path.split_once('.').unwrap_or((path, ""));
         let mut named = doc.iter().filter(|field| field.name == name.as_bytes());

@@ -50,6 +50,13 @@ impl Key {
     }
 }
 
+/// From values that are already hashed where the pattern says so.
+impl<'a> FromIterator<Value<'a>> for Key {
+    fn from_iter<I: IntoIterator<Item = Value<'a>>>(values: I) -> Key {
+        Key(values.into_iter().map(Value::to_buf).collect())
+    }
+}
+
 impl Ord for Key {
     fn cmp(&self, other: &Key) -> Ordering {
         let mut orders = self.values().zip(other.values()).map(|(a, b)| compare(a, b));

@@ -13,7 +13,8 @@ const SHARDING_COMMANDS: &str = "addShard addshard listShards listshards removeS
     mergeAllChunksOnShard clearJumboFlag moveChunk movechunk moveRange cleanupOrphaned addShardToZone \
     removeShardFromZone updateZoneKeyRange balancerStart balancerStop balancerStatus balancerCollectionStatus \
     configureCollectionBalancing setAllowMigrations flushRouterConfig flushrouterconfig listMoves cancelMove \
-    commitReshardCollection cleanupReshardCollection resumeDelete checkCluster clusterStatus listDirectClients";
+    commitReshardCollection cleanupReshardCollection resumeDelete checkCluster clusterStatus listDirectClients \
+    adviseShardKey diagnoseCluster";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {

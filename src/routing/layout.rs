@@ -1,5 +1,7 @@
 //! The first chunks of a collection that is empty, or is being resharded.
 
+use std::collections::HashMap;
+
 use super::ShardId;
 use super::records::ShardRecord;
 use super::zones::{self, Zones};
@@ -48,11 +50,13 @@ pub fn deal(
     cuts.dedup();
     let ranges = whole.cut_at(&cuts);
     let tags: Vec<Option<&str>> = ranges.iter().map(|range| zones.of(&range.min)).collect();
+    let mut counts: HashMap<Option<&str>, (usize, usize)> = HashMap::new();
+    tags.iter().for_each(|zone| counts.entry(*zone).or_default().1 += 1);
     let place = |(index, range): (usize, &KeyRange)| {
-        let zone = tags[index];
+        let (zone, (dealt, all)) = (tags[index], counts.entry(tags[index]).or_default());
         let takers: Vec<_> = shards.iter().filter(|shard| shard.takes(zone)).collect();
-        let count = |tags: &[Option<&str>]| tags.iter().filter(|&&other| other == zone).count();
-        let taker = takers.get(count(&tags[..index]) * takers.len() / count(&tags));
+        let taker = takers.get(*dealt * takers.len() / *all);
+        *dealt += 1;
         Ok((range.clone(), taker.ok_or_else(|| zones::not_found(zone.unwrap_or_default()))?.number))
     };
     ranges.iter().enumerate().map(place).collect()

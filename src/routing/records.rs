@@ -119,6 +119,8 @@ pub struct CollectionRecord {
     pub defragment_collection: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enable_auto_merge: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub balance_by_load: bool,
     /// Set on the hidden copy that resharding fills.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft: Option<DraftState>,
@@ -262,6 +264,7 @@ impl CollectionRecord {
             max_chunk_size_bytes: None,
             defragment_collection: false,
             enable_auto_merge: None,
+            balance_by_load: false,
             draft: None,
         }
     }

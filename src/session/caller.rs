@@ -14,6 +14,7 @@ use crate::backend::{Identity, Lane, Pooled, ReadPreference, Server};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
+use crate::observe::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 
@@ -31,6 +32,7 @@ pub struct Caller<'a> {
     pub deadline: Option<Instant>,
     /// For each shard, the time before which its data doesn't agree with the routing.
     pub floors: &'a [(ShardId, Timestamp)],
+    pub reach: Option<&'a Reach>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +65,7 @@ impl<'a> Caller<'a> {
             transaction: None,
             deadline,
             floors: &[],
+            reach: None,
         }
     }
 
@@ -111,7 +114,12 @@ impl<'a> Caller<'a> {
             id: connection.id(),
             pin,
         };
+        self.reach.inspect(|reach| reach.add(id));
+        // A tailing cursor waits by design.
+        let timer = shard.latency.as_ref().filter(|_| !matches!(purpose, Purpose::More(_, Lane::Tail)));
+        let timer = timer.map(|latency| (latency, Instant::now()));
         let reply = connection.exchange(body, sequences).await?;
+        timer.inspect(|(latency, began)| latency.record(began.elapsed()));
         unanswered.pin = None;
         drop((unanswered, connection));
         if !shard.still_holds(&name, self.fence.patience()).await {

@@ -23,7 +23,16 @@ fn setting(name: &str) -> Option<u64> {
 fn schedules_keep_every_promise() {
     run_schedules(
         0,
-        &["flips", "roll-backs", "strikes", "crashes", "failovers", "late writes", "checked reads"],
+        &[
+            "flips",
+            "roll-backs",
+            "strikes",
+            "crashes",
+            "failovers",
+            "late writes",
+            "checked reads",
+            "floors read",
+        ],
     );
 }
 

@@ -79,6 +79,8 @@ pub struct World {
     pub hot: Range<Id>,
     pub hold_limit_ms: u64,
     pub rewrites: bool,
+    /// Otherwise those reads are lost, and requests wait for a renewal.
+    pub reads_floors: bool,
     pub history: RefCell<History>,
     /// Set once no more faults begin.
     pub is_calm: Cell<bool>,
@@ -126,6 +128,7 @@ impl World {
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
             rewrites: seed >= REWRITING,
+            reads_floors: matches!(seed % 4, 0 | 3),
             history: history.into(),
             is_calm: Cell::new(false),
             faults_end: Cell::new(0),

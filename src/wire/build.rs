@@ -70,6 +70,13 @@ impl DocBuf {
         &self.0
     }
 
+    /// To add fields at its end, without a copy if nothing shares its bytes.
+    pub fn into_builder(self) -> Builder {
+        let mut bytes = Vec::from(self.0);
+        bytes.pop();
+        Builder(bytes)
+    }
+
     /// A document that lies within this one, without a copy.
     pub fn share(&self, inner: Doc<'_>) -> DocBuf {
         let is_within = self.0.as_ptr_range().contains(&inner.0.as_ptr());
@@ -241,6 +248,10 @@ impl List {
 
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub fn reserve(&mut self, bytes: usize) {
+        self.builder.0.reserve(bytes);
     }
 
     /// As a document with the keys 0, 1 and so on.

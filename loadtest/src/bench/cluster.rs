@@ -59,7 +59,9 @@ impl Cluster {
     }
 
     pub async fn shardgate(program: &Path, shards: usize) -> Result<Self> {
-        Self::shardgate_on(program, start_shards(shards, &[]).await?, true).await
+        let cluster = Self::shardgate_on(program, start_shards(shards, &[]).await?).await?;
+        cluster.add_shards(&cluster.shards[1..]).await?;
+        Ok(cluster)
     }
 
     /// Ends the proxy, and starts another on the same shards, which has forgotten its peak of memory.
@@ -74,12 +76,22 @@ impl Cluster {
         while process.exit_status()?.is_none() {
             sleep(Duration::from_millis(20)).await;
         }
-        Self::shardgate_on(program, shards, false).await
+        Self::shardgate_on(program, shards).await
     }
 
-    async fn shardgate_on(program: &Path, shards: Vec<ReplicaSet>, is_new: bool) -> Result<Self> {
+    async fn shardgate_on(program: &Path, shards: Vec<ReplicaSet>) -> Result<Self> {
         let (output, stdout) = io::pipe()?;
-        let args = ["serve", "--listen", "127.0.0.1:0", "--drain-ms", "0", "--backend", &shards[0].uri()];
+        let args = [
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--http",
+            "127.0.0.1:0",
+            "--drain-ms",
+            "0",
+            "--backend",
+            &shards[0].uri(),
+        ];
         let process = Process::spawn(program, args, stdout, Stdio::inherit())?;
         let line = tokio::task::spawn_blocking(|| BufReader::new(output).lines().next()).await?;
         let uri = line.with_context(|| format!("{} ended before it was ready", program.display()))??;
@@ -87,11 +99,7 @@ impl Cluster {
         let address =
             address.with_context(|| format!("{} printed {uri:?} instead of a URI", program.display()))?;
 
-        let cluster = Self::new(Router::Shardgate(process), address.to_owned(), shards).await?;
-        if is_new {
-            cluster.add_shards(&cluster.shards[1..]).await?;
-        }
-        Ok(cluster)
+        Self::new(Router::Shardgate(process), address.to_owned(), shards).await
     }
 
     pub async fn mongos(shards: usize) -> Result<Self> {
@@ -187,6 +195,12 @@ impl Cluster {
 }
 
 async fn start_shards(count: usize, mongod_args: &[&str]) -> Result<Vec<ReplicaSet>> {
-    let start = async |index| ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await;
+    let start = async |index| {
+        let set = ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await?;
+        // With the small cache of a throwaway server, moves and inserts would measure its eviction.
+        let cache = doc! { "setParameter": 1, "wiredTigerEngineRuntimeConfig": "cache_size=1G" };
+        Client::with_uri_str(set.uri()).await?.database("admin").run_command(cache).await?;
+        Ok(set)
+    };
     futures_util::future::try_join_all((0..count).map(start)).await
 }

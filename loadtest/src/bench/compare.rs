@@ -17,10 +17,11 @@ const DOCUMENTS: i64 = 100_000;
 const CONNECTIONS: usize = 32;
 const IDLE_CLIENTS: usize = 5000;
 const MOVED_MEGABYTES: usize = 60;
+const MOVES_MAX: u64 = 3;
 
 #[derive(Parser)]
 pub struct Args {
-    /// Rounds of each kind of work, for each contender
+    /// Rounds of each kind of work, for each contender; moves get three at most
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u64).range(1..))]
     rounds: u64,
     /// The length of a round of requests
@@ -76,11 +77,7 @@ pub async fn run(program: &Path, args: &Args) -> Result<bool> {
     if args.only.contains(&Part::Moves) {
         rows.extend(moves(&clusters, args).await?);
     }
-    println!(
-        "\nMedians of {} rounds, with the least and the most.\n\n{}\n",
-        args.rounds,
-        figures::table(&rows)
-    );
+    println!("\nMedians of the rounds, with the least and the most.\n\n{}\n", figures::table(&rows));
     if let Some(path) = &args.chart {
         std::fs::write(path, figures::chart(&rows))
             .with_context(|| format!("can't write {}", path.display()))?;
@@ -127,7 +124,7 @@ async fn moves(clusters: &[Cluster], args: &Args) -> Result<[Row; 2]> {
     }
     let mut time = Row::new("Moving 60 MB under a writer", "s", 1.0);
     let mut stall = Row::new("Worst write stall in that move", "ms", 1.0);
-    for _ in 0..args.rounds {
+    for _ in 0..args.rounds.min(MOVES_MAX) {
         for (router, chunk) in &mut chunks {
             let moved = chunk.move_over().await?;
             time.add(*router, moved.time.as_secs_f64());

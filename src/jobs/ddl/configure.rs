@@ -29,6 +29,7 @@ fn set_options(change: &mut Change, namespace: &Namespace, options: &CollectionO
         options.chunk_bytes.or(record.max_chunk_size_bytes).filter(|&bytes| bytes > 0);
     record.defragment_collection = options.defragments.unwrap_or(record.defragment_collection);
     record.enable_auto_merge = options.merges.or(record.enable_auto_merge);
+    record.balance_by_load = options.by_load.unwrap_or(record.balance_by_load);
     change.adjust_collection(record);
     Ok(())
 }

@@ -49,6 +49,11 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
             mover.cancel();
         }
         let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) else {
+            let outcome = last_reply.as_ref().map(|reply: &DocBuf| reply.doc().int("code"));
+            // One that was cancelled has neither moved nor failed.
+            if let Some(code) = outcome.filter(|code| *code != Some(Code::INTERRUPTED.0.into())) {
+                leader.fence.metrics.move_ended(code.is_none());
+            }
             return last_reply;
         };
         announce(leader, &order.namespace, signals, action.name()).await;
@@ -135,10 +140,7 @@ impl Driver<'_> {
                 let transfer =
                     self.transfer.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
                 let outcome = transfer.perform(work).await;
-                self.leader
-                    .meter
-                    .count(&fence.catalog, self.signals, std::mem::take(&mut transfer.copied))
-                    .await;
+                self.leader.meter.count(fence, self.signals, std::mem::take(&mut transfer.copied)).await;
                 return outcome;
             }
         }

@@ -109,7 +109,7 @@ impl Recipient {
         if ids.is_empty() {
             return Ok(0);
         }
-        let find = raw! { "filter" => with_ids(ids), "projection" => self.collection.pattern.projection(), "batchSize" => ids.len() as i64 + 1 };
+        let find = raw! { "filter" => with_ids(ids), "hint" => "_id_", "projection" => self.collection.pattern.projection(), "batchSize" => ids.len() as i64 + 1 };
         let reply = self.session.run(self.command("find", find), &[]).await?;
         if reply.doc().cursor_id() != 0 {
             self.session.abort().await;
@@ -121,7 +121,8 @@ impl Recipient {
         if copies.is_empty() {
             return Ok(0);
         }
-        let delete = raw! { "deletes" => list![raw! { "q" => with_ids(&copies), "limit" => 0 }] };
+        let delete =
+            raw! { "deletes" => list![raw! { "q" => with_ids(&copies), "limit" => 0, "hint" => "_id_" }] };
         Ok(self.session.run(self.command("delete", delete), &[]).await?.doc().int("n").unwrap_or(0))
     }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use bson::Uuid;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::super::collections::with_ids;
 use crate::backend::{Backend, ControlCursor};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::routing::Namespace;
 use crate::wire::{Builder, DocBuf, Timestamp, ValueBuf};
 
@@ -17,12 +18,15 @@ pub struct Scan {
     backend: Arc<Backend>,
     database: String,
     finds: Vec<Builder>,
-    cursor: Option<ControlCursor>,
+    /// The next batch is read while the last is worked on.
+    ahead: Option<AbortOnDropHandle<(ControlCursor, Batch)>>,
 }
+
+type Batch = Result<Option<Vec<DocBuf>>>;
 
 impl Scan {
     pub fn new(backend: &Arc<Backend>, namespace: &Namespace, finds: Vec<Builder>) -> Scan {
-        Scan { backend: backend.clone(), database: namespace.database().to_owned(), finds, cursor: None }
+        Scan { backend: backend.clone(), database: namespace.database().to_owned(), finds, ahead: None }
     }
 
     /// Of the documents with these `_id`s, or of all, in the order of `_id`.
@@ -39,19 +43,27 @@ impl Scan {
     }
 
     /// `None` after the last batch. It sees at least what a majority had at `time`.
-    pub async fn next(&mut self, time: Timestamp) -> Result<Option<Vec<DocBuf>>> {
-        let size = raw! { "batchSize" => BATCH_DOCUMENTS_MAX };
+    pub async fn next(&mut self, time: Timestamp) -> Batch {
         loop {
-            if let Some(cursor) = &mut self.cursor
-                && let Some(batch) = cursor.next(size.doc()).await?
-            {
+            let (cursor, batch) = match self.ahead.take() {
+                Some(ahead) => ahead.await.map_err(Error::internal)?,
+                None => {
+                    let Some(mut find) = self.finds.pop() else { return Ok(None) };
+                    find.put("readConcern", read_after(time)).put("batchSize", BATCH_DOCUMENTS_MAX);
+                    fetch(self.backend.open(&self.database, find.finish()).await?).await
+                }
+            };
+            if let Some(batch) = batch? {
+                self.ahead = Some(AbortOnDropHandle::new(tokio::spawn(fetch(cursor))));
                 return Ok(Some(batch));
             }
-            let Some(mut find) = self.finds.pop() else { return Ok(None) };
-            find.put("readConcern", read_after(time)).extend(size.doc());
-            self.cursor = Some(self.backend.open(&self.database, find.finish()).await?);
         }
     }
+}
+
+async fn fetch(mut cursor: ControlCursor) -> (ControlCursor, Batch) {
+    let batch = cursor.next(raw! { "batchSize" => BATCH_DOCUMENTS_MAX }.doc()).await;
+    (cursor, batch)
 }
 
 pub fn read_after(time: Timestamp) -> DocBuf {

@@ -158,7 +158,7 @@ impl Move {
 
     fn log(&self, change: &mut Change, from: ShardId, outcome: DocBuf) {
         let (from, to) = (change.table.shard_name(from), change.table.shard_name(self.spec.to));
-        let details = raw! { "min" => &self.spec.bounds.min, "max" => &self.spec.bounds.max, "from" => from, "to" => to };
+        let details = raw! { "min" => &self.spec.bounds.min, "max" => &self.spec.bounds.max, "from" => from, "to" => to, "reason" => &self.spec.reason };
         change.log(
             "moveChunk.from",
             self.namespace.as_str(),

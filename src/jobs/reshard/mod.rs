@@ -92,7 +92,7 @@ impl Driver<'_> {
             Action::Transfer(work) => {
                 let copy = self.copy.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
                 let outcome = copy.perform(work).await;
-                self.leader.meter.count(&fence.catalog, self.signals, std::mem::take(&mut copy.copied)).await;
+                self.leader.meter.count(fence, self.signals, std::mem::take(&mut copy.copied)).await;
                 return outcome;
             }
             Action::Switch => {

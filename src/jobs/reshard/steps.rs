@@ -138,6 +138,7 @@ impl Reshard {
         let record = CollectionRecord {
             draft: None,
             no_balance: old.no_balance,
+            balance_by_load: old.balance_by_load,
             permit_migrations: old.permit_migrations,
             max_chunk_size_bytes: old.max_chunk_size_bytes,
             enable_auto_merge: old.enable_auto_merge,

@@ -28,7 +28,8 @@ impl Watch {
     pub fn new(backend: Arc<Backend>, collection: Arc<Collection>, leftover: &ForeignRecord) -> Result<Self> {
         let (shard, since, range) =
             (leftover.shard, leftover.untouched, leftover.bounds.range(&collection.pattern)?);
-        let changes = Changes::since(backend.clone(), collection.namespace().clone(), since);
+        let changes =
+            Changes::since(backend.clone(), collection.namespace().clone(), since).without_deletes();
         Ok(Watch { shard, backend, collection, range, since, changes })
     }
 

@@ -148,29 +148,33 @@ impl Pass {
                 break;
             }
         }
-        // A write after this check would conflict with the delete.
-        if let Some(problem) = self.watch.problem(fence).await? {
+        let batch = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len())
+            .next()
+            .unwrap_or_default();
+        let keys = batch.iter().map(|document| key_of(pattern, document.doc(), &self.backend));
+        let keys = keys.collect::<Result<Vec<_>>>().and_then(|keys| {
+            match keys.iter().all(|key| self.rest.contains(key)) {
+                true => Ok(keys),
+                false => Err(Error::internal(
+                    "the shard's index and the proxy disagree on which keys are in the range",
+                )),
+            }
+        });
+        let ids: Vec<_> = batch.iter().filter_map(id_of).filter(|_| keys.is_ok()).collect();
+        let deletes = list![raw! { "q" => with_ids(&ids), "limit" => 0, "hint" => "_id_" }];
+        let delete = raw! { "delete" => self.collection.namespace().collection(), "deletes" => deletes, "collectionUUID" => self.uuid };
+        // The check covers all that the transaction's snapshot has, and a later write conflicts with the delete.
+        let (problem, deleted) = tokio::join!(self.watch.problem(fence), self.session.run(delete, &[]));
+        if let Some(problem) = problem? {
             self.session.abort().await;
             return Ok(Outcome::Blocked(problem));
         }
-        let Some(batch) = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len()).next()
-        else {
-            // The commit proves that we still had the token, and that a majority has what we saw.
-            return self.session.commit(0).await.map(Outcome::Empty);
-        };
-        let keys = batch.iter().map(|document| key_of(pattern, document.doc(), &self.backend));
-        let mut keys = keys.collect::<Result<Vec<_>>>()?;
-        if !keys.iter().all(|key| self.rest.contains(key)) {
-            return Err(Error::internal(
-                "the shard's index and the proxy disagree on which keys are in the range",
-            ));
+        let mut keys = keys?;
+        // With nothing left, the commit proves that we still had the token, and that a majority has what we saw.
+        let time = self.session.commit(-deleted?.doc().int("n").unwrap_or(0)).await?;
+        if batch.is_empty() {
+            return Ok(Outcome::Empty(time));
         }
-        let deletes = list![
-            raw! { "q" => with_ids(&batch.iter().filter_map(id_of).collect::<Vec<_>>()), "limit" => 0 }
-        ];
-        let delete = raw! { "delete" => self.collection.namespace().collection(), "deletes" => deletes, "collectionUUID" => self.uuid };
-        let deleted = self.session.run(delete, &[]).await?.doc().int("n").unwrap_or(0);
-        self.session.commit(-deleted).await?;
         self.rest.min = keys
             .pop()
             .filter(|key| !key.is_max() && self.index.is_ordered())

@@ -15,6 +15,7 @@ use crate::fence::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step}
 use crate::routing::ShardId;
 use crate::sim::model::{Concern, Event, Member};
 use crate::sim::world::Safeguard;
+use crate::wire::Timestamp;
 
 pub struct Shard {
     lease: RefCell<Lease>,
@@ -22,6 +23,7 @@ pub struct Shard {
     is_given_up: Cell<bool>,
     unacknowledged: Notify,
     renewal_wanted: Notify,
+    floor_read: Cell<Option<Timestamp>>,
 }
 
 impl Shard {
@@ -32,6 +34,7 @@ impl Shard {
             is_given_up: Cell::new(false),
             unacknowledged: Notify::new(),
             renewal_wanted: Notify::new(),
+            floor_read: Cell::default(),
         }
     }
 
@@ -63,9 +66,17 @@ impl Proxy {
         let time = pin.floor(shard).filter(|_| self.world.has(Safeguard::RenewalAfterFlip));
         if !self.shard(shard).lease.borrow().has_reached(time) {
             self.shard(shard).renewal_wanted.notify_one();
+            if self.world.reads_floors && self.shard(shard).floor_read.get() < time {
+                let read = move |member: &Rc<Member>| member.majority(time, 0).map(drop);
+                if self.link(shard).run(Concern::Local, read).await.is_ok() {
+                    self.world.count("floors read");
+                    self.shard(shard).floor_read.update(|old| old.max(time));
+                }
+            }
         }
-        let permit =
-            |lease: &Lease| lease.permit(self.process.now()).filter(|_| lease.has_reached(time)).cloned();
+        let has_reached =
+            |lease: &Lease| lease.has_reached(time) || self.shard(shard).floor_read.get() >= time;
+        let permit = |lease: &Lease| lease.permit(self.process.now()).filter(|_| has_reached(lease)).cloned();
         let permit =
             self.wait(shard, permit).await.ok_or_else(|| Error::new(Code::NO_SUCH_MEMBER, "no lease"))?;
         if !pin.is_as_new_as(permit.floor) {

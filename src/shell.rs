@@ -5,8 +5,9 @@ use std::fmt::Write;
 use bson::Bson;
 
 use crate::backend::Backend;
+use crate::key::{Key, KeyPattern};
 use crate::routing::Namespace;
-use crate::wire::{Doc, Value, kind};
+use crate::wire::{Doc, Value, ValueBuf, kind};
 
 /// Options of a read whose documents are written again: without them 5.0 would come back as 5.
 pub const EXACT: &str = "{promoteValues: false, bsonRegExp: true}";
@@ -42,6 +43,29 @@ pub fn run(database: &str, command: Doc) -> Option<String> {
 /// For a sentence, which must name even a value that can't be typed.
 pub fn show(given: Value) -> String {
     value(given).unwrap_or_else(|| format!("{given:?}"))
+}
+
+/// A chunk's bound, or a value of the key, for a sentence.
+pub fn key(pattern: &KeyPattern, key: &Key) -> String {
+    let bound = pattern.bound_doc(key);
+    document(bound.doc()).unwrap_or_else(|| format!("{bound:?}"))
+}
+
+/// With 1 where the shell has sent 1.0.
+pub fn pattern(pattern: &KeyPattern) -> String {
+    let kinds = pattern
+        .fields()
+        .iter()
+        .map(|field| if field.hashed { ValueBuf::new("hashed") } else { ValueBuf::new(1) });
+    key(pattern, &Vec::from_iter(kinds).iter().map(ValueBuf::value).collect())
+}
+
+/// For a POSIX shell.
+pub fn argument(text: &str) -> String {
+    match text.chars().all(|character| character.is_ascii_alphanumeric() || "._".contains(character)) {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
 }
 
 pub fn string(text: &str) -> String {

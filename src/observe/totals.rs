@@ -1,14 +1,8 @@
-//! A proxy's metrics, and the HTTP endpoint that serves them.
+//! What `serverStatus` counts.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-
-use axum::routing::get;
-use metrics::{Counter, Gauge, counter, gauge, with_local_recorder};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tokio::net::TcpListener;
 
 use crate::clock::Moment;
 use crate::command::Command;
@@ -17,19 +11,7 @@ use crate::wire::{Doc, DocBuf};
 /// Connections count in different stripes, so that threads seldom share a cache line.
 const STRIPES: usize = 32;
 
-/// Each proxy has a recorder of its own, so that several can share a process.
-#[derive(Clone)]
-pub struct Metrics {
-    handle: PrometheusHandle,
-    succeeded: Counter,
-    failed: Counter,
-    connections: Gauge,
-    totals: Arc<Totals>,
-}
-
-/// What `serverStatus` reports.
-#[derive(Default)]
-struct Totals {
+pub struct Totals {
     started: Moment,
     opened: AtomicI64,
     closed: AtomicI64,
@@ -51,41 +33,29 @@ pub struct Traffic {
 }
 
 /// Counts a connection as open until dropped.
-pub struct OpenConnection<'a>(&'a Metrics);
+pub struct OpenConnection<'a>(&'a Totals);
 
-impl Metrics {
+impl Totals {
     pub fn new() -> Self {
-        let recorder = PrometheusBuilder::new().build_recorder();
-        with_local_recorder(&recorder, || Metrics {
-            handle: recorder.handle(),
-            succeeded: counter!("shardgate_requests_total", "outcome" => "ok"),
-            failed: counter!("shardgate_requests_total", "outcome" => "error"),
-            connections: gauge!("shardgate_client_connections"),
-            totals: Arc::new(Totals { started: Moment::now(), ..Totals::default() }),
-        })
-    }
-
-    pub fn request(&self, has_succeeded: bool) {
-        if has_succeeded { &self.succeeded } else { &self.failed }.increment(1);
+        Totals { started: Moment::now(), opened: 0.into(), closed: 0.into(), stripes: Default::default() }
     }
 
     pub fn connection(&self) -> OpenConnection<'_> {
-        self.connections.increment(1);
-        self.totals.opened.fetch_add(1, Relaxed);
+        self.opened.fetch_add(1, Relaxed);
         OpenConnection(self)
     }
 
     pub fn traffic(&self, connection: i32) -> &Traffic {
-        &self.totals.stripes[connection as usize % STRIPES]
+        &self.stripes[connection as usize % STRIPES]
     }
 
     pub fn uptime(&self) -> Duration {
-        Moment::now().since(self.totals.started)
+        Moment::now().since(self.started)
     }
 
     /// The counting sections of `serverStatus`.
     pub fn sections(&self) -> [(&'static str, DocBuf); 3] {
-        let Totals { opened, closed, stripes, .. } = &*self.totals;
+        let Totals { opened, closed, stripes, .. } = self;
         let sum = |of: fn(&Traffic) -> &AtomicI64| {
             stripes.iter().map(|stripe| of(stripe).load(Relaxed)).sum::<i64>()
         };
@@ -99,13 +69,6 @@ impl Metrics {
         };
         let connections = raw! { "current" => (opened - closed) as i32, "totalCreated" => opened };
         [("connections", connections), ("network", network), ("opcounters", operations)]
-    }
-
-    pub async fn serve(self, listener: TcpListener) {
-        let routes = axum::Router::new().route("/metrics", get(async move || self.handle.render()));
-        if let Err(error) = axum::serve(listener, routes).await {
-            tracing::error!(%error, "the HTTP server stopped");
-        }
     }
 }
 
@@ -149,7 +112,6 @@ impl Traffic {
 
 impl Drop for OpenConnection<'_> {
     fn drop(&mut self) {
-        self.0.connections.decrement(1);
-        self.0.totals.closed.fetch_add(1, Relaxed);
+        self.0.closed.fetch_add(1, Relaxed);
     }
 }
