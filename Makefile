@@ -1,4 +1,4 @@
-# Needs Rust, make, a C compiler and Python 3; everything else is installed into CACHE on first use.
+# Needs Rust, make, a C compiler and Python 3, and for the tests Chromium. Everything else is installed into CACHE on first use.
 # Set MONGO_BIN to a folder that holds mongod to use your own.
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardgate
@@ -15,7 +15,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench bench-growth differential lint test test-rust $(SUITES) conformance debug-build
+.PHONY: demo bench bench-growth differential lint test test-rust test-page $(SUITES) conformance debug-build
 .PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -56,7 +56,7 @@ lint: python
 
 # The suites share one cluster, run by the binary that `cargo test` built.
 test: test-rust
-	$(ON_CLUSTER) $(MAKE) --no-print-directory --keep-going $(SUITES)
+	$(ON_CLUSTER) $(MAKE) --no-print-directory --keep-going $(SUITES) test-page
 
 test-rust: mongod
 	$(WITH_MONGOD) cargo test --workspace
@@ -89,6 +89,10 @@ test-mongosh: python node mongosh $(CLUSTER)
 
 test-apps: $(NODE_PACKAGES) $(CLUSTER)
 	$(WITH_NODE) $(NODE_TEST) 'integration/node/apps/*.test.js'
+
+# Needs Chromium, on the PATH or in CHROMIUM. It starts a cluster of its own.
+test-page: python $(CLUSTER)
+	$(PYTHON) -m pytest -q integration/page
 
 test-tools: python mongo-tools $(CLUSTER)
 	PATH="$(CACHE)/mongo-tools/bin:$$PATH" $(PYTEST) integration/python/tools

@@ -157,8 +157,9 @@ async fn serve_opens_an_http_port_only_when_asked() {
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut page = String::new();
     stream.read_to_string(&mut page).unwrap();
-    let served =
-        page.lines().find_map(|line| line.strip_prefix(r#"shardgate_requests_total{outcome="ok"} "#));
+    let served = page.lines().find_map(|line| {
+        line.strip_prefix(r#"shardgate_request_seconds_count{command="other",shards="none"} "#)
+    });
     assert!(served.is_some_and(|count| count != "0"), "{page}");
 }
 
@@ -253,8 +254,9 @@ async fn serve_points_at_a_mistake_in_its_file() {
 async fn dev_serves_three_shards_until_interrupted() {
     let mut run = Run::start(&["dev", "--test-commands"]);
     let lines = run.lines_until_ready().await;
-    assert_eq!(lines.len(), 4, "{lines:#?}");
-    assert_eq!(shard_names(&lines[3]).await, ["rs0", "rs1", "rs2"]);
+    assert_eq!(lines.len(), 5, "{lines:#?}");
+    assert!(lines[3].starts_with("Status page: http://127.0.0.1:"), "{lines:#?}");
+    assert_eq!(shard_names(&lines[4]).await, ["rs0", "rs1", "rs2"]);
     let rs2 = lines[2].strip_prefix("rs2: ").unwrap();
     admin(rs2, doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
 

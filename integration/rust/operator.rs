@@ -15,16 +15,16 @@ async fn shardgate(db: &Db, line: &str) -> (i32, String) {
         .output()
         .await
         .unwrap();
-    let text = if output.status.success() { output.stdout } else { output.stderr };
+    let text = if matches!(output.status.code(), Some(0 | 3)) { output.stdout } else { output.stderr };
     (output.status.code().unwrap(), String::from_utf8(text).unwrap())
 }
 
-async fn says(db: &Db, line: &str, code: i32, words: &str) {
+pub async fn says(db: &Db, line: &str, code: i32, words: &str) {
     let (found, text) = shardgate(db, line).await;
     assert!(found == code && text.contains(words), "`{line}` gave {found}: {text}");
 }
 
-async fn json(db: &Db, line: &str) -> Value {
+pub async fn json(db: &Db, line: &str) -> Value {
     let (code, text) = shardgate(db, &format!("{line} --json")).await;
     assert_eq!(code, 0, "`{line}`: {text}");
     serde_json::from_str(&text).unwrap()

@@ -1,8 +1,10 @@
 //! `adviseShardKey` and `diagnoseCluster`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Request;
+use crate::catalog::TRAFFIC_KEPT;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::KeyPattern;
@@ -36,7 +38,12 @@ impl Request<'_> {
             (None, ..2) => SHARDS_ASSUMED,
             (None, present) => present,
         };
-        advisor::advise(self.fence, &self.table, &self.namespace()?, keys, shards).await
+        let span = match self.optional("lastSeconds", Value::as_int)? {
+            None => TRAFFIC_KEPT,
+            Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs()).min(TRAFFIC_KEPT),
+            Some(_) => return Err(Error::new(Code::BAD_VALUE, "lastSeconds must be 1 or more")),
+        };
+        advisor::advise(self.fence, &self.table, &self.namespace()?, keys, shards, span).await
     }
 }
 

@@ -1,6 +1,7 @@
 //! All that the advisor knows of a collection.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -9,7 +10,7 @@ use crate::key::{Key, KeyPattern, hash};
 use crate::observe::census::{DOCUMENTS_MIN, value_at};
 use crate::observe::documents::Source;
 use crate::observe::evidence::{TREND_VALUES_MIN, Trend, worth};
-use crate::observe::traffic::{Kind, Sample, Traffic, Window, written_beside};
+use crate::observe::traffic::{Kind, Sample, Traffic, Window, ago, written_beside};
 use crate::routing::{Namespace, Table, is_internal};
 use crate::wire::{DocBuf, ValueBuf};
 
@@ -41,7 +42,12 @@ pub struct Operation {
 }
 
 impl Facts {
-    pub async fn gather(fence: &Fence, table: &Table, namespace: &Namespace) -> Result<Facts> {
+    pub async fn gather(
+        fence: &Fence,
+        table: &Table,
+        namespace: &Namespace,
+        span: Duration,
+    ) -> Result<Facts> {
         let backend = fence.backend(table.primary(namespace.database()))?;
         let listed = Listed::read(&backend, namespace).await?;
         let listed = listed
@@ -65,7 +71,9 @@ impl Facts {
         }
         fence.sampler.store(fence).await?;
         let collection = table.collection(namespace).filter(|own| !own.record.unsplittable);
-        let traffic = Traffic::read(fence, namespace, collection.map(|own| &**own), Window::USUAL).await?;
+        let (window, since) = (Window { most: span, ..Window::USUAL }, ago(span));
+        let mut traffic = Traffic::read(fence, namespace, collection.map(|own| &**own), window).await?;
+        traffic.samples.retain(|sample| sample.at >= since);
         let operations = with_documents(&source, thinned(traffic.samples)).await?;
         let transactions = operations.iter().filter_map(|operation| operation.sample.transaction);
         let neighbours = written_beside(fence, namespace, transactions.collect()).await?;
@@ -113,7 +121,7 @@ impl Facts {
             .filter(|(_, seen)| *seen < OPERATIONS_MIN)
         {
             let count = if seen == 0.0 { "No".to_owned() } else { format!("Only about {seen:.0}") };
-            doubts.push(format!("{count} {what} were sampled in the last hour; if the application has more, run it through a proxy and ask again."));
+            doubts.push(format!("{count} {what} were sampled; if the application has more, run it through a proxy and ask again."));
         }
         if self.history.len() < TREND_VALUES_MIN {
             doubts.push("Too few inserts were seen to tell whether a key rises.".to_owned());

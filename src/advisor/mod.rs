@@ -9,6 +9,7 @@ mod rating;
 mod refusals;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -52,15 +53,16 @@ struct ShapeShare {
     share: f64,
 }
 
-/// Without `keys`, it proposes some.
+/// Without `keys`, it proposes some. It goes by the traffic of the last `span`.
 pub async fn advise(
     fence: &Arc<Fence>,
     table: &Table,
     namespace: &Namespace,
     keys: Vec<KeyPattern>,
     shards: usize,
+    span: Duration,
 ) -> Result<DocBuf> {
-    let facts = Facts::gather(fence, table, namespace).await?;
+    let facts = Facts::gather(fence, table, namespace, span).await?;
     let advice = tokio::task::spawn_blocking(move || Advice::new(&facts, keys, shards))
         .await
         .map_err(Error::internal)?;

@@ -22,6 +22,9 @@ pub struct Args {
     /// Plan for so many shards [default: as many as there are, or 3 if there is only one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(2..=1000))]
     shards: Option<i32>,
+    /// Go by the traffic of only the last so many seconds, such as those since an import
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(i32).range(1..=3600))]
+    last: Option<i32>,
     #[command(flatten)]
     remote: remote::Args,
 }
@@ -78,7 +81,7 @@ struct Frequent {
 const SHARES_SHOWN: usize = 8;
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let command = doc! { "adviseShardKey": args.namespace, "keys": args.keys, "shards": args.shards };
+    let command = doc! { "adviseShardKey": args.namespace, "keys": args.keys, "shards": args.shards, "lastSeconds": args.last };
     let mut reply: Document = Remote::new(&args.remote).await?.admin(command).await?;
     if args.remote.json {
         for name in ["ok", "$clusterTime", "operationTime"] {

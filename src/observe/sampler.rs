@@ -65,7 +65,8 @@ impl Sampler {
         let stripe = |_| Stripe(Mutex::new((SmallRng::from_rng(&mut rand::rng()), HashMap::new())));
         Sampler {
             stripes: (0..=settings.threads).filter(|_| settings.sample_traffic).map(stripe).collect(),
-            room: (SAMPLES_MAX / settings.threads).max(THREAD_SAMPLES_MIN),
+            // Twice a fair part, since clients are seldom spread evenly over the threads.
+            room: (2 * SAMPLES_MAX / settings.threads).clamp(THREAD_SAMPLES_MIN, SAMPLES_MAX),
             began: bson::DateTime::now().into(),
         }
     }

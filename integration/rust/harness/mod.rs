@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bson::{Bson, Document, RawDocumentBuf};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -40,6 +41,18 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         sleep(Duration::from_millis(20)).await;
     }
+}
+
+/// The status and the body. Each of `headers` ends in CRLF.
+pub async fn http_get(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    path: &str,
+    headers: &str,
+) -> (u16, String) {
+    let mut reply = String::new();
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await.unwrap();
+    stream.read_to_string(&mut reply).await.unwrap();
+    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
 
 /// A field's value as an integer, whichever numeric type it has.

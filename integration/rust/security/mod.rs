@@ -2,6 +2,7 @@
 
 mod journey;
 mod logins;
+mod page;
 mod privileges;
 mod tls;
 

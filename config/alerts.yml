@@ -1,0 +1,66 @@
+# Example alerts for Prometheus. They expect the proxies' /metrics under job="shardgate".
+groups:
+  - name: shardgate
+    rules:
+      - alert: ShardgateProxyDown
+        expr: up{job="shardgate"} == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} doesn't answer. Drivers use the other proxies in their URI."
+
+      - alert: ShardgateShardOutOfReach
+        expr: shardgate_lease_seconds == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} can't use {{ $labels.shard }}, which has no primary with a majority in reach."
+
+      - alert: ShardgateRequestsFailing
+        expr: >
+          sum by (instance) (rate(shardgate_request_failures_total[5m]))
+          / sum by (instance) (rate(shardgate_request_seconds_count[5m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 5% of the requests on {{ $labels.instance }} fail."
+
+      - alert: ShardgateShardSlow
+        expr: histogram_quantile(0.99, sum by (shard, le) (rate(shardgate_shard_request_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.shard }} takes over 250 ms for one request in a hundred. Run `shardgate doctor`."
+
+      - alert: ShardgatePoolFull
+        expr: shardgate_pool_connections_busy >= ignoring (shard) group_left shardgate_pool_connections_max
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests on {{ $labels.instance }} wait for a connection to {{ $labels.shard }}."
+
+      - alert: ShardgateClientsNearLimit
+        expr: shardgate_client_connections > 0.9 * shardgate_client_connections_max
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has 90% of max_connections."
+
+      - alert: ShardgateHoldsAreLong
+        expr: sum(rate(shardgate_hold_wait_seconds_count[5m])) > 0 and min(min_over_time(shardgate_holds[1m])) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A job keeps requests waiting. See `shardgate status`."
+
+      - alert: ShardgateMovesFailing
+        expr: sum(increase(shardgate_moves_total{outcome="failed"}[30m])) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: "Moves keep failing. Run `shardgate doctor`."
+
+      - alert: ShardgateDeleteBlocked
+        expr: max(shardgate_deletes_blocked) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A client may be writing to a shard around the proxies. See `shardgate moves`."
