@@ -310,8 +310,9 @@ mod tests {
     #[test]
     fn the_examples_load() {
         let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("config");
-        for entry in fs::read_dir(&examples).unwrap() {
-            Settings::load(&entry.unwrap().path()).unwrap().validate().unwrap();
+        let paths = fs::read_dir(&examples).unwrap().map(|entry| entry.unwrap().path());
+        for path in paths.filter(|path| path.extension().is_some_and(|kind| kind == "toml")) {
+            Settings::load(&path).unwrap().validate().unwrap();
         }
         let defaults = Settings::load(&examples.join("shardgate.toml")).unwrap();
         assert_eq!(defaults, Settings::new(&defaults.backend), "this example claims to show the defaults");

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::key::{Key, KeyRange};
 use crate::observe::evidence::{Load, Trend};
 use crate::observe::percent;
-use crate::observe::traffic::{Kind, Traffic};
+use crate::observe::traffic::{Kind, Sample, Traffic, weight_of};
 use crate::routing::{ShardId, Table};
 
 use super::policy::Picture;
@@ -19,6 +19,7 @@ const SAMPLES_MIN: f64 = 200.0;
 const RATE_MIN: f64 = 5.0;
 /// Of a shard's fair part: the least that a decision must take off the hot one.
 const GAIN_MIN: f64 = 0.1;
+const SPAN_MIN_MS: i64 = 5000;
 const PIECES_MAX: usize = 16;
 
 /// A collection's load, laid over the pieces of a [`Picture`].
@@ -67,7 +68,7 @@ impl<'a> Heat<'a> {
         }
     }
 
-    /// `None` if the load is even enough. `show` writes a key.
+    /// `None` if the load is even enough, or is changing. `show` writes a key.
     pub fn decide(
         &self,
         picture: &Picture,
@@ -86,6 +87,9 @@ impl<'a> Heat<'a> {
                 sample.key.as_ref().is_some_and(|key| picture.pieces[self.piece_at(key)].shard == from)
             })
         };
+        if !self.has_lasted(own(), share) {
+            return None;
+        }
         let inserts =
             own().filter(|sample| sample.kind == Kind::Insert).map(|sample| sample.weight).sum::<f64>()
                 / self.load.total;
@@ -134,6 +138,19 @@ impl<'a> Heat<'a> {
                 "{has}, but none of its busy ranges may go to a cooler shard now; zones or waiting deletes keep them"
             ),
         ))
+    }
+
+    /// Whether the later half of the time gives these samples the same share as the whole. A burst, such as an
+    /// import, makes heat that is gone before a move ends, and hides what kind of heat there is.
+    fn has_lasted(&self, own: impl Iterator<Item = &'a Sample>, share: f64) -> bool {
+        let (all, time) = (&self.traffic.samples, |sample: &Sample| sample.at.timestamp_millis());
+        let (first, last) = (all.first().map_or(0, time), all.last().map_or(0, time));
+        let is_late = |sample: &&Sample| time(sample) >= first.midpoint(last);
+        let late = Load::of(all.iter().filter(is_late));
+        let late_share = weight_of(own.filter(is_late)) / late.total;
+        last - first >= SPAN_MIN_MS
+            && late.worth >= SAMPLES_MIN / 4.0
+            && (late_share - share).abs() <= late.noise(0.5)
     }
 
     /// A run's first and last piece are cut only where some of their load stays behind.

@@ -30,6 +30,7 @@ use sizes::Sizes;
 use survey::survey;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
+const LOOKS_PER_READ: u32 = 10;
 const ROUND_PERIOD: Duration = Duration::from_secs(1);
 /// A round that finds nothing to do takes one part in so many of the time.
 const DUTY: u32 = 10;
@@ -88,14 +89,14 @@ pub async fn picture(
 /// Also cancels the moves that the orders no longer allow.
 async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
     let (mut changes, mut may_have_jobs) = (fence.catalog.job_changes(), true);
-    loop {
-        may_have_jobs |= changes.has_changed().unwrap_or(true);
-        changes.mark_unchanged();
+    for turn in (0..LOOKS_PER_READ).cycle() {
+        // Now and then also without news, since the catalog's change stream may be down.
+        may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
         let look = async {
             let settings = fence.catalog.balancing().await?;
             let orders = Orders { is_in_window: is_in_window(&settings), settings };
             let (table, may_move) = (fence.table(), orders.settings.is_on && orders.is_in_window);
-            sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
+            may_have_jobs |= sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
             let jobs = if may_have_jobs { fence.catalog.unfinished_jobs().await? } else { Vec::new() };
             may_have_jobs = !jobs.is_empty();
             for job in jobs.iter().filter(|job| is_own(job) && !job.cancelled) {

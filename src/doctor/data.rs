@@ -1,7 +1,7 @@
 //! Faults that show in the documents' keys.
 
 use super::{Finding, Patient};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::observe::census::{Census, DOCUMENTS_MIN, MISSING_MAX};
 use crate::observe::documents::Source;
 use crate::observe::percent;
@@ -42,11 +42,14 @@ pub async fn check(patient: &Patient<'_>, source: &Source<'_>) -> Result<Vec<Fin
             refine,
         ));
     } else if let Some(huge) = census.huge_value(patient.shards) {
+        // The doctor's reader needn't have the right to see more of a key than chunks' bounds show.
+        let value = patient
+            .show(&pattern.key_from_values(&Vec::from_iter(huge.key.values())).map_err(Error::internal)?);
         let problem = "One value of the key has much of the data, and no split can divide it.";
         findings.push(patient.finding(
             "huge-value",
             problem,
-            format!("{} is in {} of {sampled}.", huge.value, percent(huge.share)),
+            format!("{value} is in {} of {sampled}.", percent(huge.share)),
             refine,
         ));
     }

@@ -1,7 +1,6 @@
 //! Faults that show in the traffic.
 
 use super::{Finding, Patient};
-use crate::key::Key;
 use crate::observe::evidence::{Load, Trend, worth};
 use crate::observe::percent;
 use crate::observe::traffic::{Kind, Sample, Traffic, by_shape, weight_of};
@@ -45,8 +44,8 @@ fn rising_key(patient: &Patient, traffic: &Traffic) -> Option<Finding> {
         format!(
             "{} sampled inserts went from {} to {}, which is on {shard}.",
             inserts.len(),
-            show(patient, first),
-            show(patient, last)
+            patient.show(first),
+            patient.show(last)
         ),
         format!(
             "No move can help. Reshard by a hash, or by a key that starts with another field. {}",
@@ -69,8 +68,7 @@ fn heat(patient: &Patient, traffic: &Traffic, samples: &[&Sample], what: &str) -
     let among = format!("of the {what} that name a key ({:.0} a second)", rate * load.total / all);
     if key_share - load.noise(key_share) / 2.0 >= limit * 2.0 / 3.0 {
         let is_exact = samples.iter().any(|sample| sample.is_exact && sample.key.as_ref() == Some(key));
-        let value =
-            if is_exact { show(patient, key) } else { format!("The keys from {}", show(patient, key)) };
+        let value = if is_exact { patient.show(key) } else { format!("The keys from {}", patient.show(key)) };
         return Some(patient.finding(
             "hot-value",
             "One value of the key has much of the load, and no split can divide it.",
@@ -94,8 +92,8 @@ fn heat(patient: &Patient, traffic: &Traffic, samples: &[&Sample], what: &str) -
     };
     let range = format!(
         "the keys from {} to {} have {}",
-        show(patient, first),
-        show(patient, last),
+        patient.show(first),
+        patient.show(last),
         percent(part * share)
     );
     Some(patient.finding(
@@ -128,9 +126,4 @@ fn scatter(patient: &Patient, samples: &[&Sample]) -> Option<Finding> {
         ),
         format!("Add the key to those filters, or reshard by a field that they have. {}", patient.advise()),
     ))
-}
-
-fn show(patient: &Patient, key: &Key) -> String {
-    let pattern = &patient.collection.pattern;
-    format!("{}{}", shell::key(pattern, key), if pattern.is_hashed() { " (as hashed)" } else { "" })
 }

@@ -12,6 +12,7 @@ use serde::Serialize;
 use crate::audit::finding::Report;
 use crate::error::Result;
 use crate::fence::Fence;
+use crate::key::Key;
 use crate::observe::documents::Source;
 use crate::observe::traffic::{Traffic, Window};
 use crate::routing::{Collection, Namespace, Table};
@@ -141,6 +142,11 @@ impl Patient<'_> {
 
     fn key(&self) -> String {
         shell::pattern(&self.collection.pattern)
+    }
+
+    fn show(&self, key: &Key) -> String {
+        let pattern = &self.collection.pattern;
+        format!("{}{}", shell::key(pattern, key), if pattern.is_hashed() { " (as hashed)" } else { "" })
     }
 
     /// The cure for most faults of a key.

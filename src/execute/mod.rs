@@ -190,7 +190,7 @@ impl Router {
                 || (name.database(), Some(name.collection())) == (command.database, command.subject.as_str())
         });
         if !matches!(plan, Plan::BulkWrite(_)) {
-            self.fence.sampler.see(command, named, table);
+            self.fence.sampler.see(command, caller.user.map(Arc::as_ref), named, table);
         }
     }
 

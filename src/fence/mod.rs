@@ -159,7 +159,12 @@ impl Fence {
         for record in table.shards().iter().filter(|record| !shards.contains_key(&record.number)) {
             let backend = match record.number {
                 ShardId::FIRST => self.first.clone(),
-                _ => Arc::new(Backend::from_seed(&record.host, &self.settings).await?),
+                _ => {
+                    // Its monitors stay on the runtime that starts them, and this may be a client's thread.
+                    let (fence, seed) = (self.clone(), record.host.clone());
+                    let start = async move { Backend::from_seed(&seed, &fence.settings).await };
+                    Arc::new(self.runtime.spawn(start).await.map_err(Error::internal)??)
+                }
             };
             let latency = self.metrics.shard_latency(&record.name);
             added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation, latency)));

@@ -34,6 +34,9 @@ pub struct Census {
 pub struct Frequent {
     /// As mongosh would take it.
     pub value: String,
+    /// The same, not hashed.
+    #[serde(skip)]
+    pub key: Key,
     pub share: f64,
 }
 
@@ -56,8 +59,11 @@ impl Census {
             .filter(|(key, count)| **count > 1 && key.values().any(|value| value != Value::NULL))
             .collect();
         frequent.sort_by_key(|(_, count)| -**count);
-        let shown =
-            |(key, count): (&Key, &i64)| Frequent { value: shell::key(pattern, key), share: share(*count) };
+        let shown = |(key, count): (&Key, &i64)| Frequent {
+            value: shell::key(pattern, key),
+            key: key.clone(),
+            share: share(*count),
+        };
         Census {
             values_in_sample: seen,
             values: seen + unseen.min(total - sample.len() as i64).max(0) * i64::from(seen > 0),

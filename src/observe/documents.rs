@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::{Size, owned_and_foreign, size_of, with_ids};
 use crate::routing::{Namespace, ShardId, Table};
-use crate::wire::{Doc, DocBuf, List, ValueBuf};
+use crate::wire::{Doc, DocBuf, List, ValueBuf, kind};
 
 /// Up to here a shard's documents are scanned, which gives a more even sample than `$sample` does.
 const SCAN_MAX: Size = Size { documents: 100_000, bytes: 64 << 20 };
@@ -68,8 +68,14 @@ impl<'a> Source<'a> {
 
     /// Those that still exist.
     pub async fn with_ids(&self, ids: &[ValueBuf]) -> Result<Vec<DocBuf>> {
+        // A sample has what a client sent. In `$in`, these would be an error or match many documents.
+        let is_possible = |id: &&ValueBuf| {
+            let first = id.value().as_doc().and_then(Doc::first);
+            ![kind::REGEX, kind::UNDEFINED, kind::ARRAY].contains(&id.value().kind)
+                && first.is_none_or(|field| !field.name.starts_with(b"$"))
+        };
         let mut found = Vec::new();
-        for ids in ids.chunks(IDS_AT_ONCE) {
+        for ids in Vec::from_iter(ids.iter().filter(is_possible).cloned()).chunks(IDS_AT_ONCE) {
             found.extend(self.read(|_| self.aggregate(list![raw! { "$match" => with_ids(ids) }])).await?);
         }
         Ok(found)

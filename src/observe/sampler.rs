@@ -4,6 +4,7 @@
 //! full, nearly every statement costs one draw and one comparison. A transaction's writes share
 //! their lot, and so are kept together.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use rand::{Rng, SeedableRng};
 use super::shape::{Shape, equalities};
 use super::statement::{Kind, Statement, entries, namespace_in_bulk};
 use super::traffic::{Period, Sample};
+use crate::auth::User;
 use crate::command::Command;
 use crate::error::Result;
 use crate::fence::Fence;
@@ -72,15 +74,17 @@ impl Sampler {
     }
 
     /// For a command that is about to run. `namespace` is the first that it touches.
-    pub fn see(&self, command: &Command, namespace: Option<&Namespace>, table: &Table) {
+    pub fn see(&self, command: &Command, user: Option<&User>, namespace: Option<&Namespace>, table: &Table) {
         match (Kind::of(command.name), namespace) {
-            (Some(kind), Some(namespace)) => self.offer(command, (namespace, kind), table, entries(command)),
+            (Some(kind), Some(namespace)) => {
+                self.offer(command, user, (namespace, kind), table, entries(command))
+            }
             _ if command.name == "bulkWrite" => {
                 let infos = command.documents("nsInfo").unwrap_or_default();
                 for entry in entries(command) {
                     let kind = if entry.has("insert") { Kind::Insert } else { Kind::Change };
                     if let Some(namespace) = namespace_in_bulk(&infos, entry) {
-                        self.offer(command, (&namespace, kind), table, [entry].into_iter());
+                        self.offer(command, user, (&namespace, kind), table, [entry].into_iter());
                     }
                 }
             }
@@ -91,18 +95,26 @@ impl Sampler {
     fn offer<'a>(
         &self,
         command: &Command,
+        user: Option<&User>,
         (namespace, kind): (&Namespace, Kind),
         table: &Table,
         entries: impl Iterator<Item = Doc<'a>>,
     ) {
         let Some(Stripe(stripe)) = self.stripes.get(worker::current()) else { return };
         let (random, all) = &mut *stripe.lock();
+        // What a shard will refuse must not steer the balancer or the advisor.
+        let is_allowed = LazyCell::new(|| {
+            user.is_none_or(|user| {
+                kind.actions().iter().any(|action| user.privileges.load().allow_on(action, namespace))
+            })
+        });
         let watched = match all.get_mut(namespace) {
             Some(watched) => watched,
             None => {
                 if all.len() >= NAMESPACES_MAX
                     || is_internal(namespace.database())
                     || namespace.as_str().len() > KEY_BYTES_MAX
+                    || !*is_allowed
                 {
                     return;
                 }
@@ -121,7 +133,7 @@ impl Sampler {
                 continue;
             }
             let own = reservoir.drawn.iter().filter(|(_, sample)| sample.transaction == transaction);
-            if transaction.is_some() && own.count() >= TRANSACTION_SAMPLES_MAX {
+            if !*is_allowed || (transaction.is_some() && own.count() >= TRANSACTION_SAMPLES_MAX) {
                 return;
             }
             let collection = table.collection(namespace).filter(|own| !own.record.unsplittable);
@@ -272,7 +284,7 @@ mod tests {
     fn see(sampler: &Sampler, body: DocBuf) {
         let message = Message { body: body.doc().with("$db", "d"), sequences: Vec::new() };
         let command = Command::parse(&message).unwrap();
-        sampler.see(&command, command.namespace().as_ref(), &Table::default());
+        sampler.see(&command, None, command.namespace().as_ref(), &Table::default());
     }
 
     fn sampler() -> Sampler {

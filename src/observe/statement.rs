@@ -33,6 +33,15 @@ impl Kind {
             _ => None,
         }
     }
+
+    /// A user needs one of these.
+    pub fn actions(self) -> &'static [&'static str] {
+        match self {
+            Kind::Read => &["find"],
+            Kind::Insert => &["insert"],
+            Kind::Change => &["update", "remove"],
+        }
+    }
 }
 
 impl<'a> Statement<'a> {

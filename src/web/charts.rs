@@ -75,10 +75,15 @@ pub fn heat_map(table: &Table, chosen: &Chosen, traffic: &Traffic) -> Markup {
     let most = rates.iter().flatten().fold(0.0, |most: f64, rate| most.max(*rate));
     let (width, height) = (WIDTH / steps as f64, ROW * rates.len() as f64 + 6.0);
     let owner = |row: usize| Some(chosen.collection.as_ref()?.chunks.owner(rows.get(row)?));
+    let name = |row: usize| match rows.get(row) {
+        Some(start) if chosen.shows_keys => clipped(&shell::key(&chosen.pattern, start)),
+        Some(_) => format!("from {}% of the _ids", 100 * row / rows.len()),
+        None => "no single place".to_owned(),
+    };
     html! { svg #heat viewBox={ "0 0 " (LEFT + WIDTH) " " (height + 18.0) } role="img" aria-label="The load on each range of keys, over time" {
         @for (row, rates) in rates.iter().enumerate() {
             @let top = ROW * row as f64 + if row == rows.len() { 6.0 } else { 0.0 };
-            @let name = rows.get(row).map_or("no single place".to_owned(), |start| clipped(&shell::key(&chosen.pattern, start)));
+            @let name = name(row);
             text.small x=(LEFT - 14.0) y=(top + 10.0) text-anchor="end" { (short(&name)) title { (name) } }
             @if let Some(shard) = owner(row) { rect.(colour(shard)) x=(LEFT - 9.0) y=(top) width="6" height=(ROW - 1.0) { title { "It starts on " (table.shard_name(shard)) } } }
             rect.track x=(LEFT) y=(top) width=(WIDTH) height=(ROW - 1.0) {}

@@ -21,13 +21,14 @@ pub enum Refusal {
     Unavailable(Error),
 }
 
-pub async fn admit(fence: &Fence, headers: &HeaderMap, ends: Ends) -> Result<(), Refusal> {
+/// Gives the viewer's privileges, if there are logins.
+pub async fn admit(fence: &Fence, headers: &HeaderMap, ends: Ends) -> Result<Option<Privileges>, Refusal> {
     if fence.account().is_none() {
         let is_open = fence.settings.allow_unauthenticated
             || (ends.peer.to_canonical().is_loopback() && names_no_site(headers));
         let cure = "Without authentication, this page is only for this machine, by its IP address or as localhost. \
                     Give the proxy an account, or pass --allow-unauthenticated.\n";
-        return is_open.then_some(()).ok_or(Refusal::Forbidden(cure));
+        return is_open.then_some(None).ok_or(Refusal::Forbidden(cure));
     }
     let (name, password) = credentials(headers).ok_or(Refusal::NeedsLogin)?;
     let user = log_in(fence, &name, password).await.map_err(Refusal::Unavailable)?;
@@ -38,7 +39,7 @@ pub async fn admit(fence: &Fence, headers: &HeaderMap, ends: Ends) -> Result<(),
     let privileges = Privileges::new(user.doc().array("inheritedPrivileges"));
     let may_look = privileges.allow("listShards", Resource::Cluster)
         && privileges.allow_on("find", &Namespace::new("config", "chunks"));
-    may_look.then_some(()).ok_or(Refusal::Forbidden(
+    may_look.then_some(Some(privileges)).ok_or(Refusal::Forbidden(
         "This page needs listShards, and find on config.chunks, as the role clusterMonitor has.\n",
     ))
 }

@@ -8,7 +8,7 @@ mod page;
 
 use std::sync::Arc;
 
-use axum::extract::{ConnectInfo, Query, State};
+use axum::extract::{Extension, Query, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{Html, IntoResponse, Response};
@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::frontend::Frontend;
-use listener::{Ends, Listener};
+use listener::Ends;
 use overview::{Memory, Overview};
 
 /// The page has no script, and loads nothing.
@@ -28,6 +28,7 @@ const VIEWERS_AT_ONCE: usize = 2;
 
 struct Site {
     frontend: Arc<Frontend>,
+    logins: Semaphore,
     viewers: Semaphore,
     memory: Memory,
 }
@@ -40,32 +41,30 @@ struct Choice {
 }
 
 pub async fn serve(frontend: Arc<Frontend>, listener: TcpListener) {
-    let listener = Listener::new(listener, frontend.clone());
-    let site =
-        Arc::new(Site { frontend, viewers: Semaphore::new(VIEWERS_AT_ONCE), memory: Memory::default() });
+    let (logins, viewers) = (Semaphore::new(VIEWERS_AT_ONCE), Semaphore::new(VIEWERS_AT_ONCE));
+    let site = Arc::new(Site { frontend: frontend.clone(), logins, viewers, memory: Memory::default() });
     let routes = axum::Router::new()
         .route("/", get(page))
         .route("/metrics", get(metrics))
         .route("/healthz", get(async || "alive\n"))
         .route("/readyz", get(readiness));
-    if let Err(error) =
-        axum::serve(listener, routes.with_state(site).into_make_service_with_connect_info::<Ends>()).await
-    {
-        tracing::error!(%error, "the HTTP server stopped");
-    }
+    listener::serve(listener, &frontend, routes.with_state(site)).await;
 }
 
 async fn page(
     State(site): State<Arc<Site>>,
-    ConnectInfo(ends): ConnectInfo<Ends>,
+    Extension(ends): Extension<Ends>,
     headers: HeaderMap,
     Query(choice): Query<Choice>,
 ) -> Response {
-    let (_turn, fence) = (site.viewers.acquire().await, &site.frontend.router.fence);
-    if let Err(refusal) = login::admit(fence, &headers, ends).await {
-        return refusal.into_response();
-    }
-    let overview = Overview::read(fence, &site.memory, choice.ns.as_deref()).await;
+    let (turn, fence) = (site.logins.acquire().await, &site.frontend.router.fence);
+    let viewer = match login::admit(fence, &headers, ends).await {
+        Ok(viewer) => viewer,
+        Err(refusal) => return refusal.into_response(),
+    };
+    drop(turn);
+    let _turn = site.viewers.acquire().await;
+    let overview = Overview::read(fence, &site.memory, choice.ns.as_deref(), viewer.as_ref()).await;
     let page = page::render(&overview, choice.paused.is_some());
     ([(CONTENT_SECURITY_POLICY, POLICY), (CACHE_CONTROL, "no-store")], Html(page)).into_response()
 }

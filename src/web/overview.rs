@@ -8,6 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::admin;
+use crate::auth::Privileges;
 use crate::command::Command;
 use crate::doctor::{Diagnosis, diagnose};
 use crate::error::{Code, Error, Result};
@@ -46,6 +47,8 @@ pub struct Chosen {
     pub pattern: KeyPattern,
     /// Where each row of the heat map starts. The rows have about equally many documents.
     pub rows: Vec<Key>,
+    /// Whoever sees chunks' bounds may see shard keys, but `_id`s only if they may read the collection.
+    pub shows_keys: bool,
     pub traffic: Result<Traffic>,
 }
 
@@ -58,7 +61,12 @@ pub struct Memory {
 type Dated<T> = (Instant, T);
 
 impl Overview {
-    pub async fn read(fence: &Arc<Fence>, memory: &Memory, wanted: Option<&str>) -> Overview {
+    pub async fn read(
+        fence: &Arc<Fence>,
+        memory: &Memory,
+        wanted: Option<&str>,
+        viewer: Option<&Privileges>,
+    ) -> Overview {
         let table = fence.table();
         let chosen = async {
             let busy =
@@ -73,7 +81,7 @@ impl Overview {
             names.extend(listed);
             let name = names.iter().find(|name| Some(name.as_str()) == wanted).or(names.first()).cloned();
             let chosen = match name {
-                Some(name) => Chosen::read(fence, memory, &table, name).await,
+                Some(name) => Chosen::read(fence, memory, &table, name, viewer).await,
                 None => None,
             };
             (names, chosen)
@@ -92,7 +100,13 @@ impl Overview {
 }
 
 impl Chosen {
-    async fn read(fence: &Fence, memory: &Memory, table: &Table, namespace: Namespace) -> Option<Chosen> {
+    async fn read(
+        fence: &Fence,
+        memory: &Memory,
+        table: &Table,
+        namespace: Namespace,
+        viewer: Option<&Privileges>,
+    ) -> Option<Chosen> {
         let collection = table.collection(&namespace).filter(|own| !own.record.unsplittable).cloned();
         let pattern = collection
             .as_ref()
@@ -103,7 +117,8 @@ impl Chosen {
         let (traffic, cuts) = tokio::join!(traffic, in_time(memory.cuts(fence, table, &namespace, &pattern)));
         let mut rows = [vec![pattern.full_range().min], cuts.unwrap_or_default()].concat();
         rows.dedup();
-        Some(Chosen { namespace, collection, pattern, rows, traffic })
+        let shows_keys = collection.is_some() || viewer.is_none_or(|own| own.allow_on("find", &namespace));
+        Some(Chosen { namespace, collection, pattern, rows, shows_keys, traffic })
     }
 }
 

@@ -133,6 +133,11 @@ fn it_says_when_the_evidence_is_thin_or_there_is_none() {
         let db = shop("advise_thin").await;
         says(&db, "advise advise_thin.orders", 0, "The evidence is thin:\n  No reads were sampled").await;
         assert_eq!(rate(&db, "placed:1").await["trend"], "rises");
+        let mut socket = db.socket().await;
+        for id in [doc! { "$eq": { "$oid": "unparsed" } }, doc! { "$eq": bson::Bson::Undefined }] {
+            socket.command(&db.name, doc! { "find": "orders", "filter": { "_id": id } }).await;
+        }
+        assert_eq!(rate(&db, "placed:1").await["trend"], "rises");
         db.ok(doc! { "create": "empty" }).await;
         db.ok(doc! { "create": "view", "viewOn": "orders" }).await;
         for (line, code, words) in [

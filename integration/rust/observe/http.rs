@@ -71,6 +71,14 @@ fn metrics_and_checks_follow_requests_a_move_and_an_outage() {
                 "{name}"
             );
         }
+        let mut silent = Vec::new();
+        for _ in 0..100 {
+            silent.push(
+                TcpStream::connect(proxy.page_url().unwrap().split('/').nth(2).unwrap()).await.unwrap(),
+            );
+        }
+        assert_eq!(get(proxy, "/healthz", "").await.0, 200);
+        drop(silent);
         assert_eq!(get(proxy, "/", "Host: some.site\r\n").await.0, 403);
         assert_eq!(get(proxy, "/readyz", "").await, (200, "ready for 3 of 3 shards\n".to_owned()));
         cluster.shards.sets[2].members()[0].kill();

@@ -11,7 +11,7 @@ use shardgate::Proxy;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{PASSWORD, admin, outcome, role, secured, spread};
+use super::{PASSWORD, admin, log_in, outcome, role, secured, spread};
 use crate::harness::{http_get, run};
 
 #[test]
@@ -65,6 +65,18 @@ fn the_page_the_doctor_and_the_advisor_need_their_rights() {
             let (status, page) = get("/", login).await;
             assert_eq!((status, page.contains("paged.c")), (expected, expected == 200), "{login}: {page}");
         }
+
+        let plain = |client: mongodb::Client, name| client.database("paged").collection(name);
+        let uri = cluster.sets.uri_of(&proxy);
+        let tokens = (0..100).map(|at| doc! { "_id": format!("token-{at}") });
+        plain(log_in(&uri, "root").await, "sessions").insert_many(tokens).await.unwrap();
+        plain(log_in(&uri, "page_reader").await, "refused").insert_many([doc! {}]).await.unwrap_err();
+        for (login, may_read) in [("root:pencil", true), ("page_monitor:pencil", false)] {
+            let page = get("/?ns=paged.sessions", login).await.1;
+            assert_eq!((page.contains("token-"), page.contains("% of the _ids")), (may_read, !may_read));
+            assert!(!page.contains("paged.refused"));
+        }
+
         let (status, metrics) = get("/metrics", "").await;
         assert!(status == 200 && !metrics.contains("paged"));
 

@@ -5,7 +5,6 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::balancer::policy::Piece;
-use crate::observe::traffic::Sample;
 use crate::routing::ShardSet;
 use crate::routing::fixture::MemoryCatalog;
 use crate::wire::ValueBuf;
@@ -55,7 +54,7 @@ impl World {
     fn traffic(&mut self, count: usize, draw: impl Fn(&mut SmallRng, usize) -> (Kind, i32)) -> Traffic {
         let sample = |at| {
             let (kind, key) = draw(&mut self.random, at);
-            Sample::of_key(kind, key, at)
+            Sample::of_key(kind, key, at * 30_000 / count)
         };
         Traffic { samples: (0..count).map(sample).collect(), seconds: 30.0 }
     }
@@ -112,6 +111,14 @@ fn an_even_or_a_small_load_moves_nothing() {
     assert_eq!(world.settle(|random, _| (Kind::Read, random.random_range(0..KEYS))), 0);
     let trickle = world.traffic(100, hot_range);
     assert!(Heat::new(&trickle, &world.ranges).is_none());
+}
+
+#[test]
+fn a_burst_moves_nothing() {
+    let even = |random: &mut SmallRng| (Kind::Insert, random.random_range(0..KEYS));
+    let over = |random: &mut SmallRng, at| if at < 700 { hot_range(random, at) } else { even(random) };
+    let hiding_a_value = |random: &mut SmallRng, at| if at < 1200 { even(random) } else { (Kind::Read, 7) };
+    assert_eq!((World::new(3, 1).decide(over), World::new(3, 1).decide(hiding_a_value)), (None, None));
 }
 
 #[test]

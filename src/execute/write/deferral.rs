@@ -36,18 +36,9 @@ impl Deferral {
         });
         let has_runs =
             || owners.clone().zip(owners.clone().skip(1)).filter(|(a, b)| a != b).count() + 1 >= RUNS_MIN;
-        // A gap is looked for by a delete that matches nothing.
-        let may_probe = || {
-            caller
-                .user
-                .is_none_or(|user| user.privileges.load().allow_on("remove", plan.collection.namespace()))
-        };
-        let applies = plan.kind == WriteKind::Insert
-            && plan.is_ordered
-            && caller.command.is_retryable_write()
+        let applies = can_have_gap(caller, plan)
             && caller.command.write_concern.is_none_or(is_slow_and_sound)
-            && has_runs()
-            && may_probe();
+            && has_runs();
         applies.then(Deferral::default)
     }
 
@@ -92,6 +83,16 @@ impl Deferral {
         self.0.lock().clear();
         Ok(())
     }
+}
+
+/// Whether an attempt at it may be deferred, under some routing. A gap is looked for by a delete that matches nothing.
+pub fn can_have_gap(caller: &Caller, plan: &WritePlan) -> bool {
+    plan.kind == WriteKind::Insert
+        && plan.is_ordered
+        && caller.command.is_retryable_write()
+        && caller
+            .user
+            .is_none_or(|user| user.privileges.load().allow_on("remove", plan.collection.namespace()))
 }
 
 /// Fails if an earlier attempt stored a document after the one that has now failed. That takes a

@@ -80,9 +80,12 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     flush(&sender, &mut wave, &mut tally).await?;
     if let Some(deferral) = &sender.deferral {
         deferral.confirm(caller, &mut tally).await?;
-        if let Some(failed) = tally.first_error() {
-            deferral::check_nothing_follows(&sender, failed, &replayed).await?;
-        }
+    }
+    // Before a move, an earlier attempt may have had more runs than this one.
+    if let Some(failed) = tally.first_error()
+        && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, &plan)))
+    {
+        deferral::check_nothing_follows(&sender, failed, &replayed).await?;
     }
     if let Some(transaction) = caller.transaction.filter(|_| tally.first_error().is_some()) {
         // As on one replica set, a write error ends the transaction.
