@@ -6,7 +6,7 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use tokio::time::sleep;
 
-use super::{BALANCER, KEYS, find, hot_key, ordinary, populate, scattered, watched};
+use super::{BALANCER, KEYS, find, hot_key, ordinary, scattered, watched};
 use crate::harness::{Db, eventually, number, run};
 use crate::operator::says;
 
@@ -31,6 +31,15 @@ async fn reads_by_shard(db: &Db) -> Vec<i64> {
     counts
 }
 
+/// Around the proxy, or the balancer would first wait for this burst to leave its samples.
+async fn fill(db: &Db, name: &str) {
+    db.ranged(name, "k", &[KEYS / 3, KEYS * 2 / 3]).await;
+    for shard in 0..3 {
+        let own = (0..600).filter(|turn| scattered(*turn) * 3 / KEYS == shard as i64).map(ordinary);
+        db.direct(shard).collection(name).insert_many(own).await.unwrap();
+    }
+}
+
 async fn keep_busy(db: &Db) {
     let mut socket = db.socket().await;
     for turn in 0.. {
@@ -53,8 +62,8 @@ fn a_hot_range_is_spread_and_moves_stop_where_none_can_help() {
     run(async {
         let (db, _on) = (watched().await.db("heat").await, BALANCER.read().await);
         tokio::join!(
-            populate(&db, "range", ordinary),
-            populate(&db, "value", ordinary),
+            fill(&db, "range"),
+            fill(&db, "value"),
             db.ranged("rising", "k", &[100, 200])
         );
         for name in ["range", "value", "rising"] {
