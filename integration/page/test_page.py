@@ -77,6 +77,8 @@ def brightness(page):
 def test_it_shows_heat_shapes_findings_and_a_move_with_names_as_text(cluster, page):
     admin, hot = cluster.client.admin, cluster.client.app[MARKUP]
     admin.command("shardCollection", hot.full_name, key={"k": 1})
+    # A move is measured beforehand only if it might be too large.
+    admin.command("configureCollectionBalancing", hot.full_name, chunkSize=8)
     keys = [f"{MARKUP}{number:04}" for number in range(1200)]
     hot.insert_many({"k": keys[at * 7 % 1200], "padding": "x" * 2000} for at in range(1200))
     for at, shard in ((400, "rs1"), (800, "rs2")):

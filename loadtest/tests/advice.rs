@@ -78,7 +78,7 @@ async fn forecasts_come_within_ten_points() {
         admin.run_command(doc! { "addShard": set.seed() }).await.unwrap();
     }
     for (workload, rate, keys) in [
-        ("readings", 60, [("device:hashed", doc! { "device": "hashed" }), ("time:1", doc! { "time": 1 })]),
+        ("readings", 150, [("device:hashed", doc! { "device": "hashed" }), ("time:1", doc! { "time": 1 })]),
         (
             "orders",
             300,

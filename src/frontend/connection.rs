@@ -99,9 +99,9 @@ impl Connection {
                     "getMore" => reply.doc().cursor_id() != 0,
                     _ => awaiting.is_some() && reply.doc().flag("ok"),
                 };
-            let cursor = reply.doc().cursor_id();
+            let cursor = goes_on.then(|| reply.doc().cursor_id());
             let sent = self.reply(request, reply, goes_on).await;
-            if sent.is_err() && goes_on {
+            if let (Err(_), Some(cursor)) = (&sent, cursor) {
                 // Its client can't tell which batches it has missed, so it can never go on.
                 self.client.frontend.router.cursors.abandon(cursor).await;
             }

@@ -9,7 +9,7 @@ use crate::routing::ShardId;
 use crate::wire::Doc;
 
 pub fn was_replayed(reply: Doc) -> bool {
-    reply.has("retriedStmtIds") || reply.has("retriedStmtId")
+    reply.iter().any(|field| matches!(field.name, b"retriedStmtIds" | b"retriedStmtId"))
 }
 
 pub async fn check(caller: &Caller<'_>, shard: ShardId, reply: Doc<'_>) -> Result<()> {

@@ -61,11 +61,7 @@ async fn keep_busy(db: &Db) {
 fn a_hot_range_is_spread_and_moves_stop_where_none_can_help() {
     run(async {
         let (db, _on) = (watched().await.db("heat").await, BALANCER.read().await);
-        tokio::join!(
-            fill(&db, "range"),
-            fill(&db, "value"),
-            db.ranged("rising", "k", &[100, 200])
-        );
+        tokio::join!(fill(&db, "range"), fill(&db, "value"), db.ranged("rising", "k", &[100, 200]));
         for name in ["range", "value", "rising"] {
             says(&db, &format!("balancer --by-load heat.{name}"), 0, &format!("heat.{name}")).await;
         }

@@ -91,7 +91,7 @@ async fn reads(loads: &[Load<'_>], args: &Args) -> Result<[Row; 4]> {
     let top = rounds("top 50", loads, Request::Top, CONNECTIONS, args).await?;
     let mut added = Row::new("Latency added to a point read", "us", 0.50);
     for round in &alone {
-        (1..CONTENDERS).for_each(|at| added.add(at, round[at].time - round[PLAIN].time));
+        (1..CONTENDERS).for_each(|at| added.add(at, round[at].latency - round[PLAIN].latency));
     }
     Ok([
         row("Router CPU per point read", "us", 0.20, &busy, |round| round.router_cpu),

@@ -141,7 +141,7 @@ async fn clients(program: &Path, count: usize) -> Result<Figures> {
     let load = Load::new(&cluster, DOCUMENTS);
     let mut crowd = load.crowd(count).await?;
     let (pid, before) = (cluster.router_pid()?, usage::cpu_time(cluster.router_pid()?)?);
-    let reads = load.run(Request::Read, &mut crowd, 2 * ROUND, 1).await?;
+    let reads = load.run(Request::Read, &mut crowd, 2 * ROUND, 1).await?.len();
     let cpu = (usage::cpu_time(pid)? - before).as_secs_f64() * 1e6 / reads as f64;
     let ours = doc! { "$match": { "appName": { "$regex": "^shardgate" } } };
     let admin = cluster.on_shard(1).await?.database("admin");

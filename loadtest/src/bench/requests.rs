@@ -11,6 +11,7 @@ use rand::{Rng, SeedableRng};
 
 use super::cluster::Cluster;
 use super::data::{self, DOCUMENT_BYTES};
+use super::figures::median;
 use super::wire::Connection;
 use crate::usage;
 
@@ -45,8 +46,10 @@ pub struct Load<'a> {
 pub struct Round {
     /// `None` without a router.
     pub router_cpu: Option<f64>,
-    /// The round's length over its requests. With one connection, that is the mean latency.
+    /// The round's length over its requests.
     pub time: f64,
+    /// The median.
+    pub latency: f64,
 }
 
 impl<'a> Load<'a> {
@@ -69,36 +72,35 @@ impl<'a> Load<'a> {
         self.run(request, &mut open, length / 8, !seed).await?;
         let cpu = || self.cluster.router_pid().ok().map(usage::cpu_time).transpose();
         let (before, began) = (cpu()?, Instant::now());
-        let requests = self.run(request, &mut open, length, seed).await?;
-        let each = |total: Duration| total.as_secs_f64() * 1e6 / requests as f64;
+        let latencies = self.run(request, &mut open, length, seed).await?;
+        let each = |total: Duration| total.as_secs_f64() * 1e6 / latencies.len() as f64;
         Ok(Round {
             time: each(began.elapsed()),
             router_cpu: cpu()?.zip(before).map(|(after, before)| each(after - before)),
+            latency: median(&latencies).unwrap_or_default(),
         })
     }
 
-    /// Each connection sends at least one.
+    /// Each connection sends at least one. Gives each request's latency, in microseconds.
     pub async fn run(
         &self,
         request: Request,
         connections: &mut [Connection],
         length: Duration,
         seed: u64,
-    ) -> Result<u64> {
+    ) -> Result<Vec<f64>> {
         let end = Instant::now() + length;
         let send = async |(number, connection): (u64, &mut Connection)| {
-            let (mut keys, mut sent) = (SmallRng::seed_from_u64(seed.rotate_left(32) ^ number), 0);
-            while sent == 0 || Instant::now() < end {
+            let (mut keys, mut sent) = (SmallRng::seed_from_u64(seed.rotate_left(32) ^ number), Vec::new());
+            while sent.is_empty() || Instant::now() < end {
+                let began = Instant::now();
                 self.send(request, connection, keys.random_range(0..=self.documents - TOP)).await?;
-                sent += 1;
+                sent.push(began.elapsed().as_secs_f64() * 1e6);
             }
             anyhow::Ok(sent)
         };
         let sent = try_join_all((0..).zip(connections).map(send)).await;
-        Ok(sent
-            .with_context(|| format!("a request to the {} failed", self.cluster.name()))?
-            .into_iter()
-            .sum())
+        Ok(sent.with_context(|| format!("a request to the {} failed", self.cluster.name()))?.concat())
     }
 
     async fn send(&self, request: Request, connection: &mut Connection, id: i64) -> Result<()> {
