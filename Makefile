@@ -19,9 +19,9 @@ NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 .PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
-demo: mongod
-	cargo build --release
-	$(WITH_MONGOD) target/release/shardgate dev --demo $(ARGS)
+# A release would take several times as long to build.
+demo: debug-build
+	$(WITH_MONGOD) target/debug/shardgate dev --demo $(ARGS)
 
 # Needs haproxy. ARGS may be `--only reads --chart docs/performance.svg`.
 bench: mongod

@@ -115,6 +115,11 @@ fn clipped(text: &str) -> String {
     cut(text, 200)
 }
 
+/// In the middle, since neighbouring keys often start alike.
 fn cut(text: &str, most: usize) -> String {
-    text.char_indices().nth(most).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    let mut characters = Vec::from_iter(text.chars());
+    if characters.len() > most {
+        characters.splice(most / 2..characters.len() - most / 2, ['…']);
+    }
+    String::from_iter(characters)
 }

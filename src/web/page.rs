@@ -141,7 +141,7 @@ fn collection(overview: &Overview, chosen: &Chosen) -> Markup {
             }
             None => p { "It isn't sharded, so its heat is shown by " code { "_id" } ". " code { "shardgate advise " (shell::argument(chosen.namespace.as_str())) } " proposes keys." },
         }
-        h2 { "Heat " span.dim { "each row has about as many documents" } }
+        h2 { "Heat " span.dim { "by key and time; the rows hold about equally many documents" } }
         (part(&chosen.traffic, |traffic| html! {
             @if traffic.samples.is_empty() { p.dim { "No traffic in the last 10 minutes." } } @else {
                 div.wide { (heat_map(&overview.table, chosen, traffic)) }
