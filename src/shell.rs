@@ -134,7 +134,10 @@ fn value(given: Value) -> Option<String> {
         }
         Bson::ObjectId(id) => format!("ObjectId(\"{id}\")"),
         Bson::DateTime(date) if date.timestamp_millis().unsigned_abs() <= DATE_MS_MAX => {
-            format!("new Date({})", date.timestamp_millis())
+            match date.try_to_rfc3339_string() {
+                Ok(text) if date.timestamp_millis() >= 0 => format!("ISODate({text:?})"),
+                _ => format!("new Date({})", date.timestamp_millis()),
+            }
         }
         Bson::Timestamp(time) => format!("Timestamp({{t: {}, i: {}}})", time.time, time.increment),
         Bson::MinKey => "MinKey()".to_owned(),

@@ -55,9 +55,11 @@ pub struct Chosen {
 #[derive(Default)]
 pub struct Memory {
     diagnosis: Mutex<Option<Dated<Arc<Diagnosis>>>>,
-    rows: Mutex<HashMap<(Namespace, DocBuf), Dated<Vec<Key>>>>,
+    rows: Mutex<HashMap<Keyed, Dated<Vec<Key>>>>,
 }
 
+/// A collection under one key pattern.
+type Keyed = (Namespace, DocBuf);
 type Dated<T> = (Instant, T);
 
 impl Overview {
