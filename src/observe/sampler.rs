@@ -146,8 +146,9 @@ impl Sampler {
                 lot,
                 Sample { transaction, ..sample(&statement, kind, collection.map(|own| &**own)) },
             ));
-            if reservoir.drawn.len() > self.room + self.room / 2 {
-                reservoir.keep(self.room);
+            // Making a sample is what costs, and a lower bar has fewer made that a later one would drop.
+            if reservoir.drawn.len() > self.room {
+                reservoir.keep(self.room / 2);
             }
         }
     }
@@ -304,13 +305,15 @@ mod tests {
             see(&sampler, raw! { "find" => "c" });
         }
         let [reads, inserts, _] = &sampler.take(&Table::default())[&Namespace::new("d", "c")].kinds;
-        assert_eq!((reads.drawn.len(), reads.bar, inserts.drawn.len()), (100, 1.0, SAMPLES_MAX));
-        assert!((42_000.0..58_000.0).contains(&(SAMPLES_MAX as f64 / inserts.bar)), "{}", inserts.bar);
+        let count = inserts.drawn.len();
+        assert_eq!((reads.drawn.len(), reads.bar), (100, 1.0));
+        assert!((SAMPLES_MAX / 2..=SAMPLES_MAX).contains(&count));
+        assert!((40_000.0..60_000.0).contains(&(count as f64 / inserts.bar)), "{}", inserts.bar);
         let early = inserts
             .drawn
             .iter()
             .filter(|(_, sample)| sample.id.as_ref().unwrap().value().as_int() < Some(25_000));
-        assert!((100..156).contains(&early.count()));
+        assert!((38..62).contains(&(100 * early.count() / count)));
     }
 
     #[test]
