@@ -1,4 +1,4 @@
-"""The status page in headless Chromium. With SCREENSHOTS set to a folder, it leaves pictures there."""
+"""The status page in headless Chromium. SCREENSHOTS may name a folder for pictures of it."""
 
 import os
 import shutil
