@@ -6,7 +6,7 @@ use std::time::Duration;
 use bson::{Document, doc};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardgate::{Proxy, Settings};
 
 use crate::harness::socket::{OP_MSG, body, frame, message, session};
@@ -134,20 +134,13 @@ fn listening_beyond_loopback_without_authentication_takes_a_flag() {
 #[test]
 #[cfg(target_os = "linux")]
 fn ten_thousand_idle_connections_and_bad_frames_leave_a_client_served_under_a_memory_cap() {
-    const CAP: u64 = 400 << 20;
+    const CAP_KIB: u64 = 400 << 10;
     run(async {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         let shards = Shards::start(&[1]).await;
         let mut program = Program::serve(&shards, &["--max-buffered-mb".into(), "96".into()]).await;
         let (pid, address) = (program.process.pid(), program.address);
-        // An allocation beyond it fails, which aborts the process.
-        prlimit(
-            Pid::from_raw(pid.cast_signed()),
-            Resource::Data,
-            Rlimit { current: Some(CAP), maximum: Some(CAP) },
-        )
-        .unwrap();
         let c = connect(&format!("mongodb://{address}/?retryWrites=false"))
             .await
             .database("d")
@@ -185,7 +178,9 @@ fn ten_thousand_idle_connections_and_bad_frames_leave_a_client_served_under_a_me
         idle[0].ok("d", doc! { "count": "c" }).await;
         assert_eq!(program.process.exit_status().unwrap(), None);
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        println!("{}", status.lines().find(|line| line.starts_with("VmHWM")).unwrap());
+        // The peak that a cgroup's cap would meet. An rlimit would also count what the allocator only reserves.
+        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        assert!(peak.parse::<u64>().unwrap() < CAP_KIB, "{peak} KiB");
     });
 }
 
