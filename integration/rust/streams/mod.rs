@@ -258,8 +258,11 @@ fn definitions_show_once_and_after_the_writes_before_them() {
         let refused = db.reply(doc! { "aggregate": "c", "pipeline": [{ "$changeStream": { "resumeAfter": &single.token } }], "cursor": {} }).await;
         assert_eq!(code(&refused), Some(260));
         assert_eq!(
-            Stream::of(&db, doc! { "startAfter": single.token }).await.summary(9).await,
-            ["insert 3", "drop c", "invalidate"]
+            Stream::of(&db, doc! { "startAfter": single.token, "showExpandedEvents": true })
+                .await
+                .summary(9)
+                .await,
+            ["create c", "createIndexes c", "insert 3", "drop c", "invalidate"]
         );
     });
 }
@@ -286,7 +289,7 @@ fn resharding_unsharding_and_a_new_primary_shard_neither_show_nor_invalidate() {
             db.admin(job).await;
             // Whatever a poll has passed over, its token must still be good.
             assert_eq!(live.batch(1).await, []);
-            live = Stream::of(&db, doc! { "resumeAfter": live.token }).await;
+            live = Stream::of(&db, doc! { "resumeAfter": live.token, "showExpandedEvents": true }).await;
             touch(&db, 1, n).await;
             assert_eq!(live.summary(1).await, ["update 1"]);
         }
