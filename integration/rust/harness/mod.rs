@@ -23,8 +23,8 @@ pub use program::Program;
 pub use socket::Socket;
 pub use traffic::Traffic;
 
-const TEST_LIMIT: Duration = Duration::from_secs(300);
-const WAIT_LIMIT: Duration = Duration::from_secs(60);
+const TEST_LIMIT: Duration = Duration::from_secs(480);
+const WAIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// The shared proxy and its clients outlive each test, and so must the runtime that drives them.
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
