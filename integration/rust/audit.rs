@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use bson::{Bson, Document, doc};
 use shardgate::{Proxy, Step};
 
-use crate::harness::{Cluster, Db, Traffic, code, eventually, number, rows, run, shared};
+use crate::harness::{Cluster, Db, Traffic, code, number, rows, run, shared};
 
 /// The replies of a whole check.
 pub async fn steps(db: &Db, scope: impl Into<Bson>) -> Vec<Document> {
@@ -246,8 +246,7 @@ fn a_misplaced_document_outlives_every_move() {
         db.move_key("c", doc! { "k": 1 }, 1).await;
         db.move_key("c", doc! { "k": 1 }, 0).await;
         refused(0, "no move put it there").await;
-        let settled = doc! { "_id": db.ns("c"), "unsettled": false };
-        eventually("it settles", async || !db.config("collections", settled.clone()).await.is_empty()).await;
+        db.await_settled("c").await;
 
         assert_eq!(db.stored(1, "c").await, [stray]);
         expect(&db, &[("misplaced c", "_id -7 is on rs1, but its key {k: 0} belongs to rs2")]).await;

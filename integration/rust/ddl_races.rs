@@ -59,9 +59,7 @@ fn race(name: &str, ddl: impl Fn(&Db) -> Document, then: impl AsyncFn(&Db), chec
         let (moved, ()) = tokio::join!(moving, racing);
         // A move that made way finds its collection gone.
         assert!(matches!(code(&moved), None | Some(117 | 118)), "at {step:?}: {moved}");
-        let unsettled = doc! { "_id": { "$in": [db.ns("c"), db.ns("d")] }, "unsettled": true };
-        eventually("all is settled", async || db.config("collections", unsettled.clone()).await.is_empty())
-            .await;
+        tokio::join!(db.await_settled("c"), db.await_settled("d"));
         check(&db).await;
         audit::expect(&db, &[]).await;
     };

@@ -84,11 +84,6 @@ async fn read_all(db: &Db, limit_ms: i32) -> usize {
     join_all(cases).await.into_iter().filter(|&has_waited| has_waited).count()
 }
 
-async fn settled(db: &Db) {
-    eventually("it settles", async || db.config("collections", doc! { "unsettled": true }).await.is_empty())
-        .await;
-}
-
 #[test]
 fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
     run(async {
@@ -109,7 +104,7 @@ fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
             .await;
         };
         everywhere((0..DOCUMENTS).map(|k| doc! { "_id": k, "k": k }).collect()).await;
-        settled(&db).await;
+        db.await_settled("c").await;
 
         // The recipient's secondary lacks the range that it comes to own.
         tokio::join!(donor.stall(), recipient.stall());
@@ -126,7 +121,7 @@ fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
         tokio::join!(db.move_key("c", doc! { "k": 50 }, 1), reading);
 
         // The donor's secondary still has the range when the filters go.
-        settled(&db).await;
+        db.await_settled("c").await;
         assert!(read_all(&db, 300).await > 0);
         tokio::join!(read_all(&db, 0), donor.catch_up());
 
@@ -146,7 +141,7 @@ fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
         };
         let failing = db.admin_reply(doc! { "moveChunk": db.ns("c"), "find": { "k": 0 }, "to": "rs1" });
         assert_eq!(code(&tokio::join!(failing, spoiling).0), Some(11000));
-        settled(&db).await;
+        db.await_settled("c").await;
         assert!(read_all(&db, 300).await > 0);
         tokio::join!(read_all(&db, 0), recipient.catch_up());
         proxy.shutdown().await;

@@ -152,13 +152,7 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
         db.insert("c", hundred()).await;
         // An idle cursor on the recipient keeps the first move waiting.
         db.insert("c", (100..110).map(|k| doc! { "_id": k, "k": k })).await;
-        let unsettled = doc! { "_id": db.ns("c"), "unsettled": true };
-        eventually("the collection has settled", async || {
-            db.config("collections", unsettled.clone()).await.is_empty()
-        })
-        .await;
-        // The catalog shows it a moment before the proxy knows. A later change ends after both.
-        db.split("c", doc! { "k": 200 }).await;
+        db.await_settled("c").await;
         let cursor = db.collection("c").find(doc! {}).batch_size(1).await.unwrap();
         let running = ask_move(&db, 0, 1);
         let first = listed(&db, "copying").await;
@@ -170,7 +164,7 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
             db.expect_codes("admin", [(2, doc! { "cancelMove": row.get("id") })]).await;
         }
         drop(cursor);
-        assert_eq!(db.owners("c").await, [0, 0, 1, 1]);
+        assert_eq!(db.owners("c").await, [0, 0, 1]);
         assert_eq!(db.placement("c").await, [(0..100).collect(), (100..110).collect(), vec![]]);
         let unknown = Bson::from(bson::oid::ObjectId::new());
         db.expect_codes("admin", [(14, doc! { "cancelMove": "1" }), (2, doc! { "resumeDelete": unknown })])

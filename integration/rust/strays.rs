@@ -97,8 +97,7 @@ fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
         donor.ok(&db.name, doc! { "insert": "c", "documents": [{ "_id": 2, "k": 2 }] }).await;
         assert_eq!(db.find("c", doc! {}).await, [doc! { "_id": 1, "k": 1, "n": 0 }]);
         paused.shutdown().await;
-        let is_settled = async || !db.config("collections", doc! { "unsettled": false }).await.is_empty();
-        eventually("the quarantine ends", is_settled).await;
+        db.await_settled("c").await;
         assert_eq!(db.placement("c").await, [vec![], vec![1]]);
     });
 }

@@ -247,6 +247,7 @@ fn a_transactions_pipelines_see_its_own_writes() {
         let twins = Twins::new("agg_transaction").await;
         twins.insert("c", thirty()).await;
         twins.db.ok(doc! { "create": "u" }).await;
+        twins.db.await_settled("c").await;
         let envelope = doc! { "lsid": session(), "txnNumber": 1_i64, "autocommit": false };
         let within = |mut command: Document| {
             command.extend(envelope.clone());

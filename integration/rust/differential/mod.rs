@@ -184,6 +184,9 @@ async fn distribute(db: &Db, layout: &Layout) {
             db.move_chunk(table.name, chunk, owner, true).await;
         }
     }
+    for table in &layout.tables {
+        db.await_settled(table.name).await;
+    }
 }
 
 /// Whether a plain set of this wire version can tell the right outcome of this kind of case.

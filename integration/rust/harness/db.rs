@@ -183,6 +183,15 @@ impl Db {
         self.admin(doc! { "cleanupOrphaned": self.ns(collection) }).await;
     }
 
+    /// Waits for the routing change that follows a move by a second, and for the proxy to have it. It
+    /// would abort a transaction that began before it and meets the collection after it.
+    pub async fn await_settled(&self, collection: &str) {
+        let unsettled = doc! { "_id": self.ns(collection), "unsettled": true };
+        eventually("it settles", async || self.config("collections", unsettled.clone()).await.is_empty())
+            .await;
+        self.admin(doc! { "flushRouterConfig": 1 }).await;
+    }
+
     /// Waits until the balancer has begun and ended a look at every collection.
     pub async fn await_round(&self) {
         let rounds = async || number(&self.admin(doc! { "balancerStatus": 1 }).await, "numBalancerRounds");
