@@ -106,6 +106,28 @@ fn a_write_around_the_proxy_stops_the_delete() {
     });
 }
 
+/// Where keys don't follow the stored order, the sweep lists its `_id`s ahead of the deletes.
+#[test]
+fn a_listed_id_is_spared_if_it_has_come_to_mean_another_document() {
+    run(async {
+        let db = fixture("guard_listed").await;
+        let key = |id: i64| (id.pow(3) % 60_013) as f64 / 601.0;
+        db.insert("c", (0..6000).map(|id| doc! { "_id": id, "k": key(id) })).await;
+        let id = (0..6000).find(|&id| key(id) > 90.0).unwrap();
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Deleting);
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        assert_eq!(db.stored(0, "c").await.len(), 5000);
+        db.collection("c").delete_one(doc! { "_id": id, "k": key(id) }).await.unwrap();
+        db.insert("c", [doc! { "_id": id, "k": -1 }]).await;
+        drop(stop);
+
+        assert_eq!(code(&moving.await.unwrap()), None);
+        assert_eq!(db.stored(0, "c").await, [doc! { "_id": id, "k": -1 }]);
+        assert_eq!(db.stored(1, "c").await.len(), 5999);
+    });
+}
+
 #[test]
 fn a_rename_does_not_hide_a_write_around_the_proxy() {
     run(async {

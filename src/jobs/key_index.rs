@@ -82,7 +82,8 @@ impl KeyIndex {
         scans
     }
 
-    fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
+    /// The first of [`KeyIndex::scans`], if they are ordered.
+    pub fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
         let max = (!range.is_last()).then(|| self.bound(&range.max));
         self.find(uuid).put("min", self.bound(&range.min)).put("max", max).clone()
     }

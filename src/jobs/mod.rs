@@ -3,6 +3,7 @@
 //! One proxy at a time leads. Each job records a step in the catalog before it takes it, so whoever
 //! leads next can resume it or roll it back.
 
+mod batch_size;
 mod changes;
 mod collections;
 mod ddl;

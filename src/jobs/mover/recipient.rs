@@ -2,10 +2,12 @@
 //! document with that `_id`.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bson::Uuid;
 use bson::oid::ObjectId;
 
+use super::super::batch_size::BatchSize;
 use super::super::collections::{id_of, key_of, with_ids};
 use super::super::token::{Role, TokenSession, is_worth_retrying};
 use crate::backend::Backend;
@@ -25,6 +27,7 @@ pub struct Recipient {
     pub collection: Arc<Collection>,
     pub uuid: Uuid,
     range: KeyRange,
+    batch_size: BatchSize,
     pub documents: i64,
     /// The time of our last write there.
     pub time: Timestamp,
@@ -43,25 +46,34 @@ impl Recipient {
         let (backend, uuid) = (fence.backend(shard)?, collection.uuid_on(shard)?);
         let session = TokenSession::claim(backend.clone(), collection, Role::Copy, token, range_id).await?;
         let time = backend.latest_time().await?;
-        Ok(Recipient { backend, session, collection: collection.clone(), uuid, range, documents: 0, time })
+        let (collection, batch_size) = (collection.clone(), BatchSize::default());
+        Ok(Recipient { backend, session, collection, uuid, range, batch_size, documents: 0, time })
     }
 
     /// Inserts what a scan gave, and gives the `_id`s that must be copied again. A scan isn't a
     /// snapshot: it may meet a document, or a unique value, twice.
-    pub async fn add(&mut self, documents: &[DocBuf]) -> Result<Vec<ValueBuf>> {
+    pub async fn add(&mut self, mut documents: &[DocBuf]) -> Result<Vec<ValueBuf>> {
         let mut dirty = Vec::new();
-        for batch in batches(documents, BATCH_BYTES_MAX, |document| document.bytes().len()) {
+        while let Some(batch) = self.take_batch(&mut documents) {
+            let began = Instant::now();
             match self.write(&[], batch).await {
                 Err(error) if error.is(Code::DUPLICATE_KEY) => dirty.extend(batch.iter().filter_map(id_of)),
-                result => result?,
+                Err(error) => return Err(error),
+                Ok(()) => self.batch_size.took(batch.len(), began.elapsed()),
             }
         }
         Ok(dirty)
     }
 
+    fn take_batch<'d>(&self, documents: &mut &'d [DocBuf]) -> Option<&'d [DocBuf]> {
+        let most = &documents[..documents.len().min(self.batch_size.get())];
+        let batch = batches(most, BATCH_BYTES_MAX, |document| document.bytes().len()).next()?;
+        documents.split_off(..batch.len())
+    }
+
     /// The stale copies go in the same transaction as the first of the new ones.
-    pub async fn replace(&mut self, mut stale: &[ValueBuf], documents: &[DocBuf]) -> Result<()> {
-        for batch in batches(documents, BATCH_BYTES_MAX, |document| document.bytes().len()) {
+    pub async fn replace(&mut self, mut stale: &[ValueBuf], mut documents: &[DocBuf]) -> Result<()> {
+        while let Some(batch) = self.take_batch(&mut documents) {
             self.write(std::mem::take(&mut stale), batch).await?;
         }
         self.write(stale, &[]).await
@@ -83,7 +95,7 @@ impl Recipient {
                     ]);
                 }
                 Err(error) if is_worth_retrying(&error) && tries < BATCH_TRIES_MAX => {
-                    tokio::time::sleep(std::time::Duration::from_millis(1 << tries.min(8))).await;
+                    tokio::time::sleep(Duration::from_millis(1 << tries.min(8))).await;
                     pending.push((stale, documents, tries + 1));
                 }
                 result => result?,

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use bson::Uuid;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::super::batch_size;
 use super::super::collections::with_ids;
 use crate::backend::{Backend, ControlCursor};
 use crate::error::{Error, Result};
 use crate::routing::Namespace;
 use crate::wire::{Builder, DocBuf, Timestamp, ValueBuf};
 
-const BATCH_DOCUMENTS_MAX: i32 = 1001;
+const BATCH_DOCUMENTS_MAX: i32 = batch_size::MOST as i32;
 
 /// One reading on one shard, which starts when its first batch is asked for.
 pub struct Scan {
