@@ -12,11 +12,17 @@ use tokio::time::sleep;
 
 use super::SHARDS;
 use super::clients::{Workload, describe};
-use super::history::{Event, Move, SECOND, Time};
+use super::history::{Event, Move, SECOND, Span, Time};
 
 /// All movers rest at the same times, for long enough that a collection can settle and lose its filters.
 const PERIOD: Time = 20 * SECOND;
 const REST: Time = 3 * SECOND;
+
+/// For how much of the span no move was to begin.
+pub fn rest_within(span: Span) -> Time {
+    let rested_by = |time: Time| time / PERIOD * REST + (time % PERIOD).min(REST);
+    rested_by(span.end).saturating_sub(rested_by(span.start))
+}
 
 pub async fn run(
     workload: Arc<Workload>,

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::history::{Fault, History, SECOND, Span, Time};
+use super::movers::rest_within;
 
 pub const LIMIT: Time = 15 * SECOND;
 /// Longer than a hold.
 const WRITE_WAIT: Time = 2 * SECOND;
-/// Longer than the movers rest, and shorter than it takes to get past a silent proxy.
+/// Longer than a move, and shorter than it takes to get past a silent proxy. The movers' rests come on top.
 const MOVE_GAP: Time = 6 * SECOND;
 
 /// The times from a fault's start until the last of each went on for good.
@@ -31,7 +32,8 @@ pub fn measure(history: &History) -> Vec<Stall<'_>> {
         // A move is always being asked for.
         let flips = history.flips.iter().map(|flip| (&flip.namespace, 0, Some(flip.time)));
         let is_alone = history.faults.iter().filter(|other| other.span.overlaps(window)).count() == 1;
-        (is_alone, slowest(writes, window, WRITE_WAIT), slowest(flips, window, MOVE_GAP))
+        let move_gap = |gap| MOVE_GAP + rest_within(gap);
+        (is_alone, slowest(writes, window, |_| WRITE_WAIT), slowest(flips, window, move_gap))
     };
     let silences = history.faults.iter().filter(|fault| fault.kind.silences_a_proxy());
     silences
@@ -48,7 +50,7 @@ pub fn measure(history: &History) -> Vec<Stall<'_>> {
 fn slowest<K: Ord>(
     attempts: impl Iterator<Item = (K, Time, Option<Time>)>,
     window: Span,
-    long: Time,
+    long: impl Fn(Span) -> Time,
 ) -> Time {
     let mut kinds: BTreeMap<K, Vec<_>> = BTreeMap::new();
     attempts.for_each(|(kind, began, succeeded)| kinds.entry(kind).or_default().push((began, succeeded)));
@@ -58,7 +60,7 @@ fn slowest<K: Ord>(
         for (began, succeeded) in attempts {
             let since = *waiting_since.get_or_insert(began.max(last_success));
             if let Some(time) = succeeded {
-                if since <= window.end && time > since + long {
+                if since <= window.end && time > since + long(Span { start: since, end: time }) {
                     resumed = time;
                 }
                 (waiting_since, last_success) = (None, last_success.max(time));
@@ -90,6 +92,12 @@ mod tests {
         assert_eq!(stall(&[("a", 109), ("a", 118)]), 18 * SECOND, "one move doesn't hide a second stall");
         assert_eq!(stall(&[("a", 113), ("a", 116), ("b", 120)]), 20 * SECOND);
         assert_eq!(stall(&[("a", 116), ("b", 101)]), Time::MAX);
+        assert_eq!(
+            stall(&[("a", 111), ("a", 115), ("a", 123)]),
+            11 * SECOND,
+            "the movers rest from 120 to 123"
+        );
+        assert_eq!(stall(&[("a", 111), ("a", 115), ("a", 125)]), 25 * SECOND);
     }
 
     #[test]
