@@ -12,6 +12,10 @@ pub(super) const TWO_TO_63: f64 = -(i64::MIN as f64);
 /// their bytes.
 #[inline]
 pub fn compare(a: Value, b: Value) -> Ordering {
+    // Every hashed key is routed by such comparisons.
+    if (a.kind, b.kind) == (kind::INT64, kind::INT64) {
+        return a.as_int().cmp(&b.as_int());
+    }
     rank(a.kind).cmp(&rank(b.kind)).then_with(|| compare_within_rank(a, b))
 }
 

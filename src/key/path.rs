@@ -14,7 +14,9 @@ pub enum Found<'a> {
 
 pub fn find<'a>(mut doc: Doc<'a>, mut path: &str) -> Found<'a> {
     loop {
-        let (name, rest) = path.split_once('.').unwrap_or((path, ""));
+        // On names this short, `split_once` takes longer to set up than to search.
+        let dot = path.bytes().position(|byte| byte == b'.');
+        let (name, rest) = dot.map_or((path, ""), |dot| (&path[..dot], &path[dot + 1..]));
         let mut named = doc.iter().filter(|field| field.name == name.as_bytes());
         let Some(field) = named.next() else { return Found::Missing };
         if named.next().is_some() {

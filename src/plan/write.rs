@@ -113,6 +113,8 @@ impl<'a, 't> Planner<'a, 't> {
                 format!("a write takes 1 to {WRITE_BATCH_MAX} operations, and this has {}", docs.len());
             return Err(Error::new(Code::INVALID_LENGTH, message));
         }
+        let mut paths = collection.pattern.fields().iter().map(|field| field.path.as_bytes());
+        let needs_id = paths.any(|path| matches!(path.strip_prefix(b"_id"), Some([] | [b'.', ..])));
         let mut statements = Vec::with_capacity(docs.len());
         for doc in docs {
             check_form(kind, doc)?;
@@ -120,7 +122,7 @@ impl<'a, 't> Planner<'a, 't> {
                 self.wait_if_held(collection, |_| true);
                 Ok(Route::Owner(shard))
             } else if kind == WriteKind::Insert {
-                self.insertion(collection, doc)
+                self.insertion(collection, doc, needs_id)
             } else {
                 self.change(kind, collection, doc)
             };
@@ -185,9 +187,8 @@ impl<'a, 't> Planner<'a, 't> {
         ))
     }
 
-    fn insertion(&mut self, collection: &Collection, doc: Doc) -> Result<Route> {
-        let mut paths = collection.pattern.fields().iter().map(|field| field.path.split('.').next());
-        if paths.any(|root| root == Some("_id")) && !doc.has("_id") {
+    fn insertion(&mut self, collection: &Collection, doc: Doc, needs_id: bool) -> Result<Route> {
+        if needs_id && !doc.has("_id") {
             self.wait_if_held(collection, |_| true);
             return Ok(Route::NeedsId);
         }

@@ -8,6 +8,7 @@ mod stale;
 mod tally;
 mod upsert;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
 use bson::oid::ObjectId;
@@ -24,6 +25,9 @@ use tally::Tally;
 /// Statements for one shard, each with its position in the client's command.
 type Batch<'a> = Vec<(usize, Doc<'a>)>;
 
+/// Saves a shard's batch from growing step by step, without much waste where shards are many.
+const WAVE_ROOM_MAX: usize = 64;
+
 pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
     let identified = give_ids(&mut plan);
     let sender = Sender::new(caller, &plan)?;
@@ -35,6 +39,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     // Statements gather in a wave while it doesn't matter which shard runs its part first.
     let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
     let mut window = 0;
+    let room = if plan.is_ordered { 0 } else { plan.statements.len().min(WAVE_ROOM_MAX) };
     for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
         if let Some(deferral) = sender.deferral.as_ref().filter(|_| index / deferral::WINDOW > window) {
             window = index / deferral::WINDOW;
@@ -56,7 +61,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
         match &statement.route {
             Route::Owner(shard) => {
                 let doc = identified.get(&index).map_or(statement.doc, DocBuf::doc);
-                wave.entry(*shard).or_default().push((index, doc));
+                wave.entry(*shard).or_insert_with(|| Vec::with_capacity(room)).push((index, doc));
             }
             Route::Each(parts) => match search::refuse_leavers(&sender, parts).await {
                 Ok(()) => {
@@ -111,7 +116,7 @@ async fn send_batch(
 ) -> Vec<(Vec<usize>, Result<DocBuf>)> {
     let mut results = Vec::new();
     for piece in sender::pieces(&batch) {
-        let mut pending = piece.to_vec();
+        let mut pending = Cow::Borrowed(piece);
         // Bounds the retries: each must get past the statement that the last one began with.
         let mut last_retried = None;
         while let Some(&(first, _)) = pending.first() {
@@ -123,7 +128,7 @@ async fn send_batch(
             results.push((pending.iter().map(|(index, _)| *index).collect(), result));
             pending = match again.first() {
                 _ if has_failed && sender.plan.is_ordered => return results,
-                Some(&first) if sender.plan.is_ordered => pending.split_off(first),
+                Some(&first) if sender.plan.is_ordered => pending.to_mut().split_off(first).into(),
                 _ => again.iter().filter_map(|&at| pending.get(at).copied()).collect(),
             };
         }

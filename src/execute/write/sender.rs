@@ -9,6 +9,8 @@ use crate::wire::{Doc, DocBuf, List, Sequence, batches};
 
 /// Leaves room in a message for the ids, and for the filters that we add.
 const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
+/// Of an entry of `stmtIds`, in a batch of up to a thousand.
+const ID_BYTES: usize = 9;
 
 const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
 
@@ -109,7 +111,10 @@ impl<'a> Sender<'a> {
         }
         let mut body = body.without(&[kind.batch_field(), "stmtIds", "stmtId"]);
         if self.caller.command.is_retryable_write() {
-            body.put("stmtIds", batch.iter().map(|(index, _)| self.statement_id(*index)).collect::<List>());
+            let mut ids = List::new();
+            ids.reserve(batch.len() * ID_BYTES);
+            ids.extend(batch.iter().map(|(index, _)| self.statement_id(*index)));
+            body.put("stmtIds", ids);
         }
         let sequence = Sequence::new(kind.batch_field(), batch.iter().map(|(_, statement)| *statement));
         succeeded(self.caller.send(shard, body.finish().doc(), &[sequence], Purpose::Write).await?.reply)
