@@ -21,6 +21,11 @@ impl Default for BatchSize {
 }
 
 impl BatchSize {
+    /// For work that is slowed by a pause after each batch, which larger batches would undo.
+    pub fn steady() -> Self {
+        BatchSize { size: FIRST, most: FIRST }
+    }
+
     pub fn get(&self) -> usize {
         self.size
     }
@@ -59,6 +64,7 @@ mod tests {
         size.took(3, Duration::ZERO);
         assert_eq!(size.get(), FIRST);
         let sizes = [50, 500, 50, 50, 2000, 2000, 2000].map(|millis| after(&mut size, millis));
+        assert_eq!(after(&mut BatchSize::steady(), 50), FIRST);
         assert_eq!(sizes, [2000, 2000, 4000, 4000, 2000, 1000, 1000]);
     }
 

@@ -45,7 +45,7 @@ impl Pass {
     ) -> Result<Self> {
         let backend = leader.fence.backend(leftover.shard)?;
         let index = KeyIndex::on(&leader.fence, collection, leftover.shard).await?;
-        let token = leader.draw_token();
+        let (token, is_paced) = (leader.draw_token(), leader.fence.settings.delete_pause_ms > 0);
         Ok(Pass {
             session: TokenSession::claim(backend.clone(), collection, Role::Sweep, token, leftover.id)
                 .await?,
@@ -53,7 +53,7 @@ impl Pass {
             uuid: collection.uuid_on(leftover.shard)?,
             collection: collection.clone(),
             backlog: Backlog::default(),
-            batch_size: BatchSize::default(),
+            batch_size: if is_paced { BatchSize::steady() } else { BatchSize::default() },
             backend,
             index,
             watch,
