@@ -116,9 +116,7 @@ impl<'a> Command<'a> {
     /// The documents of an array field, whether it came in the body or as a sequence.
     pub fn documents(&self, name: &str) -> Result<Vec<Doc<'a>>> {
         if let Some(sequence) = self.sequences.iter().find(|sequence| sequence.name == name) {
-            let mut docs = Vec::with_capacity(sequence.docs().count());
-            docs.extend(sequence.docs());
-            return Ok(docs);
+            return Ok(sequence.docs().collect());
         }
         let missing =
             || Error::new(Code(40414, "IDLFailedToParse"), format!("{} needs the field '{name}'", self.name));

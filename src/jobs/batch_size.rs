@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::wire::batches;
+
 const FIRST: usize = 1000;
 /// Each commit costs several waits, but a larger one would hold up the shard's replication.
 pub const MOST: usize = 4000;
@@ -28,6 +30,16 @@ impl BatchSize {
 
     pub fn get(&self) -> usize {
         self.size
+    }
+
+    /// The first of `items` that make a batch of at most `bytes_max`, or `None` if there are none.
+    pub fn first<'i, T>(
+        &self,
+        items: &'i [T],
+        bytes_max: usize,
+        bytes: impl Fn(&T) -> usize,
+    ) -> Option<&'i [T]> {
+        batches(&items[..items.len().min(self.size)], bytes_max, bytes).next()
     }
 
     /// A batch of `documents` was committed. A small one says nothing of how a large one would do.

@@ -111,6 +111,11 @@ impl KeyPattern {
         KeyRange { min: filled(Value::MIN_KEY), max: filled(Value::MAX_KEY) }
     }
 
+    /// Whether a field is `_id`, or lies inside it.
+    pub fn reads_id(&self) -> bool {
+        self.fields.iter().any(|field| path::below(&field.path, b"_id").is_some())
+    }
+
     /// A `find` projection that keeps `_id` and what [`KeyPattern::key_of`] reads.
     pub fn projection(&self) -> DocBuf {
         let mut projection = Builder::new();

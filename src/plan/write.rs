@@ -113,8 +113,7 @@ impl<'a, 't> Planner<'a, 't> {
                 format!("a write takes 1 to {WRITE_BATCH_MAX} operations, and this has {}", docs.len());
             return Err(Error::new(Code::INVALID_LENGTH, message));
         }
-        let mut paths = collection.pattern.fields().iter().map(|field| field.path.as_bytes());
-        let needs_id = paths.any(|path| matches!(path.strip_prefix(b"_id"), Some([] | [b'.', ..])));
+        let needs_id = kind == WriteKind::Insert && collection.pattern.reads_id();
         let mut statements = Vec::with_capacity(docs.len());
         for doc in docs {
             check_form(kind, doc)?;

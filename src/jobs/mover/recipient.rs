@@ -15,7 +15,7 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::KeyRange;
 use crate::routing::{Collection, ShardId};
-use crate::wire::{Doc, DocBuf, Sequence, Timestamp, ValueBuf, batches, kind};
+use crate::wire::{Doc, DocBuf, Sequence, Timestamp, ValueBuf, kind};
 
 /// Larger transactions are no faster, and strain the recipient's cache.
 const BATCH_BYTES_MAX: usize = 1024 * 1024;
@@ -66,8 +66,7 @@ impl Recipient {
     }
 
     fn take_batch<'d>(&self, documents: &mut &'d [DocBuf]) -> Option<&'d [DocBuf]> {
-        let most = &documents[..documents.len().min(self.batch_size.get())];
-        let batch = batches(most, BATCH_BYTES_MAX, |document| document.bytes().len()).next()?;
+        let batch = self.batch_size.first(documents, BATCH_BYTES_MAX, |document| document.bytes().len())?;
         documents.split_off(..batch.len())
     }
 

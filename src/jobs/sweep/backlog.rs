@@ -1,10 +1,11 @@
 //! Picks the order of a sweep's deletes. In the order of a hashed key, each batch would dirty pages all
 //! over the collection, which doubles the shard's work.
 
+use super::super::batch_size::BatchSize;
 use super::super::collections::id_of;
 use crate::backend::Backend;
 use crate::error::Result;
-use crate::wire::{Builder, DocBuf, ValueBuf, batches};
+use crate::wire::{Builder, DocBuf, ValueBuf};
 
 const IDS_MAX: i64 = 250_000;
 const ID_BYTES_MAX: usize = 16 * 1024 * 1024;
@@ -37,9 +38,8 @@ impl Backlog {
     }
 
     /// The next batch, or `None` once all are taken.
-    pub fn take(&mut self, count: usize, bytes_max: usize) -> Option<Vec<ValueBuf>> {
-        let rest = &self.ids[self.taken..];
-        let batch = batches(&rest[..rest.len().min(count)], bytes_max, |id| id.value().bytes.len()).next()?;
+    pub fn take(&mut self, size: &BatchSize, bytes_max: usize) -> Option<Vec<ValueBuf>> {
+        let batch = size.first(&self.ids[self.taken..], bytes_max, |id| id.value().bytes.len())?;
         self.taken += batch.len();
         Some(batch.to_vec())
     }

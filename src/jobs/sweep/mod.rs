@@ -62,7 +62,7 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
             return fence.is_quarantined(leftover.shard).await.map(Outcome::Quarantined);
         }
         Action::Claim => {
-            // The backlog may be longer than a batch's transaction can wait.
+            // The writes to check may take longer than a batch's transaction can wait.
             let mut watch = Watch::new(backend, collection.clone(), leftover)?;
             if let Some(problem) = watch.problem(fence).await? {
                 return Ok(Outcome::Blocked(problem));

@@ -19,7 +19,7 @@ use crate::fence::Fence;
 use crate::key::{Key, KeyRange};
 use crate::routing::Collection;
 use crate::routing::records::ForeignRecord;
-use crate::wire::{Builder, DocBuf, ValueBuf, batches};
+use crate::wire::{Builder, DocBuf, ValueBuf};
 
 const BATCH_KEY_BYTES_MAX: usize = 1024 * 1024;
 
@@ -62,7 +62,7 @@ impl Pass {
 
     /// Finds and deletes a batch in one transaction, so an `_id` can't come to mean another document in between.
     pub async fn delete(&mut self, fence: &Fence) -> Result<Outcome> {
-        let result = match self.backlog.take(self.batch_size.get(), BATCH_KEY_BYTES_MAX) {
+        let result = match self.backlog.take(&self.batch_size, BATCH_KEY_BYTES_MAX) {
             Some(ids) => self.delete_listed(&ids, fence).await,
             None => self.delete_first(fence).await,
         };
@@ -99,8 +99,9 @@ impl Pass {
                 break;
             }
         }
-        let batch = batches(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len())
-            .next()
+        let batch = self
+            .batch_size
+            .first(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len())
             .unwrap_or_default();
         let last = match self.last_key(batch) {
             Ok(last) => last,
