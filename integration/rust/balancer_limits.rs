@@ -90,3 +90,33 @@ fn a_shard_whose_secondary_lags_gets_no_chunk_until_it_has_caught_up() {
         assert!(db.counts("c").await[1] > 1000);
     });
 }
+
+#[test]
+fn a_window_that_has_just_shut_lets_no_move_start() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = cluster.db("shut").await;
+        db.shard("c", doc! { "k": 1 }).await;
+        let allow = |is_allowed: bool| {
+            db.admin(doc! { "setAllowMigrations": db.ns("c"), "allowMigrations": is_allowed })
+        };
+        allow(false).await;
+        db.set_chunk_size("c", 1).await;
+        db.fill("c", 0..3500).await;
+        for key in (500..3500).step_by(500) {
+            db.split("c", doc! { "k": key }).await;
+        }
+        db.admin(doc! { "balancerStart": 1 }).await;
+        eventually("the balancer has seen its start", async || {
+            number(&db.admin(doc! { "balancerStatus": 1 }).await, "numBalancerRounds") > 0
+        })
+        .await;
+
+        // The job starts a round before the balancer's next look at its settings.
+        db.set("balancer", window(3)).await;
+        allow(true).await;
+        db.await_round().await;
+        assert_eq!(db.config("changelog", doc! { "what": "moveChunk.from" }).await, []);
+        assert_eq!(db.counts("c").await, [3500, 0]);
+    });
+}

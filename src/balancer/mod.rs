@@ -46,6 +46,13 @@ struct Orders {
     is_in_window: bool,
 }
 
+impl Orders {
+    async fn read(fence: &Fence) -> Result<Self> {
+        let settings = fence.catalog.balancing().await?;
+        Ok(Orders { is_in_window: is_in_window(&settings), settings })
+    }
+}
+
 struct Balancer {
     fence: Arc<Fence>,
     state: BalancerState,
@@ -93,8 +100,7 @@ async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
         // Now and then also without news, since the catalog's change stream may be down.
         may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
         let look = async {
-            let settings = fence.catalog.balancing().await?;
-            let orders = Orders { is_in_window: is_in_window(&settings), settings };
+            let orders = Orders::read(fence).await?;
             let (table, may_move) = (fence.table(), orders.settings.is_on && orders.is_in_window);
             may_have_jobs |= sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
             let jobs = if may_have_jobs { fence.catalog.unfinished_jobs().await? } else { Vec::new() };
@@ -173,7 +179,8 @@ impl Balancer {
         self.state.is_in_round |= is_in_round;
         fence.catalog.put_balancer_state(&state).await?;
         self.state = state;
-        if !wanted.is_empty() && fence.catalog.balancing().await?.is_on {
+        // The orders may be older than what the round saw, and a small move is over before the next look.
+        if !wanted.is_empty() && Orders::read(&fence).await? == *orders {
             for job in wanted {
                 self.queued.insert(fence.catalog.queue_job(job.0.clone(), job.1.clone()).await?, job);
             }

@@ -55,4 +55,5 @@ globalThis.shardsAskedFor = (filter) => {
 };
 
 config.settings.updateOne({ _id: "chunksize" }, { $set: { value: 1 } }, { upsert: true });
+config.settings.updateOne({ _id: "balancer" }, { $unset: { activeWindow: true } });
 sh.startBalancer();

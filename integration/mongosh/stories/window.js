@@ -29,4 +29,3 @@ allow(inHours(-1), inHours(-2));
 balanced();
 assertEven(3);
 assert.equal(data.countDocuments(own), 900);
-config.settings.updateOne({ _id: "balancer" }, { $unset: { activeWindow: true } });
