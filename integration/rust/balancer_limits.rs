@@ -107,15 +107,16 @@ fn a_window_that_has_just_shut_lets_no_move_start() {
             db.split("c", doc! { "k": key }).await;
         }
         db.admin(doc! { "balancerStart": 1 }).await;
-        eventually("the balancer has seen its start", async || {
-            number(&db.admin(doc! { "balancerStatus": 1 }).await, "numBalancerRounds") > 0
-        })
-        .await;
 
-        // The job starts a round before the balancer's next look at its settings.
-        db.set("balancer", window(3)).await;
-        allow(true).await;
-        db.await_round().await;
+        // The job starts a round, which may come before the balancer's next look at its settings.
+        for _ in 0..4 {
+            allow(false).await;
+            db.set("balancer", window(0)).await;
+            db.await_round().await;
+            db.set("balancer", window(3)).await;
+            allow(true).await;
+            db.await_round().await;
+        }
         assert_eq!(db.config("changelog", doc! { "what": "moveChunk.from" }).await, []);
         assert_eq!(db.counts("c").await, [3500, 0]);
     });
