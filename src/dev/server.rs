@@ -18,6 +18,9 @@ use super::process::{Process, Scratch};
 /// still free, and below MongoDB's usual ones.
 const PORTS: Range<u16> = 10_000..27_000;
 const PORT_TRIES: usize = 20;
+/// Many share one machine, and the diagnostic data of each would take 1% of a core.
+const LEAN: [&str; 4] =
+    ["--wiredTigerCacheSizeGB", "0.25", "--setParameter", "diagnosticDataCollectionEnabled=false"];
 
 pub(super) const START_LIMIT: Duration = Duration::from_secs(120);
 pub(super) const POLL: Duration = Duration::from_millis(25);
@@ -72,7 +75,7 @@ impl Server {
     pub(super) async fn mongod_from(folder: &Path, args: &[&str]) -> Result<Self> {
         let scratch = Scratch::new().context("can't make a temporary folder for mongod")?;
         let mut all = vec!["--dbpath".into(), scratch.path().into()];
-        all.extend(["--wiredTigerCacheSizeGB", "0.25"].iter().chain(args).map(OsString::from));
+        all.extend(LEAN.iter().chain(args).map(OsString::from));
         Self::start(folder, "mongod", all, scratch).await
     }
 

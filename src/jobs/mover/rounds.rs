@@ -39,6 +39,8 @@ pub struct Rounds {
     verification: Verification,
     holds: u32,
     overrun_drains: u32,
+    /// Whether the last hold went mostly to waiting for clients.
+    was_kept_waiting: bool,
     held_since: Option<Moment>,
     /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
     is_final_round: bool,
@@ -151,6 +153,7 @@ impl Rounds {
             verification: if verifies { Verification::Due } else { Verification::Passed },
             holds: 0,
             overrun_drains: 0,
+            was_kept_waiting: false,
             held_since: None,
             is_final_round: false,
         }
@@ -189,6 +192,8 @@ impl Rounds {
             (State::BeforeRound, _) => self.begin_round(now),
             (State::Draining, _) => {
                 self.overrun_drains += u32::from(self.held_since.is_none());
+                self.was_kept_waiting =
+                    self.held_since.is_none_or(|since| now.since(since) > self.hold_limit / 2);
                 self.begin_round(now)
             }
             (State::Verifying, Outcome::Differing(ids)) => match self.verification.found(ids) {
@@ -228,11 +233,12 @@ impl Rounds {
         })
     }
 
-    /// After a hold has run out, catching up goes on under further holds, with short gaps for the
-    /// writers. At full speed they could add to the backlog as fast as it is worked off.
+    /// After a hold has run out, a large backlog is worked off under further holds, with short gaps for
+    /// the writers. At full speed they could add to it as fast as it shrinks.
     fn brake(&self, next: (State, Next)) -> (State, Next) {
         let is_catching_up = matches!(next.1, Next::Work(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
-        if is_catching_up && self.holds > 0 && self.held_since.is_none() {
+        let is_behind = self.round_size + self.dirty.len() > CLOSE_ENOUGH;
+        if is_catching_up && is_behind && self.holds > 0 && self.held_since.is_none() {
             return (State::Easing(Box::new(next)), Next::Pause(self.hold_limit / 10));
         }
         next
@@ -266,6 +272,10 @@ impl Rounds {
             (Some(_), true) => return Ok((State::Concluding, Next::Work(Work::Conclude))),
             (Some(_), false) => return Ok(self.final_round()),
             (None, _) => {}
+        }
+        // All that the hold kept back has just started at once, and the next would wait for that too.
+        if std::mem::take(&mut self.was_kept_waiting) && self.round_size <= CLOSE_ENOUGH {
+            return Ok((State::BeforeRound, Next::Pause(self.hold_limit / 2)));
         }
         let round = now.since(self.round_began);
         let is_close = self.round_size <= CLOSE_ENOUGH || round <= self.hold_limit / 4;

@@ -179,6 +179,20 @@ fn holds_that_always_overrun_end_the_move() {
 }
 
 #[test]
+fn after_a_hold_that_clients_used_up_they_get_time_before_the_next() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| match (action.name(), before) {
+        ("barrier", 1) => Some(Twist::Overrun),
+        ("read changes", 1) => Some(Twist::Outcome(Ok(changed(0..10)))),
+        _ => None,
+    });
+    assert_eq!(
+        rig.after("hold"),
+        "hold, barrier, mark, read changes, sync, mark, read changes, hold, barrier, mark, read changes, conclude, flip"
+    );
+}
+
+#[test]
 fn a_backlog_that_stops_shrinking_is_worked_off_under_holds() {
     let mut rig = Rig::new();
     rig.run(|action, before| match action.name() {
