@@ -1,6 +1,6 @@
 //! Decides when no proxy can act on an old routing at one shard, as a state machine.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use bson::oid::ObjectId;
@@ -47,6 +47,8 @@ pub struct Passage<'a> {
     unchanged: HashMap<String, (Entry, Moment)>,
     /// When each strike was first seen, which is no earlier than it took effect.
     strikes: HashMap<ObjectId, Moment>,
+    /// The registrations that have been in the way, listed or struck.
+    obstacles: HashSet<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -56,6 +58,8 @@ pub enum Step {
     Strike(String),
     /// Its lease is over: kill its operations and transactions, then record that.
     Expel(String),
+    /// Raise the gate again. The way is clear by another's write, which a failover could yet roll back.
+    Confirm,
     Passed,
 }
 
@@ -87,7 +91,8 @@ impl Barrier {
 
 impl<'a> Passage<'a> {
     pub fn new(barrier: &'a Barrier) -> Self {
-        Passage { barrier, suspect: None, unchanged: HashMap::new(), strikes: HashMap::new() }
+        let (unchanged, strikes, obstacles) = Default::default();
+        Passage { barrier, suspect: None, unchanged, strikes, obstacles }
     }
 
     /// Has less patience with this incarnation.
@@ -101,6 +106,7 @@ impl<'a> Passage<'a> {
         let mut is_clear = gate.required >= self.barrier.version;
         for (name, entry) in gate.proxies.iter().filter(|(_, entry)| !self.barrier.is_cleared_by(entry)) {
             is_clear = false;
+            self.obstacles.insert(name.clone());
             let is_suspect = self.suspect == Some(incarnation_of(name));
             let patience = if is_suspect { SUSPECT_SILENCE_MAX } else { SILENCE_MAX };
             match self.unchanged.get(name).filter(|(seen, _)| seen == entry) {
@@ -111,11 +117,17 @@ impl<'a> Passage<'a> {
         }
         for (name, strike) in gate.struck.iter().filter(|(_, strike)| strike.expelled.is_none()) {
             is_clear = false;
+            self.obstacles.insert(name.clone());
             if now.since(*self.strikes.entry(strike.id).or_insert(now)) >= LEASE + LEASE_MARGIN {
                 return Step::Expel(name.clone());
             }
         }
-        if is_clear { Step::Passed } else { Step::Wait }
+        if !is_clear {
+            return Step::Wait;
+        }
+        // An acknowledgement is true even if it is rolled back. A strike isn't.
+        let have_all_acknowledged = self.obstacles.drain().all(|name| gate.proxies.contains_key(&name));
+        if have_all_acknowledged { Step::Passed } else { Step::Confirm }
     }
 
     /// After the gate couldn't be read: the proxies couldn't write to it either.
@@ -186,7 +198,19 @@ mod tests {
             "p".into(),
             Strike { id, expelled: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
         );
+        assert_eq!(passage.next(&gate, at(8700)), Step::Confirm);
         assert_eq!(passage.next(&gate, at(8700)), Step::Passed);
+    }
+
+    #[test]
+    fn a_strike_that_is_rolled_back_opens_no_way() {
+        let (barrier, listed) = (barrier(Awaited::Writes), gate(9, Vec::new(), 0));
+        let mut passage = Passage::new(&barrier);
+        assert_eq!(passage.next(&listed, at(0)), Step::Wait);
+        passage.forgive_silence();
+        assert_eq!(passage.next(&Gate { required: 10, ..Gate::default() }, at(9000)), Step::Confirm);
+        assert_eq!(passage.next(&listed, at(12_000)), Step::Wait);
+        assert_eq!(passage.next(&gate(10, Vec::new(), 0), at(12_100)), Step::Passed);
     }
 
     #[test]

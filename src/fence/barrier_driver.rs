@@ -56,8 +56,9 @@ impl Fence {
         let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
         let mut passage = Passage::new(barrier).suspecting(suspect);
         let (began, mut reached, mut next_report) = (Instant::now(), None, FIRST_REPORT);
+        let mut must_raise = true;
         loop {
-            let gate = if reached.is_none() {
+            let gate = if must_raise {
                 store.raise(barrier.version).await
             } else {
                 store.read("local").await.map(|(gate, _)| gate)
@@ -73,9 +74,10 @@ impl Fence {
                 }
                 Err(error) => return Err(error),
             };
-            reached = Some(Instant::now());
+            (reached, must_raise) = (Some(Instant::now()), step == Step::Confirm);
             match step {
                 Step::Passed => return Ok(()),
+                Step::Confirm => {}
                 Step::Wait => {
                     if began.elapsed() >= next_report {
                         next_report *= 4;

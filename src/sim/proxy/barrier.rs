@@ -26,9 +26,9 @@ impl Proxy {
     async fn pass_one(self: &Rc<Self>, barrier: &Barrier) -> Result<()> {
         let (shard, version, clock) = (barrier.shard, barrier.version, &self.process);
         let mut passage = Passage::new(barrier);
-        let (began, mut reached) = (clock.now(), None);
+        let (began, mut reached, mut must_raise) = (clock.now(), None, true);
         loop {
-            let gate = if reached.is_none() {
+            let gate = if must_raise {
                 let raise = move |gate: &mut Gate| gate.required = gate.required.max(version);
                 self.update_gate(shard, Concern::Majority, raise).await
             } else {
@@ -45,7 +45,7 @@ impl Proxy {
                 }
                 Err(error) => return Err(error),
             };
-            reached = Some(clock.now());
+            (reached, must_raise) = (Some(clock.now()), step == Step::Confirm);
             if step != Step::Wait {
                 note!(
                     self.world,
@@ -55,6 +55,7 @@ impl Proxy {
             }
             match step {
                 Step::Passed => return Ok(()),
+                Step::Confirm => {}
                 Step::Wait => {
                     // Tokio's timers count whole milliseconds.
                     let pause = clock.now().since(began) / 8;
