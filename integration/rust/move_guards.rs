@@ -16,7 +16,7 @@ fn ask_move(db: &Db, k: i32, to: usize) -> JoinHandle<Document> {
     tokio::spawn(async move { db.admin_reply(command).await })
 }
 
-async fn listed(db: &Db, state: &str) -> Document {
+pub async fn listed(db: &Db, state: &str) -> Document {
     let mut found = None;
     eventually(&format!("a move is {state}"), async || {
         let moves = rows(&db.admin(doc! { "listMoves": 1 }).await, "moves");
@@ -103,6 +103,57 @@ fn a_write_around_the_proxy_stops_the_delete() {
             db.admin(doc! { "resumeDelete": listed(&db, "blocked").await.get("id") }).await;
             eventually("the copy is gone", async || db.placement("c").await[0] == [-1]).await;
         }
+    });
+}
+
+#[test]
+fn an_update_too_large_for_a_change_stream_stops_the_delete_until_it_is_resumed() {
+    run(async {
+        // The event would name each element by its whole path, in 70 MB.
+        let (db, field) = (fixture("guard_huge_event").await, "f".repeat(1000));
+        db.insert(
+            "c",
+            [
+                doc! { "_id": 1, "k": 1 },
+                doc! { "_id": -1, "k": -1, &field: vec![doc! { "x": 0, "y": "y".repeat(30) }; 70_000] },
+            ],
+        )
+        .await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        let update = vec![doc! { "$set": { format!("{field}.x"): 1 } }];
+        db.collection("c").update_one(doc! { "k": -1 }, update).await.unwrap();
+        drop(stop);
+
+        let reply = moving.await.unwrap();
+        assert!(message(&reply).contains("too large for a change stream"), "{reply}");
+        db.admin(doc! { "resumeDelete": listed(&db, "blocked").await.get("id") }).await;
+        eventually("the copy is gone", async || db.placement("c").await[0] == [-1]).await;
+    });
+}
+
+#[test]
+fn an_aborted_copy_is_deleted_though_one_of_its_ids_was_lately_the_recipients_own() {
+    run(async {
+        let db = fixture("guard_reused").await;
+        db.insert("c", [doc! { "_id": 1, "k": 101 }]).await;
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("copy"));
+        let moving = ask_move(&db, 0, 1);
+        stop.reached().await;
+        db.collection("c").update_one(doc! { "k": 101 }, doc! { "$set": { "v": 1 } }).await.unwrap();
+        db.collection("c").delete_one(doc! { "k": 101 }).await.unwrap();
+        db.insert("c", [doc! { "_id": 1, "k": 1 }]).await;
+        let copied = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("hold"));
+        drop(stop);
+        copied.reached().await;
+        assert_eq!(db.placement("c").await, [vec![1], vec![1], vec![]]);
+        db.admin(doc! { "setAllowMigrations": db.ns("c"), "allowMigrations": false }).await;
+        drop(copied);
+
+        assert!(message(&moving.await.unwrap()).contains("disabled"));
+        db.await_settled("c").await;
+        assert_eq!(db.placement("c").await, [vec![1], vec![], vec![]]);
     });
 }
 

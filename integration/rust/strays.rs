@@ -6,6 +6,7 @@ use shardgate::Step;
 
 use crate::harness::socket::session;
 use crate::harness::{Cluster, Socket, code, connect, eventually, number, rows, run, shared};
+use crate::move_guards::listed;
 
 #[test]
 fn an_id_deleted_at_its_owner_is_free_on_a_shard_that_still_has_a_copy() {
@@ -68,6 +69,15 @@ fn a_collection_that_the_recipient_already_has_loses_its_own_indexes_or_stops_th
 }
 
 /// Plays a proxy that was paused with a write in hand: listed in rs0's gate, connected, and silent.
+async fn paused_proxy(cluster: &Cluster) -> Client {
+    let entry = doc! { "acknowledged": { "loaded": 0_i64, "pins": [] }, "beat": 0_i64 };
+    let gate = cluster.shards.direct[0].database("_shardgate").collection::<Document>("gate");
+    gate.update_one(doc! {}, doc! { "$set": { "proxies.paused": entry } }).await.unwrap();
+    let paused = connect(&format!("{}&appName=paused", cluster.shards.sets[0].uri())).await;
+    paused.database("admin").run_command(doc! { "ping": 1 }).await.unwrap();
+    paused
+}
+
 #[test]
 fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
     run(async {
@@ -76,11 +86,7 @@ fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
         db.ranged("c", "k", &[100]).await;
         db.split("c", doc! { "k": 0 }).await;
         db.insert("c", [doc! { "_id": 1, "k": 1, "n": 0 }]).await;
-        let entry = doc! { "acknowledged": { "loaded": 0_i64, "pins": [] }, "beat": 0_i64 };
-        let gate = cluster.shards.direct[0].database("_shardgate").collection::<Document>("gate");
-        gate.update_one(doc! {}, doc! { "$set": { "proxies.paused": entry } }).await.unwrap();
-        let paused: Client = connect(&format!("{}&appName=paused", cluster.shards.sets[0].uri())).await;
-        paused.database("admin").run_command(doc! { "ping": 1 }).await.unwrap();
+        let paused = paused_proxy(&cluster).await;
 
         let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 1 }, "to": "rs1" }).await;
@@ -99,5 +105,32 @@ fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
         paused.shutdown().await;
         db.await_settled("c").await;
         assert_eq!(db.placement("c").await, [vec![], vec![1]]);
+    });
+}
+
+#[test]
+fn a_document_that_a_late_update_carries_into_a_moved_range_is_not_swept_away() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = cluster.db("late_key").await;
+        db.ranged("c", "k", &[100]).await;
+        db.split("c", doc! { "k": 0 }).await;
+        db.insert("c", [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": -2 }]).await;
+        let paused = paused_proxy(&cluster).await;
+
+        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 1 }, "to": "rs1" }).await;
+        let late = paused.database(&db.name).collection::<Document>("c");
+        late.update_many(doc! {}, doc! { "$set": { "k": 2 } }).await.unwrap();
+        drop(stop);
+        let blocked = listed(&db, "blocked").await;
+        assert!(blocked.get_str("problem").unwrap().contains("_id 2 is only on rs0"), "{blocked}");
+
+        db.insert("c", db.stored(0, "c").await.pop()).await;
+        paused.shutdown().await;
+        db.admin(doc! { "resumeDelete": blocked.get("id") }).await;
+        db.await_settled("c").await;
+        assert_eq!(db.find("c", doc! {}).await, [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": 2 }]);
+        assert_eq!(db.placement("c").await, [vec![], vec![1, 2]]);
     });
 }

@@ -26,11 +26,24 @@ pub struct Changes {
 /// One batch of the stream.
 #[derive(Default)]
 pub struct Events {
-    /// The `_id`s that were written or deleted, and when.
-    pub documents: Vec<(ValueBuf, Timestamp)>,
+    pub documents: Vec<Written>,
     /// The collection was dropped or renamed.
     pub is_replaced: bool,
     pub has_marker: bool,
+}
+
+pub struct Written {
+    pub id: ValueBuf,
+    pub time: Timestamp,
+    pub operation: Operation,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    Insert,
+    /// Or a replacement.
+    Update,
+    Delete,
 }
 
 impl Changes {
@@ -84,7 +97,14 @@ impl Changes {
             self.time = self.time.max(time);
             match (event.get("marker"), event.doc("documentKey").and_then(|key| key.get("_id"))) {
                 (Some(marker), _) => events.has_marker |= marker.bytes == self.marker.bytes(),
-                (None, Some(id)) => events.documents.push((id.to_buf(), time)),
+                (None, Some(id)) => {
+                    let operation = match event.str("operationType") {
+                        Some("insert") => Operation::Insert,
+                        Some("delete") => Operation::Delete,
+                        _ => Operation::Update,
+                    };
+                    events.documents.push(Written { id: id.to_buf(), time, operation });
+                }
                 (None, None) => events.is_replaced = true,
             }
         }
@@ -99,7 +119,7 @@ impl Changes {
                 format!("{} was dropped or renamed on {}, around the proxy", self.namespace, self.shard.name);
             return Err(Error::new(Code::OPERATION_FAILED, cause));
         }
-        Ok((events.documents.into_iter().map(|(id, _)| id).collect(), events.has_marker))
+        Ok((events.documents.into_iter().map(|written| written.id).collect(), events.has_marker))
     }
 
     /// One stream over the whole set, so that markers arrive in order with the collection's events.
@@ -114,7 +134,7 @@ impl Changes {
         let pipeline = list![
             raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => self.time } },
             raw! { "$match" => raw! { "$or" => wanted, "operationType" => self.skips_deletes.then(|| raw! { "$ne" => "delete" }) } },
-            raw! { "$project" => raw! { "documentKey" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker } },
+            raw! { "$project" => raw! { "documentKey" => 1, "operationType" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker } },
             // Our own batches touch only ranges that the shard doesn't own.
             raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
         ];

@@ -1,18 +1,21 @@
 //! Notices writes that reached a leftover range without going through a proxy, so that the sweep
 //! deletes only what a move left there.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::super::changes::Changes;
+use super::super::changes::{Changes, Operation, Written};
 use super::super::collections::{id_of, naming, with_ids};
 use crate::backend::Backend;
 use crate::error::{Code, Result};
 use crate::fence::Fence;
-use crate::key::KeyRange;
+use crate::key::{Key, KeyRange};
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Collection, ShardId};
-use crate::wire::{DocBuf, Timestamp, ValueBuf, batches};
+use crate::wire::{Timestamp, ValueBuf, batches};
 
+/// What ends a change stream at an update whose description is over 64 MB.
+const EVENT_TOO_LARGE: Code = Code(16490, "Location16490");
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
 pub struct Watch {
@@ -24,12 +27,22 @@ pub struct Watch {
     changes: Changes,
 }
 
+/// The documents in the range that may exist nowhere else.
+#[derive(Default)]
+struct Strays {
+    /// Written around the proxy.
+    direct: BTreeSet<ValueBuf>,
+    /// Updated late by a struck proxy, which may have changed the key of a document that the shard owned.
+    displaced: BTreeSet<ValueBuf>,
+}
+
 impl Watch {
     pub fn new(backend: Arc<Backend>, collection: Arc<Collection>, leftover: &ForeignRecord) -> Result<Self> {
         let (shard, since, range) =
             (leftover.shard, leftover.untouched, leftover.bounds.range(&collection.pattern)?);
-        let changes =
-            Changes::since(backend.clone(), collection.namespace().clone(), since).without_deletes();
+        let changes = Changes::since(backend.clone(), collection.namespace().clone(), since);
+        // An aborted copy may hold an `_id` that was the shard's own until a client deleted it.
+        let changes = if leftover.token.is_some() { changes } else { changes.without_deletes() };
         Ok(Watch { shard, backend, collection, range, since, changes })
     }
 
@@ -37,66 +50,91 @@ impl Watch {
     pub async fn problem(&mut self, fence: &Fence) -> Result<Option<String>> {
         let result = self.strays(fence).await;
         let shard = &self.backend.name;
+        let unwatched = "make sure that no client connects to that shard directly";
         match result {
-            Ok(ids) if ids.is_empty() => Ok(None),
-            Ok(ids) => Ok(Some(format!(
+            Ok(Strays { direct, .. }) if !direct.is_empty() => Ok(Some(format!(
                 "{} was written on {shard} around the proxy, in a range which that shard doesn't own; \
                  send that client to a proxy, and repeat the writes that are wanted there",
-                naming(&ids)
+                naming(&Vec::from_iter(direct))
             ))),
+            Ok(Strays { displaced, .. }) if !displaced.is_empty() => Ok(Some(format!(
+                "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
+                 may have put it there; unless it was deleted on purpose, read it there and insert it through a proxy",
+                naming(&Vec::from_iter(displaced))
+            ))),
+            Ok(_) => Ok(None),
             Err(error) if error.is(Code::HISTORY_LOST) => Ok(Some(format!(
-                "the oplog of {shard} no longer shows whether the range was written around the proxy; \
-                 make sure that no client connects to that shard directly"
+                "the oplog of {shard} no longer shows whether the range was written around the proxy; {unwatched}"
+            ))),
+            Err(error) if error.is(EVENT_TOO_LARGE) => Ok(Some(format!(
+                "an update on {shard} was too large for a change stream, which thus can't show whether the range \
+                 was written around the proxy; {unwatched}"
             ))),
             Err(error) => Err(error),
         }
     }
 
-    async fn strays(&mut self, fence: &Fence) -> Result<Vec<ValueBuf>> {
+    async fn strays(&mut self, fence: &Fence) -> Result<Strays> {
         self.changes.mark().await?;
+        let mut strays = Strays::default();
         loop {
-            let events = self.changes.read().await?;
-            let mut written: Vec<_> =
-                events.documents.into_iter().filter(|(_, time)| *time > self.since).collect();
-            let suspects = self.in_range(&written).await?;
-            if !suspects.is_empty() {
-                // A struck proxy's late write was never acknowledged, and is to be swept away.
-                let spans = fence.quarantines(self.shard).await?;
-                let is_late = |time| {
-                    spans.iter().any(|&(from, until)| from < time && until.is_none_or(|until| time <= until))
-                };
-                written.retain(|(_, time)| !is_late(*time));
-                let strays = self.in_range(&written).await?;
-                if !strays.is_empty() {
-                    return Ok(strays);
-                }
-                let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
-                tracing::warn!(%namespace, shard, "deleting {} as a struck proxy's late write", naming(&suspects));
-            }
+            let mut events = self.changes.read().await?;
+            events.documents.retain(|written| written.time > self.since);
+            self.judge(events.documents, &mut strays, fence).await?;
             if events.has_marker {
-                return Ok(Vec::new());
+                return Ok(strays);
             }
         }
     }
 
-    /// Events don't carry the key, so the documents are looked up.
-    async fn in_range(&self, written: &[(ValueBuf, Timestamp)]) -> Result<Vec<ValueBuf>> {
+    async fn judge(&self, events: Vec<Written>, strays: &mut Strays, fence: &Fence) -> Result<()> {
+        // Events don't carry the key, so the documents are looked up.
+        let written = events.iter().filter(|written| written.operation != Operation::Delete);
+        let mut inside = self.keys_on(&self.backend, written.map(|written| &written.id)).await?;
+        inside.retain(|_, key| self.range.contains(key));
+        let spans = if inside.is_empty() { Vec::new() } else { fence.quarantines(self.shard).await? };
+        let mut late = BTreeSet::new();
+        for Written { id, time, operation } in events {
+            let is_late =
+                spans.iter().any(|&(from, until)| from < time && until.is_none_or(|until| time <= until));
+            match (operation, inside.get(&id)) {
+                (Operation::Delete, _) => _ = (strays.direct.remove(&id), strays.displaced.remove(&id)),
+                (_, None) => {}
+                _ if !is_late => _ = strays.direct.insert(id),
+                (Operation::Update, Some(key)) if !self.is_at_owner(&id, key, fence).await? => {
+                    strays.displaced.insert(id);
+                }
+                // It was never acknowledged, and is to be swept away.
+                _ => _ = late.insert(id),
+            }
+        }
+        if !late.is_empty() {
+            let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
+            tracing::warn!(%namespace, shard, "deleting {} as a struck proxy's late write", naming(&Vec::from_iter(late)));
+        }
+        Ok(())
+    }
+
+    /// Whether the document here is only a copy.
+    async fn is_at_owner(&self, id: &ValueBuf, key: &Key, fence: &Fence) -> Result<bool> {
+        let owner = fence.table().sharded(self.collection.namespace())?.chunks.owner(key);
+        Ok(!self.keys_on(&*fence.backend(owner)?, [id]).await?.is_empty())
+    }
+
+    async fn keys_on(
+        &self,
+        backend: &Backend,
+        ids: impl IntoIterator<Item = &ValueBuf>,
+    ) -> Result<BTreeMap<ValueBuf, Key>> {
         let (namespace, pattern) = (self.collection.namespace(), &self.collection.pattern);
-        let ids: Vec<ValueBuf> = written.iter().map(|(id, _)| id.clone()).collect();
-        let is_in_range =
-            |found: &&DocBuf| pattern.key_of(found.doc()).is_ok_and(|key| self.range.contains(&key));
-        let mut inside = Vec::new();
+        let (ids, mut keys) = (Vec::from_iter(ids.into_iter().cloned()), BTreeMap::new());
         for ids in batches(&ids, BATCH_ID_BYTES_MAX, |id| id.value().bytes.len() + 8) {
             let find = raw! { "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => pattern.projection() };
-            inside.extend(
-                self.backend
-                    .read(namespace.database(), find)
-                    .await?
-                    .iter()
-                    .filter(is_in_range)
-                    .filter_map(id_of),
+            let found = backend.read(namespace.database(), find).await?;
+            keys.extend(
+                found.iter().filter_map(|found| Some((id_of(found)?, pattern.key_of(found.doc()).ok()?))),
             );
         }
-        Ok(inside)
+        Ok(keys)
     }
 }
