@@ -177,3 +177,29 @@ fn a_removal_survives_its_leaders_death_at_each_step() {
         }
     });
 }
+
+#[test]
+fn a_paused_leaders_change_of_a_collection_does_not_undo_a_later_one() {
+    run(async {
+        let shards = Shards::start(&[1, 1]).await;
+        let mut leader = Program::serve(&shards, &["--freeze-at=app.c=alter".to_owned()]).await;
+        shards.add_to(&connect(&format!("mongodb://{}/", leader.address)).await).await;
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        db.shard("c", doc! { "k": "hashed" }).await;
+        let level = |level| db.ok(doc! { "collMod": "c", "validationLevel": level });
+        tokio::join!(level("off"), leader.frozen());
+        level("moderate").await;
+
+        leader.process.resume().unwrap();
+        // It serves again only after it has learnt of the new leader.
+        let woken = Db::new(leader.address, "app", &shards).await;
+        eventually("it serves", async || code(&woken.reply(doc! { "find": "c" }).await).is_none()).await;
+        leader.terminate().await;
+        for shard in 0..2 {
+            let listed = db.direct(shard).run_command(doc! { "listCollections": 1 }).await.unwrap();
+            assert!(listed.to_string().contains("moderate"), "{listed}");
+        }
+        proxy.shutdown().await;
+    });
+}

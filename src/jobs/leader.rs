@@ -60,6 +60,14 @@ impl Leader {
         }
     }
 
+    /// For a command that nothing on the shard can fence. It never returns once a later leader has
+    /// passed a barrier there, since that needs our lease to end or our table to show the new epoch.
+    pub async fn confirm_lead(&self, shard: ShardId) -> Result<()> {
+        self.fence.shard(shard)?.admit(None, self.fence.patience()).await?;
+        self.own(self.fence.table()).await;
+        Ok(())
+    }
+
     async fn own(&self, table: Arc<Table>) -> Arc<Table> {
         if table.epoch != self.epoch {
             std::future::pending().await

@@ -4,10 +4,12 @@ use futures_util::future::{join_all, try_join_all};
 use tokio::time::timeout;
 
 use super::super::collections::indexes;
+use super::super::hooks::Step;
 use super::{Script, ok};
 use crate::backend::majority;
 use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
+use crate::fence::{Awaited, Barrier};
 use crate::key::compare;
 use crate::routing::index::{is_key_index, unenforceable};
 use crate::routing::records::HomeRecord;
@@ -34,6 +36,10 @@ impl Script<'_> {
         let is_resumed = self.is_started();
         // A stream's consumer may need the writes that make a unique index possible, and then that index, in turn.
         self.order_events(self.namespace, &collection.homes()).await?;
+        if is_resumed {
+            self.outlast_old_leader(homes).await?;
+        }
+        self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
         let results = self.run_past_leftovers(homes, command).await;
 
         // An index that some shard lacks is as good as dropped there.
@@ -56,6 +62,18 @@ impl Script<'_> {
             Ok(())
         })
         .await
+    }
+
+    /// If it was only paused, it could send this command after a later one has changed the same thing.
+    async fn outlast_old_leader(&self, homes: &[HomeRecord]) -> Result<()> {
+        let version = self.fence.table().version;
+        let on = |home: &HomeRecord| Barrier {
+            shard: home.shard,
+            version,
+            namespaces: Vec::new(),
+            awaited: Awaited::Writes,
+        };
+        self.fence.pass(&Vec::from_iter(homes.iter().map(on))).await
     }
 
     /// A moved range's stale copies can fail an index that the real documents allow, so a shard
@@ -113,6 +131,7 @@ impl Script<'_> {
 
     async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
         let command = command.with("collectionUUID", home.uuid).doc().with("writeConcern", majority());
+        self.leader.confirm_lead(home.shard).await?;
         self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
     }
 
