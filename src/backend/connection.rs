@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use bson::oid::ObjectId;
 use rustls::ClientConfig;
 
 use super::Server;
@@ -23,13 +24,19 @@ pub struct Identity<'a> {
     pub user: Option<&'a Arc<User>>,
 }
 
+/// How a server knows a connection. Its numbers start again when it restarts.
+#[derive(Clone, Copy, Default)]
+pub struct ConnectionId {
+    pub number: i64,
+    process: Option<ObjectId>,
+}
+
 pub struct Connection {
     pub socket: Socket,
     pub app_name: Arc<str>,
     /// The serial of the user that it is logged in as.
     pub user: u64,
-    /// The server's `connectionId`.
-    pub id: i64,
+    pub id: ConnectionId,
     pub used: Moment,
     /// The worker whose runtime watches the socket.
     pub home: usize,
@@ -40,6 +47,17 @@ impl<'a> Identity<'a> {
     pub fn own(app_name: &'a Arc<str>) -> Self {
         Identity { app_name, user: None }
     }
+}
+
+impl ConnectionId {
+    /// Whether the server that gives this `hello` has restarted since.
+    pub fn is_from_before(&self, hello: Doc) -> bool {
+        process_of(hello) != self.process
+    }
+}
+
+fn process_of(hello: Doc) -> Option<ObjectId> {
+    Some(ObjectId::from_bytes(hello.doc("topologyVersion")?.get("processId")?.bytes.try_into().ok()?))
 }
 
 impl Connection {
@@ -81,7 +99,7 @@ impl Connection {
             socket,
             app_name: app_name.clone(),
             user: 0,
-            id: 0,
+            id: ConnectionId::default(),
             requests: 0,
             used: Moment::now(),
             home: worker::current(),
@@ -93,7 +111,8 @@ impl Connection {
         };
         let hello = raw! { "hello" => 1, "client" => client, "saslSupportedMechs" => asks, "$db" => "admin" };
         let hello = succeeded(connection.exchange(hello, &[]).await?).map_err(io::Error::other)?;
-        connection.id = hello.doc().int("connectionId").unwrap_or_default();
+        let number = hello.doc().int("connectionId").unwrap_or_default();
+        connection.id = ConnectionId { number, process: process_of(hello.doc()) };
         Ok((connection, hello))
     }
 

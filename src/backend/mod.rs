@@ -18,7 +18,7 @@ use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress}
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-pub use connection::Identity;
+pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
 pub use pool::{Lane, Pooled};

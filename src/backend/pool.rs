@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
-use super::connection::{Connection, Identity};
+use super::connection::{Connection, ConnectionId, Identity};
 use super::{CONNECT_TIMEOUT, Server};
 use crate::auth::User;
 use crate::clock::Moment;
@@ -185,9 +185,8 @@ impl Pooled {
         Ok(pooled)
     }
 
-    /// The server's id for this connection.
-    pub fn id(&self) -> i64 {
-        self.connection.as_ref().map_or(0, |connection| connection.id)
+    pub fn id(&self) -> ConnectionId {
+        self.connection.as_ref().map(|connection| connection.id).unwrap_or_default()
     }
 
     /// The reply, failed or not. After a `HostUnreachable` error the outcome is unknown.

@@ -10,7 +10,7 @@ use super::Transaction;
 use super::concern::{ShardConcern, translate};
 use super::replay::{self, was_replayed};
 use crate::auth::User;
-use crate::backend::{Identity, Lane, Pooled, ReadPreference, Server};
+use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
@@ -261,7 +261,7 @@ struct Unanswered<'a> {
     shard: &'a Arc<Shard>,
     server: &'a Arc<Server>,
     name: &'a Arc<str>,
-    id: i64,
+    id: ConnectionId,
     pin: Option<&'a Pin>,
 }
 
@@ -280,13 +280,23 @@ impl Drop for Unanswered<'_> {
 }
 
 /// mongod finishes a write after its connection breaks, so the pin stays until the connection is
-/// gone there, or another member is the primary.
-async fn outlast_write(shard: Arc<Shard>, server: Arc<Server>, name: Arc<str>, connection: i64, _pin: Pin) {
+/// gone there, or another process is the primary.
+async fn outlast_write(
+    shard: Arc<Shard>,
+    server: Arc<Server>,
+    name: Arc<str>,
+    connection: ConnectionId,
+    _pin: Pin,
+) {
     loop {
         let is_over = async {
             let primary = shard.backend.primary().await?;
-            let filter = raw! { "connectionId" => connection, "appName" => &*name };
-            Ok::<_, Error>(primary.address != server.address || primary.operations(filter).await?.is_empty())
+            let filter = raw! { "connectionId" => connection.number, "appName" => &*name };
+            Ok::<_, Error>(
+                primary.address != server.address
+                    || primary.operations(filter).await?.is_empty()
+                    || connection.is_from_before(primary.run("admin", raw! { "hello" => 1 }).await?.doc()),
+            )
         };
         if matches!(tokio::time::timeout(Duration::from_secs(5), is_over).await, Ok(Ok(true))) {
             return;
