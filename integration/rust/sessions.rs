@@ -1,9 +1,12 @@
 //! Transactions, causal reads and retries, across shards and proxies.
 
 use bson::{Document, doc};
+use shardgate::Proxy;
 
 use crate::harness::socket::{batch, session};
-use crate::harness::{Cluster, Db, code, eventually, has_label, ids, number, run, shared};
+use crate::harness::{
+    Cluster, Db, Shards, Socket, code, connect, eventually, has_label, ids, number, run, shared,
+};
 
 /// `_id` 1 on rs0 and `_id` 2 on rs1.
 async fn fixture(cluster: &Cluster, name: &str) -> Db {
@@ -109,6 +112,66 @@ fn a_keyless_write_that_is_retried_through_two_proxies_at_once_applies_once() {
             assert_eq!(counters(&db).await.iter().sum::<i64>(), round + 1);
         }
         proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn two_attempts_at_a_write_that_invents_its_key_store_one_document() {
+    run(async {
+        let cluster = shared().await;
+        let (db, proxy) = (cluster.db("retry_invented").await, cluster.another_proxy().await);
+        let other = cluster.shards.db(&proxy, &db.name).await;
+        db.shard("by_id", doc! { "_id": "hashed" }).await;
+        db.shard("by_k", doc! { "k": "hashed" }).await;
+        other.admin(doc! { "flushRouterConfig": 1 }).await;
+        let random = doc! { "$set": { "k": { "$floor": { "$multiply": [{ "$rand": {} }, 1e9] } } } };
+        for round in 1..=20 {
+            let upsert = doc! { "q": { "_id": round }, "u": [&random], "upsert": true };
+            for mut write in [
+                doc! { "insert": "by_id", "documents": [{}, {}] },
+                doc! { "update": "by_k", "updates": [upsert] },
+            ] {
+                write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
+                let replies = tokio::join!(db.reply(write.clone()), other.reply(write));
+                let codes = [code(&replies.0), code(&replies.1)];
+                assert!(
+                    codes.contains(&None) && codes.iter().flatten().all(|&code| code == 217),
+                    "{replies:?}"
+                );
+            }
+            let stored = async |name| db.counts(name).await.iter().sum::<u64>();
+            assert_eq!((stored("by_id").await, stored("by_k").await), (2 * round as u64, round as u64));
+        }
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn a_transaction_does_not_commit_on_a_read_that_could_be_rolled_back() {
+    run(async {
+        let shards = Shards::start_with(&[1, 2], &["--setParameter", "enableTestCommands=1"]).await;
+        let cluster = Cluster { proxy: Proxy::start(shards.settings()).await.unwrap(), shards };
+        cluster.shards.add_to(&connect(&cluster.proxy.uri()).await).await;
+        let (db, mut within) = (fixture(&cluster, "txn_speculative").await, transaction());
+        db.await_settled("c").await;
+        let set = &cluster.shards.sets[1];
+        let primary = set.primary().await.unwrap().address();
+        let secondary = set.members().iter().find(|member| member.address() != primary).unwrap();
+        let mut secondary = Socket::connect(secondary.address()).await;
+        let stall = |mode| doc! { "configureFailPoint": "stopReplProducer", "mode": mode };
+        secondary.ok("admin", stall("alwaysOn")).await;
+
+        let mut unreplicated = increment(doc! { "k": 101 });
+        unreplicated.insert("writeConcern", doc! { "w": 1 });
+        db.ok(unreplicated).await;
+        let read = doc! { "find": "c", "filter": { "k": 101 }, "readConcern": { "level": "majority" } };
+        assert_eq!(number(&db.query(within(read)).await[0], "n"), 1, "such a read is speculative");
+        db.ok(within(increment(doc! { "k": 1 }))).await;
+        let commit = doc! { "commitTransaction": 1, "writeConcern": { "w": "majority", "wtimeout": 200 } };
+        let reply = db.admin_reply(within(commit)).await;
+        assert!(has_label(&reply, "TransientTransactionError"), "{reply}");
+        secondary.ok("admin", stall("off")).await;
+        assert_eq!(counters(&db).await, [0, 1]);
     });
 }
 

@@ -244,7 +244,9 @@ impl<'a, 't> Planner<'a, 't> {
         for part in parts.iter_mut().filter(|part| names_key && part.leavers.is_none()) {
             part.statement = part.statement.doc().with(kind.filter_field(), filter);
         }
-        let is_by_id = equality(filter, "_id").is_some();
+        // A pipeline may give a new document another key each time, from `$$NOW` say.
+        let invents_key = matches!(on_insert, Some(KeyChange::Pipeline));
+        let is_by_id = equality(filter, "_id").is_some() && !invents_key;
         Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id, names_key })))
     }
 

@@ -9,7 +9,7 @@ use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
 use crate::backend::{Backend, majority};
 use crate::clock::Moment;
-use crate::error::{Code, Error, Result, succeeded};
+use crate::error::{Code, Error, Result, fully_succeeded, succeeded};
 use crate::fence::Fence;
 use crate::routing::ShardId;
 use crate::wire::DocBuf;
@@ -58,10 +58,16 @@ impl Transaction {
             return Err(aborted());
         };
         if phase == Phase::Open {
-            let body = caller.command.body.with("writeConcern", raw! { "w" => 1 });
-            let readers = participants.iter().filter(|&shard| shard != decider);
+            // Only a majority's commit keeps what was read from being rolled back.
+            let concern = caller.command.write_concern.map(|concern| match concern.int("w") {
+                Some(0 | 1) => concern.to_buf(),
+                _ => concern.with("w", "majority"),
+            });
+            let body = caller.command.body.with("writeConcern", concern);
+            let commit =
+                async |shard| fully_succeeded(caller.ask(shard, body.doc(), Purpose::Release).await?);
             let committed =
-                try_join_all(readers.map(|shard| caller.ask(shard, body.doc(), Purpose::Release))).await;
+                try_join_all(participants.iter().filter(|&shard| shard != decider).map(commit)).await;
             if let Err(error) = committed {
                 self.abandon(caller.fence).await;
                 // Another attempt at this commit may have got further.

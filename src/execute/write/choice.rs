@@ -11,7 +11,8 @@ use crate::backend::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::NOTES;
 use crate::routing::{OWN_DATABASE, ShardId};
-use crate::wire::{Doc, DocBuf};
+use crate::session::Caller;
+use crate::wire::{Doc, DocBuf, Encode};
 
 pub struct Choice<'a> {
     sender: &'a Sender<'a>,
@@ -30,20 +31,13 @@ impl<'a> Choice<'a> {
 
     /// Succeeds if the statement may run on `shard`.
     pub async fn claim(&self, shard: ShardId) -> Result<()> {
-        let caller = self.sender.caller;
-        let home = caller.fence.shard(caller.fence.table().primary(caller.command.database))?;
-        let backend = caller.in_time(home.with_workspace()).await?;
         let is_ours =
             raw! { "$eq" => list![raw! { "$ifNull" => list!["$attempt", self.attempt] }, self.attempt] };
         let picked = raw! { "attempt" => self.attempt, "shard" => i32::from(shard.0), "made" => "$$NOW" };
         let made_final = raw! { "attempt" => "contested", "shard" => "$shard", "made" => "$made" };
         let update = list![raw! { "$replaceWith" => raw! { "$cond" => list![is_ours, picked, made_final] } }];
-        let command = raw! {
-            "findAndModify" => NOTES, "query" => raw! { "_id" => &self.id }, "update" => update,
-            "upsert" => true, "new" => true, "writeConcern" => majority(),
-        };
-        let reply = caller.in_time(backend.run(OWN_DATABASE, command)).await?;
-        if reply.doc().doc("value").unwrap_or(Doc::EMPTY).int("shard") == Some(shard.0.into()) {
+        let note = amend_note(self.sender.caller, &self.id, update).await?;
+        if note.doc().int("shard") == Some(shard.0.into()) {
             return Ok(());
         }
         let cause = "another attempt at this retryable write picked a document on another shard, and may yet change it";
@@ -52,4 +46,16 @@ impl<'a> Choice<'a> {
             format!("{cause}; check whether it did, or write by _id or shard key"),
         ))
     }
+}
+
+/// Makes or updates a note that all attempts at a write see, and gives it as it then stands.
+pub async fn amend_note(caller: &Caller<'_>, id: &DocBuf, update: impl Encode) -> Result<DocBuf> {
+    let home = caller.fence.shard(caller.fence.table().primary(caller.command.database))?;
+    let backend = caller.in_time(home.with_workspace()).await?;
+    let command = raw! {
+        "findAndModify" => NOTES, "query" => raw! { "_id" => id }, "update" => update,
+        "upsert" => true, "new" => true, "writeConcern" => majority(),
+    };
+    let reply = caller.in_time(backend.run(OWN_DATABASE, command)).await?;
+    Ok(reply.share(reply.doc().doc("value").unwrap_or(Doc::EMPTY)))
 }

@@ -2,6 +2,7 @@
 
 mod choice;
 mod deferral;
+mod ids;
 mod search;
 mod sender;
 mod stale;
@@ -11,14 +12,13 @@ mod upsert;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
-use bson::oid::ObjectId;
 use futures_util::future::join_all;
 
 use crate::error::{Error, Result};
-use crate::plan::{Route, WriteKind, WritePlan, place};
+use crate::plan::{Route, WriteKind, WritePlan};
 use crate::routing::ShardId;
 use crate::session::{Caller, was_replayed};
-use crate::wire::{Builder, Doc, DocBuf};
+use crate::wire::{Doc, DocBuf};
 use sender::Sender;
 use tally::Tally;
 
@@ -29,7 +29,7 @@ type Batch<'a> = Vec<(usize, Doc<'a>)>;
 const WAVE_ROOM_MAX: usize = 64;
 
 pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
-    let identified = give_ids(&mut plan);
+    let identified = ids::give(caller, &mut plan).await?;
     let sender = Sender::new(caller, &plan)?;
     if plan.kind == WriteKind::FindAndModify {
         return find_and_modify(&sender).await;
@@ -181,18 +181,4 @@ async fn find_and_modify(sender: &Sender<'_>) -> Result<DocBuf> {
             Err(Error::unsupported("findAndModify changes one document; leave out multi"))
         }
     }
-}
-
-/// Routes the inserts that lacked an `_id`, and gives them by position.
-fn give_ids(plan: &mut WritePlan) -> BTreeMap<usize, DocBuf> {
-    let mut identified = BTreeMap::new();
-    for (index, statement) in plan.statements.iter_mut().enumerate() {
-        if let Route::NeedsId = statement.route {
-            let doc = Builder::new().put("_id", ObjectId::new()).extend(statement.doc).finish();
-            statement.route = place(&plan.collection, doc.doc())
-                .map_or_else(Route::Refused, |(_, shard)| Route::Owner(shard));
-            identified.insert(index, doc);
-        }
-    }
-    identified
 }
