@@ -120,12 +120,15 @@ fn a_document_that_a_late_update_carries_into_a_moved_range_is_not_swept_away() 
 
         let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 1 }, "to": "rs1" }).await;
+        // As a move of its old range would have.
+        db.direct(1).collection("c").insert_one(doc! { "_id": 2, "k": -2 }).await.unwrap();
         let late = paused.database(&db.name).collection::<Document>("c");
         late.update_many(doc! {}, doc! { "$set": { "k": 2 } }).await.unwrap();
         drop(stop);
         let blocked = listed(&db, "blocked").await;
         assert!(blocked.get_str("problem").unwrap().contains("_id 2 is only on rs0"), "{blocked}");
 
+        db.direct(1).collection::<Document>("c").delete_one(doc! { "_id": 2 }).await.unwrap();
         db.insert("c", db.stored(0, "c").await.pop()).await;
         paused.shutdown().await;
         db.admin(doc! { "resumeDelete": blocked.get("id") }).await;

@@ -189,12 +189,16 @@ fn of_pipeline(stages: Doc, pattern: &KeyPattern, is_insert: bool) -> KeyChange 
         (b"$unset", _, None) => stage.value.as_text().is_some_and(is_free),
         _ => false,
     };
-    let is_immutable = !is_insert && roots().all(|root| root == b"_id");
+    let is_immutable = !is_insert && is_within_id(pattern);
     if is_immutable || stages.docs().flat_map(Doc::iter).all(spares_key) {
         KeyChange::None
     } else {
         KeyChange::Pipeline
     }
+}
+
+pub fn is_within_id(pattern: &KeyPattern) -> bool {
+    pattern.fields().iter().all(|field| root(field.path.as_bytes()) == b"_id")
 }
 
 fn root(path: &[u8]) -> &[u8] {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::find::{is_positional, merge_order};
-use super::key_change::{KeyChange, is_replacement};
+use super::key_change::{KeyChange, is_replacement, is_within_id};
 use super::planner::{Targets, and, optional_doc};
 use super::{Plan, Planner};
 use crate::command::mistyped;
@@ -245,7 +245,8 @@ impl<'a, 't> Planner<'a, 't> {
             part.statement = part.statement.doc().with(kind.filter_field(), filter);
         }
         // A pipeline may give a new document another key each time, from `$$NOW` say.
-        let invents_key = matches!(on_insert, Some(KeyChange::Pipeline));
+        let invents_key =
+            matches!(on_insert, Some(KeyChange::Pipeline)) && !is_within_id(&collection.pattern);
         let is_by_id = equality(filter, "_id").is_some() && !invents_key;
         Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id, names_key })))
     }

@@ -59,10 +59,11 @@ impl Transaction {
         };
         if phase == Phase::Open {
             // Only a majority's commit keeps what was read from being rolled back.
-            let concern = caller.command.write_concern.map(|concern| match concern.int("w") {
-                Some(0 | 1) => concern.to_buf(),
-                _ => concern.with("w", "majority"),
-            });
+            let concern =
+                caller.command.write_concern.map_or_else(majority, |concern| match concern.int("w") {
+                    Some(0 | 1) => concern.to_buf(),
+                    _ => concern.with("w", "majority"),
+                });
             let body = caller.command.body.with("writeConcern", concern);
             let commit =
                 async |shard| fully_succeeded(caller.ask(shard, body.doc(), Purpose::Release).await?);

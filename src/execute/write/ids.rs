@@ -1,14 +1,20 @@
 //! Gives an `_id` to the inserts that lack one, where the shard key depends on it.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bson::oid::ObjectId;
 
 use super::choice::amend_note;
+use crate::auth::rules::Rules;
 use crate::error::{Error, Result};
 use crate::plan::{Route, WritePlan, place};
 use crate::session::Caller;
 use crate::wire::{Builder, DocBuf};
+
+/// What follows the time in the next `_id`. Unlike `ObjectId::new`, this can reserve a run of them.
+static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| rand::random::<u64>().into());
 
 /// Routes those inserts, and gives them by position.
 pub async fn give(caller: &Caller<'_>, plan: &mut WritePlan<'_>) -> Result<BTreeMap<usize, DocBuf>> {
@@ -17,7 +23,7 @@ pub async fn give(caller: &Caller<'_>, plan: &mut WritePlan<'_>) -> Result<BTree
         return Ok(identified);
     }
     let first = match caller.command.is_retryable_write() {
-        true => Some(Box::pin(agree_on_first(caller)).await?),
+        true => Some(Box::pin(agree_on_first(caller, plan)).await?),
         false => None,
     };
     for (index, statement) in plan.statements.iter_mut().enumerate() {
@@ -33,14 +39,20 @@ pub async fn give(caller: &Caller<'_>, plan: &mut WritePlan<'_>) -> Result<BTree
 }
 
 /// An original still in transit and its retry must draw the same `_id`s, or two shards could each store one.
-async fn agree_on_first(caller: &Caller<'_>) -> Result<ObjectId> {
+async fn agree_on_first(caller: &Caller<'_>, plan: &WritePlan<'_>) -> Result<ObjectId> {
     let command = caller.command;
+    // The note is written under the proxy's account, before any shard has seen the user.
+    if let Some(user) = caller.user {
+        Rules { user, privileges: &user.privileges.load(), command }
+            .on("insert", plan.collection.namespace())?;
+    }
     // The parts of a `bulkWrite` share its number.
     let part = command.body.array("stmtIds").values().next().or(command.body.get("stmtId"));
+    let part = part.and_then(|part| part.as_int());
     let id = raw! { "session" => command.session(), "number" => command.txn_number, "idsFrom" => part };
-    // The ids after this process's own next one are not ours to take.
     let mut drawn = ObjectId::new().bytes();
-    drawn[4..].copy_from_slice(&rand::random::<[u8; 8]>());
+    drawn[4..]
+        .copy_from_slice(&NEXT.fetch_add(plan.statements.len() as u64, Ordering::Relaxed).to_be_bytes());
     let fields = raw! { "first" => ObjectId::from_bytes(drawn), "made" => bson::DateTime::now() };
     let note = amend_note(caller, &id, raw! { "$setOnInsert" => fields }).await?;
     let first = note.doc().get("first").and_then(|first| first.bytes.try_into().ok());

@@ -48,41 +48,50 @@ impl Watch {
 
     /// Why the range must not be deleted, going by every write until now.
     pub async fn problem(&mut self, fence: &Fence) -> Result<Option<String>> {
-        let result = self.strays(fence).await;
-        let shard = &self.backend.name;
-        let unwatched = "make sure that no client connects to that shard directly";
-        match result {
-            Ok(Strays { direct, .. }) if !direct.is_empty() => Ok(Some(format!(
+        let (mut strays, mut causes) = (Strays::default(), Vec::new());
+        let blindness = match self.follow(&mut strays, fence).await {
+            Ok(()) => None,
+            Err(error) if error.is(Code::HISTORY_LOST) => Some("its oplog is too short"),
+            Err(error) if error.is(EVENT_TOO_LARGE) => Some("an update was too large for a change stream"),
+            Err(error) => return Err(error),
+        };
+        // Resuming accepts all of them, so none may hide another.
+        let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
+        if !strays.displaced.is_empty() {
+            for id in &strays.displaced {
+                tracing::error!(%namespace, shard, ?id, "a document is only in a range that has moved away");
+            }
+            causes.push(format!(
+                "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
+                 may have put it there; the leader's log names each; end that proxy, read them there, and insert \
+                 those that are wanted through a proxy",
+                naming(&Vec::from_iter(strays.displaced))
+            ));
+        }
+        if !strays.direct.is_empty() {
+            causes.push(format!(
                 "{} was written on {shard} around the proxy, in a range which that shard doesn't own; \
                  send that client to a proxy, and repeat the writes that are wanted there",
-                naming(&Vec::from_iter(direct))
-            ))),
-            Ok(Strays { displaced, .. }) if !displaced.is_empty() => Ok(Some(format!(
-                "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
-                 may have put it there; unless it was deleted on purpose, read it there and insert it through a proxy",
-                naming(&Vec::from_iter(displaced))
-            ))),
-            Ok(_) => Ok(None),
-            Err(error) if error.is(Code::HISTORY_LOST) => Ok(Some(format!(
-                "the oplog of {shard} no longer shows whether the range was written around the proxy; {unwatched}"
-            ))),
-            Err(error) if error.is(EVENT_TOO_LARGE) => Ok(Some(format!(
-                "an update on {shard} was too large for a change stream, which thus can't show whether the range \
-                 was written around the proxy; {unwatched}"
-            ))),
-            Err(error) => Err(error),
+                naming(&Vec::from_iter(strays.direct))
+            ));
         }
+        causes.extend(blindness.map(|cause| {
+            format!(
+                "{shard} can't show whether the range was written around the proxy, since {cause}; \
+                 make sure that no client connects to that shard directly"
+            )
+        }));
+        Ok((!causes.is_empty()).then(|| causes.join("; also, ")))
     }
 
-    async fn strays(&mut self, fence: &Fence) -> Result<Strays> {
+    async fn follow(&mut self, strays: &mut Strays, fence: &Fence) -> Result<()> {
         self.changes.mark().await?;
-        let mut strays = Strays::default();
         loop {
             let mut events = self.changes.read().await?;
             events.documents.retain(|written| written.time > self.since);
-            self.judge(events.documents, &mut strays, fence).await?;
+            self.judge(events.documents, strays, fence).await?;
             if events.has_marker {
-                return Ok(strays);
+                return Ok(());
             }
         }
     }
@@ -115,10 +124,12 @@ impl Watch {
         Ok(())
     }
 
-    /// Whether the document here is only a copy.
+    /// Whether the document here is only a copy. What the owner has may be one too, from another move.
     async fn is_at_owner(&self, id: &ValueBuf, key: &Key, fence: &Fence) -> Result<bool> {
-        let owner = fence.table().sharded(self.collection.namespace())?.chunks.owner(key);
-        Ok(!self.keys_on(&*fence.backend(owner)?, [id]).await?.is_empty())
+        let table = fence.table();
+        let chunks = &table.sharded(self.collection.namespace())?.chunks;
+        let owner = chunks.owner(key);
+        Ok(self.keys_on(&*fence.backend(owner)?, [id]).await?.values().any(|key| chunks.owner(key) == owner))
     }
 
     async fn keys_on(
