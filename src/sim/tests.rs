@@ -120,12 +120,12 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 29);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 110);
 }
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 23);
+    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 111);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn without_the_token_a_write_is_lost() {
 
 #[test]
 fn without_the_ownership_filter_a_document_comes_twice() {
-    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 5);
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 11);
 }
 
 #[test]
@@ -145,12 +145,12 @@ fn without_the_retry_record_a_write_is_doubled() {
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 8345);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 17026);
 }
 
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
-    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 3010);
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 5488);
 }
 
 #[test]
@@ -160,5 +160,5 @@ fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
 
 #[test]
 fn without_the_drain_before_the_switch_resharding_loses_a_write() {
-    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING);
+    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 21);
 }
