@@ -187,7 +187,10 @@ impl Db {
     /// would abort a transaction that began before it and meets the collection after it.
     pub async fn await_settled(&self, collection: &str) {
         let unsettled = doc! { "_id": self.ns(collection), "unsettled": true };
-        eventually("it settles", async || self.config("collections", unsettled.clone()).await.is_empty())
+        // A proxy loads only what a majority has, so a flush after a local read could miss the change.
+        let find =
+            doc! { "find": "collections", "filter": unsettled, "readConcern": { "level": "majority" } };
+        eventually("it settles", async || self.socket().await.query("config", find.clone()).await.is_empty())
             .await;
         self.admin(doc! { "flushRouterConfig": 1 }).await;
     }
