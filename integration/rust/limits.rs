@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use bson::{Document, doc};
+use mongodb::error::ErrorKind;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -185,7 +186,7 @@ fn ten_thousand_idle_connections_and_bad_frames_leave_a_client_served_under_a_me
 }
 
 #[test]
-fn a_rolling_restart_loses_no_request_even_without_retries() {
+fn a_rolling_restart_fails_no_sent_request_even_without_retries() {
     run(async {
         let shards = Shards::start(&[1]).await;
         let addresses = [(); 2].map(|()| shardgate::dev::free_address().unwrap());
@@ -198,14 +199,26 @@ fn a_rolling_restart_loses_no_request_even_without_retries() {
         let client = connect(&format!("mongodb://{},{}/?{options}", addresses[0], addresses[1])).await;
         let (c, stop) =
             (client.database("d").collection::<Document>("c"), tokio_util::sync::CancellationToken::new());
+        let restarts = [0, 1, 0];
         let write = async {
-            let mut written = 0;
+            let (mut written, mut unsent) = (0, 0);
             while !stop.is_cancelled() {
-                c.update_one(doc! { "_id": 0 }, doc! { "$inc": { "n": 1 } }).upsert(true).await.unwrap();
-                written += 1;
-                assert_eq!(number(&c.find_one(doc! {}).await.unwrap().unwrap(), "n"), written);
+                let round = async {
+                    c.update_one(doc! { "_id": 0 }, doc! { "$inc": { "n": 1 } }).upsert(true).await?;
+                    written += 1;
+                    c.find_one(doc! {}).await
+                };
+                match round.await {
+                    Ok(found) => assert_eq!(number(&found.unwrap(), "n"), written),
+                    // The driver heard of the stop between choosing the proxy and taking a connection.
+                    Err(error) if matches!(*error.kind, ErrorKind::ConnectionPoolCleared { .. }) => {
+                        unsent += 1
+                    }
+                    Err(error) => panic!("{error}"),
+                }
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
+            assert!(unsent <= restarts.len(), "{unsent} requests were not sent");
         };
         let await_use = async |address| {
             eventually("the driver uses the proxy", async || {
@@ -215,7 +228,7 @@ fn a_rolling_restart_loses_no_request_even_without_retries() {
             .await
         };
         let restart = async {
-            for index in [0, 1, 0] {
+            for index in restarts {
                 tokio::join!(await_use(addresses[0]), await_use(addresses[1]));
                 programs[index].terminate().await;
                 programs[index] = Program::serve_at(&shards, addresses[index], &[]).await;
