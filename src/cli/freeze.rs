@@ -1,8 +1,9 @@
 //! `serve --freeze-at`, with which tests catch a leader's process in the middle of its moves.
 
 use futures_util::future::join_all;
-use rustix::process::{Signal, getpid, kill_process};
 use shardgate::{Proxy, Step};
+use signal_hook::consts::SIGSTOP;
+use signal_hook::low_level::raise;
 
 /// Each place is `NAMESPACE=ACTION`. Once a job stands at each, this prints a line and sends the
 /// process SIGSTOP. After SIGCONT the jobs go on at once, before they can hear of a new leader.
@@ -17,6 +18,7 @@ pub fn arm(proxy: &Proxy, places: &[String]) {
     tokio::spawn(async move {
         join_all(stops.iter().map(|stop| stop.reached())).await;
         println!("frozen");
-        kill_process(getpid(), Signal::STOP).expect("a process may signal itself");
+        // After `kill`, this thread would run on for a moment, and let the jobs go before the stop.
+        raise(SIGSTOP).expect("a process may signal itself");
     });
 }
