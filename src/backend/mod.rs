@@ -16,7 +16,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
@@ -34,6 +34,7 @@ use crate::wire::DocBuf;
 /// The `appName` of the driver's connections, whose only transactions are the catalog's.
 pub const DRIVER_NAME: &str = "shardgate-catalog";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CLOSE_WAIT: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Backend {
@@ -200,7 +201,11 @@ impl Backend {
 
     pub async fn close(&self) {
         self.trim(|_, _| true);
-        mongodb::Client::clone(&self.driver()).shutdown().immediate(true).await;
+        // The driver waits, with no limit of its own, for the set to end its sessions and for its tasks to end.
+        let closing = mongodb::Client::clone(&self.driver()).shutdown().immediate(true);
+        if timeout(CLOSE_WAIT, closing).await.is_err() {
+            tracing::warn!(set = self.name, "gave up waiting for the connections to close");
+        }
     }
 }
 

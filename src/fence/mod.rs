@@ -231,7 +231,7 @@ impl Fence {
             );
             let _ = tokio::time::timeout(Duration::from_secs(2), leaving).await;
         }
-        join_all(shards.values().map(|shard| shard.backend.close())).await;
+        join_all(self.backends().iter().map(|backend| backend.close())).await;
     }
 
     /// Stops all tasks at once, as a crash would.
