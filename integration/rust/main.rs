@@ -29,6 +29,7 @@ mod move_failures;
 mod move_guards;
 mod moves;
 mod moves_under_load;
+mod news;
 mod observe;
 mod operator;
 mod ordered_inserts;

@@ -97,7 +97,7 @@ pub async fn picture(
 async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
     let (mut changes, mut may_have_jobs) = (fence.catalog.job_changes(), true);
     for turn in (0..LOOKS_PER_READ).cycle() {
-        // Now and then also without news, since the catalog's change stream may be down.
+        // Now and then also without news, since that may be lost.
         may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
         let look = async {
             let orders = Orders::read(fence).await?;

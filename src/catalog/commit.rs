@@ -35,7 +35,12 @@ impl Catalog {
                 chunks => self.put_chunks(chunks, &mut session).await?,
             }
         }
-        Ok(session.commit_transaction().await?)
+        session.commit_transaction().await?;
+        self.bell.ring_for_routing();
+        if change.edits.iter().any(|edit| matches!(edit, Edit::Started(..) | Edit::Finished { .. })) {
+            self.bell.ring_for_jobs();
+        }
+        Ok(())
     }
 
     async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {

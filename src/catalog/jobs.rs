@@ -39,6 +39,7 @@ impl Catalog {
         let job =
             JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
         self.jobs().insert_one(&job).await?;
+        self.bell.ring_for_jobs();
         Ok(job.id)
     }
 
@@ -46,8 +47,9 @@ impl Catalog {
     pub async fn mark_cancelled(&self, id: ObjectId) -> Result<bool> {
         let kinds = Task::CANCELLABLE.map(|kind| doc! { format!("task.{kind}"): { "$exists": true } });
         let unfinished = doc! { "_id": id, "$or": kinds.to_vec(), "finished": null };
-        Ok(self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?.matched_count
-            > 0)
+        let marked = self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?;
+        self.bell.ring_for_jobs();
+        Ok(marked.matched_count > 0)
     }
 
     /// Waits for the job's reply. `None` if [`Catalog::mark_cancelled`] finds no job.

@@ -1,5 +1,6 @@
 //! Durable metadata, in the database `_shardgate` of the catalog's replica set.
 
+mod bell;
 mod change;
 mod commit;
 mod jobs;
@@ -12,7 +13,6 @@ mod settings;
 mod tasks;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, RawDocumentBuf, doc};
@@ -56,6 +56,7 @@ pub struct Catalog {
     /// Told whenever the routing may have changed.
     pub routing_changed: Notify,
     jobs_changed: watch::Sender<()>,
+    bell: bell::Bell,
     recent_junctures: junctures::Recent,
 }
 
@@ -93,34 +94,6 @@ impl Catalog {
             retries: records(&rows, "retries")?,
             zones: records(&rows, "tags")?,
         })
-    }
-
-    /// Announces changes for as long as it is polled.
-    pub async fn watch(&self) {
-        loop {
-            if let Err(error) = self.follow().await {
-                tracing::warn!(%error, "lost the catalog's change stream");
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    }
-
-    async fn follow(&self) -> Result<()> {
-        let pipeline = [
-            doc! { "$match": { "ns.coll": { "$in": ["routing", "jobs"] } } },
-            doc! { "$project": { "ns": 1 } },
-        ];
-        let mut events = self.database().watch().pipeline(pipeline).await?.with_type::<Document>();
-        // Anything may have happened before the stream opened.
-        self.routing_changed.notify_one();
-        self.jobs_changed.send_replace(());
-        while let Some(event) = events.try_next().await? {
-            match event.get_document("ns").and_then(|namespace| namespace.get_str("coll")) {
-                Ok("jobs") => self.jobs_changed.send_replace(()),
-                _ => self.routing_changed.notify_one(),
-            }
-        }
-        Ok(())
     }
 
     /// The highest number of a shard that has been removed.

@@ -7,6 +7,7 @@ use bson::{Document, doc};
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
+use super::bell::Bell;
 use super::{Catalog, check_format, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
@@ -37,6 +38,7 @@ impl Catalog {
                 schema::furnish(&backend).await?;
                 let (routing_changed, jobs_changed) = (Notify::new(), watch::Sender::new(()));
                 Ok(Catalog {
+                    bell: Bell::install(&backend).await?,
                     backend,
                     cluster,
                     routing_changed,

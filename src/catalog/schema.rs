@@ -55,7 +55,7 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
     create(backend, view).await
 }
 
-async fn create(backend: &Backend, command: DocBuf) -> Result<()> {
+pub async fn create(backend: &Backend, command: DocBuf) -> Result<()> {
     match backend.run(OWN_DATABASE, command).await {
         Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error),
         _ => Ok(()),

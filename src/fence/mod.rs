@@ -83,7 +83,7 @@ impl Fence {
         fence.spawn(async move {
             let (metrics, sampler) = (&follower.metrics, &follower.sampler);
             tokio::join!(
-                follower.catalog.watch(),
+                follower.catalog.watch(|| follower.table().version),
                 follower.follow_catalog(),
                 metrics.upkeep(),
                 sampler.report(&follower)

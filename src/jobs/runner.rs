@@ -20,7 +20,7 @@ use crate::routing::records::{CollectionRecord, DraftState};
 use crate::routing::{Namespace, ShardId, Table};
 
 const TICK: Duration = Duration::from_millis(250);
-/// With nothing to do. The change stream tells of new jobs, so this only covers a time when that is down.
+/// With nothing to do. The catalog's bell tells of new jobs, so this only covers a note that was lost.
 const IDLE_TICK: Duration = Duration::from_secs(2);
 /// A collection stays unsettled this long after its last delete, so that a run of moves waits only
 /// once for unfiltered cursors.
