@@ -134,6 +134,7 @@ impl<'a> Command<'a> {
     }
 }
 
+#[cold]
 pub fn mistyped(field: &str) -> Error {
     Error::new(Code::TYPE_MISMATCH, format!("the field '{field}' has the wrong type"))
 }

@@ -83,20 +83,25 @@ struct Details {
 }
 
 impl Error {
+    // Keeps the code that builds messages out of the way of the code that every request runs.
+    #[cold]
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Error(Box::new(Details { code, message: message.into(), reply: None }))
     }
 
     /// What we can't answer exactly. The message names the cause and the cure.
+    #[cold]
     pub fn unsupported(message: impl Into<String>) -> Self {
         Error::new(Code::NOT_SUPPORTED, message)
     }
 
+    #[cold]
     pub fn internal(message: impl fmt::Display) -> Self {
         Error::new(Code::INTERNAL, message.to_string())
     }
 
     /// From a failed reply, or from one of a reply's write errors.
+    #[cold]
     pub fn from_shard(reply: DocBuf) -> Self {
         let code = Code(reply.doc().int("code").unwrap_or(8) as i32, "");
         let text = reply.doc().get("errmsg").and_then(|value| value.as_text()).unwrap_or_default();
@@ -130,6 +135,7 @@ impl Error {
         self
     }
 
+    #[cold]
     pub fn to_reply(&self) -> DocBuf {
         match &self.0.reply {
             Some(reply) if reply.doc().has("ok") => reply.clone(),

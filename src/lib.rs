@@ -22,6 +22,7 @@ mod error;
 mod execute;
 mod fence;
 mod frontend;
+mod future;
 mod jobs;
 mod key;
 mod observe;

@@ -13,11 +13,15 @@ use super::{CONNECT_TIMEOUT, Server};
 use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, is_state_change};
+use crate::future::boxed;
 use crate::wire::{DocBuf, MESSAGE_BYTES_MAX, Sequence};
 use crate::worker;
 
 /// Even a tiny pool keeps a connection for each of a few users, since a login is slow.
 const IDLE_KEPT_MIN: usize = 16;
+
+/// A request passes its connection on a dozen times.
+type Handle = Box<Connection>;
 
 /// Each lane has its own share of connections, so that none can starve another.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +60,7 @@ pub struct Pool {
 #[derive(Default)]
 #[repr(align(128))]
 struct Shelf {
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<Handle>>,
     /// Wakes the requests in flight when the monitor can no longer reach the member.
     lost: Notify,
 }
@@ -65,7 +69,7 @@ struct Shelf {
 pub struct Pooled {
     pub server: Arc<Server>,
     lane: Lane,
-    connection: Option<Connection>,
+    connection: Option<Handle>,
 }
 
 impl Pool {
@@ -121,7 +125,7 @@ impl Pool {
         &shelves[own]
     }
 
-    fn reuse(&self, lane: Lane, identity: Identity) -> Option<Connection> {
+    fn reuse(&self, lane: Lane, identity: Identity) -> Option<Handle> {
         let own = take_fitting(&mut self.shelf(lane).idle.lock(), identity);
         let mut connection = own.or_else(|| self.take_or_make_room(lane, identity))?;
         if std::mem::replace(&mut connection.home, worker::current()) != connection.home {
@@ -132,7 +136,7 @@ impl Pool {
 
     /// While there is room, each worker gets connections of its own. All users share the bound, so a
     /// new connection takes the place of the longest idle.
-    fn take_or_make_room(&self, lane: Lane, identity: Identity) -> Option<Connection> {
+    fn take_or_make_room(&self, lane: Lane, identity: Identity) -> Option<Handle> {
         let mut shelves: Vec<_> = self.shelves_of(lane).0.iter().map(|shelf| shelf.idle.lock()).collect();
         let idle: usize = shelves.iter().map(|idle| idle.len()).sum();
         if lane == Lane::Client && idle < self.permits[lane as usize].available_permits() {
@@ -150,7 +154,7 @@ impl Pool {
         let permits = &self.permits[lane as usize];
         let permit = match permits.try_acquire() {
             Ok(permit) => Some(permit),
-            Err(_) => Box::pin(timeout(self.wait, permits.acquire())).await.ok().and_then(Result::ok),
+            Err(_) => boxed(|| timeout(self.wait, permits.acquire())).await.ok().and_then(Result::ok),
         };
         permit.map(|permit| permit.forget()).ok_or_else(|| {
             let message = format!(
@@ -162,9 +166,9 @@ impl Pool {
     }
 }
 
-fn take_fitting(idle: &mut Vec<Connection>, identity: Identity) -> Option<Connection> {
+fn take_fitting(idle: &mut Vec<Handle>, identity: Identity) -> Option<Handle> {
     let user = User::serial_of(identity.user);
-    let fits = |connection: &Connection| connection.user == user && connection.app_name == *identity.app_name;
+    let fits = |connection: &Handle| connection.user == user && connection.app_name == *identity.app_name;
     while let Some(at) = idle.iter().rposition(fits) {
         let connection = idle.remove(at);
         if connection.socket.is_quiet() {
@@ -179,8 +183,9 @@ impl Pooled {
         server.pool.admit(lane, &server.address).await?;
         let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane };
         if pooled.connection.is_none() {
-            let opened = Box::pin(timeout(CONNECT_TIMEOUT, Connection::open(&pooled.server, identity))).await;
-            pooled.connection = Some(opened.map_err(|elapsed| pooled.server.unreachable(elapsed))??);
+            let opened = boxed(|| timeout(CONNECT_TIMEOUT, Connection::open(&pooled.server, identity))).await;
+            pooled.connection =
+                Some(Box::new(opened.map_err(|elapsed| pooled.server.unreachable(elapsed))??));
         }
         Ok(pooled)
     }

@@ -12,6 +12,7 @@ use super::connection::Identity;
 use super::dialer::Dialer;
 use super::pool::{Lane, Limits, Pool, Pooled};
 use crate::error::{Code, Error, Result};
+use crate::future::boxed;
 
 pub struct Server {
     pub address: String,
@@ -44,7 +45,7 @@ impl Server {
         let mut connection = Pooled::take(self, lane, identity).await?;
         if as_primary && connection.server.is_suspect.load(Relaxed) {
             let hello = connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]);
-            let hello = Box::pin(timeout(CONNECT_TIMEOUT, hello)).await;
+            let hello = boxed(|| timeout(CONNECT_TIMEOUT, hello)).await;
             if !matches!(hello, Ok(Ok(reply)) if reply.doc().flag("isWritablePrimary")) {
                 return Err(connection.server.unreachable("it is not the primary"));
             }
@@ -53,6 +54,7 @@ impl Server {
         Ok(connection)
     }
 
+    #[cold]
     pub(super) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         self.is_suspect.store(true, Relaxed);
         Error::new(Code::HOST_UNREACHABLE, format!("no answer from {}: {cause}", self.address))

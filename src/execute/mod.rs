@@ -30,6 +30,7 @@ use crate::command::Command;
 use crate::cursor::Cursors;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Access, Fence, Pin};
+use crate::future::boxed;
 use crate::observe::Reach;
 use crate::plan::{Plan, Planned, plan};
 use crate::routing::{Namespace, Table};
@@ -61,16 +62,16 @@ impl Router {
                 Code::UNAUTHORIZED,
                 "that session id is one of the proxy's own; use a random one",
             )),
-            "commitTransaction" | "abortTransaction" => Box::pin(self.end_transaction(&caller)).await,
-            "killCursors" => Box::pin(self.cursors.kill_cursors(&caller)).await,
+            "commitTransaction" | "abortTransaction" => boxed(|| self.end_transaction(&caller)).await,
+            "killCursors" => boxed(|| self.cursors.kill_cursors(&caller)).await,
             "endSessions"
             | "killSessions"
             | "killAllSessions"
             | "killAllSessionsByPattern"
-            | "refreshSessions" => Box::pin(self.on_sessions(&caller)).await,
+            | "refreshSessions" => boxed(|| self.on_sessions(&caller)).await,
             "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
-            _ if command.in_transaction => Box::pin(self.in_transaction(&caller)).await,
-            "getMore" => Box::pin(self.cursors.get_more(&caller, self)).await,
+            _ if command.in_transaction => boxed(|| self.in_transaction(&caller)).await,
+            "getMore" => boxed(|| self.cursors.get_more(&caller, self)).await,
             _ => self.outside_transaction(&caller).await,
         };
         self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
@@ -81,15 +82,15 @@ impl Router {
             let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
             let mut is_elevated = caller.is_elevated;
             if authorize::is_needed(caller, &plan, &access) {
-                Box::pin(authorize::authorize(caller, &table, &plan, &access)).await?;
-                is_elevated = Box::pin(authorize::may_elevate(caller, &table, &plan)).await;
+                boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
+                is_elevated = boxed(|| authorize::may_elevate(caller, &table, &plan)).await;
             }
             let pin = match plan {
-                Plan::Watch(order) => return Box::pin(self.watch(caller, *order)).await,
+                Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
-                    return caller.in_time(Box::pin(admin::run(&self.fence, caller.command))).await;
+                    return caller.in_time(boxed(|| admin::run(&self.fence, caller.command))).await;
                 }
-                Plan::Job(scope, task) => match Box::pin(ddl::run_job(caller, &table, scope, task)).await? {
+                Plan::Job(scope, task) => match boxed(|| ddl::run_job(caller, &table, scope, task)).await? {
                     Some(reply) => return Ok(reply),
                     None => continue,
                 },
@@ -129,7 +130,7 @@ impl Router {
             }
             held.get_or_insert_with(Instant::now);
             let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
-            table = caller.in_time(Box::pin(next)).await?;
+            table = caller.in_time(boxed(|| next)).await?;
         }
     }
 
@@ -174,7 +175,8 @@ impl Router {
             return Err(rerouted(&access.namespaces));
         }
         if authorize::is_needed(caller, &plan, &access) {
-            Box::pin(authorize::authorize(caller, &transaction.table(), &plan, &access)).await?;
+            let table = transaction.table();
+            boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
         }
         transaction.check_snapshot(&access)?;
         self.sample(caller, &plan, &access, &transaction.table());
@@ -198,26 +200,26 @@ impl Router {
         let pinned = &Caller { pin: pin.as_ref(), ..*caller };
         match plan {
             Plan::Forward(forward) => self.forward(pinned, forward).await,
-            Plan::Scatter(scatter) => Box::pin(self.scatter(pinned, scatter)).await,
-            Plan::Count(count) => Box::pin(count::run(pinned, count)).await,
-            Plan::Distinct(distinct) => Box::pin(distinct::run(pinned, distinct)).await,
-            Plan::Explain(explain) => Box::pin(explain::run(pinned, explain)).await,
+            Plan::Scatter(scatter) => boxed(|| self.scatter(pinned, scatter)).await,
+            Plan::Count(count) => boxed(|| count::run(pinned, count)).await,
+            Plan::Distinct(distinct) => boxed(|| distinct::run(pinned, distinct)).await,
+            Plan::Explain(explain) => boxed(|| explain::run(pinned, explain)).await,
             Plan::BulkWrite(bulk) => {
                 // Each run pins for itself, so that a long batch holds up no move.
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
-            Plan::Aggregate(plan) => Box::pin(aggregate::run(self, pinned, &plan)).await,
-            Plan::Write(write) => Box::pin(write::run(pinned, write)).await,
-            Plan::Broadcast(shards) => Box::pin(fan_out::broadcast(pinned, &shards)).await,
-            Plan::Survey(survey) => Box::pin(survey::run(pinned, survey)).await,
+            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, pinned, &plan)).await,
+            Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
+            Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
+            Plan::Survey(survey) => boxed(|| survey::run(pinned, survey)).await,
             Plan::DropListedDatabase(forward) => {
-                let reply = succeeded(Box::pin(self.forward(pinned, forward)).await?)?;
+                let reply = succeeded(boxed(|| self.forward(pinned, forward)).await?)?;
                 drop(pin);
                 let database = Namespace::of_database(caller.command.database);
                 succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
             }
-            Plan::ChangeUsers(forward) => Box::pin(self.change_users(caller, forward, pin)).await,
+            Plan::ChangeUsers(forward) => boxed(|| self.change_users(caller, forward, pin)).await,
             Plan::Admin
             | Plan::Watch(_)
             | Plan::AnalyzeKey
@@ -229,6 +231,6 @@ impl Router {
     }
 
     async fn run_job(&self, caller: &Caller<'_>, scope: Namespace, task: Task) -> Result<DocBuf> {
-        caller.in_time(Box::pin(admin::run_job(&self.fence, scope, task))).await
+        caller.in_time(boxed(|| admin::run_job(&self.fence, scope, task))).await
     }
 }

@@ -4,6 +4,7 @@ use super::Router;
 use crate::cursor::{Cursor, Remote, Source, Stream, relabel};
 use crate::error::Result;
 use crate::fence::Pin;
+use crate::future::boxed;
 use crate::plan::{Forward, Scatter};
 use crate::routing::ShardSet;
 use crate::session::{Caller, Purpose, keep_on_shard};
@@ -23,7 +24,7 @@ impl Router {
             .await?;
         let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
         if command.read_level() == Some("snapshot") && !command.in_transaction {
-            Box::pin(keep_on_shard(caller, shard, answer.reply.doc())).await?;
+            boxed(|| keep_on_shard(caller, shard, answer.reply.doc())).await?;
         }
         let Some(remote) = remote else {
             return Ok(match cursor_namespace {

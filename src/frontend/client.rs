@@ -12,6 +12,7 @@ use crate::auth::User;
 use crate::command::Command;
 use crate::error::{Code, Error, is_state_change};
 use crate::execute::of_error;
+use crate::future::boxed;
 use crate::observe::Reach;
 use crate::wire::{DocBuf, Header};
 
@@ -41,7 +42,7 @@ impl Client {
         self.frontend.totals.traffic(self.id).count(command);
         let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
         if let Some(failure) = &failure
-            && let Some(reply) = Box::pin(failure.before(command)).await?
+            && let Some(reply) = boxed(|| failure.before(command)).await?
         {
             return Ok(self.frontend.router.stamp(reply));
         }

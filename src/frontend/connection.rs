@@ -8,6 +8,7 @@ use super::hello::{is_awaited, is_hello};
 use super::transfer::Received;
 use crate::command::Command;
 use crate::error::{Code, Error};
+use crate::future::boxed;
 use crate::socket::Socket;
 use crate::wire::{DocBuf, Frame, Header, List, Message, Outgoing};
 
@@ -55,7 +56,7 @@ impl Connection {
             };
             frontend.totals.traffic(self.client.id).received(size);
             // Boxed, so that an idle connection doesn't carry the state of a request.
-            Box::pin(self.serve_request(frontend, size)).await?;
+            boxed(|| self.serve_request(frontend, size)).await?;
         }
     }
 

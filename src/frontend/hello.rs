@@ -10,6 +10,7 @@ use crate::auth::needs_login;
 use crate::auth::rules::Rules;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
+use crate::future::boxed;
 use crate::session::SESSION_TIMEOUT;
 use crate::wire::{Compressor, DOCUMENT_BYTES_MAX, DocBuf, Header, List, MESSAGE_BYTES_MAX, WRITE_BATCH_MAX};
 
@@ -33,7 +34,7 @@ impl Client {
         header: Header,
     ) -> Option<Result<DocBuf>> {
         Some(Ok(match command.name {
-            _ if is_hello(command) => return Some(Box::pin(self.hello(command)).await),
+            _ if is_hello(command) => return Some(boxed(|| self.hello(command)).await),
             name if header.is_legacy => {
                 let message =
                     format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
@@ -41,9 +42,9 @@ impl Client {
             }
             "ping" => raw! { "ok" => 1.0 },
             "saslStart" | "authenticate" => {
-                return Some(Box::pin(self.start_login(command.database, command.body)).await);
+                return Some(boxed(|| self.start_login(command.database, command.body)).await);
             }
-            "saslContinue" => return Some(Box::pin(self.continue_login(command.body)).await),
+            "saslContinue" => return Some(boxed(|| self.continue_login(command.body)).await),
             "logout" => {
                 self.user = None;
                 raw! { "ok" => 1.0 }
@@ -55,9 +56,9 @@ impl Client {
             name if self.is_stranger() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {
                 let Frontend { fail_point, router, .. } = &*self.frontend;
-                return Some(Box::pin(fail_point.configure(&router.fence, command)).await);
+                return Some(boxed(|| fail_point.configure(&router.fence, command)).await);
             }
-            "serverStatus" => return Some(Box::pin(self.server_status(command)).await),
+            "serverStatus" => return Some(boxed(|| self.server_status(command)).await),
             "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
             "whatsmyuri" => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
             _ => return None,

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use super::Counted;
 use crate::error::{Code, Error};
+use crate::future::boxed;
 use crate::socket::Socket;
 use crate::wire::{Header, Outgoing, Preview};
 
@@ -51,12 +52,12 @@ impl Budget {
         is_stranger: bool,
     ) -> io::Result<Received<'_>> {
         if socket.buffered().len() < size.min(SMALL_BYTES) {
-            Box::pin(self.in_time(socket.fill_to(size.min(SMALL_BYTES)))).await?;
+            boxed(|| self.in_time(socket.fill_to(size.min(SMALL_BYTES)))).await?;
         }
         let preview = Preview::of(&socket.buffered()[..size.min(SMALL_BYTES)]);
         match size + preview.unpacked_bytes {
             0..=SMALL_BYTES => Ok(Received::Frame(socket.take(size), None)),
-            _ => Box::pin(self.receive_large(socket, size, preview, is_stranger)).await,
+            _ => boxed(|| self.receive_large(socket, size, preview, is_stranger)).await,
         }
     }
 

@@ -14,6 +14,7 @@ use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Serve
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
+use crate::future::boxed;
 use crate::observe::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
@@ -132,7 +133,7 @@ impl<'a> Caller<'a> {
             transaction.wrote_on(id)?;
         }
         if self.command.is_retryable_write() && was_replayed(reply.doc()) {
-            Box::pin(replay::check(self, id, reply.doc())).await?;
+            boxed(|| replay::check(self, id, reply.doc())).await?;
         }
         Ok(Answer { reply, server })
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 
 use super::raw::{cstring, length};
@@ -102,7 +102,7 @@ impl Frame {
             frame = decompress(&frame, compressor)?;
         }
         let message = match int(&frame, 12)? {
-            OP_MSG => decode_sections(&frame, &mut header)?,
+            OP_MSG => decode_sections(frame, &mut header)?,
             OP_QUERY => {
                 header.is_legacy = true;
                 decode_query(&frame).ok_or("the OP_QUERY is malformed")?
@@ -127,8 +127,8 @@ fn decompress(frame: &[u8], compressor: Compressor) -> Result<Bytes, &'static st
     Ok(plain.into())
 }
 
-fn decode_sections(frame: &Bytes, header: &mut Header) -> Result<Message, &'static str> {
-    let flags = int(frame, HEADER_BYTES)? as u32;
+fn decode_sections(mut frame: Bytes, header: &mut Header) -> Result<Message, &'static str> {
+    let flags = int(&frame, HEADER_BYTES)? as u32;
     if flags & REQUIRED_FLAGS & !(CHECKSUM_PRESENT | MORE_TO_COME) != 0 {
         return Err("the message has an unknown required flag");
     }
@@ -137,7 +137,7 @@ fn decode_sections(frame: &Bytes, header: &mut Header) -> Result<Message, &'stat
     let mut end = frame.len();
     if flags & CHECKSUM_PRESENT != 0 {
         end -= 4;
-        if int(frame, end)? as u32 != crc32c::crc32c(&frame[..end]) {
+        if int(&frame, end)? as u32 != crc32c::crc32c(&frame[..end]) {
             return Err("the message's checksum is wrong");
         }
     }
@@ -147,7 +147,7 @@ fn decode_sections(frame: &Bytes, header: &mut Header) -> Result<Message, &'stat
         let (section, after) =
             length(after).and_then(|size| after.split_at_checked(size)).ok_or(TRUNCATED)?;
         match kind {
-            0 if body.is_none() => body = Some(DocBuf::at(frame.slice_ref(section)).ok_or(TRUNCATED)?),
+            0 if body.is_none() => body = Some(end - rest.len() + 1),
             0 => return Err("the message has two bodies"),
             1 if sequences.len() >= 8 => return Err("the message has too many document sequences"),
             1 => {
@@ -158,7 +158,9 @@ fn decode_sections(frame: &Bytes, header: &mut Header) -> Result<Message, &'stat
         }
         rest = after;
     }
-    Ok(Message { body: body.ok_or("the message has no body")?, sequences })
+    // A slice would share the frame's buffer, which takes an allocation.
+    frame.advance(body.ok_or("the message has no body")?);
+    Ok(Message { body: DocBuf::at(frame).ok_or(TRUNCATED)?, sequences })
 }
 
 /// Gives the query the form of an OP_MSG body.

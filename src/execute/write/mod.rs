@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, HashSet};
 use futures_util::future::join_all;
 
 use crate::error::{Error, Result};
+use crate::future::boxed;
 use crate::plan::{Route, WriteKind, WritePlan};
 use crate::routing::ShardId;
 use crate::session::{Caller, was_replayed};
@@ -104,8 +105,9 @@ async fn flush(
     wave: &mut BTreeMap<ShardId, Batch<'_>>,
     tally: &mut Tally,
 ) -> Result<()> {
-    let batches = std::mem::take(wave).into_iter().map(|(shard, batch)| send_batch(sender, shard, batch));
-    tally.add(join_all(batches).await.into_iter().flatten().collect())
+    let batches = std::mem::take(wave).into_iter();
+    let sending = batches.map(|(shard, batch)| boxed(|| send_batch(sender, shard, batch)));
+    tally.add(join_all(sending).await.into_iter().flatten().collect())
 }
 
 /// Gives each reply with the positions of its statements.
