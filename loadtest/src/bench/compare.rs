@@ -22,7 +22,7 @@ const MOVES_MAX: u64 = 3;
 #[derive(Parser)]
 pub struct Args {
     /// Rounds of each kind of work, for each contender; moves get three at most
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..))]
     rounds: u64,
     /// The length of a round of requests
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=3600))]
