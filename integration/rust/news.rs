@@ -6,12 +6,17 @@ use mongodb::Client;
 
 use crate::harness::{Cluster, eventually, number, run};
 
-async fn open_cursors(set: &Client) -> Vec<Document> {
+async fn await_tailing(set: &Client) {
     let pipeline = [
         doc! { "$currentOp": { "allUsers": true, "idleCursors": true } },
         doc! { "$match": { "cursor.tailable": true } },
     ];
-    set.database("admin").aggregate(pipeline).await.unwrap().try_collect().await.unwrap()
+    eventually("both proxies tail the notes, and nothing else", async || {
+        let cursors = set.database("admin").aggregate(pipeline.clone()).await.unwrap();
+        let cursors: Vec<Document> = cursors.try_collect().await.unwrap();
+        cursors.len() == 2 && cursors.iter().all(|own| own.get_str("ns").unwrap() == "_shardgate.bell")
+    })
+    .await;
 }
 
 /// Waits until both proxies have told the gate that they have the catalog's version.
@@ -44,17 +49,13 @@ fn proxies_tail_only_their_own_notes_and_not_the_first_shards_writes() {
             })
             .await;
         }
-        eventually("each tails the notes, and nothing else", async || {
-            let cursors = open_cursors(set).await;
-            cursors.len() == 2 && cursors.iter().all(|own| own.get_str("ns").unwrap() == "_shardgate.bell")
-        })
-        .await;
+        await_tailing(set).await;
         other.shutdown().await;
     });
 }
 
 #[test]
-fn a_change_without_a_note_is_found_and_jobs_run_without_any_notes() {
+fn a_change_without_a_note_is_found_and_a_spoilt_bell_is_made_again() {
     run(async {
         let cluster = Cluster::start(&[1]).await;
         let (other, set) = (cluster.another_proxy().await, &cluster.shards.direct[0]);
@@ -64,12 +65,22 @@ fn a_change_without_a_note_is_found_and_jobs_run_without_any_notes() {
         own.collection::<Document>("routing").update_one(doc! {}, raise).await.unwrap();
         await_both(set).await;
 
-        own.collection::<Document>("bell").drop().await.unwrap();
+        // As when a note is written after a drop.
+        own.collection::<Document>("plain").insert_one(doc! {}).await.unwrap();
+        let rename =
+            doc! { "renameCollection": "_shardgate.plain", "to": "_shardgate.bell", "dropTarget": true };
+        set.database("admin").run_command(rename).await.unwrap();
         let db = cluster.shards.db(&other, "app").await;
         db.shard("c", doc! { "k": 1 }).await;
         db.split("c", doc! { "k": 0 }).await;
         assert_eq!(db.chunks("c").await.len(), 2);
         await_both(set).await;
+        let capped = doc! { "name": "bell", "options.capped": true };
+        eventually("it is capped again", async || {
+            !own.list_collection_names().filter(capped.clone()).await.unwrap().is_empty()
+        })
+        .await;
+        await_tailing(set).await;
         other.shutdown().await;
     });
 }

@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::{Catalog, schema};
-use crate::backend::{Backend, majority};
-use crate::error::{Code, Error, Result};
+use crate::backend::Backend;
+use crate::error::Result;
 use crate::routing::OWN_DATABASE;
 use crate::wire::{Doc, DocBuf};
 
@@ -34,16 +34,6 @@ pub struct Bell {
 }
 
 impl Bell {
-    /// Makes the collection, with the first note, without which mongod would end a tailing cursor at once.
-    pub async fn install(backend: &Backend) -> Result<Bell> {
-        if backend.read(OWN_DATABASE, raw! { "find" => BELL, "limit" => 1 }).await?.is_empty() {
-            schema::create(backend, raw! { "create" => BELL, "capped" => true, "size" => BELL_BYTES })
-                .await?;
-            backend.run(OWN_DATABASE, insert(raw! {}, majority())).await?;
-        }
-        Ok(Bell::default())
-    }
-
     /// Only after the write, since those who hear of it read what a majority has.
     pub fn ring_for_routing(&self) {
         self.routing.store(true, SeqCst);
@@ -76,13 +66,14 @@ impl Catalog {
         loop {
             is_due.notified().await;
             let note = raw! { "routing" => routing.swap(false, SeqCst), "jobs" => jobs.swap(false, SeqCst) };
-            while self.backend.run(OWN_DATABASE, insert(note.clone(), raw! { "w" => 1 })).await.is_err() {
+            while add(&self.backend, note.clone()).await.is_err() {
                 sleep(RETRY_PAUSE).await;
             }
         }
     }
 
     async fn listen(&self) -> Result<()> {
+        install(&self.backend).await?;
         let find = raw! { "find" => BELL, "tailable" => true, "awaitData" => true };
         let mut notes = self.backend.open(OWN_DATABASE, find).await?;
         // Anything may have happened before the cursor opened.
@@ -94,8 +85,8 @@ impl Catalog {
                 return Ok(());
             }
         }
-        let cause = format!("{OWN_DATABASE}.{BELL} is gone; restart a proxy to make it again");
-        Err(Error::new(Code::CURSOR_NOT_FOUND, cause))
+        // mongod tails no empty collection.
+        add(&self.backend, raw! {}).await
     }
 
     fn hear(&self, note: Doc) {
@@ -107,7 +98,7 @@ impl Catalog {
         }
     }
 
-    /// For a change whose leader died before its note, or never learnt that it was committed.
+    /// For a change whose leader died before its note.
     async fn look(&self, loaded: impl Fn() -> i64) {
         loop {
             sleep(LOOK_PERIOD).await;
@@ -119,6 +110,20 @@ impl Catalog {
     }
 }
 
-fn insert(note: DocBuf, concern: DocBuf) -> DocBuf {
-    raw! { "insert" => BELL, "documents" => list![note], "writeConcern" => concern }
+/// Makes the collection, unless it is there. If it was dropped, a note may have made a plain one.
+pub async fn install(backend: &Backend) -> Result<()> {
+    let listed =
+        backend.read(OWN_DATABASE, raw! { "listCollections" => 1, "filter" => raw! { "name" => BELL } });
+    match listed.await?.first().and_then(|listed| listed.doc().doc("options")) {
+        Some(options) if options.flag("capped") => return Ok(()),
+        Some(_) => drop(backend.run(OWN_DATABASE, raw! { "drop" => BELL }).await?),
+        None => {}
+    }
+    schema::create(backend, raw! { "create" => BELL, "capped" => true, "size" => BELL_BYTES }).await?;
+    add(backend, raw! {}).await
+}
+
+async fn add(backend: &Backend, note: DocBuf) -> Result<()> {
+    let insert = raw! { "insert" => BELL, "documents" => list![note], "writeConcern" => raw! { "w" => 1 } };
+    backend.run(OWN_DATABASE, insert).await.map(drop)
 }

@@ -36,11 +36,16 @@ impl Catalog {
             }
         }
         session.commit_transaction().await?;
+        self.announce(change);
+        Ok(())
+    }
+
+    /// Tells the proxies of a change that has been committed.
+    pub fn announce(&self, change: &Change) {
         self.bell.ring_for_routing();
         if change.edits.iter().any(|edit| matches!(edit, Edit::Started(..) | Edit::Finished { .. })) {
             self.bell.ring_for_jobs();
         }
-        Ok(())
     }
 
     async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {

@@ -7,8 +7,7 @@ use bson::{Document, doc};
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
-use super::bell::Bell;
-use super::{Catalog, check_format, database_on, schema};
+use super::{Catalog, bell, check_format, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{FORMAT, RoutingRecord, ShardRecord};
@@ -36,13 +35,14 @@ impl Catalog {
         match version.get_object_id("clusterId") {
             Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => {
                 schema::furnish(&backend).await?;
+                bell::install(&backend).await?;
                 let (routing_changed, jobs_changed) = (Notify::new(), watch::Sender::new(()));
                 Ok(Catalog {
-                    bell: Bell::install(&backend).await?,
                     backend,
                     cluster,
                     routing_changed,
                     jobs_changed,
+                    bell: Default::default(),
                     recent_junctures: Default::default(),
                 })
             }

@@ -45,8 +45,10 @@ impl Leader {
         let mut change = Change::new(&table);
         build(&mut change)?;
         change.check_size()?;
+        let mut has_failed = false;
         loop {
             if let Err(error) = self.fence.catalog.commit(&change).await {
+                has_failed = true;
                 tracing::warn!(%error, "a change of the catalog failed; trying again");
                 let _ = self.fence.catalog.abort_stalled().await;
             }
@@ -54,6 +56,9 @@ impl Leader {
             if let Ok(loaded) = self.fence.reload_unless_at(change.version).await
                 && self.own(loaded.clone()).await.version >= change.version
             {
+                if has_failed {
+                    self.fence.catalog.announce(&change);
+                }
                 return Ok(loaded);
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

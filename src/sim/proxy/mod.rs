@@ -103,7 +103,7 @@ impl Proxy {
         self.routes.table()
     }
 
-    /// The catalog's change stream tells of a write that a majority has at `time`.
+    /// The catalog's bell tells of a write that a majority has at `time`.
     pub fn hear_of_change(self: &Rc<Self>, time: Time) {
         let (proxy, world) = (self.clone(), &self.world);
         let time = time.max(self.catalog().cut_until.get()) + world.roll(0..3 * MILLISECOND);
