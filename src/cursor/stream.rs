@@ -6,6 +6,7 @@ use super::merge::{Batch, Filled, Merge, MergeSpec};
 use super::{Remote, Workspace};
 use crate::backend::Lane;
 use crate::error::{Result, succeeded};
+use crate::future::boxed;
 use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
@@ -42,7 +43,7 @@ impl Stream {
             Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
         };
         // All are awaited, so that a failure leaves no cursor open on the others.
-        let mut results: Vec<Result<_>> = join_all(parts.iter().map(open)).await;
+        let mut results: Vec<Result<_>> = join_all(parts.iter().map(|part| boxed(|| open(part)))).await;
         if allows_partial {
             results.retain(|result| !result.as_ref().is_err_and(|error| error.is_transient()));
         }
@@ -142,7 +143,7 @@ impl Stream {
     }
 
     pub async fn kill(self) {
-        join_all(self.remotes.into_iter().map(Remote::kill)).await;
+        join_all(self.remotes.into_iter().filter(Remote::is_open).map(Remote::kill)).await;
         join_all(self.workspaces.into_iter().map(Workspace::close)).await;
     }
 }
