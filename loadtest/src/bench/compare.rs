@@ -127,6 +127,13 @@ async fn moves(clusters: &[Cluster], args: &Args) -> Result<[Row; 2]> {
     for _ in 0..args.rounds.min(MOVES_MAX) {
         for (router, chunk) in &mut chunks {
             let moved = chunk.move_over().await?;
+            eprintln!(
+                "  {} took {:.1?}; the slowest update took {:.0?}, from {:.2?}",
+                clusters[*router].name(),
+                moved.time,
+                moved.stall,
+                moved.stalled_at
+            );
             time.add(*router, moved.time.as_secs_f64());
             stall.add(*router, moved.stall.as_secs_f64() * 1e3);
         }

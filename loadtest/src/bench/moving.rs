@@ -25,6 +25,8 @@ pub struct Moved {
     pub time: Duration,
     /// The slowest of the writer's updates.
     pub stall: Duration,
+    /// How far into the move that update began, which tells what held it up.
+    pub stalled_at: Duration,
 }
 
 impl<'a> Chunk<'a> {
@@ -50,27 +52,28 @@ impl<'a> Chunk<'a> {
             "moveChunk": data::namespace(self.name), "bounds": [{ "_id": Bson::MinKey }, { "_id": Bson::MaxKey }],
             "to": format!("rs{}", 1 - from), "_waitForDelete": true,
         };
+        let start = Instant::now();
         let moving = async {
-            let began = Instant::now();
             cluster.admin(command).await?;
             has_moved.set(true);
-            Ok(began.elapsed())
+            Ok(start.elapsed())
         };
         let writing = async {
-            let (mut keys, mut stall) = (SmallRng::seed_from_u64(self.updates), Duration::ZERO);
+            let (mut keys, mut worst) =
+                (SmallRng::seed_from_u64(self.updates), (Duration::ZERO, Duration::ZERO));
             while !has_moved.get() {
                 let began = Instant::now();
                 data::update(&mut writer, self.name, keys.random_range(0..self.documents)).await?;
-                (stall, self.updates) = (stall.max(began.elapsed()), self.updates + 1);
+                (worst, self.updates) = (worst.max((began.elapsed(), began - start)), self.updates + 1);
             }
-            anyhow::Ok(stall)
+            anyhow::Ok(worst)
         };
-        let (time, stall) = tokio::try_join!(moving, writing)?;
+        let (time, (stall, stalled_at)) = tokio::try_join!(moving, writing)?;
         self.shard = 1 - from;
         let left =
             data::collection(&cluster.on_shard(from).await?, self.name).count_documents(doc! {}).await?;
         ensure!(left == 0, "{} left {left} documents on the donor", cluster.name());
         data::audit(&cluster.client, self.name, self.documents, self.updates).await?;
-        Ok(Moved { time, stall })
+        Ok(Moved { time, stall, stalled_at })
     }
 }
