@@ -15,7 +15,9 @@ const ON_CLUSTER: &str = "getCmdLineOpts getDefaultRWConcern getParameter inprog
 const ON_EVERY_DATABASE: &str = "bypassDocumentValidation changeStream collMod collStats createCollection createIndex \
     createRole dbStats dropCollection dropIndex dropRole find grantRole insert listCollections listIndexes remove \
     renameCollectionSameDB revokeRole setAuthenticationRestriction update viewUser";
-const ON_NAMESPACES: [(&str, &str); 5] = [
+const ON_NAMESPACES: [(&str, &str); 6] = [
+    // mongod asks for this of whoever makes a capped collection.
+    ("_shardgate.bell", "convertToCapped"),
     ("admin.system.users", "find insert remove update"),
     ("admin.system.roles", "find"),
     ("config.transactions", "find"),

@@ -311,11 +311,13 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
             doc! { "createUser": "weak", "pwd": PROXY_PASSWORD, "roles": ["readWriteAnyDatabase"] },
         )
         .await;
+        admin(&cluster.root, doc! { "createUser": "bare", "pwd": PROXY_PASSWORD, "roles": [] }).await;
         let account = format!("shardgate:{PROXY_PASSWORD}@");
         for (replacement, expected) in [
             (String::new(), "it requires authentication"),
             (format!("shardgate:{PROXY_PASSWORD}x@"), "refuses the login of shardgate@admin"),
             (format!("weak:{PROXY_PASSWORD}@"), "weak@admin lacks getCmdLineOpts"),
+            (format!("bare:{PROXY_PASSWORD}@"), "convertToCapped on _shardgate.bell"),
             ("shardgate@".to_owned(), "set password_file"),
         ] {
             let mut settings = cluster.sets.settings();
