@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
 use smallvec::SmallVec;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
@@ -22,7 +22,7 @@ const FIRST_READ_BYTES: usize = 32 * 1024;
 const JOINED_BYTES_MAX: usize = 2048;
 
 thread_local! {
-    /// Takes the start of each frame, so that an idle socket needs no buffer.
+    /// Takes the start of each frame, so that an idle socket needs no buffer, and joins small ones for sending.
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; FIRST_READ_BYTES]);
 }
 
@@ -106,23 +106,40 @@ impl Socket {
         })
     }
 
-    pub async fn write(&mut self, frame: &Outgoing) -> io::Result<()> {
-        if frame.size() <= JOINED_BYTES_MAX {
-            let mut joined = Vec::with_capacity(frame.size());
-            frame.parts().for_each(|part| joined.extend_from_slice(part));
-            return self.write_part(&joined).await;
-        }
-        let mut parts: SmallVec<[IoSlice; 4]> = frame.parts().map(IoSlice::new).collect();
-        let mut rest = &mut parts[..];
-        while !rest.is_empty() {
-            let written = match &mut self.stream {
-                Either::Left(stream) => stream.write_vectored(rest).await?,
-                Either::Right(encrypted) => encrypted.write_vectored(rest).await?,
-            };
+    pub async fn write(&mut self, frame: &Outgoing<'_>) -> io::Result<()> {
+        let mut sent = 0;
+        while sent < frame.size() {
+            let written = poll_fn(|context| self.poll_write(context, frame, sent)).await?;
             more(written)?;
-            IoSlice::advance_slices(&mut rest, written);
+            sent += written;
         }
         self.stream.flush().await
+    }
+
+    /// Writes some of what follows the first `sent` bytes.
+    fn poll_write(
+        &mut self,
+        context: &mut Context,
+        frame: &Outgoing,
+        sent: usize,
+    ) -> Poll<io::Result<usize>> {
+        if frame.size() <= JOINED_BYTES_MAX {
+            return SCRATCH.with_borrow_mut(|scratch| {
+                let mut end = 0;
+                for part in frame.parts() {
+                    scratch[end..][..part.len()].copy_from_slice(part);
+                    end += part.len();
+                }
+                Pin::new(&mut self.stream).poll_write(context, &scratch[sent..end])
+            });
+        }
+        let mut parts: SmallVec<[IoSlice; 6]> = frame.parts().map(IoSlice::new).collect();
+        let mut rest = &mut parts[..];
+        IoSlice::advance_slices(&mut rest, sent);
+        match &mut self.stream {
+            Either::Left(stream) => Pin::new(stream).poll_write_vectored(context, rest),
+            Either::Right(encrypted) => Pin::new(encrypted).poll_write_vectored(context, rest),
+        }
     }
 
     pub async fn write_part(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -162,5 +179,48 @@ fn more(bytes: usize) -> io::Result<()> {
         Ok(())
     } else {
         Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::net::TcpSocket;
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::wire::{Frame, Header, Sequence};
+
+    #[tokio::test]
+    async fn frames_arrive_whole_through_a_full_buffer() {
+        let (near, far) = (TcpSocket::new_v4().unwrap(), TcpSocket::new_v4().unwrap());
+        near.set_send_buffer_size(1).unwrap();
+        near.set_nodelay(true).unwrap();
+        far.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = far.listen(1).unwrap();
+        let mut sender = Socket::plain(near.connect(listener.local_addr().unwrap()).await.unwrap());
+        let mut receiver = Socket::plain(listener.accept().await.unwrap().0);
+        // On both sides of the size up to which parts are joined.
+        let docs: Vec<_> = (0..300).map(|n| raw! { "text" => format!("{n} ").repeat(n * 2) }).collect();
+        let sending = async {
+            for doc in &docs {
+                let sequences = ["a", "b"].map(|name| Sequence::new(name, [doc.doc()]));
+                sender
+                    .write(&Outgoing::new(Header::default(), doc.doc(), &sequences).unwrap())
+                    .await
+                    .unwrap();
+            }
+        };
+        let receiving = async {
+            for doc in &docs {
+                let message = Frame::decode(receiver.read().await.unwrap()).unwrap().message;
+                assert_eq!(&message.body, doc);
+                let sequences: Vec<_> =
+                    message.sequences.iter().map(|own| (&own.name[..], &own.bytes)).collect();
+                assert_eq!(sequences, [(&b"a"[..], doc.bytes()), (b"b", doc.bytes())]);
+            }
+        };
+        timeout(Duration::from_secs(60), async { tokio::join!(sending, receiving) }).await.unwrap();
     }
 }

@@ -28,6 +28,7 @@ use topology::Topology;
 
 use crate::auth::Account;
 use crate::error::{Code, Error, Result};
+use crate::future::boxed;
 use crate::settings::Settings;
 use crate::wire::DocBuf;
 
@@ -163,7 +164,8 @@ impl Backend {
                 );
                 return Err(Error::new(Code::NO_SUCH_MEMBER, message));
             }
-            let _ = timeout_at(deadline.min(Instant::now() + RETRY_PAUSE), self.topology.changed()).await;
+            let until = deadline.min(Instant::now() + RETRY_PAUSE);
+            let _ = boxed(|| timeout_at(until, self.topology.changed())).await;
         }
     }
 

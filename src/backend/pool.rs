@@ -1,9 +1,11 @@
 //! Bounded connections to one member, shared by all clients.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
@@ -207,10 +209,10 @@ impl Pooled {
         let server = &self.server;
         let mut connection =
             self.connection.take().ok_or_else(|| server.unreachable("the connection broke"))?;
-        let reply = tokio::select! {
-            biased;
-            reply = connection.exchange(body, sequences) => reply.map_err(|cause| server.unreachable(cause))?,
-            () = server.pool.shelf(self.lane).lost.notified() => return Err(server.unreachable("it stopped answering heartbeats")),
+        let lost = &server.pool.shelf(self.lane).lost;
+        let reply = match select(pin!(connection.exchange(body, sequences)), pin!(lost.notified())).await {
+            Either::Left((reply, _)) => reply.map_err(|cause| server.unreachable(cause))?,
+            Either::Right(_) => return Err(server.unreachable("it stopped answering heartbeats")),
         };
         match reply.doc().int("code") {
             Some(code) if is_state_change(code) => server.is_suspect.store(true, Relaxed),

@@ -44,8 +44,8 @@ impl Server {
     ) -> Result<Pooled> {
         let mut connection = Pooled::take(self, lane, identity).await?;
         if as_primary && connection.server.is_suspect.load(Relaxed) {
-            let hello = connection.exchange(raw! { "hello" => 1, "$db" => "admin" }, &[]);
-            let hello = boxed(|| timeout(CONNECT_TIMEOUT, hello)).await;
+            let hello = raw! { "hello" => 1, "$db" => "admin" };
+            let hello = boxed(|| timeout(CONNECT_TIMEOUT, connection.exchange(hello, &[]))).await;
             if !matches!(hello, Ok(Ok(reply)) if reply.doc().flag("isWritablePrimary")) {
                 return Err(connection.server.unreachable("it is not the primary"));
             }

@@ -94,10 +94,11 @@ impl Router {
                     Some(reply) => return Ok(reply),
                     None => continue,
                 },
-                Plan::AnalyzeKey => return caller.in_time(self.analyze_key(caller)).await,
-                Plan::GatherRows(rows) => return self.with_rows(caller, rows).await,
+                Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
+                Plan::GatherRows(rows) => return boxed(|| self.with_rows(caller, rows)).await,
                 Plan::CountForeign(namespace) => {
-                    return self.with_foreign_changes(caller, table.sharded(&namespace)?).await;
+                    let collection = table.sharded(&namespace)?;
+                    return boxed(|| self.with_foreign_changes(caller, collection)).await;
                 }
                 Plan::DropFirst(collections) => {
                     for namespace in collections {

@@ -18,6 +18,7 @@ use super::{Fence, Pin};
 use crate::backend::Backend;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
+use crate::future::boxed;
 use crate::routing::ShardId;
 use crate::wire::Timestamp;
 
@@ -119,13 +120,13 @@ impl Shard {
         self.lease.load().registration().map_or(Duration::ZERO, |own| own.valid_until.since(Moment::now()))
     }
 
-    async fn wait<T>(&self, check: impl Fn(&Lease) -> Option<T>, patience: Duration) -> Option<T> {
+    async fn wait<T>(&self, check: impl Fn(&Lease) -> Option<T> + Sync, patience: Duration) -> Option<T> {
         let check = |lease: &Lease| check(lease).filter(|_| !self.is_given_up.load(Ordering::SeqCst));
         if let Some(found) = check(&self.lease.load()) {
             return Some(found);
         }
-        let mut changes = self.lease_changed.subscribe();
-        let waiting = async {
+        let waiting = || async {
+            let mut changes = self.lease_changed.subscribe();
             loop {
                 if let Some(found) = check(&self.lease.load()) {
                     return found;
@@ -133,7 +134,7 @@ impl Shard {
                 let _ = changes.changed().await;
             }
         };
-        timeout(patience, Box::pin(waiting)).await.ok()
+        boxed(|| timeout(patience, waiting())).await.ok()
     }
 
     pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {

@@ -14,7 +14,7 @@ mod pins;
 mod quarantine;
 mod workspace;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -47,7 +47,7 @@ pub struct Fence {
     pub routes: Arc<Routes>,
     pub metrics: Metrics,
     pub sampler: Sampler,
-    shards: ArcSwap<HashMap<ShardId, Arc<Shard>>>,
+    shards: ArcSwap<BTreeMap<ShardId, Arc<Shard>>>,
     first: Arc<Backend>,
     /// Counts the loads that have begun. The lock holds the number of the last that succeeded.
     loads: AtomicU64,
@@ -70,7 +70,7 @@ impl Fence {
             settings,
             catalog,
             routes: Arc::default(),
-            shards: ArcSwap::from_pointee(HashMap::from([(ShardId::CATALOG, Arc::new(home))])),
+            shards: ArcSwap::from_pointee(BTreeMap::from([(ShardId::CATALOG, Arc::new(home))])),
             first,
             loads: AtomicU64::new(0),
             loading: Mutex::default(),
@@ -154,7 +154,7 @@ impl Fence {
             return Ok(());
         }
         let table = Arc::new(old.advanced(snapshot)?);
-        let mut shards = HashMap::clone(&self.shards.load());
+        let mut shards = BTreeMap::clone(&self.shards.load());
         let mut added = Vec::new();
         for record in table.shards().iter().filter(|record| !shards.contains_key(&record.number)) {
             let backend = match record.number {
@@ -173,7 +173,7 @@ impl Fence {
         self.shards.store(Arc::new(shards.clone()));
         self.routes.publish(table.clone());
         let removed: Vec<_> =
-            shards.extract_if(|&id, _| id != ShardId::CATALOG && table.shard(id).is_err()).collect();
+            shards.extract_if(.., |&id, _| id != ShardId::CATALOG && table.shard(id).is_err()).collect();
         self.shards.store(Arc::new(shards));
         removed.into_iter().for_each(|(_, shard)| self.let_go(shard));
         added.into_iter().for_each(|shard| self.start_leasing(shard));

@@ -82,9 +82,17 @@ impl Client {
         }
         let reply = router.run(command, self.user.as_ref(), &reach).await;
         let time = began.elapsed();
-        router.fence.metrics.request(command.name, &reach, time, reply.doc().flag("ok"));
+        let (mut is_ok, mut has_error) = (false, false);
+        for field in reply.doc() {
+            match field.name {
+                b"ok" => is_ok = field.value.is_truthy(),
+                b"code" | b"writeConcernError" => has_error = true,
+                _ => {}
+            }
+        }
+        router.fence.metrics.request(command.name, &reach, time, is_ok);
         self.log_if_slow(command, &reply, time);
-        self.as_own_topology(reply)
+        if has_error { self.as_own_topology(reply) } else { reply }
     }
 
     /// Without the command's fields, which may hold passwords and users' data.

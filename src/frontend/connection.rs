@@ -1,6 +1,12 @@
 //! One client's connection: read a frame, run it, write the reply.
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::pin::pin;
+use std::task::Poll;
+
+use futures_util::future::{Either, select};
+use futures_util::poll;
 
 use super::Frontend;
 use super::client::Client;
@@ -47,12 +53,17 @@ impl Connection {
     }
 
     async fn serve_requests(&mut self, frontend: &Frontend) -> io::Result<()> {
-        let mut closing = std::pin::pin!(frontend.closing.child_token().cancelled_owned());
+        // A poll takes locks. The first leaves this task's waker, so no other is needed until the proxy stops.
+        let mut cancelled = pin!(frontend.closing.cancelled());
+        let _ = poll!(&mut cancelled);
+        let mut closing = poll_fn(|context| match frontend.is_stopping() {
+            true => cancelled.as_mut().poll(context),
+            false => Poll::Pending,
+        });
         loop {
-            let size = tokio::select! {
-                biased;
-                () = &mut closing => return Ok(()),
-                size = self.socket.next_size() => size?,
+            let size = match select(&mut closing, pin!(self.socket.next_size())).await {
+                Either::Left(_) => return Ok(()),
+                Either::Right((size, _)) => size?,
             };
             frontend.totals.traffic(self.client.id).received(size);
             // Boxed, so that an idle connection doesn't carry the state of a request.
@@ -104,7 +115,7 @@ impl Connection {
             let sent = self.reply(request, reply, goes_on).await;
             if let (Err(_), Some(cursor)) = (&sent, cursor) {
                 // Its client can't tell which batches it has missed, so it can never go on.
-                self.client.frontend.router.cursors.abandon(cursor).await;
+                boxed(|| self.client.frontend.router.cursors.abandon(cursor)).await;
             }
             request.id = sent?;
             if !goes_on {
@@ -124,10 +135,14 @@ impl Connection {
             name => matches!(name, "find" | "count" | "distinct") || is_hello(command),
         };
         let ends_with_client = is_read && !header.more_to_come && !command.in_transaction;
-        tokio::select! {
-            biased;
-            reply = self.client.run(command, header) => reply,
-            () = self.socket.closed(), if ends_with_client => Err(ErrorKind::UnexpectedEof.into()),
+        // `select!` would copy the request's kilobytes of state twice, and so would `pin!`.
+        let running = boxed(|| self.client.run(command, header));
+        if !ends_with_client {
+            return running.await;
+        }
+        match select(running, pin!(self.socket.closed())).await {
+            Either::Left((reply, _)) => reply,
+            Either::Right(_) => Err(ErrorKind::UnexpectedEof.into()),
         }
     }
 
@@ -136,7 +151,7 @@ impl Connection {
         self.replies = self.replies.wrapping_add(1);
         if !request.more_to_come {
             let header = Header { id: self.replies, response_to: request.id, more_to_come, ..request };
-            let (frame, frontend) = (Outgoing::new(header, body, &[])?, &self.client.frontend);
+            let (frame, frontend) = (Outgoing::new(header, body.doc(), &[])?, &self.client.frontend);
             frontend.totals.traffic(self.client.id).sent(frame.size());
             frontend.budget.send(&mut self.socket, &frame).await?;
         }

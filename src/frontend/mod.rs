@@ -53,7 +53,7 @@ pub struct Frontend {
     is_stopping: AtomicBool,
     /// Once set, `hello` tells drivers to go elsewhere. Requests still run.
     leaving: CancellationToken,
-    /// Once set, each connection closes after the request that it is running.
+    /// Once set, each connection closes after the request that it is running. Only after `is_stopping`.
     closing: CancellationToken,
     connections: TaskTracker,
 }

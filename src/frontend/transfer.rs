@@ -4,9 +4,11 @@ use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::poll;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
@@ -52,7 +54,7 @@ impl Budget {
         is_stranger: bool,
     ) -> io::Result<Received<'_>> {
         if socket.buffered().len() < size.min(SMALL_BYTES) {
-            boxed(|| self.in_time(socket.fill_to(size.min(SMALL_BYTES)))).await?;
+            boxed(|| async { self.in_time(pin!(socket.fill_to(size.min(SMALL_BYTES)))).await }).await?;
         }
         let preview = Preview::of(&socket.buffered()[..size.min(SMALL_BYTES)]);
         match size + preview.unpacked_bytes {
@@ -77,13 +79,13 @@ impl Budget {
             Ok(room) => {
                 socket.expect(size);
                 for (_, end) in steps {
-                    self.in_time(socket.fill_to(end)).await?;
+                    self.in_time(pin!(socket.fill_to(end))).await?;
                 }
                 Ok(Received::Frame(socket.take(size), Some(room)))
             }
             Err(error) => {
                 for (start, end) in steps {
-                    self.in_time(socket.skip(end - start)).await?;
+                    self.in_time(pin!(socket.skip(end - start))).await?;
                 }
                 Ok(Received::Refused(preview.header, error))
             }
@@ -109,23 +111,32 @@ impl Budget {
             })
     }
 
-    pub async fn send(&self, socket: &mut Socket, frame: &Outgoing) -> io::Result<()> {
-        if frame.size() <= SMALL_BYTES {
-            return self.in_time(socket.write(frame)).await;
+    pub async fn send(&self, socket: &mut Socket, frame: &Outgoing<'_>) -> io::Result<()> {
+        match frame.size() {
+            0..=SMALL_BYTES => self.in_time(pin!(socket.write(frame))).await,
+            _ => boxed(|| self.send_large(socket, frame)).await,
         }
+    }
+
+    async fn send_large(&self, socket: &mut Socket, frame: &Outgoing<'_>) -> io::Result<()> {
         // It exists already, so without room it can only hurry all that are slow, itself among them.
         let _room = self.room.try_acquire_many(kibibytes(frame.size())).map_err(|_| self.want());
         if frame.size() <= STEP_BYTES {
-            return self.in_time(socket.write(frame)).await;
+            return self.in_time(pin!(socket.write(frame))).await;
         }
-        for step in frame.parts().flat_map(|part| part.chunks(STEP_BYTES)) {
-            self.in_time(socket.write_part(step)).await?;
+        for part in frame.parts() {
+            for step in part.chunks(STEP_BYTES) {
+                self.in_time(pin!(socket.write_part(step))).await?;
+            }
         }
         Ok(())
     }
 
-    async fn in_time(&self, step: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        let mut step = pin!(step);
+    async fn in_time(&self, mut step: impl Future<Output = io::Result<()>> + Unpin) -> io::Result<()> {
+        // Most end at once, and need no timer.
+        if let Poll::Ready(result) = poll!(&mut step) {
+            return result;
+        }
         for _ in 0..PATIENCE_SECONDS {
             match timeout(Duration::from_secs(1), &mut step).await {
                 Ok(result) => return result,

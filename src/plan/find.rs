@@ -16,6 +16,8 @@ const OURS: [&str; 7] =
     ["filter", "projection", "skip", "limit", "batchSize", "singleBatch", "allowPartialResults"];
 
 impl<'a> Planner<'a, '_> {
+    // Apart from the other commands' code, it lies on fewer pages.
+    #[inline(never)]
     pub(super) fn find(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
         if self.is_view_over_shards(&namespace)? {

@@ -37,11 +37,11 @@ impl KeyChange {
             true => constant_at(Value { kind: kind::DOCUMENT, bytes: update.bytes() }, path),
             false => modified(update, path, is_insert),
         };
-        let values =
-            pattern.fields().iter().map(|field| new_value(&field.path)).collect::<Result<Vec<_>>>()?;
-        if values.iter().all(|value| matches!(value, NewValue::Kept)) {
+        let values = || pattern.fields().iter().map(|field| new_value(&field.path));
+        if values().all(|value| matches!(value, Ok(NewValue::Kept))) {
             return Ok(KeyChange::None);
         }
+        let values = values().collect::<Result<Vec<_>>>()?;
         let constants: Vec<Value> =
             values.iter().map(|value| value.constant().unwrap_or(Value::NULL)).collect();
         pattern

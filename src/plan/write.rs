@@ -95,6 +95,8 @@ impl WriteKind {
 }
 
 impl<'a, 't> Planner<'a, 't> {
+    // Apart from the other commands' code, it lies on fewer pages.
+    #[inline(never)]
     pub(super) fn write(&mut self, kind: WriteKind) -> Result<Plan<'a>> {
         let (command, namespace) = (self.command, self.namespace()?);
         let retryable = command.session().zip(command.txn_number).filter(|_| !command.in_transaction);
@@ -252,6 +254,7 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     /// `change` is what the update does to the key, unless that is known to stay on `shard`.
+    #[inline(never)]
     fn part(
         &self,
         kind: WriteKind,

@@ -80,16 +80,21 @@ impl Namespace {
     }
 
     pub fn database(&self) -> &str {
-        self.0.split_once('.').map_or(&self.0, |(database, _)| database)
+        self.dot().map_or(&self.0, |dot| &self.0[..dot])
     }
 
     /// Empty for a whole database.
     pub fn collection(&self) -> &str {
-        self.0.split_once('.').map_or("", |(_, collection)| collection)
+        self.dot().map_or("", |dot| &self.0[dot + 1..])
     }
 
     pub fn is_database(&self) -> bool {
-        !self.0.contains('.')
+        self.dot().is_none()
+    }
+
+    /// Cheaper than `str::find` for a name this short.
+    fn dot(&self) -> Option<usize> {
+        self.0.bytes().position(|byte| byte == b'.')
     }
 
     pub fn overlaps(&self, other: &Namespace) -> bool {

@@ -1,6 +1,7 @@
 //! The one way in which a client's work reaches a shard: under the lease, in its transaction, and
 //! within its time limit.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,11 +100,12 @@ impl<'a> Caller<'a> {
             (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
             _ => false,
         };
-        let prepare = async {
+        let prepare = || async {
             let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
             Ok((concern, self.connect(&shard, &preference, purpose).await?))
         };
-        let (concern, (mut connection, name)) = self.in_time(prepare).await?;
+        // Pinned here, it isn't copied into each wrapper.
+        let (concern, (mut connection, name)) = self.in_time(pin!(prepare())).await?;
         let body = self.finish(id, body, concern, starts, purpose);
         let server = connection.server.clone();
         let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));

@@ -5,6 +5,7 @@
 
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
+use crate::future::boxed;
 use crate::wire::{Doc, DocBuf, Timestamp};
 
 #[derive(Default)]
@@ -23,7 +24,8 @@ pub async fn translate(
     let given = concern.unwrap_or(Doc::EMPTY);
     if let Some(time) = given.get("atClusterTime").and_then(|time| time.as_timestamp()) {
         check_snapshot(time, floor)?;
-        let cluster_time = if is_primary { None } else { shard.cluster_time_reaching(time).await? };
+        let cluster_time =
+            if is_primary { None } else { boxed(|| shard.cluster_time_reaching(time)).await? };
         return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time });
     }
     let after = match given.str("level") {
@@ -34,7 +36,7 @@ pub async fn translate(
         Some("linearizable") => {
             return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time: None });
         }
-        _ if given.has("afterClusterTime") => Some(Box::pin(shard.latest_time()).await?),
+        _ if given.has("afterClusterTime") => Some(boxed(|| shard.latest_time()).await?),
         _ => floor,
     };
     let Some(after) = after else {
@@ -45,7 +47,7 @@ pub async fn translate(
     let level = given.get("level").filter(|level| level.as_str() != Some("available"));
     Ok(ShardConcern {
         read_concern: Some(given.with("level", level).doc().with("afterClusterTime", after)),
-        cluster_time: Box::pin(shard.cluster_time_reaching(after)).await?,
+        cluster_time: boxed(|| shard.cluster_time_reaching(after)).await?,
     })
 }
 

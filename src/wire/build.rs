@@ -32,7 +32,7 @@ macro_rules! list {
 pub struct DocBuf(Bytes);
 
 /// An owned value.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueBuf {
     kind: u8,
     bytes: SmallVec<[u8; 24]>,
@@ -164,6 +164,13 @@ impl ValueBuf {
 impl Value<'_> {
     pub fn to_buf(self) -> ValueBuf {
         ValueBuf { kind: self.kind, bytes: SmallVec::from_slice(self.bytes) }
+    }
+}
+
+/// The derived one would copy byte by byte.
+impl Clone for ValueBuf {
+    fn clone(&self) -> Self {
+        self.value().to_buf()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Frames: OP_MSG, OP_COMPRESSED, and OP_QUERY with OP_REPLY for the legacy handshake.
 
+use std::borrow::Cow;
 use std::{fmt, io};
 
 use bytes::{Buf, Bytes};
@@ -59,10 +60,15 @@ pub struct Preview {
     pub unpacked_bytes: usize,
 }
 
-/// A frame to write, in parts that share the bytes of the message.
-pub struct Outgoing {
-    head: SmallVec<[u8; 36]>,
-    tail: SmallVec<[Bytes; 3]>,
+/// A frame to write, in parts that borrow the bytes of the message.
+pub struct Outgoing<'a> {
+    head: [u8; 36],
+    head_size: usize,
+    body: Cow<'a, [u8]>,
+    sequences: &'a [Sequence],
+    /// The kind and the size that start each sequence.
+    sections: SmallVec<[[u8; 5]; 2]>,
+    size: usize,
 }
 
 /// The length that a frame declares, once four bytes are in.
@@ -215,49 +221,62 @@ impl fmt::Debug for Sequence {
     }
 }
 
-impl Outgoing {
+impl<'a> Outgoing<'a> {
     /// An OP_MSG, or an OP_REPLY if the header is a legacy one.
-    pub fn new(header: Header, body: DocBuf, sequences: &[Sequence]) -> io::Result<Self> {
+    pub fn new(header: Header, body: Doc<'a>, sequences: &'a [Sequence]) -> io::Result<Self> {
+        let sections = sequences.iter().map(|Sequence { name, bytes }| {
+            let [a, b, c, d] = ((4 + name.len() + 1 + bytes.len()) as i32).to_le_bytes();
+            [1, a, b, c, d]
+        });
+        let mut frame =
+            Outgoing { sequences, sections: sections.collect(), ..Outgoing::of(body.bytes().into()) };
         let opcode = if header.is_legacy { OP_REPLY } else { OP_MSG };
-        let mut frame = Outgoing::start(header, opcode);
         if header.is_legacy {
             // No flags, no cursor, from position 0, one document.
-            frame.head.extend([0i32, 0, 0, 0, 1].into_iter().flat_map(i32::to_le_bytes));
+            frame.write_head(header, opcode, &[0, 0, 0, 0, 1], None);
         } else {
-            frame.head.extend((if header.more_to_come { MORE_TO_COME } else { 0 }).to_le_bytes());
-            frame.head.push(0);
+            let flags = if header.more_to_come { MORE_TO_COME } else { 0 };
+            frame.write_head(header, opcode, &[flags as i32], Some(0));
         }
-        frame.tail.push(body.bytes().clone());
-        for Sequence { name, bytes } in sequences {
-            let size = (4 + name.len() + 1 + bytes.len()) as i32;
-            frame.tail.extend([[&[1], &size.to_le_bytes()[..], name, &[0]].concat().into(), bytes.clone()]);
+        match header.compressor {
+            Some(compressor) => frame.compressed(header, opcode, compressor),
+            None => Ok(frame),
         }
-        if let Some(compressor) = header.compressor {
-            let plain = &frame.parts().collect::<Vec<_>>().concat()[HEADER_BYTES..];
-            frame = Outgoing::start(header, OP_COMPRESSED);
-            frame.head.extend([opcode, plain.len() as i32].into_iter().flat_map(i32::to_le_bytes));
-            frame.head.push(compressor as u8);
-            frame.tail.push(compressor.compress(plain)?.into());
-        }
-        let size = frame.size() as i32;
-        frame.head[..4].copy_from_slice(&size.to_le_bytes());
+    }
+
+    fn of(body: Cow<'a, [u8]>) -> Self {
+        Outgoing { head: [0; _], head_size: 0, body, sequences: &[], sections: SmallVec::new(), size: 0 }
+    }
+
+    fn compressed(&self, header: Header, opcode: i32, compressor: Compressor) -> io::Result<Self> {
+        let plain = &self.parts().collect::<Vec<_>>().concat()[HEADER_BYTES..];
+        let mut frame = Outgoing::of(compressor.compress(plain)?.into());
+        frame.write_head(header, OP_COMPRESSED, &[opcode, plain.len() as i32], Some(compressor as u8));
         Ok(frame)
     }
 
-    fn start(header: Header, opcode: i32) -> Self {
-        let mut head = SmallVec::new();
-        for field in [0, header.id, header.response_to, opcode] {
-            head.extend_from_slice(&field.to_le_bytes());
+    /// The header, and then the opcode's own numbers and byte.
+    fn write_head(&mut self, header: Header, opcode: i32, numbers: &[i32], last: Option<u8>) {
+        self.head_size = HEADER_BYTES + size_of_val(numbers) + usize::from(last.is_some());
+        self.size = self.parts().map(<[u8]>::len).sum();
+        let common = [self.size as i32, header.id, header.response_to, opcode];
+        for (place, number) in self.head.as_chunks_mut().0.iter_mut().zip(common.iter().chain(numbers)) {
+            *place = number.to_le_bytes();
         }
-        Outgoing { head, tail: SmallVec::new() }
+        if let Some(last) = last {
+            self.head[self.head_size - 1] = last;
+        }
     }
 
     pub fn size(&self) -> usize {
-        self.parts().map(<[u8]>::len).sum()
+        self.size
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        std::iter::once(&self.head[..]).chain(self.tail.iter().map(|part| &part[..]))
+        let sequences = self.sections.iter().zip(self.sequences);
+        let sequences =
+            sequences.flat_map(|(start, Sequence { name, bytes })| [&start[..], name, &[0], bytes]);
+        [&self.head[..self.head_size], &self.body].into_iter().chain(sequences)
     }
 }
 
@@ -270,9 +289,10 @@ mod tests {
 
     fn insert(compressor: Option<Compressor>) -> Vec<u8> {
         let docs = [raw! { "_id" => 1, "a" => list![raw! { "b" => "text" }] }, raw! { "_id" => 2.5 }];
-        let sequence = Sequence::new("documents", docs.iter().map(DocBuf::doc));
+        let sequences = [Sequence::new("documents", docs.iter().map(DocBuf::doc))];
+        let body = raw! { "insert" => "c", "$db" => "d" };
         let header = Header { id: 7, compressor, more_to_come: true, ..Header::default() };
-        let frame = Outgoing::new(header, raw! { "insert" => "c", "$db" => "d" }, &[sequence]).unwrap();
+        let frame = Outgoing::new(header, body.doc(), &sequences).unwrap();
         frame.parts().collect::<Vec<_>>().concat()
     }
 

@@ -303,7 +303,13 @@ impl fmt::Debug for Doc<'_> {
 /// Splits after a NUL-terminated string.
 #[inline]
 pub(super) fn cstring(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let end = bytes.iter().position(|&byte| byte == 0)?;
+    // Most names end within the first block, which is searched without a branch for each byte.
+    let block = bytes.first_chunk().map_or(u128::MAX, |block| u128::from_le_bytes(*block));
+    const ONES: u128 = u128::MAX / 0xFF;
+    let end = match block.wrapping_sub(ONES) & !block & (ONES << 7) {
+        0 => bytes.iter().position(|&byte| byte == 0)?,
+        zeros => zeros.trailing_zeros() as usize / 8,
+    };
     Some((&bytes[..end], &bytes[end + 1..]))
 }
 
@@ -335,4 +341,22 @@ fn value_size(tag: u8, bytes: &[u8]) -> Option<usize> {
         kind::REGEX => bytes.len() - cstring(cstring(bytes)?.1)?.1.len(),
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_ends_at_its_first_nul() {
+        for (filler, size) in (1..=u8::MAX).flat_map(|filler| (0..36).map(move |size| (filler, size))) {
+            let mut bytes = vec![filler; size];
+            assert_eq!(cstring(&bytes), None);
+            for end in (0..size).rev() {
+                bytes[end] = 0;
+                assert_eq!(cstring(&bytes), Some((&bytes[..end], &bytes[end + 1..])));
+                bytes[end] = if end % 3 == 0 { 0 } else { filler };
+            }
+        }
+    }
 }
