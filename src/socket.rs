@@ -207,7 +207,7 @@ mod tests {
             for doc in &docs {
                 let sequences = ["a", "b"].map(|name| Sequence::new(name, [doc.doc()]));
                 sender
-                    .write(&Outgoing::new(Header::default(), doc.doc(), &sequences).unwrap())
+                    .write(&Outgoing::new(Header::default(), doc.clone(), &sequences).unwrap())
                     .await
                     .unwrap();
             }

@@ -159,9 +159,7 @@ impl Connection {
     pub async fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> io::Result<DocBuf> {
         self.requests = self.requests.wrapping_add(1);
         let header = Header { id: self.requests, ..Header::default() };
-        self.socket.write(&Outgoing::new(header, body.doc(), sequences)?).await?;
-        // It may be large, and the answer slow.
-        drop(body);
+        self.socket.write(&Outgoing::new(header, body, sequences)?).await?;
         let Frame { header, message } = Frame::decode(self.socket.read().await?).map_err(io::Error::other)?;
         if header.response_to != self.requests {
             return Err(io::Error::other("the reply answers another request"));

@@ -151,7 +151,7 @@ impl Connection {
         self.replies = self.replies.wrapping_add(1);
         if !request.more_to_come {
             let header = Header { id: self.replies, response_to: request.id, more_to_come, ..request };
-            let (frame, frontend) = (Outgoing::new(header, body.doc(), &[])?, &self.client.frontend);
+            let (frame, frontend) = (Outgoing::new(header, body, &[])?, &self.client.frontend);
             frontend.totals.traffic(self.client.id).sent(frame.size());
             frontend.budget.send(&mut self.socket, &frame).await?;
         }

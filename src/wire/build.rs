@@ -70,6 +70,10 @@ impl DocBuf {
         &self.0
     }
 
+    pub fn into_bytes(self) -> Bytes {
+        self.0
+    }
+
     /// To add fields at its end, without a copy if nothing shares its bytes.
     pub fn into_builder(self) -> Builder {
         let mut bytes = Vec::from(self.0);

@@ -1,6 +1,5 @@
 //! Frames: OP_MSG, OP_COMPRESSED, and OP_QUERY with OP_REPLY for the legacy handshake.
 
-use std::borrow::Cow;
 use std::{fmt, io};
 
 use bytes::{Buf, Bytes};
@@ -60,11 +59,12 @@ pub struct Preview {
     pub unpacked_bytes: usize,
 }
 
-/// A frame to write, in parts that borrow the bytes of the message.
+/// A frame to write, in parts that are not copied together.
 pub struct Outgoing<'a> {
     head: [u8; 36],
     head_size: usize,
-    body: Cow<'a, [u8]>,
+    /// Owned, so that compressing frees it while a slow client reads.
+    body: Bytes,
     sequences: &'a [Sequence],
     /// The kind and the size that start each sequence.
     sections: SmallVec<[[u8; 5]; 2]>,
@@ -223,13 +223,13 @@ impl fmt::Debug for Sequence {
 
 impl<'a> Outgoing<'a> {
     /// An OP_MSG, or an OP_REPLY if the header is a legacy one.
-    pub fn new(header: Header, body: Doc<'a>, sequences: &'a [Sequence]) -> io::Result<Self> {
+    pub fn new(header: Header, body: DocBuf, sequences: &'a [Sequence]) -> io::Result<Self> {
         let sections = sequences.iter().map(|Sequence { name, bytes }| {
             let [a, b, c, d] = ((4 + name.len() + 1 + bytes.len()) as i32).to_le_bytes();
             [1, a, b, c, d]
         });
         let mut frame =
-            Outgoing { sequences, sections: sections.collect(), ..Outgoing::of(body.bytes().into()) };
+            Outgoing { sequences, sections: sections.collect(), ..Outgoing::of(body.into_bytes()) };
         let opcode = if header.is_legacy { OP_REPLY } else { OP_MSG };
         if header.is_legacy {
             // No flags, no cursor, from position 0, one document.
@@ -244,11 +244,11 @@ impl<'a> Outgoing<'a> {
         }
     }
 
-    fn of(body: Cow<'a, [u8]>) -> Self {
+    fn of(body: Bytes) -> Self {
         Outgoing { head: [0; _], head_size: 0, body, sequences: &[], sections: SmallVec::new(), size: 0 }
     }
 
-    fn compressed(&self, header: Header, opcode: i32, compressor: Compressor) -> io::Result<Self> {
+    fn compressed(self, header: Header, opcode: i32, compressor: Compressor) -> io::Result<Self> {
         let plain = &self.parts().collect::<Vec<_>>().concat()[HEADER_BYTES..];
         let mut frame = Outgoing::of(compressor.compress(plain)?.into());
         frame.write_head(header, OP_COMPRESSED, &[opcode, plain.len() as i32], Some(compressor as u8));
@@ -290,9 +290,8 @@ mod tests {
     fn insert(compressor: Option<Compressor>) -> Vec<u8> {
         let docs = [raw! { "_id" => 1, "a" => list![raw! { "b" => "text" }] }, raw! { "_id" => 2.5 }];
         let sequences = [Sequence::new("documents", docs.iter().map(DocBuf::doc))];
-        let body = raw! { "insert" => "c", "$db" => "d" };
         let header = Header { id: 7, compressor, more_to_come: true, ..Header::default() };
-        let frame = Outgoing::new(header, body.doc(), &sequences).unwrap();
+        let frame = Outgoing::new(header, raw! { "insert" => "c", "$db" => "d" }, &sequences).unwrap();
         frame.parts().collect::<Vec<_>>().concat()
     }
 
