@@ -16,7 +16,7 @@ use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, is_state_change};
 use crate::future::boxed;
-use crate::wire::{DocBuf, MESSAGE_BYTES_MAX, Sequence};
+use crate::wire::{Doc, DocBuf, MESSAGE_BYTES_MAX, Sequence};
 use crate::worker;
 
 /// Even a tiny pool keeps a connection for each of a few users, since a login is slow.
@@ -214,7 +214,7 @@ impl Pooled {
             Either::Left((reply, _)) => reply.map_err(|cause| server.unreachable(cause))?,
             Either::Right(_) => return Err(server.unreachable("it stopped answering heartbeats")),
         };
-        match reply.doc().int("code") {
+        match error_code(reply.doc()) {
             Some(code) if is_state_change(code) => server.is_suspect.store(true, Relaxed),
             // mongod logs a connection out for good when its user is dropped or replaced.
             Some(13)
@@ -233,10 +233,46 @@ impl Pooled {
     }
 }
 
+/// A primary that steps down tells those who wait for replication in a reply with `ok: 1`.
+fn error_code(reply: Doc) -> Option<i64> {
+    reply.into_iter().find_map(|field| match field.name {
+        b"code" => field.value.as_int(),
+        b"writeConcernError" => field.value.as_doc()?.int("code"),
+        _ => None,
+    })
+}
+
 impl Drop for Pooled {
     fn drop(&mut self) {
         let pool = &self.server.pool;
         pool.shelf(self.lane).idle.lock().extend(self.connection.take());
         pool.permits[self.lane as usize].add_permits(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::Backend;
+    use crate::dev::ReplicaSet;
+    use crate::settings::Settings;
+
+    /// Otherwise a driver's only retry could go to the same member.
+    #[tokio::test]
+    async fn a_primary_is_doubted_after_a_step_down_in_a_write_concern_error() {
+        let set = ReplicaSet::start_with("rs", 1, &["--setParameter", "enableTestCommands=1"]).await.unwrap();
+        let backend = Backend::new(&set.uri(), &Settings::new(set.uri())).await.unwrap();
+        for (code, is_doubted) in [(64, false), (189, true), (11602, true)] {
+            let server = backend.primary().await.unwrap();
+            assert!(!server.is_suspect.load(Relaxed));
+            let error = raw! { "code" => code, "errmsg" => "not replicated" };
+            let data = raw! { "failCommands" => list!["insert"], "writeConcernError" => error };
+            let fail = raw! { "configureFailPoint" => "failCommand", "mode" => raw! { "times" => 1 }, "data" => data };
+            backend.run("admin", fail).await.unwrap();
+
+            let insert = raw! { "insert" => "c", "documents" => list![raw! { "_id" => code }] };
+            assert_eq!(backend.run("d", insert).await.unwrap_err().to_string(), "not replicated");
+            assert_eq!(server.is_suspect.load(Relaxed), is_doubted, "{code}");
+        }
     }
 }
