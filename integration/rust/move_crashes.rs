@@ -143,6 +143,8 @@ fn moves_outlive_a_step_down_of_each_primary_at_each_step() {
         let stops = STEPS.map(stop_at);
         let mut shuttles = Shuttle::at_each_step(cluster.proxy.address(), &cluster.shards).await;
         join_all(stops.iter().map(|stop| stop.reached())).await;
+        // There are two sets, and a step-down that is refused for a lagging secondary interrupts writes too.
+        shuttles.iter().for_each(|shuttle| shuttle.traffic.expect_several_failovers());
         for set in &cluster.shards.sets {
             set.step_down().await.unwrap();
         }

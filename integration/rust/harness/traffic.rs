@@ -7,6 +7,7 @@ use std::time::Duration;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::Collection;
+use mongodb::error::RETRYABLE_WRITE_ERROR;
 use tokio::task::JoinSet;
 
 use super::{Db, connect, eventually, ids, number, sorted_ids};
@@ -20,9 +21,13 @@ pub struct Traffic {
 }
 
 /// The acknowledged increments.
+#[derive(Default)]
 struct Tally {
     singles: Vec<AtomicI64>,
     sweeps: AtomicI64,
+    /// The increments whose retry failed too, and which may have run.
+    unsure: Vec<AtomicI64>,
+    may_be_unsure: AtomicBool,
     stopping: AtomicBool,
 }
 
@@ -40,8 +45,8 @@ impl Traffic {
     pub async fn new(db: &Db) -> Self {
         db.insert("c", (0..Self::DOCUMENTS).map(|id| doc! { "_id": id, "k": id, "single": 0, "sweep": 0 }))
             .await;
-        let singles = (0..Self::DOCUMENTS).map(|_| AtomicI64::new(0)).collect();
-        let tally = Tally { singles, sweeps: AtomicI64::new(0), stopping: AtomicBool::new(false) };
+        let zeros = || (0..Self::DOCUMENTS).map(|_| AtomicI64::new(0)).collect();
+        let tally = Tally { singles: zeros(), unsure: zeros(), ..Tally::default() };
         Self { tally: Arc::new(tally), clients: JoinSet::new(), rounds: Vec::new(), rest: Duration::ZERO }
     }
 
@@ -54,6 +59,11 @@ impl Traffic {
     pub fn add_retrying_clients(&mut self, db: &Db) {
         self.add(db.collection("c"), Role::IncrementBy("k"));
         self.add(db.collection("c"), Role::IncrementBy("_id"));
+    }
+
+    /// A driver retries once, so a write that two failovers interrupt fails, as on one replica set.
+    pub fn expect_several_failovers(&self) {
+        self.tally.may_be_unsure.store(true, SeqCst);
     }
 
     /// Starts clients that would see any error: increments, `updateMany` and full scans.
@@ -84,8 +94,10 @@ impl Traffic {
 
         let documents = db.find("c", doc! {}).await;
         assert_eq!(ids(&documents), Vec::from_iter(0..Self::DOCUMENTS));
-        for (document, singles) in documents.iter().zip(&self.tally.singles) {
-            assert_eq!(number(document, "single"), singles.load(SeqCst), "{document}");
+        for (id, document) in documents.iter().enumerate() {
+            let least = self.tally.singles[id].load(SeqCst);
+            let possible = least..=least + self.tally.unsure[id].load(SeqCst);
+            assert!(possible.contains(&number(document, "single")), "{document} is outside {possible:?}");
             assert_eq!(number(document, "sweep"), self.tally.sweeps.load(SeqCst), "{document}");
         }
         eventually("no copy is left behind", async || {
@@ -101,8 +113,9 @@ impl Traffic {
         self.rounds.push(rounds.clone());
         self.clients.spawn(async move {
             while !tally.stopping.load(SeqCst) {
-                role.round(&collection, &tally, rounds.load(SeqCst)).await;
-                rounds.fetch_add(1, SeqCst);
+                if role.round(&collection, &tally, rounds.load(SeqCst)).await {
+                    rounds.fetch_add(1, SeqCst);
+                }
                 tokio::time::sleep(rest).await;
             }
         });
@@ -110,15 +123,21 @@ impl Traffic {
 }
 
 impl Role {
-    async fn round(self, collection: &Collection<Document>, tally: &Tally, round: i64) {
+    /// Whether it succeeded.
+    async fn round(self, collection: &Collection<Document>, tally: &Tally, round: i64) -> bool {
         let all = Traffic::DOCUMENTS as u64;
         match self {
             Self::IncrementBy(field) => {
                 let id = rand::random_range(0..Traffic::DOCUMENTS);
-                let done = collection
-                    .update_one(doc! { field: id }, doc! { "$inc": { "single": 1 } })
-                    .await
-                    .unwrap();
+                let outcome =
+                    collection.update_one(doc! { field: id }, doc! { "$inc": { "single": 1 } }).await;
+                let is_unsure =
+                    outcome.as_ref().is_err_and(|error| error.contains_label(RETRYABLE_WRITE_ERROR));
+                if is_unsure && tally.may_be_unsure.load(SeqCst) {
+                    tally.unsure[id as usize].fetch_add(1, SeqCst);
+                    return false;
+                }
+                let done = outcome.unwrap();
                 assert_eq!((done.matched_count, done.modified_count), (1, 1), "{field} {id}");
                 tally.singles[id as usize].fetch_add(1, SeqCst);
             }
@@ -139,5 +158,6 @@ impl Role {
                 assert_eq!(collection.count_documents(doc! {}).await.unwrap(), all);
             }
         }
+        true
     }
 }
