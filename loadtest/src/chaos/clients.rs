@@ -36,9 +36,9 @@ pub enum Role {
 }
 
 /// Each with its longest rest between two operations, in milliseconds. With less rest, two cores
-/// saturate, and the stalls measure the machine.
+/// saturate, and the stalls measure the machine. Inserts add up, so they set how long a late move takes.
 pub const ROLES: [(Role, u64); 8] = [
-    (Role::Writer(WriteKind::Insert), 600),
+    (Role::Writer(WriteKind::Insert), 1500),
     (Role::Writer(WriteKind::IncrementByKey), 300),
     (Role::Writer(WriteKind::IncrementById), 600),
     (Role::Writer(WriteKind::UpdateMany), 3000),

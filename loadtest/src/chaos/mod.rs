@@ -106,7 +106,8 @@ async fn start_load(
         workload.load(&first, table).await?;
     }
     for table in TABLES {
-        let chunks = table.chunks(&testbed.catalog).await?;
+        let chunks: Arc<[_]> =
+            table.chunks(&testbed.catalog).await?.into_iter().map(movers::Chunk::new).collect();
         for proxy in &testbed.proxies {
             let (proxy, rng) = (proxy.client().await?, SmallRng::from_rng(rng));
             tasks.spawn(movers::run(workload.clone(), proxy, table.namespace(), chunks.clone(), rng));

@@ -1,6 +1,7 @@
 //! Keeps the chunks of a collection moving.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -24,20 +25,37 @@ pub fn rest_within(span: Span) -> Time {
     rested_by(span.end).saturating_sub(rested_by(span.start))
 }
 
+/// Shared by a collection's movers.
+pub struct Chunk {
+    record: Document,
+    /// Modulo the shards, where it was last sent. A move to the same shard would do nothing.
+    hops: AtomicUsize,
+}
+
+impl Chunk {
+    pub fn new(record: Document) -> Self {
+        Chunk { record, hops: AtomicUsize::new(0) }
+    }
+
+    fn next_shard(&self, rng: &mut SmallRng) -> String {
+        let hop = rng.random_range(1..SHARDS);
+        format!("rs{}", (self.hops.fetch_add(hop, Relaxed) + hop) % SHARDS)
+    }
+}
+
 pub async fn run(
     workload: Arc<Workload>,
     proxy: Client,
     namespace: String,
-    chunks: Vec<Document>,
+    chunks: Arc<[Chunk]>,
     mut rng: SmallRng,
 ) -> Result<()> {
     let recorder = &workload.recorder;
     while !workload.stop.is_cancelled() {
         sleep(Duration::from_micros(REST.saturating_sub(recorder.now() % PERIOD))).await;
         let chunk = &chunks[rng.random_range(0..chunks.len())];
-        let to = format!("rs{}", rng.random_range(0..SHARDS));
-        let command =
-            doc! { "moveChunk": &namespace, "bounds": [chunk.get("min"), chunk.get("max")], "to": to };
+        let bounds = vec![chunk.record.get("min"), chunk.record.get("max")];
+        let command = doc! { "moveChunk": &namespace, "bounds": bounds, "to": chunk.next_shard(&mut rng) };
         let (admin, start) = (proxy.database("admin"), recorder.now());
         let moving = admin.run_command(command).into_future();
         let Some(reply) = workload.stop.run_until_cancelled(moving).await else { break };
