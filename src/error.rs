@@ -65,6 +65,7 @@ impl Code {
     pub const UUID_MISMATCH: Code = Code(361, "CollectionUUIDMismatch");
     pub const CANNOT_DROP_KEY_INDEX: Code = Code(370, "CannotDropShardKeyIndex");
     pub const TRANSACTION_TOO_LARGE: Code = Code(388, "TransactionTooLargeForCache");
+    pub const TOO_LARGE: Code = Code(10334, "BSONObjectTooLarge");
     pub const DUPLICATE_KEY: Code = Code(11000, "DuplicateKey");
     pub const INTERRUPTED: Code = Code(11601, "Interrupted");
     pub const INDEX_BUILD_RUNNING: Code = Code(12587, "BackgroundOperationInProgressForNamespace");
@@ -122,6 +123,11 @@ impl Error {
         is_state_change(self.0.code.0.into())
             || matches!(self.0.code.0, 6 | 7 | 89 | 133 | 134 | 262 | 9001)
             || self.has_label("TransientTransactionError")
+    }
+
+    /// A shard finds its reply too large only after the statements have run, and some may have succeeded.
+    pub(crate) fn hides_outcomes_of(&self, statements: usize) -> bool {
+        statements > 1 && self.is(Code::TOO_LARGE)
     }
 
     fn has_label(&self, label: &str) -> bool {

@@ -23,6 +23,7 @@ mod job_crashes;
 mod lagging_reads;
 mod late_writes;
 mod limits;
+mod many_errors;
 mod move_crashes;
 mod move_deletes;
 mod move_failures;

@@ -48,7 +48,10 @@ impl Router {
                     Err(error) => {
                         let can_run_again = caller.transaction.is_some()
                             || (error.is_transient() && command.is_retryable_write());
-                        if can_run_again || run.operations.start == 0 {
+                        if can_run_again
+                            || run.operations.start == 0
+                            || error.hides_outcomes_of(run.operations.len())
+                        {
                             return Err(error);
                         }
                         let failed = if bulk.is_ordered { 1 } else { run.operations.len() };

@@ -6,7 +6,12 @@ use super::{Plan, Planner, WriteKind};
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Location, Namespace, ShardSet};
-use crate::wire::{Builder, Doc, DocBuf, List, Message, Sequence, WRITE_BATCH_MAX};
+use crate::wire::{Builder, Doc, DocBuf, List, Message, Sequence, WRITE_BATCH_MAX, batches};
+
+/// A `bulkWrite` gives its errors by a cursor, but those of a plain command must fit its one reply.
+const ERROR_BYTES_MAX: usize = 15 * 1024 * 1024;
+/// Of a duplicate's error, without the key, which it gives twice.
+const ERROR_BYTES: usize = 512;
 
 #[derive(Debug)]
 pub struct BulkWrite {
@@ -75,8 +80,14 @@ impl<'a> Planner<'a, '_> {
             (a.kind, a.namespace) == (b.kind, b.namespace)
                 && (reports_only_errors || a.kind == WriteKind::Insert)
         };
+        let is_ordered = body.get("ordered").is_none_or(|ordered| ordered.is_truthy());
+        let error_bytes = |operation: &Operation| match is_ordered {
+            true => 0,
+            false => ERROR_BYTES + 2 * operation.statement.doc().bytes().len(),
+        };
         let mut runs: Vec<Run> = Vec::new();
-        for alike in operations.chunk_by(joins) {
+        for alike in operations.chunk_by(joins).flat_map(|alike| batches(alike, ERROR_BYTES_MAX, error_bytes))
+        {
             let (start, at) = (runs.last().map_or(0, |last| last.operations.end), alike[0].namespace);
             let run = self.run_of(alike, start, &namespaces[at], infos[at])?;
             // Finds what would fail the whole command before any of it has run.
@@ -84,7 +95,6 @@ impl<'a> Planner<'a, '_> {
             runs.push(run);
         }
         let first_batch = optional_count(self.option("cursor")?.unwrap_or(Doc::EMPTY), "batchSize")?;
-        let is_ordered = body.get("ordered").is_none_or(|ordered| ordered.is_truthy());
         Ok(Plan::BulkWrite(BulkWrite {
             runs,
             is_ordered,

@@ -224,7 +224,7 @@ impl Watch {
             let cause =
                 format!("an event of {namespace} is over 16 MiB with its document, which has moved since");
             let cure = "resume with fullDocument: \"whenAvailable\" in place of updateLookup";
-            return Err(Error::new(Code(10334, "BSONObjectTooLarge"), format!("{cause}; {cure}")));
+            return Err(Error::new(Code::TOO_LARGE, format!("{cause}; {cure}")));
         }
         let Some(command) = self.request.command_for(event.doc()) else { return Ok(Some(event)) };
         let table = &self.merge.table;

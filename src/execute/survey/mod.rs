@@ -78,7 +78,7 @@ impl Replies<'_> {
         let all: List = self.docs().flat_map(|reply| reply.cursor_batch().docs()).collect();
         if all.size() > DOCUMENT_BYTES_MAX || self.docs().any(|reply| reply.cursor_id() != 0) {
             let message = "the operations don't fit in one reply; add a filter, or use the stage $currentOp";
-            return Err(Error::new(Code(10334, "BSONObjectTooLarge"), message));
+            return Err(Error::new(Code::TOO_LARGE, message));
         }
         Ok(raw! { "inprog" => all, "ok" => 1.0 })
     }

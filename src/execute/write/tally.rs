@@ -58,7 +58,8 @@ impl Tally {
             results.into_iter().filter_map(|(indexes, result)| Some((indexes, result.err()?)))
         {
             // Once part of the command has run, only write errors can tell the client which part.
-            if self.fails_whole(&error) || self.in_transaction || !self.has_outcome {
+            let can_tell = self.has_outcome && !error.hides_outcomes_of(indexes.len());
+            if self.fails_whole(&error) || self.in_transaction || !can_tell {
                 return Err(error);
             }
             for &index in indexes.iter().take(if self.is_ordered { 1 } else { usize::MAX }) {
