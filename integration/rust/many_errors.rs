@@ -3,7 +3,7 @@
 use bson::{Document, doc};
 
 use crate::harness::socket::{batch, body, message, sequence, session};
-use crate::harness::{Db, number, run, shared};
+use crate::harness::{Db, code, number, run, shared};
 
 const FAILING: usize = 200;
 
@@ -63,15 +63,23 @@ fn a_reply_that_overflows_fails_the_command_and_blames_no_stored_document() {
         // Each error quotes the validator, so small documents give large errors.
         db.ok(doc! { "create": "c", "validator": { "a": { "$in": [null, long_text()] } } }).await;
         db.ranged("c", "k", &[1]).await;
-        let documents = among_good(doc! { "_id": 2, "k": 0, "a": 1 });
+        let invalid = doc! { "_id": 2, "k": 0, "a": 1 };
+        let documents = among_good(invalid.clone());
         let insert =
             [body(&db.name, doc! { "insert": "c", "ordered": false }), sequence("documents", &documents)];
-        for request in [message(0, &insert), bulk_write(&db, "other", documents, &session())] {
+        let requests =
+            [("n", message(0, &insert)), ("nInserted", bulk_write(&db, "other", documents, &session()))];
+        // Later versions of mongod shorten the errors, which then fit.
+        let alone = doc! { "insert": "c", "ordered": false, "documents": vec![invalid; FAILING] };
+        let overflows = db.direct(0).run_command(alone).await.is_err();
+        for (count, request) in requests {
             db.collection("c").delete_many(doc! {}).await.unwrap();
             let reply = db.socket().await.exchange(&request).await.document();
             assert_eq!(db.placement("c").await[0], [0]);
-            assert_eq!(number(&reply, "ok"), 0, "a stored document must not be reported as failed");
-            assert_eq!(number(&reply, "code"), 10334);
+            match overflows {
+                true => assert_eq!((number(&reply, "ok"), code(&reply)), (0, Some(10334))),
+                false => assert_eq!(number(&reply, count), 2),
+            }
         }
     });
 }
