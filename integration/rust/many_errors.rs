@@ -42,12 +42,10 @@ fn a_bulk_write_names_each_duplicate_also_on_a_retry() {
             let reply = db.socket().await.exchange(&request).await.document();
             assert_eq!(number(&reply, "ok"), 1, "{reply}");
             assert_eq!((number(&reply, "nInserted"), number(&reply, "nErrors")), (2, FAILING as i64));
-            let (mut errors, mut cursor) = batch(&reply);
-            while cursor != 0 {
+            let (mut errors, cursor) = batch(&reply);
+            if cursor != 0 {
                 let more = doc! { "getMore": cursor, "collection": "$cmd.bulkWrite", "lsid": &lsid };
-                let (rest, next) = batch(&db.admin(more).await);
-                errors.extend(rest);
-                cursor = next;
+                errors.extend(db.socket().await.query("admin", more).await);
             }
             assert!(errors.iter().all(|error| number(error, "code") == 11000));
             assert!(errors.iter().map(|error| number(error, "idx")).eq(1..=FAILING as i64));
@@ -69,7 +67,7 @@ fn a_reply_that_overflows_fails_the_command_and_blames_no_stored_document() {
             [body(&db.name, doc! { "insert": "c", "ordered": false }), sequence("documents", &documents)];
         let requests =
             [("n", message(0, &insert)), ("nInserted", bulk_write(&db, "other", documents, &session()))];
-        // Later versions of mongod shorten the errors, which then fit.
+        // On mongod 8.3 these errors fit one reply.
         let alone = doc! { "insert": "c", "ordered": false, "documents": vec![invalid; FAILING] };
         let overflows = db.direct(0).run_command(alone).await.is_err();
         for (count, request) in requests {
