@@ -107,3 +107,24 @@ async fn other_data_is_left_alone_and_a_wrong_reply_fails_the_run() {
     let flags = ["ycsb-c", "--uri", &uri, "--database=own", "--seconds=200"];
     assert_fails(&tokio::join!(run(&flags), tamper).0, "a reply was wrong: nobody wrote");
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_terminal_shows_the_progress_and_the_programs_own_cpu() {
+    let set = ReplicaSet::start("plain", 1).await.unwrap();
+    let line = r#"exec "$LOAD" run ycsb-c --uri "$URI" --documents=300 --warm-up=0 --seconds=3"#;
+    // The line is drawn only on a terminal, which `script` supplies.
+    let mut command = Command::new("script");
+    command.args(["--quiet", "--return", "--command", line, "/dev/null"]).stdin(std::process::Stdio::null());
+    command.envs([("LOAD", env!("CARGO_BIN_EXE_shardgate-load")), ("URI", &set.uri())]);
+    command.envs([("SHELL", "/bin/sh"), ("TERM", "xterm")]).kill_on_drop(true);
+    let output = timeout(Duration::from_secs(240), command.output()).await.unwrap().unwrap();
+    assert!(output.status.success(), "{output:?}");
+
+    let screen = String::from_utf8(output.stdout).unwrap();
+    assert!(screen.contains(" 1/3 ") && screen.contains("/s, p99 "), "{screen}");
+    let (_, rest) = screen.split_once("This program used ").expect(&screen);
+    let words = Vec::from_iter(rest.split(' '));
+    let [used, cores] = [words[0], words[2]].map(|word| word.parse::<f64>().unwrap());
+    assert!(used > 0.0 && used < cores + 0.1, "{screen}");
+}
