@@ -9,6 +9,8 @@ use crate::routing::{Collection, ShardId};
 /// Fewer values say nothing of a trend.
 pub const TREND_VALUES_MIN: usize = 30;
 const TREND_VALUES_MAX: usize = 300;
+/// Two batches that differ show a change, but not that it goes on.
+const TREND_TIMES_MIN: usize = 3;
 /// Random values give 0.5, and no more than 0.7 by chance among the fewest.
 const CONCORDANCE_MIN: f64 = 0.85;
 
@@ -40,8 +42,11 @@ impl Trend {
                     (up + f64::from(later > value), down + f64::from(later < value), pairs + 1.0);
             }
         }
+        let batches = Vec::from_iter(thinned.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len));
+        // The largest batch counts once, or a few values that lie beside it would pass for a trend.
+        let count = thinned.len() + 1 - batches.iter().max().unwrap_or(&1);
         match up / (up + down) {
-            _ if values.len() < TREND_VALUES_MIN || pairs < 5.0 * TREND_VALUES_MIN as f64 => Trend::Unknown,
+            _ if count < TREND_VALUES_MIN || batches.len() < TREND_TIMES_MIN => Trend::Unknown,
             // A value that hardly ever changes is a frequent one, and that is another fault.
             _ if up + down < pairs * 0.6 => Trend::None,
             share if share >= CONCORDANCE_MIN => Trend::Rises,
@@ -145,5 +150,20 @@ mod tests {
     #[test]
     fn one_sorted_batch_is_no_trend() {
         assert_eq!(Trend::of(&Vec::from_iter((0..100).map(|at| (0, at)))), Trend::Unknown);
+    }
+
+    #[test]
+    fn it_takes_three_batches_to_make_a_trend() {
+        let batches = |count| Trend::of(&Vec::from_iter((0..count * 50).map(|value| (value / 50, value))));
+        assert_eq!([0, 2, 3].map(batches), [Trend::Unknown, Trend::Unknown, Trend::Rises]);
+    }
+
+    #[test]
+    fn a_batch_and_a_few_values_beside_it_are_no_trend() {
+        let with_later = |count| {
+            let batch = (0..150).map(|value| (0, value));
+            Trend::of(&Vec::from_iter(batch.chain((1..=count).map(|at| (at, -at)))))
+        };
+        assert_eq!((with_later(15), with_later(40)), (Trend::Unknown, Trend::Falls));
     }
 }

@@ -39,6 +39,9 @@ const TRANSACTION_SAMPLES_MAX: usize = 8;
 const DIGESTS_MAX: usize = 4;
 const KEY_BYTES_MAX: usize = 256;
 
+/// Most commands leave no sample, and so don't read the clock.
+type Now = LazyCell<bson::DateTime>;
+
 pub struct Sampler {
     /// One for each worker. There are none if sampling is off.
     stripes: Vec<Stripe>,
@@ -75,16 +78,18 @@ impl Sampler {
 
     /// For a command that is about to run. `namespace` is the first that it touches.
     pub fn see(&self, command: &Command, user: Option<&User>, namespace: Option<&Namespace>, table: &Table) {
+        // One time for the whole command, since the order within a batch says nothing of a trend.
+        let now = Now::new(bson::DateTime::now);
         match (Kind::of(command.name), namespace) {
             (Some(kind), Some(namespace)) => {
-                self.offer(command, user, (namespace, kind), table, entries(command))
+                self.offer(command, user, (namespace, kind), table, &now, entries(command))
             }
             _ if command.name == "bulkWrite" => {
                 let infos = command.documents("nsInfo").unwrap_or_default();
                 for entry in entries(command) {
                     let kind = if entry.has("insert") { Kind::Insert } else { Kind::Change };
                     if let Some(namespace) = namespace_in_bulk(&infos, entry) {
-                        self.offer(command, user, (&namespace, kind), table, [entry].into_iter());
+                        self.offer(command, user, (&namespace, kind), table, &now, [entry].into_iter());
                     }
                 }
             }
@@ -98,6 +103,7 @@ impl Sampler {
         user: Option<&User>,
         (namespace, kind): (&Namespace, Kind),
         table: &Table,
+        now: &Now,
         entries: impl Iterator<Item = Doc<'a>>,
     ) {
         let Some(Stripe(stripe)) = self.stripes.get(worker::current()) else { return };
@@ -144,7 +150,7 @@ impl Sampler {
             let reservoir = &mut watched.kinds[kind as usize];
             reservoir.drawn.push((
                 lot,
-                Sample { transaction, ..sample(&statement, kind, collection.map(|own| &**own)) },
+                Sample { transaction, ..sample(&statement, kind, **now, collection.map(|own| &**own)) },
             ));
             // Making a sample is what costs, and a lower bar has fewer made that a later one would drop.
             if reservoir.drawn.len() > self.room {
@@ -234,7 +240,7 @@ fn has_same_key(a: Option<&Arc<Collection>>, b: Option<&Arc<Collection>>) -> boo
     a.map(|own| (own.record.uuid, &own.pattern)) == b.map(|own| (own.record.uuid, &own.pattern))
 }
 
-fn sample(statement: &Statement, kind: Kind, collection: Option<&Collection>) -> Sample {
+fn sample(statement: &Statement, kind: Kind, at: bson::DateTime, collection: Option<&Collection>) -> Sample {
     let Statement { filter, options, .. } = *statement;
     let equal = if kind == Kind::Insert { Vec::new() } else { equalities(filter) };
     let id = if kind == Kind::Insert {
@@ -266,7 +272,7 @@ fn sample(statement: &Statement, kind: Kind, collection: Option<&Collection>) ->
     Sample {
         shape: Shape::of(statement),
         kind,
-        at: bson::DateTime::now(),
+        at,
         weight: 1.0,
         is_exact: is_exact && key.is_some(),
         key,
@@ -314,6 +320,16 @@ mod tests {
             .iter()
             .filter(|(_, sample)| sample.id.as_ref().unwrap().value().as_int() < Some(25_000));
         assert!((38..62).contains(&(100 * early.count() / count)));
+    }
+
+    #[test]
+    fn the_samples_of_one_command_have_one_time() {
+        let sampler = sampler();
+        let documents: List = (0..100_000).map(|id| raw! { "_id" => id }).collect();
+        see(&sampler, raw! { "insert" => "c", "documents" => documents });
+        let [_, inserts, _] = &sampler.take(&Table::default())[&Namespace::new("d", "c")].kinds;
+        let first = inserts.drawn[0].1.at;
+        assert!(inserts.drawn.len() > 1 && inserts.drawn.iter().all(|(_, sample)| sample.at == first));
     }
 
     #[test]
