@@ -2,7 +2,9 @@
 
 data.createIndex({ ts: 1 });
 sh.shardCollection(namespace, { ts: 1 });
-fill(600, (index) => ({ device: index % 100, ts: new Date() }));
+// Not the clock's time, since a whole batch can be made in one millisecond.
+const first = Date.now() - 600;
+fill(600, (index) => ({ device: index % 100, ts: new Date(first + index) }));
 const { keyCharacteristics } = data.analyzeShardKey({ ts: 1 });
 assert.equal(keyCharacteristics.monotonicity.type, "monotonic");
 const lately = new Date();
