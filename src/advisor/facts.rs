@@ -9,7 +9,7 @@ use crate::jobs::{KeyIndex, Listed, Size, indexes};
 use crate::key::{Key, KeyPattern, hash};
 use crate::observe::census::{DOCUMENTS_MIN, value_at};
 use crate::observe::documents::Source;
-use crate::observe::evidence::{TREND_VALUES_MIN, Trend, worth};
+use crate::observe::evidence::{Trend, worth};
 use crate::observe::traffic::{Kind, Sample, Traffic, Window, ago, written_beside};
 use crate::routing::{Namespace, Table, is_internal};
 use crate::wire::{DocBuf, ValueBuf};
@@ -123,7 +123,7 @@ impl Facts {
             let count = if seen == 0.0 { "No".to_owned() } else { format!("Only about {seen:.0}") };
             doubts.push(format!("{count} {what} were sampled; if the application has more, run it through a proxy and ask again."));
         }
-        if self.history.len() < TREND_VALUES_MIN {
+        if !Trend::can_show_in(&self.history) {
             doubts.push("Too few inserts were seen to tell whether a key rises.".to_owned());
         }
         doubts
@@ -162,10 +162,25 @@ fn history([oldest, newest]: [Vec<DocBuf>; 2], operations: &[Operation]) -> Vec<
     let inserted =
         |operation: &Operation| Some((operation.sample.at.timestamp_millis(), operation.document.clone()?));
     let inserts: Vec<_> = inserts.filter_map(inserted).collect();
-    match inserts.len() < TREND_VALUES_MIN
-        || inserts.first().map(|first| first.0) == inserts.last().map(|last| last.0)
-    {
-        true => (0..).zip(oldest.into_iter().chain(newest)).collect(),
-        false => (0..).zip(oldest).chain(inserts).collect(),
+    match Trend::can_show_in(&inserts) {
+        true => (0..).zip(oldest).chain(inserts).collect(),
+        false => (0..).zip(oldest.into_iter().chain(newest)).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inserts_that_can_show_no_trend_make_no_history() {
+        let length = |batches: usize| {
+            let insert = |turn| Operation {
+                sample: Sample::of_key(Kind::Insert, 0, turn / 50),
+                document: Some(raw! {}),
+            };
+            history(Default::default(), &Vec::from_iter((0..batches * 50).map(insert))).len()
+        };
+        assert_eq!([1, 2, 3].map(length), [0, 0, 150]);
     }
 }

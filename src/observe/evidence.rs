@@ -7,7 +7,7 @@ use crate::key::Key;
 use crate::routing::{Collection, ShardId};
 
 /// Fewer values say nothing of a trend.
-pub const TREND_VALUES_MIN: usize = 30;
+const TREND_VALUES_MIN: usize = 30;
 const TREND_VALUES_MAX: usize = 300;
 /// Two batches that differ show a change, but not that it goes on.
 const TREND_TIMES_MIN: usize = 3;
@@ -34,7 +34,7 @@ pub struct Load<'a> {
 impl Trend {
     /// `values` are in the order of time. It compares each with all that came later, at another time.
     pub fn of<T: Ord, V: Ord>(values: &[(T, V)]) -> Trend {
-        let thinned: Vec<_> = values.iter().step_by(values.len().div_ceil(TREND_VALUES_MAX).max(1)).collect();
+        let thinned = thinned(values);
         let (mut up, mut down, mut pairs) = (0.0, 0.0, 0.0);
         for (at, (time, value)) in thinned.iter().enumerate() {
             for (_, later) in thinned[at + 1..].iter().filter(|(other, _)| other != time) {
@@ -42,17 +42,23 @@ impl Trend {
                     (up + f64::from(later > value), down + f64::from(later < value), pairs + 1.0);
             }
         }
-        let batches = Vec::from_iter(thinned.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len));
-        // The largest batch counts once, or a few values that lie beside it would pass for a trend.
-        let count = thinned.len() + 1 - batches.iter().max().unwrap_or(&1);
         match up / (up + down) {
-            _ if count < TREND_VALUES_MIN || batches.len() < TREND_TIMES_MIN => Trend::Unknown,
+            _ if !Trend::can_show_in(values) => Trend::Unknown,
             // A value that hardly ever changes is a frequent one, and that is another fault.
             _ if up + down < pairs * 0.6 => Trend::None,
             share if share >= CONCORDANCE_MIN => Trend::Rises,
             share if share <= 1.0 - CONCORDANCE_MIN => Trend::Falls,
             _ => Trend::None,
         }
+    }
+
+    /// Whether there are enough values, from enough times.
+    pub fn can_show_in<T: Ord, V>(values: &[(T, V)]) -> bool {
+        let thinned = thinned(values);
+        let batches = Vec::from_iter(thinned.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len));
+        // The largest batch counts once, or a few values that lie beside it would pass for a trend.
+        let count = thinned.len() + 1 - batches.iter().max().unwrap_or(&1);
+        count >= TREND_VALUES_MIN && batches.len() >= TREND_TIMES_MIN
     }
 
     /// Of the keys of samples, the oldest first.
@@ -116,6 +122,10 @@ impl<'a> Load<'a> {
     pub fn noise(&self, share: f64) -> f64 {
         3.0 * (share * (1.0 - share) / self.worth.max(1.0)).sqrt()
     }
+}
+
+fn thinned<T>(values: &[T]) -> Vec<&T> {
+    values.iter().step_by(values.len().div_ceil(TREND_VALUES_MAX).max(1)).collect()
 }
 
 /// How many samples of equal weight would say as much as these.
