@@ -15,7 +15,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench bench-growth differential lint test test-rust test-page $(SUITES) conformance debug-build
+.PHONY: demo bench bench-spreading bench-growth differential lint test test-rust test-page $(SUITES) conformance debug-build
 .PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -23,10 +23,16 @@ NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 demo: debug-build
 	$(WITH_MONGOD) target/debug/shardgate dev --demo $(ARGS)
 
-# Needs haproxy. ARGS may be `--only reads --chart docs/performance.svg`.
+# Needs haproxy. ARGS may be `--only reads --chart docs/performance.svg`, and then it doesn't spread.
 bench: mongod
 	cargo build --release --workspace
-	$(WITH_MONGOD) target/release/shardgate-load compare $(ARGS)
+	$(WITH_MONGOD) target/release/shardgate-load compare $(ARGS); compared=$$?; \
+	$(if $(ARGS),,$(WITH_MONGOD) target/release/shardgate-load spreading &&) exit $$compared
+
+# ARGS may be `--only large`.
+bench-spreading: mongod
+	cargo build --release --workspace
+	$(WITH_MONGOD) target/release/shardgate-load spreading $(ARGS)
 
 bench-growth: mongod
 	cargo build --release --workspace

@@ -305,7 +305,7 @@ async fn the_demo_spreads_the_chunks_and_finds_every_write() {
         rows.find(|cells| cells.first() == Some(&name)).unwrap_or_else(|| panic!("no {name} in {lines:#?}"))
     };
     for shard in ["rs0", "rs1", "rs2"].map(row) {
-        assert!(shard[1] == "4" && shard[2] != "0", "{shard:?}");
+        assert!(shard[1] != "0" && shard[2] != "0", "{shard:?}");
     }
     for writes in ["Loaded before", "Inserts during moves", "Updates during moves"].map(row) {
         assert!(writes[1] != "0" && writes[1] == writes[2], "{writes:?}");

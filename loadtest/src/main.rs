@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use tokio::runtime::Runtime;
 
-use bench::{balancing, compare, growth};
+use bench::{balancing, compare, growth, spreading};
 
 /// A load tester, and shardgate's benchmarks. These start their own servers, and fail if they miss their target
 #[derive(Parser)]
@@ -38,6 +38,8 @@ enum Benchmark {
     Growth,
     /// The time to spread a collection and to reshard one, beside mongos's
     Balancing(balancing::Args),
+    /// The time to spread 600 MB by a hash under a writer, and to add a shard, beside mongos's
+    Spreading(spreading::Args),
     /// Moves chunks under load while proxies, members and connections fail, and checks every operation
     Chaos(chaos::Args),
 }
@@ -75,6 +77,7 @@ async fn run(cli: Cli) -> Result<bool> {
         Benchmark::Compare(args) => compare::run(&program, &args).await,
         Benchmark::Growth => growth::run(&program).await.and(Ok(true)),
         Benchmark::Balancing(args) => balancing::run(&program, &args).await,
+        Benchmark::Spreading(args) => spreading::run(&program, &args).await,
         Benchmark::Chaos(args) => tokio::task::spawn_blocking(move || chaos::run(&program, &args)).await?,
     }
 }

@@ -6,22 +6,30 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::load::{Cause, Decision, Heat};
+use super::passes::Limit;
 use super::policy::{Move, Reason};
 use super::sizes::Sizes;
 use super::survey::Survey;
 use crate::catalog::{Balancing, CollectionOptions, MoveSpec, Rechunk, Setting, Task};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::jobs::KeyIndex;
+use crate::jobs::{KeyIndex, Size};
 use crate::key::{Key, KeyRange};
 use crate::observe::traffic::{Window, ago};
-use crate::routing::{Collection, Namespace, ShardSet, Table};
+use crate::routing::layout::hash_cuts_within;
+use crate::routing::{Chunk, Collection, Namespace, ShardSet, Table};
 use crate::shell;
 
 /// For one catalog transaction.
 const EDITS_MAX: usize = 1000;
 /// How long a round looks for split points before it acts on those that it has.
 const SEARCH_BUDGET: Duration = Duration::from_secs(2);
+
+const WINDOW_CHUNKS_MAX: usize = 32;
+/// For how long a pass copies at most, if its rate is limited.
+const SLOW_PASS: Duration = Duration::from_secs(600);
+/// A chunk of so many chunk sizes is cut by its hashes if it can be, since a scan would take long.
+const HUGE: i64 = 8;
 
 /// What the balancer keeps of a collection between rounds.
 #[derive(Default)]
@@ -31,6 +39,18 @@ pub struct Memory {
     jumbo: BTreeMap<Key, i64>,
     /// Why no move could even its load, as the changelog last said.
     futile: Option<Cause>,
+    /// The most chunks of the next pass, since one has failed.
+    pass_chunks: Option<usize>,
+}
+
+impl Memory {
+    /// Halving finds the chunk that can't move, or the size of pass that gets done between interruptions.
+    pub fn note_pass(&mut self, chunks: usize, has_moved: bool) {
+        self.pass_chunks = match has_moved {
+            true => self.pass_chunks.map(|most| most.max(chunks * 2)),
+            false => Some(chunks.div_ceil(2)),
+        };
+    }
 }
 
 pub type Job = (Namespace, Task);
@@ -63,15 +83,7 @@ impl Advisor<'_> {
                 && cuts.len() < EDITS_MAX
                 && began.elapsed() < SEARCH_BUDGET
             {
-                let (key_index, backend) = (
-                    KeyIndex::on(self.fence, collection, chunk.shard).await?,
-                    self.fence.backend(chunk.shard)?,
-                );
-                let documents = (i128::from(size.documents) * i128::from(limit / 2) / i128::from(size.bytes))
-                    .max(1) as i64;
-                let found = key_index
-                    .cuts(&backend, range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX)
-                    .await?;
+                let found = self.cuts(chunk, size).await?;
                 if found.is_empty() {
                     memory.jumbo.insert(range.min.clone(), size.bytes);
                     marks.extend((!chunk.marks.is_jumbo).then(|| mark(true)));
@@ -85,24 +97,50 @@ impl Advisor<'_> {
         Ok(cut.into_iter().chain(marks).map(|edit| self.rechunk(edit)).collect())
     }
 
+    /// Keys that divide a chunk into halves of the chunk size.
+    async fn cuts(&self, chunk: &Chunk, size: Size) -> Result<Vec<Key>> {
+        let (collection, limit) = (self.collection, self.survey.picture.limit);
+        if size.bytes >= HUGE * limit {
+            let pieces = ((size.bytes * 2 / limit) as usize).min(EDITS_MAX);
+            let cuts = hash_cuts_within(&collection.pattern, &chunk.range, pieces);
+            if !cuts.is_empty() {
+                return Ok(cuts);
+            }
+        }
+        let (index, backend) =
+            (KeyIndex::on(self.fence, collection, chunk.shard).await?, self.fence.backend(chunk.shard)?);
+        let documents =
+            (i128::from(size.documents) * i128::from(limit / 2) / i128::from(size.bytes)).max(1) as i64;
+        index.cuts(&backend, &chunk.range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX).await
+    }
+
     /// Adds their shards to `busy`.
-    pub fn moves(&mut self, busy: &mut ShardSet) -> Vec<Job> {
-        let (Survey { picture, ranges, .. }, collection, mut jobs) =
-            (&mut self.survey, self.collection, Vec::new());
-        while let Some(Move { piece, to, reason }) = picture.next_move(busy) {
-            let (bytes, bounds) = (picture.pieces[piece].bytes, collection.bounds(&ranges[piece]));
-            let reason = Some(explain(reason).to_owned());
-            busy.extend([picture.pieces[piece].shard, to]);
-            picture.apply(piece, to);
+    pub async fn moves(&self, memory: &Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
+        let (Survey { picture, ranges, .. }, collection) = (&self.survey, self.collection);
+        if picture.violation().is_none() {
+            return Ok(Vec::new());
+        }
+        // A pass that is stopped loses all its work, so it must fit well within a window.
+        let chunks = if self.settings.window.is_some() { WINDOW_CHUNKS_MAX } else { MoveSpec::CHUNKS_MAX };
+        let bytes =
+            self.settings.bytes_per_second.map_or(i64::MAX, |rate| (rate * SLOW_PASS.as_secs_f64()) as i64);
+        let limit = Limit { chunks: chunks.min(memory.pass_chunks.unwrap_or(chunks)), bytes };
+        // Among many chunks this takes long enough to hold up the leases.
+        let (shared, mut taken) = (picture.clone(), busy.clone());
+        let planning = tokio::task::spawn_blocking(move || (shared.passes(&mut taken, limit), taken));
+        let passes;
+        (passes, *busy) = planning.await.map_err(Error::internal)?;
+        let job = |pass: Vec<Move>| {
+            let chunks = pass.iter().map(|one| (ranges[one.piece].clone(), one.to)).collect();
             let spec = MoveSpec {
                 is_by_balancer: true,
-                bytes,
-                reason,
-                ..MoveSpec::new(collection.record.uuid, bounds, to)
+                bytes: pass.iter().filter_map(|one| picture.pieces[one.piece].bytes).reduce(|a, b| a + b),
+                reason: Some(explain(pass.first()?.reason).to_owned()),
+                ..MoveSpec::of_chunks(collection, chunks)?
             };
-            jobs.push((collection.namespace().clone(), Task::Move(spec)));
-        }
-        jobs
+            Some((collection.namespace().clone(), Task::Move(spec)))
+        };
+        Ok(passes.into_iter().filter_map(job).collect())
     }
 
     /// A split and the moves that take load off the hottest shard, which are added to `busy`.
@@ -162,8 +200,7 @@ impl Advisor<'_> {
         }
         let is_known =
             picture.pieces.iter().all(|piece| piece.bytes.is_some()) && collection.foreign.is_empty();
-        let is_done =
-            picture.is_defragmenting && is_known && picture.defragment(&ShardSet::default()).is_none();
+        let is_done = picture.is_defragmenting && is_known && picture.defragment().is_none();
         let options = CollectionOptions { defragments: Some(false), ..CollectionOptions::default() };
         is_done.then(|| Setting::Collection { namespace: collection.namespace().clone(), options }.job())
     }

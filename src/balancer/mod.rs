@@ -4,6 +4,7 @@
 
 mod advice;
 mod load;
+mod passes;
 pub mod policy;
 mod sizes;
 mod survey;
@@ -24,6 +25,7 @@ use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::jobs::shards_of_move;
 use crate::routing::{Collection, Namespace, ShardSet, Table};
+use crate::wire::DocBuf;
 use advice::{Advisor, Job, Memory};
 use policy::{Picture, Reason};
 use sizes::Sizes;
@@ -61,6 +63,8 @@ struct Balancer {
     queued: HashMap<ObjectId, Job>,
     /// With the move that failed, or none if it was anything else on the collection.
     failed: Vec<(Namespace, Option<MoveSpec>, Instant)>,
+    /// Whether moves wait for more chunks to be measured, so that the next round must follow at once.
+    is_measuring: bool,
     /// For the action log.
     moved: i32,
     errors: Vec<String>,
@@ -138,7 +142,8 @@ async fn balance(fence: Arc<Fence>, mut orders: watch::Receiver<Option<Orders>>)
     };
     let mut jobs = fence.catalog.job_changes();
     let (memory, queued, failed, errors) = Default::default();
-    let mut balancer = Balancer { fence, state, memory, queued, failed, moved: 0, errors };
+    let mut balancer =
+        Balancer { fence, state, memory, queued, failed, is_measuring: false, moved: 0, errors };
     loop {
         let (present, began) = (orders.borrow_and_update().clone(), Instant::now());
         jobs.mark_unchanged();
@@ -148,9 +153,11 @@ async fn balance(fence: Arc<Fence>, mut orders: watch::Receiver<Option<Orders>>)
             {
                 tracing::debug!(%error, "a round of the balancer failed");
             }
+            let rest = (began.elapsed() * DUTY).clamp(ROUND_PERIOD, REST_MAX);
+            let rest = if std::mem::take(&mut balancer.is_measuring) { began.elapsed() / DUTY } else { rest };
             tokio::select! {
                 _ = jobs.changed() => {}
-                () = sleep((began.elapsed() * DUTY).clamp(ROUND_PERIOD, REST_MAX)) => {}
+                () = sleep(rest) => {}
             }
         };
         tokio::select! {
@@ -202,16 +209,27 @@ impl Balancer {
         for id in ended {
             let reply = self.fence.catalog.reply_of(id).await?;
             match (self.queued.remove(&id), reply.map(succeeded)) {
-                (Some((_, Task::Move(_))), Some(Ok(_))) => self.moved += 1,
+                (Some((namespace, Task::Move(spec))), Some(reply)) => self.note_move(namespace, spec, reply),
                 (_, Some(Err(error))) if error.is(Code::INTERRUPTED) => {}
-                (Some((namespace, Task::Move(spec))), Some(Err(error))) => {
-                    self.fail(namespace, Some(spec), &error)
-                }
                 (Some((namespace, _)), Some(Err(error))) => self.fail(namespace, None, &error),
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    fn note_move(&mut self, namespace: Namespace, spec: MoveSpec, reply: Result<DocBuf>) {
+        let table = self.fence.table();
+        let chunks = table.collection(&namespace).map_or(0, |collection| {
+            let ranges = spec.ranges().filter_map(|(bounds, _)| bounds.range(&collection.pattern).ok());
+            ranges.map(|range| collection.chunks.within(&range).count()).sum()
+        });
+        self.memory.entry(spec.uuid).or_default().note_pass(chunks, reply.is_ok());
+        match reply {
+            Ok(_) => self.moved += chunks as i32,
+            Err(error) if error.is(Code::INTERRUPTED) => {}
+            Err(error) => self.fail(namespace, Some(spec), &error),
+        }
     }
 
     fn fail(&mut self, namespace: Namespace, spec: Option<MoveSpec>, error: &Error) {
@@ -276,6 +294,7 @@ impl Balancer {
         for (scope, spec, _) in &self.failed {
             if let Some(spec) = spec
                 && scope == namespace
+                && spec.others.is_empty()
                 && let Some(index) =
                     survey.ranges.iter().position(|range| collection.bounds(range) == spec.bounds)
             {
@@ -301,8 +320,12 @@ impl Balancer {
                 return Ok(wanted);
             }
         }
-        if may_move && !(is_moving && has_splits) {
-            wanted.extend(advisor.moves(busy));
+        let picture = &advisor.survey.picture;
+        let is_measuring = picture.is_unmeasured() && picture.violation().is_some();
+        self.is_measuring |= may_move && is_measuring;
+        let awaits_splits = (is_moving && has_splits) || (!wanted.is_empty() && picture.is_unsplit());
+        if may_move && !is_measuring && !awaits_splits {
+            wanted.extend(advisor.moves(memory, busy).await?);
         }
         if orders.is_in_window && wanted.is_empty() && !is_moving {
             wanted.extend(advisor.tidying());

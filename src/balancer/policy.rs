@@ -77,12 +77,12 @@ impl Picture {
             .or_else(|| self.gaps().iter().any(has_help).then_some(Reason::Imbalance))
     }
 
-    /// A move between shards that aren't `busy`. [`Picture::apply`] it before asking for another.
-    pub fn next_move(&self, busy: &ShardSet) -> Option<Move> {
+    /// [`Picture::apply`] it before asking for another.
+    pub fn next_move(&self) -> Option<Move> {
         match self.violation()? {
-            Reason::Draining | Reason::Zone => self.place(busy),
-            Reason::Defragmenting => self.defragment(busy),
-            Reason::Imbalance => self.even(busy),
+            Reason::Draining | Reason::Zone => self.place(),
+            Reason::Defragmenting => self.defragment(),
+            Reason::Imbalance => self.even(),
         }
     }
 
@@ -155,7 +155,7 @@ impl Picture {
         };
         (self.pieces, self.is_defragmenting) = (self.pieces.iter().flat_map(split).collect(), false);
         let mut flows = BTreeMap::new();
-        while let Some(Move { piece, to, reason }) = self.next_move(&ShardSet::default()) {
+        while let Some(Move { piece, to, reason }) = self.next_move() {
             *flows.entry((self.pieces[piece].shard, to)).or_default() +=
                 self.pieces[piece].bytes.unwrap_or(0);
             self.apply(piece, to);
@@ -166,7 +166,7 @@ impl Picture {
     }
 
     /// Shares among them what their shard's other pieces leave of its bytes.
-    fn guess_unmeasured(&mut self) {
+    pub(super) fn guess_unmeasured(&mut self) {
         for (shard, bytes) in &self.shards {
             let own = || self.pieces.iter().filter(|piece| piece.shard == shard.number);
             let rest = (bytes - own().filter_map(|piece| piece.bytes).sum::<i64>()).max(0);
@@ -182,28 +182,28 @@ impl Picture {
         (!shard.takes(piece.zone.as_deref())).then_some(reason)
     }
 
-    /// A misplaced chunk goes to the emptiest shard that takes it, or to one that is nearly as empty.
-    fn place(&self, busy: &ShardSet) -> Option<Move> {
-        let free = self
-            .pieces
-            .iter()
-            .enumerate()
-            .filter(|(_, piece)| piece.is_free() && !busy.contains(piece.shard));
+    /// A misplaced chunk goes to the emptiest shard that takes it. One that is nearly as empty and has
+    /// the chunk before it comes first, since few runs make cheap ownership filters.
+    fn place(&self) -> Option<Move> {
+        let free = self.pieces.iter().enumerate().filter(|(_, piece)| piece.is_free());
         free.filter_map(|(index, piece)| Some((index, piece, self.misplacement(piece)?))).find_map(
             |(index, piece, reason)| {
                 let takers = self.shards.iter().filter(|(shard, _)| {
                     shard.takes(piece.zone.as_deref()) && !piece.barred.contains(shard.number)
                 });
                 let least = takers.clone().map(|(_, bytes)| *bytes).min()?;
-                let near = takers
-                    .filter(|(shard, bytes)| *bytes <= least + self.limit && !busy.contains(shard.number));
-                Some(Move { piece: index, to: near.min_by_key(|(_, bytes)| *bytes)?.0.number, reason })
+                let near = takers.filter(|(_, bytes)| {
+                    *bytes + piece.bytes.unwrap_or(0) <= least + self.limit || *bytes == least
+                });
+                let (to, _) =
+                    near.min_by_key(|(shard, bytes)| (!self.touches(index, shard.number), *bytes))?;
+                Some(Move { piece: index, to: to.number, reason })
             },
         )
     }
 
     /// A small chunk goes to a neighbour on another shard that it can merge with.
-    pub fn defragment(&self, busy: &ShardSet) -> Option<Move> {
+    pub fn defragment(&self) -> Option<Move> {
         if self.pieces.iter().any(|piece| piece.is_moving) || !self.merges().is_empty() {
             return None;
         }
@@ -214,9 +214,7 @@ impl Picture {
                 let fits = own <= theirs.min(self.limit / 4)
                     && own + theirs <= self.limit
                     && piece.span == other.span;
-                let is_free = [piece, other]
-                    .iter()
-                    .all(|piece| piece.is_free() && !piece.is_jumbo && !busy.contains(piece.shard));
+                let is_free = [piece, other].iter().all(|piece| piece.is_free() && !piece.is_jumbo);
                 let found = Move { piece: index, to: other.shard, reason: Reason::Defragmenting };
                 (fits && is_free && piece.shard != other.shard && !piece.barred.contains(other.shard))
                     .then_some(found)
@@ -224,9 +222,9 @@ impl Picture {
         )
     }
 
-    /// From the fullest shard to the emptiest. While those are busy, another pair may move a chunk
-    /// that would have to move anyway.
-    fn even(&self, busy: &ShardSet) -> Option<Move> {
+    /// From the fullest shard to the emptiest. If a better move may turn up there, another pair may
+    /// move a chunk that would have to move anyway.
+    fn even(&self) -> Option<Move> {
         let open = || self.shards.iter().filter(|(shard, _)| !shard.draining).map(|(_, bytes)| *bytes);
         let (mean, mut is_first) = (open().sum::<i64>() / open().count().max(1) as i64, true);
         for (from, to, gap) in self.gaps() {
@@ -237,17 +235,16 @@ impl Picture {
                 continue;
             };
             let bytes = self.pieces[piece].bytes.unwrap_or(0);
-            let is_needed = self.bytes_on(from) - bytes >= mean && self.bytes_on(to) + bytes <= mean;
-            if !busy.contains(from) && !busy.contains(to) && (is_first || is_needed) {
+            if is_first || (self.bytes_on(from) - bytes >= mean && self.bytes_on(to) + bytes <= mean) {
                 return Some(Move { piece, to, reason: Reason::Imbalance });
             }
-            is_first = false;
         }
         None
     }
 
     /// The largest that leaves the donor the fuller, or else the smallest. Among those of about that
-    /// size it prefers one beside the recipient's own, since few runs make cheap ownership filters.
+    /// size it prefers one beside the recipient's own, since few runs make cheap ownership filters, and
+    /// then one from which a new run has the most room to grow.
     fn best_piece(&self, from: ShardId, to: ShardId, gap: i64) -> Option<usize> {
         let usable = self
             .candidates(from, to)
@@ -257,13 +254,22 @@ impl Picture {
         let Some(largest) = fitting.clone().map(|(_, bytes)| bytes).max() else {
             return sizes.min_by_key(|(_, bytes)| *bytes).map(|(index, _)| index);
         };
-        let touches = |index: usize| {
-            [index.wrapping_sub(1), index + 1]
-                .iter()
-                .any(|&at| self.pieces.get(at).is_some_and(|other| other.shard == to))
-        };
         let large = fitting.filter(|(_, bytes)| *bytes >= largest / 2).map(|(index, _)| index);
-        large.min_by_key(|&index| !touches(index))
+        large.clone().find(|&index| self.touches(index, to)).or_else(|| {
+            let others = Vec::from_iter((0..self.pieces.len()).filter(|&at| self.pieces[at].shard != from));
+            let room = |index: usize| {
+                let after = others.partition_point(|&at| at < index);
+                let nearest = [after.wrapping_sub(1), after].into_iter().filter_map(|at| others.get(at));
+                nearest.map(|at| at.abs_diff(index)).min().unwrap_or(usize::MAX)
+            };
+            large.min_by_key(|&index| Reverse(room(index)))
+        })
+    }
+
+    fn touches(&self, piece: usize, shard: ShardId) -> bool {
+        [piece.wrapping_sub(1), piece + 1]
+            .iter()
+            .any(|&at| self.pieces.get(at).is_some_and(|other| other.shard == shard))
     }
 
     fn narrows(&self, piece: &Piece, gap: i64) -> bool {

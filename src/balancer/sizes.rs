@@ -12,8 +12,8 @@ use crate::jobs::{KeyIndex, Size, owned_and_foreign};
 use crate::key::{Key, KeyRange};
 use crate::routing::{Collection, ShardId};
 
-/// Above this, a shard's chunks are measured by their index alone.
-const EXACT_BYTES_MAX: i64 = 1 << 30;
+/// Above either, a shard's chunks are measured by their index alone.
+const EXACT_MAX: Size = Size { documents: 250_000, bytes: 1 << 30 };
 /// How long one call goes on measuring, on each shard.
 const BUDGET: Duration = Duration::from_secs(1);
 /// Measuring again takes one part in so many of a shard's time.
@@ -56,7 +56,7 @@ impl Sizes {
         self.0.clear();
         for (shard, whole, count, measured) in parts {
             // The collection's own size counts foreign documents, and is off while they come and go.
-            let is_exact = measured.len() as i64 == count && whole.bytes <= EXACT_BYTES_MAX;
+            let is_exact = measured.len() as i64 == count && is_measured_exactly(whole);
             totals.insert(
                 shard,
                 if is_exact { measured.iter().map(|(_, one)| one.size.bytes).sum() } else { whole.bytes },
@@ -107,7 +107,7 @@ impl Sizes {
             for at in due.into_iter().take_while(|_| began.elapsed() < BUDGET) {
                 let start = Instant::now();
                 let size = index
-                    .measure(&backend, ranges[at], collection.uuid_on(shard)?, whole.bytes > EXACT_BYTES_MAX)
+                    .measure(&backend, ranges[at], collection.uuid_on(shard)?, !is_measured_exactly(whole))
                     .await?;
                 let is_growing = known[at]
                     .as_ref()
@@ -131,6 +131,10 @@ impl Sizes {
     fn known(&self, range: &KeyRange) -> Option<&Measured> {
         self.0.get(&range.min).filter(|known| known.max == range.max)
     }
+}
+
+fn is_measured_exactly(whole: Size) -> bool {
+    whole.documents <= EXACT_MAX.documents && whole.bytes <= EXACT_MAX.bytes
 }
 
 /// No decision depends on how so few bytes are shared among the chunks.

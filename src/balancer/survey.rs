@@ -7,7 +7,7 @@ use crate::catalog::{Balancing, JobRecord, Task};
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::Size;
-use crate::key::KeyRange;
+use crate::key::{KeyRange, RangeMap};
 use crate::observe::traffic::{Traffic, Window};
 use crate::routing::zones::Zones;
 use crate::routing::{Chunk, Collection, ShardId, Table};
@@ -68,11 +68,12 @@ pub async fn survey(
         moves_jumbo: settings.moves_jumbo,
     };
     for job in jobs.iter().filter(|job| job.scope == *collection.namespace()) {
-        if let Task::Move(spec) = &job.task
-            && let Ok(moving) = spec.bounds.range(&collection.pattern)
-        {
-            let inside = ranges.iter().enumerate().filter(|(_, (range, _))| moving.contains(&range.min));
-            inside.for_each(|(index, _)| picture.apply(index, spec.to));
+        let Task::Move(spec) = &job.task else { continue };
+        let moving =
+            spec.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)));
+        let moving: RangeMap<ShardId> = moving.collect();
+        for (index, (range, _)) in ranges.iter().enumerate() {
+            moving.get(&range.min).inspect(|&&to| picture.apply(index, to));
         }
     }
     let ranges: Vec<_> = ranges.into_iter().map(|(range, _)| range).collect();

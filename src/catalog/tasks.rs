@@ -3,8 +3,9 @@
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
+use crate::key::{KeyRange, RangeMap};
 use crate::routing::records::{Bounds, ZoneRecord};
-use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::routing::{Collection, Namespace, OWN_DATABASE, ShardId, ShardSet};
 use crate::wire::DocBuf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,14 +89,19 @@ pub struct ShardSpec {
     pub presplits_zones: bool,
 }
 
+/// Ranges of one donor, which change their owners together. Each is a run of whole chunks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MoveSpec {
     pub uuid: bson::Uuid,
+    /// The first range.
     pub bounds: Bounds,
     pub to: ShardId,
+    /// The other ranges, each with its recipient.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<(Bounds, ShardId)>,
     #[serde(default)]
     pub is_by_balancer: bool,
-    /// The chunk's size, if it was measured.
+    /// The size of all its ranges, if they were measured.
     pub bytes: Option<i64>,
     /// The balancer's, for the changelog.
     pub reason: Option<String>,
@@ -159,8 +165,31 @@ impl Task {
 }
 
 impl MoveSpec {
+    /// Clients wait while one transaction gives them all their new owners.
+    pub const CHUNKS_MAX: usize = 512;
+
     pub fn new(uuid: bson::Uuid, bounds: Bounds, to: ShardId) -> Self {
-        MoveSpec { uuid, bounds, to, is_by_balancer: false, bytes: None, reason: None }
+        MoveSpec { uuid, bounds, to, others: Vec::new(), is_by_balancer: false, bytes: None, reason: None }
+    }
+
+    /// Moves these chunks of one donor, with neighbours that go to one shard as one range.
+    pub fn of_chunks(collection: &Collection, chunks: RangeMap<ShardId>) -> Option<Self> {
+        let chunks = Vec::from_iter(chunks.iter());
+        let mut runs = chunks.chunk_by(|(a, to), (b, next)| a.max == b.min && to == next).map(|run| {
+            let ((first, to), (last, _)) = (run[0], run[run.len() - 1]);
+            (collection.bounds(&KeyRange { min: first.min.clone(), max: last.max.clone() }), *to)
+        });
+        let (bounds, to) = runs.next()?;
+        Some(MoveSpec { others: runs.collect(), ..MoveSpec::new(collection.record.uuid, bounds, to) })
+    }
+
+    /// Each range, with its recipient.
+    pub fn ranges(&self) -> impl Iterator<Item = (&Bounds, ShardId)> {
+        [(&self.bounds, self.to)].into_iter().chain(self.others.iter().map(|(bounds, to)| (bounds, *to)))
+    }
+
+    pub fn recipients(&self) -> ShardSet {
+        self.ranges().map(|(_, to)| to).collect()
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 
+use super::scan::new_session;
 use crate::backend::{Backend, ControlCursor, ControlSession, majority};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, OWN_DATABASE};
@@ -15,6 +16,8 @@ pub struct Changes {
     shard: Arc<Backend>,
     namespace: Namespace,
     stream: Option<ControlCursor>,
+    /// A cursor in a session doesn't time out while the job does other work.
+    session: DocBuf,
     marker: ObjectId,
     skips_deletes: bool,
     /// When the last marker was written.
@@ -60,6 +63,7 @@ impl Changes {
             shard,
             namespace,
             stream: None,
+            session: new_session(),
             marker: ObjectId::new(),
             skips_deletes: false,
             marked: time,
@@ -138,7 +142,7 @@ impl Changes {
             // Our own batches touch only ranges that the shard doesn't own.
             raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
         ];
-        raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 } }
+        raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 }, "lsid" => &self.session }
     }
 }
 

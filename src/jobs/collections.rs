@@ -9,6 +9,8 @@ use crate::routing::records::ViewRecord;
 use crate::routing::{Namespace, TEMPORARY_PREFIX};
 use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
 
+const SIZE_FIELD: &str = "_shardgateBytes";
+
 /// What `listCollections` says of one name.
 pub struct Listed(DocBuf);
 
@@ -199,6 +201,15 @@ pub fn key_of(pattern: &KeyPattern, document: Doc, backend: &Backend) -> Result<
         );
         Error::new(Code::SHARD_KEY_NOT_FOUND, message)
     })
+}
+
+/// A projection of `_id`, the key, and the size that [`size_in`] gives.
+pub fn key_with_size(pattern: &KeyPattern) -> DocBuf {
+    pattern.projection().doc().with(SIZE_FIELD, raw! { "$bsonSize" => "$$ROOT" })
+}
+
+pub fn size_in(projected: &DocBuf) -> usize {
+    projected.doc().int(SIZE_FIELD).unwrap_or(0) as usize
 }
 
 pub fn with_ids(ids: &[ValueBuf]) -> DocBuf {

@@ -64,8 +64,12 @@ impl KeyIndex {
         self.index.doc().str("name").unwrap_or("_id_")
     }
 
-    /// Whether scans keep to their bounds, and are in key order.
-    pub fn is_ordered(&self) -> bool {
+    /// `None` unless scans keep to their bounds, and are in key order.
+    pub fn ordered(self) -> Option<Self> {
+        self.is_ordered().then_some(self)
+    }
+
+    fn is_ordered(&self) -> bool {
         !self.index.doc().is_empty()
     }
 
@@ -75,7 +79,8 @@ impl KeyIndex {
         if !self.is_ordered() {
             return vec![self.find(uuid)];
         }
-        let mut scans = vec![self.scan(range, uuid)];
+        // mongod refuses a scan that starts at its end.
+        let mut scans = Vec::from_iter((!range.min.is_max()).then(|| self.scan(range, uuid)));
         if range.is_last() && !self.pattern.fields().iter().any(|field| field.hashed) {
             scans.push(self.find(uuid).put("filter", self.pattern.bound_doc(&range.max)).clone());
         }

@@ -3,9 +3,10 @@
 //! One proxy at a time leads. Each job records a step in the catalog before it takes it, so whoever
 //! leads next can resume it or roll it back.
 
-mod batch_size;
+mod batches;
 mod changes;
 mod collections;
+pub mod copy;
 mod ddl;
 pub mod election;
 mod hooks;
@@ -13,9 +14,11 @@ mod key_index;
 mod leader;
 mod meter;
 pub mod mover;
+mod pace;
 pub mod reshard;
 mod retries;
 mod runner;
+mod scan;
 mod scopes;
 mod signals;
 mod size;
@@ -24,6 +27,8 @@ pub mod token;
 mod users;
 
 pub use collections::{Listed, as_spec, indexes, simple_collation, with_ids};
+#[cfg(test)]
+pub use ddl::next_part;
 pub use ddl::{Remains, check_backend, check_keyable, check_movable, movable_collections, user_databases};
 pub use election::campaign;
 pub use hooks::Hooks;

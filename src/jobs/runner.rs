@@ -11,7 +11,7 @@ use tokio::task::{Id, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::leader::Leader;
-use super::scopes::Claim;
+use super::scopes::{Claim, Rank};
 use super::signals::Signals;
 use super::{ddl, mover, reshard, sweep};
 use crate::catalog::{JobRecord, ProgressRecord, Task};
@@ -34,6 +34,7 @@ const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 enum Work {
     Job(ObjectId),
     Sweep(Uuid, ShardId),
+    Vigil(Uuid, ShardId),
     Settle(Uuid),
     Tidy(Uuid),
 }
@@ -89,7 +90,7 @@ pub async fn run(leader: Arc<Leader>) {
 
 impl Runner {
     fn start_jobs(&mut self, mut jobs: Vec<JobRecord>, table: &Table) {
-        jobs.sort_by_key(|job| (!job.started, matches!(job.task, Task::Move(_))));
+        jobs.sort_by_key(|job| (!job.started, Rank::of(&job.task)));
         self.waiting.retain(|id, _| jobs.iter().any(|job| job.id == *id));
         let mut reserved: Vec<Claim> = Vec::new();
         for job in jobs.into_iter() {
@@ -116,8 +117,9 @@ impl Runner {
                 continue;
             }
             let has_waited = self.waiting.entry(job.id).or_insert_with(Instant::now).elapsed() > DDL_PATIENCE;
-            if has_waited && !matches!(job.task, Task::Move(_)) {
-                in_the_way.iter().for_each(|running| running.signals.make_way.cancel());
+            if has_waited {
+                let yielding = in_the_way.iter().filter(|running| running.claim.rank > claim.rank);
+                yielding.for_each(|running| running.signals.make_way.cancel());
             }
             reserved.push(claim);
         }
@@ -145,6 +147,15 @@ impl Runner {
 
     fn start_sweeps(&mut self, table: &Table) {
         for collection in table.collections() {
+            for shard in collection.record.foreign.iter().map(|foreign| foreign.shard) {
+                let work = Work::Vigil(collection.record.uuid, shard);
+                if !self.is_running(work) && sweep::is_watched_on(collection, shard) {
+                    let (leader, namespace) = (self.leader.clone(), collection.namespace().clone());
+                    self.spawn(Running::aside(work), async move {
+                        sweep::keep_vigil(&leader, &namespace, shard).await
+                    });
+                }
+            }
             let mut leftovers: Vec<_> = collection
                 .record
                 .foreign
@@ -207,6 +218,12 @@ async fn run_job(leader: &Leader, id: ObjectId, signals: &Signals) {
     let Ok(Some(job)) = leader.fence.catalog.unfinished_job(id).await else { return sleep(TICK).await };
     if job.cancelled {
         signals.cancelled.cancel();
+    }
+    // A copy goes on from its checkpoint, and so does the report of it.
+    if job.started
+        && let Ok([reported]) = leader.fence.catalog.progress_of(vec![id]).await.as_deref()
+    {
+        *signals.progress.lock() = reported.clone();
     }
     match &job.task {
         Task::Move(spec) => {

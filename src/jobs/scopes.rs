@@ -9,6 +9,26 @@ pub struct Claim {
     scopes: Vec<Namespace>,
     /// A move needs its collection only on these shards.
     shards: Option<ShardSet>,
+    pub rank: Rank,
+}
+
+/// A job goes before those of a later rank, and asks them to make way.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    #[default]
+    Ddl,
+    UsersMove,
+    BalancersMove,
+}
+
+impl Rank {
+    pub fn of(task: &Task) -> Rank {
+        match task {
+            Task::Move(spec) if spec.is_by_balancer => Rank::BalancersMove,
+            Task::Move(_) => Rank::UsersMove,
+            _ => Rank::Ddl,
+        }
+    }
 }
 
 impl Claim {
@@ -29,7 +49,7 @@ impl Claim {
             }
             _ => {}
         }
-        Claim { scopes, shards: shards_of_move(job, table) }
+        Claim { scopes, shards: shards_of_move(job, table), rank: Rank::of(&job.task) }
     }
 
     pub fn clashes(&self, other: &Claim) -> bool {
@@ -39,9 +59,9 @@ impl Claim {
     }
 }
 
-/// The donor and the recipient. Only a job that has the donor can take the chunk from it.
+/// The donor and the recipients. Only a job that has the donor can take a chunk from it.
 pub fn shards_of_move(job: &JobRecord, table: &Table) -> Option<ShardSet> {
     let (Task::Move(spec), collection) = (&job.task, table.collection(&job.scope)?) else { return None };
     let donor = collection.chunks.owner(&spec.bounds.range(&collection.pattern).ok()?.min);
-    Some([donor, spec.to].into_iter().collect())
+    Some(spec.recipients().iter().chain([donor]).collect())
 }

@@ -25,8 +25,8 @@ impl Size {
         Size { documents: reply.int("numObjects").unwrap_or(0), bytes: reply.int("size").unwrap_or(0) }
     }
 
-    pub fn counting(documents: &[DocBuf]) -> Size {
-        documents.iter().map(|document| Size { documents: 1, bytes: document.bytes().len() as i64 }).sum()
+    pub fn counting<'d>(documents: impl Iterator<Item = &'d DocBuf>) -> Size {
+        documents.map(|document| Size { documents: 1, bytes: document.bytes().len() as i64 }).sum()
     }
 
     /// What so many of these documents take on average.

@@ -4,11 +4,13 @@
 //! commits only if the token is still its own. Tokens only rise and are never deleted, so a mover
 //! that was paused and replaced can write nothing when it wakes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use bson::oid::ObjectId;
 
+use super::pace::is_overload;
+use super::scan::read_after;
 use crate::backend::{Backend, ControlSession, majority};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Collection, Namespace, OWN_DATABASE};
@@ -24,13 +26,17 @@ pub enum Role {
     Rename,
 }
 
-/// Writes one foreign range, in batches, for as long as it has the token.
+/// By how many documents each foreign range has grown.
+pub type Counts = BTreeMap<ObjectId, i64>;
+
+/// Writes a shard's foreign ranges, in batches, for as long as it has the token.
 pub struct TokenSession {
     session: ControlSession,
     database: String,
     /// Matches the token document while the token is ours.
     filter: DocBuf,
-    range: ObjectId,
+    /// A majority has all that was written under this token, or an earlier one, by this time.
+    pub time: Timestamp,
 }
 
 impl TokenSession {
@@ -39,12 +45,18 @@ impl TokenSession {
         collection: &Collection,
         role: Role,
         token: i64,
-        range: ObjectId,
     ) -> Result<Self> {
-        let session = ControlSession::new(backend.clone());
-        raise(&backend, collection, role, token, Some(&session.lsid)).await?;
-        let filter = raw! { "_id" => id(collection.namespace(), role), "token" => token };
-        Ok(TokenSession { session, database: collection.namespace().database().to_owned(), filter, range })
+        let (session, namespace) = (ControlSession::new(backend.clone()), collection.namespace());
+        let time = raise(&backend, collection, role, token, Some(&session.lsid)).await?;
+        let filter = raw! { "_id" => id(namespace, role), "token" => token };
+        Ok(TokenSession { session, database: namespace.database().to_owned(), filter, time })
+    }
+
+    /// The token's document as the claim left it, with its `counts` and its `checkpoint`.
+    pub async fn stored(&self, backend: &Backend) -> Result<DocBuf> {
+        let find =
+            raw! { "find" => TOKENS, "filter" => &self.filter, "readConcern" => read_after(self.time) };
+        backend.read(OWN_DATABASE, find).await?.pop().ok_or_else(taken_over)
     }
 
     /// A statement of the current batch. An error ends the batch, with nothing written.
@@ -56,34 +68,58 @@ impl TokenSession {
         self.session.abort().await;
     }
 
-    /// `change` is by how many documents the batch grew the range.
-    pub async fn commit(&mut self, change: i64) -> Result<Timestamp> {
+    pub async fn commit(&mut self) -> Result<()> {
+        self.commit_counting(&Counts::new(), None).await
+    }
+
+    /// The time limit is for the write of the token, and not for the commit.
+    pub async fn commit_counting(&mut self, counts: &Counts, time_limit_ms: Option<i64>) -> Result<()> {
         // An update that changed nothing wouldn't conflict with a raise.
+        let mut increments = Builder::new();
+        increments.put("batches", 1i64);
+        counts.iter().for_each(|(range, change)| _ = increments.put(format!("counts.{range}"), change));
+        self.commit_with(raw! { "$inc" => increments.finish() }, time_limit_ms).await
+    }
+
+    /// Stores how far a copy has come. A mover that was replaced must not, since its successor may
+    /// have gone on from an earlier point.
+    pub async fn save(&mut self, checkpoint: DocBuf) -> Result<()> {
         let update =
-            raw! { "$inc" => raw! { "batches" => 1i64, format!("counts.{}", self.range) => change } };
-        let command =
-            raw! { "update" => TOKENS, "updates" => list![raw! { "q" => &self.filter, "u" => update }] };
+            raw! { "$inc" => raw! { "batches" => 1i64 }, "$set" => raw! { "checkpoint" => checkpoint } };
+        self.commit_with(update, None).await
+    }
+
+    async fn commit_with(&mut self, update: DocBuf, time_limit_ms: Option<i64>) -> Result<()> {
+        let command = raw! {
+            "update" => TOKENS, "updates" => list![raw! { "q" => &self.filter, "u" => update }],
+            "maxTimeMS" => time_limit_ms,
+        };
         let counted = self.session.run(OWN_DATABASE, command, &[]).await?;
         // One that matched nothing would still let the transaction commit.
         if counted.doc().int("n") != Some(1) {
             self.session.abort().await;
-            return Err(Error::new(Code::CONFLICTING_OPERATION, "another mover has taken over the range"));
+            return Err(taken_over());
         }
-        self.session.commit().await.map_err(|error| {
+        self.time = self.session.commit().await.map_err(|error| {
             // Never to be taken for a failure that wrote nothing.
             Error::new(Code::HOST_UNREACHABLE, format!("a batch may or may not have been committed: {error}"))
-        })
+        })?;
+        Ok(())
     }
 }
 
-/// Ends every lower token. `holder` is the session that will use this one.
+fn taken_over() -> Error {
+    Error::new(Code::CONFLICTING_OPERATION, "another mover has taken over the range")
+}
+
+/// Ends every lower token, and gives the time of that. `holder` is the session that will use this one.
 pub async fn raise(
     backend: &Backend,
     collection: &Collection,
     role: Role,
     token: i64,
     holder: Option<&DocBuf>,
-) -> Result<()> {
+) -> Result<Timestamp> {
     let id = id(collection.namespace(), role);
     let old =
         backend.read(OWN_DATABASE, raw! { "find" => TOKENS, "filter" => raw! { "_id" => &id } }).await?;
@@ -93,8 +129,9 @@ pub async fn raise(
         backend.run("admin", raw! { "killSessions" => list![session] }).await?;
     }
     let mut gone = Builder::new();
+    let kept: Vec<String> = collection.record.foreign.iter().map(|foreign| foreign.id.to_hex()).collect();
     for count in old.doc("counts").unwrap_or(Doc::EMPTY) {
-        if !collection.record.foreign.iter().any(|foreign| foreign.id.to_hex().as_bytes() == count.name) {
+        if !kept.iter().any(|id| id.as_bytes() == count.name) {
             gone.put([b"counts.", count.name].concat(), 1);
         }
     }
@@ -105,10 +142,9 @@ pub async fn raise(
             "u" => raw! { "$set" => raw! { "token" => token, "session" => holder }, "$unset" => gone.finish() },
         },
     ];
-    backend
-        .run(OWN_DATABASE, raw! { "update" => TOKENS, "updates" => updates, "writeConcern" => majority() })
-        .await
-        .map(drop)
+    let command = raw! { "update" => TOKENS, "updates" => updates, "writeConcern" => majority() };
+    let reply = backend.run(OWN_DATABASE, command).await?;
+    reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))
 }
 
 /// By how many documents each foreign range on a shard has grown since it was recorded.
@@ -134,7 +170,7 @@ fn id(namespace: &Namespace, role: Role) -> String {
     }
 }
 
-/// Whether a batch that failed wrote nothing, and may succeed if tried again, or in halves.
+/// Whether a batch that failed wrote nothing, and may succeed if tried again.
 pub fn is_worth_retrying(error: &Error) -> bool {
-    error.is_from_shard() && (error.is_transient() || error.is(Code::TRANSACTION_TOO_LARGE))
+    error.is_from_shard() && (error.is_transient() || is_overload(error))
 }

@@ -20,7 +20,7 @@ pub use order::{collates, compare};
 pub use ownership::{ownership_expr, ownership_expr_over};
 pub use path::{Found, find};
 pub use pattern::{KeyField, KeyPattern};
-pub use range::{Key, KeyRange};
+pub use range::{Key, KeyRange, RangeMap};
 pub use target::KeySet;
 #[cfg(test)]
 use {error::KeyError, target::Interval};

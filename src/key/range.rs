@@ -19,6 +19,10 @@ pub struct KeyRange {
     pub max: Key,
 }
 
+/// Ranges that don't overlap, each with a value.
+#[derive(Clone, Debug)]
+pub struct RangeMap<T>(Vec<(KeyRange, T)>);
+
 impl Key {
     /// One value, to be compared in MongoDB's order.
     pub fn of(value: Value) -> Key {
@@ -105,5 +109,32 @@ impl KeyRange {
 
     pub(super) fn ends_above(&self, key: &Key) -> bool {
         *key < self.max || self.is_last()
+    }
+}
+
+impl<T> RangeMap<T> {
+    pub fn get(&self, key: &Key) -> Option<&T> {
+        let (range, value) = self.0[..self.0.partition_point(|(range, _)| range.min <= *key)].last()?;
+        range.ends_above(key).then_some(value)
+    }
+
+    /// In key order.
+    pub fn iter(&self) -> impl Iterator<Item = &(KeyRange, T)> {
+        self.0.iter()
+    }
+
+    /// The ranges in key order, with neighbours joined.
+    pub fn joined(&self) -> Vec<KeyRange> {
+        let runs = self.0.chunk_by(|(a, _), (b, _)| a.max == b.min);
+        runs.map(|run| KeyRange { min: run[0].0.min.clone(), max: run[run.len() - 1].0.max.clone() })
+            .collect()
+    }
+}
+
+impl<T> FromIterator<(KeyRange, T)> for RangeMap<T> {
+    fn from_iter<I: IntoIterator<Item = (KeyRange, T)>>(ranges: I) -> Self {
+        let mut ranges = Vec::from_iter(ranges);
+        ranges.sort_by(|(a, _), (b, _)| a.min.cmp(&b.min));
+        RangeMap(ranges)
     }
 }

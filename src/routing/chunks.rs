@@ -104,6 +104,11 @@ impl ChunkMap {
         pages.iter().flat_map(|page| &page.chunks).skip(pages[0].chunk_at(key))
     }
 
+    /// The chunks that have a key of the range.
+    pub fn within<'a>(&'a self, range: &KeyRange) -> impl Iterator<Item = &'a Chunk> {
+        self.from(&range.min).take_while(|chunk| chunk.range.min < range.max)
+    }
+
     pub fn with_range(&self, range: &KeyRange) -> Option<&Chunk> {
         Some(self.containing(&range.min)).filter(|chunk| chunk.range == *range)
     }

@@ -1,6 +1,7 @@
 //! The first chunks of a collection that is empty, or is being resharded.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::ShardId;
 use super::records::ShardRecord;
@@ -18,11 +19,33 @@ pub type Layout = Vec<(KeyRange, ShardId)>;
 /// without a hashed field.
 pub fn hash_cuts(pattern: &KeyPattern, low: &Key, count: usize) -> Vec<Key> {
     let Some(at) = pattern.fields().iter().position(|field| field.hashed) else { return Vec::new() };
+    even_cuts(pattern, low, at, i128::from(i64::MIN)..i128::from(i64::MAX) + 1, count)
+}
+
+/// The same within a range. None unless the key starts with a hashed field, and the range has so many
+/// of the hashes that its documents are likely to be spread over them.
+pub fn hash_cuts_within(pattern: &KeyPattern, range: &KeyRange, count: usize) -> Vec<Key> {
+    let hash = |key: &Key| key.values().next()?.as_int();
+    let hashes =
+        i128::from(hash(&range.min).unwrap_or(i64::MIN))..i128::from(hash(&range.max).unwrap_or(i64::MAX));
+    if !pattern.fields()[0].hashed || hashes.end - hashes.start < 1 << 52 {
+        return Vec::new();
+    }
+    let mut cuts = even_cuts(pattern, &range.min, 0, hashes, count);
+    cuts.retain(|cut| range.min < *cut && *cut < range.max);
+    cuts
+}
+
+/// `at` is the hashed field.
+fn even_cuts(pattern: &KeyPattern, low: &Key, at: usize, hashes: Range<i128>, count: usize) -> Vec<Key> {
     let (low, count) = (pattern.bound_doc(low), count as i128);
     let cut = |index: i128| {
         let mut prefix = Builder::new();
         prefix.extend(low.doc().iter().take(at));
-        prefix.put(&pattern.fields()[at].path, (i128::from(i64::MIN) + (index << 64) / count) as i64);
+        prefix.put(
+            &pattern.fields()[at].path,
+            (hashes.start + index * (hashes.end - hashes.start) / count) as i64,
+        );
         pattern.parse_prefix(prefix.finish().doc()).ok()
     };
     (1..count).filter_map(cut).collect()

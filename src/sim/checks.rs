@@ -31,7 +31,9 @@ pub fn one_owner(world: &World, before: &Table, flipped: &ChunkRecord) {
     let old = chunk(before).expect("a flip keeps the chunk's id");
     for proxy in world.proxies.borrow().iter().filter(|proxy| proxy.is_serving()) {
         let table = proxy.table();
-        let is_held = table.holds_on(&flipped.ns).any(|hold| hold.range.as_ref() == Some(&old.range));
+        let is_held = table
+            .holds_on(&flipped.ns)
+            .any(|hold| hold.range.as_ref().is_some_and(|held| held.contains(&old.range.min)));
         if !is_held && proxy.has_lease(old.shard) && chunk(&table).is_some_and(|own| own.shard == old.shard) {
             let detail =
                 format!("{proxy} still routes {:?} to {:?}, by v{}", old.range, old.shard, table.version);

@@ -136,7 +136,8 @@ pub async fn move_chunks(world: Rc<World>) {
     }
 }
 
-/// Moves the chunk of `id` to another shard, which it gives, unless the queue is long.
+/// Moves the chunk of `id` to another shard, which it gives, unless the queue is long. Other chunks of
+/// its donor may move in the same pass.
 pub fn queue_move(world: &World, id: Id) -> Option<ShardId> {
     let (member, table, scope) =
         (world.sets[world.catalog_set].primary(), world.table(), namespace_of(id / KEYS));
@@ -145,9 +146,16 @@ pub fn queue_move(world: &World, id: Id) -> Option<ShardId> {
     }
     let collection = table.sharded(&scope).unwrap();
     let chunk = collection.chunks.containing(&key_of(id));
-    let to = ShardId((chunk.shard.0 + world.roll(1..SHARDS as u64) as u16) % SHARDS as u16);
-    note!(world, "the operator moves the chunk of {id} to {to:?}");
-    let task = Task::Move(MoveSpec::new(collection.record.uuid, collection.bounds(&chunk.range), to));
+    let any_other = || ShardId((chunk.shard.0 + world.roll(1..SHARDS as u64) as u16) % SHARDS as u16);
+    let (to, mut chunks) = (any_other(), Vec::new());
+    for other in collection.chunks.all().filter(|other| other.shard == chunk.shard) {
+        match other.id == chunk.id {
+            true => chunks.push((other.range.clone(), to)),
+            false => chunks.extend(world.chance(60).then(|| (other.range.clone(), any_other()))),
+        }
+    }
+    note!(world, "the operator moves {chunks:?}");
+    let task = Task::Move(MoveSpec::of_chunks(collection, chunks.into_iter().collect())?);
     queue(world, scope, task);
     Some(to)
 }

@@ -15,7 +15,7 @@ use super::world::World;
 /// No fault lasts longer.
 pub const FAULT_MAX: Time = 25 * SECOND;
 
-const MOVE_STEPS: [&str; 17] = [
+const MOVE_STEPS: [&str; 19] = [
     "announce",
     "barrier",
     "begin",
@@ -24,6 +24,8 @@ const MOVE_STEPS: [&str; 17] = [
     "mark",
     "read changes",
     "sync",
+    "save",
+    "resume",
     "hold",
     "conclude",
     "flip",

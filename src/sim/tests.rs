@@ -25,6 +25,8 @@ fn schedules_keep_every_promise() {
         0,
         &[
             "flips",
+            "moves to several shards",
+            "resumed copies",
             "roll-backs",
             "strikes",
             "crashes",
@@ -40,7 +42,15 @@ fn schedules_keep_every_promise() {
 fn schedules_that_reshard_and_gather_keep_every_promise() {
     run_schedules(
         REWRITING,
-        &["reshardings", "discarded drafts", "gathered collections", "strikes", "crashes", "failovers"],
+        &[
+            "reshardings",
+            "resumed copies",
+            "discarded drafts",
+            "gathered collections",
+            "strikes",
+            "crashes",
+            "failovers",
+        ],
     );
 }
 
@@ -161,4 +171,14 @@ fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
 #[test]
 fn without_the_drain_before_the_switch_resharding_loses_a_write() {
     is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 21);
+}
+
+#[test]
+fn without_a_fresh_scan_after_catching_up_a_write_is_lost() {
+    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 0);
+}
+
+#[test]
+fn without_the_changes_since_its_checkpoint_a_resumed_copy_loses_a_write() {
+    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 0);
 }

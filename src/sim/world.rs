@@ -44,6 +44,8 @@ pub enum Safeguard {
     LinearizableRenewal,
     RenewalAfterFlip,
     DrainBeforeSwitch,
+    FreshScanAfterSync,
+    ChangesSinceCheckpoint,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bson::{Document, doc};
 use mongodb::Client;
 use shardgate::dev::{Process, ReplicaSet, Server, free_address};
@@ -15,6 +15,9 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::data::{self, DOCUMENT_BYTES};
+
+/// By default a donor keeps its copy for 15 minutes before it starts to delete it.
+const MONGOS_SHARD: [&str; 3] = ["--shardsvr", "--setParameter", "orphanCleanupDelaySecs=0"];
 
 /// Dropping it stops every process in it.
 pub struct Cluster {
@@ -79,6 +82,24 @@ impl Cluster {
         Self::shardgate_on(program, shards).await
     }
 
+    /// Starts a second proxy, which takes the clients from now on. Gives the first, which leads the jobs.
+    pub async fn use_another_proxy(&mut self, program: &Path) -> Result<Process> {
+        let second = Self::shardgate_on(program, std::mem::take(&mut self.shards)).await?;
+        match std::mem::replace(self, second).router {
+            Router::Shardgate(first) => Ok(first),
+            _ => bail!("the cluster has no proxy"),
+        }
+    }
+
+    /// Gives the seed of a set that is not yet a shard.
+    pub async fn start_another_shard(&mut self) -> Result<String> {
+        let args: &[&str] = if matches!(self.router, Router::Mongos { .. }) { &MONGOS_SHARD } else { &[] };
+        let set = start_shard(self.shards.len(), args).await?;
+        let seed = set.seed();
+        self.shards.push(set);
+        Ok(seed)
+    }
+
     async fn shardgate_on(program: &Path, shards: Vec<ReplicaSet>) -> Result<Self> {
         let (output, stdout) = io::pipe()?;
         let args = [
@@ -104,7 +125,7 @@ impl Cluster {
 
     pub async fn mongos(shards: usize) -> Result<Self> {
         let config = ReplicaSet::start_with("config", 1, &["--configsvr"]);
-        let (config, shards) = tokio::try_join!(config, start_shards(shards, &["--shardsvr"]))?;
+        let (config, shards) = tokio::try_join!(config, start_shards(shards, &MONGOS_SHARD))?;
         let server = Server::mongos(&config.seed()).await?;
         let address = server.address().to_string();
         let cluster =
@@ -195,12 +216,13 @@ impl Cluster {
 }
 
 async fn start_shards(count: usize, mongod_args: &[&str]) -> Result<Vec<ReplicaSet>> {
-    let start = async |index| {
-        let set = ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await?;
-        // With the small cache of a throwaway server, moves and inserts would measure its eviction.
-        let cache = doc! { "setParameter": 1, "wiredTigerEngineRuntimeConfig": "cache_size=1G" };
-        Client::with_uri_str(set.uri()).await?.database("admin").run_command(cache).await?;
-        Ok(set)
-    };
-    futures_util::future::try_join_all((0..count).map(start)).await
+    futures_util::future::try_join_all((0..count).map(|index| start_shard(index, mongod_args))).await
+}
+
+async fn start_shard(index: usize, mongod_args: &[&str]) -> Result<ReplicaSet> {
+    let set = ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await?;
+    // With the small cache of a throwaway server, moves and inserts would measure its eviction.
+    let cache = doc! { "setParameter": 1, "wiredTigerEngineRuntimeConfig": "cache_size=1G" };
+    Client::with_uri_str(set.uri()).await?.database("admin").run_command(cache).await?;
+    Ok(set)
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use bson::{Document, RawDocument, RawDocumentBuf, doc, rawdoc};
+use bson::{Document, RawDocument, RawDocumentBuf, cstr, doc, rawdoc};
 use futures_util::future::try_join_all;
 use mongodb::{Client, Collection};
 use rand::rngs::SmallRng;
@@ -13,8 +13,8 @@ use super::wire::Connection;
 
 pub const DATABASE: &str = "shardgate_load";
 pub const DOCUMENT_BYTES: usize = 250;
-/// What BSON needs around the text: lengths, types, names, the `_id` and the counter.
-const FRAME_BYTES: usize = 36;
+/// What BSON needs for the counter, and around the text.
+const FRAME_BYTES: usize = 18;
 const LOAD_BATCH_BYTES: usize = 250_000;
 const LOADERS: usize = 4;
 
@@ -28,11 +28,22 @@ pub fn namespace(name: &str) -> String {
 
 /// Stores the `_id`s from 0 up to `count`.
 pub async fn load(address: &str, name: &str, count: i64, bytes: usize) -> Result<()> {
+    load_with(address, name, count, bytes, |id| document(id, bytes)).await
+}
+
+/// Stores the documents that `make` gives for the numbers from 0 up to `count`.
+pub async fn load_with(
+    address: &str,
+    name: &str,
+    count: i64,
+    bytes: usize,
+    make: impl Fn(i64) -> RawDocumentBuf,
+) -> Result<()> {
     let size = LOAD_BATCH_BYTES / bytes;
     let loader = async |number| {
         let mut connection = Connection::open(address).await?;
         for first in (0..count).step_by(size).skip(number).step_by(LOADERS) {
-            insert(&mut connection, name, first..count.min(first + size as i64), bytes, false).await?;
+            insert_with(&mut connection, name, first..count.min(first + size as i64), &make, false).await?;
         }
         anyhow::Ok(())
     };
@@ -46,7 +57,17 @@ pub async fn insert(
     bytes: usize,
     is_ordered: bool,
 ) -> Result<()> {
-    let documents = ids.clone().map(|id| document(id, bytes).into_bytes()).collect::<Vec<_>>().concat();
+    insert_with(connection, name, ids, |id| document(id, bytes), is_ordered).await
+}
+
+async fn insert_with(
+    connection: &mut Connection,
+    name: &str,
+    ids: Range<i64>,
+    make: impl Fn(i64) -> RawDocumentBuf,
+    is_ordered: bool,
+) -> Result<()> {
+    let documents = ids.clone().map(|id| make(id).into_bytes()).collect::<Vec<_>>().concat();
     let reply = connection
         .write(rawdoc! { "insert": name, "ordered": is_ordered }, ("documents", &documents))
         .await?;
@@ -56,11 +77,15 @@ pub async fn insert(
 
 /// Adds one to a document's counter.
 pub async fn update(connection: &mut Connection, name: &str, id: i64) -> Result<()> {
-    let statement = rawdoc! { "q": { "_id": id }, "u": { "$inc": { "n": 1 } } };
+    update_where(connection, name, rawdoc! { "_id": id }).await
+}
+
+pub async fn update_where(connection: &mut Connection, name: &str, filter: RawDocumentBuf) -> Result<()> {
+    let statement = rawdoc! { "q": &*filter, "u": { "$inc": { "n": 1 } } };
     let reply = connection
         .write(rawdoc! { "update": name, "ordered": true }, ("updates", statement.as_bytes()))
         .await?;
-    ensure!(reply.get_i32("nModified")? == 1, "an update missed document {id}: {reply:?}");
+    ensure!(reply.get_i32("nModified")? == 1, "an update missed {filter:?}: {reply:?}");
     Ok(())
 }
 
@@ -98,10 +123,17 @@ pub fn check(id: i64, reply: Option<&RawDocument>) -> Result<()> {
 }
 
 fn document(id: i64, bytes: usize) -> RawDocumentBuf {
-    let mut text = vec![0; bytes - FRAME_BYTES];
-    SmallRng::seed_from_u64(id.cast_unsigned()).fill_bytes(&mut text);
+    padded(rawdoc! { "_id": id }, id, bytes)
+}
+
+/// Adds the counter, and as much text as makes so many bytes.
+pub fn padded(mut document: RawDocumentBuf, seed: i64, bytes: usize) -> RawDocumentBuf {
+    let mut text = vec![0; bytes - FRAME_BYTES - document.as_bytes().len()];
+    SmallRng::seed_from_u64(seed.cast_unsigned()).fill_bytes(&mut text);
     text.iter_mut().for_each(|byte| *byte = b'0' + *byte % 64);
-    rawdoc! { "_id": id, "n": 0, "text": str::from_utf8(&text).unwrap_or_default() }
+    document.append(cstr!("n"), 0);
+    document.append(cstr!("text"), str::from_utf8(&text).unwrap_or_default());
+    document
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod figures;
 pub mod growth;
 mod moving;
 mod requests;
+pub mod spreading;
 mod wire;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

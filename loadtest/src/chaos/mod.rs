@@ -110,7 +110,14 @@ async fn start_load(
             table.chunks(&testbed.catalog).await?.into_iter().map(movers::Chunk::new).collect();
         for proxy in &testbed.proxies {
             let (proxy, rng) = (proxy.client().await?, SmallRng::from_rng(rng));
-            tasks.spawn(movers::run(workload.clone(), proxy, table.namespace(), chunks.clone(), rng));
+            tasks.spawn(movers::run(
+                workload.clone(),
+                proxy,
+                testbed.catalog.clone(),
+                table.namespace(),
+                chunks.clone(),
+                rng,
+            ));
         }
     }
     let hosts: Vec<_> = testbed.proxies.iter().map(|proxy| proxy.relay.address().to_string()).collect();

@@ -164,7 +164,7 @@ fn evening_the_sizes_does_not_undo_it() {
             .iter_mut()
             .for_each(|piece| (piece.is_moving, piece.too_hot_for) = (false, ShardSet::default()));
         Heat::new(&traffic, &world.ranges).unwrap().restrain(&mut world.picture);
-        let Some(next) = world.picture.next_move(&ShardSet::default()) else { break };
+        let Some(next) = world.picture.next_move() else { break };
         world.picture.apply(next.piece, next.to);
         moves += 1;
     }

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::super::passes::Limit;
 use super::*;
 
 const LIMIT: i64 = 100;
@@ -21,18 +22,25 @@ fn picture(shards: u16, pieces: &[(u16, i64)]) -> Picture {
     Picture { limit: LIMIT, shards, pieces, is_evening: false, is_defragmenting: false, moves_jumbo: false }
 }
 
-/// Gives the moves of each round. Those of one round run side by side.
+/// Gives the moves of each round. The passes of one round run side by side.
 fn settle(picture: &mut Picture) -> Vec<Vec<Move>> {
+    settle_within(picture, Limit { chunks: usize::MAX, bytes: i64::MAX })
+}
+
+fn settle_within(picture: &mut Picture, limit: Limit) -> Vec<Vec<Move>> {
     let mut rounds = Vec::new();
     loop {
         picture.is_evening = picture.violation() == Some(Reason::Imbalance);
-        let (mut busy, mut round) = (ShardSet::default(), Vec::new());
-        while let Some(next) = picture.next_move(&busy) {
-            let from = picture.pieces[next.piece].shard;
-            assert!(from != next.to && !busy.contains(from) && !busy.contains(next.to));
-            busy.extend([from, next.to]);
-            picture.apply(next.piece, next.to);
-            round.push(next);
+        let (mut used, mut round) = (ShardSet::default(), Vec::new());
+        for pass in picture.passes(&mut ShardSet::default(), limit) {
+            let from = picture.pieces[pass[0].piece].shard;
+            assert!(pass.len() <= limit.chunks && !used.contains(from));
+            for one in &pass {
+                assert!(picture.pieces[one.piece].shard == from && from != one.to && !used.contains(one.to));
+                picture.apply(one.piece, one.to);
+            }
+            used.extend(pass.iter().map(|one| one.to).chain([from]));
+            round.extend(pass);
         }
         picture.pieces.iter_mut().for_each(|piece| piece.is_moving = false);
         if round.is_empty() {
@@ -113,8 +121,37 @@ proptest! {
 #[test]
 fn disjoint_pairs_move_side_by_side() {
     let pieces: Vec<_> = (0..40).map(|index| (index / 20, 50)).collect();
-    let rounds = settle(&mut picture(4, &pieces));
+    let rounds = settle_within(&mut picture(4, &pieces), Limit { chunks: 1, bytes: i64::MAX });
     assert!(rounds.concat().len() >= 18 && rounds.len() <= 11, "{rounds:?}");
+    assert_eq!(settle(&mut picture(4, &pieces)).len(), 1);
+}
+
+fn runs(picture: &Picture) -> usize {
+    picture.pieces.chunk_by(|a, b| a.shard == b.shard).count()
+}
+
+#[test]
+fn a_first_spread_and_a_drain_are_one_pass_and_a_new_shard_one_for_each_donor() {
+    let mut picture = picture(3, &[(0, 50); 120]);
+    assert_eq!((settle(&mut picture).len(), runs(&picture)), (1, 3));
+    picture.shards.push((ShardRecord::new("", String::new(), ShardId(3)), 0));
+    assert_eq!(settle(&mut picture).len(), 3);
+    assert!(runs(&picture) <= 7, "{} runs", runs(&picture));
+    picture.shards[1].0.draining = true;
+    assert_eq!(settle(&mut picture).len(), 1);
+    assert!(spread(&picture) <= LIMIT);
+}
+
+#[test]
+fn a_pass_keeps_to_its_limits_and_off_busy_shards() {
+    let picture = Picture { is_evening: true, ..picture(3, &[(0, 50); 120]) };
+    let sizes = |busy: &[u16], chunks, bytes| {
+        let passes =
+            picture.passes(&mut busy.iter().map(|&shard| ShardId(shard)).collect(), Limit { chunks, bytes });
+        Vec::from_iter(passes.iter().map(Vec::len))
+    };
+    assert_eq!((sizes(&[], 7, 1000), sizes(&[], 100, 200), sizes(&[], 100, 0)), (vec![7], vec![4], vec![1]));
+    assert_eq!((sizes(&[1], 100, 9000), sizes(&[0], 100, 9000)), (vec![39], vec![]));
 }
 
 #[test]
@@ -137,5 +174,5 @@ fn a_users_bounds_stay_until_defragmenting() {
     assert_eq!(picture.merges(), [0..2, 2..4], "the cut at a zone's bound would be made again");
     picture.pieces.drain(..3);
     let gathered = Move { piece: 1, to: ShardId(0), reason: Reason::Defragmenting };
-    assert_eq!(picture.next_move(&ShardSet::default()), Some(gathered));
+    assert_eq!(picture.next_move(), Some(gathered));
 }

@@ -25,10 +25,11 @@ const DATABASE: &str = "iot";
 const COLLECTION: &str = "readings";
 const NAMESPACE: &str = "iot.readings";
 const LOAD_BATCH: usize = 2000;
-const CHUNKS: i64 = 12;
-
-/// Lets the writers meet each placement of the chunks, the first and the last too.
-const BETWEEN_MOVES: Duration = Duration::from_millis(500);
+/// The least, so that the readings are enough for the balancer to spread them.
+const CHUNK_MEGABYTES: i32 = 1;
+/// Lets the writers meet the first placement of the chunks, and the last.
+const AROUND_MOVE: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(200);
 
 /// Expects the sets to be shards already. Fails unless they hold exactly the acknowledged writes.
 pub async fn run(client: &Client, sets: &[ReplicaSet]) -> Result<()> {
@@ -42,19 +43,19 @@ pub async fn run(client: &Client, sets: &[ReplicaSet]) -> Result<()> {
     ))?;
 
     shard(client, &readings).await?;
-    say(format!("Sharded them in place by a hash of device, into {CHUNKS} chunks"))?;
+    say("Sharded them in place by a hash of device".into())?;
 
     let started = Instant::now();
     let writers = Writers::new(readings.clone());
     let done = AtomicBool::new(false);
     let moves = async {
-        let moved = spread(client, sets).await;
+        let moved = spread(client, &sets[0]).await;
         done.store(true, Ordering::Relaxed);
         moved
     };
     let (moved, ledger) = tokio::try_join!(moves, writers.run_until(&done))?;
     say(format!(
-        "Moved {moved} chunks in {:.1} s under {WRITERS} writers, with no error; the slowest write took {} ms",
+        "The balancer moved {moved} chunks in {:.1} s under {WRITERS} writers, with no error; the slowest write took {} ms",
         started.elapsed().as_secs_f64(),
         ledger.slowest.as_millis()
     ))?;
@@ -75,42 +76,32 @@ async fn load(readings: &Collection<Document>) -> Result<()> {
 }
 
 async fn shard(client: &Client, readings: &Collection<Document>) -> Result<()> {
-    let bar = progress("Sharding", CHUNKS as u64)?;
     let key = doc! { "device": "hashed" };
     let index = IndexModel::builder().keys(key.clone()).build();
     readings.create_index(index).await.context("can't index the shard key")?;
-    admin(client, doc! { "shardCollection": NAMESPACE, "key": key }).await?;
-    // Hashes fill all of i64, so equal steps around zero give chunks of about equal size.
-    let step = i64::MAX / (CHUNKS / 2);
-    for n in 1 - CHUNKS / 2..CHUNKS / 2 {
-        bar.inc(1);
-        admin(client, doc! { "split": NAMESPACE, "middle": { "device": n * step } }).await?;
-    }
-    Ok(())
+    admin(client, doc! { "shardCollection": NAMESPACE, "key": key }).await.map(drop)
 }
 
-/// Deals the chunks out to the sets in turn, and returns how many had to move.
-async fn spread(client: &Client, sets: &[ReplicaSet]) -> Result<usize> {
-    let chunks = chunks(client).await?;
-    let targets = sets.iter().map(ReplicaSet::name).cycle();
-    let moves: Vec<_> = chunks.iter().zip(targets).filter(|(chunk, to)| chunk.shard != *to).collect();
-    let bar = progress("Moving", moves.len() as u64)?;
-    sleep(BETWEEN_MOVES).await;
-    for &(chunk, to) in &moves {
-        bar.set_message(format!("{} → {to}", chunk.shard));
-        let bounds = vec![&chunk.min, &chunk.max];
-        admin(client, doc! { "moveChunk": NAMESPACE, "bounds": bounds, "to": to, "_waitForDelete": true })
-            .await?;
-        bar.inc(1);
-        sleep(BETWEEN_MOVES).await;
+/// Waits until the balancer has evened the shards out and no copy is left. Returns how many chunks moved.
+async fn spread(client: &Client, first: &ReplicaSet) -> Result<usize> {
+    let bar = progress("Spreading", 2)?;
+    sleep(AROUND_MOVE).await;
+    admin(client, doc! { "configureCollectionBalancing": NAMESPACE, "chunkSize": CHUNK_MEGABYTES }).await?;
+    while !admin(client, doc! { "balancerCollectionStatus": NAMESPACE })
+        .await?
+        .get_bool("balancerCompliant")?
+    {
+        sleep(POLL).await;
     }
-    Ok(moves.len())
+    bar.inc(1);
+    admin(client, doc! { "cleanupOrphaned": NAMESPACE }).await?;
+    bar.inc(1);
+    sleep(AROUND_MOVE).await;
+    Ok(chunks(client).await?.iter().filter(|chunk| chunk.shard != first.name()).count())
 }
 
 #[derive(serde::Deserialize)]
 struct Chunk {
-    min: Document,
-    max: Document,
     shard: String,
 }
 

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::super::collections::{Listed, is_empty, views};
 use super::super::mover::announce;
-use super::super::mover::steps::{Move, abandon_copies, check_may_move};
+use super::super::mover::steps::{Move, check_may_move};
 use super::super::reshard::machine::aborted;
 use super::super::signals::Signals;
 use super::super::{mover, size_of};
@@ -59,7 +59,7 @@ impl Script<'_> {
         .await
     }
 
-    /// Undoes the move, or completes the listing, at which an earlier leader stopped.
+    /// Completes the listing at which an earlier leader stopped, and releases its holds.
     pub(super) async fn resume_parts(&self) -> Result<()> {
         let table = self.fence.table();
         if table
@@ -73,7 +73,6 @@ impl Script<'_> {
             }
         }
         self.commit(|change| {
-            abandon_copies(change, self.id);
             change.release(self.id);
             Ok(())
         })
@@ -108,11 +107,11 @@ impl Script<'_> {
                 self.list(namespace).await?;
                 continue;
             };
-            let Some(chunk) = collection.chunks.all().find(|chunk| chunk.shard != to) else {
-                return Ok(());
-            };
+            let Some((from, mut spec)) = next_part(collection, to) else { return Ok(()) };
             check_may_move(collection)?;
-            let spec = MoveSpec::new(collection.record.uuid, collection.bounds(&chunk.range), to);
+            let held = collection.chunks.all().filter(|chunk| chunk.shard == from).count();
+            let bytes = size_of(&*self.fence.backend(from)?, namespace).await?.bytes;
+            spec.bytes = Some(bytes / held.div_ceil(MoveSpec::CHUNKS_MAX) as i64);
             let order = Move { job: self.id, namespace: namespace.clone(), spec, is_part: true };
             let reply = Box::pin(mover::run(self.leader, order, &signals)).await;
             if let Some(Err(error)) = reply.map(succeeded).filter(|_| !signals.cancelled.is_cancelled()) {
@@ -206,6 +205,13 @@ impl Script<'_> {
         }
         Ok(is_empty)
     }
+}
+
+/// The next donor, and the move of its chunks. A new leader comes to the same, and so resumes it.
+pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveSpec)> {
+    let from = collection.chunks.all().find(|chunk| chunk.shard != to)?.shard;
+    let chunks = collection.chunks.all().filter(|chunk| chunk.shard == from).take(MoveSpec::CHUNKS_MAX);
+    Some((from, MoveSpec::of_chunks(collection, chunks.map(|chunk| (chunk.range.clone(), to)).collect())?))
 }
 
 pub fn can_untrack(table: &Table, collection: &Collection) -> bool {

@@ -14,6 +14,8 @@ mod rename;
 mod shard;
 
 pub use databases::{check_backend, user_databases};
+#[cfg(test)]
+pub use gather::next_part;
 pub use gather::{can_untrack, check_movable};
 pub use keys::{check_keyable, check_unique_indexes};
 pub use primary::movable_collections;

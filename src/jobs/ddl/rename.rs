@@ -261,11 +261,10 @@ impl Rename<'_> {
     }
 
     async fn rename_on(&self, shard: ShardId) -> Result<()> {
-        let Script { leader, fence, id, .. } = self.script;
+        let Script { leader, fence, .. } = self.script;
         let backend = fence.backend(shard)?;
         let mut session =
-            TokenSession::claim(backend.clone(), self.sharded, Role::Rename, leader.draw_token(), *id)
-                .await?;
+            TokenSession::claim(backend.clone(), self.sharded, Role::Rename, leader.draw_token()).await?;
         let replaced = match self.found(shard).await? {
             Some(found) if self.is_done(shard, Some(&found)) => return Ok(()),
             Some(found) => found,
@@ -274,7 +273,7 @@ impl Rename<'_> {
                     "create" => self.to.collection(), "validator" => self.mark(), "readConcern" => raw! { "level" => "local" },
                 };
                 session.run(create, &[]).await?;
-                session.commit(0).await?;
+                session.commit().await?;
                 Listed::existing(&backend, self.to).await?
             }
         };
@@ -283,7 +282,7 @@ impl Rename<'_> {
             None => Listed::existing(&backend, self.from).await?.uuid()?,
         };
         // Proves that no later leader had come here, so these UUIDs are from while the names were held.
-        session.commit(0).await?;
+        session.commit().await?;
         leader.hooks.reach(self.script.namespace, Step::BeforeRename).await;
         leader.hooks.reach(self.script.namespace, Step::Before("rename")).await;
         let rename = raw! {

@@ -2,19 +2,15 @@
 
 use std::time::Duration;
 
-use bson::oid::ObjectId;
-
+use super::super::copy::rounds::{Next, Rounds};
+use super::super::copy::work::{ATTEMPTS_MAX, Outcome, Work, is_lost, is_passing};
 use super::super::hooks;
 use super::super::leader::barrier;
-use super::rounds::{Next, Outcome, Rounds, Work, is_passing};
 use super::steps::{Move, Step};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier};
-use crate::routing::{ShardId, Table};
-
-/// Copies that a failover or a lost connection may spoil before the move gives up.
-pub const ATTEMPTS_MAX: u32 = 4;
+use crate::routing::{Foreign, ShardId, Table};
 
 /// Call [`Mover::next`] with `Done` first, and then with the outcome of each action that it gives.
 pub struct Mover {
@@ -39,15 +35,15 @@ pub enum Action {
     AwaitRouting(i64),
     Pause(Duration),
     Reach(hooks::Step),
-    /// Give the recipient the collection, and check that it has nothing in the range.
+    /// Give each recipient the collection, and check that it has nothing in its ranges.
     Prepare {
         from: ShardId,
     },
-    /// Take the token, note the donor's time, and open the scan.
+    /// Take the tokens, and note the donor's time. One that `resumes` reads the checkpoint instead.
     Begin {
         from: ShardId,
-        range: ObjectId,
         token: i64,
+        resumes: bool,
     },
     Transfer(Work),
 }
@@ -60,6 +56,9 @@ enum State {
     Announcing,
     Fencing,
     Beginning,
+    Resuming,
+    BeforeReopening,
+    Reopening,
     InRounds,
     BeforeFlip(Step),
     RollingBack,
@@ -77,7 +76,7 @@ impl Mover {
             attempts: 0,
             state: State::Starting,
             from: None,
-            rounds: Rounds::new(hold_limit, verifies),
+            rounds: Rounds::new(hold_limit, verifies, now),
         }
     }
 
@@ -92,9 +91,10 @@ impl Mover {
                 Error::new(Code::INTERRUPTED, "the move was cancelled, and the chunk stays where it was");
             return Some(Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }));
         }
+        let is_reopening = matches!(state, State::Reopening);
         let (state, action) = outcome
             .and_then(|outcome| self.advance(state, outcome, table, now))
-            .unwrap_or_else(|error| self.fail(&error));
+            .unwrap_or_else(|error| self.fail(&error, is_reopening, table));
         self.state = state;
         Some(action)
     }
@@ -119,29 +119,32 @@ impl Mover {
         now: Moment,
     ) -> Result<(State, Action)> {
         Ok(match (state, outcome) {
+            (State::InRounds, Outcome::Interrupted) => {
+                let reply =
+                    Error::new(Code::INTERRUPTED, "the move made way for another job on its collection");
+                (State::Ending, Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }))
+            }
             (_, Outcome::Interrupted) => (State::Ending, Action::Commit(Step::RollBack { reply: None })),
             (State::Starting, _) => self.start(table)?,
-            (State::RollingBack, _) => {
-                (State::Starting, Action::Pause(Duration::from_millis(500) * self.attempts))
-            }
-            (State::Preparing, Outcome::Prepared { uuid, time }) => {
-                (State::Announcing, Action::Commit(Step::Announce { uuid, time }))
+            (State::RollingBack, _) => (State::Starting, self.back_off()),
+            (State::Preparing, Outcome::Prepared(recipients)) => {
+                (State::Announcing, Action::Commit(Step::Announce(recipients)))
             }
             (State::Announcing, _) => {
-                // The donor's barrier strikes dead proxies now, rather than while the range is on hold.
-                let barriers =
-                    vec![self.barrier(table, self.order.spec.to, Awaited::Unfiltered), self.drain(table)?];
-                (State::Fencing, Action::PassOrMakeWay(barriers))
+                let recipients = self.order.spec.recipients();
+                let barriers = recipients.iter().map(|to| self.barrier(table, to, Awaited::Unfiltered));
+                // The donor's barrier strikes dead proxies now, rather than while the ranges are on hold.
+                (State::Fencing, Action::PassOrMakeWay(barriers.chain([self.drain(table)?]).collect()))
             }
-            (State::Fencing, _) => {
-                let incoming =
-                    self.order.incoming(table).ok_or_else(|| Error::internal("the move isn't announced"))?;
-                (
-                    State::Beginning,
-                    Action::Begin { from: self.donor()?, range: incoming.id, token: incoming.since },
-                )
+            (State::Fencing, _) => (State::Beginning, self.begin(table, false)?),
+            (State::Resuming, _) => (State::BeforeReopening, self.back_off()),
+            (State::BeforeReopening, _) => (State::Reopening, self.begin(table, true)?),
+            // A checkpoint proves that the recipients' barriers were passed.
+            (State::Reopening, _) => (State::Beginning, Action::Pass(vec![self.drain(table)?])),
+            (State::Beginning, _) => {
+                self.rounds = Rounds::new(self.hold_limit, self.verifies, now);
+                (State::InRounds, Action::Transfer(Work::Copy))
             }
-            (State::Beginning, _) => (State::InRounds, Action::Transfer(Work::Copy)),
             (State::InRounds, outcome) => self.go_round(outcome, table, now)?,
             (State::BeforeFlip(flip), _) => (State::Ending, Action::Commit(flip)),
             (state, outcome) => {
@@ -154,17 +157,21 @@ impl Mover {
         let from = self.donor()?;
         let next = self.rounds.next(outcome, self.order.is_holding(table), now).map_err(|failure| {
             let stays = format!("the chunk stays on {}", table.shard_name(from));
-            failure.into_error(&stays, table.shard_name(self.order.spec.to), self.hold_limit)
+            let to = Vec::from_iter(self.order.spec.recipients().iter().map(|to| table.shard_name(to)));
+            failure.into_error(&stays, &to.join(" or "), self.hold_limit)
         })?;
+        if self.rounds.take_gain() {
+            self.attempts = 0;
+        }
         let action = match next {
             Next::Work(work) => Action::Transfer(work),
             Next::Pause(duration) => Action::Pause(duration),
             Next::Reach(step) => Action::Reach(step),
             Next::Hold { insists } => Action::Commit(Step::Hold { insists }),
             Next::Drain => Action::Pass(vec![self.drain(table)?]),
-            Next::Ready(Outcome::Concluded { documents, floor, marked, sessions }) => {
+            Next::Ready(Outcome::Concluded(conclusion)) => {
                 let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
-                let flip = Step::Flip { from, documents, floor, marked, sessions, reply };
+                let flip = Step::Flip { from, conclusion, reply };
                 return Ok((State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip)));
             }
             Next::Ready(outcome) => return Err(Error::internal(format!("the mover concluded {outcome:?}"))),
@@ -173,36 +180,58 @@ impl Mover {
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
-        // A copy that another leader began can't be trusted: nobody followed the donor's changes.
-        if self.order.incoming(table).is_some() {
+        let (collection, chunks) = self.order.chunks(table)?;
+        let from = *self.from.insert(chunks[0].0.shard);
+        if self.order.is_announced(table) {
+            return Ok((State::Resuming, Action::Commit(Step::Resume)));
+        }
+        if !self.order.incoming(table).is_empty() {
             return Ok((State::Starting, Action::Commit(Step::RollBack { reply: None })));
         }
-        let (collection, chunk) = self.order.chunk(table)?;
-        let to = self.order.spec.to;
-        if chunk.shard == to {
+        if chunks.iter().all(|(_, to)| *to == from) {
             return Ok((
                 State::Ending,
                 Action::Commit(Step::RollBack { reply: Some(raw! { "millis" => 0, "ok" => 1.0 }) }),
             ));
         }
-        let mut foreign = collection.foreign.iter();
-        if let Some(old) = foreign.find(|old| old.record.shard == to && old.range.overlaps(&chunk.range)) {
-            return match old.record.blockage() {
-                Some(blockage) => {
-                    Err(Error::new(Code::OPERATION_FAILED, format!("the chunk stays, since {blockage}")))
-                }
-                None => Ok((State::Starting, Action::AwaitRouting(table.version))),
-            };
+        if chunks.iter().any(|(_, to)| *to == from) {
+            return Err(Error::new(
+                Code::CONFLICTING_OPERATION,
+                "the chunks have moved since this move was planned",
+            ));
+        }
+        let is_in_the_way = |old: &&Foreign| {
+            chunks.iter().any(|(chunk, to)| old.record.shard == *to && old.range.overlaps(&chunk.range))
+        };
+        let in_the_way = Vec::from_iter(collection.foreign.iter().filter(is_in_the_way));
+        if let Some(blockage) = in_the_way.iter().find_map(|old| old.record.blockage()) {
+            return Err(Error::new(Code::OPERATION_FAILED, format!("the chunk stays, since {blockage}")));
+        }
+        if !in_the_way.is_empty() {
+            return Ok((State::Starting, Action::AwaitRouting(table.version)));
         }
         self.order.check_allowed(table)?;
-        (self.from, self.rounds) = (Some(chunk.shard), Rounds::new(self.hold_limit, self.verifies));
-        Ok((State::Preparing, Action::Prepare { from: chunk.shard }))
+        Ok((State::Preparing, Action::Prepare { from }))
     }
 
-    fn fail(&mut self, error: &Error) -> (State, Action) {
-        self.attempts += 1;
+    fn begin(&self, table: &Table, resumes: bool) -> Result<Action> {
+        let token = self.order.incoming(table).first().and_then(|incoming| incoming.record.token);
+        let token = token.ok_or_else(|| Error::internal("the move isn't announced"))?;
+        Ok(Action::Begin { from: self.donor()?, token, resumes })
+    }
+
+    fn back_off(&self) -> Action {
+        Action::Pause(Duration::from_millis(500) * self.attempts)
+    }
+
+    fn fail(&mut self, error: &Error, is_reopening: bool, table: &Table) -> (State, Action) {
+        // A copy that turns out to have no checkpoint hasn't failed a second time.
+        self.attempts += u32::from(!(is_reopening && is_lost(error)));
         if is_passing(error) && self.attempts < ATTEMPTS_MAX {
-            return (State::RollingBack, Action::Commit(Step::RollBack { reply: None }));
+            return match self.order.is_announced(table) && !is_lost(error) {
+                true => (State::Resuming, Action::Commit(Step::Resume)),
+                false => (State::RollingBack, Action::Commit(Step::RollBack { reply: None })),
+            };
         }
         // The shard's own code would tell a driver something about the proxy.
         let error = if error.is_from_shard() {
@@ -230,7 +259,8 @@ impl Mover {
 impl Action {
     pub fn name(&self) -> &'static str {
         match self {
-            Action::Commit(Step::Announce { .. }) => "announce",
+            Action::Commit(Step::Announce(_)) => "announce",
+            Action::Commit(Step::Resume) => "resume",
             Action::Commit(Step::Hold { .. }) => "hold",
             Action::Commit(Step::Flip { .. }) => "flip",
             Action::Commit(Step::RollBack { reply: None }) => "roll back",

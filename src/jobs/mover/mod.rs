@@ -1,40 +1,42 @@
-//! Moves one chunk: announce, copy, catch up, hold, flip. The donor's copy is deleted by a sweep.
+//! Moves ranges of one donor to their recipients in one pass: announce, copy, catch up, hold, flip. The
+//! donor's copies are deleted by a sweep.
 //!
-//! [`machine`] and [`rounds`] decide, [`steps`] says what each step changes in the catalog, and this file and
-//! [`transfer`] do the I/O.
+//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file does the I/O.
 
-pub(super) mod compare;
 pub mod machine;
-pub(super) mod recipient;
-pub mod rounds;
-pub(super) mod scan;
 pub mod steps;
-mod transfer;
-mod verification;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bson::Uuid;
 use bson::oid::ObjectId;
-use tokio::time::{sleep, timeout};
+use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::collections::replicate;
+use super::copy::work::{Outcome, Work};
+use super::copy::{Copy, Plan};
 use super::leader::Leader;
 use super::signals::Signals;
 use super::{KeyIndex, hooks};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::routing::{Namespace, ShardId};
-use crate::wire::DocBuf;
+use crate::key::RangeMap;
+use crate::routing::{Collection, Namespace, ShardId};
+use crate::wire::{DocBuf, Timestamp};
 use machine::{Action, Mover};
-use rounds::Outcome;
 use steps::{Move, Step};
-use transfer::Transfer;
+
+/// For how long the balancer's move goes on copying while a user's job waits for it.
+const COURTESY: Duration = Duration::from_secs(10);
 
 struct Driver<'a> {
     leader: &'a Leader,
     order: &'a Move,
-    transfer: Option<Transfer>,
+    copy: Option<Copy>,
     signals: &'a Signals,
+    asked_to_make_way: Option<Instant>,
 }
 
 /// Gives the move's reply, or none if it has gone back into the queue to make way.
@@ -42,7 +44,7 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
     let settings = &leader.fence.settings;
     let hold_limit = Duration::from_millis(settings.hold_limit_ms);
     let mut mover = Mover::new(order.clone(), hold_limit, settings.verify_moves, Moment::now());
-    let mut driver = Driver { leader, order: &order, transfer: None, signals };
+    let mut driver = Driver { leader, order: &order, copy: None, signals, asked_to_make_way: None };
     let (mut outcome, mut last_reply) = (Ok(Outcome::Done), None);
     loop {
         if signals.cancelled.is_cancelled() {
@@ -99,15 +101,30 @@ pub async fn within_hold<T>(
     }
 }
 
+/// Does one step of a copy, and keeps to the limit on its rate.
+pub async fn perform(
+    leader: &Leader,
+    signals: &Signals,
+    copy: Option<&mut Copy>,
+    work: Work,
+) -> Result<Outcome> {
+    let copy = copy.ok_or_else(|| Error::internal("the copy hasn't begun"))?;
+    let outcome = copy.perform(work).await;
+    leader.meter.count(&leader.fence, signals, std::mem::take(&mut copy.copied)).await;
+    outcome
+}
+
 impl Driver<'_> {
     async fn act(&mut self, action: Action) -> Result<Outcome> {
         let fence = &self.leader.fence;
         match action {
             Action::Commit(step) => {
-                if let Step::Flip { from, documents, .. } = &step {
-                    let (table, namespace) = (fence.table(), &self.order.namespace);
-                    let (from, to) = (table.shard_name(*from), table.shard_name(self.order.spec.to));
-                    tracing::info!(%namespace, from, to, documents, min = ?self.order.spec.bounds.min, "flipping a chunk");
+                if let Step::Flip { from, conclusion, .. } = &step {
+                    let (table, Move { namespace, spec, .. }) = (fence.table(), self.order);
+                    let (from, to) = (table.shard_name(*from), table.shard_name(spec.to));
+                    let (ranges, documents) =
+                        (spec.ranges().count(), conclusion.documents.values().sum::<i64>());
+                    tracing::info!(%namespace, from, to, ranges, documents, min = ?spec.bounds.min, "flipping a chunk");
                 }
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
@@ -119,11 +136,13 @@ impl Driver<'_> {
             }
             Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
-                // The delete that we wait for can't end while the recipient is away.
+                // The delete that we wait for can't end while a recipient is away.
                 let next = async {
                     let changed = || fence.routes.wait_for(|table| table.version > version);
                     while timeout(Duration::from_secs(1), changed()).await.is_err() {
-                        fence.backend(self.order.spec.to)?.latest_time().await?;
+                        for to in self.order.spec.recipients().iter() {
+                            fence.backend(to)?.latest_time().await?;
+                        }
                     }
                     Ok(())
                 };
@@ -132,16 +151,15 @@ impl Driver<'_> {
             Action::Pause(duration) => sleep(duration).await,
             Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
             Action::Prepare { from } => return self.prepare(from).await,
-            Action::Begin { from, range, token } => {
-                self.transfer = None;
-                self.transfer = Some(Transfer::begin(fence, self.order, from, range, token).await?);
+            Action::Begin { from, token, resumes } => {
+                self.copy = None;
+                self.copy = Some(self.plan(from, token)?.begin(fence, resumes).await?);
+            }
+            Action::Transfer(Work::Copy | Work::Verify) if self.must_make_way() => {
+                return Ok(Outcome::Interrupted);
             }
             Action::Transfer(work) => {
-                let transfer =
-                    self.transfer.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
-                let outcome = transfer.perform(work).await;
-                self.leader.meter.count(fence, self.signals, std::mem::take(&mut transfer.copied)).await;
-                return outcome;
+                return perform(self.leader, self.signals, self.copy.as_mut(), work).await;
             }
         }
         Ok(Outcome::Done)
@@ -160,31 +178,68 @@ impl Driver<'_> {
         }
     }
 
-    /// Checks the recipient before the catalog records the range as foreign there, since whatever is
-    /// in a foreign range may be deleted.
+    /// The balancer's move of many chunks can take hours, and it can ask for it again.
+    fn must_make_way(&mut self) -> bool {
+        self.order.spec.is_by_balancer
+            && self.signals.make_way.is_cancelled()
+            && self.asked_to_make_way.get_or_insert_with(Instant::now).elapsed() >= COURTESY
+    }
+
+    fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {
+        let table = self.leader.fence.table();
+        let (collection, copies) = (table.sharded(&self.order.namespace)?, self.order.incoming(&table));
+        let on = |to| {
+            let own = copies.iter().filter(|copy| copy.record.shard == to);
+            (to, own.map(|copy| (copy.range.clone(), copy.record.id)).collect())
+        };
+        let destinations: RangeMap<_> =
+            copies.iter().map(|copy| (copy.range.clone(), copy.record.shard)).collect();
+        Ok(Plan {
+            original: collection.clone(),
+            donors: [from].into_iter().collect(),
+            ranges: destinations.joined(),
+            target: collection.clone(),
+            destinations,
+            incoming: BTreeMap::from_iter(self.order.spec.recipients().iter().map(on)),
+            id: copies.first().ok_or_else(|| Error::internal("the move isn't announced"))?.record.id,
+            token,
+            bytes: self.order.spec.bytes,
+        })
+    }
+
     async fn prepare(&self, from: ShardId) -> Result<Outcome> {
+        let (table, recipients) = (self.leader.fence.table(), self.order.spec.recipients());
+        let collection = table.sharded(&self.order.namespace)?;
+        KeyIndex::on(&self.leader.fence, collection, from).await?;
+        let prepared = try_join_all(recipients.iter().map(|to| self.prepare_on(collection, from, to)));
+        prepared.await.map(Outcome::Prepared)
+    }
+
+    /// Checks a recipient before the catalog records its ranges as foreign there, since whatever is
+    /// in a foreign range may be deleted.
+    async fn prepare_on(
+        &self,
+        collection: &Collection,
+        from: ShardId,
+        to: ShardId,
+    ) -> Result<(ShardId, Uuid, Timestamp)> {
         let (fence, Move { namespace, spec, .. }) = (&self.leader.fence, self.order);
-        let table = fence.table();
-        let collection = table.sharded(namespace)?;
-        let (donor, recipient) = (fence.backend(from)?, fence.backend(spec.to)?);
-        KeyIndex::on(fence, collection, from).await?;
-        let uuid = replicate(&donor, &recipient, namespace, collection.home(spec.to).is_some()).await?;
-        let index = KeyIndex::on(fence, collection, spec.to).await?;
-        let (time, mut strays) = (recipient.latest_time().await?, Vec::new());
-        for mut scan in index.scans(&spec.bounds.range(&collection.pattern)?, uuid) {
-            let first = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
-            strays.extend(recipient.read(namespace.database(), first).await?);
+        let (donor, recipient) = (fence.backend(from)?, fence.backend(to)?);
+        let uuid = replicate(&donor, &recipient, namespace, collection.home(to).is_some()).await?;
+        let (index, time) = (KeyIndex::on(fence, collection, to).await?, recipient.latest_time().await?);
+        for (bounds, _) in spec.ranges().filter(|(_, own)| *own == to) {
+            for mut scan in index.scans(&bounds.range(&collection.pattern)?, uuid) {
+                let first = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
+                if let Some(stray) = recipient.read(namespace.database(), first).await?.pop() {
+                    let message = format!(
+                        "the shard {} already has {stray:?} in this range, and no move put it there; \
+                         delete it on that shard, and insert it through a proxy if it is wanted",
+                        recipient.name
+                    );
+                    return Err(Error::new(Code::OPERATION_FAILED, message));
+                }
+            }
         }
-        match strays.first() {
-            None => Ok(Outcome::Prepared { uuid, time }),
-            Some(stray) => Err(Error::new(
-                Code::OPERATION_FAILED,
-                format!(
-                    "the shard {} already has {stray:?} in this range, and no move put it there; \
-                     delete it on that shard, and insert it through a proxy if it is wanted",
-                    recipient.name
-                ),
-            )),
-        }
+        Ok((to, uuid, time))
     }
 }

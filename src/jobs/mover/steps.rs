@@ -3,10 +3,11 @@
 use bson::Uuid;
 use bson::oid::ObjectId;
 
+use super::super::copy::work::Conclusion;
 use crate::catalog::{Change, MoveSpec, Passage};
 use crate::error::{Code, Error, Result};
-use crate::routing::records::{ForeignRecord, HoldRecord, HomeRecord};
-use crate::routing::{Chunk, Collection, Namespace, ShardId, Table};
+use crate::routing::records::{Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord};
+use crate::routing::{Chunk, Collection, Foreign, Namespace, ShardId, Table};
 use crate::wire::{DocBuf, Timestamp};
 
 #[derive(Clone, Debug)]
@@ -20,59 +21,68 @@ pub struct Move {
 
 #[derive(Debug)]
 pub enum Step {
-    /// Unsettles the collection, and records the range as foreign on the recipient.
-    Announce {
-        uuid: Uuid,
-        /// When the recipient had nothing in the range.
-        time: Timestamp,
-    },
+    /// Unsettles the collection, and records each range as foreign on its recipient. For each
+    /// recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
+    Announce(Vec<(ShardId, Uuid, Timestamp)>),
+    /// Releases the hold, and draws a new token under which the copy goes on.
+    Resume,
     Hold {
         insists: bool,
     },
-    /// Changes the owner, makes the donor's copy a leftover, and finishes the job.
+    /// Changes the owners, makes the donor's copies leftovers, and finishes the job.
     Flip {
         from: ShardId,
-        documents: i64,
-        floor: Timestamp,
-        /// The time of the donor's last marker.
-        marked: Timestamp,
-        sessions: Vec<(Uuid, i64)>,
+        conclusion: Conclusion,
         reply: DocBuf,
     },
-    /// Makes the recipient's copy a leftover. With a reply the job ends; without, it starts again.
+    /// Makes the recipients' copies leftovers. With a reply the job ends; without, it starts again.
     RollBack {
         reply: Option<DocBuf>,
     },
 }
 
 impl Move {
-    /// The chunk, if it is still as the client saw it.
-    pub fn chunk<'t>(&self, table: &'t Table) -> Result<(&'t Collection, &'t Chunk)> {
-        let collection = table.sharded(&self.namespace)?;
-        let range = self
-            .spec
-            .bounds
-            .range(&collection.pattern)
-            .ok()
-            .filter(|_| collection.record.uuid == self.spec.uuid);
-        let chunk = range.and_then(|range| collection.chunks.with_range(&range)).ok_or_else(|| {
-            Error::new(
-                Code::CONFLICTING_OPERATION,
-                "the chunk was split or dropped before its move began; ask for the move again",
-            )
-        })?;
-        Ok((collection, chunk))
+    /// Each chunk with its recipient, if they still make up the ranges, and are on one shard.
+    pub fn chunks<'t>(&self, table: &'t Table) -> Result<(&'t Collection, Vec<(&'t Chunk, ShardId)>)> {
+        let (collection, mut chunks) = (table.sharded(&self.namespace)?, Vec::new());
+        let changed = || {
+            let cause = "the chunk was merged, divided among shards or dropped before its move began";
+            Error::new(Code::CONFLICTING_OPERATION, format!("{cause}; ask for the move again"))
+        };
+        for (bounds, to) in self.spec.ranges() {
+            let range = bounds.range(&collection.pattern).map_err(|_| changed())?;
+            let run = Vec::from_iter(collection.chunks.within(&range));
+            match (run.first(), run.last()) {
+                (Some(first), Some(last)) if first.range.min == range.min && last.range.max == range.max => {}
+                _ => return Err(changed()),
+            }
+            chunks.extend(run.into_iter().map(|chunk| (chunk, to)));
+        }
+        let is_whole = collection.record.uuid == self.spec.uuid
+            && chunks.iter().all(|(chunk, _)| chunk.shard == chunks[0].0.shard);
+        if is_whole { Ok((collection, chunks)) } else { Err(changed()) }
+    }
+
+    pub fn donor(&self, table: &Table) -> Result<ShardId> {
+        Ok(self.chunks(table)?.1[0].0.shard)
     }
 
     /// An operator may forbid it at any time before the flip.
     pub fn check_allowed(&self, table: &Table) -> Result<()> {
         check_may_move(table.sharded(&self.namespace)?)?;
-        table.check_open(self.spec.to)
+        self.spec.ranges().try_for_each(|(_, to)| table.check_open(to))
     }
 
-    /// The record of what this move is copying in.
-    pub fn incoming<'t>(&self, table: &'t Table) -> Option<&'t ForeignRecord> {
-        table.collection(&self.namespace)?.record.foreign.iter().find(|foreign| foreign.job == Some(self.job))
+    /// What this job is copying into the collection, in the order of its ranges.
+    pub fn incoming<'t>(&self, table: &'t Table) -> Vec<&'t Foreign> {
+        let foreign = table.collection(&self.namespace).into_iter().flat_map(|own| &own.foreign);
+        foreign.filter(|foreign| foreign.record.job == Some(self.job)).collect()
+    }
+
+    /// Whether an earlier attempt has announced just these ranges.
+    pub fn is_announced(&self, table: &Table) -> bool {
+        let incoming = self.incoming(table);
+        incoming.iter().map(|own| (&own.record.bounds, own.record.shard)).eq(self.spec.ranges())
     }
 
     pub fn is_holding(&self, table: &Table) -> bool {
@@ -80,58 +90,24 @@ impl Move {
     }
 
     pub fn apply(&self, step: Step, change: &mut Change) -> Result<()> {
-        let MoveSpec { bounds, to, .. } = self.spec.clone();
-        let foreign = |shard, since, untouched| ForeignRecord {
-            id: ObjectId::new(),
-            shard,
-            bounds: bounds.clone(),
-            job: None,
-            since,
-            token: None,
-            documents: 0,
-            untouched,
-            problem: None,
-        };
         match step {
-            Step::Announce { uuid, time } => {
-                self.check_allowed(change.table)?;
-                let mut record = self.chunk(change.table)?.0.record.clone();
-                if !record.homes.iter().any(|home| home.shard == to) {
-                    record.homes.push(HomeRecord { shard: to, uuid, floor: None });
+            Step::Announce(recipients) => self.announce(change, &recipients)?,
+            Step::Resume => {
+                let mut record = change.table.sharded(&self.namespace)?.record.clone();
+                for foreign in record.foreign.iter_mut().filter(|foreign| foreign.job == Some(self.job)) {
+                    foreign.token = Some(change.version);
                 }
-                record.unsettled = true;
-                // Versions rise across leaders, and by at least two between copies onto one shard.
-                record.foreign.push(ForeignRecord {
-                    job: Some(self.job),
-                    token: Some(change.version),
-                    ..foreign(to, change.version, time)
-                });
-                change.put_collection(record);
-                change.start(self.job);
+                change.adjust_collection(record);
+                change.release(self.job);
             }
             Step::Hold { insists } => {
-                change.put_hold(HoldRecord {
-                    job: self.job,
-                    scope: self.namespace.clone(),
-                    range: Some(bounds),
-                    insists,
-                });
-            }
-            Step::Flip { from, documents, floor, marked, sessions, reply } => {
-                if !self.is_holding(change.table) {
-                    return Err(Error::internal("a range that isn't on hold can't flip"));
+                for (bounds, _) in self.spec.ranges() {
+                    let (scope, range) = (self.namespace.clone(), Some(bounds.clone()));
+                    change.put_hold(HoldRecord { job: self.job, scope, range, insists });
                 }
-                self.check_allowed(change.table)?;
-                let (collection, chunk) = self.chunk(change.table)?;
-                let mut record = collection.record.clone();
-                record.foreign.retain(|foreign| foreign.job != Some(self.job));
-                record.foreign.push(ForeignRecord { documents, ..foreign(from, change.version, marked) });
-                record.raise_floor(to, floor);
-                change.put_chunk(&record, chunk.id, bounds, to, chunk.marks);
-                change.put_juncture(&self.namespace, vec![(from, marked), (to, floor)], Passage::Data {});
-                change.put_retries(record.uuid, from, &sessions);
-                change.put_collection(record);
-                self.log(change, from, raw! { "note" => "success", "documents" => documents });
+            }
+            Step::Flip { from, conclusion, reply } => {
+                self.flip(change, from, conclusion)?;
                 self.end(change, Some(reply));
             }
             Step::RollBack { reply } => self.roll_back(change, reply),
@@ -139,11 +115,65 @@ impl Move {
         Ok(())
     }
 
+    fn announce(&self, change: &mut Change, recipients: &[(ShardId, Uuid, Timestamp)]) -> Result<()> {
+        self.check_allowed(change.table)?;
+        let mut record = CollectionRecord { unsettled: true, ..self.chunks(change.table)?.0.record.clone() };
+        for (bounds, to) in self.spec.ranges() {
+            let prepared = recipients.iter().find(|(shard, ..)| *shard == to);
+            let &(_, uuid, time) = prepared.ok_or_else(|| Error::internal("a recipient isn't prepared"))?;
+            if !record.homes.iter().any(|home| home.shard == to) {
+                record.homes.push(HomeRecord { shard: to, uuid, floor: None });
+            }
+            // Versions rise across leaders, and by at least two between copies onto one shard.
+            record.foreign.push(ForeignRecord {
+                job: Some(self.job),
+                token: Some(change.version),
+                ..leftover(bounds, to, change.version, time)
+            });
+        }
+        change.put_collection(record);
+        change.start(self.job);
+        Ok(())
+    }
+
+    fn flip(&self, change: &mut Change, from: ShardId, conclusion: Conclusion) -> Result<()> {
+        let (Conclusion { documents, floors, marked, sessions }, table) = (conclusion, change.table);
+        if !self.is_holding(table) {
+            return Err(Error::internal("a range that isn't on hold can't flip"));
+        }
+        self.check_allowed(table)?;
+        let (collection, chunks) = self.chunks(table)?;
+        let mut record = collection.record.clone();
+        for (chunk, to) in chunks {
+            change.put_chunk(&record, chunk.id, collection.bounds(&chunk.range), to, chunk.marks);
+        }
+        record.foreign.retain(|foreign| foreign.job != Some(self.job));
+        for Foreign { record: copy, range } in self.incoming(table) {
+            let documents = documents.get(&copy.id).copied().unwrap_or(0);
+            record
+                .foreign
+                .push(ForeignRecord { documents, ..leftover(&copy.bounds, from, change.version, marked) });
+            let chunks = collection.chunks.within(range).count() as i64;
+            let outcome = raw! { "note" => "success", "documents" => documents, "chunks" => chunks };
+            self.log(change, (&copy.bounds, from, copy.shard), outcome);
+        }
+        floors.iter().for_each(|&(to, floor)| record.raise_floor(to, floor));
+        change.put_juncture(
+            &self.namespace,
+            [(from, marked)].into_iter().chain(floors).collect(),
+            Passage::Data {},
+        );
+        change.put_retries(record.uuid, from, &sessions);
+        change.put_collection(record);
+        Ok(())
+    }
+
     fn roll_back(&self, change: &mut Change, reply: Option<DocBuf>) {
         abandon_copies(change, self.job);
         let cause = reply.as_ref().and_then(|reply| reply.doc().get("errmsg"));
-        if let (Ok((_, chunk)), Some(cause)) = (self.chunk(change.table), cause) {
-            self.log(change, chunk.shard, raw! { "note" => "aborted", "errmsg" => cause });
+        if let (Ok(from), Some(cause)) = (self.donor(change.table), cause) {
+            let outcome = raw! { "note" => "aborted", "errmsg" => cause };
+            self.log(change, (&self.spec.bounds, from, self.spec.to), outcome);
         }
         self.end(change, reply);
     }
@@ -156,15 +186,20 @@ impl Move {
         }
     }
 
-    fn log(&self, change: &mut Change, from: ShardId, outcome: DocBuf) {
-        let (from, to) = (change.table.shard_name(from), change.table.shard_name(self.spec.to));
-        let details = raw! { "min" => &self.spec.bounds.min, "max" => &self.spec.bounds.max, "from" => from, "to" => to, "reason" => &self.spec.reason };
+    fn log(&self, change: &mut Change, (bounds, from, to): (&Bounds, ShardId, ShardId), outcome: DocBuf) {
+        let (from, to) = (change.table.shard_name(from), change.table.shard_name(to));
+        let details = raw! { "min" => &bounds.min, "max" => &bounds.max, "from" => from, "to" => to, "reason" => &self.spec.reason };
         change.log(
             "moveChunk.from",
             self.namespace.as_str(),
             details.doc().without(&[]).extend(outcome.doc()).finish(),
         );
     }
+}
+
+fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> ForeignRecord {
+    let (id, bounds) = (ObjectId::new(), bounds.clone());
+    ForeignRecord { id, shard, bounds, job: None, since, token: None, documents: 0, untouched, problem: None }
 }
 
 /// Makes a leftover of what a job was copying in.

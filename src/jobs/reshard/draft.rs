@@ -111,19 +111,13 @@ pub async fn create(
     let make = async |shard| {
         let backend = fence.backend(shard)?;
         // Under the token, or a paused leader could make it again after it has been discarded.
-        let mut session = TokenSession::claim(
-            backend.clone(),
-            draft,
-            Role::Copy,
-            draft.record.version,
-            draft.record.made_by,
-        )
-        .await?;
+        let mut session =
+            TokenSession::claim(backend.clone(), draft, Role::Copy, draft.record.version).await?;
         let mut create = raw! { "create" => name.collection(), "readConcern" => raw! { "level" => "local" } }
             .doc()
             .without(&[]);
         session.run(create.extend(model.options()).finish(), &[]).await?;
-        session.commit(0).await?;
+        session.commit().await?;
         let uuid = Listed::existing(&backend, name).await?.uuid()?;
         create_indexes(&backend, name, uuid, specs.clone()).await.and(Ok((shard, uuid)))
     };

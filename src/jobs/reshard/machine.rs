@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use super::super::copy::rounds::{Next, Rounds};
+use super::super::copy::work::{ATTEMPTS_MAX, Outcome, Work, is_lost, is_passing};
 use super::super::hooks;
 use super::super::leader::barrier;
-use super::super::mover::machine::ATTEMPTS_MAX;
-use super::super::mover::rounds::{Next, Outcome, Rounds, Work, is_passing};
 use super::steps::{Reshard, Step};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
@@ -41,8 +41,10 @@ pub enum Action {
         barriers: Vec<Barrier>,
         grace: Duration,
     },
-    /// Take the tokens, note the donors' times, and open the scans.
-    Begin,
+    /// Take the tokens, and note the donors' times. One that `resumes` reads the checkpoint instead.
+    Begin {
+        resumes: bool,
+    },
     Transfer(Work),
     /// Put the draft in the original's place on each shard, and finish the job.
     Switch,
@@ -56,6 +58,9 @@ enum State {
     Placing,
     Fencing,
     Beginning,
+    Resuming,
+    BeforeReopening,
+    Reopening,
     InRounds,
     BeforeChoice,
     RollingBack,
@@ -64,7 +69,7 @@ enum State {
 
 impl Resharder {
     pub fn new(order: Reshard, hold_limit: Duration, verifies: bool) -> Self {
-        let rounds = Rounds::new(hold_limit, verifies);
+        let rounds = Rounds::new(hold_limit, verifies, Moment::default());
         Resharder {
             order,
             hold_limit,
@@ -87,7 +92,7 @@ impl Resharder {
             _ if self.is_cancelled => self.end(&aborted(self.order.namespace.as_str())),
             outcome => outcome
                 .and_then(|outcome| self.advance(outcome, table, now))
-                .unwrap_or_else(|error| self.fail(&error)),
+                .unwrap_or_else(|error| self.fail(&error, table)),
         };
         self.state = state;
         Some(action)
@@ -108,21 +113,27 @@ impl Resharder {
     fn advance(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
         Ok(match self.state {
             State::Starting | State::Ending => self.start(table)?,
-            State::RollingBack => {
-                (State::Starting, Action::Pause(Duration::from_millis(500) * self.attempts))
-            }
+            State::RollingBack => (State::Starting, self.back_off()),
             State::Drafting => (State::Placing, Action::Place),
             // Strikes dead proxies now, rather than while the collection is on hold.
             State::Placing => (State::Fencing, self.drain(table, Duration::ZERO)?),
-            State::Fencing => (State::Beginning, Action::Begin),
-            State::Beginning => (State::InRounds, Action::Transfer(Work::Copy)),
+            State::Fencing => (State::Beginning, Action::Begin { resumes: false }),
+            State::Resuming => (State::BeforeReopening, self.back_off()),
+            State::BeforeReopening => (State::Reopening, Action::Begin { resumes: true }),
+            State::Reopening => (State::Beginning, self.drain(table, Duration::ZERO)?),
+            State::Beginning => {
+                self.rounds = Rounds::new(self.hold_limit, self.verifies, now);
+                (State::InRounds, Action::Transfer(Work::Copy))
+            }
             State::InRounds => self.go_round(outcome, table, now)?,
             State::BeforeChoice => (State::Starting, Action::Commit(Step::Choose)),
         })
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
-        // A copy that another leader began can't be trusted: nobody followed the donors' changes.
+        if self.order.is_placed(table) {
+            return Ok((State::Resuming, Action::Commit(Step::Resume)));
+        }
         if self.order.draft(table).is_ok() {
             return Ok((State::Starting, Action::Commit(Step::Abandon { reply: None })));
         }
@@ -134,12 +145,14 @@ impl Resharder {
         if !foreign.is_empty() {
             return Ok((State::Starting, Action::AwaitRouting(table.version)));
         }
-        self.rounds = Rounds::new(self.hold_limit, self.verifies);
         Ok((State::Drafting, Action::Draft))
     }
 
     fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
         let next = self.rounds.next(outcome, self.order.is_holding(table), now);
+        if self.rounds.take_gain() {
+            self.attempts = 0;
+        }
         let action =
             match next.map_err(|failure| failure.into_error(&self.stays(), "a shard", self.hold_limit))? {
                 Next::Work(work) => Action::Transfer(work),
@@ -160,10 +173,18 @@ impl Resharder {
         Ok(Action::Drain { barriers: homes.iter().map(on).collect(), grace })
     }
 
-    fn fail(&mut self, error: &Error) -> (State, Action) {
-        self.attempts += 1;
+    fn back_off(&self) -> Action {
+        Action::Pause(Duration::from_millis(500) * self.attempts)
+    }
+
+    fn fail(&mut self, error: &Error, table: &Table) -> (State, Action) {
+        // A copy that turns out to have no checkpoint hasn't failed a second time.
+        self.attempts += u32::from(!(matches!(self.state, State::Reopening) && is_lost(error)));
         if is_passing(error) && self.attempts < ATTEMPTS_MAX {
-            return (State::RollingBack, Action::Commit(Step::Abandon { reply: None }));
+            return match self.order.is_placed(table) && !is_lost(error) {
+                true => (State::Resuming, Action::Commit(Step::Resume)),
+                false => (State::RollingBack, Action::Commit(Step::Abandon { reply: None })),
+            };
         }
         // The shard's own code would tell a driver something about the proxy.
         if error.is_from_shard() || error.is_transient() {
@@ -186,6 +207,7 @@ impl Action {
         match self {
             Action::Draft | Action::Commit(Step::Draft { .. }) => "prepare",
             Action::Place | Action::Commit(Step::Place(_)) => "announce",
+            Action::Commit(Step::Resume) => "resume",
             Action::Commit(Step::Hold { .. }) => "hold",
             Action::Commit(Step::Choose) => "flip",
             Action::Commit(Step::Abandon { reply: None }) => "roll back",
@@ -194,7 +216,7 @@ impl Action {
             Action::Pause(_) => "pause",
             Action::Reach(_) => "hook",
             Action::Drain { .. } => "barrier",
-            Action::Begin => "begin",
+            Action::Begin { .. } => "begin",
             Action::Transfer(work) => work.name(),
             Action::Switch => "switch",
         }

@@ -3,26 +3,27 @@
 //!
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and the other files do the I/O.
 
-mod copy;
 mod draft;
 pub mod machine;
 pub mod steps;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
+use super::copy::work::Outcome;
+use super::copy::{Copy, Plan};
 use super::ddl;
 use super::leader::Leader;
-use super::mover::rounds::Outcome;
-use super::mover::{announce, within_hold};
+use super::mover::{announce, perform, within_hold};
 use super::signals::Signals;
 use crate::catalog::{JobRecord, ReshardSpec};
 use crate::clock::Moment;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fence::{Awaited, Barrier};
-use copy::Copy;
+use crate::routing::Collection;
 pub use draft::plan;
 use machine::{Action, Resharder};
 use steps::{Reshard, Step};
@@ -84,16 +85,13 @@ impl Driver<'_> {
                 // The machine hears of the cancellation before it hears of this outcome.
                 cancelled.run_until_cancelled(self.drain(barriers, grace)).await.transpose()?;
             }
-            Action::Begin => {
+            Action::Begin { resumes } => {
                 self.copy = None;
-                let (original, draft) = (self.order.original(&table)?, self.order.draft(&table)?);
-                self.copy = Some(Copy::begin(fence, original, draft).await?);
+                let plan = copy_plan(self.order.original(&table)?, self.order.draft(&table)?);
+                self.copy = Some(plan.begin(fence, resumes).await?);
             }
             Action::Transfer(work) => {
-                let copy = self.copy.as_mut().ok_or_else(|| Error::internal("the copy hasn't begun"))?;
-                let outcome = copy.perform(work).await;
-                self.leader.meter.count(fence, self.signals, std::mem::take(&mut copy.copied)).await;
-                return outcome;
+                return perform(self.leader, self.signals, self.copy.as_mut(), work).await;
             }
             Action::Switch => {
                 self.copy = None;
@@ -124,5 +122,22 @@ impl Driver<'_> {
             let _ = timeout(grace, fence.pass(&barriers)).await;
         }
         Ok(())
+    }
+}
+
+/// It reads even the shards without a chunk: whatever they have would be lost in the switch.
+fn copy_plan(original: &Arc<Collection>, draft: &Arc<Collection>) -> Plan {
+    let id = draft.record.made_by;
+    let whole = |shard| (shard, [(draft.pattern.full_range(), id)].into_iter().collect());
+    Plan {
+        original: original.clone(),
+        donors: original.homes(),
+        ranges: vec![original.pattern.full_range()],
+        target: draft.clone(),
+        destinations: draft.chunks.all().map(|chunk| (chunk.range.clone(), chunk.shard)).collect(),
+        incoming: draft.chunks.owners().iter().map(whole).collect(),
+        id,
+        token: draft.record.version,
+        bytes: None,
     }
 }

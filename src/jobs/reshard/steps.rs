@@ -30,6 +30,8 @@ pub enum Step {
     },
     /// Its collections on the shards, the primary shard's first.
     Place(Vec<(ShardId, Uuid)>),
+    /// Releases the hold, and raises the draft's version, which is the token of its copy.
+    Resume,
     Hold {
         insists: bool,
     },
@@ -48,6 +50,11 @@ impl Reshard {
             own.record.made_by == self.job && own.record.draft != Some(DraftState::Abandoned)
         };
         table.drafts().find(is_own).ok_or_else(|| Error::internal("resharding has no draft"))
+    }
+
+    /// Whether the shards have the draft, and so perhaps a checkpoint of its copy.
+    pub fn is_placed(&self, table: &Table) -> bool {
+        self.draft(table).is_ok_and(|draft| !draft.record.homes.is_empty())
     }
 
     pub fn is_holding(&self, table: &Table) -> bool {
@@ -89,6 +96,10 @@ impl Reshard {
                 let homes =
                     homes.into_iter().map(|(shard, uuid)| HomeRecord { shard, uuid, floor: None }).collect();
                 change.put_collection(CollectionRecord { homes, ..self.draft(table)?.record.clone() });
+            }
+            Step::Resume => {
+                self.mark(change, DraftState::Filling)?;
+                change.release(self.job);
             }
             Step::Hold { insists } => {
                 change.put_hold(HoldRecord {

@@ -1,17 +1,19 @@
-//! Notices writes that reached a leftover range without going through a proxy, so that the sweep
+//! Notices writes that reached a foreign range without going through a proxy, so that the sweep
 //! deletes only what a move left there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bson::oid::ObjectId;
+
 use super::super::changes::{Changes, Operation, Written};
 use super::super::collections::{id_of, naming, with_ids};
+use super::machine::Problem;
 use crate::backend::Backend;
 use crate::error::{Code, Result};
 use crate::fence::Fence;
-use crate::key::{Key, KeyRange};
-use crate::routing::records::ForeignRecord;
-use crate::routing::{Collection, ShardId};
+use crate::key::{Key, RangeMap};
+use crate::routing::{Collection, Foreign, ShardId};
 use crate::wire::{Timestamp, ValueBuf, batches};
 
 /// What ends a change stream at an update whose description is over 64 MB.
@@ -22,57 +24,81 @@ pub struct Watch {
     shard: ShardId,
     backend: Arc<Backend>,
     collection: Arc<Collection>,
-    range: KeyRange,
+    /// Each with its id, and the time until which it is known to be untouched.
+    ranges: RangeMap<(ObjectId, Timestamp)>,
+    /// The earliest of those times.
     since: Timestamp,
     changes: Changes,
 }
 
-/// The documents in the range that may exist nowhere else.
+/// The documents in the ranges that may exist nowhere else, each with its range.
 #[derive(Default)]
 struct Strays {
     /// Written around the proxy.
-    direct: BTreeSet<ValueBuf>,
+    direct: BTreeMap<ValueBuf, ObjectId>,
     /// Updated late by a struck proxy, which may have changed the key of a document that the shard owned.
-    displaced: BTreeSet<ValueBuf>,
+    displaced: BTreeMap<ValueBuf, ObjectId>,
 }
 
 impl Watch {
-    pub fn new(backend: Arc<Backend>, collection: Arc<Collection>, leftover: &ForeignRecord) -> Result<Self> {
-        let (shard, since, range) =
-            (leftover.shard, leftover.untouched, leftover.bounds.range(&collection.pattern)?);
+    /// There is at least one range, and all are on one shard.
+    pub fn new(fence: &Fence, collection: &Arc<Collection>, watched: &[&Foreign]) -> Result<Self> {
+        let (records, first) = (|| watched.iter().map(|foreign| &foreign.record), &watched[0].record);
+        let (shard, backend) = (first.shard, fence.backend(first.shard)?);
+        let since = records().map(|record| record.untouched).fold(first.untouched, Timestamp::min);
         let changes = Changes::since(backend.clone(), collection.namespace().clone(), since);
-        // An aborted copy may hold an `_id` that was the shard's own until a client deleted it.
-        let changes = if leftover.token.is_some() { changes } else { changes.without_deletes() };
-        Ok(Watch { shard, backend, collection, range, since, changes })
+        // A copy may hold an `_id` that was the shard's own until a client deleted it.
+        let changes =
+            if records().any(|record| record.token.is_some()) { changes } else { changes.without_deletes() };
+        let ranges =
+            watched.iter().map(|own| (own.range.clone(), (own.record.id, own.record.untouched))).collect();
+        Ok(Watch { shard, backend, collection: collection.clone(), ranges, since, changes })
     }
 
-    /// Why the range must not be deleted, going by every write until now.
-    pub async fn problem(&mut self, fence: &Fence) -> Result<Option<String>> {
-        let (mut strays, mut causes) = (Strays::default(), Vec::new());
+    /// Which ranges must not be deleted and why, going by every write until [`Watch::time`].
+    pub async fn problems(&mut self, fence: &Fence) -> Result<Vec<Problem>> {
+        let mut strays = Strays::default();
         let blindness = match self.follow(&mut strays, fence).await {
             Ok(()) => None,
             Err(error) if error.is(Code::HISTORY_LOST) => Some("its oplog is too short"),
             Err(error) if error.is(EVENT_TOO_LARGE) => Some("an update was too large for a change stream"),
             Err(error) => return Err(error),
         };
-        // Resuming accepts all of them, so none may hide another.
+        let problem = |(_, (range, untouched)): &(_, (ObjectId, Timestamp))| {
+            // A watch that starts later may yet see all that concerns the other ranges.
+            let cause = self.explain(*range, &strays, blindness.filter(|_| *untouched == self.since))?;
+            Some(Problem { range: *range, untouched: *untouched, cause })
+        };
+        Ok(self.ranges.iter().filter_map(problem).collect())
+    }
+
+    pub fn time(&self) -> Timestamp {
+        self.changes.marked
+    }
+
+    /// Resuming accepts all of the causes, so none may hide another.
+    fn explain(&self, range: ObjectId, strays: &Strays, blindness: Option<&str>) -> Option<String> {
+        let inside = |strays: &BTreeMap<ValueBuf, ObjectId>| {
+            Vec::from_iter(strays.iter().filter(|(_, own)| **own == range).map(|(id, _)| id.clone()))
+        };
+        let (displaced, direct, mut causes) = (inside(&strays.displaced), inside(&strays.direct), Vec::new());
         let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
-        if !strays.displaced.is_empty() {
-            for id in &strays.displaced {
+        if !displaced.is_empty() {
+            for id in &displaced {
                 tracing::error!(%namespace, shard, ?id, "a document is only in a range that has moved away");
             }
             causes.push(format!(
                 "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
                  may have put it there; the leader's log names each; end that proxy, read them there, and insert \
                  those that are wanted through a proxy",
-                naming(&Vec::from_iter(strays.displaced))
+                naming(&displaced)
             ));
         }
-        if !strays.direct.is_empty() {
+        if !direct.is_empty() {
             causes.push(format!(
                 "{} was written on {shard} around the proxy, in a range which that shard doesn't own; \
                  send that client to a proxy, and repeat the writes that are wanted there",
-                naming(&Vec::from_iter(strays.direct))
+                naming(&direct)
             ));
         }
         causes.extend(blindness.map(|cause| {
@@ -81,7 +107,7 @@ impl Watch {
                  make sure that no client connects to that shard directly"
             )
         }));
-        Ok((!causes.is_empty()).then(|| causes.join("; also, ")))
+        (!causes.is_empty()).then(|| causes.join("; also, "))
     }
 
     async fn follow(&mut self, strays: &mut Strays, fence: &Fence) -> Result<()> {
@@ -100,18 +126,21 @@ impl Watch {
         // Events don't carry the key, so the documents are looked up.
         let written = events.iter().filter(|written| written.operation != Operation::Delete);
         let mut inside = self.keys_on(&self.backend, written.map(|written| &written.id)).await?;
-        inside.retain(|_, key| self.range.contains(key));
+        inside.retain(|_, key| self.ranges.get(key).is_some());
         let spans = if inside.is_empty() { Vec::new() } else { fence.quarantines(self.shard).await? };
         let mut late = BTreeSet::new();
         for Written { id, time, operation } in events {
             let is_late =
                 spans.iter().any(|&(from, until)| from < time && until.is_none_or(|until| time <= until));
-            match (operation, inside.get(&id)) {
+            let found = inside.get(&id).and_then(|key| Some((key, self.ranges.get(key)?)));
+            match (operation, found.filter(|(_, (_, untouched))| time > *untouched)) {
                 (Operation::Delete, _) => _ = (strays.direct.remove(&id), strays.displaced.remove(&id)),
                 (_, None) => {}
-                _ if !is_late => _ = strays.direct.insert(id),
-                (Operation::Update, Some(key)) if !self.is_at_owner(&id, key, fence).await? => {
-                    strays.displaced.insert(id);
+                (_, Some((_, (range, _)))) if !is_late => _ = strays.direct.insert(id, *range),
+                (Operation::Update, Some((key, (range, _))))
+                    if !self.is_at_owner(&id, key, fence).await? =>
+                {
+                    strays.displaced.insert(id, *range);
                 }
                 // It was never acknowledged, and is to be swept away.
                 _ => _ = late.insert(id),

@@ -1,4 +1,4 @@
-//! When a leftover range may be deleted, and when it is gone for good, without I/O.
+//! When the ranges that a move left on a shard may be deleted, and when they are gone for good, without I/O.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::catalog::Change;
 use crate::error::Result;
 use crate::fence::{Awaited, Barrier};
 use crate::routing::records::ForeignRecord;
-use crate::routing::{Namespace, Table};
+use crate::routing::{Foreign, Namespace, Table};
 use crate::wire::Timestamp;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -18,7 +18,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Call [`Sweeper::next`] with `Done` first, and then with the outcome of each action that it gives.
 pub struct Sweeper {
     pub namespace: Namespace,
-    pub id: ObjectId,
+    ids: Vec<ObjectId>,
     pause: Duration,
     state: State,
     /// A struck proxy could still land a write in the range, so it must be swept again.
@@ -39,18 +39,29 @@ pub enum Action {
     Reach(hooks::Step),
     /// Commit [`Sweeper::finish`].
     Finish(Timestamp),
-    /// Commit [`Sweeper::block`].
-    Block(String),
+    /// Commit [`block`].
+    Block(Vec<Problem>),
+}
+
+/// Why a range may hold more than a move left there.
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    pub range: ObjectId,
+    /// What the range's record said when the watch began.
+    pub untouched: Timestamp,
+    pub cause: String,
 }
 
 #[derive(Debug)]
 pub enum Outcome {
     Done,
+    /// Another sweep of the shard should go first, and the barrier has not been passed.
+    Yielded,
     Quarantined(bool),
     /// The range was empty at this time, which a majority has.
     Empty(Timestamp),
-    /// The range may hold more than a move left there, and nothing was deleted.
-    Blocked(String),
+    /// Nothing was deleted.
+    Blocked(Vec<Problem>),
 }
 
 /// Named for the action that is under way.
@@ -66,18 +77,29 @@ enum State {
 }
 
 impl Sweeper {
-    pub fn new(namespace: Namespace, id: ObjectId, pause: Duration) -> Self {
-        Sweeper { namespace, id, pause, state: State::Starting, is_quarantined: false, batches: 0 }
+    /// For this leftover, and for the others that the same flip or roll-back left on its shard.
+    pub fn new(namespace: Namespace, id: ObjectId, pause: Duration, table: &Table) -> Self {
+        let all = || {
+            table
+                .collection(&namespace)
+                .into_iter()
+                .flat_map(|own| &own.record.foreign)
+                .filter(|own| is_due(own))
+        };
+        let origin = |own: &ForeignRecord| (own.shard, own.since, own.token);
+        let first = all().find(|own| own.id == id).map(origin);
+        let ids = all().filter(|own| Some(origin(own)) == first).map(|own| own.id).collect();
+        Sweeper { namespace, ids, pause, state: State::Starting, is_quarantined: false, batches: 0 }
     }
 
-    /// `None` once the catalog no longer has the leftover, or after an error or a quarantined pass:
-    /// the range stays filtered, and gets another sweep after the shard's other leftovers.
+    /// `None` once one of the leftovers is gone or blocked, or after an error or a quarantined pass:
+    /// the ranges stay filtered, and get another sweep after the shard's other leftovers.
     pub fn next(&mut self, outcome: Result<Outcome>, table: &Table) -> Option<Action> {
-        let leftover = self.leftover(table)?;
+        let leftover = &self.leftovers(table)?[0].record;
         let (state, action) = match (self.state, outcome) {
-            (State::Resting, _) => return None,
+            (State::Resting, _) | (_, Ok(Outcome::Yielded)) => return None,
             (_, Err(_)) => (State::Resting, Action::Pause(RETRY_PAUSE)),
-            (_, Ok(Outcome::Blocked(problem))) => (State::Resting, Action::Block(problem)),
+            (_, Ok(Outcome::Blocked(problems))) => (State::Resting, Action::Block(problems)),
             (State::Starting, _) => match leftover.token {
                 // The shard never owned these copies, so no request reads them.
                 Some(token) => (State::BeforeClaim, Action::Seal(token + 1)),
@@ -119,50 +141,67 @@ impl Sweeper {
         Some(action)
     }
 
-    pub fn leftover<'t>(&self, table: &'t Table) -> Option<&'t ForeignRecord> {
-        table
-            .collection(&self.namespace)?
-            .record
-            .foreign
-            .iter()
-            .find(|foreign| foreign.id == self.id && foreign.job.is_none() && foreign.problem.is_none())
+    /// `None` unless all of them are still to be deleted.
+    pub fn leftovers<'t>(&self, table: &'t Table) -> Option<Vec<&'t Foreign>> {
+        let foreign = table.collection(&self.namespace)?.foreign.iter();
+        let own =
+            Vec::from_iter(foreign.filter(|own| is_due(&own.record) && self.ids.contains(&own.record.id)));
+        (own.len() == self.ids.len() && !own.is_empty()).then_some(own)
     }
 
-    pub fn block(&self, problem: String, change: &mut Change) -> Result<()> {
-        block(change, &self.namespace, self.id, problem)
+    pub fn is_before_aborted_copy(&self, table: &Table) -> bool {
+        let all = || table.collection(&self.namespace).into_iter().flat_map(|own| &own.record.foreign);
+        let shard = all().find(|own| self.ids.contains(&own.id)).map(|own| own.shard);
+        all().any(|other| Some(other.shard) == shard && other.token.is_some() && is_due(other))
     }
 
     pub fn finish(&self, time: Timestamp, change: &mut Change) -> Result<()> {
-        if let Some(leftover) = self.leftover(change.table) {
+        if let Some(leftovers) = self.leftovers(change.table) {
             let mut record = change.table.sharded(&self.namespace)?.record.clone();
-            record.foreign.retain(|foreign| foreign.id != self.id);
-            record.raise_floor(leftover.shard, time);
+            record.foreign.retain(|foreign| !self.ids.contains(&foreign.id));
+            record.raise_floor(leftovers[0].record.shard, time);
             change.put_collection(record);
         }
         Ok(())
     }
 }
 
-pub fn block(change: &mut Change, namespace: &Namespace, id: ObjectId, problem: String) -> Result<()> {
-    edit(change, namespace, id, |leftover| leftover.problem = Some(problem))
+fn is_due(foreign: &ForeignRecord) -> bool {
+    foreign.job.is_none() && foreign.problem.is_none()
+}
+
+/// A range whose record has moved on was judged by a later watch, or accepted by an operator.
+pub fn block(change: &mut Change, namespace: &Namespace, problems: &[Problem]) -> Result<()> {
+    edit(change, namespace, |foreign| {
+        let problem =
+            problems.iter().find(|own| (own.range, own.untouched) == (foreign.id, foreign.untouched));
+        foreign.problem = foreign.problem.take().or(problem.map(|problem| problem.cause.clone()));
+    })
+}
+
+/// Records that no client had written these ranges by `time`, so that the oplog may forget all before it.
+pub fn clear(change: &mut Change, namespace: &Namespace, ranges: &[ObjectId], time: Timestamp) -> Result<()> {
+    edit(change, namespace, |foreign| {
+        if ranges.contains(&foreign.id) && foreign.problem.is_none() {
+            foreign.untouched = foreign.untouched.max(time);
+        }
+    })
 }
 
 /// Lets a blocked sweep go on. It will delete what was written until `accepted`.
 pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId, accepted: Timestamp) -> Result<()> {
-    edit(change, namespace, id, |leftover| (leftover.problem, leftover.untouched) = (None, accepted))
+    edit(change, namespace, |foreign| {
+        if foreign.id == id {
+            (foreign.problem, foreign.untouched) = (None, accepted);
+        }
+    })
 }
 
-fn edit(
-    change: &mut Change,
-    namespace: &Namespace,
-    id: ObjectId,
-    edit: impl FnOnce(&mut ForeignRecord),
-) -> Result<()> {
+/// No request depends on what these edits change.
+fn edit(change: &mut Change, namespace: &Namespace, edit: impl FnMut(&mut ForeignRecord)) -> Result<()> {
     let mut record = change.table.sharded(namespace)?.record.clone();
-    if let Some(leftover) = record.foreign.iter_mut().find(|foreign| foreign.id == id) {
-        edit(leftover);
-        change.put_collection(record);
-    }
+    record.foreign.iter_mut().for_each(edit);
+    change.adjust_collection(record);
     Ok(())
 }
 
@@ -206,7 +245,7 @@ mod tests {
                 problem: None,
             });
         });
-        let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO);
+        let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO, &catalog.table);
         let (mut trace, mut outcome) = (Vec::new(), Outcome::Done);
         while let Some(action) = sweeper.next(Ok(outcome), &catalog.table) {
             outcome = Outcome::Done;

@@ -1,165 +1,133 @@
-//! One pass over a leftover range, under one token.
+//! One pass over the leftover ranges of one move, under one token.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use bson::Uuid;
+use bson::oid::ObjectId;
 
-use super::super::KeyIndex;
-use super::super::batch_size::BatchSize;
-use super::super::collections::{id_of, key_of, with_ids};
+use super::super::batches::Batches;
+use super::super::collections::{id_of, with_ids};
 use super::super::leader::Leader;
-use super::super::token::{Role, TokenSession};
-use super::backlog::{Backlog, is_scattered};
+use super::super::pace::MOST;
+use super::super::scan::Source;
+use super::super::token::{Counts, Role, foreign_changes};
+use super::backlog::Backlog;
 use super::bypass::Watch;
 use super::machine::Outcome;
-use crate::backend::Backend;
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::fence::Fence;
-use crate::key::{Key, KeyRange};
-use crate::routing::Collection;
-use crate::routing::records::ForeignRecord;
-use crate::wire::{Builder, DocBuf, ValueBuf};
+use crate::key::RangeMap;
+use crate::routing::{Collection, Foreign};
+use crate::wire::{DocBuf, ValueBuf, batches};
 
-const BATCH_KEY_BYTES_MAX: usize = 1024 * 1024;
+const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
 pub struct Pass {
-    backend: Arc<Backend>,
-    collection: Arc<Collection>,
-    uuid: Uuid,
-    index: KeyIndex,
-    session: TokenSession,
+    source: Source,
+    ranges: RangeMap<ObjectId>,
+    batches: Batches,
     watch: Watch,
-    /// What is left. Starting each batch at the range's first key would wade through the deleted ones.
-    rest: KeyRange,
     backlog: Backlog,
-    batch_size: BatchSize,
 }
 
 impl Pass {
+    /// The leftovers are all on one shard.
     pub async fn claim(
         leader: &Leader,
         collection: &Arc<Collection>,
-        leftover: &ForeignRecord,
+        leftovers: &[&Foreign],
         watch: Watch,
     ) -> Result<Self> {
-        let backend = leader.fence.backend(leftover.shard)?;
-        let index = KeyIndex::on(&leader.fence, collection, leftover.shard).await?;
-        let (token, is_paced) = (leader.draw_token(), leader.fence.settings.delete_pause_ms > 0);
-        Ok(Pass {
-            session: TokenSession::claim(backend.clone(), collection, Role::Sweep, token, leftover.id)
-                .await?,
-            rest: leftover.bounds.range(&collection.pattern)?,
-            uuid: collection.uuid_on(leftover.shard)?,
-            collection: collection.clone(),
-            backlog: Backlog::default(),
-            batch_size: if is_paced { BatchSize::steady() } else { BatchSize::default() },
-            backend,
-            index,
-            watch,
-        })
+        let (fence, shard) = (&leader.fence, leftovers[0].record.shard);
+        let ranges: RangeMap<_> = leftovers.iter().map(|left| (left.range.clone(), left.record.id)).collect();
+        let source = Source::new(fence, collection, shard, ranges.joined(), true).await?;
+        let mut batches = Batches::claim(fence, collection, shard, Role::Sweep, leader.draw_token()).await?;
+        if fence.settings.delete_pause_ms > 0 {
+            batches.pace.keep_steady();
+        }
+        let changes = foreign_changes(&source.backend, collection.namespace()).await?;
+        let documents = |left: &&Foreign| left.record.documents + changes.get(&left.record.id).unwrap_or(&0);
+        let backlog =
+            Backlog::new(&source, leftovers.iter().map(documents).sum(), batches.token.time).await?;
+        Ok(Pass { source, ranges, batches, watch, backlog })
     }
 
-    /// Finds and deletes a batch in one transaction, so an `_id` can't come to mean another document in between.
+    /// Deletes one batch, or finds that none is left.
     pub async fn delete(&mut self, fence: &Fence) -> Result<Outcome> {
-        let result = match self.backlog.take(&self.batch_size, BATCH_KEY_BYTES_MAX) {
-            Some(ids) => self.delete_listed(&ids, fence).await,
-            None => self.delete_first(fence).await,
-        };
-        match result {
-            Err(error) if error.is(Code::TRANSACTION_TOO_LARGE) && self.batch_size.halve_for_good() => {
-                Ok(Outcome::Done)
+        loop {
+            let mut listed = Ok(());
+            if self.backlog.rest().len() < MOST && !self.backlog.is_complete() {
+                listed = self.backlog.refill(&self.source, &self.ranges, self.batches.token.time).await;
             }
-            result => result,
+            if listed.is_ok() && !self.backlog.rest().is_empty() {
+                return self.delete_batch(fence).await;
+            }
+            // A write around the proxy is the likely cause of a failure too, and its message has the cure.
+            if let Some(blocked) = self.check(fence).await? {
+                return Ok(blocked);
+            }
+            listed?;
+            if self.backlog.is_complete() {
+                // This proves that we still had the token when the ranges were empty.
+                self.batches.token.commit().await?;
+                return Ok(Outcome::Empty(self.batches.token.time));
+            }
+        }
+    }
+
+    async fn delete_batch(&mut self, fence: &Fence) -> Result<Outcome> {
+        let mut tries = 1;
+        loop {
+            self.batches.pace.wait().await;
+            let fitting = self.batches.pace.first(self.backlog.rest(), |listed| listed.dirtied);
+            let batch = batches(fitting, BATCH_ID_BYTES_MAX, |listed| listed.id.value().bytes.len()).next();
+            let ids = Vec::from_iter(batch.unwrap_or_default().iter().map(|listed| listed.id.clone()));
+            match self.transact(&ids, fence).await {
+                Ok(outcome) => {
+                    self.backlog.take(ids.len());
+                    return Ok(outcome);
+                }
+                Err(error) => self.batches.recover(ids.len(), tries, error).await?,
+            }
+            tries += 1;
         }
     }
 
-    /// Deletes the documents with these `_id`s that are in the range.
-    async fn delete_listed(&mut self, ids: &[ValueBuf], fence: &Fence) -> Result<Outcome> {
-        let (began, mut find) = (Instant::now(), Builder::new());
-        find.put("find", self.collection.namespace().collection()).put("collectionUUID", self.uuid);
-        find.put("filter", with_ids(ids)).put("hint", "_id_");
-        let mut found = self.find(find).await?;
-        let pattern = &self.collection.pattern;
-        found.retain(|document| pattern.key_of(document.doc()).is_ok_and(|key| self.rest.contains(&key)));
-        Ok(match self.commit(&found, began, fence).await? {
-            // Only a scan can tell that the range is empty.
-            Outcome::Empty(_) => Outcome::Done,
-            outcome => outcome,
-        })
-    }
-
-    /// Deletes the first documents of what is left, by the key's index.
-    async fn delete_first(&mut self, fence: &Fence) -> Result<Outcome> {
-        let (began, size, mut found) = (Instant::now(), self.batch_size.get(), Vec::new());
-        for mut find in self.index.scans(&self.rest, self.uuid) {
-            find.put("showRecordId", true);
-            found = self.find(find).await?;
-            if !found.is_empty() {
-                break;
+    /// Finds and deletes in one transaction, so that an `_id` can't come to mean another document in between.
+    async fn transact(&mut self, ids: &[ValueBuf], fence: &Fence) -> Result<Outcome> {
+        let (mut counts, mut doomed) = (Counts::new(), Vec::new());
+        for found in self.find(ids).await? {
+            let key = self.source.collection.pattern.key_of(found.doc());
+            if let Some(range) = key.ok().and_then(|key| self.ranges.get(&key)) {
+                *counts.entry(*range).or_default() -= 1;
+                doomed.extend(id_of(&found));
             }
         }
-        let batch = self
-            .batch_size
-            .first(&found, BATCH_KEY_BYTES_MAX, |document| document.bytes().len())
-            .unwrap_or_default();
-        let last = match self.last_key(batch) {
-            Ok(last) => last,
-            Err(error) => {
-                self.session.abort().await;
-                // A write around the proxy is the likely cause, and its message has the cure.
-                return self.watch.problem(fence).await?.map(Outcome::Blocked).ok_or(error);
-            }
-        };
-        let outcome = self.commit(batch, began, fence).await?;
-        if let (Outcome::Done, true) = (&outcome, self.index.is_ordered()) {
-            if let Some(last) = last.filter(|key| !key.is_max()) {
-                self.rest.min = last;
-            }
-            if found.len() == size && is_scattered(&found) {
-                let find = self.index.scan(&self.rest, self.uuid);
-                self.backlog =
-                    Backlog::read(&self.backend, self.collection.namespace().database(), find).await?;
-            }
+        // The check covers all that the transaction's snapshot has, and a later write conflicts with the
+        // delete. It comes first because it writes a marker, which could wait for the cache that the delete pins.
+        if let Some(stop) = self.check(fence).await.transpose() {
+            self.batches.token.abort().await;
+            return stop;
         }
-        Ok(outcome)
+        let (began, deletes) =
+            (Instant::now(), list![raw! { "q" => with_ids(&doomed), "limit" => 0, "hint" => "_id_" }]);
+        self.batches.run(self.source.command("delete").put("deletes", deletes).finish(), &[]).await?;
+        let time = began.elapsed();
+        self.batches.commit(&counts).await?;
+        self.batches.pace.took(ids.len(), time);
+        Ok(Outcome::Done)
     }
 
-    /// Fails unless all of the documents are in the range.
-    fn last_key(&self, documents: &[DocBuf]) -> Result<Option<Key>> {
-        documents.iter().try_fold(None, |_, document| {
-            let key = key_of(&self.collection.pattern, document.doc(), &self.backend)?;
-            match self.rest.contains(&key) {
-                true => Ok(Some(key)),
-                false => Err(Error::internal(
-                    "the shard's index and the proxy disagree on which keys are in the range",
-                )),
-            }
-        })
+    /// Gives their keys.
+    async fn find(&mut self, ids: &[ValueBuf]) -> Result<Vec<DocBuf>> {
+        let mut find = self.source.command("find");
+        find.put("filter", with_ids(ids)).put("hint", "_id_").put("batchSize", ids.len() as i64 + 1);
+        find.put("projection", self.source.collection.pattern.projection());
+        self.batches.find(find.finish()).await
     }
 
-    /// Gives the keys and `_id`s of up to a batch.
-    async fn find(&mut self, mut find: Builder) -> Result<Vec<DocBuf>> {
-        let size = self.batch_size.get() as i64;
-        find.put("projection", self.collection.pattern.projection()).put("singleBatch", true);
-        let reply = self.session.run(find.put("limit", size).put("batchSize", size).finish(), &[]).await?;
-        Ok(reply.doc().cursor_batch().docs().map(|document| reply.share(document)).collect())
-    }
-
-    /// Deletes what the transaction has found, and ends it.
-    async fn commit(&mut self, documents: &[DocBuf], began: Instant, fence: &Fence) -> Result<Outcome> {
-        let ids: Vec<_> = documents.iter().filter_map(id_of).collect();
-        let deletes = list![raw! { "q" => with_ids(&ids), "limit" => 0, "hint" => "_id_" }];
-        let delete = raw! { "delete" => self.collection.namespace().collection(), "deletes" => deletes, "collectionUUID" => self.uuid };
-        // The check covers all that the transaction's snapshot has, and a later write conflicts with the delete.
-        let (problem, deleted) = tokio::join!(self.watch.problem(fence), self.session.run(delete, &[]));
-        if let Some(problem) = problem? {
-            self.session.abort().await;
-            return Ok(Outcome::Blocked(problem));
-        }
-        // With nothing left, the commit proves that we still had the token, and that a majority has what we saw.
-        let time = self.session.commit(-deleted?.doc().int("n").unwrap_or(0)).await?;
-        self.batch_size.took(documents.len(), began.elapsed());
-        Ok(if documents.is_empty() { Outcome::Empty(time) } else { Outcome::Done })
+    async fn check(&mut self, fence: &Fence) -> Result<Option<Outcome>> {
+        let problems = self.watch.problems(fence).await?;
+        Ok((!problems.is_empty()).then_some(Outcome::Blocked(problems)))
     }
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::refusal;
 use crate::catalog::{Edit, JobRecord, LeaderRecord};
+use crate::error::{Code, Result};
 use crate::fence::gate::Gate;
 use crate::key::{Key, KeyRange};
 use crate::routing::fixture::MemoryCatalog;
@@ -32,6 +34,8 @@ pub struct Data {
     pub generations: Rc<BTreeMap<Id, i64>>,
     /// By collection.
     pub tokens: Rc<BTreeMap<(Id, Role), i64>>,
+    /// By the token that guards each.
+    pub checkpoints: Rc<BTreeMap<(Id, Role), Checkpoint>>,
     /// `config.transactions`, by client.
     pub sessions: Rc<BTreeMap<u8, Session>>,
     pub catalog: Option<Rc<Catalog>>,
@@ -41,6 +45,13 @@ pub struct Data {
 pub enum Role {
     Copy,
     Sweep,
+}
+
+/// How far a copy has come: for each donor, the first `_id` to scan and the time of its changes.
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub id: i64,
+    pub donors: Vec<(ShardId, Option<Id>, Timestamp)>,
 }
 
 /// A session's last retryable write.
@@ -65,6 +76,12 @@ impl Data {
 
     pub fn catalog_mut(&mut self) -> &mut Catalog {
         Rc::make_mut(self.catalog.as_mut().expect("this replica set should have the catalog"))
+    }
+
+    /// The documents of this draft, or without one those of the clients' collections.
+    pub fn holding(&self, draft: Option<i64>) -> Result<&BTreeMap<Id, Marks>> {
+        let Some(draft) = draft else { return Ok(&self.documents) };
+        self.drafts.get(&draft).ok_or_else(|| refusal(Code::UUID_MISMATCH))
     }
 
     pub fn documents_in(&self, ids: Range<Id>) -> impl Iterator<Item = (Id, Marks)> {

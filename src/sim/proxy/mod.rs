@@ -3,6 +3,7 @@
 //! Each function has the name of the one that it mirrors, and must change when that one does.
 
 mod barrier;
+mod copy;
 mod jobs;
 mod lease;
 mod mover;

@@ -1,46 +1,28 @@
-//! Mirrors `jobs/reshard/mod.rs` and `copy.rs`, and the switch in `jobs/ddl/rename.rs`.
-//!
-//! Only one leader ever writes to a draft, so the model has no token for it.
+//! Mirrors `jobs/reshard/mod.rs`, and the switch in `jobs/ddl/rename.rs`.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bson::Uuid;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 
-use super::Proxy;
+use super::copy::{Copy, Plan};
 use super::jobs::Leader;
-use super::stream::{Stream, numbers};
 use crate::catalog::{Change, JobRecord, ReshardSpec};
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::fence::{Awaited, Barrier};
-use crate::jobs::mover::rounds::{Outcome, Work};
+use crate::jobs::copy::work::Outcome;
 use crate::jobs::reshard::machine::{Action, Resharder};
 use crate::jobs::reshard::steps::{Reshard, Step};
 use crate::routing::{Collection, Marks as ChunkMarks, ShardId};
-use crate::sim::model::{Concern, Event, Id, KEYS, Marks, Member, collection_of, key_of, refusal};
+use crate::sim::model::{Concern, Event, KEYS, Member, collection_of, ids_of};
 use crate::sim::world::{SHARDS, Safeguard};
-use crate::wire::{Timestamp, ValueBuf};
-
-const BATCH_DOCUMENTS_MAX: usize = 3;
 
 struct Driver<'a> {
     leader: &'a Leader,
     order: &'a Reshard,
     spec: &'a ReshardSpec,
     copy: Option<Copy>,
-}
-
-struct Copy {
-    proxy: Rc<Proxy>,
-    collection: Id,
-    draft: Arc<Collection>,
-    /// Each with the first `_id` that its scan has yet to give, and whether its stream has the marker.
-    donors: Vec<(Stream, Option<Id>, bool)>,
-    /// The time of our last write on each recipient.
-    floors: BTreeMap<ShardId, Timestamp>,
 }
 
 pub async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec) {
@@ -135,10 +117,22 @@ impl Driver<'_> {
             }
             Action::Drain { .. } if !proxy.world.has(Safeguard::DrainBeforeSwitch) => {}
             Action::Drain { barriers, grace } => self.drain(barriers, grace).await?,
-            Action::Begin => {
+            Action::Begin { resumes } => {
                 self.copy = None;
-                self.copy =
-                    Some(Copy::begin(proxy, self.order.original(&table)?, self.order.draft(&table)?).await?);
+                let (draft, collection) = (self.order.draft(&table)?, collection_of(&self.order.namespace));
+                let plan = Plan {
+                    collection,
+                    donors: self.order.original(&table)?.homes(),
+                    destinations: draft
+                        .chunks
+                        .all()
+                        .map(|chunk| (ids_of(collection, &chunk.range), chunk.shard))
+                        .collect(),
+                    draft: Some(number(draft)),
+                    id: number(draft),
+                    token: draft.record.version,
+                };
+                self.copy = Some(plan.begin(proxy, resumes).await?);
             }
             Action::Transfer(work) => {
                 return self.copy.as_mut().expect("the copy should have begun").perform(work).await;
@@ -209,128 +203,5 @@ impl Driver<'_> {
             self.order.replace(change, record, &sessions)
         };
         self.leader.commit(finish).await.map(|()| proxy.world.count("reshardings"))
-    }
-}
-
-impl Copy {
-    async fn begin(proxy: &Rc<Proxy>, original: &Collection, draft: &Arc<Collection>) -> Result<Copy> {
-        let collection = collection_of(original.namespace());
-        let streams =
-            try_join_all(original.homes().iter().map(|shard| Stream::start(proxy, shard, collection)))
-                .await?;
-        let donors = streams.into_iter().map(|stream| (stream, Some(collection * KEYS), false)).collect();
-        let times = try_join_all(draft.chunks.owners().iter().map(|shard| proxy.latest_time(shard))).await?;
-        let floors = draft.chunks.owners().iter().zip(times).collect();
-        Ok(Copy { proxy: proxy.clone(), collection, draft: draft.clone(), donors, floors })
-    }
-
-    async fn perform(&mut self, work: Work) -> Result<Outcome> {
-        match work {
-            Work::Copy => return self.copy().await,
-            Work::Mark => {
-                self.donors.iter_mut().for_each(|(_, _, has_marker)| *has_marker = false);
-                try_join_all(self.donors.iter_mut().map(|(stream, ..)| stream.mark())).await?;
-            }
-            Work::ReadChanges => {
-                let mut dirty = Vec::new();
-                for (stream, _, has_marker) in self.donors.iter_mut().filter(|(_, _, has_marker)| !has_marker)
-                {
-                    let ids;
-                    (ids, *has_marker) = stream.read().await?;
-                    dirty.extend(ids);
-                }
-                return Ok(Outcome::Changed {
-                    dirty,
-                    has_marker: self.donors.iter().all(|(_, _, has_marker)| *has_marker),
-                });
-            }
-            Work::Sync(ids) => {
-                let (ids, mut originals) = (numbers(&ids), self.originals().await?.concat());
-                originals.retain(|(id, _)| ids.contains(id));
-                self.write(&ids, originals).await?;
-            }
-            Work::Evict(ids) => self.write(&numbers(&ids), Vec::new()).await?,
-            Work::Verify => return self.compare(None).await,
-            Work::Recheck(ids) => return self.compare(Some(numbers(&ids))).await,
-            Work::Conclude => {}
-        }
-        Ok(Outcome::Done)
-    }
-
-    async fn copy(&mut self) -> Result<Outcome> {
-        let (originals, mut batch) = (self.originals().await?, Vec::new());
-        for ((_, next, _), all) in self.donors.iter_mut().zip(originals) {
-            let own: Vec<_> = all
-                .into_iter()
-                .filter(|(id, _)| next.is_some_and(|next| *id >= next))
-                .take(BATCH_DOCUMENTS_MAX)
-                .collect();
-            *next = own.get(BATCH_DOCUMENTS_MAX - 1).map(|(last, _)| last + 1);
-            batch.extend(own);
-        }
-        self.write(&[], batch).await?;
-        Ok(Outcome::Copied {
-            dirty: Vec::new(),
-            is_last: self.donors.iter().all(|(_, next, _)| next.is_none()),
-        })
-    }
-
-    /// Each donor's documents.
-    async fn originals(&self) -> Result<Vec<Vec<(Id, Marks)>>> {
-        let read = |(stream, ..): &(Stream, Option<Id>, bool)| {
-            let (time, ids) = (stream.time, self.collection * KEYS..(self.collection + 1) * KEYS);
-            let read = move |member: &Rc<Member>| {
-                Ok(member.majority(Some(time), 0)?.0.data.documents_in(ids).collect())
-            };
-            self.proxy.link(stream.donor).run(Concern::Local, read)
-        };
-        try_join_all(self.donors.iter().map(read)).await
-    }
-
-    async fn compare(&self, only: Option<Vec<Id>>) -> Result<Outcome> {
-        let (number, mut copies) = (number(&self.draft), BTreeMap::new());
-        for (&shard, &time) in &self.floors {
-            let read = move |member: &Rc<Member>| {
-                Ok(member.majority(Some(time), 0)?.0.data.drafts.get(&number).cloned())
-            };
-            copies.extend(self.proxy.link(shard).run(Concern::Local, read).await?.unwrap_or_default());
-        }
-        let originals: BTreeMap<Id, Marks> = self.originals().await?.concat().into_iter().collect();
-        let ids = originals
-            .keys()
-            .chain(copies.keys())
-            .filter(|id| only.as_ref().is_none_or(|only| only.contains(id)));
-        Ok(Outcome::Differing(
-            ids.filter(|id| originals.get(id) != copies.get(id)).map(|id| ValueBuf::new(*id)).collect(),
-        ))
-    }
-
-    async fn write(&mut self, stale: &[Id], documents: Vec<(Id, Marks)>) -> Result<()> {
-        let (proxy, draft, number) = (&self.proxy, &self.draft, number(&self.draft));
-        let write = async |(&shard, floor): (&ShardId, &mut Timestamp)| {
-            let own: Vec<_> = documents
-                .iter()
-                .filter(|(id, _)| draft.chunks.owner(&key_of(*id)) == shard)
-                .cloned()
-                .collect();
-            let stale = stale.to_vec();
-            let batch = move |member: &Rc<Member>| {
-                let mut copies = member
-                    .latest()
-                    .data
-                    .drafts
-                    .get(&number)
-                    .cloned()
-                    .ok_or_else(|| refusal(Code::UUID_MISMATCH))?;
-                copies.retain(|id, _| !stale.contains(id));
-                copies.extend(own);
-                Ok(member
-                    .write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.drafts).insert(number, copies)))
-            };
-            proxy.reach("batch", shard).await;
-            *floor = proxy.link(shard).run(Concern::Majority, batch).await?;
-            Ok::<_, Error>(())
-        };
-        join_all(self.floors.iter_mut().map(write)).await.into_iter().collect()
     }
 }

@@ -27,7 +27,11 @@ impl Stream {
     pub async fn start(proxy: &Rc<Proxy>, donor: ShardId, collection: Id) -> Result<Stream> {
         let marker = proxy.world.serial();
         let time = write_marker(proxy, donor, marker).await?;
-        Ok(Stream { proxy: proxy.clone(), donor, collection, stream: None, marker, time })
+        Ok(Stream { marker, ..Stream::since(proxy, donor, collection, time) })
+    }
+
+    pub fn since(proxy: &Rc<Proxy>, donor: ShardId, collection: Id, time: Timestamp) -> Stream {
+        Stream { proxy: proxy.clone(), donor, collection, stream: None, marker: u64::MAX, time }
     }
 
     pub async fn mark(&mut self) -> Result<()> {

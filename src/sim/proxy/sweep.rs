@@ -1,6 +1,7 @@
 //! Mirrors `jobs/sweep/mod.rs`.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
@@ -10,17 +11,20 @@ use super::token::TokenSession;
 use crate::error::Result;
 use crate::jobs::sweep::machine::{Action, Outcome, Sweeper};
 use crate::routing::Namespace;
-use crate::sim::model::{Id, Role, collection_of, ids_of};
+use crate::sim::model::{Concern, Id, Member, Role, collection_of, ids_of};
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
 
 struct Pass {
     session: TokenSession,
-    rest: Range<Id>,
+    ranges: Vec<Range<Id>>,
+    /// What a majority had in the ranges after the claim, less what has been deleted.
+    listed: Vec<Id>,
 }
 
 pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
-    let (proxy, mut sweeper) = (&leader.proxy, Sweeper::new(namespace, id, Duration::ZERO));
+    let (proxy, mut sweeper) =
+        (&leader.proxy, Sweeper::new(namespace, id, Duration::ZERO, &leader.proxy.table()));
     let (mut pass, mut outcome) = (None, Ok(Outcome::Done));
     while let Some(action) = sweeper.next(outcome, &proxy.table()) {
         outcome = act(leader, &sweeper, &mut pass, action).await;
@@ -32,16 +36,16 @@ pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
 
 async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action: Action) -> Result<Outcome> {
     let (proxy, table) = (&leader.proxy, leader.proxy.table());
-    let Some(leftover) = sweeper.leftover(&table) else { return Ok(Outcome::Done) };
-    let (shard, collection) = (leftover.shard, collection_of(&sweeper.namespace));
-    let ids = ids_of(collection, &leftover.bounds.range(&table.sharded(&sweeper.namespace)?.pattern)?);
+    let Some(leftovers) = sweeper.leftovers(&table) else { return Ok(Outcome::Done) };
+    let (shard, collection) = (leftovers[0].record.shard, collection_of(&sweeper.namespace));
+    let ids = Vec::from_iter(leftovers.iter().map(|leftover| ids_of(collection, &leftover.range)));
     note!(proxy.world, "{proxy} sweep of {ids:?} on {shard:?}: {}", action.name());
     proxy.reach(action.name(), shard).await;
     match action {
         Action::Pass(barrier) => tokio::select! {
             biased;
             result = proxy.pass(std::slice::from_ref(&barrier)) => result?,
-            _ = proxy.routes.wait_for(|table| sweeper.leftover(table).is_none()) => {}
+            _ = proxy.routes.wait_for(|table| sweeper.leftovers(table).is_none()) => {}
         },
         Action::Seal(token) => {
             drop(TokenSession::claim(proxy, shard, (collection, Role::Copy), token).await?)
@@ -53,7 +57,13 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
         Action::Claim => {
             let session =
                 TokenSession::claim(proxy, shard, (collection, Role::Sweep), leader.draw_token()).await?;
-            *pass = Some(Pass { session, rest: ids });
+            let (time, ranges) = (session.claimed, ids.clone());
+            let list = move |member: &Rc<Member>| {
+                let (entry, _) = member.majority(Some(time), 0)?;
+                Ok(ids.into_iter().flat_map(|ids| entry.data.documents_in(ids)).map(|(id, _)| id).collect())
+            };
+            *pass =
+                Some(Pass { session, ranges, listed: proxy.link(shard).run(Concern::Local, list).await? });
         }
         Action::Delete => return pass.as_mut().expect("the sweep should have a token").delete().await,
         Action::Pause(duration) => proxy.process.sleep(duration).await,
@@ -66,13 +76,11 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
 
 impl Pass {
     async fn delete(&mut self) -> Result<Outcome> {
-        let batch = self.session.begin().await?;
-        let found = batch.snapshot.documents_in(self.rest.clone()).take(BATCH_DOCUMENTS_MAX);
-        let deletes: Vec<_> = found.map(|(id, _)| (id, None)).collect();
-        let last = deletes.last().map(|(id, _)| *id);
+        let batch = self.session.begin(None).await?;
+        let listed = Vec::from_iter(self.listed.drain(..self.listed.len().min(BATCH_DOCUMENTS_MAX)));
+        let found = self.ranges.iter().flat_map(|ids| batch.snapshot.documents_in(ids.clone()));
+        let deletes = Vec::from_iter(found.filter(|(id, _)| listed.contains(id)).map(|(id, _)| (id, None)));
         let time = self.session.commit(batch, deletes).await?;
-        let Some(last) = last else { return Ok(Outcome::Empty(time)) };
-        self.rest.start = last;
-        Ok(Outcome::Done)
+        Ok(if listed.is_empty() { Outcome::Empty(time) } else { Outcome::Done })
     }
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::Proxy;
 use crate::error::{Code, Error, Result};
 use crate::routing::ShardId;
-use crate::sim::model::{Concern, Data, Event, Id, Marks, Member, Role, refusal};
+use crate::sim::model::{Checkpoint, Concern, Data, Event, Id, Marks, Member, Role, refusal};
 use crate::sim::world::Safeguard;
 use crate::wire::Timestamp;
 
@@ -17,11 +17,14 @@ pub struct TokenSession {
     shard: ShardId,
     key: (Id, Role),
     token: i64,
+    pub claimed: Timestamp,
 }
 
 pub struct Batch {
     pub snapshot: Data,
     term: usize,
+    draft: Option<i64>,
+    checkpoint: Option<Checkpoint>,
 }
 
 impl TokenSession {
@@ -30,16 +33,29 @@ impl TokenSession {
             if member.latest().data.tokens.get(&key) < Some(&token) {
                 member.write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.tokens).insert(key, token));
             }
-            Ok(())
+            Ok(member.latest().time)
         };
-        proxy.link(shard).run(Concern::Majority, raise).await?;
-        Ok(TokenSession { proxy: proxy.clone(), shard, key, token })
+        let claimed = proxy.link(shard).run(Concern::Majority, raise).await?;
+        Ok(TokenSession { proxy: proxy.clone(), shard, key, token, claimed })
     }
 
-    pub async fn begin(&self) -> Result<Batch> {
+    pub async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let (key, time) = (self.key, self.claimed);
+        let read = move |member: &Rc<Member>| {
+            Ok(member.majority(Some(time), 0)?.0.data.checkpoints.get(&key).cloned())
+        };
+        self.proxy.link(self.shard).run(Concern::Local, read).await
+    }
+
+    pub async fn save(&self, checkpoint: Checkpoint) -> Result<Timestamp> {
+        self.commit(Batch { checkpoint: Some(checkpoint), ..self.begin(None).await? }, Vec::new()).await
+    }
+
+    pub async fn begin(&self, draft: Option<i64>) -> Result<Batch> {
         self.proxy.reach("batch", self.shard).await;
-        let begin =
-            |member: &Rc<Member>| Ok(Batch { snapshot: member.latest().data.clone(), term: member.term });
+        let begin = move |member: &Rc<Member>| {
+            Ok(Batch { snapshot: member.latest().data.clone(), term: member.term, draft, checkpoint: None })
+        };
         self.proxy.link(self.shard).run(Concern::Local, begin).await
     }
 
@@ -48,9 +64,11 @@ impl TokenSession {
         let is_fenced = world.has(Safeguard::Token);
         let ids: Vec<Id> = writes.iter().map(|(id, _)| *id).collect();
         let is_ours = batch.snapshot.tokens.get(&key) == Some(&self.token);
+        let (draft, checkpoint) = (batch.draft, batch.checkpoint.clone());
         let check = Rc::new(move |member: &Rc<Member>| {
             let (old, new) = (&batch.snapshot, &member.latest().data);
-            let is_untouched = ids.iter().all(|id| old.documents.get(id) == new.documents.get(id))
+            let (before, after) = (old.holding(draft)?, new.holding(draft)?);
+            let is_untouched = ids.iter().all(|id| before.get(id) == after.get(id))
                 && (!is_fenced || old.tokens.get(&key) == new.tokens.get(&key));
             if member.term == batch.term && is_untouched { Ok(()) } else { Err(conflict()) }
         });
@@ -63,7 +81,17 @@ impl TokenSession {
         let commit = move |member: &Rc<Member>| {
             check(member)?;
             note!(world, "{member} commits the batch {writes:?}");
-            Ok(member.put(writes, |_| {}))
+            let Some(draft) = draft else {
+                let saved = checkpoint.map(|checkpoint| (key, checkpoint));
+                return Ok(member.put(writes, |data| Rc::make_mut(&mut data.checkpoints).extend(saved)));
+            };
+            Ok(member.write(Event::Nothing, |data| {
+                let copies = Rc::make_mut(&mut data.drafts).entry(draft).or_default();
+                for (id, marks) in writes {
+                    copies.remove(&id);
+                    copies.extend(marks.map(|marks| (id, marks)));
+                }
+            }))
         };
         let committed = link.run(Concern::Majority, commit).await;
         committed

@@ -1,7 +1,9 @@
 //! Walks the mover through scripted outcomes, on a catalog in memory.
 
 use bson::Uuid;
+use bson::oid::ObjectId;
 
+use super::super::super::copy::work::Conclusion;
 use super::*;
 use crate::catalog::MoveSpec;
 use crate::routing::Namespace;
@@ -16,6 +18,7 @@ struct Rig {
     catalog: MemoryCatalog,
     order: Move,
     verifies: bool,
+    has_checkpoint: bool,
     /// The names of the actions so far, less pauses and hooks.
     trace: Vec<&'static str>,
 }
@@ -41,6 +44,7 @@ impl Rig {
             catalog,
             order: Move { job: ObjectId::new(), namespace, spec, is_part: false },
             verifies: false,
+            has_checkpoint: false,
             trace: Vec::new(),
         }
     }
@@ -80,17 +84,29 @@ impl Rig {
                 let record = CollectionRecord { foreign: Vec::new(), ..self.record().clone() };
                 self.catalog.commit(|change| change.put_collection(record));
             }
-            Action::Prepare { .. } => return Ok(Outcome::Prepared { uuid: Uuid::new(), time: TIME }),
+            Action::Prepare { .. } => {
+                let recipients = self.order.spec.recipients();
+                return Ok(Outcome::Prepared(recipients.iter().map(|to| (to, Uuid::new(), TIME)).collect()));
+            }
+            Action::Begin { resumes: true, .. } if !self.has_checkpoint => {
+                return Err(Error::new(Code::HISTORY_LOST, "no checkpoint"));
+            }
+            Action::Transfer(Work::Save) => self.has_checkpoint = true,
             Action::Transfer(Work::Verify | Work::Recheck(_)) => return Ok(Outcome::Differing(Vec::new())),
-            Action::Transfer(Work::Copy) => return Ok(Outcome::Copied { dirty: Vec::new(), is_last: true }),
+            Action::Transfer(Work::Copy) => return Ok(copied(true, true)),
             Action::Transfer(Work::ReadChanges) => return Ok(changed(0..0)),
             Action::Transfer(Work::Conclude) => {
-                return Ok(Outcome::Concluded {
-                    documents: 3,
-                    floor: TIME,
+                return Ok(Outcome::Concluded(Conclusion {
+                    documents: self
+                        .order
+                        .incoming(&self.catalog.table)
+                        .iter()
+                        .map(|own| (own.record.id, 3))
+                        .collect(),
+                    floors: self.order.spec.recipients().iter().map(|to| (to, TIME)).collect(),
                     marked: TIME,
                     sessions: Vec::new(),
-                });
+                }));
             }
             _ => {}
         }
@@ -112,7 +128,7 @@ impl Rig {
             self.catalog.replies.iter().map(|reply| reply.doc().int("code")).collect::<Vec<_>>(),
             [code]
         );
-        assert_eq!(self.order.chunk(&self.catalog.table).unwrap().1.shard, ShardId(owner));
+        assert_eq!(self.order.donor(&self.catalog.table).unwrap(), ShardId(owner));
         assert!(self.catalog.table.holds.is_empty() && self.record().unsettled);
         let foreign: Vec<_> =
             self.record().foreign.iter().map(|foreign| (foreign.shard, foreign.job)).collect();
@@ -122,6 +138,10 @@ impl Rig {
 
 fn changed(ids: std::ops::Range<i32>) -> Outcome {
     Outcome::Changed { dirty: ids.map(ValueBuf::new).collect(), has_marker: true }
+}
+
+fn copied(is_last: bool, may_pause: bool) -> Outcome {
+    Outcome::Copied { dirty: Vec::new(), is_last, may_pause, logged: 0 }
 }
 
 fn lost_connection() -> Option<Twist> {
@@ -228,7 +248,10 @@ fn a_collision_evicts_the_stale_copies_and_a_lasting_one_ends_the_move() {
 fn a_lost_connection_starts_the_copy_again_but_not_for_ever() {
     let mut rig = Rig::new();
     rig.run(|action, before| lost_connection().filter(|_| (action.name(), before) == ("conclude", 0)));
-    assert!(rig.after("conclude").starts_with("conclude, roll back, await delete, prepare, announce"));
+    assert!(
+        rig.after("conclude")
+            .starts_with("conclude, resume, begin, roll back, await delete, prepare, announce")
+    );
     rig.assert_ended(None);
 
     let mut rig = Rig::new();
@@ -241,8 +264,8 @@ fn after_a_crash_at_any_step_the_next_leader_finishes_under_a_higher_token() {
     for crash_at in 0..15 {
         let (mut rig, mut steps, mut tokens) = (Rig::new(), 0.., Vec::new());
         let mut script = |action: &Action, _| {
-            if let Action::Begin { token, .. } = action {
-                tokens.push(*token);
+            if let Action::Begin { token, resumes, .. } = action {
+                tokens.push((*token, *resumes));
             }
             (steps.next() == Some(crash_at)).then_some(Twist::Crash)
         };
@@ -251,7 +274,7 @@ fn after_a_crash_at_any_step_the_next_leader_finishes_under_a_higher_token() {
         rig.run(&mut script);
         rig.assert_ended(None);
         // A roll-back seals the old token by adding one.
-        assert!(tokens.windows(2).all(|pair| pair[0] + 1 < pair[1]));
+        assert!(tokens.windows(2).all(|pair| pair[0].0 + i64::from(!pair[1].1) < pair[1].0));
     }
 }
 
@@ -262,7 +285,7 @@ fn a_waiting_move_makes_way_and_stays_in_the_queue() {
         matches!(action, Action::PassOrMakeWay(_)).then(|| Twist::Outcome(Ok(Outcome::Interrupted)))
     });
     assert_eq!(rig.after("barrier"), "barrier, roll back");
-    assert!(rig.catalog.replies.is_empty() && rig.order.incoming(&rig.catalog.table).is_none());
+    assert!(rig.catalog.replies.is_empty() && rig.order.incoming(&rig.catalog.table).is_empty());
 }
 
 #[test]
@@ -310,4 +333,72 @@ fn a_hold_insists_only_after_several_have_waited_for_clients_in_vain() {
         (action.name() == "barrier" && (1..=3).contains(&before)).then_some(Twist::Overrun)
     });
     assert_eq!(holds, [false, false, false, true]);
+}
+
+/// Each action takes 100 ms, so a round falls due after 20 batches.
+#[test]
+fn a_long_scan_and_a_long_verification_follow_the_changes_and_store_checkpoints() {
+    let mut rig = Rig { verifies: true, ..Rig::new() };
+    rig.run(|action, before| match action.name() {
+        "copy" if before < 30 => Some(Twist::Outcome(Ok(copied(false, before >= 24)))),
+        "verify" if before < 30 => Some(Twist::Outcome(Ok(Outcome::Done))),
+        _ => None,
+    });
+    let saves = Vec::from_iter(rig.trace.split(|&name| name == "save"));
+    let count = |part: &[&str], name| part.iter().filter(|&&own| own == name).count();
+    assert_eq!((saves.len(), count(saves[0], "copy"), count(saves[1], "verify")), (3, 25, 20));
+    assert!(saves[..2].iter().all(|part| part.ends_with(&["mark", "read changes"])));
+    rig.assert_ended(None);
+}
+
+#[test]
+fn a_flood_of_changes_is_copied_before_the_marker_is_reached() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| {
+        let dirty = (0..30_000).map(|id| ValueBuf::new(before as i32 * 30_000 + id)).collect::<Vec<_>>();
+        (action.name() == "read changes" && before < 4)
+            .then_some(Twist::Outcome(Ok(Outcome::Changed { dirty, has_marker: false })))
+    });
+    let between = rig.trace.split(|&name| name == "read changes").map(<[_]>::len);
+    assert_eq!(Vec::from_iter(between.skip(1).take(4)), [0, 60, 0, 60]);
+    rig.assert_ended(None);
+}
+
+#[test]
+fn a_copy_that_gains_between_its_failures_goes_on_from_each_checkpoint() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| match action.name() {
+        "copy" if before < 250 && before % 25 == 24 => lost_connection(),
+        "copy" if before < 250 => Some(Twist::Outcome(Ok(copied(false, true)))),
+        _ => None,
+    });
+    let count = |name| rig.trace.iter().filter(|&&own| own == name).count();
+    assert_eq!((count("resume"), count("announce"), count("roll back")), (10, 1, 0));
+    rig.assert_ended(None);
+}
+
+#[test]
+fn several_ranges_are_held_and_flipped_together() {
+    let mut rig = Rig::new();
+    let cuts = [100, 200, 300, 400, 500, 600].map(|key| format!(r#"{{"k": {key}}}"#));
+    rig.catalog.shard("db.d", r#"{"k": 1}"#, &cuts.each_ref().map(String::as_str), |_| {});
+    rig.order.namespace = Namespace::new("db", "d");
+    let owners = |rig: &Rig| {
+        let collection = rig.catalog.table.sharded(&rig.order.namespace).unwrap();
+        Vec::from_iter(collection.chunks.all().map(|chunk| chunk.shard.0))
+    };
+    assert_eq!(owners(&rig), [0, 1, 2, 0, 1, 2, 0]);
+    let collection = rig.catalog.table.sharded(&rig.order.namespace).unwrap();
+    let chunks = collection
+        .chunks
+        .all()
+        .step_by(3)
+        .zip([1, 2, 1])
+        .map(|(chunk, to)| (chunk.range.clone(), ShardId(to)));
+    rig.order.spec = MoveSpec::of_chunks(collection, chunks.collect()).unwrap();
+    rig.run(|action, _| (action.name() == "flip").then_some(Twist::Crash));
+    assert_eq!((rig.catalog.table.holds.len(), owners(&rig)), (3, vec![0, 1, 2, 0, 1, 2, 0]));
+    rig.run(|_, _| None);
+    assert_eq!((rig.catalog.table.holds.len(), owners(&rig)), (0, vec![1, 1, 2, 2, 1, 2, 1]));
+    assert!(rig.record().foreign.iter().map(|own| (own.shard.0, own.documents)).eq([(0, 3); 3]));
 }

@@ -1,25 +1,32 @@
-//! Brings a copy up to date with writers that go on: scan, catch up, verify, hold. It serves moves and
-//! resharding, and has no I/O or clock.
+//! Brings a copy up to date with writers that go on: scan, catch up, verify, hold. It has no I/O or clock.
+//!
+//! The scan and the verification pause for a round of catching up every few seconds, and each such round
+//! ends with a checkpoint. So neither memory nor the oplog has to hold the changes of a whole copy.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bson::Uuid;
-
-use super::super::collections::naming;
 use super::super::hooks;
 use super::verification::Verification;
+use super::work::{Failure, Outcome, Work};
 use crate::clock::Moment;
-use crate::error::{Code, Error};
-use crate::wire::{Timestamp, ValueBuf};
+use crate::error::Error;
+use crate::wire::ValueBuf;
 
-const HOLDS_MAX: u32 = 30;
+pub(super) const HOLDS_MAX: u32 = 30;
 /// After this many holds have run out waiting for clients, their transactions are aborted.
 const PATIENT_DRAINS: u32 = 3;
 /// A round with no more changes than this is as close as a round gets.
 const CLOSE_ENOUGH: usize = 200;
 const COLLISIONS_MAX: u32 = 5;
-const DIRTY_MAX: usize = 5_000_000;
+/// For how long the scan or the verification goes on between two rounds.
+const STRETCH: Duration = Duration::from_secs(2);
+/// Resharding writes to its donors, and so pushes their clients' changes out of the oplog.
+const STRETCH_LOGGED_MAX: i64 = 16 * 1024 * 1024;
+/// So many dirty `_id`s are copied before more changes are read.
+const DIRTY_ENOUGH: usize = 50_000;
+/// After a collision, all that are dirty at one marker must be known together.
+pub(super) const DIRTY_MAX: usize = 5_000_000;
 const BATCH_IDS_MAX: usize = 1000;
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
@@ -27,6 +34,15 @@ const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 pub struct Rounds {
     hold_limit: Duration,
     state: State,
+    is_scanned: bool,
+    /// When the scan or the verification last went on, and what it has added to a donor's oplog since.
+    stretch: (Moment, i64),
+    /// Whether this round interrupts the scan or the verification.
+    is_interlude: bool,
+    /// Whether the changes have been read up to the last marker.
+    has_marker: bool,
+    /// Whether the scan has reached a checkpoint.
+    has_gained: bool,
     /// The `_id`s whose copy may differ from the original.
     dirty: BTreeSet<ValueBuf>,
     /// Dirty ones whose stale copy is yet to be deleted, after a collision.
@@ -60,63 +76,6 @@ pub enum Next {
     Ready(Outcome),
 }
 
-/// Why the copy is given up.
-pub enum Failure {
-    Differs(Vec<ValueBuf>),
-    Busy,
-    Flooded,
-    Clash(Error),
-    Unexpected(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Work {
-    /// The next batch of the scan.
-    Copy,
-    /// Write a marker on the donor.
-    Mark,
-    /// The next batch of the donor's changes.
-    ReadChanges,
-    /// Replace the recipient's copies of these `_id`s by the donor's present documents.
-    Sync(Vec<ValueBuf>),
-    /// Only delete those copies.
-    Evict(Vec<ValueBuf>),
-    /// Compare the next batch of the range on both shards. The last one gives `Differing`.
-    Verify,
-    /// Compare these `_id`s again.
-    Recheck(Vec<ValueBuf>),
-    /// Read what the flip must record.
-    Conclude,
-}
-
-#[derive(Debug)]
-pub enum Outcome {
-    Done,
-    /// Other work on the collection is waiting.
-    Interrupted,
-    Prepared {
-        uuid: Uuid,
-        time: Timestamp,
-    },
-    /// `dirty` are the `_id`s that collided in a unique index, and so weren't copied.
-    Copied {
-        dirty: Vec<ValueBuf>,
-        is_last: bool,
-    },
-    Changed {
-        dirty: Vec<ValueBuf>,
-        has_marker: bool,
-    },
-    Collided(Error),
-    Differing(Vec<ValueBuf>),
-    Concluded {
-        documents: i64,
-        floor: Timestamp,
-        marked: Timestamp,
-        sessions: Vec<(Uuid, i64)>,
-    },
-}
-
 /// Named for the step that is under way.
 #[derive(Debug)]
 enum State {
@@ -128,6 +87,7 @@ enum State {
     Syncing(Vec<ValueBuf>),
     Evicting,
     Verifying,
+    Saving,
     /// The pause before a hold in mid-round, with what comes after that hold.
     Easing(Box<(State, Next)>),
     Braking(Box<(State, Next)>),
@@ -139,10 +99,15 @@ enum State {
 type Turn = Result<(State, Next), Failure>;
 
 impl Rounds {
-    pub fn new(hold_limit: Duration, verifies: bool) -> Self {
+    pub fn new(hold_limit: Duration, verifies: bool, now: Moment) -> Self {
         Rounds {
             hold_limit,
             state: State::Copying,
+            is_scanned: false,
+            stretch: (now, 0),
+            is_interlude: false,
+            has_marker: false,
+            has_gained: false,
             dirty: BTreeSet::new(),
             to_evict: BTreeSet::new(),
             has_collided: false,
@@ -179,12 +144,20 @@ impl Rounds {
         self.overrun_drains >= PATIENT_DRAINS
     }
 
+    /// Whether the scan has stored a checkpoint since this was last asked.
+    pub fn take_gain(&mut self) -> bool {
+        std::mem::take(&mut self.has_gained)
+    }
+
     fn advance(&mut self, state: State, outcome: Outcome, now: Moment) -> Turn {
         Ok(match (state, outcome) {
-            (State::Copying, Outcome::Copied { dirty, is_last }) => {
+            (State::Copying, Outcome::Copied { dirty, is_last, may_pause, logged }) => {
                 self.soil(dirty)?;
+                (self.is_scanned, self.stretch.1) = (is_last, self.stretch.1 + logged);
                 if is_last {
                     (State::BeforeRound, Next::Reach(hooks::Step::Copied))
+                } else if may_pause && self.is_interlude_due(now) {
+                    self.begin_interlude(now)
                 } else {
                     (State::Copying, Next::Work(Work::Copy))
                 }
@@ -200,11 +173,20 @@ impl Rounds {
                 Some(work) => (State::Verifying, Next::Work(work)),
                 None => self.begin_round(now),
             },
+            (State::Verifying, _) if self.is_interlude_due(now) => self.begin_interlude(now),
             (State::Verifying, _) => (State::Verifying, Next::Work(Work::Verify)),
+            (State::Saving, _) => {
+                (self.stretch, self.has_gained) = ((now, 0), !self.is_scanned);
+                match self.is_scanned {
+                    true => (State::Verifying, Next::Work(Work::Verify)),
+                    false => (State::Copying, Next::Work(Work::Copy)),
+                }
+            }
             (State::Marking, _) => (State::Reading, Next::Work(Work::ReadChanges)),
             (State::Reading, Outcome::Changed { dirty, has_marker }) => {
                 self.soil(dirty)?;
-                if !has_marker {
+                self.has_marker = has_marker;
+                if !has_marker && (self.has_collided || self.dirty.len() < DIRTY_ENOUGH) {
                     return Ok((State::Reading, Next::Work(Work::ReadChanges)));
                 }
                 if std::mem::take(&mut self.has_collided) {
@@ -244,6 +226,16 @@ impl Rounds {
         next
     }
 
+    fn is_interlude_due(&self, now: Moment) -> bool {
+        let (began, logged) = self.stretch;
+        now.since(began) >= STRETCH || logged >= STRETCH_LOGGED_MAX || self.dirty.len() >= DIRTY_ENOUGH
+    }
+
+    fn begin_interlude(&mut self, now: Moment) -> (State, Next) {
+        self.is_interlude = true;
+        self.begin_round(now)
+    }
+
     fn begin_round(&mut self, now: Moment) -> (State, Next) {
         (self.round_began, self.round_size) = (now, 0);
         (State::Marking, Next::Work(Work::Mark))
@@ -256,7 +248,10 @@ impl Rounds {
         }
         if self.dirty.is_empty() {
             self.collisions = 0;
-            return self.after_round(now);
+            return match self.has_marker {
+                true => self.after_round(now),
+                false => Ok((State::Reading, Next::Work(Work::ReadChanges))),
+            };
         }
         let ids = take_batch(&mut self.dirty);
         self.round_size += ids.len();
@@ -265,7 +260,11 @@ impl Rounds {
 
     /// The copy now has all that the original had at the last marker.
     fn after_round(&mut self, now: Moment) -> Turn {
+        if std::mem::take(&mut self.is_interlude) {
+            return Ok((State::Saving, Next::Work(Work::Save)));
+        }
         if let Some(work) = self.verification.next().map_err(Failure::Differs)? {
+            self.stretch = (now, 0);
             return Ok((State::Verifying, Next::Work(work)));
         }
         match (self.held_since, self.is_final_round) {
@@ -311,61 +310,6 @@ impl Rounds {
         self.has_collided = true;
         self.soil(ids)
     }
-}
-
-impl Failure {
-    /// `stays` says what is left as it was, and `to` where the copy is.
-    pub fn into_error(self, stays: &str, to: &str, hold_limit: Duration) -> Error {
-        let (code, cause) = match self {
-            Failure::Differs(ids) => (
-                Code::OPERATION_FAILED,
-                format!(
-                    "its copy on {to} differs in {}; make sure that no client writes to {to} directly, and move it again",
-                    naming(&ids)
-                ),
-            ),
-            Failure::Busy => (
-                Code::OPERATION_FAILED,
-                format!(
-                    "its writes couldn't be drained and copied within {hold_limit:?} in any of {HOLDS_MAX} holds; \
-                     raise hold_limit_ms, or move it when writes are fewer and transactions shorter"
-                ),
-            ),
-            Failure::Flooded => (
-                Code::OPERATION_FAILED,
-                format!("over {DIRTY_MAX} documents changed during the copy; move it when the load is lower"),
-            ),
-            Failure::Clash(error) => (
-                Code::DUPLICATE_KEY,
-                format!(
-                    "a document clashes with one that {to} already has; change or delete one of the two: {error}"
-                ),
-            ),
-            Failure::Unexpected(event) => (Code::INTERNAL, format!("the mover got {event}")),
-        };
-        Error::new(code, format!("{stays}, whole: {cause}"))
-    }
-}
-
-impl Work {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Work::Copy => "copy",
-            Work::Mark => "mark",
-            Work::ReadChanges => "read changes",
-            Work::Sync(_) => "sync",
-            Work::Evict(_) => "evict",
-            Work::Verify => "verify",
-            Work::Recheck(_) => "recheck",
-            Work::Conclude => "conclude",
-        }
-    }
-}
-
-/// Whether a new copy may succeed. A lost cursor, or a lost position in the oplog, spoils only this one.
-pub fn is_passing(error: &Error) -> bool {
-    let lost = [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::HISTORY_LOST, Code::INTERRUPTED];
-    error.is_transient() || lost.iter().any(|&code| error.is(code))
 }
 
 pub(super) fn take_batch(ids: &mut BTreeSet<ValueBuf>) -> Vec<ValueBuf> {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::rounds::{Work, take_batch};
+use super::rounds::take_batch;
+use super::work::Work;
 use crate::wire::ValueBuf;
 
 /// Call [`Verification::next`] after each round of catching up.
