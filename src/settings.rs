@@ -66,6 +66,8 @@ pub struct Settings {
     pub max_cursors: usize,
     /// The most MiB in large messages, and as many again in cursors' unread documents.
     pub max_buffered_mb: usize,
+    /// The most MiB in the temporary file into which cursors are read ahead, so that moves needn't wait for them.
+    pub max_read_ahead_mb: usize,
     /// A request that takes this long is logged.
     pub slow_ms: u64,
     /// How long a proxy that stops waits for its clients to move on.
@@ -97,6 +99,7 @@ impl Settings {
             max_requests: 20_000,
             max_cursors: 100_000,
             max_buffered_mb: 1024,
+            max_read_ahead_mb: 2048,
             slow_ms: 1000,
             drain_ms: 15_000,
         }
@@ -168,6 +171,7 @@ impl Settings {
             count("max_requests", self.max_requests, 1),
             count("max_cursors", self.max_cursors, 1),
             count("max_buffered_mb", self.max_buffered_mb, BUFFERED_MB_MIN),
+            count("max_read_ahead_mb", self.max_read_ahead_mb, 0),
             duration("slow_ms", self.slow_ms, 0),
             duration("drain_ms", self.drain_ms, 0),
         ]

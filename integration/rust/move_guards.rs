@@ -223,12 +223,14 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
     run(async {
         let db = fixture("guard_cancel").await;
         db.insert("c", hundred()).await;
-        // An idle cursor on the recipient keeps the first move waiting.
+        // An open transaction keeps the first move waiting.
         db.insert("c", (100..110).map(|k| doc! { "_id": k, "k": k })).await;
         db.await_settled("c").await;
-        let cursor = db.collection("c").find(doc! {}).batch_size(1).await.unwrap();
+        let mut session = db.client.start_session().await.unwrap();
+        session.start_transaction().await.unwrap();
+        db.collection("c").find_one(doc! {}).session(&mut session).await.unwrap();
         let running = ask_move(&db, 0, 1);
-        let first = listed(&db, "copying").await;
+        let first = listed(&db, "waiting").await;
         assert_eq!((first.get_str("from").unwrap(), first.get_str("to").unwrap()), ("rs0", "rs1"));
         let queued = ask_move(&db, -1, 2);
         for (row, moving) in [(listed(&db, "queued").await, queued), (first, running)] {
@@ -236,7 +238,7 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
             assert_eq!(code(&moving.await.unwrap()), Some(11601));
             db.expect_codes("admin", [(2, doc! { "cancelMove": row.get("id") })]).await;
         }
-        drop(cursor);
+        session.abort_transaction().await.unwrap();
         assert_eq!(db.owners("c").await, [0, 0, 1]);
         assert_eq!(db.placement("c").await, [(0..100).collect(), (100..110).collect(), vec![]]);
         let unknown = Bson::from(bson::oid::ObjectId::new());

@@ -4,35 +4,67 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 
+use super::waits::Namer;
 use super::{Request, ok};
+use crate::auth::User;
 use crate::catalog::{JobRecord, MoveSpec, Task};
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
+use crate::fence::waits::{incoming, old_copies};
 use crate::plan::JOB_OPERATION;
 use crate::routing::{Collection, Namespace, Table};
 use crate::wire::{DocBuf, List, kind};
 
+const OLDER_WORK: &str = "cursors, transactions or commands from before the move";
+
 /// The moves that haven't ended, and the copies that are yet to be deleted.
-pub async fn list_moves(fence: &Arc<Fence>) -> Result<DocBuf> {
+pub async fn list_moves(fence: &Arc<Fence>, user: Option<&User>) -> Result<DocBuf> {
     let jobs = fence.catalog.unfinished_jobs().await?;
     // After the jobs, so that a move which flips in between shows as its delete.
     let table = fence.reload().await?;
-    let mut moves: List = jobs.iter().filter_map(|job| describe(job, &table)).collect();
+    let mut namer = Namer::new(fence, &table, user).await?;
+    let mut moves: List = jobs.iter().filter_map(|job| describe_with_wait(job, &table, &mut namer)).collect();
     let mut collections: Vec<_> = table.collections().collect();
     collections.sort_by_key(|collection| collection.namespace());
     for collection in collections {
-        for leftover in collection.record.foreign.iter().filter(|foreign| foreign.job.is_none()) {
+        for range in collection.foreign.iter().filter(|foreign| foreign.record.job.is_none()) {
+            let (leftover, held_up_by) = (&range.record, namer.held_up_by(&[(collection, range)]));
             moves.push(raw! {
                 "id" => leftover.id, "ns" => collection.namespace().as_str(),
                 "min" => &leftover.bounds.min, "max" => &leftover.bounds.max,
                 "from" => table.shard_name(leftover.shard),
                 "state" => if leftover.problem.is_some() { "blocked" } else { "deleting" },
                 "cancelled" => false, "problem" => &leftover.problem,
+                "waitsFor" => held_up_by.as_ref().map(|_| OLDER_WORK), "heldUpBy" => held_up_by,
             });
         }
     }
     Ok(raw! { "moves" => moves, "ok" => 1.0 })
+}
+
+/// A larger job, such as `moveCollection`, has a row only while one of its moves waits.
+fn describe_with_wait(job: &JobRecord, table: &Table, namer: &mut Namer) -> Option<DocBuf> {
+    let (row, incoming) = (describe(job, table), incoming(job, table));
+    if let (Some((collection, first)), Some(held_up_by)) = (incoming.first(), namer.held_up_by(&incoming)) {
+        let row = row.unwrap_or_else(|| {
+            raw! {
+                "id" => job.id, "ns" => collection.namespace().as_str(),
+                "min" => &first.record.bounds.min, "max" => &first.record.bounds.max,
+                "from" => table.shard_name(collection.chunks.owner(&first.range.min)),
+                "to" => table.shard_name(first.record.shard), "cancelled" => job.cancelled,
+            }
+        });
+        let mut row = row.doc().without(&["state"]);
+        return Some(
+            row.put("state", "waiting").put("waitsFor", OLDER_WORK).put("heldUpBy", held_up_by).finish(),
+        );
+    }
+    let copies = old_copies(job, table);
+    let Some((_, old)) = copies.first() else { return row };
+    let delete =
+        format!("the delete {} of an old copy on {}", old.record.id, table.shard_name(old.record.shard));
+    Some(row?.doc().without(&[]).put("waitsFor", delete).put("heldUpBy", namer.held_up_by(&copies)).finish())
 }
 
 fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {

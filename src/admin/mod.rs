@@ -13,12 +13,14 @@ mod reports;
 mod request;
 mod reshard;
 mod shards;
+mod waits;
 
 use std::sync::Arc;
 
 pub use reports::rows;
 use request::Request;
 
+use crate::auth::User;
 use crate::catalog::Task;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
@@ -26,7 +28,7 @@ use crate::fence::Fence;
 use crate::routing::Namespace;
 use crate::wire::DocBuf;
 
-pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
+pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<User>>) -> Result<DocBuf> {
     match command.name {
         "update" | "splitVector" => {}
         _ if command.database != "admin" => {
@@ -38,7 +40,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         "checkCluster" => return crate::audit::run(fence, command).await,
         "listDirectClients" => return direct::list(fence).await,
         "diagnoseCluster" => return advice::diagnose(fence).await,
-        "listMoves" => return jobs::list_moves(fence).await,
+        "listMoves" => return jobs::list_moves(fence, user.map(Arc::as_ref)).await,
         _ => {}
     }
     // What another proxy has just reported done must be seen here.

@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep};
 use crate::catalog::{BalancerState, Balancing, JobRecord, MoveSpec, Task};
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
+use crate::fence::waits::Waits;
 use crate::jobs::shards_of_move;
 use crate::routing::{Collection, Namespace, ShardSet, Table};
 use advice::{Advisor, Job, Memory};
@@ -221,8 +222,11 @@ impl Balancer {
     }
 
     async fn look_over(&mut self, table: &Table, orders: &Orders, jobs: &[JobRecord]) -> Vec<Job> {
+        // A move that only waits leaves its shards to other collections.
+        let stalled = Waits::read(&self.fence, table).await.stalled(jobs, table);
         let mut busy: ShardSet = jobs
             .iter()
+            .filter(|job| !stalled.contains(&job.id))
             .filter_map(|job| shards_of_move(job, table))
             .flat_map(|shards| Vec::from_iter(shards.iter()))
             .collect();
@@ -240,7 +244,8 @@ impl Balancer {
         let mut wanted = Vec::new();
         for collection in collections {
             let is_other = |job: &JobRecord| {
-                job.scope.overlaps(collection.namespace()) && !matches!(job.task, Task::Move(_))
+                job.scope.overlaps(collection.namespace())
+                    && (!matches!(job.task, Task::Move(_)) || stalled.contains(&job.id))
             };
             // Measuring it would keep the other collections waiting.
             let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));

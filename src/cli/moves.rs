@@ -27,6 +27,7 @@ struct Listing {
 }
 
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Move {
     #[serde(serialize_with = "as_hex")]
     id: ObjectId,
@@ -39,6 +40,25 @@ struct Move {
     #[serde(default)]
     cancelled: bool,
     problem: Option<String>,
+    waits_for: Option<String>,
+    #[serde(default)]
+    held_up_by: Vec<Obstacle>,
+}
+
+/// A cursor, a transaction or a proxy.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Obstacle {
+    kind: String,
+    id: Option<String>,
+    ns: Option<String>,
+    proxy: Option<String>,
+    client: Option<String>,
+    app_name: Option<String>,
+    user: Option<String>,
+    age_seconds: Option<i64>,
+    idle_seconds: Option<i64>,
+    cure: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -77,13 +97,40 @@ impl Listing {
             return "No chunk is moving, and no copy is left to delete.".to_owned();
         }
         let (mut rows, mut notes) = (Vec::new(), String::new());
-        for Move { id, ns, min, max, from, to, state, cancelled, problem } in &self.moves {
+        for Move { id, ns, min, max, from, to, state, cancelled, problem, waits_for, held_up_by } in
+            &self.moves
+        {
             let state = if *cancelled { format!("{state}, cancelled") } else { state.clone() };
             let [from, to] = [from, to].map(|shard| shard.clone().unwrap_or_default());
             rows.push([id.to_hex(), ns.clone(), min.to_string(), max.to_string(), from, to, state]);
             notes.extend(problem.iter().map(|problem| format!("\n{id}: {}", printable(problem))));
+            notes.extend(waits_for.iter().map(|cause| format!("\n{id} waits for {}.", printable(cause))));
+            notes.extend(held_up_by.iter().map(Obstacle::text));
         }
         format!("{}{notes}", table(["Id", "Collection", "Min", "Max", "From", "To", "State"], rows))
+    }
+}
+
+impl Obstacle {
+    fn text(&self) -> String {
+        let seconds = |count: Option<i64>| count.map(|count| format!("{count} s"));
+        let facts = [
+            ("id", self.id.clone()),
+            ("on", self.ns.clone()),
+            ("open for", seconds(self.age_seconds)),
+            ("idle for", seconds(self.idle_seconds)),
+            ("client", self.client.clone()),
+            ("appName", self.app_name.clone()),
+            ("user", self.user.clone()),
+            (if self.kind == "proxy" { "appName" } else { "proxy" }, self.proxy.clone()),
+        ];
+        let facts: Vec<_> =
+            facts.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value?))).collect();
+        format!(
+            "\n  {}\n    {}",
+            printable(&format!("A {}: {}", self.kind, facts.join(", "))),
+            printable(&self.cure)
+        )
     }
 }
 

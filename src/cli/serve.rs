@@ -56,6 +56,9 @@ pub struct Args {
     /// The most memory for large messages, and as much for unread documents [default: 1024]
     #[arg(long, value_name = "MIB", help_heading = "Limits")]
     max_buffered_mb: Option<usize>,
+    /// The most temporary disk space for reading cursors ahead of a move [default: 2048]
+    #[arg(long, value_name = "MIB", help_heading = "Limits")]
+    max_read_ahead_mb: Option<usize>,
     /// Log each request that takes this long [default: 1000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     slow_ms: Option<u64>,
@@ -156,6 +159,7 @@ impl Args {
         settings.max_requests = self.max_requests.unwrap_or(settings.max_requests);
         settings.max_cursors = self.max_cursors.unwrap_or(settings.max_cursors);
         settings.max_buffered_mb = self.max_buffered_mb.unwrap_or(settings.max_buffered_mb);
+        settings.max_read_ahead_mb = self.max_read_ahead_mb.unwrap_or(settings.max_read_ahead_mb);
         settings.slow_ms = self.slow_ms.unwrap_or(settings.slow_ms);
         settings.drain_ms = self.drain_ms.unwrap_or(settings.drain_ms);
         ensure!(
@@ -198,7 +202,7 @@ mod tests {
                      --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
                      --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15 \
-                     --sample-traffic false";
+                     --sample-traffic false --max-read-ahead-mb 16";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
@@ -210,7 +214,7 @@ mod tests {
             ["p", "k", "c"].map(|name| Some(name.into()));
         (expected.max_connections, expected.max_requests, expected.max_cursors) = (9, 10, 11);
         (expected.max_buffered_mb, expected.slow_ms, expected.drain_ms) = (120, 13, 14);
-        (expected.threads, expected.sample_traffic) = (15, false);
+        (expected.threads, expected.sample_traffic, expected.max_read_ahead_mb) = (15, false, 16);
         assert_eq!(settings(flags.split(' ').chain(["--config", SIDECAR])).unwrap(), expected);
     }
 

@@ -70,7 +70,7 @@ impl Batch {
         Batch { documents: List::new(), count_max }
     }
 
-    fn has_room(&self, bytes: usize) -> bool {
+    pub fn has_room(&self, bytes: usize) -> bool {
         let bytes_max = if self.count_max.is_some() { DOCUMENT_BYTES_MAX } else { BATCH_BYTES };
         self.count_max.is_none_or(|max| self.documents.len() < max)
             && (self.documents.is_empty() || self.documents.size() + bytes <= bytes_max)

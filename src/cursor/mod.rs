@@ -1,13 +1,17 @@
 //! Clients' cursors. They belong to a session, not to a connection, and pin their routing.
 
+mod ahead;
 mod merge;
 mod remote;
+mod sieve;
+mod spool;
 mod stream;
 mod table;
 mod workspace;
 
 pub use merge::{MergeSpec, OWNED, SORT_KEY, compare_sort_keys, sort_key};
 pub use remote::Remote;
+pub use sieve::Sieve;
 pub use stream::Stream;
 pub use table::Cursors;
 pub use workspace::{Workspace, sweep_workspaces};
@@ -18,6 +22,7 @@ use crate::fence::Pin;
 use crate::session::Caller;
 use crate::watch::{Finder, Watch};
 use crate::wire::DocBuf;
+use ahead::Reader;
 
 pub struct Cursor {
     /// As the client knows it.
@@ -83,6 +88,25 @@ impl Cursor {
                 Ok(stream.reply(&self.namespace, if is_last { 0 } else { id }, false, batch))
             }
         }
+    }
+
+    /// Starts to read ahead on each shard where a move waits for this cursor.
+    fn make_way(&mut self, reader: impl Fn() -> Reader) {
+        let Some(pin) = &self.pin else { return };
+        let remotes = match &mut self.source {
+            Source::Whole(remote, Lifetime::Finite) => std::slice::from_mut(remote),
+            Source::Merged(stream) => stream.remotes_mut(),
+            Source::Whole(_, Lifetime::Tailing) | Source::Changes(_) => return,
+        };
+        let recipients = pin.recipients_held_up();
+        for remote in
+            remotes.iter_mut().filter(|remote| remote.is_open() && recipients.contains(remote.shard))
+        {
+            let own = pin.clone();
+            own.narrow([remote.shard].into_iter().collect());
+            remote.read_ahead(reader(), own);
+        }
+        pin.shield(&recipients);
     }
 
     pub async fn kill(self) {

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::ahead::{Ahead, Reader};
 use crate::backend::{Lane, Server};
 use crate::error::Result;
+use crate::fence::Pin;
 use crate::routing::ShardId;
 use crate::session::{Answer, Caller, Purpose};
 use crate::wire::{Doc, DocBuf};
@@ -19,6 +21,8 @@ pub struct Remote {
     in_transaction: bool,
     /// Only the account that opened it can go on with it.
     is_elevated: bool,
+    /// Once it is read ahead, this has the shard's cursor.
+    ahead: Option<Box<Ahead>>,
 }
 
 impl Remote {
@@ -32,6 +36,7 @@ impl Remote {
             lsid: caller.command.lsid.map(Doc::to_buf),
             in_transaction: caller.command.in_transaction,
             is_elevated: caller.is_elevated,
+            ahead: None,
         }
     }
 
@@ -41,6 +46,23 @@ impl Remote {
 
     /// `options` go into the `getMore`. The reply may be the shard's error.
     pub async fn more(&mut self, caller: &Caller<'_>, options: Doc<'_>, lane: Lane) -> Result<DocBuf> {
+        let Some(ahead) = &mut self.ahead else { return self.ask(caller, options, lane).await };
+        let reply = Box::pin(ahead.more(caller, options, &self.namespace, self.id)).await?;
+        if reply.doc().flag("ok") {
+            self.id = reply.doc().cursor_id();
+        }
+        Ok(reply)
+    }
+
+    /// Hands the shard's cursor to a task that reads it to its end, and then drops `pin`.
+    pub(super) fn read_ahead(&mut self, reader: Reader, pin: Pin) {
+        let (namespace, server, lsid) = (self.namespace.clone(), self.server.clone(), self.lsid.clone());
+        let remote = Remote { namespace, server, lsid, ahead: None, ..*self };
+        self.ahead = Some(Box::new(Ahead::start(reader, remote, pin)));
+    }
+
+    /// Sends the `getMore` to the shard.
+    pub(super) async fn ask(&mut self, caller: &Caller<'_>, options: Doc<'_>, lane: Lane) -> Result<DocBuf> {
         let (database, collection) = self.namespace.split_once('.').unwrap_or_default();
         let body = caller
             .command
@@ -60,7 +82,10 @@ impl Remote {
 
     /// Like dropping it, but done when this returns.
     pub async fn kill(mut self) {
-        let id = std::mem::take(&mut self.id);
+        let mut id = std::mem::take(&mut self.id);
+        if let Some(ahead) = self.ahead.take() {
+            id = Box::pin(ahead.stop()).await.map_or(0, |mut remote| std::mem::take(&mut remote.id));
+        }
         if id != 0 {
             self.server.kill_cursor(&self.namespace, id, self.lsid.as_ref()).await;
         }
@@ -70,6 +95,7 @@ impl Remote {
 impl Drop for Remote {
     fn drop(&mut self) {
         if self.is_open()
+            && self.ahead.is_none()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(self.server.kill_cursor(&self.namespace, self.id, self.lsid.as_ref()));

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge, MergeSpec};
-use super::{Remote, Workspace};
+use super::{Remote, Sieve, Workspace};
 use crate::backend::Lane;
 use crate::error::{Result, succeeded};
 use crate::future::boxed;
@@ -12,13 +12,15 @@ use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
 
 /// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
-const FETCH_BYTES: usize = 2 * 1024 * 1024;
-const FETCH_DOCUMENTS_MIN: usize = 101;
+pub(super) const FETCH_BYTES: usize = 2 * 1024 * 1024;
+pub(super) const FETCH_DOCUMENTS_MIN: usize = 101;
 
 /// The documents of several shards, as one stream.
 pub struct Stream {
     merge: Merge,
     remotes: Vec<Remote>,
+    /// With one, moves may bring documents to the shards while they are read.
+    pub sieve: Option<Sieve>,
     /// The average in the last batch.
     document_bytes: usize,
     /// The latest that any shard reported.
@@ -51,6 +53,7 @@ impl Stream {
         let mut stream = Stream {
             merge,
             remotes: Vec::new(),
+            sieve: None,
             document_bytes: 1024,
             operation_time: None,
             allows_partial,
@@ -72,6 +75,7 @@ impl Stream {
         Ok(Stream {
             merge,
             remotes: Vec::new(),
+            sieve: None,
             document_bytes: 1,
             operation_time: None,
             allows_partial: false,
@@ -131,7 +135,12 @@ impl Stream {
                 batch.bytes().len().checked_div(batch.iter().count()).unwrap_or(self.document_bytes);
         }
         self.operation_time = self.operation_time.max(reply.doc().operation_time());
-        self.merge.feed(index, &reply.share(batch), !self.remotes[index].is_open())
+        let sifted = self.sieve.as_ref().and_then(|sieve| sieve.sift(self.remotes[index].shard, batch));
+        self.merge.feed(index, &sifted.unwrap_or_else(|| reply.share(batch)), !self.remotes[index].is_open())
+    }
+
+    pub(super) fn remotes_mut(&mut self) -> &mut [Remote] {
+        &mut self.remotes
     }
 
     pub fn buffered_bytes(&self) -> usize {

@@ -12,11 +12,13 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Cursor;
+use super::ahead::{ReadAhead, Reader};
 use crate::auth::rules::Rules;
 use crate::auth::{Privileges, Resource, User};
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
+use crate::fence::{Fence, Holder, Subject};
 use crate::routing::Namespace;
 use crate::session::{Caller, SESSION_TIMEOUT, Selection};
 use crate::watch::Finder;
@@ -29,6 +31,7 @@ const SMALL_BYTES: usize = 16 * 1024;
 pub struct Cursors {
     entries: Mutex<HashMap<i64, Entry>>,
     buffered: Arc<AtomicUsize>,
+    read_ahead: Arc<ReadAhead>,
 }
 
 struct Entry {
@@ -40,6 +43,9 @@ struct Entry {
     is_elevated: bool,
     session: Option<Uuid>,
     transaction: Option<i64>,
+    /// For a `getMore` that its client hasn't asked for.
+    envelope: DocBuf,
+    holder: Arc<Holder>,
     never_times_out: bool,
     is_finite: bool,
     used: Moment,
@@ -62,11 +68,15 @@ impl Cursors {
         if command.name != "bulkWrite" {
             self.check_room(caller, bytes)?;
         }
+        let envelope = command.derive(raw! { "getMore" => id }).finish().doc().without(&["comment"]).finish();
         let (charge, mut cursors) = (self.charge(bytes), self.entries.lock());
         while cursors.contains_key(&id) {
             id = rand::random_range(1..i64::MAX);
         }
-        let entry = Entry {
+        let subject = Subject::Cursor { id, namespace: Namespace::of_database(&cursor.namespace) };
+        let holder = Holder::new(subject, caller.peer, caller.user);
+        cursor.pin.iter().for_each(|pin| pin.name(&holder));
+        let mut entry = Entry {
             namespace: cursor.namespace.clone(),
             is_finite: cursor.is_finite(),
             cursor: Some(cursor),
@@ -74,11 +84,14 @@ impl Cursors {
             is_elevated: caller.is_elevated,
             session: command.session(),
             transaction: transaction_of(command),
+            envelope,
+            holder,
             never_times_out: command.body.flag("noCursorTimeout"),
             used: Moment::now(),
             charge,
             killed: CancellationToken::new(),
         };
+        entry.make_way(caller.fence, &self.read_ahead);
         cursors.insert(id, entry);
         Ok(id)
     }
@@ -125,8 +138,23 @@ impl Cursors {
             self.check_memory(caller, bytes.saturating_sub(entry.charge.1))?;
             entry.charge = self.charge(bytes);
             (entry.cursor, entry.used) = (Some(cursor), Moment::now());
+            entry.holder.note_use();
+            entry.make_way(caller.fence, &self.read_ahead);
         }
         Ok(reply)
+    }
+
+    /// Reads ahead for the cursors that a move waits for, for as long as it is polled. One that is being
+    /// opened or read at the announcement is seen to when it comes into the table.
+    pub async fn make_way(&self, fence: &Arc<Fence>) {
+        let mut seen = 0;
+        loop {
+            let table = fence.routes.wait_for(|table| table.version > seen).await;
+            seen = table.version;
+            if table.collections().any(|collection| collection.recipients().next().is_some()) {
+                self.entries.lock().values_mut().for_each(|entry| entry.make_way(fence, &self.read_ahead));
+            }
+        }
     }
 
     fn borrow(&self, id: i64, caller: &Caller) -> Result<(Cursor, CancellationToken)> {
@@ -263,6 +291,17 @@ impl Cursors {
 }
 
 impl Entry {
+    fn make_way(&mut self, fence: &Arc<Fence>, common: &Arc<ReadAhead>) {
+        if let Some(cursor) = self.cursor.as_mut().filter(|_| fence.settings.max_read_ahead_mb > 0) {
+            cursor.make_way(|| Reader {
+                common: common.clone(),
+                fence: fence.clone(),
+                user: self.owner.as_ref().map(|(user, _)| user.clone()),
+                envelope: self.envelope.clone(),
+            });
+        }
+    }
+
     fn user(&self) -> Option<&Arc<User>> {
         self.owner.as_ref().map(|(user, _)| user)
     }

@@ -175,7 +175,7 @@ pub async fn orphans(patient: &Patient<'_>, fence: &Fence) -> Result<Vec<Finding
             && left.iter().all(|range| range.token.is_none() && change(range) == 0);
         let cure = match left.iter().find_map(|range| range.blockage()) {
             Some(blockage) => capitalized(&blockage),
-            None if is_waiting => "The delete waits for cursors and transactions from before the move; read those to their end, or close them.".to_owned(),
+            None if is_waiting => "The delete waits for cursors and transactions from before the move; read those to their end, or close them. `shardgate moves` names them.".to_owned(),
             None => continue,
         };
         let (documents, name) = (

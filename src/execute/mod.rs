@@ -29,7 +29,7 @@ use crate::catalog::Task;
 use crate::command::Command;
 use crate::cursor::Cursors;
 use crate::error::{Code, Error, Result, succeeded};
-use crate::fence::{Access, Fence, Pin};
+use crate::fence::{Access, Fence, Peer, Pin};
 use crate::future::boxed;
 use crate::observe::Reach;
 use crate::plan::{Plan, Planned, plan};
@@ -55,8 +55,15 @@ impl Router {
     }
 
     /// Always gives a reply, with the labels that tell a driver whether to retry.
-    pub async fn run(&self, command: &Command<'_>, user: Option<&Arc<User>>, reach: &Reach) -> DocBuf {
-        let caller = Caller { reach: Some(reach), ..Caller::new(&self.fence, command, user) };
+    pub async fn run(
+        &self,
+        command: &Command<'_>,
+        user: Option<&Arc<User>>,
+        peer: &Peer<'_>,
+        reach: &Reach,
+    ) -> DocBuf {
+        let caller =
+            Caller { reach: Some(reach), peer: Some(peer), ..Caller::new(&self.fence, command, user) };
         let result = match command.name {
             _ if command.session().is_some_and(ControlSession::is_reserved) => Err(Error::new(
                 Code::UNAUTHORIZED,
@@ -88,7 +95,9 @@ impl Router {
             let pin = match plan {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
-                    return caller.in_time(boxed(|| admin::run(&self.fence, caller.command))).await;
+                    return caller
+                        .in_time(boxed(|| admin::run(&self.fence, caller.command, caller.user)))
+                        .await;
                 }
                 Plan::Job(scope, task) => match boxed(|| ddl::run_job(caller, &table, scope, task)).await? {
                     Some(reply) => return Ok(reply),

@@ -1,12 +1,12 @@
 //! Forwarding to one shard, and merging cursors from several.
 
 use super::Router;
-use crate::cursor::{Cursor, Remote, Source, Stream, relabel};
+use crate::cursor::{Cursor, Remote, Sieve, Source, Stream, relabel};
 use crate::error::Result;
 use crate::fence::Pin;
 use crate::future::boxed;
-use crate::plan::{Forward, Scatter};
-use crate::routing::ShardSet;
+use crate::plan::{Forward, Scatter, can_be_sifted};
+use crate::routing::{Namespace, ShardSet};
 use crate::session::{Caller, Purpose, keep_on_shard};
 use crate::wire::DocBuf;
 
@@ -41,7 +41,11 @@ impl Router {
     }
 
     pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
-        let stream = Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        let mut stream = Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        if !stream.open_shards().is_empty() {
+            stream.sieve =
+                scatter.parts.first().and_then(|(_, find)| sieve(caller, &scatter.namespace, find));
+        }
         self.serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
             .await
     }
@@ -64,10 +68,24 @@ impl Router {
         let wanted = rand::random_range(1..i64::MAX);
         let (reply, pin) =
             (stream.reply(namespace, wanted, true, batch), cursor_pin(caller, stream.open_shards()));
+        if let (Some(pin), Some(_)) = (&pin, &stream.sieve) {
+            pin.shield(&stream.open_shards());
+        }
         let cursor =
             Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin };
         Ok(relabel(reply, self.cursors.insert(cursor, wanted, caller)?, namespace))
     }
+}
+
+/// `find` is what the shards were sent. In an unsettled collection it has its own filter.
+fn sieve(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Option<Sieve> {
+    let table = &caller.pin?.table;
+    let collection = table.collection(namespace).filter(|own| !own.record.unsettled)?;
+    can_be_sifted(find.doc(), &collection.pattern).then(|| Sieve {
+        routes: caller.fence.routes.clone(),
+        table: table.clone(),
+        collection: collection.clone(),
+    })
 }
 
 /// A transaction's cursors end with it, so its pins cover them.

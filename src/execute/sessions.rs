@@ -74,7 +74,12 @@ impl Router {
 
     /// Runs for as long as it is polled.
     pub async fn upkeep(&self) {
-        tokio::join!(self.expire(), self.make_way(), self.users.stay_fresh(&self.fence));
+        tokio::join!(
+            self.expire(),
+            self.make_way(),
+            self.cursors.make_way(&self.fence),
+            self.users.stay_fresh(&self.fence)
+        );
     }
 
     async fn make_way(&self) {

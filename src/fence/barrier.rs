@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 
-use super::gate::{Entry, Gate};
+use super::gate::{Entry, Gate, OldPins};
 use super::lease::{LEASE, incarnation_of};
 use crate::clock::Moment;
 use crate::routing::{Namespace, ShardId};
@@ -26,7 +26,7 @@ pub struct Barrier {
 }
 
 /// The pins older than the barrier's version that must have ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Awaited {
     /// Before data is frozen.
     Writes,
@@ -69,23 +69,26 @@ impl Awaited {
             Awaited::Writes => "older writes and transactions to end",
             Awaited::Commands => "older commands to end",
             Awaited::Unfiltered | Awaited::Any => {
-                "older cursors to be read to their end, closed or timed out"
+                "older cursors and transactions to end; listMoves names them"
             }
         }
     }
 }
 
 impl Barrier {
-    fn is_cleared_by(&self, entry: &Entry) -> bool {
-        let pins = entry.acknowledged.pins.iter();
-        let mut related = pins.filter(|pins| self.namespaces.iter().any(|own| own.overlaps(&pins.namespace)));
-        entry.acknowledged.loaded >= self.version
-            && related.all(|pins| match self.awaited {
-                Awaited::Writes => pins.writes >= self.version,
-                Awaited::Commands => pins.commands >= self.version,
-                Awaited::Unfiltered => pins.unfiltered >= self.version,
-                Awaited::Any => pins.any >= self.version,
-            })
+    pub(super) fn is_cleared_by(&self, entry: &Entry) -> bool {
+        entry.acknowledged.loaded >= self.version && !self.is_held_up_by(&entry.acknowledged.pins)
+    }
+
+    pub(super) fn is_held_up_by(&self, pins: &[OldPins]) -> bool {
+        let mut related =
+            pins.iter().filter(|pins| self.namespaces.iter().any(|own| own.overlaps(&pins.namespace)));
+        related.any(|pins| match self.awaited {
+            Awaited::Writes => pins.writes < self.version,
+            Awaited::Commands => pins.commands < self.version,
+            Awaited::Unfiltered => pins.unfiltered < self.version,
+            Awaited::Any => pins.any < self.version,
+        })
     }
 }
 
@@ -138,7 +141,7 @@ impl<'a> Passage<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::gate::{Acknowledgement, OldPins, Strike};
+    use super::super::gate::{Acknowledgement, Strike};
     use super::*;
 
     fn at(milliseconds: u64) -> Moment {

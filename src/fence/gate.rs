@@ -6,7 +6,6 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
-use super::Access;
 use crate::backend::{Backend, majority};
 use crate::catalog::check_format;
 use crate::error::{Code, Error, Result};
@@ -64,19 +63,6 @@ pub struct Strike {
 impl OldPins {
     pub fn none(namespace: Namespace, loaded: i64) -> Self {
         OldPins { namespace, writes: loaded, commands: loaded, unfiltered: loaded, any: loaded }
-    }
-
-    pub fn add(&mut self, version: i64, access: &Access) {
-        self.any = self.any.min(version);
-        if access.writes {
-            self.writes = self.writes.min(version);
-        }
-        if !access.is_cursor {
-            self.commands = self.commands.min(version);
-        }
-        if access.is_unfiltered {
-            self.unfiltered = self.unfiltered.min(version);
-        }
     }
 }
 

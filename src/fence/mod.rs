@@ -8,10 +8,12 @@
 pub mod barrier;
 mod barrier_driver;
 pub mod gate;
+mod holder;
 pub mod lease;
 mod lease_driver;
 mod pins;
 mod quarantine;
+pub mod waits;
 mod workspace;
 
 use std::collections::BTreeMap;
@@ -27,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use barrier::{Awaited, Barrier};
 pub use gate::{GateStore, joined_cluster};
+pub use holder::{Holder, Peer, Subject};
 pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
 pub use workspace::{NOTES, SCRATCH};
@@ -85,6 +88,7 @@ impl Fence {
             tokio::join!(
                 follower.catalog.watch(|| follower.table().version),
                 follower.follow_catalog(),
+                follower.report_holders(),
                 metrics.upkeep(),
                 sampler.report(&follower)
             );

@@ -10,6 +10,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use tokio::sync::watch;
 
+use super::Holder;
 use super::gate::{Acknowledgement, OldPins};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::wire::Timestamp;
@@ -39,7 +40,16 @@ pub struct Routes {
 
 #[derive(Default)]
 #[repr(align(64))]
-struct Stripe(Mutex<Slab<(i64, Access)>>);
+struct Stripe(Mutex<Slab<Pinned>>);
+
+#[derive(Clone)]
+struct Pinned {
+    version: i64,
+    access: Access,
+    /// The shards on which it can no longer meet what a move brings, though it has no filter.
+    shielded: ShardSet,
+    holder: Option<Arc<Holder>>,
+}
 
 /// Holds back the barriers that would pull `table` from under its user, until dropped.
 pub struct Pin {
@@ -87,7 +97,12 @@ impl Routes {
         if !access.namespaces.iter().all(|namespace| table.routes_alike(&current, namespace)) {
             return None;
         }
-        let slot = pins.insert((current.version, access));
+        let slot = pins.insert(Pinned {
+            version: current.version,
+            access,
+            shielded: ShardSet::default(),
+            holder: None,
+        });
         Some(Pin { table, routes: self.clone(), version: current.version, stripe, slot })
     }
 
@@ -97,32 +112,103 @@ impl Routes {
         let mut old: BTreeMap<Namespace, OldPins> = BTreeMap::new();
         for stripe in &self.stripes {
             let pins = stripe.0.lock();
-            for (_, (version, access)) in
-                pins.iter().filter(|(_, pin)| pin.0 < loaded && pin.1.shards.contains(shard))
-            {
-                for namespace in &access.namespaces {
+            for (_, pin) in pins.iter().filter(|(_, pin)| pin.is_old_on(shard, loaded)) {
+                for namespace in &pin.access.namespaces {
                     let entry = old
                         .entry(namespace.clone())
                         .or_insert_with(|| OldPins::none(namespace.clone(), loaded));
-                    entry.add(*version, access);
+                    pin.add_to(entry, shard);
                 }
             }
         }
         Acknowledgement { loaded, pins: old.into_values().collect() }
     }
 
+    /// The cursors and transactions among the old pins, each with its part of the acknowledgement.
+    pub(super) fn holders(&self, shard: ShardId) -> Vec<(Arc<Holder>, Vec<OldPins>)> {
+        let (loaded, mut holders) = (self.table.load().version, Vec::new());
+        for stripe in &self.stripes {
+            for (_, pin) in stripe.0.lock().iter().filter(|(_, pin)| pin.is_old_on(shard, loaded)) {
+                let part = |namespace: &Namespace| {
+                    let mut part = OldPins::none(namespace.clone(), i64::MAX);
+                    pin.add_to(&mut part, shard);
+                    part
+                };
+                holders.extend(
+                    pin.holder.clone().map(|own| (own, pin.access.namespaces.iter().map(part).collect())),
+                );
+            }
+        }
+        holders
+    }
+
     pub fn has_writes(&self) -> bool {
-        self.stripes.iter().any(|stripe| stripe.0.lock().iter().any(|(_, (_, access))| access.writes))
+        self.stripes.iter().any(|stripe| stripe.0.lock().iter().any(|(_, pin)| pin.access.writes))
+    }
+}
+
+impl Pinned {
+    fn is_old_on(&self, shard: ShardId, loaded: i64) -> bool {
+        self.version < loaded && self.access.shards.contains(shard)
+    }
+
+    fn is_unfiltered_on(&self, shard: ShardId) -> bool {
+        self.access.is_unfiltered && self.access.shards.contains(shard) && !self.shielded.contains(shard)
+    }
+
+    fn add_to(&self, old: &mut OldPins, shard: ShardId) {
+        let lower = |oldest: &mut i64, counts: bool| {
+            if counts {
+                *oldest = self.version.min(*oldest);
+            }
+        };
+        lower(&mut old.any, true);
+        lower(&mut old.writes, self.access.writes);
+        lower(&mut old.commands, !self.access.is_cursor);
+        lower(&mut old.unfiltered, self.is_unfiltered_on(shard));
     }
 }
 
 impl Pin {
     /// For a cursor: it only reads from now on, and only from these shards.
     pub fn narrow(&self, shards: ShardSet) {
-        if let Some((_, access)) = self.pins().lock().get_mut(self.slot) {
+        if let Some(Pinned { access, .. }) = self.pins().lock().get_mut(self.slot) {
             (access.shards, access.writes, access.is_cursor) = (shards, false, true);
         }
         self.announce();
+    }
+
+    /// Lets moves bring documents to these shards. Deletes there still wait for it.
+    pub fn shield(&self, shards: &ShardSet) {
+        if !shards.is_empty() {
+            self.pins().lock()[self.slot].shielded.extend(shards.iter());
+            self.announce();
+        }
+    }
+
+    /// The shards on which a move waits for this pin, since it has no filter.
+    pub fn recipients_held_up(&self) -> ShardSet {
+        let current = self.routes.table.load();
+        if self.version >= current.version {
+            return ShardSet::default();
+        }
+        let (pins, mut recipients) = (self.pins().lock(), ShardSet::default());
+        let pin = &pins[self.slot];
+        for name in &pin.access.namespaces {
+            let within = name
+                .is_database()
+                .then(|| current.collections().filter(|own| name.overlaps(own.namespace())));
+            let collections = within.into_iter().flatten().chain(current.collection(name));
+            recipients.extend(
+                collections.flat_map(|own| own.recipients()).filter(|&shard| pin.is_unfiltered_on(shard)),
+            );
+        }
+        recipients
+    }
+
+    /// Says whose it is, for operators. Its later clones have the same holder.
+    pub fn name(&self, holder: &Arc<Holder>) {
+        self.pins().lock()[self.slot].holder = Some(holder.clone());
     }
 
     /// Whether it may use a shard whose gate required `version` when this proxy registered.
@@ -130,7 +216,7 @@ impl Pin {
         self.version >= version || {
             let (pins, current) = (self.pins().lock(), self.routes.table.load());
             let is_alike = |namespace| self.table.routes_alike(&current, namespace);
-            current.version >= version && pins[self.slot].1.namespaces.iter().all(is_alike)
+            current.version >= version && pins[self.slot].access.namespaces.iter().all(is_alike)
         }
     }
 
@@ -140,7 +226,7 @@ impl Pin {
             Some(collection) => collection.home(shard)?.floor,
             None => self.table.retired().floor(namespace, shard),
         };
-        self.pins().lock()[self.slot].1.namespaces.iter().filter_map(floor).max()
+        self.pins().lock()[self.slot].access.namespaces.iter().filter_map(floor).max()
     }
 
     /// A sharded collection of this pin that has since been dropped, resharded or renamed, even if only to get
@@ -160,11 +246,11 @@ impl Pin {
             (is_other && !is_home(name)) || current.is_being_replaced(name)
         };
         let names = (current.version != self.table.version)
-            .then(|| self.pins().lock()[self.slot].1.namespaces.clone());
+            .then(|| self.pins().lock()[self.slot].access.namespaces.clone());
         names?.into_iter().find(is_lost)
     }
 
-    fn pins(&self) -> &Mutex<Slab<(i64, Access)>> {
+    fn pins(&self) -> &Mutex<Slab<Pinned>> {
         &self.routes.stripes[self.stripe].0
     }
 

@@ -12,6 +12,7 @@ use crate::auth::User;
 use crate::command::Command;
 use crate::error::{Code, Error, is_state_change};
 use crate::execute::of_error;
+use crate::fence::Peer;
 use crate::future::boxed;
 use crate::observe::Reach;
 use crate::wire::{DocBuf, Header};
@@ -80,7 +81,9 @@ impl Client {
             router.fence.metrics.request(command.name, &reach, Duration::ZERO, false);
             return router.stamp(of_error(&error, command));
         }
-        let reply = router.run(command, self.user.as_ref(), &reach).await;
+        let proxy = SocketAddr::new(self.local, self.frontend.address.port());
+        let peer = Peer { address: self.peer, proxy, application: self.application.as_deref() };
+        let reply = router.run(command, self.user.as_ref(), &peer, &reach).await;
         let time = began.elapsed();
         let (mut is_ok, mut has_error) = (false, false);
         for field in reply.doc() {

@@ -48,6 +48,11 @@ impl Reach {
     pub fn add(&self, shard: ShardId) {
         self.0.fetch_or(1 << (shard.0 % 64), Relaxed);
     }
+
+    /// Whether nothing has been sent to any shard.
+    pub fn is_empty(&self) -> bool {
+        self.0.load(Relaxed) == 0
+    }
 }
 
 impl Metrics {

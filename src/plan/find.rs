@@ -4,9 +4,9 @@ use super::planner::{Targets, optional_count};
 use super::{Forward, Plan, Planner, Scatter};
 use crate::cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 use crate::error::{Error, Result};
-use crate::key::compare;
+use crate::key::{KeyPattern, compare};
 use crate::routing::{Location, Namespace};
-use crate::wire::{Builder, Doc, DocBuf, Value, kind};
+use crate::wire::{Builder, Doc, DocBuf, Element, Value, kind};
 
 /// mongod's default.
 pub const FIRST_BATCH: u64 = 101;
@@ -87,6 +87,32 @@ impl<'a> Planner<'a, '_> {
     }
 }
 
+/// Whether the proxy can do the ownership filter's work on what a shard gives for this `find`. Each
+/// document must show its key, and none that is dropped may have used up a limit.
+pub fn can_be_sifted(find: Doc, pattern: &KeyPattern) -> bool {
+    let projection = find.doc("projection").unwrap_or(Doc::EMPTY);
+    !find.has("limit")
+        && !find.has("returnKey")
+        && pattern.fields().iter().all(|field| shows(projection, field.path.as_bytes()))
+}
+
+/// Whether a projection surely leaves the value at `path` as it is.
+fn shows(projection: Doc, path: &[u8]) -> bool {
+    fn steps(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+        path.split(|&byte| byte == b'.')
+    }
+    let switch = |field: &Element| field.value.as_bool().or(field.value.as_int().map(|number| number != 0));
+    let fields = || projection.iter().filter(|field| field.name != SORT_KEY.as_bytes());
+    let mut related = fields().filter(|field| steps(field.name).next() == steps(path).next()).peekable();
+    if related.peek().is_none() {
+        return path.starts_with(b"_id.")
+            || path == b"_id"
+            || fields().all(|field| switch(&field) == Some(false));
+    }
+    let covers = |name| path.strip_prefix(name).is_some_and(|rest| matches!(rest, [] | [b'.', ..]));
+    related.all(|field| covers(field.name) && switch(&field) == Some(true))
+}
+
 /// Per sort field, whether it descends. The shards reject a malformed sort.
 pub fn directions(sort: Option<Doc>) -> Vec<bool> {
     let fields = sort.unwrap_or(Doc::EMPTY).iter().filter(|field| field.name != b"$natural");
@@ -119,4 +145,44 @@ pub fn is_near(filter: Doc) -> bool {
             .as_doc()
             .is_some_and(|test| ["$near", "$nearSphere", "$geoNear"].iter().any(|name| test.has(name))),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::fixture::json;
+
+    #[test]
+    fn only_a_find_that_shows_the_whole_key_and_has_no_limit_is_sifted() {
+        let is_sifted =
+            |key, find: &str| can_be_sifted(json(find).doc(), &KeyPattern::parse(json(key).doc()).unwrap());
+        let (k, dotted, id) = (r#"{"k": 1}"#, r#"{"a.b": 1, "k": "hashed"}"#, r#"{"_id": 1}"#);
+        for (key, projection, expected) in [
+            (k, "{}", true),
+            (k, r#"{"k": true, "v": "$w"}"#, true),
+            (k, r#"{"kk": 0, "_id": false, "_shardgateSortKey": {"$meta": "sortKey"}}"#, true),
+            (k, r#"{"kk": 1}"#, false),
+            (k, r#"{"_id": 1}"#, false),
+            (k, r#"{"_id": 0, "v": "$k"}"#, false),
+            (k, r#"{"k": 0}"#, false),
+            (k, r#"{"k": "$v"}"#, false),
+            (k, r#"{"k": {"x": 1}}"#, false),
+            (k, r#"{"k.x": 1}"#, false),
+            (k, r#"{"k.x": 0}"#, false),
+            (dotted, r#"{"a": 1, "k": 1}"#, true),
+            (dotted, r#"{"a.b": 1.0, "k": 1}"#, true),
+            (dotted, r#"{"a.b": 1}"#, false),
+            (dotted, r#"{"a.bc": 1, "k": 1}"#, false),
+            (dotted, r#"{"a": 0}"#, false),
+            (id, r#"{"v": 1}"#, true),
+            (id, r#"{"v": 1, "_id": 0}"#, false),
+        ] {
+            assert_eq!(
+                is_sifted(key, &format!(r#"{{"projection": {projection}}}"#)),
+                expected,
+                "{key} {projection}"
+            );
+        }
+        assert!(!is_sifted(k, r#"{"limit": 500}"#) && !is_sifted(k, r#"{"returnKey": true}"#));
+    }
 }

@@ -30,6 +30,7 @@ pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use distinct::Distinct;
 pub use explain::Explain;
+pub use find::can_be_sifted;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
 pub use planner::and;

@@ -75,6 +75,11 @@ impl Collection {
         self.chunks.owners().iter().chain(self.record.foreign.iter().map(|foreign| foreign.shard)).collect()
     }
 
+    /// The shards that a move is bringing documents to.
+    pub fn recipients(&self) -> impl Iterator<Item = ShardId> {
+        self.record.foreign.iter().filter(|foreign| foreign.job.is_some()).map(|foreign| foreign.shard)
+    }
+
     pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
         self.record.homes.iter().find(|home| home.shard == shard)
     }

@@ -13,7 +13,7 @@ mod table;
 pub mod zones;
 
 pub use chunks::{Chunk, Marks};
-pub use collection::Collection;
+pub use collection::{Collection, Foreign};
 pub use names::{
     Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
 };

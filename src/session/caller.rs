@@ -14,7 +14,7 @@ use crate::auth::User;
 use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
-use crate::fence::{Fence, Pin, Shard};
+use crate::fence::{Fence, Peer, Pin, Shard};
 use crate::future::boxed;
 use crate::observe::Reach;
 use crate::routing::ShardId;
@@ -35,6 +35,7 @@ pub struct Caller<'a> {
     /// For each shard, the time before which its data doesn't agree with the routing.
     pub floors: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
+    pub peer: Option<&'a Peer<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +69,7 @@ impl<'a> Caller<'a> {
             deadline,
             floors: &[],
             reach: None,
+            peer: None,
         }
     }
 

@@ -9,7 +9,7 @@ use super::concern::snapshot_across_shards;
 use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::fence::{Access, Pin, Routes};
+use crate::fence::{Access, Holder, Pin, Routes, Subject};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::wire::{Doc, DocBuf};
 
@@ -21,6 +21,7 @@ pub struct Transaction {
     pub(super) envelope: DocBuf,
     pub(super) read_concern: Option<DocBuf>,
     pub(super) state: Mutex<State>,
+    holder: Arc<Holder>,
 }
 
 /// The participants and the decision, in one place.
@@ -49,7 +50,20 @@ impl Transaction {
         let (command, user) = (caller.command, caller.user.cloned());
         let envelope = command.derive(raw! {}).finish().doc().without(&["$db", "comment"]).finish();
         let read_concern = command.read_concern.map(Doc::to_buf);
-        Transaction { number, user, began: Moment::now(), envelope, read_concern, state: Mutex::default() }
+        let holder = Holder::new(
+            Subject::Transaction { session: command.session().unwrap_or_default() },
+            caller.peer,
+            caller.user,
+        );
+        Transaction {
+            number,
+            user,
+            began: Moment::now(),
+            envelope,
+            read_concern,
+            state: Mutex::default(),
+            holder,
+        }
     }
 
     pub fn table(&self) -> Arc<Table> {
@@ -78,6 +92,7 @@ impl Transaction {
             }
             Phase::Aborted => return Err(aborted()),
         }
+        self.holder.note_use();
         let mut statement = None;
         for namespace in &access.namespaces {
             let at =
@@ -96,6 +111,7 @@ impl Transaction {
                 };
                 let pin =
                     routes.pin(state.table.clone(), whole).ok_or_else(|| rerouted(&access.namespaces))?;
+                pin.name(&self.holder);
                 state.pins.push((namespace.clone(), pin));
             }
             statement.get_or_insert_with(|| state.pins[at].1.clone());
