@@ -18,6 +18,7 @@ mod differential;
 mod driver;
 mod failover;
 mod hard_cases;
+mod idle_cursors;
 mod introspection;
 mod job_crashes;
 mod lagging_reads;
