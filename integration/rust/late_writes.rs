@@ -45,7 +45,7 @@ fn a_move_waits_for_the_write_of_a_client_that_has_left_and_outlives_its_own_cli
             (db.socket().await, doc! { "moveChunk": "app.c", "find": { "k": 5 }, "to": "rs1" });
         operator.send(&message(0, &[body("admin", command)])).await;
         eventually("the move has begun", async || {
-            moves(&db).await.iter().any(|row| row.get("state") == Some(&"copying".into()))
+            moves(&db).await.iter().any(|row| row.get("state") == Some(&"waiting".into()))
         })
         .await;
         drop(operator);
