@@ -74,10 +74,14 @@ fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {
         true => "copying",
         false => "queued",
     };
+    let others = spec.others.iter();
+    let others: List = others
+        .map(|(own, to)| raw! { "min" => &own.min, "max" => &own.max, "to" => table.shard_name(*to) })
+        .collect();
     Some(raw! {
         "id" => job.id, "ns" => job.scope.as_str(), "min" => &spec.bounds.min, "max" => &spec.bounds.max,
         "from" => donor(job, spec, table), "to" => table.shard_name(spec.to),
-        "state" => state, "cancelled" => job.cancelled,
+        "otherRanges" => (!others.is_empty()).then_some(others), "state" => state, "cancelled" => job.cancelled,
     })
 }
 

@@ -36,6 +36,9 @@ struct Move {
     max: Document,
     from: Option<String>,
     to: Option<String>,
+    /// Those that move in the same pass.
+    #[serde(default)]
+    other_ranges: Vec<Range>,
     state: String,
     #[serde(default)]
     cancelled: bool,
@@ -43,6 +46,13 @@ struct Move {
     waits_for: Option<String>,
     #[serde(default)]
     held_up_by: Vec<Obstacle>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Range {
+    min: Document,
+    max: Document,
+    to: String,
 }
 
 /// A cursor, a transaction or a proxy.
@@ -97,12 +107,27 @@ impl Listing {
             return "No chunk is moving, and no copy is left to delete.".to_owned();
         }
         let (mut rows, mut notes) = (Vec::new(), String::new());
-        for Move { id, ns, min, max, from, to, state, cancelled, problem, waits_for, held_up_by } in
-            &self.moves
+        for Move {
+            id,
+            ns,
+            min,
+            max,
+            from,
+            to,
+            other_ranges,
+            state,
+            cancelled,
+            problem,
+            waits_for,
+            held_up_by,
+        } in &self.moves
         {
             let state = if *cancelled { format!("{state}, cancelled") } else { state.clone() };
             let [from, to] = [from, to].map(|shard| shard.clone().unwrap_or_default());
             rows.push([id.to_hex(), ns.clone(), min.to_string(), max.to_string(), from, to, state]);
+            for Range { min, max, to } in other_ranges {
+                rows.push(["", "", &min.to_string(), &max.to_string(), "", to, ""].map(str::to_owned));
+            }
             notes.extend(problem.iter().map(|problem| format!("\n{id}: {}", printable(problem))));
             notes.extend(waits_for.iter().map(|cause| format!("\n{id} waits for {}.", printable(cause))));
             notes.extend(held_up_by.iter().map(Obstacle::text));

@@ -133,14 +133,16 @@ pub fn incoming<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     collections.flat_map(|own| ranges_of(own)).filter(|(_, range)| range.record.job == Some(job.id)).collect()
 }
 
-/// What must leave the recipient before a move can begin.
+/// What must leave the recipients before a move can begin.
 pub fn old_copies<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     let (Task::Move(spec), Some(collection)) = (&job.task, table.collection(&job.scope)) else {
         return Vec::new();
     };
-    let Ok(moving) = spec.bounds.range(&collection.pattern) else { return Vec::new() };
+    let moving = spec.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)));
+    let moving = Vec::from_iter(moving);
     let is_in_the_way = |(_, old): &Range| {
-        old.record.job.is_none() && old.record.shard == spec.to && old.range.overlaps(&moving)
+        old.record.job.is_none()
+            && moving.iter().any(|(range, to)| old.record.shard == *to && old.range.overlaps(range))
     };
     ranges_of(collection).filter(is_in_the_way).collect()
 }

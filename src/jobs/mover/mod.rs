@@ -12,7 +12,7 @@ use std::time::Duration;
 use bson::Uuid;
 use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::collections::replicate;
 use super::copy::work::{Outcome, Work};
@@ -155,12 +155,7 @@ impl Driver<'_> {
                 self.copy = None;
                 self.copy = Some(self.plan(from, token)?.begin(fence, resumes).await?);
             }
-            Action::Transfer(Work::Copy | Work::Verify) if self.must_make_way() => {
-                return Ok(Outcome::Interrupted);
-            }
-            Action::Transfer(work) => {
-                return perform(self.leader, self.signals, self.copy.as_mut(), work).await;
-            }
+            Action::Transfer(work) => return self.transfer(work).await,
         }
         Ok(Outcome::Done)
     }
@@ -178,11 +173,20 @@ impl Driver<'_> {
         }
     }
 
-    /// The balancer's move of many chunks can take hours, and it can ask for it again.
-    fn must_make_way(&mut self) -> bool {
-        self.order.spec.is_by_balancer
-            && self.signals.make_way.is_cancelled()
-            && self.asked_to_make_way.get_or_insert_with(Instant::now).elapsed() >= COURTESY
+    /// The balancer's move of many chunks can take hours, and it can ask for it again. So it makes way.
+    async fn transfer(&mut self, work: Work) -> Result<Outcome> {
+        let may_make_way = self.order.spec.is_by_balancer && matches!(work, Work::Copy | Work::Verify);
+        let courtesy = async {
+            self.signals.make_way.cancelled().await;
+            sleep_until(*self.asked_to_make_way.get_or_insert_with(Instant::now) + COURTESY).await;
+        };
+        tokio::select! {
+            outcome = perform(self.leader, self.signals, self.copy.as_mut(), work) => return outcome,
+            () = courtesy, if may_make_way => {}
+        }
+        // This ends the batch that was under way.
+        self.copy = None;
+        Ok(Outcome::Interrupted)
     }
 
     fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {
