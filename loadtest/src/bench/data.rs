@@ -81,7 +81,7 @@ pub async fn update(connection: &mut Connection, name: &str, id: i64) -> Result<
 }
 
 pub async fn update_where(connection: &mut Connection, name: &str, filter: RawDocumentBuf) -> Result<()> {
-    let statement = rawdoc! { "q": &*filter, "u": { "$inc": { "n": 1 } } };
+    let statement = rawdoc! { "q": filter.clone(), "u": { "$inc": { "n": 1 } } };
     let reply = connection
         .write(rawdoc! { "update": name, "ordered": true }, ("updates", statement.as_bytes()))
         .await?;
