@@ -8,11 +8,16 @@ use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
 use crate::routing::layout::Layout;
 use crate::routing::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord,
-    ViewRecord, ZoneRecord,
+    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, FORMAT, HoldRecord, RetriesRecord, RoutingRecord,
+    ShardRecord, ViewRecord, ZoneRecord,
 };
 use crate::routing::{Marks, Namespace, ShardId, Table};
-use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
+use crate::wire::{Builder, DOCUMENT_BYTES_MAX, DocBuf};
+
+/// An error's message can repeat a client's input, of any size.
+const MESSAGE_BYTES_MAX: usize = 16 * 1024;
+/// Leaves room for the rest of the job's record.
+const REPLY_BYTES_MAX: usize = 14 << 20;
 
 /// Takes the catalog from the version of `table` to the next.
 pub struct Change<'a> {
@@ -67,6 +72,7 @@ impl<'a> Change<'a> {
 
     /// The catalog would refuse a larger record however often it is asked.
     pub fn check_size(&self) -> Result<()> {
+        check_record("the bounds of the ranges on hold", &bson::serialize_to_vec(&self.routing())?)?;
         for edit in &self.edits {
             let (what, record) = match edit {
                 Edit::Database(record) => ("the views of the database", bson::serialize_to_vec(record)?),
@@ -74,16 +80,30 @@ impl<'a> Change<'a> {
                     ("the bounds of the ranges in transit", bson::serialize_to_vec(record)?)
                 }
                 Edit::Chunk(record) => ("the bounds of a chunk", bson::serialize_to_vec(record)?),
+                Edit::Zone(record) => ("the name and bounds of a zone", bson::serialize_to_vec(record)?),
+                Edit::Shard(record) => {
+                    ("the names of a shard and its zones", bson::serialize_to_vec(record)?)
+                }
                 _ => continue,
             };
-            if record.len() > DOCUMENT_BYTES_MAX / 2 {
-                return Err(Error::new(
-                    Code::INVALID_LENGTH,
-                    format!("{what} are over 8 MiB, more than the catalog stores"),
-                ));
-            }
+            check_record(what, &record)?;
         }
         Ok(())
+    }
+
+    /// The routing record that this change leaves.
+    pub fn routing(&self) -> RoutingRecord {
+        RoutingRecord {
+            format: FORMAT,
+            version: self.version,
+            epoch: self.table.epoch,
+            holds: self.holds.clone(),
+        }
+    }
+
+    /// Nothing depends on the changelog, so an entry that can't be stored mustn't stop a change.
+    pub fn leave_out_log(&mut self) {
+        self.edits.retain(|edit| !matches!(edit, Edit::Log { .. }));
     }
 
     pub fn start(&mut self, job: ObjectId) {
@@ -99,7 +119,7 @@ impl<'a> Change<'a> {
     /// Also releases the job's holds.
     pub fn finish(&mut self, job: ObjectId, reply: DocBuf) {
         self.release(job);
-        self.edits.push(Edit::Finished { job, reply });
+        self.edits.push(Edit::Finished { job, reply: storable(reply) });
     }
 
     pub fn hold(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
@@ -236,6 +256,30 @@ impl<'a> Change<'a> {
     }
 
     pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {
-        self.edits.push(Edit::Log { what, namespace: namespace.to_owned(), details });
+        self.edits.push(Edit::Log { what, namespace: namespace.to_owned(), details: storable(details) });
     }
+}
+
+fn check_record(what: &str, record: &[u8]) -> Result<()> {
+    if record.len() > DOCUMENT_BYTES_MAX / 2 {
+        return Err(Error::new(
+            Code::INVALID_LENGTH,
+            format!("{what} are over 8 MiB, more than the catalog stores"),
+        ));
+    }
+    Ok(())
+}
+
+/// Cuts a long message short, and then leaves out the large fields if the rest is still too large.
+fn storable(mut report: DocBuf) -> DocBuf {
+    let message = report.doc().get("errmsg").and_then(|message| message.as_text()).unwrap_or_default();
+    if message.len() > MESSAGE_BYTES_MAX {
+        let message = format!("{}...", String::from_utf8_lossy(&message[..MESSAGE_BYTES_MAX]));
+        report = report.doc().with("errmsg", message);
+    }
+    if report.bytes().len() <= REPLY_BYTES_MAX {
+        return report;
+    }
+    let small = report.doc().iter().filter(|field| field.value.bytes.len() <= 2 * MESSAGE_BYTES_MAX);
+    Builder::new().extend(small).finish()
 }

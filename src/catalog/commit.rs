@@ -6,10 +6,13 @@ use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
 
-use super::Catalog;
 use super::change::{Change, Edit};
+use super::{Catalog, by_id};
 use crate::error::Result;
-use crate::routing::records::{ChunkRecord, FORMAT, RoutingRecord};
+use crate::routing::records::ChunkRecord;
+
+/// A finished job keeps no larger task, so that its reply has room.
+const FINISHED_BYTES_MAX: i32 = 1 << 20;
 
 impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
@@ -17,15 +20,9 @@ impl Catalog {
     pub async fn commit(&self, change: &Change<'_>) -> Result<()> {
         let mut session = self.backend.driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
-        let expected = doc! { "version": change.table.version, "epoch": change.table.epoch };
-        let next = RoutingRecord {
-            format: FORMAT,
-            version: change.version,
-            epoch: change.table.epoch,
-            holds: change.holds.clone(),
-        };
-        let routing =
-            self.database().collection("routing").replace_one(expected, next).session(&mut session).await?;
+        let routing = self.database().collection("routing");
+        let replace = routing.replace_one(origin_of(change), change.routing()).hint(by_id());
+        let routing = replace.session(&mut session).await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
         }
@@ -38,6 +35,14 @@ impl Catalog {
         session.commit_transaction().await?;
         self.announce(change);
         Ok(())
+    }
+
+    /// If true, no attempt at the change has taken effect or ever will, though the catalog takes
+    /// writes: an attempt writes this same record before anything else.
+    pub async fn rule_out(&self, change: &Change<'_>) -> Result<bool> {
+        let routing = self.collection("routing");
+        let touch = routing.update_one(origin_of(change), doc! { "$inc": { "failures": 1 } });
+        Ok(touch.hint(by_id()).await?.matched_count > 0)
     }
 
     /// Tells the proxies of a change that has been committed.
@@ -108,7 +113,11 @@ impl Catalog {
                     subtype: bson::spec::BinarySubtype::Generic,
                     bytes: reply.bytes().to_vec(),
                 };
-                let finished = doc! { "$set": { "reply": reply, "finished": bson::DateTime::now() } };
+                let is_large = doc! { "$gt": [{ "$bsonSize": "$$ROOT" }, FINISHED_BYTES_MAX] };
+                let task = doc! { "$cond": [is_large, { "$literal": { "discard": {} } }, "$task"] };
+                let finished = vec![
+                    doc! { "$set": { "task": task, "reply": reply, "finished": bson::DateTime::now() } },
+                ];
                 self.collection("jobs").update_one(doc! { "_id": job }, finished).session(session).await?;
             }
             Edit::Log { what, namespace, details } => {
@@ -156,4 +165,8 @@ impl Catalog {
             .await?;
         Ok(())
     }
+}
+
+fn origin_of(change: &Change) -> Document {
+    doc! { "version": change.table.version, "epoch": change.table.epoch }
 }

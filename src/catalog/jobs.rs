@@ -10,9 +10,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Catalog, Task};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::routing::Namespace;
-use crate::wire::DocBuf;
+use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
+
+/// Far more than any collection's name. A shard refuses the others in its own words.
+const SCOPE_BYTES_MAX: usize = 64 * 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobRecord {
@@ -38,6 +41,15 @@ impl Catalog {
     pub async fn queue_job(&self, scope: Namespace, task: Task) -> Result<ObjectId> {
         let job =
             JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
+        if job.scope.as_str().len() > SCOPE_BYTES_MAX {
+            return Err(Error::new(Code::INVALID_NAMESPACE, "the name is too long; use at most 255 bytes"));
+        }
+        if bson::serialize_to_vec(&job)?.len() > DOCUMENT_BYTES_MAX {
+            return Err(Error::new(
+                Code::TOO_LARGE,
+                "the command is too large to queue; keep it under 16 MiB",
+            ));
+        }
         self.jobs().insert_one(&job).await?;
         self.bell.ring_for_jobs();
         Ok(job.id)

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
-use mongodb::options::{DatabaseOptions, ReadConcern, WriteConcern};
+use mongodb::options::{DatabaseOptions, Hint, ReadConcern, WriteConcern};
 use tokio::sync::{Notify, watch};
 
 pub use change::Change;
@@ -116,6 +116,11 @@ fn database_on(backend: &Backend) -> mongodb::Database {
     backend
         .driver()
         .database_with_options(OWN_DATABASE, options.write_concern(WriteConcern::majority()).build())
+}
+
+/// For a query of a small collection, which a set with `notablescan` would otherwise refuse.
+fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
 }
 
 pub fn check_format(format: i32) -> Result<()> {

@@ -5,14 +5,22 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 
 use super::Hooks;
 use super::meter::Meter;
 use crate::catalog::Change;
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier, Fence};
 use crate::plan::reached_from;
 use crate::routing::{Namespace, ShardId, Table};
+
+/// The catalog works, but won't store a change.
+pub const REFUSED: Code = Code(125, "CommandFailed");
+const REFUSALS_WITH_LOG: u32 = 3;
+const REFUSALS_MAX: u32 = 5;
+const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
+const PROBE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Leader {
     pub fence: Arc<Fence>,
@@ -36,32 +44,62 @@ impl Leader {
     }
 
     /// Returns once the change is committed and loaded, waiting out a catalog that is down. It
-    /// fails only if the change can't be built or stored, and never returns to a deposed leader.
+    /// fails only if the change can't be built or stored, and then the change has had no effect. It
+    /// never returns to a deposed leader.
     ///
     /// Only the end of the leadership may cancel it: the next change would take the same version.
     pub async fn commit(&self, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<Arc<Table>> {
-        let _alone = self.committing.lock().await;
+        let alone = self.committing.lock().await;
         let table = self.own(self.fence.table()).await;
         let mut change = Change::new(&table);
         build(&mut change)?;
+        let stored = self.store(change).await;
+        drop(alone);
+        // Its job may have to ask again, and must leave the catalog to the others meanwhile.
+        if stored.is_err() {
+            sleep(REFUSAL_PAUSE).await;
+        }
+        stored
+    }
+
+    /// No list of error codes tells an outage from a refusal. An attempt counts as refused if the
+    /// catalog takes another write straight after it.
+    async fn store(&self, mut change: Change<'_>) -> Result<Arc<Table>> {
         change.check_size()?;
-        let mut has_failed = false;
+        let (catalog, mut has_failed, mut refusals) = (&self.fence.catalog, false, 0);
         loop {
-            if let Err(error) = self.fence.catalog.commit(&change).await {
+            let failure = catalog.commit(&change).await.err();
+            if let Some(error) = &failure {
                 has_failed = true;
-                tracing::warn!(%error, "a change of the catalog failed; trying again");
-                let _ = self.fence.catalog.abort_stalled().await;
+                tracing::warn!(%error, "a change of the catalog failed");
+                let _ = catalog.abort_stalled().await;
             }
             // Nobody else commits in our epoch, so the next version is this change.
             if let Ok(loaded) = self.fence.reload_unless_at(change.version).await
                 && self.own(loaded.clone()).await.version >= change.version
             {
                 if has_failed {
-                    self.fence.catalog.announce(&change);
+                    catalog.announce(&change);
                 }
                 return Ok(loaded);
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            if let Some(error) = failure
+                && let Ok(Ok(true)) = timeout(PROBE_WAIT, catalog.rule_out(&change)).await
+            {
+                refusals += 1;
+                match refusals {
+                    REFUSALS_WITH_LOG => change.leave_out_log(),
+                    REFUSALS_MAX => {
+                        let cure = "see the log of the catalog's primary for the cause, and try again";
+                        return Err(Error::new(
+                            REFUSED,
+                            format!("the change can't be stored ({error}); {cure}"),
+                        ));
+                    }
+                    _ => {}
+                }
+            }
+            sleep(Duration::from_millis(100)).await;
         }
     }
 

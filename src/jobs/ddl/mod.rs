@@ -28,7 +28,7 @@ use futures_util::future::try_join_all;
 
 use super::changes::mark_time;
 use super::collections::{views, with_ids};
-use super::leader::{Leader, barrier};
+use super::leader::{Leader, REFUSED, barrier};
 use super::mover::steps::abandon_copies;
 use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
@@ -57,13 +57,20 @@ struct Script<'a> {
 pub async fn run(leader: &Leader, job: &JobRecord, signals: &Signals) {
     let script = Script::new(leader, job, signals);
     while let Err(error) = script.run(&job.task).await {
-        if !(script.is_started() && (error.is_transient() || error.is(Code::INTERRUPTED))) {
+        let must_go_on = error.is(REFUSED) && cannot_go_back(&job.task);
+        if !(script.is_started() && (error.is_transient() || error.is(Code::INTERRUPTED) || must_go_on)) {
             let _ = script.finish(error.to_reply(), |change| script.wind_up(change)).await;
             return;
         }
         tracing::warn!(namespace = %job.scope, %error, "a job is held up; trying again");
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
+}
+
+/// Whether, once started, it may have done on the shards what the routing must follow. If it ended
+/// there, its hold would go and clients would be routed wrongly. A rename sees to this itself.
+fn cannot_go_back(task: &Task) -> bool {
+    matches!(task, Task::Drop { .. } | Task::View { .. } | Task::Untrack {})
 }
 
 /// The last step of resharding. It finishes the job, unless it gives an error.
