@@ -23,7 +23,7 @@ use tokio::sync::{Notify, watch};
 pub use change::Change;
 #[cfg(test)]
 pub use change::Edit;
-pub use jobs::JobRecord;
+pub use jobs::{JobRecord, Queue, UnreadableJob};
 pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
 pub use leader::LeaderRecord;
 pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};

@@ -1,6 +1,6 @@
 //! Starts each job when its turn comes, and the deletes and settling that the routing calls for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,8 +14,8 @@ use super::leader::Leader;
 use super::scopes::Claim;
 use super::signals::Signals;
 use super::{ddl, mover, reshard, sweep};
-use crate::catalog::{JobRecord, ProgressRecord, Task};
-use crate::error::succeeded;
+use crate::catalog::{JobRecord, ProgressRecord, Queue, Task, UnreadableJob};
+use crate::error::{Code, Error, succeeded};
 use crate::routing::records::{CollectionRecord, DraftState};
 use crate::routing::{Namespace, ShardId, Table};
 
@@ -52,6 +52,8 @@ struct Runner {
     waiting: HashMap<ObjectId, Instant>,
     /// Since when each unsettled collection has had nothing going on.
     quiet: HashMap<Uuid, Instant>,
+    /// What the log has already said of jobs that can't be read.
+    logged: HashSet<String>,
 }
 
 /// Dropping this stops all the work at once, as a crash would.
@@ -64,17 +66,19 @@ pub async fn run(leader: Arc<Leader>) {
         running: HashMap::new(),
         waiting: HashMap::new(),
         quiet: HashMap::new(),
+        logged: HashSet::new(),
     };
     loop {
         let (mut is_idle, mut version) = (false, i64::MAX);
-        if let Ok(Ok(jobs)) = timeout(Duration::from_secs(5), fence.catalog.unfinished_jobs()).await {
-            let table = fence.table();
+        if let Ok(Ok(mut queue)) = timeout(Duration::from_secs(5), fence.catalog.queue()).await {
+            let (table, jobs) = (fence.table(), std::mem::take(&mut queue.jobs));
+            runner.pass_over(&queue.unreadable);
             is_idle = jobs.is_empty() && table.collections().all(|collection| !collection.record.unsettled);
             version = table.version;
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
             runner.start_tidying(&table, &jobs);
-            runner.start_jobs(jobs, &table);
+            runner.start_jobs(jobs, &table, &queue);
         }
         tokio::select! {
             _ = changes.changed() => {}
@@ -88,7 +92,22 @@ pub async fn run(leader: Arc<Leader>) {
 }
 
 impl Runner {
-    fn start_jobs(&mut self, mut jobs: Vec<JobRecord>, table: &Table) {
+    /// Names each job that can't be read once, and ends those that an operator has cancelled.
+    fn pass_over(&mut self, unreadable: &[UnreadableJob]) {
+        let logged = std::mem::take(&mut self.logged);
+        for job in unreadable {
+            if !logged.contains(&job.problem) {
+                tracing::error!(namespace = ?job.scope, "{}", job.problem);
+            }
+            self.logged.insert(job.problem.clone());
+            if job.cancelled && job.is_queued && !self.is_running(Work::Job(job.id)) {
+                let (leader, id) = (self.leader.clone(), job.id);
+                self.spawn(Running::aside(Work::Job(id)), async move { dismiss(&leader, id).await });
+            }
+        }
+    }
+
+    fn start_jobs(&mut self, mut jobs: Vec<JobRecord>, table: &Table, queue: &Queue) {
         jobs.sort_by_key(|job| (!job.started, matches!(job.task, Task::Move(_))));
         self.waiting.retain(|id, _| jobs.iter().any(|job| job.id == *id));
         let mut reserved: Vec<Claim> = Vec::new();
@@ -100,6 +119,10 @@ impl Runner {
                 continue;
             }
             let claim = Claim::of(&job, table);
+            // One that has started ran beside it before, and may have a hold to release.
+            if !job.started && claim.scopes().iter().any(|scope| queue.is_reserved(scope)) {
+                continue;
+            }
             let in_the_way: Vec<&Running> =
                 self.running.values().filter(|running| running.claim.clashes(&claim)).collect();
             if in_the_way.is_empty() && !reserved.iter().any(|other| other.clashes(&claim)) {
@@ -218,6 +241,22 @@ async fn run_job(leader: &Leader, id: ObjectId, signals: &Signals) {
         Task::Reshard(spec) => Box::pin(reshard::run(leader, &job, spec, signals)).await,
         _ => Box::pin(ddl::run(leader, &job, signals)).await,
     }
+}
+
+/// Ends a job that can't be read, if it has certainly changed nothing.
+async fn dismiss(leader: &Leader, id: ObjectId) {
+    let Ok(Some(Err(UnreadableJob { is_queued: true, .. }))) = leader.fence.catalog.find_unfinished(id).await
+    else {
+        return sleep(TICK).await;
+    };
+    let reply = Error::new(Code::INTERRUPTED, "the job was cancelled before it began").to_reply();
+    // The runner tries again if this fails.
+    let _ = leader
+        .commit(|change| {
+            change.finish(id, reply);
+            Ok(())
+        })
+        .await;
 }
 
 async fn publish_progress(leader: &Leader, job: ObjectId, signals: &Signals) {

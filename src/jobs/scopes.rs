@@ -32,6 +32,10 @@ impl Claim {
         Claim { scopes, shards: shards_of_move(job, table) }
     }
 
+    pub fn scopes(&self) -> &[Namespace] {
+        &self.scopes
+    }
+
     pub fn clashes(&self, other: &Claim) -> bool {
         let are_apart = self.shards.as_ref().zip(other.shards.as_ref());
         let are_apart = are_apart.is_some_and(|(own, other)| !own.iter().any(|shard| other.contains(shard)));
