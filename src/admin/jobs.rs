@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 
 use super::{Request, ok};
-use crate::catalog::{JobRecord, MoveSpec, Task};
+use crate::catalog::{JobRecord, MoveSpec, Queue, Task, UnreadableJob};
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -15,10 +15,11 @@ use crate::wire::{DocBuf, List, kind};
 
 /// The moves that haven't ended, and the copies that are yet to be deleted.
 pub async fn list_moves(fence: &Arc<Fence>) -> Result<DocBuf> {
-    let jobs = fence.catalog.unfinished_jobs().await?;
+    let Queue { jobs, unreadable } = fence.catalog.queue().await?;
     // After the jobs, so that a move which flips in between shows as its delete.
     let table = fence.reload().await?;
     let mut moves: List = jobs.iter().filter_map(|job| describe(job, &table)).collect();
+    moves.extend(unreadable.iter().map(describe_unreadable));
     let mut collections: Vec<_> = table.collections().collect();
     collections.sort_by_key(|collection| collection.namespace());
     for collection in collections {
@@ -33,6 +34,22 @@ pub async fn list_moves(fence: &Arc<Fence>) -> Result<DocBuf> {
         }
     }
     Ok(raw! { "moves" => moves, "ok" => 1.0 })
+}
+
+fn describe_unreadable(job: &UnreadableJob) -> DocBuf {
+    raw! {
+        "id" => job.id, "ns" => job.scope.as_ref().map_or("", Namespace::as_str), "min" => raw! {}, "max" => raw! {},
+        "state" => "unreadable", "cancelled" => job.cancelled, "problem" => &job.problem,
+    }
+}
+
+fn unreadable_operation(job: &UnreadableJob) -> DocBuf {
+    raw! {
+        "type" => "op", "shard" => "config", "opid" => format!("{JOB_OPERATION}{}", job.id), "desc" => &job.kind,
+        "op" => "command", "active" => true, "ns" => job.scope.as_ref().map_or("", Namespace::as_str),
+        "command" => raw! {}, "msg" => &job.problem, "step" => "unreadable", "killPending" => job.cancelled,
+        "documentsCopied" => 0i64, "bytesCopied" => 0i64,
+    }
 }
 
 fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {
@@ -153,7 +170,7 @@ fn was_cancelled(reply: &DocBuf) -> bool {
 
 /// The unfinished jobs that copy documents, as `currentOp` shows them.
 pub async fn operations(fence: &Fence) -> Result<List> {
-    let (jobs, table) = (fence.catalog.unfinished_jobs().await?, fence.table());
+    let (Queue { jobs, unreadable }, table) = (fence.catalog.queue().await?, fence.table());
     let reports = fence.catalog.progress_of(jobs.iter().map(|job| job.id).collect()).await?;
     let row = |job: &JobRecord| {
         let (command, progress) =
@@ -177,7 +194,7 @@ pub async fn operations(fence: &Fence) -> Result<List> {
             "approxBytesToCopy" => total, "remainingOperationTimeEstimatedSecs" => left,
         })
     };
-    Ok(jobs.iter().filter_map(row).collect())
+    Ok(jobs.iter().filter_map(row).chain(unreadable.iter().map(unreadable_operation)).collect())
 }
 
 fn command_of(job: &JobRecord, table: &Table) -> Option<DocBuf> {
