@@ -19,7 +19,7 @@ use rand::seq::SliceRandom;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::catalog::{BalancerState, Balancing, JobRecord, MoveSpec, Task};
+use crate::catalog::{BalancerState, Balancing, JobRecord, MoveSpec, Queue, Task};
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::jobs::shards_of_move;
@@ -166,11 +166,12 @@ impl Balancer {
         if !orders.settings.is_on && !self.state.is_in_round {
             return Ok(());
         }
-        let jobs = fence.catalog.unfinished_jobs().await?;
-        self.read_replies(&jobs).await?;
+        let queue = fence.catalog.queue().await?;
+        let jobs = &queue.jobs;
+        self.read_replies(jobs).await?;
         let mut wanted = Vec::new();
         if orders.settings.is_on {
-            wanted = self.look_over(&*fence.reload().await?, orders, &jobs).await;
+            wanted = self.look_over(&*fence.reload().await?, orders, &queue).await;
             self.state.rounds += 1;
         }
         // `balancerStop` writes the settings and then reads this, so one of the two sees the other.
@@ -220,9 +221,11 @@ impl Balancer {
         self.failed.push((namespace, spec, Instant::now()));
     }
 
-    async fn look_over(&mut self, table: &Table, orders: &Orders, jobs: &[JobRecord]) -> Vec<Job> {
+    async fn look_over(&mut self, table: &Table, orders: &Orders, queue: &Queue) -> Vec<Job> {
+        let jobs = &queue.jobs;
         let mut busy: ShardSet = jobs
             .iter()
+            .filter(|job| job.started || !queue.is_reserved(&job.scope))
             .filter_map(|job| shards_of_move(job, table))
             .flat_map(|shards| Vec::from_iter(shards.iter()))
             .collect();
@@ -245,6 +248,7 @@ impl Balancer {
             // Measuring it would keep the other collections waiting.
             let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));
             if is_out_of_reach
+                || queue.is_reserved(collection.namespace())
                 || jobs.iter().any(is_other)
                 || self.failed.iter().any(|(name, spec, _)| name == collection.namespace() && spec.is_none())
             {
