@@ -1,7 +1,9 @@
 //! Which jobs can't run side by side.
 
+use super::ddl::builds;
 use crate::catalog::{JobRecord, Task};
 use crate::routing::{Namespace, ShardSet, Table};
+use crate::wire::DocBuf;
 
 /// What a job needs for itself.
 #[derive(Default)]
@@ -9,6 +11,8 @@ pub struct Claim {
     scopes: Vec<Namespace>,
     /// A move needs its collection only on these shards.
     shards: Option<ShardSet>,
+    /// An index command needs only its own indexes.
+    indexes: Option<DocBuf>,
 }
 
 impl Claim {
@@ -29,7 +33,7 @@ impl Claim {
             }
             _ => {}
         }
-        Claim { scopes, shards: shards_of_move(job, table) }
+        Claim { scopes, shards: shards_of_move(job, table), indexes: builds::index_command(job, table) }
     }
 
     pub fn scopes(&self) -> &[Namespace] {
@@ -39,6 +43,9 @@ impl Claim {
     pub fn clashes(&self, other: &Claim) -> bool {
         let are_apart = self.shards.as_ref().zip(other.shards.as_ref());
         let are_apart = are_apart.is_some_and(|(own, other)| !own.iter().any(|shard| other.contains(shard)));
+        let commands = self.indexes.as_ref().zip(other.indexes.as_ref());
+        let are_apart =
+            are_apart || commands.is_some_and(|(own, other)| builds::are_apart(own.doc(), other.doc()));
         !are_apart && self.scopes.iter().any(|own| other.scopes.iter().any(|other| own.overlaps(other)))
     }
 }

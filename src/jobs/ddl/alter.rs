@@ -5,16 +5,16 @@ use tokio::time::timeout;
 
 use super::super::collections::indexes;
 use super::super::hooks::Step;
+use super::builds::{BUILD_ABORTED, Ender, is_named};
 use super::{Script, ok};
 use crate::backend::majority;
 use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier};
-use crate::key::compare;
 use crate::routing::index::{is_key_index, unenforceable};
 use crate::routing::records::HomeRecord;
 use crate::routing::{Collection, Table};
-use crate::wire::{Doc, DocBuf, List, Value, kind};
+use crate::wire::{Doc, DocBuf, List, Value};
 
 impl Script<'_> {
     pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
@@ -40,7 +40,17 @@ impl Script<'_> {
             self.outlast_old_leader(homes).await?;
         }
         self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
-        let results = self.run_past_leftovers(homes, command).await;
+        let running = self.run_past_leftovers(homes, command);
+        let (mut results, ender) = match command.has("createIndexes") {
+            true => self.unless_dropped(collection, command, running).await,
+            false => (running.await, None),
+        };
+        // A shard that finished at the last moment may have lost the index all the same.
+        if ender.is_some() {
+            let cause =
+                format!("the index build was aborted, since {} or the index was dropped", self.namespace);
+            results.insert(0, Err(Error::new(BUILD_ABORTED, cause)));
+        }
 
         // An index that some shard lacks is as good as dropped there.
         let may_be_missing = is_resumed || results.iter().any(Result::is_ok);
@@ -59,6 +69,10 @@ impl Script<'_> {
         let times = self.mark(Vec::from_iter(collection.homes().iter())).await?;
         self.finish(reply, |change| {
             change.put_juncture(self.namespace, times, Passage::Data {});
+            // Its work has begun, so it takes an index that is gone for dropped.
+            if let Some(Ender::DropIndexes(job)) = ender {
+                change.start(job);
+            }
             Ok(())
         })
         .await
@@ -129,7 +143,7 @@ impl Script<'_> {
         Ok(())
     }
 
-    async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
+    pub(super) async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
         let command = command.with("collectionUUID", home.uuid).doc().with("writeConcern", majority());
         self.leader.confirm_lead(home.shard).await?;
         self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
@@ -141,7 +155,7 @@ impl Script<'_> {
 }
 
 fn is_killed(error: &Error) -> bool {
-    error.is(Code::INTERRUPTED) || error.is(Code(276, "IndexBuildAborted"))
+    error.is(Code::INTERRUPTED) || error.is(BUILD_ABORTED)
 }
 
 /// The command to run, or a refusal if it would break what sharding rests on. As on mongos, a
@@ -151,13 +165,6 @@ fn keep_key_index(collection: &Collection, command: Doc, indexes: &[DocBuf]) -> 
     // The key may have changed while the job was in the queue.
     collection.check_new_indexes(command)?;
     let indexes = || indexes.iter().map(DocBuf::doc);
-    let is_named = |index: Doc, name: Value| {
-        let is_key =
-            name.kind == kind::DOCUMENT && index.get("key").is_some_and(|key| compare(key, name).is_eq());
-        is_key
-            || index.get("name") == Some(name)
-            || name.as_array().is_some_and(|names| names.values().any(|name| index.get("name") == Some(name)))
-    };
     let key_indexes: Vec<Doc> =
         indexes().filter(|&index| is_key_index(index, pattern) && !pattern.is_hashed()).collect();
     let is_last =

@@ -2,6 +2,7 @@
 //! at any point: it reads how far it got from the catalog and the shards.
 
 mod alter;
+pub mod builds;
 mod chunks;
 mod configure;
 mod databases;
