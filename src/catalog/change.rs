@@ -8,10 +8,10 @@ use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
 use crate::routing::layout::Layout;
 use crate::routing::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, FORMAT, HoldRecord, RetriesRecord, RoutingRecord,
-    ShardRecord, ViewRecord, ZoneRecord,
+    Bounds, CATALOG_FORMAT, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RemovalRecord,
+    RetriesRecord, RoutingRecord, ShardRecord, ViewRecord, ZoneRecord, binary,
 };
-use crate::routing::{Marks, Namespace, ShardId, Table};
+use crate::routing::{Marks, Namespace, Sessions, ShardId, Table};
 use crate::wire::{Builder, DOCUMENT_BYTES_MAX, DocBuf};
 
 /// An error's message can repeat a client's input, of any size.
@@ -23,6 +23,8 @@ const REPLY_BYTES_MAX: usize = 14 << 20;
 pub struct Change<'a> {
     pub table: &'a Table,
     pub version: i64,
+    pub format: i32,
+    pub expired: i64,
     pub holds: Vec<HoldRecord>,
     pub edits: Vec<Edit>,
 }
@@ -45,6 +47,8 @@ pub enum Edit {
     /// Others of the same change must cover their keys.
     ForgetChunks(Vec<ObjectId>),
     Retries(RetriesRecord),
+    /// All that are now recorded for the shard.
+    Sessions(ShardId, Sessions),
     Juncture(Juncture),
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
@@ -62,7 +66,14 @@ pub enum Edit {
 impl<'a> Change<'a> {
     pub fn new(table: &'a Table) -> Self {
         let holds = table.holds.iter().map(|hold| hold.record.clone()).collect();
-        Change { table, version: table.version + 1, holds, edits: Vec::new() }
+        Change {
+            table,
+            version: table.version + 1,
+            format: table.format,
+            expired: table.expired,
+            holds,
+            edits: Vec::new(),
+        }
     }
 
     /// The version, in the form that `config` gives versions.
@@ -93,12 +104,27 @@ impl<'a> Change<'a> {
 
     /// The routing record that this change leaves.
     pub fn routing(&self) -> RoutingRecord {
-        RoutingRecord {
-            format: FORMAT,
-            version: self.version,
-            epoch: self.table.epoch,
-            holds: self.holds.clone(),
+        let Change { table, format, version, expired, .. } = *self;
+        let upgraded = if format == table.format { table.upgraded } else { version };
+        RoutingRecord { format, version, epoch: table.epoch, holds: self.holds.clone(), upgraded, expired }
+    }
+
+    /// What it takes out of the catalog, if anything.
+    pub fn removal(&self) -> Option<RemovalRecord> {
+        let mut removal = RemovalRecord::default();
+        for edit in &self.edits {
+            match edit {
+                Edit::ForgetDatabase(name) => removal.databases.push(name.clone()),
+                Edit::ForgetZones(ids) => removal.zones.extend(ids),
+                Edit::ForgetCollection(uuid) | Edit::RenameCollection(uuid, _) => {
+                    removal
+                        .collections
+                        .extend(self.table.with_uuid(*uuid).map(|own| own.namespace().clone()));
+                }
+                _ => {}
+            }
         }
+        (removal != RemovalRecord::default()).then_some(RemovalRecord { version: self.version, ..removal })
     }
 
     /// Nothing depends on the changelog, so an entry that can't be stored mustn't stop a change.
@@ -231,13 +257,29 @@ impl<'a> Change<'a> {
     }
 
     pub fn put_retries(&mut self, uuid: Uuid, shard: ShardId, sessions: &[(Uuid, i64)]) {
-        self.edits.push(Edit::Retries(RetriesRecord::new(uuid, shard, self.version, sessions)));
+        self.put_history(RetriesRecord::new(uuid, shard, self.version, sessions));
     }
 
     pub fn retire(&mut self, records: Vec<RetriesRecord>) {
-        let version = self.version;
-        self.edits
-            .extend(records.into_iter().map(|record| Edit::Retries(RetriesRecord { version, ..record })));
+        for record in records {
+            self.put_history(RetriesRecord { version: self.version, ..record });
+        }
+    }
+
+    /// Moves the record's sessions into those of its shard, if the catalog's format has such.
+    fn put_history(&mut self, mut record: RetriesRecord) {
+        if self.format == CATALOG_FORMAT {
+            let is_same =
+                |edit: &mut Edit| matches!(edit, Edit::Sessions(shard, _) if *shard == record.shard);
+            let mut sessions = match self.edits.extract_if(.., is_same).next() {
+                Some(Edit::Sessions(_, sessions)) => sessions,
+                _ => self.table.sessions_of(record.shard),
+            };
+            sessions.record(record.sessions(), self.version);
+            self.edits.push(Edit::Sessions(record.shard, sessions));
+            (record.shared, record.sessions) = (record.has_sessions(), binary(Vec::new()));
+        }
+        self.edits.push(Edit::Retries(record));
     }
 
     pub fn put_juncture(&mut self, scope: &Namespace, times: Vec<(ShardId, Timestamp)>, event: Passage) {

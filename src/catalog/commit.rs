@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::change::{Change, Edit};
 use super::{Catalog, by_id};
 use crate::error::Result;
-use crate::routing::records::ChunkRecord;
+use crate::routing::records::{ChunkRecord, RemovalRecord, binary};
 
 /// A finished job keeps no larger task, so that its reply has room.
 const FINISHED_BYTES_MAX: i32 = 1 << 20;
@@ -28,9 +28,17 @@ impl Catalog {
         }
         for edits in change.edits.chunk_by(|a, b| matches!((a, b), (Edit::Chunk(_), Edit::Chunk(_)))) {
             match edits {
-                [edit] => self.apply(edit, &mut session).await?,
+                [edit] => self.apply(edit, change.version, &mut session).await?,
                 chunks => self.put_chunks(chunks, &mut session).await?,
             }
+        }
+        if let Some(removal) = change.removal() {
+            let removals = self.database().collection::<RemovalRecord>("removals");
+            removals.insert_one(removal).session(&mut session).await?;
+        }
+        if change.format != change.table.format {
+            let format = doc! { "$set": { "format": change.format } };
+            self.collection("version").update_one(doc! { "_id": 1 }, format).session(&mut session).await?;
         }
         session.commit_transaction().await?;
         self.announce(change);
@@ -53,7 +61,7 @@ impl Catalog {
         }
     }
 
-    async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {
+    async fn apply(&self, edit: &Edit, version: i64, session: &mut ClientSession) -> DriverResult<()> {
         match edit {
             Edit::Shard(shard) => self.put("shards", doc! { "_id": &shard.name }, shard, session).await?,
             Edit::RemoveShard(shard) => {
@@ -64,7 +72,11 @@ impl Catalog {
                 let former = doc! { "_id": i32::from(shard.number.0), "name": &shard.name };
                 self.collection("formerShards").insert_one(former).session(session).await?;
             }
-            Edit::Zone(zone) => self.put("tags", doc! { "_id": zone.id }, zone, session).await?,
+            Edit::Zone(zone) => {
+                let mut record = bson::serialize_to_raw_document_buf(zone)?;
+                record.append(bson::cstr!("version"), version);
+                self.put("tags", doc! { "_id": zone.id }, &record, session).await?;
+            }
             Edit::ForgetZones(ids) => {
                 self.collection("tags").delete_many(doc! { "_id": { "$in": ids } }).session(session).await?;
             }
@@ -85,6 +97,11 @@ impl Catalog {
             Edit::Retries(retries) => {
                 let filter = doc! { "uuid": retries.uuid, "shard": i32::from(retries.shard.0) };
                 self.put("retries", filter, retries, session).await?;
+            }
+            Edit::Sessions(shard, sessions) => {
+                for record in sessions.records(*shard, version) {
+                    self.put("sessions", doc! { "_id": &record.id }, &record, session).await?;
+                }
             }
             Edit::Juncture(juncture) => {
                 let mut record = bson::serialize_to_document(juncture)?;
@@ -109,10 +126,7 @@ impl Catalog {
                 self.collection("jobs").update_one(doc! { "_id": job }, started).session(session).await?;
             }
             Edit::Finished { job, reply } => {
-                let reply = bson::Binary {
-                    subtype: bson::spec::BinarySubtype::Generic,
-                    bytes: reply.bytes().to_vec(),
-                };
+                let reply = binary(reply.bytes().to_vec());
                 let is_large = doc! { "$gt": [{ "$bsonSize": "$$ROOT" }, FINISHED_BYTES_MAX] };
                 let task = doc! { "$cond": [is_large, { "$literal": { "discard": {} } }, "$task"] };
                 let finished = vec![

@@ -1,5 +1,6 @@
 //! Durable metadata, in the database `_shardgate` of the catalog's replica set.
 
+mod ages;
 mod bell;
 mod change;
 mod commit;
@@ -32,7 +33,7 @@ pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, Shar
 
 use crate::backend::Backend;
 use crate::error::{Error, Result};
-use crate::routing::records::FORMAT;
+use crate::routing::records::{CATALOG_FORMAT, FORMAT};
 use crate::routing::{OWN_DATABASE, ShardId, Snapshot};
 
 /// The collections that clients may read as `config.<name>`.
@@ -61,37 +62,54 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// One snapshot, in one round trip. `known` is the version that the caller already has.
+    /// One snapshot. `known` is the version that the caller already has.
     pub async fn load(&self, known: i64) -> Result<Snapshot> {
+        if known > 0 {
+            let snapshot = self.read(known, true).await?;
+            if snapshot.routing.version <= known || snapshot.routing.has_removals_after(known) {
+                return Ok(snapshot);
+            }
+        }
+        self.read(known, false).await
+    }
+
+    /// In one round trip.
+    async fn read(&self, known: i64, is_partial: bool) -> Result<Snapshot> {
         let tagged = |name: &str| doc! { "$replaceWith": { name: "$$ROOT" } };
         let all = |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [tagged(name)] } };
-        let newer = doc! { "$match": { "version": { "$gt": known } } };
-        let changed =
-            |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [&newer, tagged(name)] } };
-        let pipeline = [
+        let changed = |name: &str, field: &str| {
+            let newer = doc! { "$match": { field: { "$gt": known } } };
+            doc! { "$unionWith": { "coll": name, "pipeline": [newer, tagged(name)] } }
+        };
+        let listed = |name: &str, field: &str| if is_partial { changed(name, field) } else { all(name) };
+        let mut pipeline = vec![
             tagged("routing"),
             all("shards"),
-            all("databases"),
-            all("collections"),
-            all("tags"),
-            changed("chunks"),
-            changed("retries"),
+            listed("databases", "version"),
+            listed("collections", "revision"),
+            listed("tags", "version"),
+            changed("chunks", "version"),
+            changed("retries", "version"),
+            changed("sessions", "version"),
         ];
+        pipeline.extend(is_partial.then(|| changed("removals", "version")));
         let routing = self.collection("routing");
         let rows = routing.aggregate(pipeline).read_concern(ReadConcern::snapshot());
         let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
 
         let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
-        check_format(routing.and_then(|routing| routing.get_i32("format").ok()).unwrap_or(FORMAT))?;
+        check_up_to(routing.and_then(|routing| routing.get_i32("format").ok()).unwrap_or(0), CATALOG_FORMAT)?;
         Ok(Snapshot {
             routing: records(&rows, "routing")?
                 .pop()
                 .ok_or_else(|| Error::internal("the catalog has been deleted"))?,
             shards: records(&rows, "shards")?,
+            removals: is_partial.then(|| records(&rows, "removals")).transpose()?,
             databases: records(&rows, "databases")?,
             collections: records(&rows, "collections")?,
             chunks: records(&rows, "chunks")?,
             retries: records(&rows, "retries")?,
+            sessions: records(&rows, "sessions")?,
             zones: records(&rows, "tags")?,
         })
     }
@@ -123,10 +141,15 @@ fn by_id() -> Hint {
     Hint::Keys(doc! { "_id": 1 })
 }
 
+/// For a gate.
 pub fn check_format(format: i32) -> Result<()> {
-    if format > FORMAT {
+    check_up_to(format, FORMAT)
+}
+
+fn check_up_to(format: i32, highest: i32) -> Result<()> {
+    if format > highest {
         return Err(Error::unsupported(format!(
-            "the cluster is stored in format {format}, and this shardgate reads up to {FORMAT}; upgrade shardgate"
+            "the cluster is stored in format {format}, and this shardgate reads up to {highest}; upgrade shardgate"
         )));
     }
     Ok(())

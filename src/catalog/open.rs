@@ -7,10 +7,10 @@ use bson::{Document, doc};
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
-use super::{Catalog, bell, check_format, database_on, schema};
+use super::{Catalog, bell, check_up_to, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
-use crate::routing::records::{FORMAT, RoutingRecord, ShardRecord};
+use crate::routing::records::{CATALOG_FORMAT, RoutingRecord, ShardRecord};
 use crate::routing::{OWN_DATABASE, ShardId};
 
 impl Catalog {
@@ -27,7 +27,7 @@ impl Catalog {
             create(&backend, &database, &first).await?;
         }
         let version = version.find_one(doc! {}).await?.unwrap_or_default();
-        check_format(version.get_i32("format").unwrap_or(FORMAT))?;
+        check_up_to(version.get_i32("format").unwrap_or(0), CATALOG_FORMAT)?;
         let listed = doc! { "_id": &first.name, "number": i32::from(ShardId::FIRST.0) };
         let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": &first.name };
         let is_first = database.collection::<Document>("shards").find_one(listed).await?.is_some()
@@ -61,12 +61,12 @@ impl Catalog {
 
 /// Safe when several proxies start at once: one transaction wins, and the others find its work.
 async fn create(backend: &Backend, database: &mongodb::Database, first: &ShardRecord) -> Result<()> {
-    let routing = RoutingRecord { format: FORMAT, version: 1, epoch: 0, holds: Vec::new() };
+    let routing = RoutingRecord::first(0);
 
     let mut session = backend.driver().start_session().await?;
     let transaction = session.start_transaction().write_concern(WriteConcern::majority());
     let insert = async |session: &mut mongodb::ClientSession| {
-        let version = doc! { "$setOnInsert": { "clusterId": ObjectId::new(), "format": FORMAT } };
+        let version = doc! { "$setOnInsert": { "clusterId": ObjectId::new(), "format": CATALOG_FORMAT } };
         let versions = database.collection::<Document>("version");
         let result =
             versions.update_one(doc! { "_id": 1 }, version).upsert(true).session(&mut *session).await?;

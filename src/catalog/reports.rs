@@ -7,8 +7,9 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, by_id};
 use crate::error::Result;
+use crate::routing::records::CATALOG_FORMAT;
 use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{DocBuf, List, batches};
 
@@ -92,6 +93,13 @@ impl Catalog {
         Ok(self.collection("mongos").count_documents(doc! { "ping": { "$gt": since } }).await? as usize)
     }
 
+    /// Whether a proxy is running that can't read the present format.
+    pub async fn has_older_proxy(&self) -> Result<bool> {
+        let is_live = doc! { "$gt": ["$ping", { "$subtract": ["$$NOW", PING_AGE_MAX_MS] }] };
+        let older = doc! { "format": { "$not": { "$gte": CATALOG_FORMAT } }, "$expr": is_live };
+        Ok(self.collection("mongos").find_one(older).hint(by_id()).await?.is_some())
+    }
+
     /// Deletes the oldest entries of a log that has grown too long.
     pub async fn trim_logs(&self) -> Result<()> {
         for log in ["changelog", "actionlog"].map(|name| self.collection(name)) {
@@ -122,7 +130,8 @@ impl Catalog {
     }
 
     /// Lists a running proxy in `config.mongos`.
-    pub async fn put_proxy(&self, address: &str, fields: Document) -> Result<()> {
+    pub async fn put_proxy(&self, address: &str, mut fields: Document) -> Result<()> {
+        fields.insert("format", CATALOG_FORMAT);
         let update = doc! { "$set": fields, "$currentDate": { "ping": true } };
         self.collection("mongos").update_one(doc! { "_id": address }, update).upsert(true).await?;
         Ok(())

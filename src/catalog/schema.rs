@@ -10,12 +10,13 @@ use crate::wire::{DocBuf, List};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const LOGS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Made last, so that it stands for all.
 const MOVES_VIEW: &str = "migrationCoordinators";
+/// Made last, so that it stands for all. A catalog of format 1 lacks it.
+const LAST: &str = "ages";
 
 /// Makes what is missing. Several proxies may do so at once.
 pub async fn furnish(backend: &Backend) -> Result<()> {
-    let last = raw! { "listCollections" => 1, "filter" => raw! { "name" => MOVES_VIEW } };
+    let last = raw! { "listCollections" => 1, "filter" => raw! { "name" => LAST } };
     if !backend.read(OWN_DATABASE, last).await?.is_empty() {
         return Ok(());
     }
@@ -26,7 +27,12 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
     let by_name = raw! { "key" => raw! { "ns" => 1, "at" => 1 }, "name" => "ns" };
     for (name, indexes) in [
         ("chunks", list![index("version", None), index("uuid", None)]),
-        ("retries", list![index("version", None), index("retired.at", Some(HOUR))]),
+        ("databases", list![index("version", None)]),
+        ("collections", list![index("revision", None), index("uuid", None)]),
+        ("tags", list![index("version", None)]),
+        ("removals", list![index("version", None)]),
+        ("sessions", list![index("version", None)]),
+        ("retries", list![index("version", None), index("uuid", None), index("retired.at", Some(HOUR))]),
         ("junctures", list![index("version", None), index("at", Some(JUNCTURES_KEPT))]),
         ("jobs", list![index("finished", Some(HOUR))]),
         ("progress", list![index("at", Some(HOUR))]),
@@ -35,24 +41,17 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
         ("changelog", list![index("time", Some(LOGS_KEPT))]),
         ("actionlog", list![index("time", Some(LOGS_KEPT))]),
     ] {
-        backend.run(OWN_DATABASE, raw! { "createIndexes" => name, "indexes" => indexes }).await?;
+        // By default a build on a catalog that is in use would wait for a member that is down.
+        let command = raw! { "createIndexes" => name, "indexes" => indexes, "commitQuorum" => "majority" };
+        backend.run(OWN_DATABASE, command).await?;
     }
-    for name in [
-        "routing",
-        "version",
-        "shards",
-        "formerShards",
-        "databases",
-        "collections",
-        "tags",
-        "settings",
-        "leader",
-    ] {
+    for name in ["routing", "version", "shards", "formerShards", "settings", "leader"] {
         create(backend, raw! { "create" => name }).await?;
     }
     backend.run(OWN_DATABASE, raw! { "collMod" => "settings", "validator" => settings::rules() }).await?;
-    let view = raw! { "create" => MOVES_VIEW, "viewOn" => "jobs", "pipeline" => moves(), "writeConcern" => majority() };
-    create(backend, view).await
+    let view = raw! { "create" => MOVES_VIEW, "viewOn" => "jobs", "pipeline" => moves() };
+    create(backend, view).await?;
+    create(backend, raw! { "create" => LAST, "writeConcern" => majority() }).await
 }
 
 pub async fn create(backend: &Backend, command: DocBuf) -> Result<()> {

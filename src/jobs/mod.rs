@@ -21,6 +21,7 @@ mod signals;
 mod size;
 pub mod sweep;
 pub mod token;
+mod upkeep;
 mod users;
 
 pub use collections::{Listed, as_spec, indexes, simple_collation, with_ids};

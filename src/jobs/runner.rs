@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::leader::Leader;
 use super::scopes::Claim;
 use super::signals::Signals;
-use super::{ddl, mover, reshard, sweep};
+use super::{ddl, mover, reshard, sweep, upkeep};
 use crate::catalog::{JobRecord, ProgressRecord, Queue, Task, UnreadableJob};
 use crate::error::{Code, Error, succeeded};
 use crate::routing::records::{CollectionRecord, DraftState};
@@ -36,6 +36,7 @@ enum Work {
     Sweep(Uuid, ShardId),
     Settle(Uuid),
     Tidy(Uuid),
+    Upkeep,
 }
 
 struct Running {
@@ -68,12 +69,14 @@ pub async fn run(leader: Arc<Leader>) {
         quiet: HashMap::new(),
         logged: HashSet::new(),
     };
+    let leader = runner.leader.clone();
+    runner.spawn(Running::aside(Work::Upkeep), async move { upkeep::run(&leader).await });
     loop {
         let (mut is_idle, mut version) = (false, i64::MAX);
         if let Ok(Ok(mut queue)) = timeout(Duration::from_secs(5), fence.catalog.queue()).await {
             let (table, jobs) = (fence.table(), std::mem::take(&mut queue.jobs));
             runner.pass_over(&queue.unreadable);
-            is_idle = jobs.is_empty() && table.collections().all(|collection| !collection.record.unsettled);
+            is_idle = jobs.is_empty() && table.eventful().all(|collection| !collection.record.unsettled);
             version = table.version;
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
@@ -149,7 +152,7 @@ impl Runner {
     /// Queues the jobs that take out of the catalog what it no longer needs.
     fn start_tidying(&mut self, table: &Table, jobs: &[JobRecord]) {
         let abandoned = table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Abandoned));
-        let returned = table.collections().filter(|collection| ddl::can_untrack(table, collection));
+        let returned = table.eventful().filter(|collection| ddl::can_untrack(table, collection));
         for (collection, task) in abandoned
             .map(|draft| (draft, Task::Discard {}))
             .chain(returned.map(|own| (own, Task::Untrack {})))
@@ -167,7 +170,7 @@ impl Runner {
     }
 
     fn start_sweeps(&mut self, table: &Table) {
-        for collection in table.collections() {
+        for collection in table.eventful() {
             let mut leftovers: Vec<_> = collection
                 .record
                 .foreign
@@ -192,7 +195,7 @@ impl Runner {
     fn start_settling(&mut self, table: &Table, jobs: &[JobRecord]) {
         let was_quiet = std::mem::take(&mut self.quiet);
         for record in
-            table.collections().map(|collection| &collection.record).filter(|record| can_settle(record))
+            table.eventful().map(|collection| &collection.record).filter(|record| can_settle(record))
         {
             if jobs.iter().any(|job| job.scope == record.namespace)
                 || self.is_running(Work::Settle(record.uuid))

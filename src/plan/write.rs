@@ -131,7 +131,7 @@ impl<'a, 't> Planner<'a, 't> {
         }
         let mut history = ShardSet::default();
         if let Some((session, number)) = retryable {
-            history.extend(collection.past_donors(session, number));
+            history.extend(self.table.past_donors(collection, session, number));
             if statements.iter().any(|statement| matches!(statement.route, Route::NeedsId)) {
                 history.extend(collection.chunks.owners().iter());
             }
@@ -172,9 +172,10 @@ impl<'a, 't> Planner<'a, 't> {
         else {
             return Ok(());
         };
-        let is_removed =
-            |own: &Arc<Collection>| own.past_donors(session, number).any(|shard| table.shard(shard).is_err());
-        if !table.retired().may_have_run(namespace, session, number)
+        let is_removed = |own: &Arc<Collection>| {
+            table.past_donors(own, session, number).any(|shard| table.shard(shard).is_err())
+        };
+        if !table.may_have_run_before(namespace, session, number)
             && !table.collection(namespace).is_some_and(is_removed)
         {
             return Ok(());

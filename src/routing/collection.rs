@@ -19,8 +19,8 @@ pub struct Collection {
     pub pattern: KeyPattern,
     pub chunks: Arc<ChunkMap>,
     pub foreign: Vec<Foreign>,
-    /// For each past donor, the last transaction number of each session that wrote there.
-    retries: HashMap<ShardId, Arc<HashMap<Uuid, i64>>>,
+    /// Each shard that a range has left, with the routing version at which one last did.
+    pub(super) donors: HashMap<ShardId, i64>,
     /// Built on first use, for each shard, with and without simple collation.
     ownership: HashMap<ShardId, [OnceLock<Result<DocBuf>>; 2]>,
 }
@@ -55,11 +55,10 @@ impl Collection {
             .iter()
             .map(|record| Ok(Foreign { range: record.bounds.range(&pattern)?, record: record.clone() }));
         let foreign = foreign.collect::<Result<_>>()?;
-        let mut all_retries = old.map(|old| old.retries.clone()).unwrap_or_default();
-        all_retries
-            .extend(retries.iter().map(|record| (record.shard, Arc::new(record.sessions().collect()))));
+        let mut donors = old.map(|old| old.donors.clone()).unwrap_or_default();
+        donors.extend(retries.iter().map(|record| (record.shard, record.version)));
         let ownership = chunks.owners().iter().map(|shard| (shard, Default::default())).collect();
-        Ok(Collection { record, pattern, chunks, foreign, retries: all_retries, ownership })
+        Ok(Collection { record, pattern, chunks, foreign, donors, ownership })
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -110,20 +109,6 @@ impl Collection {
             Some(cached) => cached[usize::from(is_simple)].get_or_init(build).clone(),
             None => build(),
         }
-    }
-
-    /// Past donors on which the session has used this transaction number or a later one.
-    pub fn past_donors(&self, session: Uuid, number: i64) -> impl Iterator<Item = ShardId> {
-        let knows =
-            move |sessions: &HashMap<Uuid, i64>| sessions.get(&session).is_some_and(|&last| last >= number);
-        self.retries.iter().filter(move |(_, sessions)| knows(sessions)).map(|(&shard, _)| shard)
-    }
-
-    /// The sessions of the past donors that no longer have the collection.
-    pub fn sessions_elsewhere(&self) -> impl Iterator<Item = (ShardId, Vec<(Uuid, i64)>)> {
-        let elsewhere = self.retries.iter().filter(|(shard, _)| self.home(**shard).is_none());
-        elsewhere
-            .map(|(shard, sessions)| (*shard, sessions.iter().map(|(id, number)| (*id, *number)).collect()))
     }
 
     /// Its shard, if it isn't sharded but only away from its database's primary shard.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
-use super::records::{Bounds, CollectionRecord, FORMAT, HomeRecord, RoutingRecord, ShardRecord};
+use super::records::{Bounds, CollectionRecord, HomeRecord, RoutingRecord, ShardRecord};
 use super::{Marks, Namespace, ShardId, Snapshot, Table};
 use crate::catalog::{Change, Edit};
 use crate::key::KeyPattern;
@@ -15,6 +15,7 @@ use crate::wire::DocBuf;
 #[derive(Clone)]
 pub struct MemoryCatalog {
     pub table: Arc<Table>,
+    /// What a proxy with the table before this one loads.
     stored: Snapshot,
     /// Of the jobs that have finished.
     pub replies: Vec<DocBuf>,
@@ -31,8 +32,10 @@ impl MemoryCatalog {
     pub fn new() -> Self {
         let shard = |n| ShardRecord::new(&format!("rs{n}"), format!("rs{n}/host:1"), ShardId(n));
         let stored = Snapshot {
-            routing: RoutingRecord { format: FORMAT, version: 1, epoch: 1, holds: Vec::new() },
+            routing: RoutingRecord::first(1),
             shards: (0..3).map(shard).collect(),
+            removals: Some(Vec::new()),
+            sessions: Vec::new(),
             databases: Vec::new(),
             collections: Vec::new(),
             chunks: Vec::new(),
@@ -51,25 +54,27 @@ impl MemoryCatalog {
         let mut change = Change::new(&table);
         build(&mut change);
         let stored = &mut self.stored;
-        (stored.routing.version, stored.routing.holds) = (change.version, change.holds);
-        (stored.chunks, stored.retries) = (Vec::new(), Vec::new());
+        stored.routing = RoutingRecord { epoch: stored.routing.epoch, ..change.routing() };
+        stored.removals = Some(Vec::from_iter(change.removal()));
+        (stored.databases, stored.collections) = (Vec::new(), Vec::new());
+        (stored.chunks, stored.retries, stored.sessions) = (Vec::new(), Vec::new(), Vec::new());
         for edit in change.edits {
             match edit {
                 Edit::Collection(record) => {
                     stored.collections.retain(|old| old.uuid != record.uuid);
                     stored.collections.push(record);
                 }
-                Edit::Database(record) => {
-                    stored.databases.retain(|old| old.name != record.name);
-                    stored.databases.push(record);
+                Edit::Database(record) => stored.databases.push(record),
+                Edit::Sessions(shard, sessions) => {
+                    stored.sessions.extend(sessions.records(shard, change.version))
                 }
-                Edit::ForgetCollection(uuid) => stored.collections.retain(|old| old.uuid != uuid),
                 Edit::Chunk(chunk) => stored.chunks.push(chunk),
                 Edit::Retries(retries) => stored.retries.push(retries),
                 Edit::Finished { reply, .. } => self.replies.push(reply),
                 Edit::Started(..)
                 | Edit::Juncture(_)
                 | Edit::Log { .. }
+                | Edit::ForgetCollection(_)
                 | Edit::RenameCollection(..)
                 | Edit::ForgetChunks(_) => {}
                 other => panic!("{other:?} isn't modelled"),

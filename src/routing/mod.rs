@@ -7,8 +7,11 @@ pub mod fixture;
 pub mod index;
 pub mod layout;
 mod names;
+mod paged;
 pub mod records;
 mod retired;
+mod sessions;
+mod snapshot;
 mod table;
 pub mod zones;
 
@@ -17,4 +20,6 @@ pub use collection::Collection;
 pub use names::{
     Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
 };
-pub use table::{Location, Snapshot, Table};
+pub use sessions::Sessions;
+pub use snapshot::Snapshot;
+pub use table::{Location, Table};

@@ -1,5 +1,6 @@
 //! Names of collections and shards.
 
+use std::borrow::Borrow;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -110,6 +111,12 @@ impl Namespace {
     /// Where mongod keeps this database's views. Whatever defines a view counts as a write there.
     pub fn views(&self) -> Namespace {
         Namespace::new(self.database(), "system.views")
+    }
+}
+
+impl Borrow<str> for Namespace {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Namespace, ShardId};
 use crate::wire::DocBuf;
 
-/// The format of the catalog, the gates and the jobs. A proxy refuses a higher one.
+/// The format of the gates and the samples. A proxy refuses a higher one.
 pub const FORMAT: i32 = 1;
+/// The same for the catalog. Format 1 has neither shared sessions nor removals.
+pub const CATALOG_FORMAT: i32 = 2;
 /// Sessions idle for longer have expired, and their drivers no longer retry.
 pub const RETRY_WINDOW_MS: i64 = 35 * 60 * 1000;
 
@@ -21,6 +23,40 @@ pub struct RoutingRecord {
     /// Rises with each new leader, and so fences the last one.
     pub epoch: i64,
     pub holds: Vec<HoldRecord>,
+    /// The version at which the catalog got its format.
+    #[serde(default)]
+    pub upgraded: i64,
+    /// This version is older than the retry window. The sessions and removals up to it are gone.
+    #[serde(default)]
+    pub expired: i64,
+}
+
+impl RoutingRecord {
+    /// Of a new catalog.
+    pub fn first(epoch: i64) -> Self {
+        RoutingRecord {
+            format: CATALOG_FORMAT,
+            version: 1,
+            epoch,
+            holds: Vec::new(),
+            upgraded: 1,
+            expired: 0,
+        }
+    }
+
+    /// Whether the catalog has a record of each removal after this version.
+    pub fn has_removals_after(&self, version: i64) -> bool {
+        self.format == CATALOG_FORMAT && version >= self.upgraded.max(self.expired)
+    }
+}
+
+/// What one change took out of the catalog, for the proxies that load only what is new.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RemovalRecord {
+    pub version: i64,
+    pub databases: Vec<String>,
+    pub collections: Vec<Namespace>,
+    pub zones: Vec<ObjectId>,
 }
 
 /// New operations on `scope` wait until the job releases it.
@@ -184,7 +220,17 @@ pub struct ChunkRecord {
     pub split_at: Option<bson::DateTime>,
 }
 
-/// The retryable writes whose history stayed on a shard when a range last left it.
+/// A part of the [`Sessions`](super::Sessions) of a shard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SessionsRecord {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub shard: ShardId,
+    pub version: i64,
+    pub sessions: bson::Binary,
+}
+
+/// Says that the history of a collection's retryable writes stayed on a shard when a range left it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RetriesRecord {
     pub uuid: Uuid,
@@ -192,6 +238,9 @@ pub struct RetriesRecord {
     pub version: i64,
     /// 24 bytes a session: its UUID, then its last transaction number, little-endian.
     pub sessions: bson::Binary,
+    /// Its sessions have gone into those of its shard.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub shared: bool,
     /// Set if the whole collection left, by a drop or a rename.
     pub retired: Option<Retirement>,
 }
@@ -210,8 +259,18 @@ impl RetriesRecord {
     pub fn new(uuid: Uuid, shard: ShardId, version: i64, sessions: &[(Uuid, i64)]) -> Self {
         let bytes =
             sessions.iter().flat_map(|(id, number)| id.bytes().into_iter().chain(number.to_le_bytes()));
-        let sessions = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: bytes.collect() };
-        RetriesRecord { uuid, shard, version, sessions, retired: None }
+        RetriesRecord {
+            uuid,
+            shard,
+            version,
+            sessions: binary(bytes.collect()),
+            shared: false,
+            retired: None,
+        }
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        self.shared || !self.sessions.bytes.is_empty()
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = (Uuid, i64)> {
@@ -278,6 +337,10 @@ impl CollectionRecord {
             home.floor = home.floor.max(Some(time));
         }
     }
+}
+
+pub fn binary(bytes: Vec<u8>) -> bson::Binary {
+    bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes }
 }
 
 fn is_false(flag: &bool) -> bool {

@@ -3,49 +3,64 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bson::{Timestamp, Uuid};
+use bson::Timestamp;
 
+use super::paged::Paged;
 use super::records::{RETRY_WINDOW_MS, RetriesRecord};
 use super::{Namespace, ShardId};
 
-#[derive(Debug, Default)]
-pub struct Retired(HashMap<Namespace, Arc<Name>>);
-
 #[derive(Clone, Debug, Default)]
+pub struct Retired {
+    names: Paged<Namespace, Arc<Name>>,
+    /// When the names were last searched for expired ones.
+    swept_ms: i64,
+}
+
+#[derive(Clone, Debug)]
 struct Name {
+    name: Namespace,
     at_ms: i64,
     floors: HashMap<ShardId, Timestamp>,
-    /// The last transaction number of each session, on any shard that had the collection.
-    sessions: HashMap<Uuid, i64>,
+    /// The routing version at which each shard's sessions were last recorded for it.
+    donors: HashMap<ShardId, i64>,
 }
 
 impl Retired {
     /// Names expire by the time of later ones, so that a table needs no clock.
-    pub(super) fn with(&self, records: &[RetriesRecord]) -> Retired {
-        let mut names = self.0.clone();
+    pub(super) fn load(&mut self, records: &[RetriesRecord]) {
         for (record, retired) in records.iter().filter_map(|record| Some((record, record.retired.as_ref()?)))
         {
             let at_ms = retired.at.timestamp_millis();
-            names.retain(|_, name| at_ms - name.at_ms < RETRY_WINDOW_MS);
-            let name = Arc::make_mut(names.entry(retired.name.clone()).or_default());
+            if at_ms - self.swept_ms >= RETRY_WINDOW_MS {
+                let old = self.names.clone();
+                let expired = old.values().filter(|own| at_ms - own.at_ms >= RETRY_WINDOW_MS);
+                expired.for_each(|own| self.names.remove(own.name.as_str()));
+                self.swept_ms = at_ms;
+            }
+            let mut name = match self.names.get(retired.name.as_str()) {
+                Some(name) => Name::clone(name),
+                None => {
+                    Name { name: retired.name.clone(), at_ms, floors: HashMap::new(), donors: HashMap::new() }
+                }
+            };
             name.at_ms = name.at_ms.max(at_ms);
             let floor = name.floors.entry(record.shard).or_insert(retired.floor);
             *floor = retired.floor.max(*floor);
-            for (session, number) in record.sessions() {
-                let last = name.sessions.entry(session).or_insert(number);
-                *last = number.max(*last);
+            if record.has_sessions() {
+                let version = name.donors.entry(record.shard).or_default();
+                *version = record.version.max(*version);
             }
+            self.names.insert(retired.name.clone(), Arc::new(name));
         }
-        Retired(names)
     }
 
-    /// Whether this retryable write may have run on the collection that had the name.
-    pub fn may_have_run(&self, namespace: &Namespace, session: Uuid, number: i64) -> bool {
-        self.0.get(namespace).and_then(|name| name.sessions.get(&session)).is_some_and(|&last| last >= number)
+    /// The shards that had the collection of this name, each with the version until which it did.
+    pub(super) fn donors(&self, namespace: &Namespace) -> impl Iterator<Item = (&ShardId, &i64)> {
+        self.names.get(namespace.as_str()).into_iter().flat_map(|name| &name.donors)
     }
 
     /// A read of the shard from before this time would take its part for the whole.
     pub fn floor(&self, namespace: &Namespace, shard: ShardId) -> Option<Timestamp> {
-        self.0.get(namespace)?.floors.get(&shard).copied()
+        self.names.get(namespace.as_str())?.floors.get(&shard).copied()
     }
 }

@@ -1,28 +1,35 @@
-//! The table itself, and how the next one is built from the last.
+//! The table itself.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, DraftState, HoldRecord, RetriesRecord,
-    RoutingRecord, ShardRecord, ZoneRecord,
-};
+use bson::Uuid;
+
+use super::paged::Paged;
+use super::records::{DatabaseRecord, DraftState, HoldRecord, ShardRecord, ZoneRecord};
 use super::retired::Retired;
-use super::{Chunk, Collection, Marks, Namespace, ShardId, ShardSet};
+use super::sessions::{Donors, Last, Sessions};
+use super::{Collection, Namespace, ShardId, ShardSet};
 use crate::error::{Code, Error, Result};
-use crate::key::{KeyPattern, KeyRange};
+use crate::key::KeyRange;
 use crate::wire::Doc;
 
+/// Its public fields are those of the [routing record](super::records::RoutingRecord).
 #[derive(Debug, Default)]
 pub struct Table {
+    pub format: i32,
     pub version: i64,
     pub epoch: i64,
+    pub upgraded: i64,
+    pub expired: i64,
     pub holds: Vec<Hold>,
-    shards: Vec<ShardRecord>,
-    databases: HashMap<String, (DatabaseRecord, ShardId)>,
-    collections: HashMap<Namespace, Arc<Collection>>,
-    zones: Vec<ZoneRecord>,
-    retired: Retired,
+    pub(super) shards: Vec<ShardRecord>,
+    pub(super) databases: Paged<String, Arc<(DatabaseRecord, ShardId)>>,
+    pub(super) collections: Paged<Namespace, Arc<Collection>>,
+    /// The drafts among them, and those of [`Table::eventful`].
+    pub(super) eventful: Paged<Namespace, Arc<Collection>>,
+    pub(super) zones: Arc<Vec<ZoneRecord>>,
+    pub(super) retired: Retired,
+    pub(super) donors: Donors,
 }
 
 #[derive(Debug, PartialEq)]
@@ -37,67 +44,7 @@ pub enum Location<'a> {
     Sharded(&'a Arc<Collection>),
 }
 
-/// One consistent read of the catalog. Chunks and retries are only those newer than the last table.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub routing: RoutingRecord,
-    pub shards: Vec<ShardRecord>,
-    pub databases: Vec<DatabaseRecord>,
-    pub collections: Vec<CollectionRecord>,
-    pub chunks: Vec<ChunkRecord>,
-    pub retries: Vec<RetriesRecord>,
-    pub zones: Vec<ZoneRecord>,
-}
-
 impl Table {
-    pub fn advanced(&self, snapshot: Snapshot) -> Result<Table> {
-        let RoutingRecord { version, epoch, .. } = snapshot.routing;
-        let mut table =
-            Table { version, epoch, shards: snapshot.shards, zones: snapshot.zones, ..Table::default() };
-        table.shards.sort_by_key(|shard| shard.number);
-        table.retired = self.retired.with(&snapshot.retries);
-        for database in snapshot.databases {
-            let primary = table.shard_named(&database.primary)?;
-            table.databases.insert(database.name.clone(), (database, primary));
-        }
-        let known: HashMap<_, _> = self.collections.values().map(|old| (old.record.uuid, old)).collect();
-        let mut changes: HashMap<_, (Vec<ChunkRecord>, Vec<RetriesRecord>)> = HashMap::new();
-        snapshot.chunks.into_iter().for_each(|chunk| changes.entry(chunk.uuid).or_default().0.push(chunk));
-        snapshot
-            .retries
-            .into_iter()
-            .for_each(|retries| changes.entry(retries.uuid).or_default().1.push(retries));
-        for record in snapshot.collections {
-            let collection = match (known.get(&record.uuid), changes.remove(&record.uuid)) {
-                (Some(&old), None)
-                    if (old.record.version, old.record.revision) == (record.version, record.revision) =>
-                {
-                    old.clone()
-                }
-                (old, changed) => {
-                    let (chunks, retries) = changed.unwrap_or_default();
-                    let parse = |pattern: &KeyPattern| table.parse_chunks(chunks, pattern);
-                    Arc::new(Collection::new(record, old.map(|old| &***old), parse, &retries)?)
-                }
-            };
-            table.collections.insert(collection.namespace().clone(), collection);
-        }
-        for record in snapshot.routing.holds {
-            let bounded = record.range.as_ref().zip(table.collection(&record.scope));
-            let range = bounded.map(|(bounds, collection)| bounds.range(&collection.pattern)).transpose()?;
-            table.holds.push(Hold { record, range });
-        }
-        Ok(table)
-    }
-
-    fn parse_chunks(&self, records: Vec<ChunkRecord>, pattern: &KeyPattern) -> Result<Vec<Chunk>> {
-        let parse = |ChunkRecord { id, min, max, shard, jumbo, split_at, .. }| {
-            let (range, marks) = (Bounds { min, max }.range(pattern)?, Marks { is_jumbo: jumbo, split_at });
-            Ok(Chunk { id, range, shard: self.shard_named(&shard)?, marks })
-        };
-        records.into_iter().map(parse).collect()
-    }
-
     pub fn shards(&self) -> &[ShardRecord] {
         &self.shards
     }
@@ -146,20 +93,25 @@ impl Table {
     }
 
     pub fn database(&self, name: &str) -> Option<&DatabaseRecord> {
-        self.databases.get(name).map(|(record, _)| record)
+        self.databases.get(name).map(|listed| &listed.0)
     }
 
     pub fn databases(&self) -> impl Iterator<Item = &DatabaseRecord> {
-        self.databases.values().map(|(record, _)| record)
+        self.databases.values().map(|listed| &listed.0)
     }
 
     /// The home of a database's unsharded collections and its views.
     pub fn primary(&self, database: &str) -> ShardId {
-        self.databases.get(database).map_or_else(|| self.default_shard(), |(_, primary)| *primary)
+        self.databases.get(database).map_or_else(|| self.default_shard(), |listed| listed.1)
     }
 
     pub fn collection(&self, namespace: &Namespace) -> Option<&Arc<Collection>> {
-        self.collections.get(namespace)
+        self.collections.get(namespace.as_str())
+    }
+
+    /// A collection or a draft. This looks through them all.
+    pub fn with_uuid(&self, uuid: Uuid) -> Option<&Arc<Collection>> {
+        self.collections.values().find(|collection| collection.record.uuid == uuid)
     }
 
     pub fn sharded(&self, namespace: &Namespace) -> Result<&Arc<Collection>> {
@@ -176,8 +128,13 @@ impl Table {
         self.collections.values().filter(|collection| collection.record.draft.is_none())
     }
 
+    /// The few for which the leader may have work: unsettled, unsplittable, or with foreign ranges.
+    pub fn eventful(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.eventful.values().filter(|collection| collection.record.draft.is_none())
+    }
+
     pub fn drafts(&self) -> impl Iterator<Item = &Arc<Collection>> {
-        self.collections.values().filter(|collection| collection.record.draft.is_some())
+        self.eventful.values().filter(|collection| collection.record.draft.is_some())
     }
 
     /// Whether resharding may by now have replaced the collection on some shard.
@@ -216,6 +173,40 @@ impl Table {
 
     pub fn retired(&self) -> &Retired {
         &self.retired
+    }
+
+    pub fn sessions_of(&self, shard: ShardId) -> Sessions {
+        self.donors.of(shard).cloned().unwrap_or_default()
+    }
+
+    /// The shards that a range of the collection has left within the retry window.
+    pub fn donors_of(&self, collection: &Collection) -> impl Iterator<Item = ShardId> {
+        collection.donors.iter().filter(|(_, version)| **version > self.expired).map(|(shard, _)| *shard)
+    }
+
+    /// Those on which the session has used this transaction number or a later one.
+    pub fn past_donors(
+        &self,
+        collection: &Collection,
+        session: Uuid,
+        number: i64,
+    ) -> impl Iterator<Item = ShardId> {
+        self.donors_of(collection)
+            .filter(move |&shard| self.last_on(shard, session).is_some_and(|last| last.number >= number))
+    }
+
+    /// Whether this retryable write may have run on a collection that has since lost the name.
+    pub fn may_have_run_before(&self, namespace: &Namespace, session: Uuid, number: i64) -> bool {
+        self.retired.donors(namespace).any(|(&shard, &until)| {
+            // A later number no longer tells when this one was used.
+            let is_earlier =
+                |last: Last| last.number > number || (last.number == number && last.since <= until);
+            until > self.expired && self.last_on(shard, session).is_some_and(is_earlier)
+        })
+    }
+
+    fn last_on(&self, shard: ShardId, session: Uuid) -> Option<Last> {
+        self.donors.of(shard)?.last(session)
     }
 
     pub fn holds_on<'a>(&'a self, namespace: &Namespace) -> impl Iterator<Item = &'a Hold> {
