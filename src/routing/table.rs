@@ -180,7 +180,7 @@ impl Table {
     }
 
     /// The shards that a range of the collection has left within the retry window.
-    pub fn donors_of(&self, collection: &Collection) -> impl Iterator<Item = ShardId> {
+    fn donors_of(&self, collection: &Collection) -> impl Iterator<Item = ShardId> {
         collection.donors.iter().filter(|(_, version)| **version > self.expired).map(|(shard, _)| *shard)
     }
 
@@ -193,6 +193,12 @@ impl Table {
     ) -> impl Iterator<Item = ShardId> {
         self.donors_of(collection)
             .filter(move |&shard| self.last_on(shard, session).is_some_and(|last| last.number >= number))
+    }
+
+    /// The sessions of the past donors that no longer have the collection.
+    pub fn sessions_elsewhere(&self, collection: &Collection) -> Vec<(ShardId, Vec<(Uuid, i64)>)> {
+        let elsewhere = self.donors_of(collection).filter(|&shard| collection.home(shard).is_none());
+        elsewhere.map(|shard| (shard, self.sessions_of(shard).numbers().collect())).collect()
     }
 
     /// Whether this retryable write may have run on a collection that has since lost the name.

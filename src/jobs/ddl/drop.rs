@@ -84,14 +84,12 @@ impl Script<'_> {
             Ok::<_, Error>((shard, sessions, floor))
         };
         let mut shards = try_join_all(collection.homes().iter().map(on)).await?;
-        let table = self.fence.table();
-        for shard in table.donors_of(collection).filter(|&shard| collection.home(shard).is_none()) {
-            shards.push((
-                shard,
-                table.sessions_of(shard).numbers().collect(),
-                Timestamp { time: 0, increment: 0 },
-            ));
-        }
+        let elsewhere = self.fence.table().sessions_elsewhere(collection);
+        shards.extend(
+            elsewhere
+                .into_iter()
+                .map(|(shard, sessions)| (shard, sessions, Timestamp { time: 0, increment: 0 })),
+        );
         let mut records = Vec::new();
         for (shard, sessions, floor) in shards {
             let parts = sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..]));

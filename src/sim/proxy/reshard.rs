@@ -195,7 +195,7 @@ impl Driver<'_> {
             awaited: Awaited::Commands,
         };
         proxy.pass(&original.homes().iter().map(on).collect::<Vec<_>>()).await?;
-        let (mut shards, mut sessions) = (original.homes(), Vec::from_iter(original.sessions_elsewhere()));
+        let (mut shards, mut sessions) = (original.homes(), table.sessions_elsewhere(original));
         shards.extend(draft.homes().iter());
         for shard in shards.iter() {
             proxy.reach("batch", shard).await;
