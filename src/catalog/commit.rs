@@ -1,5 +1,7 @@
 //! Writes a change as one transaction.
 
+use std::time::Duration;
+
 use bson::{Document, RawDocumentBuf, doc};
 use mongodb::ClientSession;
 use mongodb::error::Result as DriverResult;
@@ -8,8 +10,11 @@ use serde::Serialize;
 
 use super::change::{Change, Edit};
 use super::{Catalog, by_id};
+use crate::backend::majority;
 use crate::error::Result;
+use crate::routing::OWN_DATABASE;
 use crate::routing::records::{ChunkRecord, RemovalRecord, binary};
+use crate::wire::DocBuf;
 
 /// A finished job keeps no larger task, so that its reply has room.
 const FINISHED_BYTES_MAX: i32 = 1 << 20;
@@ -47,10 +52,15 @@ impl Catalog {
 
     /// If true, no attempt at the change has taken effect or ever will, though the catalog takes
     /// writes: an attempt writes this same record before anything else.
-    pub async fn rule_out(&self, change: &Change<'_>) -> Result<bool> {
-        let routing = self.collection("routing");
-        let touch = routing.update_one(origin_of(change), doc! { "$inc": { "failures": 1 } });
-        Ok(touch.hint(by_id()).await?.matched_count > 0)
+    pub async fn rule_out(&self, change: &Change<'_>, wait: Duration) -> Result<bool> {
+        let touch = raw! {
+            "q" => DocBuf::try_from(&origin_of(change))?, "u" => raw! { "$inc" => raw! { "failures" => 1 } }, "hint" => "_id_",
+        };
+        // Without a session: while this waits for a stalled transaction, so would the session's next user.
+        let update = raw! {
+            "update" => "routing", "updates" => list![touch], "writeConcern" => majority(), "maxTimeMS" => wait.as_millis() as i64,
+        };
+        Ok(self.backend.run(OWN_DATABASE, update).await?.doc().flag("n"))
     }
 
     /// Tells the proxies of a change that has been committed.

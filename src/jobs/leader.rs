@@ -84,7 +84,7 @@ impl Leader {
                 return Ok(loaded);
             }
             if let Some(error) = failure
-                && let Ok(Ok(true)) = timeout(PROBE_WAIT, catalog.rule_out(&change)).await
+                && let Ok(Ok(true)) = timeout(PROBE_WAIT, catalog.rule_out(&change, PROBE_WAIT)).await
             {
                 refusals += 1;
                 match refusals {
