@@ -8,16 +8,23 @@ use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
 use crate::routing::layout::Layout;
 use crate::routing::records::{
-    Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RetriesRecord, ShardRecord,
-    ViewRecord, ZoneRecord,
+    Bounds, CATALOG_FORMAT, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RemovalRecord,
+    RetriesRecord, RoutingRecord, ShardRecord, ViewRecord, ZoneRecord, binary,
 };
-use crate::routing::{Marks, Namespace, ShardId, Table};
-use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
+use crate::routing::{Marks, Namespace, Sessions, ShardId, Table};
+use crate::wire::{Builder, DOCUMENT_BYTES_MAX, DocBuf};
+
+/// An error's message can repeat a client's input, of any size.
+const MESSAGE_BYTES_MAX: usize = 16 * 1024;
+/// Leaves room for the rest of the job's record.
+const REPLY_BYTES_MAX: usize = 14 << 20;
 
 /// Takes the catalog from the version of `table` to the next.
 pub struct Change<'a> {
     pub table: &'a Table,
     pub version: i64,
+    pub format: i32,
+    pub expired: i64,
     pub holds: Vec<HoldRecord>,
     pub edits: Vec<Edit>,
 }
@@ -40,6 +47,8 @@ pub enum Edit {
     /// Others of the same change must cover their keys.
     ForgetChunks(Vec<ObjectId>),
     Retries(RetriesRecord),
+    /// All that are now recorded for the shard.
+    Sessions(ShardId, Sessions),
     Juncture(Juncture),
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
@@ -57,7 +66,14 @@ pub enum Edit {
 impl<'a> Change<'a> {
     pub fn new(table: &'a Table) -> Self {
         let holds = table.holds.iter().map(|hold| hold.record.clone()).collect();
-        Change { table, version: table.version + 1, holds, edits: Vec::new() }
+        Change {
+            table,
+            version: table.version + 1,
+            format: table.format,
+            expired: table.expired,
+            holds,
+            edits: Vec::new(),
+        }
     }
 
     /// The version, in the form that `config` gives versions.
@@ -67,6 +83,7 @@ impl<'a> Change<'a> {
 
     /// The catalog would refuse a larger record however often it is asked.
     pub fn check_size(&self) -> Result<()> {
+        check_record("the bounds of the ranges on hold", &bson::serialize_to_vec(&self.routing())?)?;
         for edit in &self.edits {
             let (what, record) = match edit {
                 Edit::Database(record) => ("the views of the database", bson::serialize_to_vec(record)?),
@@ -74,16 +91,45 @@ impl<'a> Change<'a> {
                     ("the bounds of the ranges in transit", bson::serialize_to_vec(record)?)
                 }
                 Edit::Chunk(record) => ("the bounds of a chunk", bson::serialize_to_vec(record)?),
+                Edit::Zone(record) => ("the name and bounds of a zone", bson::serialize_to_vec(record)?),
+                Edit::Shard(record) => {
+                    ("the names of a shard and its zones", bson::serialize_to_vec(record)?)
+                }
                 _ => continue,
             };
-            if record.len() > DOCUMENT_BYTES_MAX / 2 {
-                return Err(Error::new(
-                    Code::INVALID_LENGTH,
-                    format!("{what} are over 8 MiB, more than the catalog stores"),
-                ));
-            }
+            check_record(what, &record)?;
         }
         Ok(())
+    }
+
+    /// The routing record that this change leaves.
+    pub fn routing(&self) -> RoutingRecord {
+        let Change { table, format, version, expired, .. } = *self;
+        let upgraded = if format == table.format { table.upgraded } else { version };
+        RoutingRecord { format, version, epoch: table.epoch, holds: self.holds.clone(), upgraded, expired }
+    }
+
+    /// What it takes out of the catalog, if anything.
+    pub fn removal(&self) -> Option<RemovalRecord> {
+        let mut removal = RemovalRecord::default();
+        for edit in &self.edits {
+            match edit {
+                Edit::ForgetDatabase(name) => removal.databases.push(name.clone()),
+                Edit::ForgetZones(ids) => removal.zones.extend(ids),
+                Edit::ForgetCollection(uuid) | Edit::RenameCollection(uuid, _) => {
+                    removal
+                        .collections
+                        .extend(self.table.with_uuid(*uuid).map(|own| own.namespace().clone()));
+                }
+                _ => {}
+            }
+        }
+        (removal != RemovalRecord::default()).then_some(RemovalRecord { version: self.version, ..removal })
+    }
+
+    /// Nothing depends on the changelog, so an entry that can't be stored mustn't stop a change.
+    pub fn leave_out_log(&mut self) {
+        self.edits.retain(|edit| !matches!(edit, Edit::Log { .. }));
     }
 
     pub fn start(&mut self, job: ObjectId) {
@@ -99,7 +145,7 @@ impl<'a> Change<'a> {
     /// Also releases the job's holds.
     pub fn finish(&mut self, job: ObjectId, reply: DocBuf) {
         self.release(job);
-        self.edits.push(Edit::Finished { job, reply });
+        self.edits.push(Edit::Finished { job, reply: storable(reply) });
     }
 
     pub fn hold(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
@@ -211,13 +257,29 @@ impl<'a> Change<'a> {
     }
 
     pub fn put_retries(&mut self, uuid: Uuid, shard: ShardId, sessions: &[(Uuid, i64)]) {
-        self.edits.push(Edit::Retries(RetriesRecord::new(uuid, shard, self.version, sessions)));
+        self.put_history(RetriesRecord::new(uuid, shard, self.version, sessions));
     }
 
     pub fn retire(&mut self, records: Vec<RetriesRecord>) {
-        let version = self.version;
-        self.edits
-            .extend(records.into_iter().map(|record| Edit::Retries(RetriesRecord { version, ..record })));
+        for record in records {
+            self.put_history(RetriesRecord { version: self.version, ..record });
+        }
+    }
+
+    /// Moves the record's sessions into those of its shard, if the catalog's format has such.
+    fn put_history(&mut self, mut record: RetriesRecord) {
+        if self.format == CATALOG_FORMAT {
+            let is_same =
+                |edit: &mut Edit| matches!(edit, Edit::Sessions(shard, _) if *shard == record.shard);
+            let mut sessions = match self.edits.extract_if(.., is_same).next() {
+                Some(Edit::Sessions(_, sessions)) => sessions,
+                _ => self.table.sessions_of(record.shard),
+            };
+            sessions.record(record.sessions(), self.version);
+            self.edits.push(Edit::Sessions(record.shard, sessions));
+            (record.shared, record.sessions) = (record.has_sessions(), binary(Vec::new()));
+        }
+        self.edits.push(Edit::Retries(record));
     }
 
     pub fn put_juncture(&mut self, scope: &Namespace, times: Vec<(ShardId, Timestamp)>, event: Passage) {
@@ -236,6 +298,30 @@ impl<'a> Change<'a> {
     }
 
     pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {
-        self.edits.push(Edit::Log { what, namespace: namespace.to_owned(), details });
+        self.edits.push(Edit::Log { what, namespace: namespace.to_owned(), details: storable(details) });
     }
+}
+
+fn check_record(what: &str, record: &[u8]) -> Result<()> {
+    if record.len() > DOCUMENT_BYTES_MAX / 2 {
+        return Err(Error::new(
+            Code::INVALID_LENGTH,
+            format!("{what} are over 8 MiB, more than the catalog stores"),
+        ));
+    }
+    Ok(())
+}
+
+/// Cuts a long message short, and then leaves out the large fields if the rest is still too large.
+fn storable(mut report: DocBuf) -> DocBuf {
+    let message = report.doc().get("errmsg").and_then(|message| message.as_text()).unwrap_or_default();
+    if message.len() > MESSAGE_BYTES_MAX {
+        let message = format!("{}...", String::from_utf8_lossy(&message[..MESSAGE_BYTES_MAX]));
+        report = report.doc().with("errmsg", message);
+    }
+    if report.bytes().len() <= REPLY_BYTES_MAX {
+        return report;
+    }
+    let small = report.doc().iter().filter(|field| field.value.bytes.len() <= 2 * MESSAGE_BYTES_MAX);
+    Builder::new().extend(small).finish()
 }

@@ -1,15 +1,23 @@
 //! Writes a change as one transaction.
 
+use std::time::Duration;
+
 use bson::{Document, RawDocumentBuf, doc};
 use mongodb::ClientSession;
 use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
 
-use super::Catalog;
 use super::change::{Change, Edit};
+use super::{Catalog, by_id};
+use crate::backend::majority;
 use crate::error::Result;
-use crate::routing::records::{ChunkRecord, FORMAT, RoutingRecord};
+use crate::routing::OWN_DATABASE;
+use crate::routing::records::{ChunkRecord, RemovalRecord, binary};
+use crate::wire::DocBuf;
+
+/// A finished job keeps no larger task, so that its reply has room.
+const FINISHED_BYTES_MAX: i32 = 1 << 20;
 
 impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
@@ -17,27 +25,42 @@ impl Catalog {
     pub async fn commit(&self, change: &Change<'_>) -> Result<()> {
         let mut session = self.backend.driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
-        let expected = doc! { "version": change.table.version, "epoch": change.table.epoch };
-        let next = RoutingRecord {
-            format: FORMAT,
-            version: change.version,
-            epoch: change.table.epoch,
-            holds: change.holds.clone(),
-        };
-        let routing =
-            self.database().collection("routing").replace_one(expected, next).session(&mut session).await?;
+        let routing = self.database().collection("routing");
+        let replace = routing.replace_one(origin_of(change), change.routing()).hint(by_id());
+        let routing = replace.session(&mut session).await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
         }
         for edits in change.edits.chunk_by(|a, b| matches!((a, b), (Edit::Chunk(_), Edit::Chunk(_)))) {
             match edits {
-                [edit] => self.apply(edit, &mut session).await?,
+                [edit] => self.apply(edit, change.version, &mut session).await?,
                 chunks => self.put_chunks(chunks, &mut session).await?,
             }
+        }
+        if let Some(removal) = change.removal() {
+            let removals = self.database().collection::<RemovalRecord>("removals");
+            removals.insert_one(removal).session(&mut session).await?;
+        }
+        if change.format != change.table.format {
+            let format = doc! { "$set": { "format": change.format } };
+            self.collection("version").update_one(doc! { "_id": 1 }, format).session(&mut session).await?;
         }
         session.commit_transaction().await?;
         self.announce(change);
         Ok(())
+    }
+
+    /// If true, no attempt at the change has taken effect or ever will, though the catalog takes
+    /// writes: an attempt writes this same record before anything else.
+    pub async fn rule_out(&self, change: &Change<'_>, wait: Duration) -> Result<bool> {
+        let touch = raw! {
+            "q" => DocBuf::try_from(&origin_of(change))?, "u" => raw! { "$inc" => raw! { "failures" => 1 } }, "hint" => "_id_",
+        };
+        // Without a session: while this waits for a stalled transaction, so would the session's next user.
+        let update = raw! {
+            "update" => "routing", "updates" => list![touch], "writeConcern" => majority(), "maxTimeMS" => wait.as_millis() as i64,
+        };
+        Ok(self.backend.run(OWN_DATABASE, update).await?.doc().flag("n"))
     }
 
     /// Tells the proxies of a change that has been committed.
@@ -48,7 +71,7 @@ impl Catalog {
         }
     }
 
-    async fn apply(&self, edit: &Edit, session: &mut ClientSession) -> DriverResult<()> {
+    async fn apply(&self, edit: &Edit, version: i64, session: &mut ClientSession) -> DriverResult<()> {
         match edit {
             Edit::Shard(shard) => self.put("shards", doc! { "_id": &shard.name }, shard, session).await?,
             Edit::RemoveShard(shard) => {
@@ -59,7 +82,11 @@ impl Catalog {
                 let former = doc! { "_id": i32::from(shard.number.0), "name": &shard.name };
                 self.collection("formerShards").insert_one(former).session(session).await?;
             }
-            Edit::Zone(zone) => self.put("tags", doc! { "_id": zone.id }, zone, session).await?,
+            Edit::Zone(zone) => {
+                let mut record = bson::serialize_to_raw_document_buf(zone)?;
+                record.append(bson::cstr!("version"), version);
+                self.put("tags", doc! { "_id": zone.id }, &record, session).await?;
+            }
             Edit::ForgetZones(ids) => {
                 self.collection("tags").delete_many(doc! { "_id": { "$in": ids } }).session(session).await?;
             }
@@ -80,6 +107,11 @@ impl Catalog {
             Edit::Retries(retries) => {
                 let filter = doc! { "uuid": retries.uuid, "shard": i32::from(retries.shard.0) };
                 self.put("retries", filter, retries, session).await?;
+            }
+            Edit::Sessions(shard, sessions) => {
+                for record in sessions.records(*shard, version) {
+                    self.put("sessions", doc! { "_id": &record.id }, &record, session).await?;
+                }
             }
             Edit::Juncture(juncture) => {
                 let mut record = bson::serialize_to_document(juncture)?;
@@ -104,11 +136,12 @@ impl Catalog {
                 self.collection("jobs").update_one(doc! { "_id": job }, started).session(session).await?;
             }
             Edit::Finished { job, reply } => {
-                let reply = bson::Binary {
-                    subtype: bson::spec::BinarySubtype::Generic,
-                    bytes: reply.bytes().to_vec(),
-                };
-                let finished = doc! { "$set": { "reply": reply, "finished": bson::DateTime::now() } };
+                let reply = binary(reply.bytes().to_vec());
+                let is_large = doc! { "$gt": [{ "$bsonSize": "$$ROOT" }, FINISHED_BYTES_MAX] };
+                let task = doc! { "$cond": [is_large, { "$literal": { "discard": {} } }, "$task"] };
+                let finished = vec![
+                    doc! { "$set": { "task": task, "reply": reply, "finished": bson::DateTime::now() } },
+                ];
                 self.collection("jobs").update_one(doc! { "_id": job }, finished).session(session).await?;
             }
             Edit::Log { what, namespace, details } => {
@@ -156,4 +189,8 @@ impl Catalog {
             .await?;
         Ok(())
     }
+}
+
+fn origin_of(change: &Change) -> Document {
+    doc! { "version": change.table.version, "epoch": change.table.epoch }
 }

@@ -84,9 +84,10 @@ impl Script<'_> {
             Ok::<_, Error>((shard, sessions, floor))
         };
         let mut shards = try_join_all(collection.homes().iter().map(on)).await?;
+        let elsewhere = self.fence.table().sessions_elsewhere(collection);
         shards.extend(
-            collection
-                .sessions_elsewhere()
+            elsewhere
+                .into_iter()
                 .map(|(shard, sessions)| (shard, sessions, Timestamp { time: 0, increment: 0 })),
         );
         let mut records = Vec::new();
