@@ -105,6 +105,10 @@ impl<'a> Command<'a> {
         self.lsid?.get("id")?.as_uuid()
     }
 
+    pub fn continues_transaction(&self) -> bool {
+        self.in_transaction && !self.starts_transaction
+    }
+
     pub fn is_retryable_write(&self) -> bool {
         self.txn_number.is_some() && !self.in_transaction
     }

@@ -85,20 +85,20 @@ fn a_full_pool_fails_requests_after_the_wait_limit() {
         let holder = in_transaction(increment());
         let lsid = holder["lsid"].clone();
         shard.ok(&db.name, holder).await;
-        let occupants = join_all((0..2).map(|_| db.ok(increment())));
+        let occupants = join_all((0..3).map(|_| db.ok(increment())));
         let latecomers = async {
-            eventually("both connections are busy", async || running_updates(shard, db).await == 2).await;
-            let read = db.reply(doc! { "find": "c" }).await;
+            eventually("the pool and a spare are busy", async || running_updates(shard, db).await == 3).await;
+            db.ok(doc! { "find": "c" }).await;
             let write = db.reply(retryable(increment())).await;
             let abort = doc! { "abortTransaction": 1, "lsid": lsid, "txnNumber": 1_i64, "autocommit": false };
             shard.ok("admin", abort).await;
-            (read, write)
+            write
         };
-        let (_, (read, write)) = tokio::join!(occupants, latecomers);
+        let (_, write) = tokio::join!(occupants, latecomers);
 
-        assert!(read.get_str("errmsg").is_ok_and(|text| text.contains("pool")), "{read}");
+        assert!(write.get_str("errmsg").is_ok_and(|text| text.contains("pool")), "{write}");
         assert!(has_label(&write, "RetryableWriteError"), "nothing was sent, so a retry is safe: {write}");
-        assert_eq!(count(db).await, 2);
+        assert_eq!(count(db).await, 3);
         db.ok(increment()).await;
     });
 }

@@ -42,6 +42,7 @@ mod reshard;
 mod restart;
 mod security;
 mod sessions;
+mod starvation;
 mod strays;
 mod streams;
 mod targeting;

@@ -22,6 +22,8 @@ pub struct Identity<'a> {
     pub app_name: &'a Arc<str>,
     /// Without one, the proxy's own account.
     pub user: Option<&'a Arc<User>>,
+    /// What it is about to send. When connections are short, commands that are alike share a few.
+    pub command: Doc<'a>,
 }
 
 /// How a server knows a connection. Its numbers start again when it restarts.
@@ -45,7 +47,7 @@ pub struct Connection {
 
 impl<'a> Identity<'a> {
     pub fn own(app_name: &'a Arc<str>) -> Self {
-        Identity { app_name, user: None }
+        Identity { app_name, user: None, command: Doc::EMPTY }
     }
 }
 

@@ -7,6 +7,7 @@ use bson::Uuid;
 
 use super::{Backend, Identity, Lane, ReadPreference, Server};
 use crate::auth::User;
+use crate::command::Command;
 use crate::error::{Error, Result, fully_succeeded};
 use crate::wire::{Doc, DocBuf, List, Sequence, Timestamp};
 
@@ -20,45 +21,45 @@ pub fn majority() -> DocBuf {
     raw! { "w" => "majority" }
 }
 
+fn identity<'a>(user: Option<&'a Arc<User>>, command: Doc<'a>) -> Identity<'a> {
+    Identity { app_name: &APP_NAME, user, command }
+}
+
 impl Backend {
     /// Runs on the primary. A write error or a write concern error is an error too.
     pub async fn run(&self, database: &str, command: DocBuf) -> Result<DocBuf> {
-        Ok(self.run_with(database, command, &[]).await?.1)
+        Ok(self.run_with(database, command, &[], None).await?.1)
     }
 
+    /// `request` is the client's command that this one stands for.
     async fn run_with(
         &self,
         database: &str,
         command: DocBuf,
         sequences: &[Sequence],
+        request: Option<Doc<'_>>,
     ) -> Result<(Arc<Server>, DocBuf)> {
-        let mut connection =
-            self.connect(ReadPreference::PRIMARY, Lane::Control, Identity::own(&APP_NAME)).await?;
-        let reply = connection.exchange(command.doc().with("$db", database), sequences).await?;
+        let command = command.doc().with("$db", database);
+        let identity = identity(None, request.unwrap_or(command.doc()));
+        let mut connection = self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?;
+        let reply = connection.exchange(command, sequences).await?;
         if let Some(time) = reply.doc().doc("$clusterTime") {
             *self.cluster_time.lock() = Some(time.to_buf());
         }
         Ok((connection.server.clone(), fully_succeeded(reply)?))
     }
 
-    /// For what concerns a user's session, which a shard knows by its id and its user.
-    pub async fn run_as(&self, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
-        self.run_in(Lane::Control, user, command).await
-    }
-
-    /// On `admin`.
+    /// On `admin`. What concerns a user's session runs as that user, since a shard knows it by both.
     pub async fn run_in(&self, lane: Lane, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
-        let identity = Identity { app_name: &APP_NAME, user };
-        let mut connection = self.connect(ReadPreference::PRIMARY, lane, identity).await?;
-        fully_succeeded(connection.exchange(command.doc().with("$db", "admin"), &[]).await?)
+        let command = command.doc().with("$db", "admin");
+        let mut connection =
+            self.connect(ReadPreference::PRIMARY, lane, identity(user, command.doc())).await?;
+        fully_succeeded(connection.exchange(command, &[]).await?)
     }
 
     pub async fn primary(&self) -> Result<Arc<Server>> {
-        Ok(self
-            .connect(ReadPreference::PRIMARY, Lane::Control, Identity::own(&APP_NAME))
-            .await?
-            .server
-            .clone())
+        let identity = identity(None, Doc::EMPTY);
+        Ok(self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?.server.clone())
     }
 
     /// A `find` reads the latest data unless it says otherwise, whatever the set's default.
@@ -67,7 +68,7 @@ impl Backend {
             command = command.doc().with("readConcern", raw! { "level" => "local" });
         }
         let lsid = command.doc().doc("lsid").map(Doc::to_buf);
-        let (server, reply) = self.run_with(database, command, &[]).await?;
+        let (server, reply) = self.run_with(database, command, &[], None).await?;
         Ok(ControlCursor::new(server, reply, lsid))
     }
 
@@ -121,10 +122,9 @@ impl Server {
         command: DocBuf,
     ) -> Result<DocBuf> {
         let mut body = command.doc().without(&[]);
-        body.put("$db", database).put("$readPreference", raw! { "mode" => "nearest" });
-        let mut connection =
-            self.clone().connect(Lane::Control, Identity { app_name: &APP_NAME, user }, false).await?;
-        fully_succeeded(connection.exchange(body.finish(), &[]).await?)
+        let body = body.put("$db", database).put("$readPreference", raw! { "mode" => "nearest" }).finish();
+        let mut connection = self.clone().connect(Lane::current(), identity(user, body.doc()), false).await?;
+        fully_succeeded(connection.exchange(body, &[]).await?)
     }
 
     /// Tries once: mongod times the cursor out if this fails.
@@ -222,12 +222,20 @@ pub struct ControlSession {
     pub lsid: DocBuf,
     number: i64,
     is_open: bool,
+    request: Option<DocBuf>,
 }
 
 impl ControlSession {
     pub fn new(backend: Arc<Backend>) -> Self {
         let lsid = raw! { "id" => marked(Uuid::new().bytes()) };
-        ControlSession { backend, lsid, number: 0, is_open: false }
+        ControlSession { backend, lsid, number: 0, is_open: false, request: None }
+    }
+
+    /// For statements that are as slow as a client makes them. When connections are short, they wait
+    /// only behind those for the same collection.
+    pub fn for_request(mut self, command: &Command) -> Self {
+        self.request = Some(raw! { command.name => command.subject, "$db" => command.database });
+        self
     }
 
     /// Whether the mover would take this session's writes for its own.
@@ -247,7 +255,8 @@ impl ControlSession {
         let starts = !std::mem::replace(&mut self.is_open, true);
         self.number += i64::from(starts);
         let command = self.envelop(command).doc().with("startTransaction", starts.then_some(true));
-        let result = self.backend.run_with(database, command, sequences).await;
+        let request = self.request.as_ref().map(DocBuf::doc);
+        let result = self.backend.run_with(database, command, sequences, request).await;
         if result.is_err() {
             self.abort().await;
         }

@@ -3,6 +3,7 @@
 mod connection;
 mod control;
 mod dialer;
+mod lane;
 mod pool;
 mod preference;
 mod seeds;
@@ -21,7 +22,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
-pub use pool::{Lane, Pooled};
+pub use lane::Lane;
+pub use pool::Pooled;
 pub use preference::ReadPreference;
 pub use server::Server;
 use topology::Topology;

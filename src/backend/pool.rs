@@ -11,6 +11,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::connection::{Connection, ConnectionId, Identity};
+use super::lane::{Lane, Loan, Quota};
 use super::{CONNECT_TIMEOUT, Server};
 use crate::auth::User;
 use crate::clock::Moment;
@@ -25,22 +26,6 @@ const IDLE_KEPT_MIN: usize = 16;
 /// A request passes its connection on a dozen times.
 type Handle = Box<Connection>;
 
-/// Each lane has its own share of connections, so that none can starve another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lane {
-    Client,
-    /// Commits, aborts and kills, which free what the other requests may be waiting for.
-    Release,
-    /// Reads that wait for new data by design: tailable cursors and change streams.
-    Tail,
-    /// The proxy's own work: leases, barriers and jobs.
-    Control,
-    /// The leader's heartbeat, whose connection shows that its process lives.
-    Beat,
-    /// Reads of users, which anybody can cause by trying to log in.
-    Login,
-}
-
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub size: usize,
@@ -49,7 +34,7 @@ pub struct Limits {
 }
 
 pub struct Pool {
-    permits: [Semaphore; 6],
+    quotas: [Quota; Lane::ALL.len()],
     /// Clients' connections, by the worker that used them last.
     clients: Vec<Shelf>,
     own: Shelf,
@@ -71,6 +56,8 @@ struct Shelf {
 pub struct Pooled {
     pub server: Arc<Server>,
     lane: Lane,
+    /// Without one, it is among its lane's regular connections.
+    loan: Option<Loan>,
     connection: Option<Handle>,
 }
 
@@ -78,7 +65,7 @@ impl Pool {
     pub fn new(Limits { size, wait, workers }: Limits) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS / 8);
         Pool {
-            permits: [size, size.div_ceil(4), size * 8, 64, 1, 8].map(Semaphore::new),
+            quotas: Lane::ALL.map(|lane| Quota::new(lane, size)),
             clients: (0..=workers).map(|_| Shelf::default()).collect(),
             own: Shelf::default(),
             beat: Shelf::default(),
@@ -100,7 +87,11 @@ impl Pool {
     /// Busy with ordinary requests, and idle.
     pub fn usage(&self) -> (usize, usize) {
         let idle = self.clients.iter().map(|shelf| shelf.idle.lock().len()).sum();
-        (self.size - self.permits[Lane::Client as usize].available_permits(), idle)
+        (self.size - self.regular(Lane::Client).available_permits(), idle)
+    }
+
+    fn regular(&self, lane: Lane) -> &Arc<Semaphore> {
+        &self.quotas[lane as usize].regular
     }
 
     /// Closes the idle connections, and fails the requests in flight.
@@ -116,8 +107,12 @@ impl Pool {
     /// The lane's shelves, and which of them is this thread's.
     fn shelves_of(&self, lane: Lane) -> (&[Shelf], usize) {
         match lane {
-            Lane::Client | Lane::Release | Lane::Tail => (&self.clients, worker::current()),
-            Lane::Control | Lane::Login => (std::slice::from_ref(&self.own), 0),
+            Lane::Client | Lane::Transaction | Lane::Release | Lane::Tail | Lane::Unread => {
+                (&self.clients, worker::current())
+            }
+            Lane::Errand | Lane::Job | Lane::Barrier | Lane::Lease | Lane::Login => {
+                (std::slice::from_ref(&self.own), 0)
+            }
             Lane::Beat => (std::slice::from_ref(&self.beat), 0),
         }
     }
@@ -141,7 +136,7 @@ impl Pool {
     fn take_or_make_room(&self, lane: Lane, identity: Identity) -> Option<Handle> {
         let mut shelves: Vec<_> = self.shelves_of(lane).0.iter().map(|shelf| shelf.idle.lock()).collect();
         let idle: usize = shelves.iter().map(|idle| idle.len()).sum();
-        if lane == Lane::Client && idle < self.permits[lane as usize].available_permits() {
+        if matches!(lane, Lane::Client | Lane::Transaction) && idle < self.regular(lane).available_permits() {
             return None;
         }
         let found = shelves.iter_mut().find_map(|idle| take_fitting(idle, identity));
@@ -152,13 +147,12 @@ impl Pool {
         found
     }
 
-    async fn admit(&self, lane: Lane, address: &str) -> Result<()> {
-        let permits = &self.permits[lane as usize];
-        let permit = match permits.try_acquire() {
-            Ok(permit) => Some(permit),
-            Err(_) => boxed(|| timeout(self.wait, permits.acquire())).await.ok().and_then(Result::ok),
-        };
-        permit.map(|permit| permit.forget()).ok_or_else(|| {
+    async fn admit(&self, lane: Lane, identity: Identity<'_>, address: &str) -> Result<Option<Loan>> {
+        if let Ok(permit) = self.regular(lane).try_acquire() {
+            permit.forget();
+            return Ok(None);
+        }
+        boxed(|| timeout(self.wait, self.quotas[lane as usize].wait(identity))).await.map_err(|_| {
             let message = format!(
                 "every connection to {address} stayed busy for {:?}, so nothing was sent; try again, or raise pool_size",
                 self.wait
@@ -182,8 +176,8 @@ fn take_fitting(idle: &mut Vec<Handle>, identity: Identity) -> Option<Handle> {
 
 impl Pooled {
     pub(super) async fn take(server: Arc<Server>, lane: Lane, identity: Identity<'_>) -> Result<Pooled> {
-        server.pool.admit(lane, &server.address).await?;
-        let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane };
+        let loan = server.pool.admit(lane, identity, &server.address).await?;
+        let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane, loan };
         if pooled.connection.is_none() {
             let opened = boxed(|| timeout(CONNECT_TIMEOUT, Connection::open(&pooled.server, identity))).await;
             pooled.connection =
@@ -246,7 +240,9 @@ impl Drop for Pooled {
     fn drop(&mut self) {
         let pool = &self.server.pool;
         pool.shelf(self.lane).idle.lock().extend(self.connection.take());
-        pool.permits[self.lane as usize].add_permits(1);
+        if self.loan.is_none() {
+            pool.regular(self.lane).add_permits(1);
+        }
     }
 }
 

@@ -10,7 +10,8 @@ use tokio::time::timeout;
 use super::CONNECT_TIMEOUT;
 use super::connection::Identity;
 use super::dialer::Dialer;
-use super::pool::{Lane, Limits, Pool, Pooled};
+use super::lane::Lane;
+use super::pool::{Limits, Pool, Pooled};
 use crate::error::{Code, Error, Result};
 use crate::future::boxed;
 

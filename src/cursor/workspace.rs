@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::backend::{Backend, majority};
+use crate::backend::{Backend, Lane, majority};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -65,7 +65,7 @@ impl Workspace {
         let insert = raw! { "q" => raw! { "_id" => &record.id }, "u" => update, "upsert" => true };
         update_record(&record.backend, insert, raw! { "w" => 1 }).await?;
         let (unused, removed) = (CancellationToken::new(), CancellationToken::new());
-        fence.spawn(record.clone().keep(unused.clone(), removed.clone().drop_guard()));
+        fence.spawn(Lane::Errand.carry(record.clone().keep(unused.clone(), removed.clone().drop_guard())));
         Ok(Workspace {
             shard,
             record,

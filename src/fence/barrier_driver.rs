@@ -10,7 +10,7 @@ use super::barrier::{Awaited, Barrier, Passage, Step};
 use super::gate::GateStore;
 use super::lease::incarnation_of;
 use super::quarantine::is_connected;
-use crate::backend::Backend;
+use crate::backend::{Backend, Lane};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 
@@ -21,7 +21,8 @@ const FIRST_REPORT: Duration = Duration::from_secs(10);
 impl Fence {
     /// Waits for live proxies as long as it takes, and fails if a shard stays out of reach.
     pub async fn pass(&self, barriers: &[Barrier]) -> Result<()> {
-        try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier, None))).await.map(drop)
+        let passing = try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier, None)));
+        Lane::Barrier.carry(passing).await.map(drop)
     }
 
     /// Notes that a proxy has fallen silent, for [`Fence::oust_suspects`].
@@ -43,7 +44,7 @@ impl Fence {
                         namespaces: Vec::new(),
                         awaited: Awaited::Writes,
                     };
-                    self.pass_one(&barrier, Some(incarnation)).await
+                    Lane::Barrier.carry(self.pass_one(&barrier, Some(incarnation))).await
                 };
                 join_all(self.table().shards().iter().map(|shard| oust(shard.number))).await;
             }

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::gate::{Entry, GateStore};
 use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
 use super::{Fence, Pin};
-use crate::backend::Backend;
+use crate::backend::{Backend, Lane};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::future::boxed;
@@ -139,7 +139,10 @@ impl Shard {
 
     pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {
         let gate = GateStore { backend: &self.backend, cluster: fence.catalog.cluster };
-        tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate));
+        let keeping = async {
+            tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate))
+        };
+        Lane::Lease.carry(keeping).await;
     }
 
     /// A member whose majority snapshot has a floor is as good as one that renewed after it. This read
@@ -248,7 +251,7 @@ impl Shard {
 
     pub(super) async fn leave(&self, cluster: ObjectId, name: Option<&str>) {
         if let Some(name) = name {
-            let _ = GateStore { backend: &self.backend, cluster }.leave(name).await;
+            let _ = Lane::Lease.carry(GateStore { backend: &self.backend, cluster }.leave(name)).await;
         }
     }
 }

@@ -67,7 +67,7 @@ impl Client {
         let releases = matches!(
             command.name,
             "commitTransaction" | "abortTransaction" | "killCursors" | "killOp" | "currentOp"
-        );
+        ) || command.continues_transaction();
         if others >= self.frontend.settings().max_requests && !releases {
             let cause = format!(
                 "this proxy is running {} requests, which is its max_requests",

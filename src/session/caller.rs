@@ -35,6 +35,8 @@ pub struct Caller<'a> {
     /// For each shard, the time before which its data doesn't agree with the routing.
     pub floors: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
+    /// For its reads and writes, also those that run beside its transaction.
+    pub lane: Lane,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +70,7 @@ impl<'a> Caller<'a> {
             deadline,
             floors: &[],
             reach: None,
+            lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
         }
     }
 
@@ -100,9 +103,16 @@ impl<'a> Caller<'a> {
             (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
             _ => false,
         };
+        let lane = match purpose {
+            Purpose::Release => Lane::Release,
+            Purpose::More(_, Lane::Tail) => Lane::Tail,
+            // An earlier part of its first statement may have taken locks.
+            _ if self.transaction.is_some() && !starts => Lane::Transaction,
+            _ => self.lane,
+        };
         let prepare = || async {
             let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
-            Ok((concern, self.connect(&shard, &preference, purpose).await?))
+            Ok((concern, self.connect(&shard, &preference, purpose, lane, body).await?))
         };
         // Pinned here, it isn't copied into each wrapper.
         let (concern, (mut connection, name)) = self.in_time(pin!(prepare())).await?;
@@ -119,7 +129,7 @@ impl<'a> Caller<'a> {
         };
         self.reach.inspect(|reach| reach.add(id));
         // A tailing cursor waits by design.
-        let timer = shard.latency.as_ref().filter(|_| !matches!(purpose, Purpose::More(_, Lane::Tail)));
+        let timer = shard.latency.as_ref().filter(|_| lane != Lane::Tail);
         let timer = timer.map(|latency| (latency, Instant::now()));
         let reply = connection.exchange(body, sequences).await?;
         timer.inspect(|(latency, began)| latency.record(began.elapsed()));
@@ -185,16 +195,17 @@ impl<'a> Caller<'a> {
         shard: &Shard,
         preference: &ReadPreference,
         purpose: Purpose<'_>,
+        lane: Lane,
+        command: Doc<'_>,
     ) -> Result<(Pooled, Arc<str>)> {
         loop {
             let name = shard.admit(self.pin, self.fence.patience()).await?;
             // The catalog's replica set may not know the user at all.
             let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
-            let identity = Identity { app_name: &name, user };
+            let identity = Identity { app_name: &name, user, command };
             let connection = match purpose {
-                Purpose::More(server, lane) => server.clone().connect(lane, identity, false).await?,
-                Purpose::Release => shard.backend.connect(preference, Lane::Release, identity).await?,
-                _ => shard.backend.connect(preference, Lane::Client, identity).await?,
+                Purpose::More(server, _) => server.clone().connect(lane, identity, false).await?,
+                _ => shard.backend.connect(preference, lane, identity).await?,
             };
             if shard.still_holds(&name, self.fence.patience()).await {
                 return Ok((connection, name));
@@ -271,13 +282,13 @@ struct Unanswered<'a> {
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         if let Some(pin) = self.pin {
-            self.fence.spawn(outlast_write(
+            self.fence.spawn(Lane::Errand.carry(outlast_write(
                 self.shard.clone(),
                 self.server.clone(),
                 self.name.clone(),
                 self.id,
                 pin.clone(),
-            ));
+            )));
         }
     }
 }

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
-use crate::backend::{Backend, majority};
+use crate::backend::{Backend, Lane, majority};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, fully_succeeded, succeeded};
 use crate::fence::Fence;
@@ -135,7 +135,7 @@ impl Transaction {
     async fn abort_on(&self, backend: &Backend) -> Result<DocBuf> {
         let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };
         let abort = abort.doc().without(&[]).extend(self.envelope.doc()).finish();
-        match (backend.run_as(self.user.as_ref(), abort).await, &self.user) {
+        match (backend.run_in(Lane::Release, self.user.as_ref(), abort).await, &self.user) {
             // The user has been dropped, or has a new password.
             (Err(error), Some(user))
                 if error.is(Code::AUTHENTICATION_FAILED) || error.is(Code::UNAUTHORIZED) =>

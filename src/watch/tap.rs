@@ -152,7 +152,7 @@ impl Fetch {
     }
 
     fn identity(&self) -> Identity<'_> {
-        Identity { app_name: &APP_NAME, user: self.request.user.as_ref() }
+        Identity { user: self.request.user.as_ref(), ..Identity::own(&APP_NAME) }
     }
 }
 

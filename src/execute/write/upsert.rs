@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::sender::{Sender, nothing};
 use crate::auth::rules::Rules;
 use crate::backend::ControlSession;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::fence::SCRATCH;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf};
@@ -31,13 +31,13 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
             "an upsert that uses $$USER_ROLES must name the whole shard key in its filter",
         ));
     }
-    let mut session = ControlSession::new(backend);
+    let mut session = ControlSession::new(backend).for_request(sender.caller.command);
     let building = async {
         // Another upsert of the same `_id` may be trying out its own.
         let mut tries = 0;
         loop {
             match session.run(OWN_DATABASE, command.clone(), &[]).await {
-                Err(error) if error.is_transient() && tries < 100 => tries += 1,
+                Err(error) if is_worth_repeating(&error) && tries < 100 => tries += 1,
                 result => return result,
             }
             tokio::time::sleep(Duration::from_millis(rand::random_range(1..=tries))).await;
@@ -50,6 +50,11 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
         .doc("value")
         .map(|document| reply.share(document))
         .ok_or_else(|| Error::internal("an upsert built nothing"))
+}
+
+/// A wait for a connection or a primary has had its time already.
+fn is_worth_repeating(error: &Error) -> bool {
+    error.is_transient() && (error.is_from_shard() || error.is(Code::HOST_UNREACHABLE))
 }
 
 /// The statement, turned into one that inserts exactly `document` and answers as an upsert does.

@@ -1,0 +1,124 @@
+//! One client's blocked or large requests don't stall the others.
+
+use bson::{Document, doc};
+use futures_util::future::join_all;
+use shardgate::{Proxy, Settings};
+use tokio::task::JoinHandle;
+
+use crate::harness::socket::session;
+use crate::harness::{Db, Shards, Socket, code, eventually, number, run};
+
+/// Two shards with fail points. Their collection `app.c` is ranged on `k`, with the keys from 100 on rs1.
+async fn start(adjust: impl FnOnce(&mut Settings)) -> (Shards, Proxy, Db) {
+    let shards = Shards::start_with(&[1, 1], &["--setParameter", "enableTestCommands=1"]).await;
+    let mut settings = shards.settings();
+    adjust(&mut settings);
+    let proxy = Proxy::start(settings).await.unwrap();
+    let db = shards.db(&proxy, "app").await;
+    shards.add_to(&db.client).await;
+    db.admin(doc! { "balancerStop": 1 }).await;
+    db.ranged("c", "k", &[100]).await;
+    db.await_settled("c").await;
+    (shards, proxy, db)
+}
+
+async fn direct(shards: &Shards, index: usize) -> Socket {
+    Socket::connect(shards.sets[index].members()[0].address()).await
+}
+
+/// How many operations that match `filter` run on the two shards.
+async fn running(shards: &Shards, filter: Document) -> usize {
+    let pipeline = [doc! { "$currentOp": {} }, doc! { "$match": filter }];
+    let list = doc! { "aggregate": 1, "pipeline": pipeline.as_slice(), "cursor": {} };
+    let on = async |index| direct(shards, index).await.query("admin", list.clone()).await.len();
+    on(0).await + on(1).await
+}
+
+fn in_background(db: &Db, command: Document) -> JoinHandle<Document> {
+    let db = db.clone();
+    tokio::spawn(async move { db.reply(command).await })
+}
+
+fn increment(id: i32) -> Document {
+    doc! { "update": "c", "updates": [{ "q": { "_id": id, "k": id }, "u": { "$inc": { "n": 1 } } }] }
+}
+
+fn within(lsid: &Document, mut command: Document) -> Document {
+    command.extend(doc! { "lsid": lsid, "txnNumber": 1_i64, "autocommit": false });
+    command
+}
+
+fn starting(lsid: &Document, command: Document) -> Document {
+    let mut command = within(lsid, command);
+    command.insert("startTransaction", true);
+    command
+}
+
+#[test]
+fn writes_that_wait_for_a_transaction_starve_neither_it_nor_other_reads() {
+    run(async {
+        let (shards, proxy, db) = start(|own| (own.pool_size, own.pool_wait_ms) = (8, 600_000)).await;
+        db.insert("c", [1, 2].map(|id| doc! { "_id": id, "k": id, "n": 0 })).await;
+        let (holder, other) = (session(), session());
+        db.ok(starting(&holder, increment(1))).await;
+        db.ok(starting(&other, increment(2))).await;
+        let waiting: Vec<_> = (0..40).map(|_| in_background(&db, increment(1))).collect();
+        let updates = async || running(&shards, doc! { "ns": "app.c", "op": "update" }).await;
+        eventually("they fill the pool, and their share of its spares", async || updates().await == 9).await;
+
+        // These are just like the writes that wait.
+        db.ok(within(&holder, increment(1))).await;
+        db.ok(within(&other, increment(2))).await;
+        db.admin(within(&other, doc! { "abortTransaction": 1 })).await;
+        db.socket().await.ok("elsewhere", doc! { "find": "c" }).await;
+        db.insert("beside", [doc! { "_id": 1 }]).await;
+        assert_eq!(number(&db.find("c", doc! { "k": 1 }).await[0], "n"), 0);
+        assert_eq!(updates().await, 9);
+
+        db.admin(within(&holder, doc! { "commitTransaction": 1 })).await;
+        assert!(join_all(waiting).await.iter().all(|reply| code(reply.as_ref().unwrap()).is_none()));
+        let counts: Vec<_> = db.find("c", doc! {}).await.iter().map(|found| number(found, "n")).collect();
+        assert_eq!(counts, [42, 0]);
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
+    run(async {
+        let (shards, _proxy, db) = start(|own| own.pool_wait_ms = 600_000).await;
+        let upsert = |collection: &str, tag: i32| {
+            let update = [doc! { "$set": { "k": { "$add": [tag, 1] } } }];
+            doc! { "update": collection, "updates": [{ "q": { "tag": tag }, "u": update.as_slice(), "upsert": true }] }
+        };
+        db.ranged("other", "k", &[100]).await;
+        let stall = async |mode: bson::Bson| {
+            let data = doc! {
+                "failCommands": ["findAndModify"], "namespace": "_shardgate.scratch",
+                "blockConnection": true, "blockTimeMS": 600_000,
+            };
+            for index in 0..2 {
+                let stall = doc! { "configureFailPoint": "failCommand", "mode": &mode, "data": &data };
+                direct(&shards, index).await.ok("admin", stall).await;
+            }
+        };
+        stall("alwaysOn".into()).await;
+        let slow: Vec<_> = (0..80).map(|tag| in_background(&db, upsert("c", tag))).collect();
+        let trials = async || running(&shards, doc! { "command.findAndModify": "scratch" }).await;
+        eventually("the trials have all that they may", async || trials().await >= 68).await;
+
+        // A move needs the leases, barriers and the jobs' connections on both shards.
+        db.insert("other", [doc! { "_id": 1, "k": 1 }]).await;
+        db.move_key("other", doc! { "k": 100 }, 0).await;
+        let mut keyless =
+            doc! { "update": "other", "updates": [{ "q": {}, "u": { "$set": { "seen": true } } }] };
+        keyless.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
+        assert_eq!(number(&db.ok(keyless).await, "nModified"), 1);
+        // Those that are stalled stay so.
+        stall("off".into()).await;
+        db.ok(upsert("other", 500)).await;
+        assert_eq!(db.find("other", doc! { "k": 501 }).await.len(), 1);
+        assert!(!slow.iter().any(JoinHandle::is_finished));
+        slow.iter().for_each(JoinHandle::abort);
+    });
+}
