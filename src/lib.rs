@@ -25,6 +25,7 @@ mod frontend;
 mod future;
 mod jobs;
 mod key;
+mod memory;
 mod observe;
 mod plan;
 mod proxy;

@@ -64,7 +64,7 @@ pub struct Settings {
     pub max_requests: usize,
     /// The most open cursors.
     pub max_cursors: usize,
-    /// The most MiB in large messages, and as many again in cursors' unread documents.
+    /// The most MiB in large messages, as many again in cursors' unread documents, and half as many in running merges.
     pub max_buffered_mb: usize,
     /// A request that takes this long is logged.
     pub slow_ms: u64,

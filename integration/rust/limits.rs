@@ -1,6 +1,5 @@
 //! Each limit gives a clear refusal, and no kind of bad client starves a good one.
 
-use std::fs;
 use std::time::Duration;
 
 use bson::{Document, doc};
@@ -141,7 +140,7 @@ fn ten_thousand_idle_connections_and_bad_frames_leave_a_client_served_under_a_me
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         let shards = Shards::start(&[1]).await;
         let mut program = Program::serve(&shards, &["--max-buffered-mb".into(), "96".into()]).await;
-        let (pid, address) = (program.process.pid(), program.address);
+        let address = program.address;
         let c = connect(&format!("mongodb://{address}/?retryWrites=false"))
             .await
             .database("d")
@@ -178,10 +177,8 @@ fn ten_thousand_idle_connections_and_bad_frames_leave_a_client_served_under_a_me
         }
         idle[0].ok("d", doc! { "count": "c" }).await;
         assert_eq!(program.process.exit_status().unwrap(), None);
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        // The peak that a cgroup's cap would meet. An rlimit would also count what the allocator only reserves.
-        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-        assert!(peak.parse::<u64>().unwrap() < CAP_KIB, "{peak} KiB");
+        let peak = program.peak_memory_kib();
+        assert!(peak < CAP_KIB, "{peak} KiB");
     });
 }
 

@@ -1,12 +1,12 @@
 //! One client's blocked or large requests don't stall the others.
 
 use bson::{Document, doc};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use shardgate::{Proxy, Settings};
 use tokio::task::JoinHandle;
 
 use crate::harness::socket::session;
-use crate::harness::{Db, Shards, Socket, code, eventually, number, run};
+use crate::harness::{Db, Program, Shards, Socket, code, eventually, number, run};
 
 /// Two shards with fail points. Their collection `app.c` is ranged on `k`, with the keys from 100 on rs1.
 async fn start(adjust: impl FnOnce(&mut Settings)) -> (Shards, Proxy, Db) {
@@ -120,5 +120,65 @@ fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
         assert_eq!(db.find("other", doc! { "k": 501 }).await.len(), 1);
         assert!(!slow.iter().any(JoinHandle::is_finished));
         slow.iter().for_each(JoinHandle::abort);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn many_large_merges_take_turns_within_the_memory_limit() {
+    const CAP_KIB: u64 = 350 << 10;
+    const GROUPS: i64 = 120;
+    run(async {
+        let shards = Shards::start(&[1, 1]).await;
+        // With fewer connections than merges, those that wait for memory could keep them all.
+        let flags = ["--max-buffered-mb", "96", "--pool-size", "8", "--pool-wait-ms", "600000"];
+        let program = Program::serve(&shards, &flags.map(String::from)).await;
+        let db = Db::new(program.address, "app", &shards).await;
+        shards.add_to(&db.client).await;
+        db.admin(doc! { "balancerStop": 1 }).await;
+        db.ranged("c", "k", &[GROUPS / 2]).await;
+        let text = "x".repeat(100_000);
+        db.insert("c", (0..GROUPS).map(|k| doc! { "k": k, "group": k, "text": &text })).await;
+
+        let pipeline = [
+            doc! { "$group": { "_id": "$group", "text": { "$max": "$text" } } },
+            doc! { "$group": { "_id": null, "bytes": { "$sum": { "$strLenBytes": "$text" } } } },
+        ];
+        let groups = join_all((0..24).map(|_| db.aggregate("c", &pipeline)));
+        let page = doc! { "find": "c", "sort": { "k": 1 }, "skip": GROUPS - 1 };
+        let pages = join_all((0..24).map(|_| db.query(page.clone())));
+        let (groups, pages) = tokio::join!(groups, pages);
+        assert!(groups.iter().all(|found| number(&found[0], "bytes") == GROUPS * 100_000));
+        assert!(pages.iter().all(|found| found.len() == 1 && number(&found[0], "k") == GROUPS - 1));
+        let peak = program.peak_memory_kib();
+        assert!(peak < CAP_KIB, "{peak} KiB");
+    });
+}
+
+#[test]
+fn merges_beyond_those_that_may_wait_for_memory_are_refused_and_leave_no_cursor() {
+    run(async {
+        let adjust =
+            |own: &mut Settings| (own.pool_size, own.pool_wait_ms, own.max_buffered_mb) = (1, 600_000, 96);
+        let (shards, _proxy, db) = start(adjust).await;
+        db.insert("c", (0..20).map(|k| doc! { "k": k, "text": "x".repeat(1 << 19) })).await;
+        // Each merge gets 10 MB from rs0, and keeps that while it waits for rs1.
+        let data = doc! { "failCommands": ["find"], "namespace": "app.c", "blockConnection": true, "blockTimeMS": 600_000 };
+        let stall = doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data };
+        direct(&shards, 1).await.ok("admin", stall).await;
+        let find = doc! { "find": "c", "sort": { "k": 1 }, "batchSize": 19 };
+        let _holder = in_background(&db, find.clone());
+        eventually("one has the memory", async || db.open_cursors("c").await == 1).await;
+        let others: Vec<_> = (0..12).map(|_| in_background(&db, find.clone())).collect();
+
+        let (reply, ..) = select_all(others).await;
+        let reply = reply.unwrap();
+        assert_eq!(code(&reply), Some(146), "{:.300}", reply.to_string());
+        assert!(reply.get_str("errmsg").unwrap().contains("max_buffered_mb"));
+        eventually("only the first and the eight that wait have a cursor", async || {
+            db.open_cursors("c").await <= 9
+        })
+        .await;
+        assert_eq!(db.query(doc! { "find": "c", "projection": { "k": 1 } }).await.len(), 20);
     });
 }

@@ -159,9 +159,17 @@ impl Connection {
     }
 
     pub async fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> io::Result<DocBuf> {
+        self.send(body, sequences).await?;
+        self.receive().await
+    }
+
+    pub async fn send(&mut self, body: DocBuf, sequences: &[Sequence]) -> io::Result<()> {
         self.requests = self.requests.wrapping_add(1);
         let header = Header { id: self.requests, ..Header::default() };
-        self.socket.write(&Outgoing::new(header, body, sequences)?).await?;
+        self.socket.write(&Outgoing::new(header, body, sequences)?).await
+    }
+
+    pub async fn receive(&mut self) -> io::Result<DocBuf> {
         let Frame { header, message } = Frame::decode(self.socket.read().await?).map_err(io::Error::other)?;
         if header.response_to != self.requests {
             return Err(io::Error::other("the reply answers another request"));

@@ -17,6 +17,7 @@ use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, is_state_change};
 use crate::future::boxed;
+use crate::memory::Room;
 use crate::wire::{Doc, DocBuf, MESSAGE_BYTES_MAX, Sequence};
 use crate::worker;
 
@@ -147,6 +148,16 @@ impl Pool {
         found
     }
 
+    /// Takes a connection out of its lane, since those who have the memory may need that to end.
+    /// False if too many have been.
+    fn set_aside(&self, lane: Lane, loan: &mut Option<Loan>) -> bool {
+        let Ok(permit) = self.regular(Lane::Unread).clone().try_acquire_owned() else { return false };
+        if loan.replace([permit].into()).is_none() {
+            self.regular(lane).add_permits(1);
+        }
+        true
+    }
+
     async fn admit(&self, lane: Lane, identity: Identity<'_>, address: &str) -> Result<Option<Loan>> {
         if let Ok(permit) = self.regular(lane).try_acquire() {
             permit.forget();
@@ -191,7 +202,17 @@ impl Pooled {
     }
 
     /// The reply, failed or not. After a `HostUnreachable` error the outcome is unknown.
-    pub async fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
+    pub fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> impl Future<Output = Result<DocBuf>> {
+        self.exchange_within(body, sequences, None)
+    }
+
+    /// The same for a merge, which reads the reply of this source only once it has room for it.
+    pub async fn exchange_within(
+        &mut self,
+        body: DocBuf,
+        sequences: &[Sequence],
+        merge: Option<(&Room<'_>, u16)>,
+    ) -> Result<DocBuf> {
         let size =
             body.bytes().len() + sequences.iter().map(|sequence| sequence.bytes.len() + 64).sum::<usize>();
         if size > MESSAGE_BYTES_MAX - 64 {
@@ -204,7 +225,19 @@ impl Pooled {
         let mut connection =
             self.connection.take().ok_or_else(|| server.unreachable("the connection broke"))?;
         let lost = &server.pool.shelf(self.lane).lost;
-        let reply = match select(pin!(connection.exchange(body, sequences)), pin!(lost.notified())).await {
+        let (lane, loan, busy) = (self.lane, &mut self.loan, &mut connection);
+        let exchange = async move {
+            busy.send(body, sequences).await?;
+            let _turn = match merge {
+                Some((room, source)) if !room.fits(source, busy.socket.next_size().await?) => {
+                    let may_wait = server.pool.set_aside(lane, loan);
+                    boxed(|| room.wait(may_wait)).await
+                }
+                _ => None,
+            };
+            busy.receive().await
+        };
+        let reply = match select(pin!(exchange), pin!(lost.notified())).await {
             Either::Left((reply, _)) => reply.map_err(|cause| server.unreachable(cause))?,
             Either::Right(_) => return Err(server.unreachable("it stopped answering heartbeats")),
         };

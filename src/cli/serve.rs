@@ -53,7 +53,7 @@ pub struct Args {
     /// The most open cursors [default: 100000]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     max_cursors: Option<usize>,
-    /// The most memory for large messages, and as much for unread documents [default: 1024]
+    /// The most memory for large messages, as much for unread documents, and half for merges [default: 1024]
     #[arg(long, value_name = "MIB", help_heading = "Limits")]
     max_buffered_mb: Option<usize>,
     /// Log each request that takes this long [default: 1000]

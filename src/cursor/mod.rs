@@ -76,7 +76,8 @@ impl Cursor {
             Source::Changes(watch) => Box::pin(watch.more(caller, finder, &self.namespace, id)).await,
             Source::Merged(stream) => {
                 let size = body.int("batchSize").filter(|&size| size > 0).map(|size| size as usize);
-                let (batch, is_last) = stream.next(caller, size).await?;
+                let room = caller.fence.merge_memory.room(None);
+                let (batch, is_last) = stream.next(&Caller { room: Some(&room), ..*caller }, size).await?;
                 if let Some(pin) = &self.pin {
                     pin.narrow(stream.open_shards());
                 }

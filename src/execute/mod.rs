@@ -201,16 +201,15 @@ impl Router {
         let pinned = &Caller { pin: pin.as_ref(), ..*caller };
         match plan {
             Plan::Forward(forward) => self.forward(pinned, forward).await,
-            Plan::Scatter(scatter) => boxed(|| self.scatter(pinned, scatter)).await,
+            Plan::Scatter(_) | Plan::Distinct(_) | Plan::Aggregate(_) | Plan::Explain(_) => {
+                boxed(|| self.merge(pinned, plan)).await
+            }
             Plan::Count(count) => boxed(|| count::run(pinned, count)).await,
-            Plan::Distinct(distinct) => boxed(|| distinct::run(pinned, distinct)).await,
-            Plan::Explain(explain) => boxed(|| explain::run(pinned, explain)).await,
             Plan::BulkWrite(bulk) => {
                 // Each run pins for itself, so that a long batch holds up no move.
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
-            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, pinned, &plan)).await,
             Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
             Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
             Plan::Survey(survey) => boxed(|| survey::run(pinned, survey)).await,
@@ -228,6 +227,19 @@ impl Router {
             | Plan::Job(..)
             | Plan::CountForeign(_)
             | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
+        }
+    }
+
+    /// Runs a plan that holds several shards' replies at once.
+    async fn merge(&self, caller: &Caller<'_>, plan: Plan<'_>) -> Result<DocBuf> {
+        let room = self.fence.merge_memory.room(caller.deadline);
+        let caller = &Caller { room: Some(&room), ..*caller };
+        match plan {
+            Plan::Scatter(scatter) => self.scatter(caller, scatter).await,
+            Plan::Distinct(distinct) => boxed(|| distinct::run(caller, distinct)).await,
+            Plan::Explain(explain) => boxed(|| explain::run(caller, explain)).await,
+            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, caller, &plan)).await,
+            _ => Err(Error::internal("this plan merges nothing")),
         }
     }
 

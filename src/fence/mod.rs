@@ -35,6 +35,7 @@ use crate::auth::Account;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::error::{Code, Error, Result};
+use crate::memory::MergeMemory;
 use crate::observe::{Metrics, Sampler};
 use crate::routing::{ShardId, Table};
 use crate::settings::Settings;
@@ -47,6 +48,7 @@ pub struct Fence {
     pub routes: Arc<Routes>,
     pub metrics: Metrics,
     pub sampler: Sampler,
+    pub merge_memory: MergeMemory,
     shards: ArcSwap<BTreeMap<ShardId, Arc<Shard>>>,
     first: Arc<Backend>,
     /// Counts the loads that have begun. The lock holds the number of the last that succeeded.
@@ -67,6 +69,7 @@ impl Fence {
             incarnation,
             metrics: Metrics::new(settings.http.is_some()),
             sampler: Sampler::new(&settings),
+            merge_memory: MergeMemory::new(settings.max_buffered_mb),
             settings,
             catalog,
             routes: Arc::default(),

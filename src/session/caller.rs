@@ -16,6 +16,7 @@ use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
 use crate::future::boxed;
+use crate::memory::Room;
 use crate::observe::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
@@ -37,6 +38,8 @@ pub struct Caller<'a> {
     pub reach: Option<&'a Reach>,
     /// For its reads and writes, also those that run beside its transaction.
     pub lane: Lane,
+    /// If it merges its shards' replies.
+    pub room: Option<&'a Room<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +73,7 @@ impl<'a> Caller<'a> {
             deadline,
             floors: &[],
             reach: None,
+            room: None,
             lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
         }
     }
@@ -131,10 +135,15 @@ impl<'a> Caller<'a> {
         // A tailing cursor waits by design.
         let timer = shard.latency.as_ref().filter(|_| lane != Lane::Tail);
         let timer = timer.map(|latency| (latency, Instant::now()));
-        let reply = connection.exchange(body, sequences).await?;
+        // The outcome of a write must be told.
+        let room = self.room.filter(|_| !matches!(purpose, Purpose::Write));
+        let reply = connection.exchange_within(body, sequences, room.map(|room| (room, id.0))).await?;
         timer.inspect(|(latency, began)| latency.record(began.elapsed()));
         unanswered.pin = None;
         drop((unanswered, connection));
+        if let Some(refusal) = room.and_then(Room::refusal) {
+            return Err(self.discard(&server, &reply, refusal));
+        }
         if !shard.still_holds(&name, self.fence.patience()).await {
             let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
@@ -150,6 +159,18 @@ impl<'a> Caller<'a> {
         Ok(Answer { reply, server })
     }
 
+    /// Kills the cursor of a reply that there is no memory for, and gives the request's error.
+    #[cold]
+    fn discard(&self, server: &Arc<Server>, reply: &DocBuf, refusal: Error) -> Error {
+        let (id, lsid) = (reply.doc().cursor_id(), self.command.lsid.map(Doc::to_buf));
+        if let Some(namespace) =
+            reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).filter(|_| id != 0)
+        {
+            tokio::spawn(server.kill_cursor(namespace, id, lsid.as_ref()));
+        }
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) { expired() } else { refusal }
+    }
+
     /// Like [`Caller::send`], with a reply of `ok: 0` as an error.
     pub async fn ask(&self, shard: ShardId, body: Doc<'_>, purpose: Purpose<'_>) -> Result<DocBuf> {
         succeeded(self.send(shard, body, &[], purpose).await?.reply)
@@ -158,7 +179,6 @@ impl<'a> Caller<'a> {
     /// Bounds a wait of our own. The shards keep the time limit for what they run.
     pub async fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(deadline) = self.deadline else { return wait.await };
-        let expired = || Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit");
         if Instant::now() >= deadline {
             return Err(expired());
         }
@@ -254,6 +274,10 @@ impl<'a> Caller<'a> {
             .and_then(|collection| collection.home(shard))
             .map_or(given.to_buf(), |home| ValueBuf::new(home.uuid))
     }
+}
+
+fn expired() -> Error {
+    Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit")
 }
 
 /// A reply that doesn't count what it changed, such as that of `create`, counts as a write.

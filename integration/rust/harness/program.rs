@@ -44,6 +44,13 @@ impl Program {
         assert!(self.process.exit_status().unwrap().unwrap().success());
     }
 
+    /// The peak that a cgroup's cap would meet. An rlimit would also count what the allocator only reserves.
+    #[cfg(target_os = "linux")]
+    pub fn peak_memory_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     /// Waits until it has reached every place given with `--freeze-at`.
     pub async fn frozen(&mut self) {
         let (line, output) = line_of(self.output.take().unwrap()).await;
