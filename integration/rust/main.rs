@@ -34,6 +34,7 @@ mod news;
 mod observe;
 mod operator;
 mod ordered_inserts;
+mod outages;
 mod placement;
 mod reads;
 mod removal;

@@ -17,7 +17,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
@@ -38,6 +38,7 @@ use crate::wire::DocBuf;
 pub const DRIVER_NAME: &str = "shardgate-catalog";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
+const ABSENCE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Backend {
@@ -168,6 +169,19 @@ impl Backend {
             }
             let until = deadline.min(Instant::now() + RETRY_PAUSE);
             let _ = boxed(|| timeout_at(until, self.topology.changed())).await;
+        }
+    }
+
+    /// Returns once no member has suited `preference` for a second.
+    pub async fn absence(&self, preference: &ReadPreference) {
+        let mut seen = Instant::now();
+        loop {
+            if preference.choose(&self.topology.members()).is_some() {
+                seen = Instant::now();
+            } else if seen.elapsed() >= ABSENCE {
+                return;
+            }
+            sleep(RETRY_PAUSE).await;
         }
     }
 

@@ -1,5 +1,7 @@
 //! Drives a merge by fetching from the shards' cursors.
 
+use std::pin::pin;
+
 use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge, MergeSpec};
@@ -8,7 +10,7 @@ use crate::backend::Lane;
 use crate::error::{Result, succeeded};
 use crate::future::boxed;
 use crate::routing::{ShardId, ShardSet};
-use crate::session::{Caller, Purpose};
+use crate::session::{Caller, Purpose, is_left_out};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
 
 /// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
@@ -39,13 +41,15 @@ impl Stream {
         allows_partial: bool,
     ) -> Result<Stream> {
         let open = async |(shard, body): &(ShardId, DocBuf)| {
-            let answer = caller.send(*shard, body.doc(), &[], Purpose::Read).await?;
+            let sending = pin!(caller.send(*shard, body.doc(), &[], Purpose::Read));
+            let answer = caller.unless_absent(allows_partial, *shard, sending).await?;
             Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
         };
         // All are awaited, so that a failure leaves no cursor open on the others.
         let mut results: Vec<Result<_>> = join_all(parts.iter().map(|part| boxed(|| open(part)))).await;
         if allows_partial {
-            results.retain(|result| !result.as_ref().is_err_and(|error| error.is_transient()));
+            let has_any = results.iter().any(Result::is_ok);
+            results.retain(|result| !result.as_ref().is_err_and(|error| is_left_out(error, has_any)));
         }
         let merge = Merge::new(spec, results.len());
         let mut stream = Stream {
@@ -101,11 +105,12 @@ impl Stream {
         let options = raw! { "batchSize" => wanted.min(FETCH_BYTES / self.document_bytes).max(1) as i64 };
         let starved = self.remotes.iter_mut().enumerate().filter(|(index, _)| sources.contains(index));
         let fetch = async |(index, remote): (usize, &mut Remote)| {
-            (index, remote.more(caller, options.doc(), Lane::Client).await.and_then(succeeded))
+            let (shard, more) = (remote.shard, pin!(remote.more(caller, options.doc(), Lane::Client)));
+            (index, caller.unless_absent(self.allows_partial, shard, more).await.and_then(succeeded))
         };
         for (index, result) in join_all(starved.map(fetch)).await {
             match result {
-                Err(error) if self.allows_partial && error.is_transient() => {
+                Err(error) if self.allows_partial && is_left_out(&error, true) => {
                     self.is_partial = true;
                     self.merge.feed(index, &DocBuf::default(), true)?;
                 }

@@ -41,7 +41,8 @@ impl Router {
     }
 
     pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
-        let stream = Stream::open(caller, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        let opener = if scatter.allows_partial { &caller.with_time_to_merge() } else { caller };
+        let stream = Stream::open(opener, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
         self.serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
             .await
     }

@@ -23,6 +23,8 @@ use crate::routing::ShardId;
 use crate::wire::Timestamp;
 
 const IDLE_CONNECTION_KEPT: Duration = Duration::from_secs(300);
+const ABSENCE: Duration = Duration::from_secs(2);
+const ABSENCE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Shard {
     pub id: ShardId,
@@ -114,6 +116,20 @@ impl Shard {
     pub async fn still_holds(&self, name: &str, patience: Duration) -> bool {
         self.unfenced_name.is_some()
             || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
+    }
+
+    /// Returns once the lease has been gone for longer than a slow renewal explains.
+    pub async fn absence(&self) {
+        let (began, mut held_until) = (Moment::now(), None);
+        loop {
+            // If it was this proxy that stood still, a renewal is under way.
+            sleep(ABSENCE_POLL).await;
+            let until = self.lease.load().registration().map(|own| own.valid_until);
+            held_until = held_until.max(until.filter(|until| *until != Moment::default()));
+            if Moment::now().since(held_until.unwrap_or(began)) >= ABSENCE {
+                return;
+            }
+        }
     }
 
     pub fn lease_left(&self) -> Duration {

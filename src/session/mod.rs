@@ -3,6 +3,7 @@
 mod caller;
 mod commit;
 mod concern;
+mod partial;
 mod replay;
 mod snapshot;
 mod transaction;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 
 pub use caller::{Answer, Caller, Purpose};
 pub use concern::snapshot_across_shards;
+pub use partial::is_left_out;
 pub use replay::was_replayed;
 pub use snapshot::keep_on_shard;
 pub use transaction::{Transaction, rerouted};

@@ -4,6 +4,7 @@ use bson::doc;
 use futures_util::future::join_all;
 use mongodb::Client;
 use mongodb::options::ClientOptions;
+use rustix::process::{Pid, Signal, kill_process};
 use shardgate::dev::ReplicaSet;
 use shardgate::{Proxy, Settings};
 use tokio::sync::OnceCell;
@@ -60,6 +61,14 @@ impl Shards {
     pub async fn add_to(&self, proxy: &Client) {
         for set in &self.sets[1..] {
             proxy.database("admin").run_command(doc! { "addShard": set.seed() }).await.unwrap();
+        }
+    }
+
+    /// Freezes a set's members, whose connections stay open, or lets them go on.
+    pub fn set_paused(&self, set: usize, is_paused: bool) {
+        for member in self.sets[set].members() {
+            let pid = Pid::from_raw(member.pid().unwrap().cast_signed()).unwrap();
+            kill_process(pid, if is_paused { Signal::STOP } else { Signal::CONT }).unwrap();
         }
     }
 

@@ -1,0 +1,57 @@
+//! A shard that is paused or dead holds up only the requests that need it.
+
+use std::time::Duration;
+
+use bson::{Document, doc};
+use tokio::time::timeout;
+
+use crate::harness::socket::batch;
+use crate::harness::{Cluster, Db, code, ids, run};
+
+/// The collection `c` has the document 1 on rs0, and 100 on rs1. No wait for a shard ends by itself.
+async fn start() -> (Cluster, Db) {
+    let cluster = Cluster::start_with(&[1, 1], |own| own.failover_wait_ms = 3_600_000).await;
+    let db = cluster.db("app").await;
+    db.ranged("c", "k", &[100]).await;
+    db.insert("c", [1, 100].map(|id| doc! { "_id": id, "k": id })).await;
+    (cluster, db)
+}
+
+/// Fails the test if it hangs.
+async fn answered<T>(request: impl Future<Output = T>) -> T {
+    timeout(Duration::from_secs(90), request).await.expect("it waits for a shard that it doesn't need")
+}
+
+#[test]
+fn partial_results_leave_out_a_shard_that_is_paused_or_dead() {
+    run(async {
+        let (cluster, db) = start().await;
+        let find = |options: Document| {
+            let mut find = doc! { "find": "c", "sort": { "k": 1 }, "allowPartialResults": true };
+            find.extend(options);
+            find
+        };
+        let found = async |command| {
+            let reply = answered(db.ok(command)).await;
+            (
+                ids(&batch(&reply).0),
+                reply.get_document("cursor").unwrap().contains_key("partialResultsReturned"),
+            )
+        };
+        assert_eq!(found(find(doc! {})).await, (vec![1, 100], false));
+        let too_slow = find(doc! { "filter": { "$where": "sleep(5000) || true" }, "maxTimeMS": 100 });
+        assert_eq!(code(&db.reply(too_slow).await), Some(50));
+        let (_, id) = batch(&db.ok(find(doc! { "batchSize": 0 })).await);
+
+        cluster.shards.set_paused(1, true);
+        let all = tokio::join!(
+            found(find(doc! { "maxTimeMS": 4000 })),
+            found(find(doc! {})),
+            found(doc! { "getMore": id, "collection": "c" })
+        );
+        assert_eq!(<[_; 3]>::from(all).to_vec(), vec![(vec![1], true); 3]);
+        assert_eq!(code(&db.reply(doc! { "find": "c", "maxTimeMS": 100 }).await), Some(50));
+        cluster.shards.sets[1].members()[0].kill();
+        assert_eq!(found(find(doc! {})).await, (vec![1], true));
+    });
+}
