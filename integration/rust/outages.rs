@@ -55,3 +55,17 @@ fn partial_results_leave_out_a_shard_that_is_paused_or_dead() {
         assert_eq!(found(find(doc! {})).await, (vec![1], true));
     });
 }
+
+#[test]
+fn a_shell_can_connect_while_the_catalogs_set_is_paused() {
+    run(async {
+        let (cluster, db) = start().await;
+        let before = db.admin(doc! { "buildInfo": 1 }).await;
+        cluster.shards.set_paused(0, true);
+        let version = doc! { "getParameter": 1, "featureCompatibilityVersion": 1 };
+        let (info, version) =
+            answered(async { tokio::join!(db.admin(doc! { "buildInfo": 1 }), db.admin(version)) }).await;
+        assert_eq!(info.get_str("version").unwrap(), before.get_str("version").unwrap());
+        assert!(version.contains_key("featureCompatibilityVersion"));
+    });
+}

@@ -1,5 +1,6 @@
 //! Runs clients' commands: plans each, pins its routing, and does the I/O.
 
+mod about;
 mod aggregate;
 mod analyze_key;
 mod authorize;
@@ -72,6 +73,7 @@ impl Router {
             "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
             _ if command.in_transaction => boxed(|| self.in_transaction(&caller)).await,
             "getMore" => boxed(|| self.cursors.get_more(&caller, self)).await,
+            name if about::is_about_server(name) => boxed(|| self.about_server(&caller)).await,
             _ => self.outside_transaction(&caller).await,
         };
         self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
