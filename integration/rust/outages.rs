@@ -69,3 +69,32 @@ fn a_shell_can_connect_while_the_catalogs_set_is_paused() {
         assert!(version.contains_key("featureCompatibilityVersion"));
     });
 }
+
+#[test]
+fn ddl_goes_on_without_a_paused_shard_that_has_no_chunk_left() {
+    run(async {
+        let (cluster, db) = start().await;
+        let index =
+            |field: &str| doc! { "createIndexes": "c", "indexes": [{ "key": { field: 1 }, "name": field }] };
+        db.ok(index("old")).await;
+        db.ranged("gone", "k", &[100]).await;
+        for collection in ["c", "gone"] {
+            db.move_key(collection, doc! { "k": 100 }, 0).await;
+        }
+
+        cluster.shards.set_paused(1, true);
+        answered(async { tokio::join!(db.ok(index("new")), db.ok(doc! { "drop": "gone" })) }).await;
+        answered(db.ok(doc! { "dropIndexes": "c", "index": "old" })).await;
+        assert_eq!(db.names_on(0).await, ["c"]);
+
+        cluster.shards.set_paused(1, false);
+        db.move_key("c", doc! { "k": 100 }, 1).await;
+        for shard in 0..2 {
+            let mut names = db.direct(shard).collection::<Document>("c").list_index_names().await.unwrap();
+            names.sort();
+            assert_eq!(names, ["_id_", "k_1", "new"]);
+        }
+        assert_eq!(db.placement("c").await, [[1], [100]]);
+        crate::audit::expect(&db, &[]).await;
+    });
+}

@@ -19,7 +19,7 @@ pub async fn run_job(
     task: Task,
 ) -> Result<Option<DocBuf>> {
     let collection = table.collection(&scope);
-    let mut shards = collection.map(|collection| collection.homes()).unwrap_or_default();
+    let mut shards = collection.map(|collection| collection.needed_homes()).unwrap_or_default();
     shards.insert(table.primary(scope.database()));
     let existing = match (&task, collection) {
         (Task::Alter { command }, Some(collection)) if caller.command.name == "createIndexes" => {
@@ -57,7 +57,9 @@ async fn existing_indexes(
         session.abort().await;
         reply
     };
-    let replies: Result<Vec<DocBuf>> = join_all(homes.iter().map(try_out)).await.into_iter().collect();
+    let needed = collection.needed_homes();
+    let trials = Vec::from_iter(homes.iter().filter(|home| needed.contains(home.shard)));
+    let replies: Result<Vec<DocBuf>> = join_all(trials.into_iter().map(try_out)).await.into_iter().collect();
     let reply = match replies {
         Ok(replies) => replies.into_iter().next().filter(|reply| reply.doc().has("note")),
         Err(error) if error.is(Code::INDEX_OPTIONS_CONFLICT) || error.is(Code::INDEX_KEY_CONFLICT) => {

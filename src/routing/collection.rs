@@ -75,6 +75,11 @@ impl Collection {
         self.chunks.owners().iter().chain(self.record.foreign.iter().map(|foreign| foreign.shard)).collect()
     }
 
+    /// The homes that it can't do without: its holders, and its database's primary shard.
+    pub fn needed_homes(&self) -> ShardSet {
+        self.holders().iter().chain(self.record.homes.first().map(|home| home.shard)).collect()
+    }
+
     pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
         self.record.homes.iter().find(|home| home.shard == shard)
     }

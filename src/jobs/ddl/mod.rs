@@ -7,6 +7,7 @@ mod configure;
 mod databases;
 mod drop;
 mod gather;
+mod homes;
 mod keys;
 mod primary;
 mod removal;
@@ -94,6 +95,7 @@ impl<'a> Script<'a> {
         if self.signals.cancelled.is_cancelled() && !self.is_started() {
             return Err(aborted(self.namespace.as_str()));
         }
+        self.leave_absent_homes(task).await?;
         match task {
             Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
             Task::CopyUsers {} => {
