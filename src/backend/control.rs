@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use bson::Uuid;
 
-use super::{Backend, Identity, Lane, ReadPreference, Server};
+use super::{Backend, Identity, Lane, Pooled, ReadPreference, Server, around_notablescan, lifted_time_limit};
 use crate::auth::User;
 use crate::command::Command;
 use crate::error::{Error, Result, fully_succeeded};
@@ -25,6 +25,17 @@ fn identity<'a>(user: Option<&'a Arc<User>>, command: Doc<'a>) -> Identity<'a> {
     Identity { app_name: &APP_NAME, user, command }
 }
 
+async fn exchange(connection: &mut Pooled, mut command: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
+    if let Some(limit) = lifted_time_limit(command.doc()) {
+        command = command.doc().with("maxTimeMS", limit);
+    }
+    let reply = connection.exchange(command.clone(), sequences).await?;
+    match around_notablescan(command.doc(), reply.doc()) {
+        Some(hinted) => connection.exchange(hinted, sequences).await,
+        None => Ok(reply),
+    }
+}
+
 impl Backend {
     /// Runs on the primary. A write error or a write concern error is an error too.
     pub async fn run(&self, database: &str, command: DocBuf) -> Result<DocBuf> {
@@ -42,7 +53,7 @@ impl Backend {
         let command = command.doc().with("$db", database);
         let identity = identity(None, request.unwrap_or(command.doc()));
         let mut connection = self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?;
-        let reply = connection.exchange(command, sequences).await?;
+        let reply = exchange(&mut connection, command, sequences).await?;
         if let Some(time) = reply.doc().doc("$clusterTime") {
             *self.cluster_time.lock() = Some(time.to_buf());
         }
@@ -54,7 +65,7 @@ impl Backend {
         let command = command.doc().with("$db", "admin");
         let mut connection =
             self.connect(ReadPreference::PRIMARY, lane, identity(user, command.doc())).await?;
-        fully_succeeded(connection.exchange(command, &[]).await?)
+        fully_succeeded(exchange(&mut connection, command, &[]).await?)
     }
 
     pub async fn primary(&self) -> Result<Arc<Server>> {
@@ -124,7 +135,7 @@ impl Server {
         let mut body = command.doc().without(&[]);
         let body = body.put("$db", database).put("$readPreference", raw! { "mode" => "nearest" }).finish();
         let mut connection = self.clone().connect(Lane::current(), identity(user, body.doc()), false).await?;
-        fully_succeeded(connection.exchange(body, &[]).await?)
+        fully_succeeded(exchange(&mut connection, body, &[]).await?)
     }
 
     /// Tries once: mongod times the cursor out if this fails.

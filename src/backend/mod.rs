@@ -3,6 +3,7 @@
 mod connection;
 mod control;
 mod dialer;
+mod guardrails;
 mod lane;
 mod pool;
 mod preference;
@@ -22,6 +23,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
+pub use guardrails::{around_notablescan, lifted_time_limit};
 pub use lane::Lane;
 pub use pool::Pooled;
 pub use preference::ReadPreference;

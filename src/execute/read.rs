@@ -1,12 +1,13 @@
 //! Forwarding to one shard, and merging cursors from several.
 
 use super::Router;
+use crate::backend::around_notablescan;
 use crate::cursor::{Cursor, Remote, Source, Stream, relabel};
 use crate::error::Result;
 use crate::fence::Pin;
 use crate::future::boxed;
 use crate::plan::{Forward, Scatter};
-use crate::routing::ShardSet;
+use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, Purpose, keep_on_shard};
 use crate::wire::DocBuf;
 
@@ -19,9 +20,15 @@ impl Router {
             .then(|| body.as_ref().map_or(command.body, DocBuf::doc));
         let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
         let body = body.as_ref().map_or(command.body, DocBuf::doc);
-        let answer = caller
+        let mut answer = caller
             .send(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
             .await?;
+        // MongoDB's own `config` is exempt from `notablescan`.
+        if shard == ShardId::CATALOG
+            && let Some(hinted) = around_notablescan(body, answer.reply.doc())
+        {
+            answer = boxed(|| caller.send(shard, hinted.doc(), &[], Purpose::Read)).await?;
+        }
         let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
         if command.read_level() == Some("snapshot") && !command.in_transaction {
             boxed(|| keep_on_shard(caller, shard, answer.reply.doc())).await?;

@@ -11,7 +11,7 @@ use super::Transaction;
 use super::concern::{ShardConcern, translate};
 use super::replay::{self, was_replayed};
 use crate::auth::User;
-use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server};
+use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin, Shard};
@@ -260,7 +260,10 @@ impl<'a> Caller<'a> {
         let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
         let left =
             left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
-        builder.put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())));
+        // A set's default limit is for reads, and this one is a part of a write.
+        let lifted = || matches!(purpose, Purpose::Look).then(|| lifted_time_limit(body)).flatten();
+        builder
+            .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));
         builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
         builder.put("startTransaction", starts.then_some(true)).finish()
     }

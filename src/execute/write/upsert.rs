@@ -20,6 +20,8 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
         "query" => statement.get(kind.filter_field()), "update" => statement.get(kind.update_field()),
         "arrayFilters" => statement.get("arrayFilters"), "let" => sender.caller.command.body.get("let"),
         "collation" => statement.doc("collation").or(default_collation),
+        // `notablescan` refuses to scan even an empty collection.
+        "hint" => "_id_",
     };
     // The client's expressions are about to run under the proxy's account.
     if let Some(user) = sender.caller.user {
