@@ -12,7 +12,7 @@ use bson::doc;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::{Catalog, schema};
+use super::{Catalog, UNLIMITED, by_id, schema};
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::routing::OWN_DATABASE;
@@ -103,7 +103,8 @@ impl Catalog {
         loop {
             sleep(LOOK_PERIOD).await;
             let routing = self.collection("routing");
-            if let Ok(Some(_)) = routing.find_one(doc! { "version": { "$gt": loaded() } }).await {
+            let newer = routing.find_one(doc! { "version": { "$gt": loaded() } });
+            if let Ok(Some(_)) = newer.hint(by_id()).max_time(UNLIMITED).await {
                 self.routing_changed.notify_one();
             }
         }

@@ -2,12 +2,13 @@
 
 use bson::{Document, RawDocumentBuf, doc};
 use mongodb::ClientSession;
+use mongodb::action::Action;
 use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
 
-use super::Catalog;
 use super::change::{Change, Edit};
+use super::{Catalog, by_id};
 use crate::error::Result;
 use crate::routing::records::{ChunkRecord, FORMAT, RoutingRecord};
 
@@ -24,8 +25,13 @@ impl Catalog {
             epoch: change.table.epoch,
             holds: change.holds.clone(),
         };
-        let routing =
-            self.database().collection("routing").replace_one(expected, next).session(&mut session).await?;
+        let routing = self
+            .database()
+            .collection("routing")
+            .replace_one(expected, next)
+            .hint(by_id())
+            .session(&mut session)
+            .await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
         }
@@ -91,12 +97,21 @@ impl Catalog {
             }
             Edit::ForgetCollection(uuid) => {
                 for name in ["collections", "chunks", "retries"] {
-                    self.collection(name).delete_many(doc! { "uuid": *uuid }).session(&mut *session).await?;
+                    let hint = (name != "chunks").then(by_id);
+                    self.collection(name)
+                        .delete_many(doc! { "uuid": *uuid })
+                        .optional(hint, |own, hint| own.hint(hint))
+                        .session(&mut *session)
+                        .await?;
                 }
             }
             Edit::RenameCollection(uuid, to) => {
                 let (own, name) = (doc! { "uuid": *uuid }, doc! { "$set": { "ns": to.as_str() } });
-                self.collection("collections").delete_one(own.clone()).session(&mut *session).await?;
+                self.collection("collections")
+                    .delete_one(own.clone())
+                    .hint(by_id())
+                    .session(&mut *session)
+                    .await?;
                 self.collection("chunks").update_many(own, name).session(session).await?;
             }
             Edit::Started(job, is_started) => {
@@ -148,9 +163,11 @@ impl Catalog {
     where
         T: Serialize + Send + Sync,
     {
+        let hint = (!filter.contains_key("_id")).then(by_id);
         self.database()
             .collection::<T>(name)
             .replace_one(filter, record)
+            .optional(hint, |own, hint| own.hint(hint))
             .upsert(true)
             .session(session)
             .await?;

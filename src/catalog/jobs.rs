@@ -9,7 +9,7 @@ use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Catalog, Task};
+use super::{Catalog, Task, UNLIMITED};
 use crate::error::{Error, Result};
 use crate::routing::Namespace;
 use crate::wire::DocBuf;
@@ -63,7 +63,8 @@ impl Catalog {
 
     /// `None` until the job has finished.
     pub async fn reply_of(&self, id: ObjectId) -> Result<Option<DocBuf>> {
-        let reply = self.jobs().find_one(doc! { "_id": id }).await?.and_then(|found| found.reply);
+        let reply =
+            self.jobs().find_one(doc! { "_id": id }).max_time(UNLIMITED).await?.and_then(|found| found.reply);
         let damaged = || Error::internal("a job's reply is damaged");
         reply.map(|reply| DocBuf::at(reply.bytes.into()).ok_or_else(damaged)).transpose()
     }
@@ -78,7 +79,8 @@ impl Catalog {
     }
 
     pub async fn unfinished_jobs(&self) -> Result<Vec<JobRecord>> {
-        let jobs = self.jobs().find(doc! { "finished": null }).sort(doc! { "_id": 1 }).await?;
+        let jobs =
+            self.jobs().find(doc! { "finished": null }).max_time(UNLIMITED).sort(doc! { "_id": 1 }).await?;
         Ok(jobs.try_collect().await?)
     }
 

@@ -8,7 +8,7 @@ use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use super::{Catalog, records};
+use super::{Catalog, UNLIMITED, records};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, ShardId};
 
@@ -84,7 +84,7 @@ impl Catalog {
             doc! { "$unionWith": { "coll": "routing", "pipeline": [{ "$project": { "version": 1 } }] } },
         ];
         let junctures = self.collection("junctures");
-        let rows = junctures.aggregate(pipeline).read_concern(ReadConcern::snapshot());
+        let rows = junctures.aggregate(pipeline).max_time(UNLIMITED).read_concern(ReadConcern::snapshot());
         let rows: Vec<RawDocumentBuf> = rows.batch_size(100_000).with_type().await?.try_collect().await?;
         // A new primary's snapshot may be older than one that we have seen.
         if rows.last().and_then(|routing| routing.get_i64("version").ok()) < Some(wanted) {

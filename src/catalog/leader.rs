@@ -7,7 +7,7 @@ use bson::doc;
 use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
-use super::Catalog;
+use super::{Catalog, UNLIMITED};
 use crate::backend::{DRIVER_NAME, Identity, Lane, ReadPreference, majority};
 use crate::error::{Result, fully_succeeded};
 use crate::routing::OWN_DATABASE;
@@ -22,7 +22,13 @@ pub struct LeaderRecord {
 
 impl Catalog {
     pub async fn leader(&self) -> Result<LeaderRecord> {
-        Ok(self.database().collection("leader").find_one(doc! { "_id": "leader" }).await?.unwrap_or_default())
+        Ok(self
+            .database()
+            .collection("leader")
+            .find_one(doc! { "_id": "leader" })
+            .max_time(UNLIMITED)
+            .await?
+            .unwrap_or_default())
     }
 
     /// A proxy that died or froze in a transaction of the catalog would block all others for a minute.

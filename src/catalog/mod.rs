@@ -13,11 +13,12 @@ mod settings;
 mod tasks;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
-use mongodb::options::{DatabaseOptions, ReadConcern, WriteConcern};
+use mongodb::options::{DatabaseOptions, Hint, ReadConcern, WriteConcern};
 use tokio::sync::{Notify, watch};
 
 pub use change::Change;
@@ -50,6 +51,9 @@ pub const PUBLIC_COLLECTIONS: [&str; 11] = [
     "actionlog",
 ];
 
+/// For each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
+const UNLIMITED: Duration = Duration::ZERO;
+
 pub struct Catalog {
     pub backend: Arc<Backend>,
     pub cluster: ObjectId,
@@ -78,7 +82,7 @@ impl Catalog {
             changed("retries"),
         ];
         let routing = self.collection("routing");
-        let rows = routing.aggregate(pipeline).read_concern(ReadConcern::snapshot());
+        let rows = routing.aggregate(pipeline).max_time(UNLIMITED).read_concern(ReadConcern::snapshot());
         let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
 
         let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
@@ -98,7 +102,12 @@ impl Catalog {
 
     /// The highest number of a shard that has been removed.
     pub async fn last_former_shard(&self) -> Result<Option<ShardId>> {
-        let former = self.collection("formerShards").find_one(doc! {}).sort(doc! { "_id": -1 }).await?;
+        let former = self
+            .collection("formerShards")
+            .find_one(doc! {})
+            .sort(doc! { "_id": -1 })
+            .max_time(UNLIMITED)
+            .await?;
         Ok(former.and_then(|former| former.get_i32("_id").ok()).map(|number| ShardId(number as u16)))
     }
 
@@ -109,6 +118,11 @@ impl Catalog {
     fn database(&self) -> mongodb::Database {
         database_on(&self.backend)
     }
+}
+
+/// For each filter that no index serves, which a set with `notablescan` would otherwise refuse.
+fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
 }
 
 fn database_on(backend: &Backend) -> mongodb::Database {

@@ -7,7 +7,7 @@ use bson::{Document, doc};
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
-use super::{Catalog, bell, check_format, database_on, schema};
+use super::{Catalog, UNLIMITED, bell, check_format, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{FORMAT, RoutingRecord, ShardRecord};
@@ -22,16 +22,22 @@ impl Catalog {
     ) -> Result<Catalog> {
         let database = database_on(&backend);
         let version = database.collection::<Document>("version");
-        if version.find_one(doc! {}).await?.is_none() && joined.is_none() {
+        if version.find_one(doc! {}).max_time(UNLIMITED).await?.is_none() && joined.is_none() {
             schema::furnish(&backend).await?;
             create(&backend, &database, &first).await?;
         }
-        let version = version.find_one(doc! {}).await?.unwrap_or_default();
+        let version = version.find_one(doc! {}).max_time(UNLIMITED).await?.unwrap_or_default();
         check_format(version.get_i32("format").unwrap_or(FORMAT))?;
         let listed = doc! { "_id": &first.name, "number": i32::from(ShardId::FIRST.0) };
         let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": &first.name };
-        let is_first = database.collection::<Document>("shards").find_one(listed).await?.is_some()
-            || database.collection::<Document>("formerShards").find_one(former).await?.is_some();
+        let is_first =
+            database.collection::<Document>("shards").find_one(listed).max_time(UNLIMITED).await?.is_some()
+                || database
+                    .collection::<Document>("formerShards")
+                    .find_one(former)
+                    .max_time(UNLIMITED)
+                    .await?
+                    .is_some();
         match version.get_object_id("clusterId") {
             Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => {
                 schema::furnish(&backend).await?;

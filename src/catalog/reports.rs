@@ -7,7 +7,7 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, UNLIMITED};
 use crate::error::Result;
 use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{DocBuf, List, batches};
@@ -43,7 +43,13 @@ pub struct ProgressRecord {
 
 impl Catalog {
     pub async fn balancer_state(&self) -> Result<BalancerState> {
-        Ok(self.database().collection("balancer").find_one(doc! {}).await?.unwrap_or_default())
+        Ok(self
+            .database()
+            .collection("balancer")
+            .find_one(doc! {})
+            .max_time(UNLIMITED)
+            .await?
+            .unwrap_or_default())
     }
 
     pub async fn put_balancer_state(&self, state: &BalancerState) -> Result<()> {
@@ -72,6 +78,7 @@ impl Catalog {
         let log = self.collection("actionlog");
         let last = log
             .find_one(doc! { "time": { "$gt": since }, "$or": telling.to_vec() })
+            .max_time(UNLIMITED)
             .sort(doc! { "time": -1 })
             .await?;
         Ok(last.and_then(|last| Some(last.get_document("details").ok()?.get_str("errmsg").ok()?.to_owned())))
@@ -89,14 +96,22 @@ impl Catalog {
 
     pub async fn live_proxies(&self) -> Result<usize> {
         let since = bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - PING_AGE_MAX_MS);
-        Ok(self.collection("mongos").count_documents(doc! { "ping": { "$gt": since } }).await? as usize)
+        Ok(self
+            .collection("mongos")
+            .count_documents(doc! { "ping": { "$gt": since } })
+            .max_time(UNLIMITED)
+            .await? as usize)
     }
 
     /// Deletes the oldest entries of a log that has grown too long.
     pub async fn trim_logs(&self) -> Result<()> {
         for log in ["changelog", "actionlog"].map(|name| self.collection(name)) {
-            if let Some(newest_surplus) =
-                log.find_one(doc! {}).sort(doc! { "time": -1 }).skip(LOG_ENTRIES_MAX).await?
+            if let Some(newest_surplus) = log
+                .find_one(doc! {})
+                .max_time(UNLIMITED)
+                .sort(doc! { "time": -1 })
+                .skip(LOG_ENTRIES_MAX)
+                .await?
             {
                 log.delete_many(doc! { "time": { "$lte": newest_surplus.get("time") } }).await?;
             }
@@ -116,6 +131,7 @@ impl Catalog {
             .database()
             .collection("progress")
             .find(doc! { "_id": { "$in": jobs } })
+            .max_time(UNLIMITED)
             .await?
             .try_collect()
             .await?)

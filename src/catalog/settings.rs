@@ -6,7 +6,7 @@ use std::time::Duration;
 use bson::{RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 
-use super::Catalog;
+use super::{Catalog, UNLIMITED};
 use crate::error::Result;
 use crate::routing::records::CollectionRecord;
 use crate::wire::{Doc, DocBuf};
@@ -29,7 +29,12 @@ pub struct Balancing {
 
 impl Catalog {
     pub async fn balancing(&self) -> Result<Balancing> {
-        let found = self.database().collection::<RawDocumentBuf>("settings").find(doc! {}).await?;
+        let found = self
+            .database()
+            .collection::<RawDocumentBuf>("settings")
+            .find(doc! {})
+            .max_time(UNLIMITED)
+            .await?;
         Ok(Balancing::of(&found.map_ok(DocBuf::from).try_collect::<Vec<_>>().await?))
     }
 

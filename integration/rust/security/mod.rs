@@ -1,5 +1,6 @@
 //! Authentication and TLS, on replica sets that require both.
 
+mod guardrails;
 mod journey;
 mod logins;
 mod page;
