@@ -1,7 +1,9 @@
 //! One client's blocked or large requests don't stall the others.
 
 use bson::{Document, doc};
-use futures_util::future::{join_all, select_all};
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use shardgate::{Proxy, Settings};
 use tokio::task::JoinHandle;
 
@@ -32,6 +34,13 @@ async fn running(shards: &Shards, filter: Document) -> usize {
     let list = doc! { "aggregate": 1, "pipeline": pipeline.as_slice(), "cursor": {} };
     let on = async |index| direct(shards, index).await.query("admin", list.clone()).await.len();
     on(0).await + on(1).await
+}
+
+/// Blocks a shard's next commands of this name and namespace for the rest of the test.
+async fn stall(shards: &Shards, index: usize, (command, namespace): (&str, &str), times: i32) {
+    let data = doc! { "failCommands": [command], "namespace": namespace, "blockConnection": true, "blockTimeMS": 600_000 };
+    let stall = doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": data };
+    direct(shards, index).await.ok("admin", stall).await;
 }
 
 fn in_background(db: &Db, command: Document) -> JoinHandle<Document> {
@@ -92,20 +101,12 @@ fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
             doc! { "update": collection, "updates": [{ "q": { "tag": tag }, "u": update.as_slice(), "upsert": true }] }
         };
         db.ranged("other", "k", &[100]).await;
-        let stall = async |mode: bson::Bson| {
-            let data = doc! {
-                "failCommands": ["findAndModify"], "namespace": "_shardgate.scratch",
-                "blockConnection": true, "blockTimeMS": 600_000,
-            };
-            for index in 0..2 {
-                let stall = doc! { "configureFailPoint": "failCommand", "mode": &mode, "data": &data };
-                direct(&shards, index).await.ok("admin", stall).await;
-            }
-        };
-        stall("alwaysOn".into()).await;
+        // All the connections for such work, and the spares that one collection gets.
+        let stalled = 64 + 4;
+        stall(&shards, 0, ("findAndModify", "_shardgate.scratch"), stalled).await;
         let slow: Vec<_> = (0..80).map(|tag| in_background(&db, upsert("c", tag))).collect();
         let trials = async || running(&shards, doc! { "command.findAndModify": "scratch" }).await;
-        eventually("the trials have all that they may", async || trials().await >= 68).await;
+        eventually("the trials have all that they may", async || trials().await == stalled as usize).await;
 
         // A move needs the leases, barriers and the jobs' connections on both shards.
         db.insert("other", [doc! { "_id": 1, "k": 1 }]).await;
@@ -114,8 +115,6 @@ fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
             doc! { "update": "other", "updates": [{ "q": {}, "u": { "$set": { "seen": true } } }] };
         keyless.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
         assert_eq!(number(&db.ok(keyless).await, "nModified"), 1);
-        // Those that are stalled stay so.
-        stall("off".into()).await;
         db.ok(upsert("other", 500)).await;
         assert_eq!(db.find("other", doc! { "k": 501 }).await.len(), 1);
         assert!(!slow.iter().any(JoinHandle::is_finished));
@@ -126,7 +125,7 @@ fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
 #[test]
 #[cfg(target_os = "linux")]
 fn many_large_merges_take_turns_within_the_memory_limit() {
-    const CAP_KIB: u64 = 350 << 10;
+    const CAP_KIB: u64 = 250 << 10;
     const GROUPS: i64 = 120;
     run(async {
         let shards = Shards::start(&[1, 1]).await;
@@ -162,23 +161,23 @@ fn merges_beyond_those_that_may_wait_for_memory_are_refused_and_leave_no_cursor(
             |own: &mut Settings| (own.pool_size, own.pool_wait_ms, own.max_buffered_mb) = (1, 600_000, 96);
         let (shards, _proxy, db) = start(adjust).await;
         db.insert("c", (0..20).map(|k| doc! { "k": k, "text": "x".repeat(1 << 19) })).await;
-        // Each merge gets 10 MB from rs0, and keeps that while it waits for rs1.
-        let data = doc! { "failCommands": ["find"], "namespace": "app.c", "blockConnection": true, "blockTimeMS": 600_000 };
-        let stall = doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data };
-        direct(&shards, 1).await.ok("admin", stall).await;
+        // Each merge gets 10 MB from rs0, and the first keeps that while it waits for rs1.
+        stall(&shards, 1, ("find", "app.c"), 1).await;
         let find = doc! { "find": "c", "sort": { "k": 1 }, "batchSize": 19 };
-        let _holder = in_background(&db, find.clone());
-        eventually("one has the memory", async || db.open_cursors("c").await == 1).await;
-        let others: Vec<_> = (0..12).map(|_| in_background(&db, find.clone())).collect();
+        let holder = in_background(&db, find.clone());
+        let is_stalled = async || running(&shards, doc! { "command.find": "c" }).await == 1;
+        eventually("one has the memory", async || db.open_cursors("c").await == 1 && is_stalled().await)
+            .await;
+        let mut others: FuturesUnordered<_> = (0..12).map(|_| in_background(&db, find.clone())).collect();
 
-        let (reply, ..) = select_all(others).await;
-        let reply = reply.unwrap();
-        assert_eq!(code(&reply), Some(146), "{:.300}", reply.to_string());
-        assert!(reply.get_str("errmsg").unwrap().contains("max_buffered_mb"));
-        eventually("only the first and the eight that wait have a cursor", async || {
-            db.open_cursors("c").await <= 9
-        })
-        .await;
+        // Eight times the pool's size may wait.
+        for _ in 8..12 {
+            let reply = others.next().await.unwrap().unwrap();
+            assert_eq!(code(&reply), Some(146), "{:.300}", reply.to_string());
+            assert!(reply.get_str("errmsg").unwrap().contains("max_buffered_mb"));
+        }
+        eventually("the refused have no cursor", async || db.open_cursors("c").await == 9).await;
         assert_eq!(db.query(doc! { "find": "c", "projection": { "k": 1 } }).await.len(), 20);
+        others.iter().chain([&holder]).for_each(JoinHandle::abort);
     });
 }
