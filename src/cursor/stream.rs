@@ -10,7 +10,7 @@ use crate::backend::Lane;
 use crate::error::{Result, succeeded};
 use crate::future::boxed;
 use crate::routing::{ShardId, ShardSet};
-use crate::session::{Caller, Purpose, is_left_out};
+use crate::session::{Caller, is_left_out};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
 
 /// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
@@ -41,7 +41,7 @@ impl Stream {
         allows_partial: bool,
     ) -> Result<Stream> {
         let open = async |(shard, body): &(ShardId, DocBuf)| {
-            let sending = pin!(caller.send(*shard, body.doc(), &[], Purpose::Read));
+            let sending = pin!(caller.read_part(*shard, body.doc()));
             let answer = caller.unless_absent(allows_partial, *shard, sending).await?;
             Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
         };

@@ -2,16 +2,16 @@
 
 use futures_util::future::join_all;
 
-use crate::error::Result;
+use crate::error::{Result, succeeded};
 use crate::jobs::foreign_changes;
 use crate::plan::Count;
 use crate::routing::ShardId;
-use crate::session::{Caller, Purpose};
+use crate::session::Caller;
 use crate::wire::{DocBuf, ValueBuf, cursor_reply};
 
 pub async fn run(caller: &Caller<'_>, count: Count) -> Result<DocBuf> {
     let on_shard = async |(shard, body): &(ShardId, DocBuf)| -> Result<_> {
-        let reply = caller.ask(*shard, body.doc(), Purpose::Read).await?;
+        let reply = succeeded(caller.read_part(*shard, body.doc()).await?.reply)?;
         let row = reply.doc().cursor_batch().docs().next().unwrap_or(reply.doc());
         let mut documents = row.int("n").unwrap_or(0);
         let foreign: Vec<_> = count.foreign.iter().filter(|(holder, ..)| holder == shard).collect();

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, succeeded};
 use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, Purpose};
 use crate::wire::DocBuf;
@@ -18,10 +18,10 @@ async fn ask_each(
 
 /// Each shard's reply to its own command, or the first failure once all have answered.
 pub async fn ask_parts(caller: &Caller<'_>, parts: &[(ShardId, DocBuf)]) -> Result<Vec<DocBuf>> {
-    join_all(parts.iter().map(|(shard, body)| caller.ask(*shard, body.doc(), Purpose::Read)))
-        .await
-        .into_iter()
-        .collect()
+    let ask = async |(shard, body): &(ShardId, DocBuf)| {
+        succeeded(caller.read_part(*shard, body.doc()).await?.reply)
+    };
+    join_all(parts.iter().map(ask)).await.into_iter().collect()
 }
 
 pub async fn broadcast(caller: &Caller<'_>, shards: &ShardSet) -> Result<DocBuf> {

@@ -260,8 +260,9 @@ impl<'a> Caller<'a> {
         let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
         let left =
             left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
-        // A set's default limit is for reads, and this one is a part of a write.
-        let lifted = || matches!(purpose, Purpose::Look).then(|| lifted_time_limit(body)).flatten();
+        // A set's default limit is for its clients' reads, not for a part of a write or for the catalog.
+        let is_own = matches!(purpose, Purpose::Look) || shard == ShardId::CATALOG;
+        let lifted = || is_own.then(|| lifted_time_limit(body)).flatten();
         builder
             .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));
         builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);

@@ -5,6 +5,7 @@ mod commit;
 mod concern;
 mod partial;
 mod replay;
+mod scans;
 mod snapshot;
 mod transaction;
 

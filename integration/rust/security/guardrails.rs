@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use mongodb::Client;
+use shardgate::Step;
 use tokio::time::timeout;
 
 use super::{Secured, Sets, admin, log_in, outcome};
@@ -33,8 +34,21 @@ async fn go_through_a_life(guard: impl AsyncFn(&Client) -> bool) {
     step(doc! { "shardCollection": "app.c", "key": { "k": 1 } }).await;
     c.insert_many((0..DOCUMENTS).map(|k| doc! { "_id": k, "k": k, "j": -k })).await.unwrap();
     step(doc! { "split": "app.c", "find": { "k": 0 } }).await;
-    step(doc! { "moveChunk": "app.c", "find": { "k": DOCUMENTS }, "to": "rs1", "_waitForDelete": true })
-        .await;
+    step(doc! { "split": "app.c", "middle": { "k": DOCUMENTS - 100 } }).await;
+    for k in [DOCUMENTS - 101, DOCUMENTS] {
+        step(doc! { "moveChunk": "app.c", "find": { "k": k }, "to": "rs1", "_waitForDelete": true }).await;
+    }
+    let stop = cluster.proxy.stop_at("app.c", Step::Copied);
+    let moving =
+        step(doc! { "moveChunk": "app.c", "find": { "k": DOCUMENTS }, "to": "rs0", "_waitForDelete": true });
+    let reading = async {
+        stop.reached().await;
+        // The shards get the ownership filter, which no index serves.
+        assert_eq!(c.count_documents(doc! {}).await.unwrap(), DOCUMENTS as u64);
+        assert_eq!(c.find(doc! {}).await.unwrap().map(Result::unwrap).count().await, DOCUMENTS as usize);
+        drop(stop);
+    };
+    tokio::join!(moving, reading);
 
     let create = doc! { "createIndexes": "c", "indexes": [{ "key": { "j": 1 }, "name": "j" }] };
     assert_eq!(outcome(&app, create).await, 0);
