@@ -92,33 +92,55 @@ fn writes_that_wait_for_a_transaction_starve_neither_it_nor_other_reads() {
     });
 }
 
+/// Its key takes a shard this long to compute.
+fn keyless_upsert(collection: &str, tag: i32, milliseconds: i32) -> Document {
+    let body = format!("function(tag) {{ sleep({milliseconds}); return tag + 1; }}");
+    let update =
+        [doc! { "$set": { "k": { "$function": { "body": body, "args": ["$tag"], "lang": "js" } } } }];
+    doc! { "update": collection, "updates": [{ "q": { "tag": tag }, "u": update.as_slice(), "upsert": true }] }
+}
+
+/// A move needs the leases, barriers and the jobs' connections on both shards.
+async fn serves_others(db: &Db) {
+    db.insert("other", [doc! { "_id": 1, "k": 1 }]).await;
+    db.move_key("other", doc! { "k": 100 }, 0).await;
+    db.ok(keyless_upsert("other", 500, 200)).await;
+    assert_eq!(db.find("other", doc! { "k": 501 }).await.len(), 1);
+}
+
 #[test]
 fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
     run(async {
-        let (shards, _proxy, db) = start(|own| own.pool_wait_ms = 600_000).await;
-        let upsert = |collection: &str, tag: i32| {
-            let update = [doc! { "$set": { "k": { "$add": [tag, 1] } } }];
-            doc! { "update": collection, "updates": [{ "q": { "tag": tag }, "u": update.as_slice(), "upsert": true }] }
-        };
+        let (shards, _proxy, db) = start(|_| {}).await;
         db.ranged("other", "k", &[100]).await;
-        // All the connections for such work, and the spares that one collection gets.
-        let stalled = 64 + 4;
-        stall(&shards, 0, ("findAndModify", "_shardgate.scratch"), stalled).await;
-        let slow: Vec<_> = (0..80).map(|tag| in_background(&db, upsert("c", tag))).collect();
-        let trials = async || running(&shards, doc! { "command.findAndModify": "scratch" }).await;
-        eventually("the trials have all that they may", async || trials().await == stalled as usize).await;
+        let slow: Vec<_> = (0..70).map(|tag| in_background(&db, keyless_upsert("c", tag, 600_000))).collect();
+        let long = doc! { "command.findAndModify": "scratch", "secs_running": { "$gte": 1 } };
+        eventually("a trial takes long", async || running(&shards, long.clone()).await > 0).await;
 
-        // A move needs the leases, barriers and the jobs' connections on both shards.
-        db.insert("other", [doc! { "_id": 1, "k": 1 }]).await;
-        db.move_key("other", doc! { "k": 100 }, 0).await;
-        let mut keyless =
-            doc! { "update": "other", "updates": [{ "q": {}, "u": { "$set": { "seen": true } } }] };
-        keyless.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
-        assert_eq!(number(&db.ok(keyless).await, "nModified"), 1);
-        db.ok(upsert("other", 500)).await;
-        assert_eq!(db.find("other", doc! { "k": 501 }).await.len(), 1);
+        serves_others(&db).await;
         assert!(!slow.iter().any(JoinHandle::is_finished));
         slow.iter().for_each(JoinHandle::abort);
+    });
+}
+
+#[test]
+fn stalled_notes_of_retryable_writes_stall_no_lease_no_job_and_no_other_client() {
+    run(async {
+        let (shards, _proxy, db) = start(|own| own.pool_wait_ms = 600_000).await;
+        db.ranged("other", "k", &[100]).await;
+        db.insert("c", [doc! { "_id": 1, "k": 1 }]).await;
+        stall(&shards, 0, ("findAndModify", "_shardgate.notes"), 1000).await;
+        let keyless = || {
+            let updates = [doc! { "q": {}, "u": { "$set": { "seen": true } } }];
+            doc! { "update": "c", "updates": updates.as_slice(), "lsid": session(), "txnNumber": 1_i64 }
+        };
+        let stalled: Vec<_> = (0..80).map(|_| in_background(&db, keyless())).collect();
+        let notes = async || running(&shards, doc! { "command.findAndModify": "notes" }).await;
+        eventually("they have all the connections for such work", async || notes().await >= 64).await;
+
+        serves_others(&db).await;
+        assert!(!stalled.iter().any(JoinHandle::is_finished));
+        stalled.iter().for_each(JoinHandle::abort);
     });
 }
 

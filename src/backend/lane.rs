@@ -95,15 +95,15 @@ pub struct Quota {
     pub regular: Arc<Semaphore>,
     spares: Arc<Semaphore>,
     spare_count: usize,
-    /// By the hash of what shares them. Only requests that find the lane full come here.
-    shares: Mutex<HashMap<u64, Weak<Semaphore>>>,
+    /// Only requests that find the lane full come here.
+    shares: Shares,
 }
 
 impl Quota {
     pub fn new(lane: Lane, pool_size: usize) -> Quota {
         let (regular, spare_count) = lane.limits(pool_size);
         let [regular, spares] = [regular, spare_count].map(|count| Arc::new(Semaphore::new(count)));
-        Quota { regular, spares, spare_count, shares: Mutex::default() }
+        Quota { regular, spares, spare_count, shares: Shares::default() }
     }
 
     /// Waits for a regular connection, which gives `None`, or for a spare.
@@ -129,22 +129,28 @@ impl Quota {
         let concern = command.doc("writeConcern").map(Doc::bytes);
         let alike = (database, collection, first.map(|first| first.name), concern, User::serial_of(user));
         let mut loan = Vec::new();
-        for limit in
-            [self.share(alike, ALIKE_SHARE), self.share(database, DATABASE_SHARE), self.spares.clone()]
+        let alike = self.shares.of(alike, self.spare_count / ALIKE_SHARE);
+        for limit in [alike, self.shares.of(database, self.spare_count / DATABASE_SHARE), self.spares.clone()]
         {
             loan.push(limit.acquire_owned().await.ok()?);
         }
         Some(loan.into())
     }
+}
 
-    fn share(&self, key: impl Hash, divisor: usize) -> Arc<Semaphore> {
-        let mut shares = self.shares.lock();
+/// A limit for each key, which exists only while somebody holds or awaits a part of it.
+#[derive(Default)]
+pub struct Shares(Mutex<HashMap<u64, Weak<Semaphore>>>);
+
+impl Shares {
+    pub fn of(&self, key: impl Hash, size: usize) -> Arc<Semaphore> {
+        let mut shares = self.0.lock();
         if shares.len() == shares.capacity() {
             shares.retain(|_, share| share.strong_count() > 0);
         }
-        let key = shares.hasher().hash_one((divisor, key));
+        let key = shares.hasher().hash_one((size, key));
         shares.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let share = Arc::new(Semaphore::new(self.spare_count / divisor));
+            let share = Arc::new(Semaphore::new(size));
             shares.insert(key, Arc::downgrade(&share));
             share
         })

@@ -24,7 +24,7 @@ pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
 pub use guardrails::{around_notablescan, lifted_time_limit};
-pub use lane::Lane;
+pub use lane::{Lane, Shares};
 pub use pool::Pooled;
 pub use preference::ReadPreference;
 pub use server::Server;

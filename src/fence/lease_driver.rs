@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::gate::{Entry, GateStore};
 use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
 use super::{Fence, Pin};
-use crate::backend::{Backend, Lane};
+use crate::backend::{Backend, Lane, Shares};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::future::boxed;
@@ -30,6 +30,8 @@ pub struct Shard {
     pub id: ShardId,
     pub backend: Arc<Backend>,
     pub latency: Option<Histogram>,
+    /// Turns for trying out upserts.
+    pub trials: Shares,
     lease: ArcSwap<Lease>,
     lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
@@ -58,6 +60,7 @@ impl Shard {
             id,
             backend,
             latency,
+            trials: Shares::default(),
             lease,
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),

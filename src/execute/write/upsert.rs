@@ -11,8 +11,14 @@ use crate::fence::SCRATCH;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf};
 
+/// A trial keeps one of mongod's write tickets, of which there may be just four, and a lease's renewal
+/// needs one too.
+const TRIALS_MAX: usize = 3;
+const TRIALS_OF_COLLECTION_MAX: usize = 2;
+
 pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> Result<DocBuf> {
-    let backend = sender.caller.fence.shard(shard)?.with_workspace().await?.clone();
+    let shard = sender.caller.fence.shard(shard)?;
+    let backend = shard.with_workspace().await?.clone();
     let kind = sender.plan.kind;
     let default_collation = sender.plan.collection.record.default_collation.as_ref().map(DocBuf::doc);
     let command = raw! {
@@ -35,15 +41,11 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
     }
     let mut session = ControlSession::new(backend).for_request(sender.caller.command);
     let building = async {
-        // Another upsert of the same `_id` may be trying out its own.
-        let mut tries = 0;
-        loop {
-            match session.run(OWN_DATABASE, command.clone(), &[]).await {
-                Err(error) if is_worth_repeating(&error) && tries < 100 => tries += 1,
-                result => return result,
-            }
-            tokio::time::sleep(Duration::from_millis(rand::random_range(1..=tries))).await;
-        }
+        let of_collection =
+            shard.trials.of(sender.plan.collection.namespace().as_str(), TRIALS_OF_COLLECTION_MAX);
+        let of_shard = shard.trials.of((), TRIALS_MAX);
+        let _turn = (of_collection.acquire().await, of_shard.acquire().await);
+        try_out(&mut session, command).await
     };
     let reply = sender.caller.in_time(building).await.map_err(|error| error.without_labels())?;
     session.abort().await;
@@ -52,6 +54,18 @@ pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> R
         .doc("value")
         .map(|document| reply.share(document))
         .ok_or_else(|| Error::internal("an upsert built nothing"))
+}
+
+async fn try_out(session: &mut ControlSession, command: DocBuf) -> Result<DocBuf> {
+    // Another upsert of the same `_id` may be trying out its own.
+    let mut tries = 0;
+    loop {
+        match session.run(OWN_DATABASE, command.clone(), &[]).await {
+            Err(error) if is_worth_repeating(&error) && tries < 100 => tries += 1,
+            result => return result,
+        }
+        tokio::time::sleep(Duration::from_millis(rand::random_range(1..=tries))).await;
+    }
 }
 
 /// A wait for a connection or a primary has had its time already.
