@@ -64,7 +64,7 @@ pub struct Settings {
     pub max_requests: usize,
     /// The most open cursors.
     pub max_cursors: usize,
-    /// The most MiB in large messages, and as many again in cursors' unread documents.
+    /// The most MiB in large messages, as many again in cursors' unread documents, and half as many in running merges.
     pub max_buffered_mb: usize,
     /// The most MiB in the temporary file into which cursors are read ahead, so that moves needn't wait for them.
     pub max_read_ahead_mb: usize,

@@ -98,6 +98,14 @@ pub async fn check_account(backend: &Backend) -> Result<()> {
         let missing: Vec<_> = actions.split(' ').filter(|action| !granted.allow(action, resource)).collect();
         (!missing.is_empty()).then(|| format!("{} on {place}", missing.join(", ")))
     };
+    // A job that can't see the shard's load still paces itself by its batches' times.
+    if !granted.allow("serverStatus", Resource::Cluster) {
+        tracing::warn!(
+            set = backend.name,
+            "moves can't see this shard's cache, and so run slower and yield less to clients; grant the account \
+             serverStatus on the cluster"
+        );
+    }
     let mut lacks = vec![
         lack(ON_CLUSTER, Resource::Cluster, "the cluster"),
         lack(ON_EVERY_DATABASE, Resource::Data(&Namespace::everything()), "every database"),

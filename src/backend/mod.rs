@@ -3,6 +3,8 @@
 mod connection;
 mod control;
 mod dialer;
+mod guardrails;
+mod lane;
 mod pool;
 mod preference;
 mod seeds;
@@ -16,12 +18,14 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
-pub use pool::{Lane, Pooled};
+pub use guardrails::{around_notablescan, lifted_time_limit};
+pub use lane::{Lane, Shares};
+pub use pool::Pooled;
 pub use preference::ReadPreference;
 pub use server::Server;
 use topology::Topology;
@@ -36,6 +40,7 @@ use crate::wire::DocBuf;
 pub const DRIVER_NAME: &str = "shardgate-catalog";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
+const ABSENCE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Backend {
@@ -166,6 +171,19 @@ impl Backend {
             }
             let until = deadline.min(Instant::now() + RETRY_PAUSE);
             let _ = boxed(|| timeout_at(until, self.topology.changed())).await;
+        }
+    }
+
+    /// Returns once no member has suited `preference` for a second.
+    pub async fn absence(&self, preference: &ReadPreference) {
+        let mut seen = Instant::now();
+        loop {
+            if preference.choose(&self.topology.members()).is_some() {
+                seen = Instant::now();
+            } else if seen.elapsed() >= ABSENCE {
+                return;
+            }
+            sleep(RETRY_PAUSE).await;
         }
     }
 

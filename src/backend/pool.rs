@@ -11,11 +11,13 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::connection::{Connection, ConnectionId, Identity};
+use super::lane::{Lane, Loan, Quota};
 use super::{CONNECT_TIMEOUT, Server};
 use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result, is_state_change};
 use crate::future::boxed;
+use crate::memory::Room;
 use crate::wire::{Doc, DocBuf, MESSAGE_BYTES_MAX, Sequence};
 use crate::worker;
 
@@ -25,22 +27,6 @@ const IDLE_KEPT_MIN: usize = 16;
 /// A request passes its connection on a dozen times.
 type Handle = Box<Connection>;
 
-/// Each lane has its own share of connections, so that none can starve another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lane {
-    Client,
-    /// Commits, aborts and kills, which free what the other requests may be waiting for.
-    Release,
-    /// Reads that wait for new data by design: tailable cursors and change streams.
-    Tail,
-    /// The proxy's own work: leases, barriers and jobs.
-    Control,
-    /// The leader's heartbeat, whose connection shows that its process lives.
-    Beat,
-    /// Reads of users, which anybody can cause by trying to log in.
-    Login,
-}
-
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub size: usize,
@@ -49,7 +35,7 @@ pub struct Limits {
 }
 
 pub struct Pool {
-    permits: [Semaphore; 6],
+    quotas: [Quota; Lane::ALL.len()],
     /// Clients' connections, by the worker that used them last.
     clients: Vec<Shelf>,
     own: Shelf,
@@ -71,6 +57,8 @@ struct Shelf {
 pub struct Pooled {
     pub server: Arc<Server>,
     lane: Lane,
+    /// Without one, it is among its lane's regular connections.
+    loan: Option<Loan>,
     connection: Option<Handle>,
 }
 
@@ -78,7 +66,7 @@ impl Pool {
     pub fn new(Limits { size, wait, workers }: Limits) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS / 8);
         Pool {
-            permits: [size, size.div_ceil(4), size * 8, 64, 1, 8].map(Semaphore::new),
+            quotas: Lane::ALL.map(|lane| Quota::new(lane, size)),
             clients: (0..=workers).map(|_| Shelf::default()).collect(),
             own: Shelf::default(),
             beat: Shelf::default(),
@@ -100,7 +88,11 @@ impl Pool {
     /// Busy with ordinary requests, and idle.
     pub fn usage(&self) -> (usize, usize) {
         let idle = self.clients.iter().map(|shelf| shelf.idle.lock().len()).sum();
-        (self.size - self.permits[Lane::Client as usize].available_permits(), idle)
+        (self.size - self.regular(Lane::Client).available_permits(), idle)
+    }
+
+    fn regular(&self, lane: Lane) -> &Arc<Semaphore> {
+        &self.quotas[lane as usize].regular
     }
 
     /// Closes the idle connections, and fails the requests in flight.
@@ -116,8 +108,12 @@ impl Pool {
     /// The lane's shelves, and which of them is this thread's.
     fn shelves_of(&self, lane: Lane) -> (&[Shelf], usize) {
         match lane {
-            Lane::Client | Lane::Release | Lane::Tail => (&self.clients, worker::current()),
-            Lane::Control | Lane::Login => (std::slice::from_ref(&self.own), 0),
+            Lane::Client | Lane::Transaction | Lane::Release | Lane::Tail | Lane::Unread => {
+                (&self.clients, worker::current())
+            }
+            Lane::Errand | Lane::Job | Lane::Barrier | Lane::Lease | Lane::Login => {
+                (std::slice::from_ref(&self.own), 0)
+            }
             Lane::Beat => (std::slice::from_ref(&self.beat), 0),
         }
     }
@@ -141,7 +137,7 @@ impl Pool {
     fn take_or_make_room(&self, lane: Lane, identity: Identity) -> Option<Handle> {
         let mut shelves: Vec<_> = self.shelves_of(lane).0.iter().map(|shelf| shelf.idle.lock()).collect();
         let idle: usize = shelves.iter().map(|idle| idle.len()).sum();
-        if lane == Lane::Client && idle < self.permits[lane as usize].available_permits() {
+        if matches!(lane, Lane::Client | Lane::Transaction) && idle < self.regular(lane).available_permits() {
             return None;
         }
         let found = shelves.iter_mut().find_map(|idle| take_fitting(idle, identity));
@@ -152,13 +148,22 @@ impl Pool {
         found
     }
 
-    async fn admit(&self, lane: Lane, address: &str) -> Result<()> {
-        let permits = &self.permits[lane as usize];
-        let permit = match permits.try_acquire() {
-            Ok(permit) => Some(permit),
-            Err(_) => boxed(|| timeout(self.wait, permits.acquire())).await.ok().and_then(Result::ok),
-        };
-        permit.map(|permit| permit.forget()).ok_or_else(|| {
+    /// Takes a connection out of its lane, since those who have the memory may need that to end.
+    /// False if too many have been.
+    fn set_aside(&self, lane: Lane, loan: &mut Option<Loan>) -> bool {
+        let Ok(permit) = self.regular(Lane::Unread).clone().try_acquire_owned() else { return false };
+        if loan.replace([permit].into()).is_none() {
+            self.regular(lane).add_permits(1);
+        }
+        true
+    }
+
+    async fn admit(&self, lane: Lane, identity: Identity<'_>, address: &str) -> Result<Option<Loan>> {
+        if let Ok(permit) = self.regular(lane).try_acquire() {
+            permit.forget();
+            return Ok(None);
+        }
+        boxed(|| timeout(self.wait, self.quotas[lane as usize].wait(identity))).await.map_err(|_| {
             let message = format!(
                 "every connection to {address} stayed busy for {:?}, so nothing was sent; try again, or raise pool_size",
                 self.wait
@@ -182,8 +187,8 @@ fn take_fitting(idle: &mut Vec<Handle>, identity: Identity) -> Option<Handle> {
 
 impl Pooled {
     pub(super) async fn take(server: Arc<Server>, lane: Lane, identity: Identity<'_>) -> Result<Pooled> {
-        server.pool.admit(lane, &server.address).await?;
-        let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane };
+        let loan = server.pool.admit(lane, identity, &server.address).await?;
+        let mut pooled = Pooled { connection: server.pool.reuse(lane, identity), server, lane, loan };
         if pooled.connection.is_none() {
             let opened = boxed(|| timeout(CONNECT_TIMEOUT, Connection::open(&pooled.server, identity))).await;
             pooled.connection =
@@ -197,7 +202,17 @@ impl Pooled {
     }
 
     /// The reply, failed or not. After a `HostUnreachable` error the outcome is unknown.
-    pub async fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
+    pub fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> impl Future<Output = Result<DocBuf>> {
+        self.exchange_within(body, sequences, None)
+    }
+
+    /// The same for a merge, which reads the reply of this source only once it has room for it.
+    pub async fn exchange_within(
+        &mut self,
+        body: DocBuf,
+        sequences: &[Sequence],
+        merge: Option<(&Room<'_>, u16)>,
+    ) -> Result<DocBuf> {
         let size =
             body.bytes().len() + sequences.iter().map(|sequence| sequence.bytes.len() + 64).sum::<usize>();
         if size > MESSAGE_BYTES_MAX - 64 {
@@ -210,7 +225,19 @@ impl Pooled {
         let mut connection =
             self.connection.take().ok_or_else(|| server.unreachable("the connection broke"))?;
         let lost = &server.pool.shelf(self.lane).lost;
-        let reply = match select(pin!(connection.exchange(body, sequences)), pin!(lost.notified())).await {
+        let (lane, loan, busy) = (self.lane, &mut self.loan, &mut connection);
+        let exchange = async move {
+            busy.send(body, sequences).await?;
+            let _turn = match merge {
+                Some((room, source)) if !room.fits(source, busy.socket.next_size().await?) => {
+                    let may_wait = server.pool.set_aside(lane, loan);
+                    boxed(|| room.wait(may_wait)).await
+                }
+                _ => None,
+            };
+            busy.receive().await
+        };
+        let reply = match select(pin!(exchange), pin!(lost.notified())).await {
             Either::Left((reply, _)) => reply.map_err(|cause| server.unreachable(cause))?,
             Either::Right(_) => return Err(server.unreachable("it stopped answering heartbeats")),
         };
@@ -246,7 +273,9 @@ impl Drop for Pooled {
     fn drop(&mut self) {
         let pool = &self.server.pool;
         pool.shelf(self.lane).idle.lock().extend(self.connection.take());
-        pool.permits[self.lane as usize].add_permits(1);
+        if self.loan.is_none() {
+            pool.regular(self.lane).add_permits(1);
+        }
     }
 }
 

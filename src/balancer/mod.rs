@@ -9,7 +9,7 @@ pub mod policy;
 mod sizes;
 mod survey;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -257,8 +257,11 @@ impl Balancer {
         busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard) || down.contains(shard)));
         let mut collections: Vec<_> =
             table.collections().filter(|own| !own.record.unsplittable && !own.record.no_balance).collect();
-        self.memory.retain(|uuid, _| collections.iter().any(|own| own.record.uuid == *uuid));
-        self.state.evening.retain(|name| collections.iter().any(|own| own.namespace() == name));
+        let uuids: HashSet<Uuid> = collections.iter().map(|own| own.record.uuid).collect();
+        self.memory.retain(|uuid, _| uuids.contains(uuid));
+        self.state
+            .evening
+            .retain(|name| table.collection(name).is_some_and(|own| uuids.contains(&own.record.uuid)));
         // So that each gets its turn at the shards.
         collections.shuffle(&mut rand::rng());
         let mut wanted = Vec::new();

@@ -2,7 +2,7 @@
 
 use bson::doc;
 
-use super::{Catalog, by_id};
+use super::{Catalog, UNLIMITED, by_id};
 use crate::error::Result;
 use crate::routing::records::RETRY_WINDOW_MS;
 
@@ -18,7 +18,7 @@ impl Catalog {
     pub async fn newest_expired(&self) -> Result<Option<i64>> {
         let is_old = doc! { "$expr": { "$lt": ["$at", { "$subtract": ["$$NOW", RETRY_WINDOW_MS] }] } };
         let ages = self.collection("ages");
-        let newest = ages.find_one(is_old).sort(doc! { "_id": -1 }).hint(by_id()).await?;
+        let newest = ages.find_one(is_old).sort(doc! { "_id": -1 }).hint(by_id()).max_time(UNLIMITED).await?;
         Ok(newest.and_then(|age| age.get_i64("_id").ok()))
     }
 

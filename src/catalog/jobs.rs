@@ -9,7 +9,7 @@ use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Catalog, Task};
+use super::{Catalog, Task, UNLIMITED};
 use crate::error::{Code, Error, Result};
 use crate::routing::Namespace;
 use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
@@ -134,7 +134,8 @@ impl Catalog {
     /// `None` until the job has finished.
     pub async fn reply_of(&self, id: ObjectId) -> Result<Option<DocBuf>> {
         let jobs = self.collection("jobs");
-        let found = jobs.find_one(doc! { "_id": id }).projection(doc! { "reply": 1 }).await?;
+        let found =
+            jobs.find_one(doc! { "_id": id }).projection(doc! { "reply": 1 }).max_time(UNLIMITED).await?;
         let reply = found.and_then(|found| found.get_binary_generic("reply").ok().cloned());
         let damaged = || Error::internal("a job's reply is damaged");
         reply.map(|reply| DocBuf::at(reply.into()).ok_or_else(damaged)).transpose()
@@ -151,7 +152,7 @@ impl Catalog {
 
     pub async fn queue(&self) -> Result<Queue> {
         let jobs = self.jobs().clone_with_type::<RawDocumentBuf>();
-        let mut rows = jobs.find(doc! { "finished": null }).await?;
+        let mut rows = jobs.find(doc! { "finished": null }).max_time(UNLIMITED).await?;
         let mut queue = Queue::default();
         while let Some(row) = rows.try_next().await? {
             match read(row) {

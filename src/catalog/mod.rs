@@ -14,6 +14,7 @@ mod settings;
 mod tasks;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, RawDocumentBuf, doc};
@@ -50,6 +51,9 @@ pub const PUBLIC_COLLECTIONS: [&str; 11] = [
     "changelog",
     "actionlog",
 ];
+
+/// For each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
+const UNLIMITED: Duration = Duration::ZERO;
 
 pub struct Catalog {
     pub backend: Arc<Backend>,
@@ -94,7 +98,7 @@ impl Catalog {
         ];
         pipeline.extend(is_partial.then(|| changed("removals", "version")));
         let routing = self.collection("routing");
-        let rows = routing.aggregate(pipeline).read_concern(ReadConcern::snapshot());
+        let rows = routing.aggregate(pipeline).max_time(UNLIMITED).read_concern(ReadConcern::snapshot());
         let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
 
         let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
@@ -116,7 +120,12 @@ impl Catalog {
 
     /// The highest number of a shard that has been removed.
     pub async fn last_former_shard(&self) -> Result<Option<ShardId>> {
-        let former = self.collection("formerShards").find_one(doc! {}).sort(doc! { "_id": -1 }).await?;
+        let former = self
+            .collection("formerShards")
+            .find_one(doc! {})
+            .sort(doc! { "_id": -1 })
+            .max_time(UNLIMITED)
+            .await?;
         Ok(former.and_then(|former| former.get_i32("_id").ok()).map(|number| ShardId(number as u16)))
     }
 
@@ -129,16 +138,16 @@ impl Catalog {
     }
 }
 
+/// For each filter that no index serves, which a set with `notablescan` would otherwise refuse.
+fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
+}
+
 fn database_on(backend: &Backend) -> mongodb::Database {
     let options = DatabaseOptions::builder().read_concern(ReadConcern::majority());
     backend
         .driver()
         .database_with_options(OWN_DATABASE, options.write_concern(WriteConcern::majority()).build())
-}
-
-/// For a query of a small collection, which a set with `notablescan` would otherwise refuse.
-fn by_id() -> Hint {
-    Hint::Keys(doc! { "_id": 1 })
 }
 
 /// For a gate.

@@ -7,7 +7,7 @@ use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, by_id};
+use super::{Catalog, UNLIMITED, by_id};
 use crate::error::Result;
 use crate::routing::records::CATALOG_FORMAT;
 use crate::routing::{Namespace, OWN_DATABASE};
@@ -44,7 +44,13 @@ pub struct ProgressRecord {
 
 impl Catalog {
     pub async fn balancer_state(&self) -> Result<BalancerState> {
-        Ok(self.database().collection("balancer").find_one(doc! {}).await?.unwrap_or_default())
+        Ok(self
+            .database()
+            .collection("balancer")
+            .find_one(doc! {})
+            .max_time(UNLIMITED)
+            .await?
+            .unwrap_or_default())
     }
 
     pub async fn put_balancer_state(&self, state: &BalancerState) -> Result<()> {
@@ -73,6 +79,7 @@ impl Catalog {
         let log = self.collection("actionlog");
         let last = log
             .find_one(doc! { "time": { "$gt": since }, "$or": telling.to_vec() })
+            .max_time(UNLIMITED)
             .sort(doc! { "time": -1 })
             .await?;
         Ok(last.and_then(|last| Some(last.get_document("details").ok()?.get_str("errmsg").ok()?.to_owned())))
@@ -90,21 +97,29 @@ impl Catalog {
 
     pub async fn live_proxies(&self) -> Result<usize> {
         let since = bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - PING_AGE_MAX_MS);
-        Ok(self.collection("mongos").count_documents(doc! { "ping": { "$gt": since } }).await? as usize)
+        Ok(self
+            .collection("mongos")
+            .count_documents(doc! { "ping": { "$gt": since } })
+            .max_time(UNLIMITED)
+            .await? as usize)
     }
 
     /// Whether a proxy is running that can't read the present format.
     pub async fn has_older_proxy(&self) -> Result<bool> {
         let is_live = doc! { "$gt": ["$ping", { "$subtract": ["$$NOW", PING_AGE_MAX_MS] }] };
         let older = doc! { "format": { "$not": { "$gte": CATALOG_FORMAT } }, "$expr": is_live };
-        Ok(self.collection("mongos").find_one(older).hint(by_id()).await?.is_some())
+        Ok(self.collection("mongos").find_one(older).hint(by_id()).max_time(UNLIMITED).await?.is_some())
     }
 
     /// Deletes the oldest entries of a log that has grown too long.
     pub async fn trim_logs(&self) -> Result<()> {
         for log in ["changelog", "actionlog"].map(|name| self.collection(name)) {
-            if let Some(newest_surplus) =
-                log.find_one(doc! {}).sort(doc! { "time": -1 }).skip(LOG_ENTRIES_MAX).await?
+            if let Some(newest_surplus) = log
+                .find_one(doc! {})
+                .max_time(UNLIMITED)
+                .sort(doc! { "time": -1 })
+                .skip(LOG_ENTRIES_MAX)
+                .await?
             {
                 log.delete_many(doc! { "time": { "$lte": newest_surplus.get("time") } }).await?;
             }
@@ -124,6 +139,7 @@ impl Catalog {
             .database()
             .collection("progress")
             .find(doc! { "_id": { "$in": jobs } })
+            .max_time(UNLIMITED)
             .await?
             .try_collect()
             .await?)

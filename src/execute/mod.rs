@@ -1,5 +1,6 @@
 //! Runs clients' commands: plans each, pins its routing, and does the I/O.
 
+mod about;
 mod aggregate;
 mod analyze_key;
 mod authorize;
@@ -79,6 +80,7 @@ impl Router {
             "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
             _ if command.in_transaction => boxed(|| self.in_transaction(&caller)).await,
             "getMore" => boxed(|| self.cursors.get_more(&caller, self)).await,
+            name if about::is_about_server(name) => boxed(|| self.about_server(&caller)).await,
             _ => self.outside_transaction(&caller).await,
         };
         self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
@@ -210,16 +212,15 @@ impl Router {
         let pinned = &Caller { pin: pin.as_ref(), ..*caller };
         match plan {
             Plan::Forward(forward) => self.forward(pinned, forward).await,
-            Plan::Scatter(scatter) => boxed(|| self.scatter(pinned, scatter)).await,
+            Plan::Scatter(_) | Plan::Distinct(_) | Plan::Aggregate(_) | Plan::Explain(_) => {
+                boxed(|| self.merge(pinned, plan)).await
+            }
             Plan::Count(count) => boxed(|| count::run(pinned, count)).await,
-            Plan::Distinct(distinct) => boxed(|| distinct::run(pinned, distinct)).await,
-            Plan::Explain(explain) => boxed(|| explain::run(pinned, explain)).await,
             Plan::BulkWrite(bulk) => {
                 // Each run pins for itself, so that a long batch holds up no move.
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
-            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, pinned, &plan)).await,
             Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
             Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
             Plan::Survey(survey) => boxed(|| survey::run(pinned, survey)).await,
@@ -237,6 +238,19 @@ impl Router {
             | Plan::Job(..)
             | Plan::CountForeign(_)
             | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
+        }
+    }
+
+    /// Runs a plan that holds several shards' replies at once.
+    async fn merge(&self, caller: &Caller<'_>, plan: Plan<'_>) -> Result<DocBuf> {
+        let room = self.fence.merge_memory.room(caller.deadline);
+        let caller = &Caller { room: Some(&room), ..*caller };
+        match plan {
+            Plan::Scatter(scatter) => self.scatter(caller, scatter).await,
+            Plan::Distinct(distinct) => boxed(|| distinct::run(caller, distinct)).await,
+            Plan::Explain(explain) => boxed(|| explain::run(caller, explain)).await,
+            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, caller, &plan)).await,
+            _ => Err(Error::internal("this plan merges nothing")),
         }
     }
 

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::gate::{Entry, GateStore};
 use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
 use super::{Fence, Pin};
-use crate::backend::Backend;
+use crate::backend::{Backend, Lane, Shares};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::future::boxed;
@@ -23,11 +23,15 @@ use crate::routing::ShardId;
 use crate::wire::Timestamp;
 
 const IDLE_CONNECTION_KEPT: Duration = Duration::from_secs(300);
+const ABSENCE: Duration = Duration::from_secs(2);
+const ABSENCE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Shard {
     pub id: ShardId,
     pub backend: Arc<Backend>,
     pub latency: Option<Histogram>,
+    /// Turns for trying out upserts.
+    pub trials: Shares,
     lease: ArcSwap<Lease>,
     lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
@@ -56,6 +60,7 @@ impl Shard {
             id,
             backend,
             latency,
+            trials: Shares::default(),
             lease,
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),
@@ -116,6 +121,20 @@ impl Shard {
             || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
     }
 
+    /// Returns once the lease has been gone for longer than a slow renewal explains.
+    pub async fn absence(&self) {
+        let (began, mut held_until) = (Moment::now(), None);
+        loop {
+            // If it was this proxy that stood still, a renewal is under way.
+            sleep(ABSENCE_POLL).await;
+            let until = self.lease.load().registration().map(|own| own.valid_until);
+            held_until = held_until.max(until.filter(|until| *until != Moment::default()));
+            if Moment::now().since(held_until.unwrap_or(began)) >= ABSENCE {
+                return;
+            }
+        }
+    }
+
     pub fn lease_left(&self) -> Duration {
         self.lease.load().registration().map_or(Duration::ZERO, |own| own.valid_until.since(Moment::now()))
     }
@@ -139,7 +158,10 @@ impl Shard {
 
     pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {
         let gate = GateStore { backend: &self.backend, cluster: fence.catalog.cluster };
-        tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate));
+        let keeping = async {
+            tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate))
+        };
+        Lane::Lease.carry(keeping).await;
     }
 
     /// A member whose majority snapshot has a floor is as good as one that renewed after it. This read
@@ -248,7 +270,7 @@ impl Shard {
 
     pub(super) async fn leave(&self, cluster: ObjectId, name: Option<&str>) {
         if let Some(name) = name {
-            let _ = GateStore { backend: &self.backend, cluster }.leave(name).await;
+            let _ = Lane::Lease.carry(GateStore { backend: &self.backend, cluster }.leave(name)).await;
         }
     }
 }

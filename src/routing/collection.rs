@@ -79,6 +79,11 @@ impl Collection {
         self.record.foreign.iter().filter(|foreign| foreign.job.is_some()).map(|foreign| foreign.shard)
     }
 
+    /// The homes that it can't do without: its holders, and its database's primary shard.
+    pub fn needed_homes(&self) -> ShardSet {
+        self.holders().iter().chain(self.record.homes.first().map(|home| home.shard)).collect()
+    }
+
     pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
         self.record.homes.iter().find(|home| home.shard == shard)
     }

@@ -11,11 +11,12 @@ use super::Transaction;
 use super::concern::{ShardConcern, translate};
 use super::replay::{self, was_replayed};
 use crate::auth::User;
-use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server};
+use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Peer, Pin, Shard};
 use crate::future::boxed;
+use crate::memory::Room;
 use crate::observe::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
@@ -36,6 +37,10 @@ pub struct Caller<'a> {
     pub floors: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
     pub peer: Option<&'a Peer<'a>>,
+    /// For its reads and writes, also those that run beside its transaction.
+    pub lane: Lane,
+    /// If it merges its shards' replies.
+    pub room: Option<&'a Room<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +75,8 @@ impl<'a> Caller<'a> {
             floors: &[],
             reach: None,
             peer: None,
+            room: None,
+            lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
         }
     }
 
@@ -102,9 +109,16 @@ impl<'a> Caller<'a> {
             (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
             _ => false,
         };
+        let lane = match purpose {
+            Purpose::Release => Lane::Release,
+            Purpose::More(_, Lane::Tail) => Lane::Tail,
+            // An earlier part of its first statement may have taken locks.
+            _ if self.transaction.is_some() && !starts => Lane::Transaction,
+            _ => self.lane,
+        };
         let prepare = || async {
             let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
-            Ok((concern, self.connect(&shard, &preference, purpose).await?))
+            Ok((concern, self.connect(&shard, &preference, purpose, lane, body).await?))
         };
         // Pinned here, it isn't copied into each wrapper.
         let (concern, (mut connection, name)) = self.in_time(pin!(prepare())).await?;
@@ -121,12 +135,17 @@ impl<'a> Caller<'a> {
         };
         self.reach.inspect(|reach| reach.add(id));
         // A tailing cursor waits by design.
-        let timer = shard.latency.as_ref().filter(|_| !matches!(purpose, Purpose::More(_, Lane::Tail)));
+        let timer = shard.latency.as_ref().filter(|_| lane != Lane::Tail);
         let timer = timer.map(|latency| (latency, Instant::now()));
-        let reply = connection.exchange(body, sequences).await?;
+        // The outcome of a write must be told.
+        let room = self.room.filter(|_| !matches!(purpose, Purpose::Write));
+        let reply = connection.exchange_within(body, sequences, room.map(|room| (room, id.0))).await?;
         timer.inspect(|(latency, began)| latency.record(began.elapsed()));
         unanswered.pin = None;
         drop((unanswered, connection));
+        if let Some(refusal) = room.and_then(Room::refusal) {
+            return Err(self.discard(&server, &reply, refusal));
+        }
         if !shard.still_holds(&name, self.fence.patience()).await {
             let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
@@ -142,6 +161,18 @@ impl<'a> Caller<'a> {
         Ok(Answer { reply, server })
     }
 
+    /// Kills the cursor of a reply that there is no memory for, and gives the request's error.
+    #[cold]
+    fn discard(&self, server: &Arc<Server>, reply: &DocBuf, refusal: Error) -> Error {
+        let (id, lsid) = (reply.doc().cursor_id(), self.command.lsid.map(Doc::to_buf));
+        if let Some(namespace) =
+            reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).filter(|_| id != 0)
+        {
+            tokio::spawn(server.kill_cursor(namespace, id, lsid.as_ref()));
+        }
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) { expired() } else { refusal }
+    }
+
     /// Like [`Caller::send`], with a reply of `ok: 0` as an error.
     pub async fn ask(&self, shard: ShardId, body: Doc<'_>, purpose: Purpose<'_>) -> Result<DocBuf> {
         succeeded(self.send(shard, body, &[], purpose).await?.reply)
@@ -150,7 +181,6 @@ impl<'a> Caller<'a> {
     /// Bounds a wait of our own. The shards keep the time limit for what they run.
     pub async fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(deadline) = self.deadline else { return wait.await };
-        let expired = || Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit");
         if Instant::now() >= deadline {
             return Err(expired());
         }
@@ -187,16 +217,17 @@ impl<'a> Caller<'a> {
         shard: &Shard,
         preference: &ReadPreference,
         purpose: Purpose<'_>,
+        lane: Lane,
+        command: Doc<'_>,
     ) -> Result<(Pooled, Arc<str>)> {
         loop {
             let name = shard.admit(self.pin, self.fence.patience()).await?;
             // The catalog's replica set may not know the user at all.
             let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
-            let identity = Identity { app_name: &name, user };
+            let identity = Identity { app_name: &name, user, command };
             let connection = match purpose {
-                Purpose::More(server, lane) => server.clone().connect(lane, identity, false).await?,
-                Purpose::Release => shard.backend.connect(preference, Lane::Release, identity).await?,
-                _ => shard.backend.connect(preference, Lane::Client, identity).await?,
+                Purpose::More(server, _) => server.clone().connect(lane, identity, false).await?,
+                _ => shard.backend.connect(preference, lane, identity).await?,
             };
             if shard.still_holds(&name, self.fence.patience()).await {
                 return Ok((connection, name));
@@ -231,7 +262,11 @@ impl<'a> Caller<'a> {
         let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
         let left =
             left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
-        builder.put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())));
+        // A set's default limit is for its clients' reads, not for a part of a write or for the catalog.
+        let is_own = matches!(purpose, Purpose::Look) || shard == ShardId::CATALOG;
+        let lifted = || is_own.then(|| lifted_time_limit(body)).flatten();
+        builder
+            .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));
         builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
         builder.put("startTransaction", starts.then_some(true)).finish()
     }
@@ -245,6 +280,10 @@ impl<'a> Caller<'a> {
             .and_then(|collection| collection.home(shard))
             .map_or(given.to_buf(), |home| ValueBuf::new(home.uuid))
     }
+}
+
+fn expired() -> Error {
+    Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit")
 }
 
 /// A reply that doesn't count what it changed, such as that of `create`, counts as a write.
@@ -273,13 +312,13 @@ struct Unanswered<'a> {
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         if let Some(pin) = self.pin {
-            self.fence.spawn(outlast_write(
+            self.fence.spawn(Lane::Errand.carry(outlast_write(
                 self.shard.clone(),
                 self.server.clone(),
                 self.name.clone(),
                 self.id,
                 pin.clone(),
-            ));
+            )));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Authentication and TLS, on replica sets that require both.
 
 mod cursors;
+mod guardrails;
 mod journey;
 mod logins;
 mod page;

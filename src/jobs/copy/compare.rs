@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use xxhash_rust::xxh3::xxh3_128;
+
 use super::super::collections::{Listed, id_of, indexes, key_of, with_ids};
 use super::super::scan::{Scan, Source, read_after};
 use super::Copy;
@@ -88,7 +90,7 @@ impl Comparison {
     fn add(&mut self, side: usize, documents: &[DocBuf]) {
         self.seen[side] += documents.len();
         for (id, document) in documents.iter().filter_map(|document| Some((id_of(document)?, document))) {
-            let digest = u128::from_le_bytes(md5::compute(document.bytes()).0);
+            let digest = xxh3_128(document.bytes());
             let signed = if side == DONOR { digest } else { digest.wrapping_neg() };
             let balance = self.unmatched.remove(&id).unwrap_or(0).wrapping_add(signed);
             if balance != 0 {

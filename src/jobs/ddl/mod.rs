@@ -8,6 +8,7 @@ mod configure;
 mod databases;
 mod drop;
 mod gather;
+mod homes;
 mod keys;
 mod primary;
 mod removal;
@@ -104,6 +105,7 @@ impl<'a> Script<'a> {
         if self.signals.cancelled.is_cancelled() && !self.is_started() {
             return Err(aborted(self.namespace.as_str()));
         }
+        self.leave_absent_homes(task).await?;
         match task {
             Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
             Task::CopyUsers {} => {
