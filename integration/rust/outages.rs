@@ -98,3 +98,25 @@ fn ddl_goes_on_without_a_paused_shard_that_has_no_chunk_left() {
         crate::audit::expect(&db, &[]).await;
     });
 }
+
+#[test]
+fn a_collection_that_missed_its_drop_is_not_served_by_a_new_primary_shard() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = cluster.shards.db(&cluster.proxy, "missed").await;
+        let leave_behind = async |shard| db.direct(shard).create_collection("c").await.unwrap();
+        leave_behind(1).await;
+        let place = doc! { "enableSharding": "missed", "primaryShard": "rs1" };
+        db.expect_codes("admin", [(48, place)]).await;
+        db.insert("other", [doc! { "_id": 1 }]).await;
+        let move_primary = doc! { "movePrimary": "missed", "to": "rs1" };
+        db.expect_codes("admin", [(20, move_primary.clone())]).await;
+        db.direct(1).collection::<Document>("c").drop().await.unwrap();
+        db.admin(move_primary).await;
+
+        // A dropped database would go back to the oldest shard.
+        leave_behind(0).await;
+        db.ok(doc! { "dropDatabase": 1 }).await;
+        assert_eq!(db.database().list_collection_names().await.unwrap(), [""; 0]);
+    });
+}

@@ -1,6 +1,6 @@
 //! Passes of many chunks, and what keeps their batches from harming a shard.
 
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use shardgate::{Proxy, Step};
 
 use crate::harness::{Cluster, Db, Shards, code, eventually, number, run};
@@ -185,5 +185,39 @@ fn a_collection_larger_than_the_cache_spreads_with_many_indexes_and_large_docume
         );
         assert_eq!(db.config("changelog", doc! { "details.note": "aborted" }).await, []);
         readings.verify(&db).await;
+    });
+}
+
+#[test]
+fn a_direct_write_is_not_forgotten_when_the_look_for_it_fails() {
+    run(async {
+        let (cluster, db) = off_the_catalog().await;
+        let stop = cluster.proxy.stop_at("iot.c", Step::Deleting);
+        let moving = db.start(move_all());
+        stop.reached().await;
+        // The first `find` is the batch's own, and the second looks the written document up.
+        let data =
+            doc! { "failCommands": ["find"], "namespace": "iot.c", "appName": "shardgate", "errorCode": 262 };
+        let fail = |mode: Bson| {
+            let (admin, command) = (
+                cluster.shards.direct[1].database("admin"),
+                doc! { "configureFailPoint": "failCommand", "mode": mode, "data": &data },
+            );
+            async move { number(&admin.run_command(command).await.unwrap(), "count") }
+        };
+        db.direct(1)
+            .collection::<Document>("c")
+            .update_one(doc! { "_id": 2999 }, doc! { "$set": { "v": 1 } })
+            .await
+            .unwrap();
+        let before = fail(doc! { "skip": 1 }.into()).await;
+        drop(stop);
+        let wait =
+            doc! { "waitForFailPoint": "failCommand", "timesEntered": before + 1, "maxTimeMS": 20_000 };
+        // The leader's periodic look may have found the write first, and then nothing fails.
+        let _ = cluster.shards.direct[1].database("admin").run_command(wait).await;
+        fail("off".into()).await;
+        let reply = moving.await.unwrap();
+        assert!(reply.get_str("errmsg").is_ok_and(|cause| cause.contains("_id 2999 was written")), "{reply}");
     });
 }

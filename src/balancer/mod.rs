@@ -94,7 +94,8 @@ pub async fn picture(
     jobs: &[JobRecord],
 ) -> Result<Picture> {
     let (settings, state) = tokio::try_join!(fence.catalog.balancing(), fence.catalog.balancer_state())?;
-    let picture = survey(fence, table, collection, &settings, jobs, &mut Sizes::default()).await?.picture;
+    let picture =
+        survey(fence, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection)).await?.picture;
     Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
 }
 

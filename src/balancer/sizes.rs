@@ -20,9 +20,12 @@ const BUDGET: Duration = Duration::from_secs(1);
 const DUTY: u32 = 20;
 const AGE_MIN: Duration = Duration::from_secs(1);
 
-/// By the lower bound of the range.
 #[derive(Default)]
-pub struct Sizes(BTreeMap<Key, Measured>);
+pub struct Sizes {
+    /// By the lower bound of the range.
+    measured: BTreeMap<Key, Measured>,
+    skips_chunks: bool,
+}
 
 #[derive(Clone)]
 struct Measured {
@@ -37,6 +40,11 @@ struct Measured {
 }
 
 impl Sizes {
+    /// For one look. Those who wait for a move ask again and again, and would slow it by measuring its chunks.
+    pub fn for_look_at(collection: &Collection) -> Self {
+        Sizes { skips_chunks: collection.recipients().next().is_some(), ..Sizes::default() }
+    }
+
     /// Gives the size of each range as far as it is known, and the bytes that each shard owns.
     pub async fn measure(
         &mut self,
@@ -53,7 +61,7 @@ impl Sizes {
         };
         let parts = try_join_all(collection.chunks.owners().iter().map(on)).await?;
         let (mut totals, mut shares) = (BTreeMap::new(), BTreeMap::new());
-        self.0.clear();
+        self.measured.clear();
         for (shard, whole, count, measured) in parts {
             // The collection's own size counts foreign documents, and is off while they come and go.
             let is_exact = measured.len() as i64 == count && is_measured_exactly(whole);
@@ -62,7 +70,7 @@ impl Sizes {
                 if is_exact { measured.iter().map(|(_, one)| one.size.bytes).sum() } else { whole.bytes },
             );
             shares.extend(is_small(whole, limit).then(|| (shard, whole.share(whole.documents / count))));
-            self.0.extend(measured);
+            self.measured.extend(measured);
         }
         let size = |(range, shard): &(KeyRange, ShardId)| {
             self.known(range).map(|known| known.size).or(shares.get(shard).copied())
@@ -101,7 +109,7 @@ impl Sizes {
         let mut due: Vec<usize> =
             (0..ranges.len()).filter(|&index| known[index].as_ref().is_none_or(is_due)).collect();
         due.sort_by_key(|&index| known[index].as_ref().map(|one| one.at));
-        if !due.is_empty() {
+        if !due.is_empty() && !self.skips_chunks {
             let (index, backend, began) =
                 (KeyIndex::on(fence, collection, shard).await?, fence.backend(shard)?, Instant::now());
             for at in due.into_iter().take_while(|_| began.elapsed() < BUDGET) {
@@ -129,7 +137,7 @@ impl Sizes {
     }
 
     fn known(&self, range: &KeyRange) -> Option<&Measured> {
-        self.0.get(&range.min).filter(|known| known.max == range.max)
+        self.measured.get(&range.min).filter(|known| known.max == range.max)
     }
 }
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bson::{Document, RawDocumentBuf, doc};
 use mongodb::ClientSession;
-use mongodb::action::Action;
 use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
@@ -124,21 +123,12 @@ impl Catalog {
             }
             Edit::ForgetCollection(uuid) => {
                 for name in ["collections", "chunks", "retries"] {
-                    let hint = (name != "chunks").then(by_id);
-                    self.collection(name)
-                        .delete_many(doc! { "uuid": *uuid })
-                        .optional(hint, |own, hint| own.hint(hint))
-                        .session(&mut *session)
-                        .await?;
+                    self.collection(name).delete_many(doc! { "uuid": *uuid }).session(&mut *session).await?;
                 }
             }
             Edit::RenameCollection(uuid, to) => {
                 let (own, name) = (doc! { "uuid": *uuid }, doc! { "$set": { "ns": to.as_str() } });
-                self.collection("collections")
-                    .delete_one(own.clone())
-                    .hint(by_id())
-                    .session(&mut *session)
-                    .await?;
+                self.collection("collections").delete_one(own.clone()).session(&mut *session).await?;
                 self.collection("chunks").update_many(own, name).session(session).await?;
             }
             Edit::Started(job, is_started) => {
@@ -191,11 +181,9 @@ impl Catalog {
     where
         T: Serialize + Send + Sync,
     {
-        let hint = (!filter.contains_key("_id")).then(by_id);
         self.database()
             .collection::<T>(name)
             .replace_one(filter, record)
-            .optional(hint, |own, hint| own.hint(hint))
             .upsert(true)
             .session(session)
             .await?;

@@ -136,11 +136,20 @@ impl Work {
                 "the balancer is stopped, so nothing will move; run `shardgate balancer start`"
             );
             if !bar.is_hidden() {
-                count_down(&bar, self.flows(doc! { "balancerStart": 1 }).await?.total(only));
+                count_down(&bar, self.left_to_copy(doc! { "balancerStart": 1 }, only).await?);
                 bar.set_message(if status.balancer.in_window { "" } else { "waiting for the window" });
             }
             sleep(POLL).await;
         }
+    }
+
+    /// The chunks of a pass change their owners only at its end, so what it has copied is taken off.
+    async fn left_to_copy(&self, command: Document, only: Option<&str>) -> Result<u64> {
+        let mut passes = doc! { "currentOp": 1, "shard": "config", "command.byBalancer": true };
+        passes.extend(only.map(|ns| ("ns".to_owned(), ns.into())));
+        let copied =
+            self.remote.admin::<Operations>(passes).await?.inprog.iter().map(|job| job.bytes_copied).sum();
+        Ok(self.flows(command).await?.total(only).saturating_sub(copied))
     }
 
     pub fn conclude(&self, outcome: &str) -> Result<ExitCode> {

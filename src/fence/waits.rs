@@ -218,7 +218,7 @@ impl Fence {
         let command = if report.holders.is_empty() {
             let old = DateTime::from_millis(report.at.timestamp_millis() - REPORT_KEPT_MS);
             let filter = raw! { "$or" => list![own, raw! { "at" => raw! { "$lt" => old } }] };
-            raw! { "delete" => "holders", "deletes" => list![raw! { "q" => filter, "limit" => 0 }] }
+            raw! { "delete" => "holders", "deletes" => list![raw! { "q" => filter, "limit" => 0, "hint" => "_id_" }] }
         } else {
             let report = DocBuf::from(bson::serialize_to_raw_document_buf(&report)?);
             raw! { "update" => "holders", "updates" => list![raw! { "q" => own, "u" => report, "upsert" => true }] }

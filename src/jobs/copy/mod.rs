@@ -2,6 +2,7 @@
 //!
 //! [`rounds`] decides what to do next, and [`Copy`] does it.
 
+pub mod attempts;
 mod compare;
 mod donor;
 mod plan;

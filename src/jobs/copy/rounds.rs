@@ -22,11 +22,14 @@ const COLLISIONS_MAX: u32 = 5;
 /// For how long the scan or the verification goes on between two rounds.
 const STRETCH: Duration = Duration::from_secs(2);
 /// Resharding writes to its donors, and so pushes their clients' changes out of the oplog.
-const STRETCH_LOGGED_MAX: i64 = 16 * 1024 * 1024;
+const STRETCH_LOGGED_MAX: i64 = 8 * 1024 * 1024;
+/// So many long interludes in a row, each longer than the last, show that the writers outrun the copy.
+const LOSSES_MAX: u32 = 4;
+const LONG_INTERLUDE: Duration = Duration::from_secs(30);
 /// So many dirty `_id`s are copied before more changes are read.
 const DIRTY_ENOUGH: usize = 50_000;
 /// After a collision, all that are dirty at one marker must be known together.
-pub(super) const DIRTY_MAX: usize = 5_000_000;
+const DIRTY_MAX: usize = 5_000_000;
 const BATCH_IDS_MAX: usize = 1000;
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
@@ -39,6 +42,8 @@ pub struct Rounds {
     stretch: (Moment, i64),
     /// Whether this round interrupts the scan or the verification.
     is_interlude: bool,
+    /// How long the last such round took, and how many in a row have lost ground.
+    last_interlude: (Duration, u32),
     /// Whether the changes have been read up to the last marker.
     has_marker: bool,
     /// Whether the scan has reached a checkpoint.
@@ -106,6 +111,7 @@ impl Rounds {
             is_scanned: false,
             stretch: (now, 0),
             is_interlude: false,
+            last_interlude: (Duration::ZERO, 0),
             has_marker: false,
             has_gained: false,
             dirty: BTreeSet::new(),
@@ -261,6 +267,11 @@ impl Rounds {
     /// The copy now has all that the original had at the last marker.
     fn after_round(&mut self, now: Moment) -> Turn {
         if std::mem::take(&mut self.is_interlude) {
+            let (round, (last, losses)) = (now.since(self.round_began), self.last_interlude);
+            self.last_interlude = (round, if round > last.max(LONG_INTERLUDE) { losses + 1 } else { 0 });
+            if self.last_interlude.1 >= LOSSES_MAX {
+                return Err(Failure::Flooded);
+            }
             return Ok((State::Saving, Next::Work(Work::Save)));
         }
         if let Some(work) = self.verification.next().map_err(Failure::Differs)? {

@@ -5,15 +5,11 @@ use std::time::Duration;
 use bson::Uuid;
 
 use super::super::collections::naming;
-use super::super::pace::is_overload;
 use super::super::token::Counts;
-use super::rounds::{DIRTY_MAX, HOLDS_MAX};
+use super::rounds::HOLDS_MAX;
 use crate::error::{Code, Error};
 use crate::routing::ShardId;
 use crate::wire::{Timestamp, ValueBuf};
-
-/// Failovers or lost connections in a row, with no checkpoint of the scan between them, that end a job.
-pub const ATTEMPTS_MAX: u32 = 4;
 
 /// Why the copy is given up.
 pub enum Failure {
@@ -104,7 +100,8 @@ impl Failure {
             ),
             Failure::Flooded => (
                 Code::OPERATION_FAILED,
-                format!("its copy fell over {DIRTY_MAX} changes behind; move it when the load is lower"),
+                "clients change it faster than the changes can be copied; move it when the load is lower"
+                    .to_owned(),
             ),
             Failure::Clash(error) => (
                 Code::DUPLICATE_KEY,
@@ -132,15 +129,4 @@ impl Work {
             Work::Conclude => "conclude",
         }
     }
-}
-
-/// Whether the copy may succeed from its checkpoint, or from its start if the error [`is_lost`].
-pub fn is_passing(error: &Error) -> bool {
-    let lost = [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::HISTORY_LOST, Code::INTERRUPTED];
-    error.is_transient() || is_overload(error) || lost.iter().any(|&code| error.is(code))
-}
-
-/// Whether the copy has no checkpoint from which the oplog still has the changes.
-pub fn is_lost(error: &Error) -> bool {
-    error.is(Code::HISTORY_LOST)
 }

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::super::changes::mark_time;
 use super::super::users::Roster;
+use super::homes::{check_no_leftover, leftovers_on};
 use super::{Script, ok};
 use crate::auth::check_account;
 use crate::backend::Backend;
@@ -113,6 +114,9 @@ impl Script<'_> {
                 })
                 .await;
         };
+        if !is_listed {
+            check_no_leftover(&*self.fence.backend(wanted)?, &table, database).await?;
+        }
         let is_vacant = !is_listed && self.vacate(present).await?;
         let times = self.mark(Vec::from_iter([present, wanted].into_iter().filter(|_| is_vacant))).await;
         // The hold mustn't wait for a shard that is down.
@@ -142,6 +146,7 @@ impl Script<'_> {
         let is_vacant = primary != oldest
             && is_empty
             && self.fence.backend(oldest)?.has_primary()
+            && leftovers_on(&*self.fence.backend(oldest)?, &table, database).await?.is_empty()
             && self.vacate(primary).await?;
         // Staying listed does no harm, and a hold that waits for a shard does.
         let times =

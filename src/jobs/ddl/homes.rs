@@ -2,13 +2,16 @@
 
 use futures_util::future::join_all;
 
+use super::super::collections::Listed;
 use super::Script;
+use crate::backend::Backend;
 use crate::catalog::Task;
-use crate::error::Result;
-use crate::routing::ShardId;
+use crate::error::{Code, Error, Result};
+use crate::routing::{Namespace, ShardId, Table};
 
 impl Script<'_> {
-    /// Such a shard stops being a home. Its empty collection stays, and a later move there mends its indexes.
+    /// Such a shard stops being a home. Its empty collection stays. A later move there mends its indexes,
+    /// and [`leftovers_on`] keeps the shard from serving it as the database's primary shard.
     pub(super) async fn leave_absent_homes(&self, task: &Task) -> Result<()> {
         let is_safe = match task {
             Task::Alter { .. } | Task::Drop { .. } => true,
@@ -48,4 +51,24 @@ impl Script<'_> {
             () = shard.absence() => Some(id),
         }
     }
+}
+
+/// The collections that a shard has in a database, and that the catalog doesn't list. If the shard became
+/// the database's primary shard, clients would get them, with indexes and rules that they may have dropped long ago.
+pub(super) async fn leftovers_on(backend: &Backend, table: &Table, database: &str) -> Result<Vec<Namespace>> {
+    let all = Listed::all(backend, database).await?;
+    let names =
+        all.iter().filter(|listed| listed.is_data()).map(|listed| Namespace::new(database, listed.name()));
+    Ok(names.filter(|name| table.collection(name).is_none()).collect())
+}
+
+/// Fails if the shard has [`leftovers_on`] it.
+pub(super) async fn check_no_leftover(backend: &Backend, table: &Table, database: &str) -> Result<()> {
+    let Some(name) = leftovers_on(backend, table, database).await?.pop() else { return Ok(()) };
+    let cause = format!(
+        "{} would become the primary shard of {database}, but has a collection {name} that the cluster doesn't know, \
+         perhaps from a drop that it missed; if it is empty there, drop it there, and otherwise dump it first",
+        backend.name
+    );
+    Err(Error::new(Code::NAMESPACE_EXISTS, cause))
 }

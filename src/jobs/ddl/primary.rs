@@ -8,6 +8,7 @@ use tokio::time::timeout;
 use super::super::collections::{Listed, is_empty, replicate, views};
 use super::super::hooks::Step;
 use super::super::reshard::machine::aborted;
+use super::homes::leftovers_on;
 use super::{Script, ok};
 use crate::backend::majority;
 use crate::catalog::Change;
@@ -148,10 +149,12 @@ pub async fn movable_collections(
             _ => movable.push(namespace),
         }
     }
-    for listed in Listed::all(&target, database).await?.iter().filter(|listed| listed.is_data()) {
-        let namespace = Namespace::new(database, listed.name());
-        if table.collection(&namespace).is_none() && !is_empty(&target, &namespace).await? {
+    for namespace in leftovers_on(&target, table, database).await? {
+        if !is_empty(&target, &namespace).await? {
             obstacles.push(format!("{} has a {namespace} that didn't come through a proxy", target.name));
+        } else if !movable.contains(&namespace) {
+            obstacles
+                .push(format!("{} has an empty {namespace} that the database no longer has", target.name));
         }
     }
     if !obstacles.is_empty() {

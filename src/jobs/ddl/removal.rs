@@ -5,6 +5,7 @@ use super::super::hooks::Step;
 use super::super::users;
 use super::configure::check_may_leave;
 use super::databases::user_databases;
+use super::homes::check_no_leftover;
 use super::{Script, ok};
 use crate::catalog::{Change, Passage};
 use crate::error::{Code, Error, Result};
@@ -108,6 +109,12 @@ impl Script<'_> {
             // The next oldest shard is about to be the one that says who exists.
             users::copy_to_all(self.fence).await?;
             users::check_may_inherit(self.fence, &*self.fence.backend(heir)?).await?;
+            let (table, backend) = (self.fence.table(), self.fence.backend(heir)?);
+            for database in
+                user_databases(&backend).await?.iter().filter(|name| table.database(name).is_none())
+            {
+                check_no_leftover(&backend, &table, database).await?;
+            }
             // Until now, a write to any new database would make it on this shard.
             let (everything, only) = ([Namespace::everything()], ShardSet::from_iter([shard]));
             self.drain(&everything, &only, Awaited::Writes).await?;

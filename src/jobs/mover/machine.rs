@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::super::copy::attempts::{Attempts, Recovery};
 use super::super::copy::rounds::{Next, Rounds};
-use super::super::copy::work::{ATTEMPTS_MAX, Outcome, Work, is_lost, is_passing};
+use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
 use super::super::leader::barrier;
 use super::steps::{Move, Step};
@@ -19,7 +20,7 @@ pub struct Mover {
     verifies: bool,
     is_cancelled: bool,
     began: Moment,
-    attempts: u32,
+    attempts: Attempts,
     state: State,
     from: Option<ShardId>,
     rounds: Rounds,
@@ -73,7 +74,7 @@ impl Mover {
             verifies,
             is_cancelled: false,
             began: now,
-            attempts: 0,
+            attempts: Attempts::default(),
             state: State::Starting,
             from: None,
             rounds: Rounds::new(hold_limit, verifies, now),
@@ -126,7 +127,7 @@ impl Mover {
             }
             (_, Outcome::Interrupted) => (State::Ending, Action::Commit(Step::RollBack { reply: None })),
             (State::Starting, _) => self.start(table)?,
-            (State::RollingBack, _) => (State::Starting, self.back_off()),
+            (State::RollingBack, _) => (State::Starting, Action::Pause(self.attempts.pause())),
             (State::Preparing, Outcome::Prepared(recipients)) => {
                 (State::Announcing, Action::Commit(Step::Announce(recipients)))
             }
@@ -137,7 +138,7 @@ impl Mover {
                 (State::Fencing, Action::PassOrMakeWay(barriers.chain([self.drain(table)?]).collect()))
             }
             (State::Fencing, _) => (State::Beginning, self.begin(table, false)?),
-            (State::Resuming, _) => (State::BeforeReopening, self.back_off()),
+            (State::Resuming, _) => (State::BeforeReopening, Action::Pause(self.attempts.pause())),
             (State::BeforeReopening, _) => (State::Reopening, self.begin(table, true)?),
             // A checkpoint proves that the recipients' barriers were passed.
             (State::Reopening, _) => (State::Beginning, Action::Pass(vec![self.drain(table)?])),
@@ -161,7 +162,7 @@ impl Mover {
             failure.into_error(&stays, &to.join(" or "), self.hold_limit)
         })?;
         if self.rounds.take_gain() {
-            self.attempts = 0;
+            self.attempts.note_gain();
         }
         let action = match next {
             Next::Work(work) => Action::Transfer(work),
@@ -220,18 +221,11 @@ impl Mover {
         Ok(Action::Begin { from: self.donor()?, token, resumes })
     }
 
-    fn back_off(&self) -> Action {
-        Action::Pause(Duration::from_millis(500) * self.attempts)
-    }
-
     fn fail(&mut self, error: &Error, is_reopening: bool, table: &Table) -> (State, Action) {
-        // A copy that turns out to have no checkpoint hasn't failed a second time.
-        self.attempts += u32::from(!(is_reopening && is_lost(error)));
-        if is_passing(error) && self.attempts < ATTEMPTS_MAX {
-            return match self.order.is_announced(table) && !is_lost(error) {
-                true => (State::Resuming, Action::Commit(Step::Resume)),
-                false => (State::RollingBack, Action::Commit(Step::RollBack { reply: None })),
-            };
+        match self.attempts.after(error, self.order.is_announced(table), is_reopening) {
+            Recovery::Resume => return (State::Resuming, Action::Commit(Step::Resume)),
+            Recovery::Restart => return (State::RollingBack, Action::Commit(Step::RollBack { reply: None })),
+            Recovery::GiveUp => {}
         }
         // The shard's own code would tell a driver something about the proxy.
         let error = if error.is_from_shard() {

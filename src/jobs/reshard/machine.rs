@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::super::copy::attempts::{Attempts, Recovery};
 use super::super::copy::rounds::{Next, Rounds};
-use super::super::copy::work::{ATTEMPTS_MAX, Outcome, Work, is_lost, is_passing};
+use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
 use super::super::leader::barrier;
 use super::steps::{Reshard, Step};
@@ -19,7 +20,7 @@ pub struct Resharder {
     hold_limit: Duration,
     verifies: bool,
     is_cancelled: bool,
-    attempts: u32,
+    attempts: Attempts,
     state: State,
     rounds: Rounds,
 }
@@ -75,7 +76,7 @@ impl Resharder {
             hold_limit,
             verifies,
             is_cancelled: false,
-            attempts: 0,
+            attempts: Attempts::default(),
             state: State::Starting,
             rounds,
         }
@@ -113,12 +114,12 @@ impl Resharder {
     fn advance(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
         Ok(match self.state {
             State::Starting | State::Ending => self.start(table)?,
-            State::RollingBack => (State::Starting, self.back_off()),
+            State::RollingBack => (State::Starting, Action::Pause(self.attempts.pause())),
             State::Drafting => (State::Placing, Action::Place),
             // Strikes dead proxies now, rather than while the collection is on hold.
             State::Placing => (State::Fencing, self.drain(table, Duration::ZERO)?),
             State::Fencing => (State::Beginning, Action::Begin { resumes: false }),
-            State::Resuming => (State::BeforeReopening, self.back_off()),
+            State::Resuming => (State::BeforeReopening, Action::Pause(self.attempts.pause())),
             State::BeforeReopening => (State::Reopening, Action::Begin { resumes: true }),
             State::Reopening => (State::Beginning, self.drain(table, Duration::ZERO)?),
             State::Beginning => {
@@ -151,7 +152,7 @@ impl Resharder {
     fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
         let next = self.rounds.next(outcome, self.order.is_holding(table), now);
         if self.rounds.take_gain() {
-            self.attempts = 0;
+            self.attempts.note_gain();
         }
         let action =
             match next.map_err(|failure| failure.into_error(&self.stays(), "a shard", self.hold_limit))? {
@@ -173,18 +174,12 @@ impl Resharder {
         Ok(Action::Drain { barriers: homes.iter().map(on).collect(), grace })
     }
 
-    fn back_off(&self) -> Action {
-        Action::Pause(Duration::from_millis(500) * self.attempts)
-    }
-
     fn fail(&mut self, error: &Error, table: &Table) -> (State, Action) {
-        // A copy that turns out to have no checkpoint hasn't failed a second time.
-        self.attempts += u32::from(!(matches!(self.state, State::Reopening) && is_lost(error)));
-        if is_passing(error) && self.attempts < ATTEMPTS_MAX {
-            return match self.order.is_placed(table) && !is_lost(error) {
-                true => (State::Resuming, Action::Commit(Step::Resume)),
-                false => (State::RollingBack, Action::Commit(Step::Abandon { reply: None })),
-            };
+        match self.attempts.after(error, self.order.is_placed(table), matches!(self.state, State::Reopening))
+        {
+            Recovery::Resume => return (State::Resuming, Action::Commit(Step::Resume)),
+            Recovery::Restart => return (State::RollingBack, Action::Commit(Step::Abandon { reply: None })),
+            Recovery::GiveUp => {}
         }
         // The shard's own code would tell a driver something about the proxy.
         if error.is_from_shard() || error.is_transient() {

@@ -10,7 +10,7 @@ use super::super::changes::{Changes, Operation, Written};
 use super::super::collections::{id_of, naming, with_ids};
 use super::machine::Problem;
 use crate::backend::Backend;
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::{Key, RangeMap};
 use crate::routing::{Collection, Foreign, ShardId};
@@ -29,6 +29,8 @@ pub struct Watch {
     /// The earliest of those times.
     since: Timestamp,
     changes: Changes,
+    /// A look has failed or was cut short, perhaps after it had taken events from the stream.
+    has_missed: bool,
 }
 
 /// The documents in the ranges that may exist nowhere else, each with its range.
@@ -52,11 +54,25 @@ impl Watch {
             if records().any(|record| record.token.is_some()) { changes } else { changes.without_deletes() };
         let ranges =
             watched.iter().map(|own| (own.range.clone(), (own.record.id, own.record.untouched))).collect();
-        Ok(Watch { shard, backend, collection: collection.clone(), ranges, since, changes })
+        Ok(Watch {
+            shard,
+            backend,
+            collection: collection.clone(),
+            ranges,
+            since,
+            changes,
+            has_missed: false,
+        })
     }
 
     /// Which ranges must not be deleted and why, going by every write until [`Watch::time`].
     pub async fn problems(&mut self, fence: &Fence) -> Result<Vec<Problem>> {
+        if std::mem::replace(&mut self.has_missed, true) {
+            return Err(Error::new(
+                Code::OPERATION_FAILED,
+                "a look for writes around the proxy was interrupted",
+            ));
+        }
         let mut strays = Strays::default();
         let blindness = match self.follow(&mut strays, fence).await {
             Ok(()) => None,
@@ -64,6 +80,7 @@ impl Watch {
             Err(error) if error.is(EVENT_TOO_LARGE) => Some("an update was too large for a change stream"),
             Err(error) => return Err(error),
         };
+        self.has_missed = false;
         let problem = |(_, (range, untouched)): &(_, (ObjectId, Timestamp))| {
             // A watch that starts later may yet see all that concerns the other ranges.
             let cause = self.explain(*range, &strays, blindness.filter(|_| *untouched == self.since))?;

@@ -175,7 +175,10 @@ pub fn block(change: &mut Change, namespace: &Namespace, problems: &[Problem]) -
     edit(change, namespace, |foreign| {
         let problem =
             problems.iter().find(|own| (own.range, own.untouched) == (foreign.id, foreign.untouched));
-        foreign.problem = foreign.problem.take().or(problem.map(|problem| problem.cause.clone()));
+        if let (Some(Problem { cause, .. }), None) = (problem, &foreign.problem) {
+            tracing::error!(%namespace, "stopped deleting a moved range: {cause}");
+            foreign.problem = Some(cause.clone());
+        }
     })
 }
 

@@ -91,9 +91,6 @@ async fn block_written_on(
 }
 
 async fn block(leader: &Leader, namespace: &Namespace, problems: &[Problem]) -> Result<()> {
-    for Problem { cause, .. } in problems {
-        tracing::error!(%namespace, "stopped deleting a moved range: {cause}");
-    }
     leader.commit(|change| machine::block(change, namespace, problems)).await.map(drop)
 }
 

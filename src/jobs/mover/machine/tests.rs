@@ -402,3 +402,35 @@ fn several_ranges_are_held_and_flipped_together() {
     assert_eq!((rig.catalog.table.holds.len(), owners(&rig)), (0, vec![1, 1, 2, 2, 1, 2, 1]));
     assert!(rig.record().foreign.iter().map(|own| (own.shard.0, own.documents)).eq([(0, 3); 3]));
 }
+
+#[test]
+fn a_copy_that_is_lost_after_each_checkpoint_does_not_begin_again_for_ever() {
+    let mut rig = Rig::new();
+    rig.run(|action, before| match action.name() {
+        "copy" if before % 25 == 24 => {
+            Some(Twist::Outcome(Err(Error::new(Code::HISTORY_LOST, "turned over"))))
+        }
+        "copy" => Some(Twist::Outcome(Ok(copied(false, true)))),
+        _ => None,
+    });
+    assert_eq!(rig.trace.iter().filter(|&&name| name == "announce").count(), 4);
+    rig.assert_ended(Some(286));
+}
+
+#[test]
+fn writers_that_outrun_the_copy_end_the_move() {
+    let (mut rig, mut left, mut backlog) = (Rig::new(), 0, 400);
+    rig.run(|action, _| match action.name() {
+        "copy" => Some(Twist::Outcome(Ok(copied(false, true)))),
+        "mark" => {
+            (left, backlog) = (backlog, backlog + 50);
+            None
+        }
+        "read changes" => {
+            left -= 1;
+            Some(Twist::Outcome(Ok(Outcome::Changed { dirty: Vec::new(), has_marker: left == 0 })))
+        }
+        _ => None,
+    });
+    rig.assert_ended(Some(96));
+}
