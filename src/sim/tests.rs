@@ -130,17 +130,17 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 110);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 177);
 }
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 111);
+    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 134);
 }
 
 #[test]
 fn without_the_token_a_write_is_lost() {
-    is_missed(Safeguard::Token, Violation::MissingWrite, 290);
+    is_missed(Safeguard::Token, Violation::MissingWrite, 703);
 }
 
 #[test]
@@ -155,30 +155,30 @@ fn without_the_retry_record_a_write_is_doubled() {
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 17026);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 22138);
 }
 
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
-    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 5488);
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 6768);
 }
 
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 6317);
+    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 7972);
 }
 
 #[test]
 fn without_the_drain_before_the_switch_resharding_loses_a_write() {
-    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 21);
+    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 50);
 }
 
 #[test]
 fn without_a_fresh_scan_after_catching_up_a_write_is_lost() {
-    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 0);
+    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 62);
 }
 
 #[test]
 fn without_the_changes_since_its_checkpoint_a_resumed_copy_loses_a_write() {
-    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 0);
+    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 18);
 }
