@@ -65,7 +65,7 @@ impl Watch {
         })
     }
 
-    /// Which ranges must not be deleted and why, going by every write until [`Watch::time`].
+    /// Which ranges must not be deleted and why, going by every write until [`Watch::marked`].
     pub async fn problems(&mut self, fence: &Fence) -> Result<Vec<Problem>> {
         if std::mem::replace(&mut self.has_missed, true) {
             return Err(Error::new(
@@ -89,7 +89,7 @@ impl Watch {
         Ok(self.ranges.iter().filter_map(problem).collect())
     }
 
-    pub fn time(&self) -> Timestamp {
+    pub fn marked(&self) -> Timestamp {
         self.changes.marked
     }
 

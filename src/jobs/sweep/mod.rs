@@ -85,7 +85,7 @@ async fn block_written_on(
     }
     let mut watch = Watch::new(&leader.fence, collection, &watched)?;
     match &watch.problems(&leader.fence).await?[..] {
-        [] => Ok(Some((watched.iter().map(|own| own.record.id).collect(), watch.time()))),
+        [] => Ok(Some((watched.iter().map(|own| own.record.id).collect(), watch.marked()))),
         problems => block(leader, collection.namespace(), problems).await.and(Ok(None)),
     }
 }
