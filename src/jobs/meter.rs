@@ -14,25 +14,17 @@ use crate::fence::Fence;
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub struct Meter {
-    account: Mutex<Account>,
-    /// The limit as it was last read.
-    rate: parking_lot::Mutex<Option<f64>>,
-}
+pub struct Meter(Mutex<Account>);
 
 #[derive(Default)]
 struct Account {
+    rate: Option<f64>,
     looked: Option<Instant>,
     /// When the last batch was paid for.
     paid: Option<Instant>,
 }
 
 impl Meter {
-    /// What the limit allows in a second.
-    pub fn burst_bytes(&self) -> i64 {
-        self.rate.lock().map_or(i64::MAX, |rate| rate as i64)
-    }
-
     /// Counts a batch, and waits until the limit allows for it. Never call it under a hold.
     pub async fn count(&self, fence: &Fence, signals: &Signals, batch: Size) {
         {
@@ -47,19 +39,18 @@ impl Meter {
     }
 
     async fn pay(&self, catalog: &Catalog, mut owed: f64) {
-        let mut account = self.account.lock().await;
+        let mut account = self.0.lock().await;
         // The time that the batch itself took counts, but no long rest before it.
         let mut credit = account.paid.map_or(Duration::ZERO, |paid| paid.elapsed().min(LOOK_PERIOD));
         loop {
             if account.looked.is_none_or(|looked| looked.elapsed() >= LOOK_PERIOD) {
                 if let Ok(Ok(settings)) = timeout(LOOK_PERIOD, catalog.balancing()).await {
-                    *self.rate.lock() = settings.bytes_per_second;
+                    account.rate = settings.bytes_per_second;
                 }
                 account.looked = Some(Instant::now());
             }
-            let rate = *self.rate.lock();
-            owed -= rate.map_or(owed, |rate| rate * credit.as_secs_f64());
-            let Some(rate) = rate.filter(|_| owed >= 1.0) else { break };
+            owed -= account.rate.map_or(owed, |rate| rate * credit.as_secs_f64());
+            let Some(rate) = account.rate.filter(|_| owed >= 1.0) else { break };
             credit = Duration::from_secs_f64((owed / rate).min(LOOK_PERIOD.as_secs_f64()));
             sleep(credit).await;
         }

@@ -31,10 +31,6 @@ const TIME_LIMIT_MAX: Duration = Duration::from_secs(32);
 pub const PAGE_BYTES: usize = 16 * 1024;
 /// A batch pins at most this share of the cache, which is what mongod aims to keep dirty.
 const PINNED_SHARE: f64 = 0.05;
-/// What a document takes of its shard key's index in the cache.
-const INDEX_ENTRY_BYTES: i64 = 32;
-/// So much of the cache can stay dirty from batch to batch, beside all else that is written.
-const KEPT_SHARE: f64 = 0.02;
 /// For a shard that doesn't show its cache. mongod allows none smaller.
 const CACHE_BYTES_MIN: f64 = 256.0 * 1024.0 * 1024.0;
 /// mongod makes writers evict at 0.20, 0.10 and 0.95 of the cache.
@@ -98,17 +94,6 @@ impl Pace {
         let budget = (self.gauge.cache_bytes.max(CACHE_BYTES_MIN) * PINNED_SHARE) as usize;
         let pinned = |item: &T| bytes(item) + self.indexes * PAGE_BYTES;
         batches(&items[..items.len().min(self.size.size)], budget, pinned).next().unwrap_or_default()
-    }
-
-    /// The bytes of pages that many batches can change before the shard writes them out.
-    pub fn kept_bytes(&self) -> usize {
-        (self.gauge.cache_bytes.max(CACHE_BYTES_MIN) * KEPT_SHARE) as usize
-    }
-
-    /// Whether the key's index over so many documents is too large for that. Scattered keys then cost
-    /// the write of a page each, unless many documents are sorted by their keys before they are written.
-    pub fn needs_sorting(&self, documents: i64) -> bool {
-        documents * INDEX_ENTRY_BYTES > self.kept_bytes() as i64
     }
 
     /// Waits, for a limited time, until the shard has room for a batch. Never call it under a hold.

@@ -47,14 +47,6 @@ pub struct Scan {
     ahead: Option<AbortOnDropHandle<Result<Fetched>>>,
 }
 
-/// Where a shard stores the first documents of a scan, in records.
-pub struct Scatter {
-    /// The median distance from one to the next.
-    pub stride: u64,
-    /// The width of the middle half of them.
-    pub spread: u64,
-}
-
 type Fetched = Option<(ControlCursor, Vec<DocBuf>)>;
 
 impl Source {
@@ -111,18 +103,10 @@ impl Source {
         self.reading(vec![self.find().put("filter", with_ids(ids)).put("hint", "_id_").clone()])
     }
 
-    pub async fn scatter(&self, time: Timestamp) -> Result<Scatter> {
+    /// How far apart the shard typically stores documents that follow each other in a scan.
+    pub async fn stride(&self, time: Timestamp) -> Result<u64> {
         let fields = raw! { "projection" => raw! { "_id" => 1 }, "showRecordId" => true, "limit" => SAMPLED };
-        let sample = self.scan_with(None, &fields).next(time).await?.unwrap_or_default();
-        let mut records = Vec::from_iter(sample.iter().map(record_of));
-        let mut steps = Vec::from_iter(records.windows(2).map(|pair| pair[0].abs_diff(pair[1])));
-        steps.sort_unstable();
-        records.sort_unstable();
-        let quartile = |number: usize| records.get(records.len() * number / 4).copied().unwrap_or(0);
-        Ok(Scatter {
-            stride: steps.get(steps.len() / 2).copied().unwrap_or(0),
-            spread: quartile(1).abs_diff(quartile(3)),
-        })
+        Ok(stride(&self.scan_with(None, &fields).next(time).await?.unwrap_or_default()))
     }
 
     fn finds(&self, from: Option<&Key>) -> Vec<Builder> {
@@ -209,6 +193,14 @@ async fn fetch(mut cursor: ControlCursor) -> Result<Fetched> {
 
 fn batch_size() -> DocBuf {
     raw! { "batchSize" => pace::MOST as i32 }
+}
+
+/// The median distance between the records of a scan with `showRecordId`.
+fn stride(documents: &[DocBuf]) -> u64 {
+    let steps = documents.windows(2).map(|pair| record_of(&pair[0]).abs_diff(record_of(&pair[1])));
+    let mut steps: Vec<u64> = steps.collect();
+    steps.sort_unstable();
+    steps.get(steps.len() / 2).copied().unwrap_or(0)
 }
 
 pub fn record_of(document: &DocBuf) -> i64 {

@@ -13,7 +13,6 @@ pub mod work;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bson::oid::ObjectId;
 use futures_util::future::{join_all, try_join_all};
@@ -30,16 +29,9 @@ use donor::Donor;
 use plan::Checkpoint;
 pub use plan::Plan;
 use recipient::{Parcel, Recipient};
-use rounds::STRETCH_LOGGED_MAX;
 use work::{Conclusion, Outcome, Work};
 
-/// How much of a scan is sorted by the key at a time, where that spares a recipient's cache.
-const SORTED_BYTES_MAX: i64 = 32 * 1024 * 1024;
-const GATHERING_MAX: Duration = Duration::from_secs(1);
-
 pub struct Copy {
-    /// About the most bytes that one step of the scan may copy.
-    pub burst_bytes: i64,
     /// What the scans have copied since this was last taken.
     pub copied: Size,
     id: ObjectId,
@@ -76,23 +68,19 @@ impl Copy {
     }
 
     async fn copy(&mut self) -> Result<Outcome> {
-        let (mut parts, sorts) =
-            (Parts::new(), !self.is_by_key && self.recipients.values().any(Recipient::needs_sorting));
-        let size = |parcels: &Vec<Parcel>| Size::counting(parcels.iter().map(|parcel| &parcel.document));
-        let (mut logged, began) = (0, Instant::now());
-        while self.scan_into(&mut parts).await? {
-            self.copied = parts.values().map(size).sum();
-            logged =
-                self.donors.keys().filter_map(|shard| Some(size(parts.get(shard)?).bytes)).max().unwrap_or(0);
-            let is_enough =
-                self.copied.bytes >= SORTED_BYTES_MAX.min(self.burst_bytes) || logged >= STRETCH_LOGGED_MAX;
-            if !sorts || is_enough || began.elapsed() >= GATHERING_MAX {
-                break;
-            }
+        let batches = try_join_all(self.donors.values_mut().map(Donor::next)).await?;
+        let (read, mut parts) = (batches.iter().map(Vec::len).sum::<usize>(), Parts::new());
+        for (donor, batch) in self.donors.values().zip(batches) {
+            self.sort_into(&mut parts, donor, batch)?;
         }
-        if sorts {
-            parts.values_mut().for_each(|parcels| parcels.sort_by(|a, b| a.key.cmp(&b.key)));
+        if self.is_by_key && parts.values().map(Vec::len).sum::<usize>() != read {
+            return Err(Error::internal(
+                "the donor's index and the proxy disagree on which keys are in the range",
+            ));
         }
+        let size = |parcels: &Vec<Parcel>| Size::counting(parcels.iter().map(|(document, _)| document));
+        self.copied = parts.values().map(size).sum();
+        let logged = self.donors.keys().filter_map(|shard| Some(size(parts.get(shard)?).bytes)).max();
         let adding = self
             .recipients
             .iter_mut()
@@ -102,37 +90,18 @@ impl Copy {
             dirty,
             is_last: self.donors.values().all(Donor::has_ended),
             may_pause: self.donors.values().all(Donor::may_pause),
-            logged,
+            logged: logged.unwrap_or(0),
         })
     }
 
-    /// Adds the next batch of each donor. False if all have ended.
-    async fn scan_into(&mut self, parts: &mut Parts) -> Result<bool> {
-        if self.donors.values().all(Donor::has_ended) {
-            return Ok(false);
-        }
-        let count = |parts: &Parts| parts.values().map(Vec::len).sum::<usize>();
-        let batches = try_join_all(self.donors.values_mut().map(Donor::next)).await?;
-        let expected = count(parts) + batches.iter().map(Vec::len).sum::<usize>();
-        for (donor, batch) in self.donors.values().zip(batches) {
-            self.deal_into(parts, donor, batch)?;
-        }
-        if self.is_by_key && count(parts) != expected {
-            return Err(Error::internal(
-                "the donor's index and the proxy disagree on which keys are in the range",
-            ));
-        }
-        Ok(true)
-    }
-
     /// Leaves out the documents that stay where they are.
-    fn deal_into(&self, parts: &mut Parts, donor: &Donor, documents: Vec<DocBuf>) -> Result<()> {
+    fn sort_into(&self, parts: &mut Parts, donor: &Donor, documents: Vec<DocBuf>) -> Result<()> {
         for document in documents {
             let key = key_of(&self.target.pattern, document.doc(), &donor.source.backend)?;
             if let Some(to) = self.destinations.get(&key)
                 && let Some(range) = self.recipients[to].ranges.get(&key)
             {
-                parts.entry(*to).or_default().push(Parcel { document, key, range: *range });
+                parts.entry(*to).or_default().push((document, *range));
             }
         }
         Ok(())
@@ -157,7 +126,7 @@ impl Copy {
                 for document in batch.into_iter().flatten() {
                     behind.extend((!donor.will_give(&document)?).then_some(document));
                 }
-                self.deal_into(&mut parts, donor, behind)?;
+                self.sort_into(&mut parts, donor, behind)?;
             }
             self.replace(std::mem::take(&mut stale), parts).await?;
             if is_last {

@@ -23,8 +23,8 @@ use crate::wire::{Doc, Timestamp};
 
 /// Below this, no order of a scan is much better than another.
 const SMALL_BYTES: i64 = 4 * 1024 * 1024;
-/// The key's order must range so many times wider than that of `_id` to be the worse one.
-const SPREAD_MARGIN: u64 = 4;
+/// The key's order must jump about so many times further than that of `_id` to be the worse one.
+const STRIDE_MARGIN: u64 = 8;
 
 pub struct Plan {
     pub original: Arc<Collection>,
@@ -84,16 +84,9 @@ impl Plan {
                 Source::new(fence, &self.target, shard, ranges.joined(), checkpoint.is_by_key).await?;
             let count = |id: &ObjectId| stored.doc().doc("counts")?.int(&id.to_hex());
             let documents: Counts = ranges.iter().map(|(_, id)| (*id, count(id).unwrap_or(0))).collect();
-            let stored = if checkpoint.is_by_key {
-                0
-            } else {
-                size_of(&source.backend, self.target.namespace()).await?.documents
-            };
-            let own = stored - documents.values().sum::<i64>();
-            recipients.insert(shard, Recipient { source, batches, ranges, documents, own });
+            recipients.insert(shard, Recipient { source, batches, ranges, documents });
         }
         Ok(Copy {
-            burst_bytes: 0,
             copied: Default::default(),
             id: self.id,
             is_by_key: checkpoint.is_by_key,
@@ -141,11 +134,11 @@ impl Plan {
         if chunks.into_iter().any(|chunk| chunk.marks.is_jumbo) {
             return Ok(false);
         }
-        let scatter = async |ranges, is_by_key| {
-            Source::new(fence, &self.original, donor, ranges, is_by_key).await?.scatter(time).await
+        let stride = async |ranges, is_by_key| {
+            Source::new(fence, &self.original, donor, ranges, is_by_key).await?.stride(time).await
         };
         let whole = vec![self.original.pattern.full_range()];
-        let (by_key, by_id) = tokio::try_join!(scatter(self.ranges.clone(), true), scatter(whole, false))?;
-        Ok(by_key.stride <= PAGE_RECORDS || by_key.spread <= by_id.spread * SPREAD_MARGIN)
+        let (by_key, by_id) = tokio::try_join!(stride(self.ranges.clone(), true), stride(whole, false))?;
+        Ok(by_key <= PAGE_RECORDS.max(by_id * STRIDE_MARGIN))
     }
 }

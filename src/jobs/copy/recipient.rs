@@ -10,7 +10,7 @@ use super::super::collections::{id_of, key_of, key_with_size, size_in, with_ids}
 use super::super::scan::Source;
 use super::super::token::Counts;
 use crate::error::{Code, Result};
-use crate::key::{Key, RangeMap};
+use crate::key::RangeMap;
 use crate::wire::{Doc, DocBuf, Sequence, ValueBuf, batches, kind};
 
 /// Larger transactions are no faster.
@@ -22,23 +22,12 @@ pub struct Recipient {
     /// What is being copied in, with the ids under which the shard counts it.
     pub ranges: RangeMap<ObjectId>,
     pub documents: Counts,
-    /// How many other documents it had when the copy began.
-    pub own: i64,
 }
 
-/// A document on its way.
-pub struct Parcel {
-    pub document: DocBuf,
-    pub key: Key,
-    /// The range that counts it.
-    pub range: ObjectId,
-}
+/// A document on its way, with the range that counts it.
+pub type Parcel = (DocBuf, ObjectId);
 
 impl Recipient {
-    pub fn needs_sorting(&self) -> bool {
-        self.batches.pace.needs_sorting(self.own + self.documents.values().sum::<i64>())
-    }
-
     /// Inserts what a scan gave, and gives the `_id`s that must be copied again. A scan isn't a
     /// snapshot: it may meet a document, or a unique value, twice.
     pub async fn add(&mut self, mut parcels: &[Parcel]) -> Result<Vec<ValueBuf>> {
@@ -48,7 +37,7 @@ impl Recipient {
             match self.write_next(&mut &[][..], &mut parcels).await {
                 Err(error) if error.is(Code::DUPLICATE_KEY) => {
                     let (batch, rest) = parcels.split_at(self.batch_of(parcels).len());
-                    dirty.extend(batch.iter().filter_map(|parcel| id_of(&parcel.document)));
+                    dirty.extend(batch.iter().filter_map(|(document, _)| id_of(document)));
                     parcels = rest;
                 }
                 result => result?,
@@ -83,7 +72,7 @@ impl Recipient {
     }
 
     fn batch_of<'p>(&self, parcels: &'p [Parcel]) -> &'p [Parcel] {
-        let bytes = |parcel: &Parcel| parcel.document.bytes().len();
+        let bytes = |(document, _): &Parcel| document.bytes().len();
         batches(self.batches.pace.first(parcels, bytes), BATCH_BYTES_MAX, bytes).next().unwrap_or_default()
     }
 
@@ -95,7 +84,7 @@ impl Recipient {
             return Ok(());
         }
         self.insert(parcels).await?;
-        parcels.iter().for_each(|parcel| *counts.entry(parcel.range).or_default() += 1);
+        parcels.iter().for_each(|(_, range)| *counts.entry(*range).or_default() += 1);
         let time = began.elapsed();
         self.batches.commit(&counts).await?;
         self.batches.pace.took(stale.len().max(parcels.len()), time);
@@ -133,7 +122,7 @@ impl Recipient {
             document.values().any(|value| value.kind == kind::TIMESTAMP && value.bytes == [0; 8])
         };
         let (delicate, plain): (Vec<Doc>, Vec<Doc>) =
-            parcels.iter().map(|parcel| parcel.document.doc()).partition(has_empty_time);
+            parcels.iter().map(|(document, _)| document.doc()).partition(has_empty_time);
         let options = raw! { "bypassDocumentValidation" => true };
         if !plain.is_empty() {
             self.batches

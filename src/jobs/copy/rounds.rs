@@ -22,7 +22,7 @@ const COLLISIONS_MAX: u32 = 5;
 /// For how long the scan or the verification goes on between two rounds.
 const STRETCH: Duration = Duration::from_secs(2);
 /// Resharding writes to its donors, and so pushes their clients' changes out of the oplog.
-pub(super) const STRETCH_LOGGED_MAX: i64 = 8 * 1024 * 1024;
+const STRETCH_LOGGED_MAX: i64 = 8 * 1024 * 1024;
 /// So many long interludes in a row, each longer than the last, show that the writers outrun the copy.
 const LOSSES_MAX: u32 = 4;
 const LONG_INTERLUDE: Duration = Duration::from_secs(30);

@@ -109,14 +109,7 @@ pub async fn perform(
     work: Work,
 ) -> Result<Outcome> {
     let copy = copy.ok_or_else(|| Error::internal("the copy hasn't begun"))?;
-    copy.burst_bytes = leader.meter.burst_bytes();
-    let outcome = match work {
-        // It can take many batches. The machine hears of the cancellation before it hears of this outcome.
-        Work::Copy => {
-            signals.cancelled.run_until_cancelled(copy.perform(work)).await.unwrap_or(Ok(Outcome::Done))
-        }
-        _ => copy.perform(work).await,
-    };
+    let outcome = copy.perform(work).await;
     leader.meter.count(&leader.fence, signals, std::mem::take(&mut copy.copied)).await;
     outcome
 }

@@ -1,9 +1,8 @@
 //! Lists what a sweep must delete, in the order in which the shard stores it. In the order of a hashed
-//! key, each document would dirty a page of its own. In a large collection, the stored order does that to
-//! the key's index instead, so each stretch of the collection is then taken in the order of the key.
+//! key, each document would dirty a page of its own.
 
 use super::super::collections::{id_of, key_of, key_with_size, size_in};
-use super::super::pace::{MOST, PAGE_BYTES, Pace};
+use super::super::pace::{MOST, PAGE_BYTES};
 use super::super::scan::{PAGE_RECORDS, Scan, Source, WHOLE_SCAN_SHARE, record_of};
 use super::super::size_of;
 use crate::error::{Error, Result};
@@ -19,8 +18,6 @@ pub struct Backlog {
     fields: DocBuf,
     /// A scan of the whole collection, while it lasts. The key's index then shows what is left.
     stored: Option<Scan>,
-    /// How many bytes of that scan's pages are sorted by the key at a time, if any are.
-    stretch: usize,
     /// Where the scan of the index goes on. From its start it would wade through the deleted entries.
     from: Option<Key>,
     is_complete: bool,
@@ -37,18 +34,15 @@ pub struct Listed {
 
 impl Backlog {
     /// `documents` is about how many the ranges have.
-    pub async fn new(source: &Source, documents: i64, pace: &Pace, time: Timestamp) -> Result<Self> {
+    pub async fn new(source: &Source, documents: i64, time: Timestamp) -> Result<Self> {
         let fields =
             raw! { "projection" => key_with_size(&source.collection.pattern), "showRecordId" => true };
-        let (mut stored, mut stretch) = (None, 0);
-        if documents > MOST as i64 {
-            let all = size_of(&source.backend, source.collection.namespace()).await?.documents;
-            if documents * WHOLE_SCAN_SHARE >= all && source.scatter(time).await?.stride > PAGE_RECORDS {
-                stored = Some(source.scan_as_stored(&fields));
-                stretch = if pace.needs_sorting(all) { pace.kept_bytes() } else { 0 };
-            }
-        }
-        Ok(Backlog { fields, stored, stretch, from: None, is_complete: false, listed: Vec::new(), taken: 0 })
+        let is_everywhere = documents > MOST as i64
+            && documents * WHOLE_SCAN_SHARE
+                >= size_of(&source.backend, source.collection.namespace()).await?.documents
+            && source.stride(time).await? > PAGE_RECORDS;
+        let stored = is_everywhere.then(|| source.scan_as_stored(&fields));
+        Ok(Backlog { fields, stored, from: None, is_complete: false, listed: Vec::new(), taken: 0 })
     }
 
     pub fn rest(&self) -> &[Listed] {
@@ -67,37 +61,22 @@ impl Backlog {
     /// Lists some more, or none if that takes long. It sees what a majority had at `time`.
     pub async fn refill<T>(&mut self, source: &Source, ranges: &RangeMap<T>, time: Timestamp) -> Result<()> {
         self.listed.drain(..std::mem::take(&mut self.taken));
-        if self.stored.is_some() {
-            self.read_stored(source, time).await;
-        } else if self.listed.is_empty() {
-            self.read_index(source, ranges, time).await?;
-            count_pages(&mut self.listed);
+        let known = self.listed.len();
+        match &mut self.stored {
+            Some(scan) => match scan.next(time).await {
+                Ok(Some(documents)) => self.listed.extend(documents.iter().filter_map(Listed::of)),
+                // A shard may forbid such scans, and the index serves too.
+                Ok(None) | Err(_) => self.stored = None,
+            },
+            None if self.listed.is_empty() => self.read_index(source, ranges, time).await?,
+            None => {}
+        }
+        for index in known.max(1)..self.listed.len() {
+            let records = self.listed[index].record.abs_diff(self.listed[index - 1].record) as usize;
+            let bytes = &mut self.listed[index].dirtied;
+            *bytes = bytes.saturating_mul(records.max(1)).min(*bytes + 2 * PAGE_BYTES);
         }
         Ok(())
-    }
-
-    async fn read_stored(&mut self, source: &Source, time: Timestamp) {
-        let (mut stretch, mut bytes) = (Vec::new(), 0);
-        while let Some(scan) = &mut self.stored {
-            // A shard may forbid such scans, and the index serves too.
-            let Ok(Some(documents)) = scan.next(time).await else {
-                self.stored = None;
-                break;
-            };
-            let mut listed = Vec::from_iter(documents.iter().filter_map(Listed::of));
-            count_pages(&mut listed);
-            bytes += listed.iter().map(|listed| listed.dirtied).sum::<usize>();
-            let keys = documents.iter().map(|document| source.collection.pattern.key_of(document.doc()).ok());
-            stretch.extend(keys.zip(listed));
-            if documents.is_empty() || bytes >= self.stretch || stretch.len() >= IDS_MAX {
-                break;
-            }
-        }
-        // A batch can reach every page of a sorted stretch, so one with larger documents keeps its order.
-        if bytes <= 2 * self.stretch {
-            stretch.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-        }
-        self.listed.extend(stretch.into_iter().map(|(_, listed)| listed));
     }
 
     async fn read_index<T>(&mut self, source: &Source, ranges: &RangeMap<T>, time: Timestamp) -> Result<()> {
@@ -121,15 +100,6 @@ impl Backlog {
         }
         self.listed.sort_unstable_by_key(|listed| listed.record);
         Ok(())
-    }
-}
-
-/// Raises each document's own bytes by those that lie between it and the one before, up to a page.
-fn count_pages(listed: &mut [Listed]) {
-    for index in 1..listed.len() {
-        let records = listed[index].record.abs_diff(listed[index - 1].record) as usize;
-        let bytes = &mut listed[index].dirtied;
-        *bytes = bytes.saturating_mul(records.max(1)).min(*bytes + 2 * PAGE_BYTES);
     }
 }
 

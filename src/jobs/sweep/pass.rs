@@ -48,8 +48,7 @@ impl Pass {
         let changes = foreign_changes(&source.backend, collection.namespace()).await?;
         let documents = |left: &&Foreign| left.record.documents + changes.get(&left.record.id).unwrap_or(&0);
         let backlog =
-            Backlog::new(&source, leftovers.iter().map(documents).sum(), &batches.pace, batches.token.time)
-                .await?;
+            Backlog::new(&source, leftovers.iter().map(documents).sum(), batches.token.time).await?;
         Ok(Pass { source, ranges, batches, watch, backlog })
     }
 
