@@ -35,9 +35,9 @@ const PINNED_SHARE: f64 = 0.05;
 const CACHE_BYTES_MIN: f64 = 256.0 * 1024.0 * 1024.0;
 /// mongod makes writers evict at 0.20, 0.10 and 0.95 of the cache.
 const CACHE_LIMITS: [(&str, f64); 3] = [
-    ("tracked dirty bytes in the cache", 0.13),
-    ("bytes allocated for updates", 0.07),
-    ("bytes currently in the cache", 0.92),
+    ("tracked dirty bytes in the cache", 0.155),
+    ("bytes allocated for updates", 0.095),
+    ("bytes currently in the cache", 0.945),
 ];
 const LOOK_PERIOD: Duration = Duration::from_millis(25);
 /// Clients alone can keep a shard under pressure for ever.
@@ -245,7 +245,7 @@ mod tests {
         };
         assert!(!is_under_pressure(100, 0, false));
         assert!(
-            is_under_pressure(150, 0, false)
+            is_under_pressure(160, 0, false)
                 && is_under_pressure(0, 1, false)
                 && is_under_pressure(0, 0, true)
         );
