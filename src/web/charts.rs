@@ -31,10 +31,9 @@ pub fn chunk_map(table: &Table, collection: &Collection) -> Markup {
     let (width, height) = (WIDTH / columns.len() as f64, LANE * table.shards().len() as f64);
     let (gap, show) = (if width > 6.0 { 1.5 } else { 0.0 }, |key| shell::key(&collection.pattern, key));
     let is_incoming = |chunk: &Chunk, shard| {
-        collection
-            .foreign
-            .iter()
-            .any(|own| own.record.job.is_some() && own.record.shard == shard && own.range == chunk.range)
+        collection.foreign.iter().any(|own| {
+            own.record.job.is_some() && own.record.shard == shard && own.range.contains(&chunk.range.min)
+        })
     };
     html! { svg #chunks viewBox={ "0 0 " (LEFT + WIDTH) " " (height + 18.0) } role="img" aria-label="The chunks of each shard, in key order" {
         @for (lane, shard) in table.shards().iter().enumerate() {
@@ -122,4 +121,34 @@ fn cut(text: &str, most: usize) -> String {
         characters.splice(most / 2..characters.len() - most / 2, ['…']);
     }
     String::from_iter(characters)
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::oid::ObjectId;
+
+    use super::*;
+    use crate::routing::Namespace;
+    use crate::routing::fixture::{MemoryCatalog, json};
+    use crate::routing::records::{Bounds, ForeignRecord};
+
+    #[test]
+    fn each_chunk_of_a_moving_range_is_marked_and_no_neighbour() {
+        let (mut catalog, cuts) = (MemoryCatalog::new(), [r#"{"k": 1}"#, r#"{"k": 2}"#, r#"{"k": 3}"#]);
+        catalog.shard("db.c", r#"{"k": 1}"#, &cuts, |record| {
+            record.foreign.push(ForeignRecord {
+                id: ObjectId::new(),
+                shard: ShardId(0),
+                bounds: Bounds { min: json(cuts[0]), max: json(cuts[2]) },
+                job: Some(ObjectId::new()),
+                since: 2,
+                token: Some(2),
+                documents: 0,
+                untouched: bson::Timestamp { time: 0, increment: 0 },
+                problem: None,
+            });
+        });
+        let map = chunk_map(&catalog.table, catalog.table.sharded(&Namespace::new("db", "c")).unwrap());
+        assert_eq!(map.into_string().matches("A chunk is moving here").count(), 2);
+    }
 }
