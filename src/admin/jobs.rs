@@ -26,7 +26,7 @@ pub async fn list_moves(fence: &Arc<Fence>, user: Option<&User>) -> Result<DocBu
     let mut namer = Namer::new(fence, &table, user).await?;
     let mut moves: List = jobs.iter().filter_map(|job| describe_with_wait(job, &table, &mut namer)).collect();
     moves.extend(unreadable.iter().map(describe_unreadable));
-    let mut collections: Vec<_> = table.collections().collect();
+    let mut collections: Vec<_> = table.eventful().collect();
     collections.sort_by_key(|collection| collection.namespace());
     for collection in collections {
         for range in collection.foreign.iter().filter(|foreign| foreign.record.job.is_none()) {
@@ -65,7 +65,7 @@ fn describe_with_wait(job: &JobRecord, table: &Table, namer: &mut Namer) -> Opti
     let Some((_, old)) = copies.first() else { return row };
     let delete =
         format!("the delete {} of an old copy on {}", old.record.id, table.shard_name(old.record.shard));
-    Some(row?.doc().without(&[]).put("waitsFor", delete).put("heldUpBy", namer.held_up_by(&copies)).finish())
+    Some(row?.into_builder().put("waitsFor", delete).put("heldUpBy", namer.held_up_by(&copies)).finish())
 }
 
 fn describe_unreadable(job: &UnreadableJob) -> DocBuf {

@@ -224,8 +224,7 @@ impl Balancer {
     fn note_move(&mut self, namespace: Namespace, spec: MoveSpec, reply: Result<DocBuf>) {
         let table = self.fence.table();
         let chunks = table.collection(&namespace).map_or(0, |collection| {
-            let ranges = spec.ranges().filter_map(|(bounds, _)| bounds.range(&collection.pattern).ok());
-            ranges.map(|range| collection.chunks.within(&range).count()).sum()
+            spec.key_ranges(collection).map(|(range, _)| collection.chunks.within(&range).count()).sum()
         });
         self.memory.entry(spec.uuid).or_default().note_pass(chunks, reply.is_ok());
         match reply {

@@ -69,9 +69,7 @@ pub async fn survey(
     };
     for job in jobs.iter().filter(|job| job.scope == *collection.namespace()) {
         let Task::Move(spec) = &job.task else { continue };
-        let moving =
-            spec.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)));
-        let moving: RangeMap<ShardId> = moving.collect();
+        let moving: RangeMap<ShardId> = spec.key_ranges(collection).collect();
         for (index, (range, _)) in ranges.iter().enumerate() {
             moving.get(&range.min).inspect(|&&to| picture.apply(index, to));
         }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::key::{KeyRange, RangeMap};
 use crate::routing::records::{Bounds, ZoneRecord};
-use crate::routing::{Collection, Namespace, OWN_DATABASE, ShardId, ShardSet};
+use crate::routing::{Collection, Foreign, Namespace, OWN_DATABASE, ShardId, ShardSet};
 use crate::wire::DocBuf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -186,6 +186,20 @@ impl MoveSpec {
     /// Each range, with its recipient.
     pub fn ranges(&self) -> impl Iterator<Item = (&Bounds, ShardId)> {
         [(&self.bounds, self.to)].into_iter().chain(self.others.iter().map(|(bounds, to)| (bounds, *to)))
+    }
+
+    /// The same as keys, less the ranges that no longer fit the collection's key.
+    pub fn key_ranges(&self, collection: &Collection) -> impl Iterator<Item = (KeyRange, ShardId)> {
+        self.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)))
+    }
+
+    /// The copies that its recipients have in their ranges.
+    pub fn copies_in_the_way<'c>(&self, collection: &'c Collection) -> Vec<&'c Foreign> {
+        let moving = Vec::from_iter(self.key_ranges(collection));
+        let is_in_the_way = |old: &&Foreign| {
+            moving.iter().any(|(range, to)| old.record.shard == *to && old.range.overlaps(range))
+        };
+        collection.foreign.iter().filter(is_in_the_way).collect()
     }
 
     pub fn recipients(&self) -> ShardSet {

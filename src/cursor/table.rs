@@ -151,7 +151,7 @@ impl Cursors {
         loop {
             let table = fence.routes.wait_for(|table| table.version > seen).await;
             seen = table.version;
-            if table.collections().any(|collection| collection.recipients().next().is_some()) {
+            if table.eventful().any(|collection| collection.recipients().next().is_some()) {
                 self.entries.lock().values_mut().for_each(|entry| entry.make_way(fence, &self.read_ahead));
             }
         }

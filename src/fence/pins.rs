@@ -195,9 +195,8 @@ impl Pin {
         let (pins, mut recipients) = (self.pins().lock(), ShardSet::default());
         let pin = &pins[self.slot];
         for name in &pin.access.namespaces {
-            let within = name
-                .is_database()
-                .then(|| current.collections().filter(|own| name.overlaps(own.namespace())));
+            let within =
+                name.is_database().then(|| current.eventful().filter(|own| name.overlaps(own.namespace())));
             let collections = within.into_iter().flatten().chain(current.collection(name));
             recipients.extend(
                 collections.flat_map(|own| own.recipients()).filter(|&shard| pin.is_unfiltered_on(shard)),

@@ -129,7 +129,7 @@ impl Waits {
 
 /// The ranges that a job has announced, and not yet flipped.
 pub fn incoming<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
-    let collections = table.collections().filter(|own| job.scope.overlaps(own.namespace()));
+    let collections = table.eventful().filter(|own| job.scope.overlaps(own.namespace()));
     collections.flat_map(|own| ranges_of(own)).filter(|(_, range)| range.record.job == Some(job.id)).collect()
 }
 
@@ -138,13 +138,8 @@ pub fn old_copies<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     let (Task::Move(spec), Some(collection)) = (&job.task, table.collection(&job.scope)) else {
         return Vec::new();
     };
-    let moving = spec.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)));
-    let moving = Vec::from_iter(moving);
-    let is_in_the_way = |(_, old): &Range| {
-        old.record.job.is_none()
-            && moving.iter().any(|(range, to)| old.record.shard == *to && old.range.overlaps(range))
-    };
-    ranges_of(collection).filter(is_in_the_way).collect()
+    let old = spec.copies_in_the_way(collection).into_iter().filter(|old| old.record.job.is_none());
+    old.map(|old| (&**collection, old)).collect()
 }
 
 fn ranges_of(collection: &Collection) -> impl Iterator<Item = Range<'_>> {
@@ -152,7 +147,7 @@ fn ranges_of(collection: &Collection) -> impl Iterator<Item = Range<'_>> {
 }
 
 fn all_barriers(table: &Table) -> Vec<Barrier> {
-    barriers(table.collections().flat_map(|collection| ranges_of(collection)))
+    barriers(table.eventful().flat_map(|collection| ranges_of(collection)))
 }
 
 /// Those that the mover and the sweep pass for these ranges. Of two alike, the later covers the earlier.

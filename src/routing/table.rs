@@ -128,7 +128,7 @@ impl Table {
         self.collections.values().filter(|collection| collection.record.draft.is_none())
     }
 
-    /// The few for which the leader may have work: unsettled, unsplittable, or with foreign ranges.
+    /// The few that a job may concern: unsettled, unsplittable, or with foreign ranges.
     pub fn eventful(&self) -> impl Iterator<Item = &Arc<Collection>> {
         self.eventful.values().filter(|collection| collection.record.draft.is_none())
     }

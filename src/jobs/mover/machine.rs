@@ -11,7 +11,7 @@ use super::steps::{Move, Step};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier};
-use crate::routing::{Foreign, ShardId, Table};
+use crate::routing::{ShardId, Table};
 
 /// Call [`Mover::next`] with `Done` first, and then with the outcome of each action that it gives.
 pub struct Mover {
@@ -201,10 +201,7 @@ impl Mover {
                 "the chunks have moved since this move was planned",
             ));
         }
-        let is_in_the_way = |old: &&Foreign| {
-            chunks.iter().any(|(chunk, to)| old.record.shard == *to && old.range.overlaps(&chunk.range))
-        };
-        let in_the_way = Vec::from_iter(collection.foreign.iter().filter(is_in_the_way));
+        let in_the_way = self.order.spec.copies_in_the_way(collection);
         if let Some(blockage) = in_the_way.iter().find_map(|old| old.record.blockage()) {
             return Err(Error::new(Code::OPERATION_FAILED, format!("the chunk stays, since {blockage}")));
         }
