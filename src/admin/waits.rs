@@ -57,6 +57,6 @@ impl Namer {
 }
 
 fn seconds_since(holder: Doc, field: &str) -> Option<i64> {
-    let then = i64::from_le_bytes(holder.get(field)?.bytes.try_into().ok()?);
+    let then = holder.get(field)?.as_millis()?;
     Some(bson::DateTime::now().timestamp_millis().saturating_sub(then).max(0) / 1000)
 }

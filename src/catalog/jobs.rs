@@ -73,7 +73,7 @@ fn read(stored: RawDocumentBuf) -> Result<JobRecord, UnreadableJob> {
         let cure = if is_queued { ", or end it with cancelMove" } else { "" };
         UnreadableJob {
             id: id.unwrap_or(ObjectId::from_bytes([0; 12])),
-            scope: job.str("scope").map(Namespace::as_stored),
+            scope: job.str("scope").map(Namespace::of_database),
             is_queued,
             cancelled: job.flag("cancelled"),
             problem: format!(

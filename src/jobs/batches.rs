@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::collections::with_ids;
 use super::pace::Pace;
+use super::scan::Source;
 use super::token::{Counts, Role, TokenSession, is_worth_retrying};
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::{Collection, ShardId};
-use crate::wire::{DocBuf, Sequence};
+use crate::wire::{DocBuf, Sequence, ValueBuf};
 
 /// Enough to halve a batch down to one document, and to give that more time.
 const TRIES_MAX: u32 = 20;
@@ -42,13 +44,26 @@ impl Batches {
         self.token.run(command.doc().with("maxTimeMS", self.pace.time_limit_ms()), sequences).await
     }
 
-    /// All that a `find` gives. The batch is too large if that doesn't fit one reply.
-    pub async fn find(&mut self, find: DocBuf) -> Result<Vec<DocBuf>> {
-        let reply = self.run(find, &[]).await?;
+    /// The documents with these `_id`s. The batch is too large if they don't fit one reply.
+    pub async fn find(
+        &mut self,
+        source: &Source,
+        ids: &[ValueBuf],
+        projection: DocBuf,
+    ) -> Result<Vec<DocBuf>> {
+        let mut find = source.command("find");
+        find.put("filter", with_ids(ids)).put("hint", "_id_").put("batchSize", ids.len() as i64 + 1);
+        let reply = self.run(find.put("projection", projection).finish(), &[]).await?;
         if reply.doc().cursor_id() != 0 {
             return Err(self.give_up().await);
         }
         Ok(reply.doc().cursor_batch().docs().map(|found| reply.share(found)).collect())
+    }
+
+    /// Only for `_id`s that this batch has found in its ranges, since the shard may own the others.
+    pub async fn delete(&mut self, source: &Source, ids: &[ValueBuf]) -> Result<()> {
+        let deletes = list![raw! { "q" => with_ids(ids), "limit" => 0, "hint" => "_id_" }];
+        self.run(source.command("delete").put("deletes", deletes).finish(), &[]).await.map(drop)
     }
 
     /// Ends a batch that has turned out too large, with the error that a shard gives for that.

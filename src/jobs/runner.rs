@@ -182,12 +182,8 @@ impl Runner {
                     });
                 }
             }
-            let mut leftovers: Vec<_> = collection
-                .record
-                .foreign
-                .iter()
-                .filter(|foreign| foreign.job.is_none() && foreign.problem.is_none())
-                .collect();
+            let mut leftovers: Vec<_> =
+                collection.record.foreign.iter().filter(|foreign| foreign.is_due()).collect();
             // In any order, so that one which can't be finished holds up no other.
             leftovers.shuffle(&mut rand::rng());
             // An aborted copy waits for no reader, and its move waits for it.

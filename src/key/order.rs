@@ -100,10 +100,7 @@ fn compare_within_rank(a: Value, b: Value) -> Ordering {
     match a.kind {
         kind::STRING | kind::SYMBOL | kind::CODE => a.as_text().cmp(&b.as_text()),
         kind::DOCUMENT | kind::ARRAY => compare_fields(a, b),
-        kind::DATE => {
-            let millis = |date: Value| date.bytes.try_into().ok().map(i64::from_le_bytes);
-            millis(a).cmp(&millis(b))
-        }
+        kind::DATE => a.as_millis().cmp(&b.as_millis()),
         kind::TIMESTAMP => a.bytes.iter().rev().cmp(b.bytes.iter().rev()),
         kind::BINARY | kind::DB_POINTER => (a.bytes.len(), a.bytes).cmp(&(b.bytes.len(), b.bytes)),
         kind::CODE_WITH_SCOPE => {

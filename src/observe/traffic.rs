@@ -247,7 +247,7 @@ fn samples_in(record: Doc, has_key: bool) -> Vec<Sample> {
 }
 
 fn millis(record: Doc, name: &str) -> i64 {
-    record.get(name).and_then(|date| date.bytes.try_into().ok()).map_or(0, i64::from_le_bytes)
+    record.get(name).and_then(|date| date.as_millis()).unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -46,11 +46,6 @@ impl Namespace {
         Namespace(database.to_owned())
     }
 
-    /// A name of either kind from the catalog.
-    pub fn as_stored(name: &str) -> Self {
-        Namespace(name.to_owned())
-    }
-
     /// Overlaps every other.
     pub fn everything() -> Self {
         Namespace(String::new())

@@ -281,6 +281,11 @@ impl RetriesRecord {
 }
 
 impl ForeignRecord {
+    /// Whether it is a leftover whose delete isn't blocked.
+    pub fn is_due(&self) -> bool {
+        self.job.is_none() && self.problem.is_none()
+    }
+
     /// For a message about work that has to wait for its delete.
     pub fn blockage(&self) -> Option<String> {
         let cure = format!("then run {{resumeDelete: ObjectId(\"{}\")}}", self.id);

@@ -229,6 +229,11 @@ impl<'a> Value<'a> {
         Some(self.of(kind::BOOL)? != [0])
     }
 
+    /// A date, in milliseconds since the epoch.
+    pub fn as_millis(self) -> Option<i64> {
+        Some(i64::from_le_bytes(self.of(kind::DATE)?.try_into().ok()?))
+    }
+
     pub fn as_timestamp(self) -> Option<Timestamp> {
         let bits = u64::from_le_bytes(self.of(kind::TIMESTAMP)?.try_into().ok()?);
         Some(Timestamp { time: (bits >> 32) as u32, increment: bits as u32 })

@@ -97,9 +97,8 @@ impl Recipient {
             return Ok(());
         }
         let projection = key_with_size(&self.source.collection.pattern);
-        let find = raw! { "filter" => with_ids(ids), "hint" => "_id_", "projection" => projection, "batchSize" => ids.len() as i64 + 1 };
         let mut copies = Vec::new();
-        for found in self.batches.find(self.command("find", find)).await? {
+        for found in self.batches.find(&self.source, ids, projection).await? {
             if let Some(range) = self.range_of(&found)? {
                 *counts.entry(range).or_default() -= 1;
                 copies.push(found);
@@ -110,9 +109,7 @@ impl Recipient {
         }
         if !copies.is_empty() {
             let ids: Vec<ValueBuf> = copies.iter().filter_map(id_of).collect();
-            let delete =
-                raw! { "deletes" => list![raw! { "q" => with_ids(&ids), "limit" => 0, "hint" => "_id_" }] };
-            self.batches.run(self.command("delete", delete), &[]).await?;
+            self.batches.delete(&self.source, &ids).await?;
         }
         Ok(())
     }

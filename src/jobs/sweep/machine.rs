@@ -84,7 +84,7 @@ impl Sweeper {
                 .collection(&namespace)
                 .into_iter()
                 .flat_map(|own| &own.record.foreign)
-                .filter(|own| is_due(own))
+                .filter(|own| own.is_due())
         };
         let origin = |own: &ForeignRecord| (own.shard, own.since, own.token);
         let first = all().find(|own| own.id == id).map(origin);
@@ -145,14 +145,14 @@ impl Sweeper {
     pub fn leftovers<'t>(&self, table: &'t Table) -> Option<Vec<&'t Foreign>> {
         let foreign = table.collection(&self.namespace)?.foreign.iter();
         let own =
-            Vec::from_iter(foreign.filter(|own| is_due(&own.record) && self.ids.contains(&own.record.id)));
+            Vec::from_iter(foreign.filter(|own| own.record.is_due() && self.ids.contains(&own.record.id)));
         (own.len() == self.ids.len() && !own.is_empty()).then_some(own)
     }
 
     pub fn is_before_aborted_copy(&self, table: &Table) -> bool {
         let all = || table.collection(&self.namespace).into_iter().flat_map(|own| &own.record.foreign);
         let shard = all().find(|own| self.ids.contains(&own.id)).map(|own| own.shard);
-        all().any(|other| Some(other.shard) == shard && other.token.is_some() && is_due(other))
+        all().any(|other| Some(other.shard) == shard && other.token.is_some() && other.is_due())
     }
 
     pub fn finish(&self, time: Timestamp, change: &mut Change) -> Result<()> {
@@ -164,10 +164,6 @@ impl Sweeper {
         }
         Ok(())
     }
-}
-
-fn is_due(foreign: &ForeignRecord) -> bool {
-    foreign.job.is_none() && foreign.problem.is_none()
 }
 
 /// A range whose record has moved on was judged by a later watch, or accepted by an operator.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use bson::oid::ObjectId;
 
 use super::super::batches::Batches;
-use super::super::collections::{id_of, with_ids};
+use super::super::collections::id_of;
 use super::super::leader::Leader;
 use super::super::pace::MOST;
 use super::super::scan::Source;
@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::key::RangeMap;
 use crate::routing::{Collection, Foreign};
-use crate::wire::{DocBuf, ValueBuf, batches};
+use crate::wire::{ValueBuf, batches};
 
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
@@ -96,7 +96,8 @@ impl Pass {
     /// Finds and deletes in one transaction, so that an `_id` can't come to mean another document in between.
     async fn transact(&mut self, ids: &[ValueBuf], fence: &Fence) -> Result<Outcome> {
         let (mut counts, mut doomed) = (Counts::new(), Vec::new());
-        for found in self.find(ids).await? {
+        let projection = self.source.collection.pattern.projection();
+        for found in self.batches.find(&self.source, ids, projection).await? {
             let key = self.source.collection.pattern.key_of(found.doc());
             if let Some(range) = key.ok().and_then(|key| self.ranges.get(&key)) {
                 *counts.entry(*range).or_default() -= 1;
@@ -109,21 +110,12 @@ impl Pass {
             self.batches.token.abort().await;
             return stop;
         }
-        let (began, deletes) =
-            (Instant::now(), list![raw! { "q" => with_ids(&doomed), "limit" => 0, "hint" => "_id_" }]);
-        self.batches.run(self.source.command("delete").put("deletes", deletes).finish(), &[]).await?;
+        let began = Instant::now();
+        self.batches.delete(&self.source, &doomed).await?;
         let time = began.elapsed();
         self.batches.commit(&counts).await?;
         self.batches.pace.took(ids.len(), time);
         Ok(Outcome::Done)
-    }
-
-    /// Gives their keys.
-    async fn find(&mut self, ids: &[ValueBuf]) -> Result<Vec<DocBuf>> {
-        let mut find = self.source.command("find");
-        find.put("filter", with_ids(ids)).put("hint", "_id_").put("batchSize", ids.len() as i64 + 1);
-        find.put("projection", self.source.collection.pattern.projection());
-        self.batches.find(find.finish()).await
     }
 
     async fn check(&mut self, fence: &Fence) -> Result<Option<Outcome>> {
