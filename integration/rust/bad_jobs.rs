@@ -3,7 +3,6 @@
 use bson::oid::ObjectId;
 use bson::{Document, doc};
 use mongodb::Collection;
-use shardgate::Proxy;
 use tokio::task::JoinHandle;
 
 use crate::harness::{Cluster, Db, Shards, code, eventually, rows, run, shared};
@@ -16,11 +15,6 @@ fn jobs(cluster: &Cluster) -> Collection<Document> {
 async fn demand(cluster: &Cluster, collection: &str, validator: Document) {
     let catalog = cluster.shards.direct[0].database("_shardgate");
     catalog.run_command(doc! { "collMod": collection, "validator": validator }).await.unwrap();
-}
-
-fn start(db: &Db, command: Document) -> JoinHandle<Document> {
-    let db = db.clone();
-    tokio::spawn(async move { db.reply(command).await })
 }
 
 #[test]
@@ -63,7 +57,7 @@ fn a_change_that_the_catalog_refuses_stops_no_other() {
         // A drop can't go back, so it keeps its collection on hold until it can be recorded.
         db.await_settled("bad").await;
         demand(&cluster, "retries", doc! { "retired.name": { "$ne": "app.bad" } }).await;
-        let dropping = start(&db, doc! { "drop": "bad" });
+        let dropping = db.start_here(doc! { "drop": "bad" });
         let routing = cluster.shards.direct[0].database("_shardgate").collection::<Document>("routing");
         let given_up = async || routing.find_one(doc! { "failures": { "$gte": 5 } }).await.unwrap().is_some();
         eventually("the catalog has refused the drop", given_up).await;
@@ -117,7 +111,7 @@ fn a_job_that_cannot_be_read_is_named_and_reserves_only_its_scope() {
 /// Starts a build of the indexes `a` and `b`, and returns when rs0 has finished and rs1 is in the middle of it.
 async fn start_build(db: &Db) -> JoinHandle<Document> {
     let indexes = ["a", "b"].map(|name| doc! { "key": { name: 1 }, "name": name });
-    let building = start(db, doc! { "createIndexes": "c", "indexes": indexes.to_vec() });
+    let building = db.start_here(doc! { "createIndexes": "c", "indexes": indexes.to_vec() });
     for (shard, field) in [(0, "key"), (1, "buildUUID")] {
         eventually("the build has got there", async || {
             let list = doc! { "listIndexes": "c", "includeBuildUUIDs": true };
@@ -135,10 +129,8 @@ async fn start_build(db: &Db) -> JoinHandle<Document> {
 fn a_drop_ends_an_index_build() {
     run(async {
         let shards = Shards::start_with(&[1, 1], &["--setParameter", "enableTestCommands=1"]).await;
-        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let Cluster { proxy, shards } = Cluster::on(shards, |_| {}).await;
         let db = shards.db(&proxy, "app").await;
-        shards.add_to(&db.client).await;
-        db.admin(doc! { "balancerStop": 1 }).await;
         let hang = async |mode| {
             let command = doc! { "configureFailPoint": "hangAfterStartingIndexBuild", "mode": mode };
             shards.direct[1].database("admin").run_command(command).await.unwrap();

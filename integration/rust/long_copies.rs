@@ -82,7 +82,8 @@ async fn metric(cluster: &Cluster, shard: usize, group: &str, name: &str) -> i64
     number(status.get_document("metrics").unwrap().get_document(group).unwrap(), name)
 }
 
-async fn cluster_with(members: &[usize], mongod_args: &[&str]) -> Cluster {
+/// Its balancer stays on.
+pub async fn cluster_with(members: &[usize], mongod_args: &[&str]) -> Cluster {
     let shards = Shards::start_with(members, mongod_args).await;
     let proxy = Proxy::start(shards.settings()).await.unwrap();
     shards.add_to(&connect(&proxy.uri()).await).await;

@@ -4,7 +4,7 @@ use bson::{Bson, Document, doc};
 use shardgate::{Proxy, Step};
 
 use crate::harness::{Cluster, Db, Shards, code, eventually, number, run};
-use crate::long_copies::{Readings, server_status};
+use crate::long_copies::{Readings, cluster_with, server_status};
 
 /// The recipients of each of the balancer's moves that has succeeded.
 async fn passes(cluster: &Cluster) -> Vec<usize> {
@@ -82,10 +82,8 @@ async fn fail_point(cluster: &Cluster, shard: usize, name: &str, mode: &str) {
 
 /// With the collection on rs1, since the fail points would stop the catalog on rs0 too.
 async fn off_the_catalog() -> (Cluster, Db) {
-    let shards = Shards::start_with(&[1, 1, 1], &["--setParameter", "enableTestCommands=1"]).await;
-    let cluster = Cluster { proxy: Proxy::start(shards.settings()).await.unwrap(), shards };
+    let cluster = cluster_with(&[1, 1, 1], &["--setParameter", "enableTestCommands=1"]).await;
     let db = cluster.shards.db(&cluster.proxy, "iot").await;
-    cluster.shards.add_to(&db.client).await;
     db.admin(doc! { "enableSharding": "iot", "primaryShard": "rs1" }).await;
     db.shard("c", doc! { "k": 1 }).await;
     db.insert("c", (0..3000).map(|k| doc! { "_id": k, "k": k })).await;

@@ -8,17 +8,13 @@ use shardgate::{Proxy, Settings};
 use tokio::task::JoinHandle;
 
 use crate::harness::socket::session;
-use crate::harness::{Db, Program, Shards, Socket, code, eventually, number, run};
+use crate::harness::{Cluster, Db, Program, Shards, Socket, code, eventually, number, run};
 
 /// Two shards with fail points. Their collection `app.c` is ranged on `k`, with the keys from 100 on rs1.
 async fn start(adjust: impl FnOnce(&mut Settings)) -> (Shards, Proxy, Db) {
     let shards = Shards::start_with(&[1, 1], &["--setParameter", "enableTestCommands=1"]).await;
-    let mut settings = shards.settings();
-    adjust(&mut settings);
-    let proxy = Proxy::start(settings).await.unwrap();
+    let Cluster { proxy, shards } = Cluster::on(shards, adjust).await;
     let db = shards.db(&proxy, "app").await;
-    shards.add_to(&db.client).await;
-    db.admin(doc! { "balancerStop": 1 }).await;
     db.ranged("c", "k", &[100]).await;
     db.await_settled("c").await;
     (shards, proxy, db)
@@ -41,11 +37,6 @@ async fn stall(shards: &Shards, index: usize, (command, namespace): (&str, &str)
     let data = doc! { "failCommands": [command], "namespace": namespace, "blockConnection": true, "blockTimeMS": 600_000 };
     let stall = doc! { "configureFailPoint": "failCommand", "mode": { "times": times }, "data": data };
     direct(shards, index).await.ok("admin", stall).await;
-}
-
-fn in_background(db: &Db, command: Document) -> JoinHandle<Document> {
-    let db = db.clone();
-    tokio::spawn(async move { db.reply(command).await })
 }
 
 fn increment(id: i32) -> Document {
@@ -71,7 +62,7 @@ fn writes_that_wait_for_a_transaction_starve_neither_it_nor_other_reads() {
         let (holder, other) = (session(), session());
         db.ok(starting(&holder, increment(1))).await;
         db.ok(starting(&other, increment(2))).await;
-        let waiting: Vec<_> = (0..40).map(|_| in_background(&db, increment(1))).collect();
+        let waiting: Vec<_> = (0..40).map(|_| db.start_here(increment(1))).collect();
         let updates = async || running(&shards, doc! { "ns": "app.c", "op": "update" }).await;
         eventually("they fill the pool, and their share of its spares", async || updates().await == 9).await;
 
@@ -113,7 +104,7 @@ fn slow_trials_of_upserts_stall_no_lease_no_job_and_no_other_client() {
     run(async {
         let (shards, _proxy, db) = start(|_| {}).await;
         db.ranged("other", "k", &[100]).await;
-        let slow: Vec<_> = (0..70).map(|tag| in_background(&db, keyless_upsert("c", tag, 600_000))).collect();
+        let slow: Vec<_> = (0..70).map(|tag| db.start_here(keyless_upsert("c", tag, 600_000))).collect();
         let long = doc! { "command.findAndModify": "scratch", "secs_running": { "$gte": 1 } };
         eventually("a trial takes long", async || running(&shards, long.clone()).await > 0).await;
 
@@ -134,7 +125,7 @@ fn stalled_notes_of_retryable_writes_stall_no_lease_no_job_and_no_other_client()
             let updates = [doc! { "q": {}, "u": { "$set": { "seen": true } } }];
             doc! { "update": "c", "updates": updates.as_slice(), "lsid": session(), "txnNumber": 1_i64 }
         };
-        let stalled: Vec<_> = (0..80).map(|_| in_background(&db, keyless())).collect();
+        let stalled: Vec<_> = (0..80).map(|_| db.start_here(keyless())).collect();
         let notes = async || running(&shards, doc! { "command.findAndModify": "notes" }).await;
         eventually("they have all the connections for such work", async || notes().await >= 64).await;
 
@@ -186,11 +177,11 @@ fn merges_beyond_those_that_may_wait_for_memory_are_refused_and_leave_no_cursor(
         // Each merge gets 10 MB from rs0, and the first keeps that while it waits for rs1.
         stall(&shards, 1, ("find", "app.c"), 1).await;
         let find = doc! { "find": "c", "sort": { "k": 1 }, "batchSize": 19 };
-        let holder = in_background(&db, find.clone());
+        let holder = db.start_here(find.clone());
         let is_stalled = async || running(&shards, doc! { "command.find": "c" }).await == 1;
         eventually("one has the memory", async || db.open_cursors("c").await == 1 && is_stalled().await)
             .await;
-        let mut others: FuturesUnordered<_> = (0..12).map(|_| in_background(&db, find.clone())).collect();
+        let mut others: FuturesUnordered<_> = (0..12).map(|_| db.start_here(find.clone())).collect();
 
         // Eight times the pool's size may wait.
         for _ in 8..12 {

@@ -90,7 +90,11 @@ impl Cluster {
     }
 
     pub async fn start_with(members: &[usize], adjust: impl FnOnce(&mut Settings)) -> Self {
-        let shards = Shards::start(members).await;
+        Self::on(Shards::start(members).await, adjust).await
+    }
+
+    /// Adds all the sets as shards, and stops the balancer.
+    pub async fn on(shards: Shards, adjust: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = shards.settings();
         adjust(&mut settings);
         let proxy = Proxy::start(settings).await.unwrap();

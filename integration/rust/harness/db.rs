@@ -232,6 +232,12 @@ impl Db {
         tokio::spawn(async move { db.admin_reply(command).await })
     }
 
+    /// The same for a command on this database.
+    pub fn start_here(&self, command: Document) -> tokio::task::JoinHandle<Document> {
+        let db = self.clone();
+        tokio::spawn(async move { db.reply(command).await })
+    }
+
     /// The shards whose profilers saw this command's collection used, and the command's reply.
     pub async fn asked(&self, command: Document) -> (Vec<usize>, Document) {
         let ns = self.ns(command.values().next().and_then(Bson::as_str).unwrap());
