@@ -1,6 +1,9 @@
 //! Passes of many chunks, and what keeps their batches from harming a shard.
 
 use bson::{Bson, Document, doc};
+use rand::SeedableRng;
+use rand::distr::{Alphanumeric, SampleString};
+use rand::rngs::SmallRng;
 use shardgate::{Proxy, Step};
 
 use crate::harness::{Cluster, Db, Shards, code, eventually, number, run};
@@ -49,6 +52,49 @@ fn a_first_spread_a_new_shard_and_a_drain_take_one_pass_for_each_donor() {
         db.await_balance("c").await;
         assert_eq!((&passes(&cluster).await[earlier + 4..], db.counts("c").await[1]), (&[3][..], 0));
         readings.verify(&db).await;
+    });
+}
+
+/// Keys of 1 KB stand for the millions of small ones that it takes to outgrow a shard's dirty cache.
+#[test]
+fn an_index_that_outgrows_the_dirty_cache_is_worked_on_in_stripes() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let (db, mut random) = (cluster.db("iot").await, SmallRng::seed_from_u64(7));
+        let documents = Vec::from_iter(
+            (0..20_000).map(|id| doc! { "_id": id, "k": Alphanumeric.sample_string(&mut random, 1000) }),
+        );
+        for name in ["whole", "c"] {
+            db.collection(name).insert_many(&documents).await.unwrap();
+            db.ok(doc! { "createIndexes": name, "indexes": [{ "key": { "k": 1 }, "name": "k" }] }).await;
+            db.shard(name, doc! { "k": 1 }).await;
+        }
+        db.admin(doc! { "fsync": 1 }).await;
+
+        let scans = async || {
+            let metrics = server_status(&cluster, 0).await.get_document("metrics").unwrap().clone();
+            number(metrics.get_document("queryExecutor").unwrap(), "scannedObjects")
+        };
+        let stop = cluster.proxy.stop_at("iot.whole", Step::Flipped);
+        let moving = db.start(
+            doc! { "moveChunk": "iot.whole", "find": { "k": "" }, "to": "rs1", "_waitForDelete": true },
+        );
+        stop.reached().await;
+        let before = scans().await;
+        drop(stop);
+        assert_eq!(code(&moving.await.unwrap()), None);
+        // One reading, one look and one delete would examine each document three times.
+        assert!(scans().await - before > 4 * 20_000);
+        assert_eq!(db.counts("whole").await, [0, 20_000]);
+        db.ok(doc! { "drop": "whole" }).await;
+
+        let earlier = passes(&cluster).await.len();
+        db.set_chunk_size("c", 1).await;
+        db.admin(doc! { "balancerStart": 1 }).await;
+        db.await_balance("c").await;
+        assert!(passes(&cluster).await.len() - earlier >= 2);
+        assert_even(&db.counts("c").await);
+        assert_eq!(db.find("c", doc! {}).await, documents);
     });
 }
 

@@ -13,7 +13,7 @@ use super::survey::Survey;
 use crate::catalog::{Balancing, CollectionOptions, MoveSpec, Rechunk, Setting, Task};
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::jobs::{KeyIndex, Size};
+use crate::jobs::{KeyIndex, Size, stripes};
 use crate::key::{Key, KeyRange};
 use crate::observe::traffic::{Window, ago};
 use crate::routing::layout::hash_cuts_within;
@@ -28,6 +28,10 @@ const SEARCH_BUDGET: Duration = Duration::from_secs(2);
 const WINDOW_CHUNKS_MAX: usize = 32;
 /// For how long a pass copies at most, if its rate is limited.
 const SLOW_PASS: Duration = Duration::from_secs(600);
+/// So few documents are never worth a pass of their own.
+const STRIPE_MIN: i64 = 4000;
+/// Each pass reads the whole donor, which costs more than stripes save if it takes less than one part in so many.
+const READINGS_MAX: i64 = 12;
 /// A chunk of so many chunk sizes is cut by its hashes if it can be, since a scan would take long.
 const HUGE: i64 = 8;
 
@@ -128,8 +132,11 @@ impl Advisor<'_> {
         // Among many chunks this takes long enough to hold up the leases.
         let (shared, mut taken) = (picture.clone(), busy.clone());
         let planning = tokio::task::spawn_blocking(move || (shared.passes(&mut taken, limit), taken));
-        let passes;
+        let mut passes;
         (passes, *busy) = planning.await.map_err(Error::internal)?;
+        for pass in &mut passes {
+            pass.truncate(pass.len().div_ceil(self.stripes_of(pass).await? as usize));
+        }
         let job = |pass: Vec<Move>| {
             let chunks = pass.iter().map(|one| (ranges[one.piece].clone(), one.to)).collect();
             let spec = MoveSpec {
@@ -141,6 +148,23 @@ impl Advisor<'_> {
             Some((collection.namespace().clone(), Task::Move(spec)))
         };
         Ok(passes.into_iter().filter_map(job).collect())
+    }
+
+    /// Into how many passes this one is best cut, so that no recipient's inserts range over more of the key's
+    /// index than its cache holds.
+    async fn stripes_of(&self, pass: &[Move]) -> Result<i64> {
+        let (Survey { picture, sizes, .. }, mut incoming) = (&self.survey, BTreeMap::new());
+        for one in pass {
+            let route = (picture.pieces[one.piece].shard, one.to);
+            *incoming.entry(route).or_default() += sizes[one.piece].map_or(0, |size| size.documents);
+        }
+        let mut stripes = 1;
+        for (&(from, to), &documents) in incoming.iter().filter(|(_, documents)| **documents > STRIPE_MIN) {
+            let entries = stripes::stripe_entries(self.fence, self.collection, from, to).await?;
+            stripes = stripes.max(stripes::parts(documents, entries));
+        }
+        let all: i64 = sizes.iter().flatten().map(|size| size.documents).sum();
+        Ok(if incoming.values().sum::<i64>() * READINGS_MAX >= all * stripes { stripes } else { 1 })
     }
 
     /// A split and the moves that take load off the hottest shard, which are added to `busy`.

@@ -22,6 +22,7 @@ mod scan;
 mod scopes;
 mod signals;
 mod size;
+pub mod stripes;
 pub mod sweep;
 pub mod token;
 mod upkeep;

@@ -89,11 +89,16 @@ impl Pace {
         self.size.most = FIRST;
     }
 
+    /// For work that itself counts what it pins of so many of the indexes.
+    pub fn leave_out(&mut self, indexes: usize) {
+        self.indexes = self.indexes.saturating_sub(indexes);
+    }
+
     /// The first of `items` that make a batch. `bytes` gives what each pins apart from its indexes.
     pub fn first<'i, T>(&self, items: &'i [T], bytes: impl Fn(&T) -> usize) -> &'i [T] {
-        let budget = (self.gauge.cache_bytes.max(CACHE_BYTES_MIN) * PINNED_SHARE) as usize;
         let pinned = |item: &T| bytes(item) + self.indexes * PAGE_BYTES;
-        batches(&items[..items.len().min(self.size.size)], budget, pinned).next().unwrap_or_default()
+        let most = &items[..items.len().min(self.size.size)];
+        batches(most, self.gauge.pinned_bytes_max(), pinned).next().unwrap_or_default()
     }
 
     /// Waits, for a limited time, until the shard has room for a batch. Never call it under a hold.
@@ -150,6 +155,12 @@ impl Pace {
     }
 }
 
+/// How much of the shard's cache a job may keep dirty.
+pub async fn pinned_bytes_max(backend: &Backend) -> usize {
+    let status = backend.run("admin", raw! { "serverStatus" => 1 }).await;
+    status.map(|status| Gauge::of(status.doc())).unwrap_or_default().pinned_bytes_max()
+}
+
 fn lean_status(whole: Doc) -> DocBuf {
     let is_needed =
         |name: &[u8]| matches!(name, b"wiredTiger" | b"globalLock" | b"flowControl" | b"$clusterTime");
@@ -172,6 +183,10 @@ impl Gauge {
             || section("globalLock", "currentQueue").int("writers") > Some(0)
             || status.doc("flowControl").is_some_and(|control| control.flag("isLagged"));
         Gauge { cache_bytes, is_under_pressure }
+    }
+
+    fn pinned_bytes_max(self) -> usize {
+        (self.cache_bytes.max(CACHE_BYTES_MIN) * PINNED_SHARE) as usize
     }
 }
 

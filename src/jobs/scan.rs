@@ -63,6 +63,11 @@ impl Source {
         Ok(Source { backend, collection: collection.clone(), uuid, ranges, index, session: new_session() })
     }
 
+    /// With the collection's UUID on this shard.
+    pub fn index(&self) -> Option<(&KeyIndex, Uuid)> {
+        Some((self.index.as_ref()?, self.uuid))
+    }
+
     /// Where a document comes in a scan.
     pub fn position(&self, document: &DocBuf) -> Result<Key> {
         match self.index {
@@ -90,11 +95,11 @@ impl Source {
         self.reading(finds)
     }
 
-    /// In the order in which this member stores them. It may give other documents too.
-    pub fn scan_as_stored(&self, fields: &DocBuf) -> Scan {
+    /// Those in `ranges`, in the order in which this member stores them. It may give other documents too.
+    pub fn scan_as_stored(&self, ranges: &[KeyRange], fields: &DocBuf) -> Scan {
         let mut find = self.find();
         find.put("hint", raw! { "$natural" => 1 }).put("collation", simple_collation());
-        find.put("filter", self.filter(true)).extend(fields.doc());
+        find.put("filter", self.filter(ranges, true)).extend(fields.doc());
         self.reading(vec![find])
     }
 
@@ -123,7 +128,7 @@ impl Source {
     /// These have the collection's own collation, as its index of `_id` does.
     fn finds_by_id(&self, from: Option<&Key>) -> Vec<Builder> {
         let mut find = self.find();
-        find.put("hint", "_id_").put("filter", self.filter(self.collection.is_simple(None)));
+        find.put("hint", "_id_").put("filter", self.filter(&self.ranges, self.collection.is_simple(None)));
         let Some(id) = from.and_then(|from| from.values().next()) else { return vec![find] };
         find.put("min", raw! { "_id" => id });
         // A scan with a bound leaves out MaxKey.
@@ -132,10 +137,9 @@ impl Source {
     }
 
     /// It only spares the network, so a collation that makes it costly or inexact leaves it out.
-    fn filter(&self, is_simple: bool) -> Option<DocBuf> {
-        let is_whole = self.ranges == [self.collection.pattern.full_range()];
-        let inside =
-            (is_simple && !is_whole).then(|| ownership_expr(&self.collection.pattern, &self.ranges, true));
+    fn filter(&self, ranges: &[KeyRange], is_simple: bool) -> Option<DocBuf> {
+        let is_whole = ranges == [self.collection.pattern.full_range()];
+        let inside = (is_simple && !is_whole).then(|| ownership_expr(&self.collection.pattern, ranges, true));
         Some(raw! { "$expr" => inside?.ok()? })
     }
 

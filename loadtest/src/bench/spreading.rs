@@ -158,11 +158,17 @@ impl Readings {
         );
         settings.update_one(doc! { "_id": "chunksize" }, size).upsert(true).await?;
         let index = doc! { "key": { "device": "hashed" }, "name": "device_hashed" };
-        client.database(DATABASE).run_command(doc! { "createIndexes": NAME, "indexes": [index] }).await?;
+        let (database, create) =
+            (client.database(DATABASE), doc! { "createIndexes": NAME, "indexes": [index] });
+        // Loading so much into a hashed index would take longer than the measurement.
+        if case != Case::Large {
+            database.run_command(create.clone()).await?;
+        }
         data::load_with(&cluster.address, NAME, documents, DOCUMENT_BYTES, |number| {
             readings.document(number)
         })
         .await?;
+        database.run_command(create).await?;
         // Otherwise the clock would start with the load still in the cache.
         cluster.on_shard(0).await?.database("admin").run_command(doc! { "fsync": 1 }).await?;
         Ok(readings)

@@ -1,26 +1,34 @@
 //! Lists what a sweep must delete, in the order in which the shard stores it. In the order of a hashed
 //! key, each document would dirty a page of its own.
 
+use std::collections::VecDeque;
+
 use super::super::collections::{id_of, key_of, key_with_size, size_in};
 use super::super::pace::{MOST, PAGE_BYTES};
 use super::super::scan::{PAGE_RECORDS, Scan, Source, WHOLE_SCAN_SHARE, record_of};
-use super::super::size_of;
+use super::super::{size_of, stripes};
 use crate::error::{Error, Result};
-use crate::key::{Key, RangeMap};
+use crate::fence::Fence;
+use crate::key::{Key, KeyRange, RangeMap};
+use crate::routing::ShardId;
 use crate::wire::{DocBuf, Timestamp, ValueBuf};
 
 /// So many are sorted at a time.
 const IDS_MAX: usize = 250_000;
 const ID_BYTES_MAX: usize = 16 * 1024 * 1024;
+/// What an entry of the index of `_id` takes in the cache.
+const ENTRY_BYTES: usize = 64;
 
 /// The sweep looks each document up again, since its `_id` may have come to mean another.
 pub struct Backlog {
     fields: DocBuf,
-    /// A scan of the whole collection, while it lasts. The key's index then shows what is left.
-    stored: Option<Scan>,
+    /// A scan of the whole collection for each stripe that is still to do. The key's index then shows what is left.
+    stored: VecDeque<Scan>,
     /// Where the scan of the index goes on. From its start it would wade through the deleted entries.
     from: Option<Key>,
     is_complete: bool,
+    /// Whether the part of the key's index that is worked on at a time is no more than a batch may pin.
+    is_key_index_bounded: bool,
     listed: Vec<Listed>,
     taken: usize,
 }
@@ -28,21 +36,49 @@ pub struct Backlog {
 pub struct Listed {
     pub id: ValueBuf,
     record: i64,
-    /// How much of the collection's pages its delete dirties, beyond what the one before it does.
+    /// How much of the collection and of the index of `_id` its delete dirties, beyond what the one before it does.
     pub dirtied: usize,
 }
 
 impl Backlog {
-    /// `documents` is about how many the ranges have.
-    pub async fn new(source: &Source, documents: i64, time: Timestamp) -> Result<Self> {
+    /// Each range comes with about how many documents it has.
+    pub async fn new(
+        fence: &Fence,
+        (source, shard): (&Source, ShardId),
+        ranges: Vec<(KeyRange, i64)>,
+        time: Timestamp,
+    ) -> Result<Self> {
         let fields =
             raw! { "projection" => key_with_size(&source.collection.pattern), "showRecordId" => true };
-        let is_everywhere = documents > MOST as i64
-            && documents * WHOLE_SCAN_SHARE
-                >= size_of(&source.backend, source.collection.namespace()).await?.documents
-            && source.stride(time).await? > PAGE_RECORDS;
-        let stored = is_everywhere.then(|| source.scan_as_stored(&fields));
-        Ok(Backlog { fields, stored, from: None, is_complete: false, listed: Vec::new(), taken: 0 })
+        let mut backlog = Backlog {
+            fields,
+            stored: VecDeque::new(),
+            from: None,
+            is_complete: false,
+            is_key_index_bounded: false,
+            listed: Vec::new(),
+            taken: 0,
+        };
+        let documents: i64 = ranges.iter().map(|(_, documents)| documents).sum();
+        let Some(index) = source.index().filter(|_| documents > MOST as i64) else { return Ok(backlog) };
+        let all = size_of(&source.backend, source.collection.namespace()).await?.documents;
+        let fitting = stripes::stripe_entries(fence, &source.collection, shard, shard).await?;
+        let mut at_once = documents.min(IDS_MAX as i64);
+        if documents * WHOLE_SCAN_SHARE >= all && source.stride(time).await? > PAGE_RECORDS {
+            let entries = fitting.max(all / WHOLE_SCAN_SHARE);
+            let pieces = stripes::cut(&source.backend, index, ranges, entries).await?;
+            let scan = |stripe: Vec<KeyRange>| source.scan_as_stored(&stripe, &backlog.fields);
+            backlog.stored = stripes::pack(pieces, entries).into_iter().map(scan).collect();
+            at_once = documents.min(entries);
+        }
+        backlog.is_key_index_bounded = stripes::parts(at_once, fitting) == 1;
+        Ok(backlog)
+    }
+
+    /// How many of the collection's indexes a batch needn't count beyond [`Listed::dirtied`].
+    pub fn counted_indexes(&self, source: &Source) -> usize {
+        let is_apart = source.index().is_some_and(|(index, _)| index.name() != "_id_");
+        1 + usize::from(self.is_key_index_bounded && is_apart)
     }
 
     pub fn rest(&self) -> &[Listed] {
@@ -62,19 +98,24 @@ impl Backlog {
     pub async fn refill<T>(&mut self, source: &Source, ranges: &RangeMap<T>, time: Timestamp) -> Result<()> {
         self.listed.drain(..std::mem::take(&mut self.taken));
         let known = self.listed.len();
-        match &mut self.stored {
+        match self.stored.front_mut() {
             Some(scan) => match scan.next(time).await {
                 Ok(Some(documents)) => self.listed.extend(documents.iter().filter_map(Listed::of)),
+                Ok(None) => _ = self.stored.pop_front(),
                 // A shard may forbid such scans, and the index serves too.
-                Ok(None) | Err(_) => self.stored = None,
+                Err(_) => self.stored.clear(),
             },
             None if self.listed.is_empty() => self.read_index(source, ranges, time).await?,
             None => {}
         }
         for index in known.max(1)..self.listed.len() {
             let records = self.listed[index].record.abs_diff(self.listed[index - 1].record) as usize;
+            // Where `_id`s are stored in no order, every other step goes down, and each is to another page.
+            let jumps = Key::of(self.listed[index].id.value()) < Key::of(self.listed[index - 1].id.value());
             let bytes = &mut self.listed[index].dirtied;
             *bytes = bytes.saturating_mul(records.max(1)).min(*bytes + 2 * PAGE_BYTES);
+            *bytes +=
+                if jumps { 2 * PAGE_BYTES } else { records.min(PAGE_BYTES / ENTRY_BYTES) * ENTRY_BYTES };
         }
         Ok(())
     }

@@ -47,8 +47,10 @@ impl Pass {
         }
         let changes = foreign_changes(&source.backend, collection.namespace()).await?;
         let documents = |left: &&Foreign| left.record.documents + changes.get(&left.record.id).unwrap_or(&0);
-        let backlog =
-            Backlog::new(&source, leftovers.iter().map(documents).sum(), batches.token.time).await?;
+        let mut sizes = Vec::from_iter(leftovers.iter().map(|left| (left.range.clone(), documents(left))));
+        sizes.sort_by(|(a, _), (b, _)| a.min.cmp(&b.min));
+        let backlog = Backlog::new(fence, (&source, shard), sizes, batches.token.time).await?;
+        batches.pace.leave_out(backlog.counted_indexes(&source));
         Ok(Pass { source, ranges, batches, watch, backlog })
     }
 
