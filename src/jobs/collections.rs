@@ -5,6 +5,7 @@ use bson::Uuid;
 use crate::backend::{Backend, majority};
 use crate::error::{Code, Error, Result};
 use crate::key::{Key, KeyPattern};
+use crate::routing::index::without_simple_collation;
 use crate::routing::records::ViewRecord;
 use crate::routing::{Namespace, TEMPORARY_PREFIX};
 use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
@@ -86,7 +87,8 @@ impl Listed {
 }
 
 pub async fn indexes(backend: &Backend, namespace: &Namespace) -> Result<Vec<DocBuf>> {
-    backend.read(namespace.database(), raw! { "listIndexes" => namespace.collection() }).await
+    let listed = backend.read(namespace.database(), raw! { "listIndexes" => namespace.collection() }).await?;
+    Ok(listed.into_iter().map(without_simple_collation).collect())
 }
 
 pub async fn views(backend: &Backend, database: &str) -> Result<Vec<ViewRecord>> {

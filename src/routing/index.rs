@@ -1,7 +1,16 @@
 //! What an index, as `listIndexes` or `createIndexes` gives it, means for a shard key.
 
 use crate::key::KeyPattern;
-use crate::wire::Doc;
+use crate::wire::{Doc, DocBuf};
+
+/// From 9.0, mongod lists the simple collation, which older ones leave out. Every listed index goes
+/// through here, so that one has a `collation` only if it doesn't compare strings as bytes.
+pub fn without_simple_collation(index: DocBuf) -> DocBuf {
+    match index.doc().doc("collation").and_then(|collation| collation.str("locale")) {
+        Some("simple") => index.doc().without(&["collation"]).finish(),
+        _ => index,
+    }
+}
 
 /// Whether a range of keys can be scanned with this listed index.
 pub fn is_key_index(index: Doc, pattern: &KeyPattern) -> bool {
@@ -44,4 +53,19 @@ pub fn unenforceable(index: Doc, pattern: &KeyPattern, is_simple: bool) -> Optio
         "the unique index {key:?} can't be enforced under the shard key {:?}: {cause}",
         pattern.doc()
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_index_that_is_listed_with_the_simple_collation_can_serve_a_key() {
+        let pattern = KeyPattern::parse(raw! { "k" => 1 }.doc()).unwrap();
+        let serves = |locale: &str| {
+            let listed = raw! { "key" => raw! { "k" => 1 }, "collation" => raw! { "locale" => locale } };
+            is_key_index(without_simple_collation(listed).doc(), &pattern)
+        };
+        assert!(serves("simple") && !serves("fr"));
+    }
 }
