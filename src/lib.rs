@@ -36,7 +36,9 @@ mod shell;
 #[cfg(test)]
 mod sim;
 mod socket;
+mod spelling;
 mod tls;
+mod uri;
 mod watch;
 mod web;
 mod worker;
@@ -45,3 +47,5 @@ mod worker;
 pub use jobs::{Step, Stop};
 pub use proxy::Proxy;
 pub use settings::Settings;
+#[doc(hidden)]
+pub use {spelling::closest, tls::cure as tls_cure, uri::parse as parse_uri};

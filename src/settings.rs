@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mongodb::options::ConnectionString;
 use serde::{Deserialize, Deserializer, de};
 use toml::de::DeTable;
 
@@ -221,14 +220,7 @@ fn check_uri(key: &str, uri: &str) -> Result<()> {
     let cure = || format!("{key} must be a replica set's URI, like mongodb://HOST:PORT/?replicaSet=NAME");
     ensure!(!uri.is_empty(), cure());
     ensure!(uri.trim() == uri, "{key} starts or ends with a space; remove it");
-    let parsed = ConnectionString::parse(uri).map(drop);
-    // The driver quotes what it takes for a host or an option, which may be part of a password.
-    ensure!(
-        parsed.is_ok() || !uri.contains('@'),
-        "{key} is no valid URI; check its options, and percent-encode any of $ : / ? # [ ] @ % in the user and the \
-         password, or use password_file"
-    );
-    parsed.map_err(|error| *error.kind).with_context(cure)
+    crate::uri::parse(uri).map(drop).with_context(cure)
 }
 
 #[cfg(test)]

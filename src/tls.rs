@@ -36,6 +36,21 @@ pub fn for_backends(own: Option<&Path>, authorities: Option<&Path>) -> Result<Cl
     }
 }
 
+/// What to do about a failed handshake. It goes by the error's text, which is all that the driver keeps.
+pub fn cure(error: &str) -> &'static str {
+    if error.contains("CaUsedAsEndEntity") {
+        "its certificate is marked as an authority's, which `openssl req -x509` does by default; make it again with \
+         `-addext basicConstraints=critical,CA:FALSE -addext subjectAltName=DNS:HOST`"
+    } else if error.contains("not valid for name") {
+        "its certificate must have that host among its alternative names, since the common name doesn't count; use \
+         a name that it has, or make it again with `-addext subjectAltName=DNS:HOST` or `IP:ADDRESS`"
+    } else if error.contains("UnknownIssuer") {
+        "its certificate isn't signed by a trusted authority; name that authority's certificate in tlsCAFile"
+    } else {
+        "check tlsCAFile, tlsCertificateKeyFile and the host's name"
+    }
+}
+
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }

@@ -52,6 +52,7 @@ mod starvation;
 mod strays;
 mod streams;
 mod targeting;
+mod tools;
 mod versions;
 mod wire;
 mod zones;

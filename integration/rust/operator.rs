@@ -43,7 +43,9 @@ async fn would_move(db: &Db, line: &str) -> i64 {
 fn a_set_grows_into_a_cluster_and_back_from_the_terminal() {
     run(async {
         let shards = Shards::start(&[1, 1]).await;
-        let proxy = shardgate::Proxy::start(shards.settings()).await.unwrap();
+        let mut settings = shards.settings();
+        settings.backend += "&timeoutMS=5000&socketTimeoutMS=5000&compressors=zstd,snappy";
+        let proxy = shardgate::Proxy::start(settings).await.unwrap();
         let db = shards.db(&proxy, "shop").await;
         db.fill("orders", 0..4000).await;
         db.fill("notes", 0..1000).await;
@@ -60,6 +62,12 @@ fn a_set_grows_into_a_cluster_and_back_from_the_terminal() {
         says(&db, &format!("add-shard {}", shards.sets[1].seed()), 0, "Added the shard rs1").await;
 
         says(&db, "shard shop.orders --key k:-1", 2, "1 or hashed").await;
+        for slip in ["shop.ordres", "shpo.orders", "shop.Orders"] {
+            says(&db, &format!("shard {slip} --key k"), 1, "did you mean shop.orders?").await;
+        }
+        says(&db, "shard shop.orders --key paddnig", 1, r#"did you mean "padding"?"#).await;
+        says(&db, "shard shop.ordres --key k --force --dry-run", 0, "no data would move").await;
+        assert_eq!(db.names_on(0).await, ["notes", "orders"]);
         says(&db, "shard shop.orders --key k --dry-run", 1, "no index for the shard key").await;
         db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "k": 1 }, "name": "k" }] }).await;
         assert_eq!(would_move(&db, "shard shop.orders --key k:1").await, 2);
@@ -73,11 +81,23 @@ fn a_set_grows_into_a_cluster_and_back_from_the_terminal() {
         says(&db, "status", 0, "shop.orders").await;
 
         assert_eq!(would_move(&db, "reshard shop.orders --key k:hashed").await, 4);
-        says(&db, "reshard shop.orders --key k:hashed --chunks 8", 0, "hashed").await;
+        says(&db, "reshard shop.orders --key K:hashed", 1, r#"did you mean "k"?"#).await;
+        says(&db, "reshard shop.orders --key K:hashed --force --dry-run", 0, "would move").await;
+        db.admin(doc! { "addShardToZone": "rs1", "zone": "eu" }).await;
+        db.admin(doc! { "updateZoneKeyRange": db.ns("orders"), "min": { "k": 0 }, "max": { "k": 9 }, "zone": "eu" }).await;
+        says(&db, "reshard shop.orders --key _id", 1, "--zones").await;
+        let zones = "[{zone:'eu',min:{_id:{$minKey:1}},max:{_id:{$maxKey:1}}}]";
+        says(&db, &format!("reshard shop.orders --key _id --zones {zones}"), 0, "is sharded").await;
+        assert_eq!(db.counts("orders").await, [0, 4000]);
+        says(&db, "reshard shop.orders --key k:hashed --chunks 8 --zones []", 0, "hashed").await;
         assert_eq!(json(&db, "status").await["collections"][0]["shards"][1]["chunks"], 4);
         says(&db, "reshard shop.orders --abort", 1, "not being resharded").await;
         says(&db, "move shop.orders --to rs1", 1, "--find").await;
         says(&db, r#"move shop.orders --to rs1 --find {"k":7}"#, 0, "is on rs1").await;
+        says(&db, "move shop.orders --to rs0 --find {k:7}", 0, "is on rs0").await;
+        db.admin(doc! { "cleanupOrphaned": db.ns("orders") }).await;
+        let leftover = format!("mongodb://{}/?replicaSet=rs0&socketTimeoutMS=9000", db.address);
+        says(&db, &format!("status --uri {leftover}"), 0, "shop.orders").await;
         assert_eq!(would_move(&db, "move shop.notes --to rs1").await, 1);
         says(&db, "move shop --to rs1", 0, "The database shop is on rs1").await;
         says(&db, "unshard shop.orders", 0, "no longer sharded").await;

@@ -47,6 +47,10 @@ impl Request<'_> {
             return Err(Error::new(Code(31387, "Location31387"), cure));
         }
         let chunks = self.initial_chunks()?;
+        // Applications shard by fields that they have yet to write, so only the terminal asks for this.
+        if self.body.flag("checkFields") {
+            self.check_fields(&namespace, &pattern, "--force").await?;
+        }
         if self.is_dry_run() {
             return self.preview_sharding(&namespace, &pattern, unique).await;
         }

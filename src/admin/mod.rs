@@ -5,6 +5,7 @@ mod balancing;
 mod chunks;
 mod collections;
 mod direct;
+mod fields;
 mod jobs;
 mod moves;
 mod placement;
@@ -31,6 +32,7 @@ use crate::wire::DocBuf;
 pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<User>>) -> Result<DocBuf> {
     match command.name {
         "update" | "splitVector" => {}
+        "checkMetadataConsistency" => return crate::audit::metadata::run(fence, command).await,
         _ if command.database != "admin" => {
             return Err(Error::new(
                 Code::UNAUTHORIZED,

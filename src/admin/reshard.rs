@@ -27,7 +27,11 @@ impl Request<'_> {
         let (shards, ranges) = self.distribution(&pattern)?;
         let (key, zones) = (pattern.doc().to_buf(), self.new_zones(&order.namespace)?);
         let spec = ReshardSpec { key, chunks: self.initial_chunks()?, zones, shards, ranges };
-        let is_needless = original.pattern == pattern && !self.body.flag("forceRedistribution");
+        let is_forced = self.body.flag("forceRedistribution");
+        let is_needless = original.pattern == pattern && !is_forced;
+        if !is_forced && !is_needless {
+            self.check_fields(&order.namespace, &pattern, "--force, or forceRedistribution: true").await?;
+        }
         let mut preview = Preview::default();
         match (is_needless, self.is_dry_run()) {
             (true, false) => return Ok(ok()),

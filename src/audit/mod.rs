@@ -8,6 +8,7 @@ mod calm;
 mod chunks;
 mod documents;
 pub mod finding;
+pub mod metadata;
 mod position;
 mod scan;
 pub mod schema;

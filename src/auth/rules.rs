@@ -69,6 +69,13 @@ impl Rules<'_> {
             | "setAllowMigrations"
             | "configureCollectionBalancing"
             | "checkCluster" => self.on("moveChunk", subject),
+            // Older servers have no action for it.
+            "checkMetadataConsistency" => {
+                let scope = &crate::audit::metadata::scope(command).unwrap_or_else(Namespace::everything);
+                self.on_cluster(command.name)
+                    .or_else(|_| self.on(command.name, scope))
+                    .or_else(|_| self.on("moveChunk", scope))
+            }
             "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),
             "cleanupOrphaned" => self.on_cluster("cleanupOrphaned"),
             "killOp" if command.body.str("op").is_some_and(|op| op.starts_with(JOB_OPERATION)) => {

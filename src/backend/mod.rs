@@ -60,14 +60,14 @@ pub struct Backend {
 impl Backend {
     /// Starts to watch the set; it need not be up.
     pub async fn new(uri: &str, settings: &Settings) -> Result<Backend> {
-        Backend::watch(ConnectionString::parse(uri).map_err(invalid)?, settings).await
+        Backend::watch(parse(uri)?, settings).await
     }
 
     /// From `set/host:port,host:port`, with the account and the TLS of the first shard.
     pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
         let (set, hosts) = Backend::split_seed(seed)?;
         let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();
-        let mut uri = ConnectionString::parse(&settings.backend).map_err(invalid)?;
+        let mut uri = parse(&settings.backend)?;
         uri.host_info = HostInfo::HostIdentifiers(hosts.map_err(invalid)?);
         (uri.replica_set, uri.direct_connection) = (Some(set.to_owned()), None);
         Backend::watch(uri, settings).await
@@ -233,6 +233,10 @@ fn start_driver(options: &ClientOptions, topology: &Arc<Topology>) -> Result<mon
     let mut options = options.clone();
     options.sdam_event_handler = Some(topology.handler());
     mongodb::Client::with_options(options).map_err(invalid)
+}
+
+fn parse(uri: &str) -> Result<ConnectionString> {
+    crate::uri::parse(uri).map_err(|error| Error::new(Code::FAILED_TO_PARSE, error.to_string()))
 }
 
 fn invalid(error: mongodb::error::Error) -> Error {

@@ -40,7 +40,7 @@ impl Backend {
                 )),
                 Err(error) => match error.kind() {
                     ErrorKind::InvalidData if tls.is_some() => wrong.push(format!(
-                        "TLS with {host} failed: {error}; check tlsCAFile, tlsCertificateKeyFile and the host's name"
+                        "TLS with {host} failed: {error}; {}", crate::tls::cure(&error.to_string())
                     )),
                     ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => absent.push(format!(
                         "{host} hung up; check that the URI has tls=true exactly if it uses TLS, and a \

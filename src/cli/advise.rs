@@ -17,7 +17,7 @@ pub struct Args {
     /// The collection, as DATABASE.COLLECTION
     namespace: String,
     /// Rate this key, written as region:1,device:hashed, instead of proposing some; may be repeated
-    #[arg(long = "key", value_name = "KEY", value_parser = super::collections::key)]
+    #[arg(long = "key", value_name = "KEY", value_parser = super::values::key)]
     keys: Vec<Document>,
     /// Plan for so many shards [default: as many as there are, or 3 if there is only one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(2..=1000))]

@@ -2,10 +2,12 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bson::{Bson, Document, doc};
 
+use super::remote::{Remote, printable};
 use super::status::Status;
+use super::values;
 use super::work::{self, Work};
 
 const GOES_ON: &str = "After Ctrl-C the job goes on, and `shardgate status` shows it.";
@@ -15,7 +17,7 @@ pub struct Shard {
     /// The collection, as DATABASE.COLLECTION
     namespace: String,
     /// The shard key, as region:1,device:hashed or as a document
-    #[arg(long, value_parser = key)]
+    #[arg(long, value_parser = values::key)]
     key: Document,
     /// Make the key unique
     #[arg(long)]
@@ -26,6 +28,9 @@ pub struct Shard {
     /// Wait until the balancer has spread it
     #[arg(long)]
     wait: bool,
+    /// Go on even if the collection's name or a field of the key looks misspelt
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     work: work::Args,
 }
@@ -51,16 +56,19 @@ pub struct Reshard {
     /// The collection, as DATABASE.COLLECTION
     namespace: String,
     /// The new key, as region:1,device:hashed or as a document
-    #[arg(long, value_parser = key, required_unless_present = "abort")]
+    #[arg(long, value_parser = values::key, required_unless_present = "abort")]
     key: Option<Document>,
     /// How many chunks it starts with [default: one for each shard]
     #[arg(long, value_name = "N")]
     chunks: Option<u32>,
-    /// Spread it anew even if the key is the same
+    /// Its zones under the new key, as in '[{zone: "eu", min: {site: "a"}, max: {site: "f"}}]'; '[]' for none
+    #[arg(long, value_name = "ARRAY", value_parser = values::value)]
+    zones: Option<Bson>,
+    /// Go on even if the key is the same, or has a field that no document has
     #[arg(long)]
     force: bool,
     /// Stop the resharding that is under way
-    #[arg(long, conflicts_with_all = ["key", "chunks", "force", "dry_run"])]
+    #[arg(long, conflicts_with_all = ["key", "chunks", "zones", "force", "dry_run"])]
     abort: bool,
     #[command(flatten)]
     work: work::Args,
@@ -73,8 +81,8 @@ pub struct Move {
     namespace: String,
     #[arg(long, value_name = "SHARD")]
     to: String,
-    /// Move the chunk that has this key, given as JSON: '{"device": 7}'
-    #[arg(long, value_name = "JSON", value_parser = json)]
+    /// Move the chunk that has this key, as in '{device: 7}'
+    #[arg(long, value_name = "DOCUMENT", value_parser = values::document)]
     find: Option<Document>,
     /// Move the chunk however large it is
     #[arg(long, requires = "find")]
@@ -86,7 +94,10 @@ pub struct Move {
 impl Shard {
     pub async fn run(self) -> Result<ExitCode> {
         let (work, name) = (Work::new(&self.work).await?, &self.namespace);
-        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "numInitialChunks": self.chunks.map(i64::from) };
+        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "numInitialChunks": self.chunks.map(i64::from), "checkFields": !self.force };
+        if !self.force {
+            check_name(&work.remote, name).await?;
+        }
         super::direct::warn(&work.remote).await;
         if work.is_dry_run {
             return work.preview(command).await;
@@ -123,6 +134,7 @@ impl Reshard {
         };
         let command = doc! {
             "reshardCollection": name, "key": &key, "numInitialChunks": self.chunks.map(i64::from), "forceRedistribution": self.force,
+            "zones": self.zones,
         };
         work.perform(command, name, format!("{name} is sharded by {key}.")).await
     }
@@ -154,31 +166,17 @@ impl Move {
     }
 }
 
-/// Takes `a:1,b:hashed`, with or without the braces and quotes of JSON or of the shell.
-pub fn key(text: &str) -> Result<Document, String> {
-    let bare = |part: &str| part.trim().trim_matches(['"', '\'']).to_owned();
-    let mut key = Document::new();
-    for field in text.trim().trim_start_matches('{').trim_end_matches('}').split(',') {
-        let (path, kind) = field.rsplit_once(':').unwrap_or((field, "1"));
-        let kind = match bare(kind).as_str() {
-            "1" => Bson::Int32(1),
-            "hashed" => "hashed".into(),
-            other => {
-                return Err(format!(
-                    "a field is 1 or hashed, and not {other:?}; write the key like region:1,device:hashed"
-                ));
-            }
-        };
-        if bare(path).is_empty() || key.insert(bare(path), kind).is_some() {
-            return Err(
-                "each field needs a name of its own; write the key like region:1,device:hashed".to_owned()
-            );
-        }
+/// `shardCollection` makes a collection that doesn't exist, so a slip would leave the real one unsharded.
+async fn check_name(remote: &Remote, namespace: &str) -> Result<()> {
+    let Some((database, _)) = namespace.split_once('.') else { return Ok(()) };
+    let (databases, mut names) = (remote.databases().await?, Vec::new());
+    if let Some(database) = shardgate::closest(database, &databases) {
+        names.extend(remote.collections(database).await?.iter().map(|name| format!("{database}.{name}")));
     }
-    Ok(key)
-}
-
-fn json(text: &str) -> Result<Document, String> {
-    serde_json::from_str(text)
-        .map_err(|error| format!("{error}; write JSON, with its quotes: '{{\"device\": 7}}'"))
+    match shardgate::closest(namespace, &names) {
+        Some(meant) if meant != namespace => bail!(printable(&format!(
+            "{namespace} doesn't exist; did you mean {meant}? To create and shard {namespace}, add --force"
+        ))),
+        _ => Ok(()),
+    }
 }

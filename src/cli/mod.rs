@@ -17,6 +17,7 @@ mod serve;
 mod shards;
 mod status;
 mod stop;
+mod values;
 mod work;
 
 use std::io::{self, Write};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use bson::Document;
+use bson::{Document, doc};
 use comfy_table::Table;
 use comfy_table::presets::UTF8_FULL_CONDENSED;
 use mongodb::Client;
@@ -35,15 +35,28 @@ pub struct Remote {
 
 impl Remote {
     pub async fn new(args: &Args) -> Result<Self> {
-        let options = ClientOptions::parse(&args.uri).await.map_err(|error| match args.uri.contains('@') {
-            // The driver may quote part of the password.
-            true => anyhow!("check its options, and percent-encode the user and the password"),
-            false => anyhow!("{}", error.kind),
-        });
-        let mut options = options.context("--uri must be like mongodb://127.0.0.1:27017/")?;
+        let uri = shardgate::parse_uri(&args.uri).context("--uri must be like mongodb://127.0.0.1:27017/")?;
+        let mut options =
+            ClientOptions::parse(uri).await.map_err(|error| anyhow!("--uri: {}", error.kind))?;
+        // This is left over from the replica set's URI, and would make the driver pass over a proxy.
+        options.repl_set_name = None;
         options.server_selection_timeout.get_or_insert(REACH_WAIT);
         let hosts = options.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         Ok(Remote { client: Client::with_options(options)?, hosts })
+    }
+
+    /// Those that the user may see.
+    pub async fn databases(&self) -> Result<Vec<String>> {
+        let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
+        let reply: Document = self.admin(list).await?;
+        let names =
+            reply.get_array("databases")?.iter().filter_map(|own| own.as_document()?.get_str("name").ok());
+        Ok(names.map(str::to_owned).collect())
+    }
+
+    /// Those that the user may see.
+    pub async fn collections(&self, database: &str) -> Result<Vec<String>> {
+        Ok(self.client.database(database).list_collection_names().authorized_collections(true).await?)
     }
 
     pub async fn admin<T: DeserializeOwned>(&self, command: Document) -> Result<T> {
@@ -64,7 +77,7 @@ impl Remote {
             ErrorKind::Authentication { .. } => anyhow!("{hosts} refuses the login; check the user and password in --uri"),
             // Its own text is a dump of the whole topology.
             ErrorKind::ServerSelection { message, .. } if message.contains("certificate") => {
-                anyhow!("TLS with {hosts} failed; check tlsCAFile and tlsCertificateKeyFile in --uri")
+                anyhow!("TLS with {hosts} in --uri failed: {}", shardgate::tls_cure(&message))
             }
             ErrorKind::ServerSelection { .. } => anyhow!("no proxy answers at {hosts}"),
             other => anyhow!("lost the proxy at {hosts}: {other}"),

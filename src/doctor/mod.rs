@@ -3,6 +3,7 @@
 mod balancing;
 mod data;
 mod load;
+mod restored;
 
 use std::sync::Arc;
 
@@ -61,6 +62,7 @@ pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
         ..Diagnosis::default()
     };
     all.findings.extend(balancing::of_cluster(fence, &table, sharded).await?);
+    all.findings.extend(restored::check(fence, &table).await?);
     let each = stream::iter(collections).map(|collection| examine(fence.clone(), table.clone(), collection));
     for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
         all.findings.extend(own.findings);

@@ -10,8 +10,10 @@ mod ddl;
 mod distinct;
 mod explain;
 mod fan_out;
+mod file_digest;
 mod read;
 mod reply;
+mod restore_users;
 mod sessions;
 mod survey;
 mod users;
@@ -106,6 +108,7 @@ impl Router {
                     None => continue,
                 },
                 Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
+                Plan::FileDigest(chunks) => return self.file_digest(caller, chunks).await,
                 Plan::GatherRows(rows) => return boxed(|| self.with_rows(caller, rows)).await,
                 Plan::CountForeign(namespace) => {
                     let collection = table.sharded(&namespace)?;
@@ -234,6 +237,7 @@ impl Router {
             Plan::Admin
             | Plan::Watch(_)
             | Plan::AnalyzeKey
+            | Plan::FileDigest(_)
             | Plan::GatherRows(_)
             | Plan::Job(..)
             | Plan::CountForeign(_)

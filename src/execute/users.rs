@@ -1,6 +1,7 @@
 //! Commands that change users and roles. The oldest shard runs them, and a job copies the result.
 
 use super::Router;
+use super::restore_users::Kept;
 use crate::auth::Directory;
 use crate::catalog::Task;
 use crate::command::Command;
@@ -19,7 +20,10 @@ impl Router {
         pin: Option<Pin>,
     ) -> Result<DocBuf> {
         check_spares_account(&self.fence, caller.command).await?;
-        let reply = succeeded(self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await?)?;
+        let kept = Kept::add(caller).await?;
+        let reply = self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await;
+        kept.remove(&self.fence).await?;
+        let reply = succeeded(reply?)?;
         drop(pin);
         self.users.refresh(&self.fence).await?;
         if self.fence.table().shards().len() > 1 {

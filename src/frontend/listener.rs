@@ -87,7 +87,7 @@ impl Frontend {
                 let _ = timeout(REFUSAL_WAIT, Box::pin(connection.refuse(error))).await;
             }
             (Ok(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => {
-                tracing::info!(client = %peer, %error, "refused a TLS handshake");
+                tracing::info!(client = %peer, %error, "refused a TLS handshake; {}", crate::tls::cure(&error.to_string()));
             }
             // A connection that fails this early is the client's loss alone.
             _ => {}

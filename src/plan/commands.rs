@@ -14,7 +14,7 @@ const SHARDING_COMMANDS: &str = "addShard addshard listShards listshards removeS
     removeShardFromZone updateZoneKeyRange balancerStart balancerStop balancerStatus balancerCollectionStatus \
     configureCollectionBalancing setAllowMigrations flushRouterConfig flushrouterconfig listMoves cancelMove \
     commitReshardCollection cleanupReshardCollection resumeDelete checkCluster clusterStatus listDirectClients \
-    adviseShardKey diagnoseCluster";
+    adviseShardKey diagnoseCluster checkMetadataConsistency";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {
@@ -61,7 +61,11 @@ impl<'a> Planner<'a, '_> {
             "splitVector" | "checkShardingIndex" => self.on_one_shard(&[self.full_name(name)?], false),
             "filemd5" => {
                 let chunks = format!("{}.chunks", self.command.body.str("root").unwrap_or("fs"));
-                self.on_one_shard(&[Namespace::new(self.command.database, &chunks)], false)
+                let chunks = Namespace::new(self.command.database, &chunks);
+                match self.table.collection(&chunks) {
+                    Some(_) => Ok(Plan::FileDigest(chunks)),
+                    None => self.on_one_shard(&[chunks], false),
+                }
             }
             // A sharded collection always exists, with its indexes, on its database's primary shard.
             "listCollections" | "listIndexes" | "reIndex" => {

@@ -94,6 +94,8 @@ pub enum Plan<'a> {
     /// A sharding command.
     Admin,
     AnalyzeKey,
+    /// Read a GridFS file from this sharded collection of chunks, and hash it.
+    FileDigest(Namespace),
     /// Gather what only the proxy knows, then plan again with it.
     GatherRows(Rows),
 }

@@ -12,7 +12,7 @@ const FOR_OLDEST_SHARD: &str = "buildInfo buildinfo connPoolStats connectionStat
 
 const CHANGING_USERS: &str = "createUser updateUser dropUser dropAllUsersFromDatabase grantRolesToUser \
     revokeRolesFromUser createRole updateRole dropRole dropAllRolesFromDatabase grantRolesToRole \
-    revokeRolesFromRole grantPrivilegesToRole revokePrivilegesFromRole";
+    revokeRolesFromRole grantPrivilegesToRole revokePrivilegesFromRole _mergeAuthzCollections";
 
 /// Settings that must be the same wherever the data is.
 const FOR_EVERY_SHARD: &str = "autoCompact configureFailPoint fsync fsyncUnlock invalidateUserCache logRotate removeQuerySettings \
@@ -32,8 +32,7 @@ const BETWEEN_SERVERS: &str = "autoSplitVector clusterAbortTransaction clusterAg
     commitShardSplit forgetShardSplit donorAbortMigration donorForgetMigration donorStartMigration \
     recipientForgetMigration recipientSyncData recipientVoteImportedFiles getChangeStreamState setChangeStreamState";
 
-const NOT_IMPLEMENTED: &str = "changePrimary checkMetadataConsistency \
-    getShardVersion getShardMap configureQueryAnalyzer";
+const NOT_IMPLEMENTED: &str = "changePrimary getShardVersion getShardMap configureQueryAnalyzer";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn rare_command(&mut self) -> Result<Plan<'a>> {
@@ -96,6 +95,8 @@ fn refusal(command: &Command) -> Option<(Code, &'static str)> {
             Code::NOT_SUPPORTED,
             "it would also block the writes by which proxies keep their leases; stop the proxies instead",
         ),
+        // mongorestore restores users with it.
+        "_mergeAuthzCollections" => return None,
         name if is_among(FOR_ONE_SERVER, name) => {
             (Code::COMMAND_NOT_FOUND, "it concerns one server; connect to that server to run it")
         }

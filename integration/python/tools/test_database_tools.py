@@ -47,6 +47,28 @@ def test_dump_and_restore_a_database(new_database, new_collection, tmp_path):
     run("mongorestore", "--stopOnError", "--drop", tmp_path)
     assert contents(sharded) == readings()
     assert chunks_of(sharded) == []
+    findings = db.client.admin.command("diagnoseCluster")["findings"]
+    (finding,) = (own for own in findings if own.get("ns") == sharded.full_name)
+    assert f'sh.shardCollection("{sharded.full_name}", {{k: "hashed"}}' in finding["cure"]
+
+
+def test_restore_users_and_then_indexes(new_database, new_collection, tmp_path):
+    db = new_database()
+    collection = new_collection("ranged", db)
+    collection.insert_many(readings())
+    collection.create_index([("k", 1), ("rank", 1)], unique=True)
+    db.command("createRole", "reader", privileges=[], roles=["read"])
+    db.command("createUser", "ann", pwd="pencil", roles=["reader"])
+    indexes = collection.index_information()
+    run("mongodump", "--db", db.name, "--dumpDbUsersAndRoles", "--out", tmp_path)
+    db.command("dropUser", "ann")
+    db.command("createUser", "bob", pwd="pencil", roles=[])
+
+    run("mongorestore", "--db", db.name, "--drop", "--restoreDbUsersAndRoles", tmp_path / db.name)
+    assert [user["user"] for user in db.command("usersInfo")["users"]] == ["ann"]
+    assert (contents(collection), collection.index_information()) == (readings(), indexes)
+    db.command("dropUser", "ann")
+    db.command("dropRole", "reader")
 
 
 def test_export_sorted_and_import(emptied, tmp_path):

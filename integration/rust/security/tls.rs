@@ -5,6 +5,7 @@ use std::path::Path;
 
 use bson::doc;
 use mongodb::event::sdam::SdamEvent;
+use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use shardgate::Proxy;
 
 use super::{admin, log_in, secured};
@@ -94,5 +95,32 @@ fn a_replica_set_is_checked_by_its_authority_and_its_name() {
         assert!(proxy.reload_tls().await.unwrap_err().to_string().contains("the new files don't work"));
         admin(&log_in(&cluster.sets.uri_of(&proxy), "root").await, doc! { "listDatabases": 1 }).await;
         proxy.shutdown().await;
+    });
+}
+
+#[test]
+fn an_authoritys_own_certificate_is_named_as_the_cause_and_the_cure_works() {
+    run(async {
+        let (cluster, folder) = (secured().await, tempfile::tempdir().unwrap());
+        let file = folder.path().join("self-signed.pem");
+        for (is_ca, expected) in [
+            (IsCa::Ca(BasicConstraints::Unconstrained), "CA:FALSE"),
+            (IsCa::ExplicitNoCa, "refuses the login"),
+        ] {
+            let (mut params, key) =
+                (CertificateParams::new(["127.0.0.1".to_owned()]).unwrap(), KeyPair::generate().unwrap());
+            params.is_ca = is_ca;
+            fs::write(&file, params.self_signed(&key).unwrap().pem() + &key.serialize_pem()).unwrap();
+            let mut settings = cluster.sets.settings();
+            settings.tls_certificate_key_file = Some(file.clone());
+            let proxy = Proxy::start(settings).await.unwrap();
+            let uri = format!("mongodb://a:b@{}/?tlsCAFile={}", proxy.address(), file.display());
+            let mut status = tokio::process::Command::new(env!("CARGO_BIN_EXE_shardgate"));
+            let said =
+                String::from_utf8(status.args(["status", "--uri", &uri]).output().await.unwrap().stderr)
+                    .unwrap();
+            assert!(said.contains(expected), "{said}");
+            proxy.shutdown().await;
+        }
     });
 }

@@ -12,8 +12,8 @@ use crate::catalog::Change;
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::routing::records::{HomeRecord, Retirement, RetriesRecord};
-use crate::routing::{Collection, Namespace, ShardId};
-use crate::wire::{Timestamp, ValueBuf};
+use crate::routing::{Collection, Namespace, ShardId, Table};
+use crate::wire::{DocBuf, List, Timestamp, ValueBuf};
 
 impl Script<'_> {
     pub(super) async fn drop_collection(&self, expected: Option<Uuid>) -> Result<()> {
@@ -35,7 +35,7 @@ impl Script<'_> {
                 self.forget(change, collection);
                 change.retire(retired);
                 change.put_zones(namespace, Vec::new());
-                change.log("dropCollection", namespace.as_str(), raw! {});
+                change.log("dropCollection", namespace.as_str(), how_sharded(&table, collection));
                 Ok(())
             },
         )
@@ -115,6 +115,17 @@ impl Script<'_> {
             }
             result => result.map(drop),
         }
+    }
+}
+
+/// A dump doesn't hold this, so the doctor needs it once the collection has been restored.
+fn how_sharded(table: &Table, collection: &Collection) -> DocBuf {
+    let (record, zones) = (&collection.record, table.zones_of(collection.namespace()));
+    let zones: List =
+        zones.map(|zone| raw! { "min" => &zone.min, "max" => &zone.max, "zone" => &zone.tag }).collect();
+    match record.unsplittable {
+        true => raw! {},
+        false => raw! { "key" => &record.key, "unique" => record.unique, "zones" => zones },
     }
 }
 

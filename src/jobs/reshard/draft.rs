@@ -40,7 +40,7 @@ pub async fn plan(fence: &Fence, table: &Table, original: &Collection, spec: &Re
         Some(zones) => Zones::new(zones, &pattern)?,
         None => Zones::new(table.zones_of(namespace), &pattern).map_err(|_| {
             let cause = format!(
-                "the zones of {namespace} don't fit the new key; give new ones in zones, or zones: []"
+                "the zones of {namespace} don't fit the new key; give new ones, or [] for none, in zones or with --zones"
             );
             Error::new(Code::BAD_VALUE, cause)
         })?,
