@@ -6,6 +6,10 @@ use crate::wire::{Builder, Doc, DocBuf};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+const OVERLOADED: &str = "SystemOverloadedError";
+/// The label which tells a driver that any command may be sent again, since it didn't run.
+pub const RETRYABLE: &str = "RetryableError";
+
 /// MongoDB's number and name for a kind of error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Code(pub i32, pub &'static str);
@@ -121,8 +125,14 @@ impl Error {
     /// Whether the same request may succeed later: a failover, a lost connection, a full pool.
     pub fn is_transient(&self) -> bool {
         is_state_change(self.0.code.0.into())
-            || matches!(self.0.code.0, 6 | 7 | 89 | 133 | 134 | 262 | 9001)
+            || matches!(self.0.code.0, 6 | 7 | 89 | 133 | 134 | 262 | 462 | 9001)
             || self.has_label("TransientTransactionError")
+            || self.has_label(OVERLOADED)
+    }
+
+    /// Whether an overloaded shard turned the request away without running it.
+    pub fn is_shed(&self) -> bool {
+        self.0.reply.as_ref().is_some_and(|reply| is_shed(reply.doc()))
     }
 
     /// A shard finds its reply too large only after the statements have run, and some may have succeeded.
@@ -131,11 +141,10 @@ impl Error {
     }
 
     fn has_label(&self, label: &str) -> bool {
-        let labels = self.0.reply.as_ref().map_or(Doc::EMPTY, |reply| reply.doc().array("errorLabels"));
-        labels.values().any(|value| value.as_str() == Some(label))
+        self.0.reply.as_ref().is_some_and(|reply| has_label(reply.doc(), label))
     }
 
-    /// For an error from a transaction of our own, whose labels would mislead the client.
+    /// For an error from a command of our own, whose labels would mislead the client.
     pub fn without_labels(mut self) -> Self {
         self.0.reply = self.0.reply.map(|reply| reply.doc().without(&["errorLabels"]).finish());
         self
@@ -168,6 +177,15 @@ impl Error {
 /// The codes by which a member says that it is not, or no longer, the one to ask.
 pub fn is_state_change(code: i64) -> bool {
     matches!(code, 91 | 189 | 10107 | 11600 | 11602 | 13435 | 13436)
+}
+
+pub fn has_label(reply: Doc, label: &str) -> bool {
+    reply.array("errorLabels").values().any(|value| value.as_str() == Some(label))
+}
+
+/// Whether this is the reply of an overloaded server to a request that it didn't run.
+pub fn is_shed(reply: Doc) -> bool {
+    has_label(reply, RETRYABLE) && has_label(reply, OVERLOADED) && !reply.flag("ok")
 }
 
 /// A reply with `ok: 0` becomes an error.

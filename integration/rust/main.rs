@@ -39,6 +39,7 @@ mod observe;
 mod operator;
 mod ordered_inserts;
 mod outages;
+mod overload;
 mod placement;
 mod reads;
 mod removal;

@@ -111,7 +111,9 @@ impl Connection {
             "driver" => raw! { "name" => "shardgate", "version" => env!("CARGO_PKG_VERSION") },
             "os" => raw! { "type" => std::env::consts::OS },
         };
-        let hello = raw! { "hello" => 1, "client" => client, "saslSupportedMechs" => asks, "$db" => "admin" };
+        let hello = raw! {
+            "hello" => 1, "client" => client, "backpressure" => true, "saslSupportedMechs" => asks, "$db" => "admin",
+        };
         let hello = succeeded(connection.exchange(hello, &[]).await?).map_err(io::Error::other)?;
         let number = hello.doc().int("connectionId").unwrap_or_default();
         connection.id = ConnectionId { number, process: process_of(hello.doc()) };

@@ -29,9 +29,9 @@ async fn exchange(connection: &mut Pooled, mut command: DocBuf, sequences: &[Seq
     if let Some(limit) = lifted_time_limit(command.doc()) {
         command = command.doc().with("maxTimeMS", limit);
     }
-    let reply = connection.exchange(command.clone(), sequences).await?;
+    let reply = connection.exchange_with_backoff(command.clone(), sequences).await?;
     match around_notablescan(command.doc(), reply.doc()) {
-        Some(hinted) => connection.exchange(hinted, sequences).await,
+        Some(hinted) => connection.exchange_with_backoff(hinted, sequences).await,
         None => Ok(reply),
     }
 }

@@ -213,6 +213,7 @@ impl Reader {
                 *pace = Pace { size: (FETCH_BYTES / document_bytes).max(1), answered: Instant::now() };
                 Duration::ZERO
             }
+            Err(error) if error.is_shed() => RETRY_PAUSE,
             Err(error) if reach.is_empty() && (is_patient || error.is(Code::EXCEEDED_TIME_LIMIT)) => {
                 RETRY_PAUSE
             }

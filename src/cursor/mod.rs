@@ -48,7 +48,8 @@ pub enum Lifetime {
 }
 
 impl Cursor {
-    /// Answers a `getMore` under the id that the client knows. The cursor has ended if the reply's id is 0.
+    /// Answers a `getMore` under the id that the client knows. The cursor has ended if the reply's id is 0,
+    /// unless the reply says that the `getMore` was shed. An error always ends it.
     async fn more(&mut self, caller: &Caller<'_>, finder: &dyn Finder, id: i64) -> Result<DocBuf> {
         self.check_collections()?;
         let reply = self.next_batch(caller, finder, id).await?;
@@ -82,7 +83,11 @@ impl Cursor {
             Source::Merged(stream) => {
                 let size = body.int("batchSize").filter(|&size| size > 0).map(|size| size as usize);
                 let room = caller.fence.merge_memory.room(None);
-                let (batch, is_last) = stream.next(&Caller { room: Some(&room), ..*caller }, size).await?;
+                let (batch, is_last) = match stream.more(&Caller { room: Some(&room), ..*caller }, size).await
+                {
+                    Err(error) if error.is_shed() => return Ok(error.to_reply()),
+                    result => result?,
+                };
                 if let Some(pin) = &self.pin {
                     pin.narrow(stream.open_shards());
                 }

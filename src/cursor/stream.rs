@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::merge::{Batch, Filled, Merge, MergeSpec};
 use super::{Remote, Sieve, Workspace};
 use crate::backend::Lane;
-use crate::error::{Result, succeeded};
+use crate::error::{Error, Result, succeeded};
 use crate::future::boxed;
 use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, is_left_out};
@@ -90,15 +90,36 @@ impl Stream {
 
     /// The next batch, and whether it is the last.
     pub async fn next(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
+        self.take(caller, size, false).await
+    }
+
+    /// The same for a client's `getMore`. If a shard sheds its part, the stream can go on: the batch ends
+    /// there, and the error comes only while the batch is empty.
+    pub async fn more(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
+        self.take(caller, size, true).await
+    }
+
+    async fn take(
+        &mut self,
+        caller: &Caller<'_>,
+        size: Option<usize>,
+        may_be_short: bool,
+    ) -> Result<(List, bool)> {
         let mut batch = Batch::new(size);
         let is_last = loop {
             match self.merge.fill(&mut batch)? {
-                Filled::Needs(sources) => self.fetch(caller, &sources, size).await?,
+                Filled::Needs(sources) => match self.fetch(caller, &sources, size).await {
+                    Err(error) if may_be_short && error.is_shed() && !batch.documents.is_empty() => {
+                        break false;
+                    }
+                    result => result?,
+                },
                 filled => break filled == Filled::Ended,
             }
         };
         for workspace in &self.workspaces {
-            workspace.confirm().await?;
+            // The batch is lost with this error, so it mustn't pass for one after which the stream goes on.
+            workspace.confirm().await.map_err(Error::without_labels)?;
         }
         Ok((batch.documents, is_last))
     }
@@ -112,16 +133,19 @@ impl Stream {
             let (shard, more) = (remote.shard, pin!(remote.more(caller, options.doc(), Lane::Client)));
             (index, caller.unless_absent(self.allows_partial, shard, more).await.and_then(succeeded))
         };
+        let mut shed = None;
         for (index, result) in join_all(starved.map(fetch)).await {
             match result {
                 Err(error) if self.allows_partial && is_left_out(&error, true) => {
                     self.is_partial = true;
                     self.merge.feed(index, &DocBuf::default(), true)?;
                 }
+                // The other shards' batches must be kept for the retry.
+                Err(error) if error.is_shed() => shed = Some(error),
                 result => self.feed(index, &result?)?,
             }
         }
-        Ok(())
+        shed.map_or(Ok(()), Err)
     }
 
     /// Gives a batch to the client. An `id` of 0 says that it is the last.

@@ -17,7 +17,7 @@ use crate::auth::rules::Rules;
 use crate::auth::{Privileges, Resource, User};
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, is_shed};
 use crate::fence::{Fence, Holder, Subject};
 use crate::routing::Namespace;
 use crate::session::{Caller, SESSION_TIMEOUT, Selection};
@@ -130,8 +130,10 @@ impl Cursors {
         let _borrowed = Borrowed(self, id);
         let reply = killed.run_until_cancelled(cursor.more(caller, finder, id)).await;
         let reply =
-            reply.ok_or_else(|| Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")))??;
-        if reply.doc().cursor_id() != 0
+            reply.ok_or_else(|| Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")))?;
+        // A driver would send the `getMore` again, and find no cursor.
+        let reply = reply.inspect_err(|_| caller.note_effect())?;
+        if (reply.doc().cursor_id() != 0 || is_shed(reply.doc()))
             && let Some(entry) = self.entries.lock().get_mut(&id)
         {
             let bytes = cursor.buffered_bytes();

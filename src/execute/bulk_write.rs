@@ -58,6 +58,7 @@ impl Router {
                         raw! { "writeErrors" => (0..failed).map(|index| error.to_write_error(index)).collect::<List>() }
                     }
                 };
+                caller.note_effect();
                 let stops = bulk.is_ordered || caller.transaction.is_some();
                 results.add(run, reply.doc(), stops, bulk.reports_only_errors);
                 if stops && results.errors > 0 {

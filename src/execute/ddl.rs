@@ -29,7 +29,10 @@ pub async fn run_job(
     };
     let reply = match existing {
         Some(reply) => reply,
-        None => caller.in_time(admin::run_job(caller.fence, scope, task)).await?,
+        None => {
+            caller.note_effect();
+            caller.in_time(admin::run_job(caller.fence, scope, task)).await?
+        }
     };
     if !reply.doc().flag("ok") {
         return Ok((reply.doc().int("code") != Some(Code::STALE_ROUTING.0.into())).then_some(reply));
@@ -83,5 +86,5 @@ async fn concern_error(caller: &Caller<'_>, shards: &ShardSet) -> Option<DocBuf>
         reply.doc().doc("writeConcernError").map_or(Ok(()), |error| Err(Error::from_shard(error.to_buf())))
     };
     let error = try_join_all(shards.iter().map(wait)).await.err()?;
-    Some(error.to_reply().doc().without(&["ok", "$clusterTime", "operationTime"]).finish())
+    Some(error.to_reply().doc().without(&["ok", "errorLabels", "$clusterTime", "operationTime"]).finish())
 }

@@ -29,13 +29,13 @@ use crate::backend::ControlSession;
 use crate::catalog::Task;
 use crate::command::Command;
 use crate::cursor::Cursors;
-use crate::error::{Code, Error, Result, succeeded};
+use crate::error::{Code, Error, Result, is_shed, succeeded};
 use crate::fence::{Access, Fence, Peer, Pin};
 use crate::future::boxed;
 use crate::observe::Reach;
 use crate::plan::{Plan, Planned, plan};
 use crate::routing::{Namespace, Table};
-use crate::session::{Caller, Sessions, Transaction, rerouted};
+use crate::session::{Caller, Effects, Sessions, Transaction, rerouted};
 use crate::wire::DocBuf;
 
 pub struct Router {
@@ -63,8 +63,13 @@ impl Router {
         peer: &Peer<'_>,
         reach: &Reach,
     ) -> DocBuf {
-        let caller =
-            Caller { reach: Some(reach), peer: Some(peer), ..Caller::new(&self.fence, command, user) };
+        let effects = Effects::default();
+        let caller = Caller {
+            reach: Some(reach),
+            effects: Some(&effects),
+            peer: Some(peer),
+            ..Caller::new(&self.fence, command, user)
+        };
         let result = match command.name {
             _ if command.session().is_some_and(ControlSession::is_reserved) => Err(Error::new(
                 Code::UNAUTHORIZED,
@@ -83,7 +88,8 @@ impl Router {
             name if about::is_about_server(name) => boxed(|| self.about_server(&caller)).await,
             _ => self.outside_transaction(&caller).await,
         };
-        self.stamp(result.unwrap_or_else(|error| reply::of_error(&error, command)))
+        let reply = result.unwrap_or_else(|error| reply::of_error(&error, command));
+        self.stamp(if effects.are_possible() { reply::after_effects(reply, command) } else { reply })
     }
 
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
@@ -97,6 +103,7 @@ impl Router {
             let pin = match plan {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
+                    caller.note_effect();
                     return caller
                         .in_time(boxed(|| admin::run(&self.fence, caller.command, caller.user)))
                         .await;
@@ -154,9 +161,13 @@ impl Router {
         };
         let result =
             self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
-        if result.is_err() {
-            // Some shard may have done its part of the statement.
+        // Some shard may have done its part of a failed statement. A first one that was shed may be
+        // sent again to any proxy, so this one lets go of it.
+        if result.as_ref().map_or(true, |reply| command.starts_transaction && is_shed(reply.doc())) {
             transaction.abandon(&self.fence).await;
+            if !(command.starts_transaction && transaction.has_reached_no_shard()) {
+                caller.note_effect();
+            }
         }
         Ok(result?.doc().with("recoveryToken", transaction.recovery_token()))
     }
@@ -255,6 +266,7 @@ impl Router {
     }
 
     async fn run_job(&self, caller: &Caller<'_>, scope: Namespace, task: Task) -> Result<DocBuf> {
+        caller.note_effect();
         caller.in_time(boxed(|| admin::run_job(&self.fence, scope, task))).await
     }
 }

@@ -3,7 +3,7 @@
 use super::Router;
 use crate::backend::around_notablescan;
 use crate::cursor::{Cursor, Remote, Sieve, Source, Stream, relabel};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fence::Pin;
 use crate::future::boxed;
 use crate::plan::{Forward, Scatter, can_be_sifted};
@@ -21,7 +21,7 @@ impl Router {
         let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
         let body = body.as_ref().map_or(command.body, DocBuf::doc);
         let mut answer = caller
-            .send(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
+            .relay(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
             .await?;
         // MongoDB's own `config` is exempt from `notablescan`.
         if shard == ShardId::CATALOG
@@ -31,7 +31,9 @@ impl Router {
         }
         let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
         if command.read_level() == Some("snapshot") && !command.in_transaction {
-            boxed(|| keep_on_shard(caller, shard, answer.reply.doc())).await?;
+            boxed(|| keep_on_shard(caller, shard, answer.reply.doc()))
+                .await
+                .map_err(Error::without_labels)?;
         }
         let Some(remote) = remote else {
             return Ok(match cursor_namespace {

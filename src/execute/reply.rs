@@ -2,22 +2,42 @@
 
 use super::Router;
 use crate::command::Command;
-use crate::error::{Code, Error};
-use crate::wire::{DocBuf, Timestamp};
+use crate::error::{Code, Error, RETRYABLE, has_label};
+use crate::wire::{DocBuf, List, Timestamp};
 
-/// A shard's error keeps its own labels. Ours get one exactly when a retry is safe: a retryable
-/// write or a commit is never applied twice, and a failed transaction has been aborted.
+/// A shard's error keeps its own labels. Ours get one exactly when a retry is safe.
 pub fn of_error(error: &Error, command: &Command) -> DocBuf {
-    let ends_transaction = matches!(command.name, "commitTransaction" | "abortTransaction");
     let label = match error {
         _ if error.is_from_shard() && error.to_reply().doc().has("errorLabels") => None,
         _ if error.is(Code::NO_SUCH_TRANSACTION) => Some("TransientTransactionError"),
-        _ if !error.is_transient() => None,
-        _ if command.in_transaction && !ends_transaction => Some("TransientTransactionError"),
-        _ if command.txn_number.is_some() => Some("RetryableWriteError"),
-        _ => (command.name == "getMore").then_some("ResumableChangeStreamError"),
+        _ => retry_label(command).filter(|_| error.is_transient()),
     };
     label.map_or_else(|| error.to_reply(), |label| error.to_reply().doc().with("errorLabels", list![label]))
+}
+
+/// The way to go on that is safe however much of the command has run: a retryable write or a commit
+/// is never applied twice, a failed transaction has been aborted, and a stream has its token.
+fn retry_label(command: &Command) -> Option<&'static str> {
+    match command.name {
+        "commitTransaction" | "abortTransaction" => command.txn_number.map(|_| "RetryableWriteError"),
+        _ if command.in_transaction => Some("TransientTransactionError"),
+        _ if command.txn_number.is_some() => Some("RetryableWriteError"),
+        name => (name == "getMore").then_some("ResumableChangeStreamError"),
+    }
+}
+
+/// Takes away one shard's word that nothing ran, for a command of which some other part may have.
+pub fn after_effects(reply: DocBuf, command: &Command) -> DocBuf {
+    let labels = reply.doc().array("errorLabels");
+    if labels.is_empty() {
+        return reply;
+    }
+    let was_retryable = has_label(reply.doc(), RETRYABLE) && !reply.doc().flag("ok");
+    let safe = retry_label(command).filter(|label| was_retryable && !has_label(reply.doc(), label));
+    let labels = labels.values().filter_map(|label| label.as_str());
+    let kept: List =
+        labels.filter(|label| ![RETRYABLE, "NoWritesPerformed"].contains(label)).chain(safe).collect();
+    reply.doc().with("errorLabels", (!kept.is_empty()).then_some(kept))
 }
 
 impl Router {

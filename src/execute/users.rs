@@ -21,6 +21,7 @@ impl Router {
         check_spares_account(&self.fence, caller.command).await?;
         let reply = succeeded(self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await?)?;
         drop(pin);
+        caller.note_effect();
         self.users.refresh(&self.fence).await?;
         if self.fence.table().shards().len() > 1 {
             let copied = self.run_job(caller, Namespace::of_database(OWN_DATABASE), Task::CopyUsers {}).await;

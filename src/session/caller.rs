@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Transaction;
 use super::concern::{ShardConcern, translate};
 use super::replay::{self, was_replayed};
+use super::{Effects, Transaction};
 use crate::auth::User;
 use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit};
 use crate::command::Command;
-use crate::error::{Code, Error, Result, succeeded};
+use crate::error::{Code, Error, Result, is_shed, succeeded};
 use crate::fence::{Fence, Peer, Pin, Shard};
 use crate::future::boxed;
 use crate::memory::Room;
@@ -36,6 +36,7 @@ pub struct Caller<'a> {
     /// For each shard, the time before which its data doesn't agree with the routing.
     pub floors: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
+    pub effects: Option<&'a Effects>,
     pub peer: Option<&'a Peer<'a>>,
     /// For its reads and writes, also those that run beside its transaction.
     pub lane: Lane,
@@ -74,6 +75,7 @@ impl<'a> Caller<'a> {
             deadline,
             floors: &[],
             reach: None,
+            effects: None,
             peer: None,
             room: None,
             lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
@@ -90,8 +92,9 @@ impl<'a> Caller<'a> {
         self.user.filter(|_| !self.is_elevated)
     }
 
-    /// Sends a whole command. A shard's own error comes back as a reply.
-    pub async fn send(
+    /// Sends a command once. Only one that is all of the client's work may go so, since a shard's
+    /// error then holds for the client as it is. Any other goes by [`Caller::send`].
+    pub async fn relay(
         &self,
         id: ShardId,
         body: Doc<'_>,
@@ -150,13 +153,16 @@ impl<'a> Caller<'a> {
             let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
         }
+        if let Some(transaction) = self.transaction.filter(|_| starts && is_shed(reply.doc())) {
+            transaction.leave(id);
+        }
         if let (Some(transaction), Purpose::Write) = (self.transaction, purpose)
             && has_written(reply.doc())
         {
             transaction.wrote_on(id)?;
         }
         if self.command.is_retryable_write() && was_replayed(reply.doc()) {
-            boxed(|| replay::check(self, id, reply.doc())).await?;
+            boxed(|| replay::check(self, id, reply.doc())).await.map_err(Error::without_labels)?;
         }
         Ok(Answer { reply, server })
     }

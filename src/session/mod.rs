@@ -3,6 +3,7 @@
 mod caller;
 mod commit;
 mod concern;
+mod overload;
 mod partial;
 mod replay;
 mod scans;
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 
 pub use caller::{Answer, Caller, Purpose};
 pub use concern::snapshot_across_shards;
+pub use overload::Effects;
 pub use partial::is_left_out;
 pub use replay::was_replayed;
 pub use snapshot::keep_on_shard;
@@ -75,7 +77,11 @@ impl Sessions {
                     format!("this proxy has {TRANSACTIONS_MAX} open transactions, which is its limit");
                 return Err(Error::new(Code::OUT_OF_MEMORY, format!("{cause}; commit or abort some")));
             }
-            if let Some(last) = transactions.get(&session).filter(|last| last.number >= number) {
+            // A driver sends a first statement that was shed again under the same number.
+            let is_taken = |last: &&Arc<Transaction>| {
+                last.number > number || (last.number == number && !last.has_reached_no_shard())
+            };
+            if let Some(last) = transactions.get(&session).filter(is_taken) {
                 let code = if last.number == number {
                     Code::CONFLICTING_OPERATION
                 } else {

@@ -140,6 +140,18 @@ impl Transaction {
         Ok(true)
     }
 
+    /// The shard has shed the statement that was to start the transaction there.
+    pub(super) fn leave(&self, shard: ShardId) {
+        let mut state = self.state.lock();
+        state.participants = state.participants.iter().filter(|&other| other != shard).collect();
+    }
+
+    /// Whether it has ended without a trace, so that its number is still free.
+    pub fn has_reached_no_shard(&self) -> bool {
+        let state = self.state.lock();
+        state.phase == Phase::Aborted && state.participants.is_empty()
+    }
+
     /// Judged by what a statement changed, so one that merely looked on other shards is welcome.
     pub(super) fn wrote_on(&self, shard: ShardId) -> Result<()> {
         let mut state = self.state.lock();

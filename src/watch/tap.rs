@@ -117,7 +117,7 @@ impl Fetch {
             command.doc().with("pipeline", order.pipeline.starting(self.position.as_ref(), self.resumes));
         let command = command.doc().with("cursor", raw! { "batchSize" => self.size as i64 });
         let mut connection = backend.connect(preference, Lane::Tail, self.identity()).await?;
-        let reply = succeeded(connection.exchange(command, &[]).await?)?;
+        let reply = succeeded(connection.exchange_with_backoff(command, &[]).await?)?;
         let namespace =
             reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).unwrap_or_default().to_owned();
         let tap = Tap {
@@ -146,7 +146,7 @@ impl Fetch {
         };
         let command = command.doc().without(&[]).extend(self.request.envelope.doc()).finish();
         let mut connection = tap.server.clone().connect(Lane::Tail, self.identity(), false).await?;
-        let reply = succeeded(connection.exchange(command, &[]).await?)?;
+        let reply = succeeded(connection.exchange_with_backoff(command, &[]).await?)?;
         tap.id = reply.doc().cursor_id();
         Ok((tap, reply))
     }

@@ -68,9 +68,9 @@ async fn try_out(session: &mut ControlSession, command: DocBuf) -> Result<DocBuf
     }
 }
 
-/// A wait for a connection or a primary has had its time already.
+/// A wait for a connection or a primary has had its time already, and a shed request its retries.
 fn is_worth_repeating(error: &Error) -> bool {
-    error.is_transient() && (error.is_from_shard() || error.is(Code::HOST_UNREACHABLE))
+    error.is_transient() && !error.is_shed() && (error.is_from_shard() || error.is(Code::HOST_UNREACHABLE))
 }
 
 /// The statement, turned into one that inserts exactly `document` and answers as an upsert does.
