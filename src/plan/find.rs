@@ -31,8 +31,9 @@ impl<'a> Planner<'a, '_> {
         };
         let filter = self.option("filter")?.unwrap_or(Doc::EMPTY);
         let targets = self.target(collection, filter, self.option("collation")?);
-        // Only a merge can leave out a shard that is down.
-        match targets.shards.only().filter(|_| !self.command.body.flag("allowPartialResults")) {
+        // Only a merge can leave out a shard that is down. A snapshot needs that shard's time, so it can't.
+        let may_leave_out = self.command.body.flag("allowPartialResults") && !self.is_snapshot_read();
+        match targets.shards.only().filter(|_| !may_leave_out) {
             Some(shard) => Ok(Plan::Forward(self.forward(shard, false))),
             None => self.scatter_find(namespace, &targets, filter),
         }

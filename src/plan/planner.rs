@@ -42,8 +42,12 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
+        // Only a reply that passes through whole has the time which the session's next read must name.
+        let is_merged =
+            || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
+        let loses_time = self.is_snapshot_read() && is_merged();
         let Planner { command, access, is_held, floors, .. } = self;
-        if command.read_level() == Some("snapshot") && access.shards.len() > 1 {
+        if loses_time || (command.read_level() == Some("snapshot") && access.shards.len() > 1) {
             return Err(snapshot_across_shards());
         }
         let runs_on_shards = matches!(
@@ -172,6 +176,11 @@ impl<'a, 't> Planner<'a, 't> {
                 .extend(shards.iter().filter_map(|shard| Some((shard, collection.home(shard)?.floor?))));
         }
         Targets { collection, shards, key: keys.single().cloned(), is_simple }
+    }
+
+    /// Outside a transaction, where the driver keeps the snapshot's time.
+    pub fn is_snapshot_read(&self) -> bool {
+        self.command.read_level() == Some("snapshot") && !self.command.in_transaction
     }
 
     fn may_lag(&self) -> bool {

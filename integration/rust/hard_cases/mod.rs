@@ -2,6 +2,7 @@
 
 mod cursors;
 mod merging;
+mod snapshots;
 mod writes;
 
 use bson::Document;

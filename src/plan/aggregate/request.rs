@@ -9,7 +9,6 @@ use crate::error::{Code, Error, Result};
 use crate::plan::planner::optional_doc;
 use crate::plan::{Forward, Plan, Planner};
 use crate::routing::{Location, Namespace, ShardId};
-use crate::session::snapshot_across_shards;
 use crate::wire::{Builder, Doc, DocBuf};
 
 /// Only the commands that read the pipeline's own collection take these.
@@ -90,9 +89,6 @@ impl<'a> Planner<'a, '_> {
                 cursor_namespace: Some(plan.namespace),
                 ..forward
             }));
-        }
-        if self.command.read_level() == Some("snapshot") && !self.command.in_transaction {
-            return Err(snapshot_across_shards());
         }
         Ok(Plan::Aggregate(Box::new(plan)))
     }
