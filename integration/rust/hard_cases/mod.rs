@@ -3,6 +3,7 @@
 mod cursors;
 mod merging;
 mod snapshots;
+mod views;
 mod writes;
 
 use bson::Document;

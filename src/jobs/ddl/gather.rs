@@ -14,6 +14,7 @@ use super::super::mover::steps::{Move, check_may_move};
 use super::super::reshard::machine::aborted;
 use super::super::signals::Signals;
 use super::super::{mover, size_of};
+use super::views::check_views_fit;
 use super::{Script, ok};
 use crate::backend::Backend;
 use crate::catalog::MoveSpec;
@@ -152,8 +153,10 @@ impl Script<'_> {
             listed.uuid().is_ok_and(|uuid| uuid == home.uuid) && listed.immovability().is_none()
         });
         let views = views(&backend, namespace.database()).await?;
+        // Unless the catalog has its views, it mustn't stay listed, or it could later leave them behind.
+        let room = check_views_fit(&self.fence.table(), namespace.database(), &views);
         self.commit(|change| {
-            match is_same {
+            match is_same && room.is_ok() {
                 true => change.put_views(namespace.database(), views),
                 false => change.forget_collection(collection.record.uuid),
             }
@@ -161,7 +164,7 @@ impl Script<'_> {
             Ok(())
         })
         .await
-        .map(drop)
+        .and(room)
     }
 
     pub(super) async fn untrack(&self) -> Result<()> {

@@ -14,6 +14,7 @@ mod primary;
 mod removal;
 mod rename;
 mod shard;
+mod views;
 
 pub use databases::{check_backend, user_databases};
 #[cfg(test)]
@@ -31,14 +32,13 @@ use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
 use super::changes::mark_time;
-use super::collections::{views, with_ids};
+use super::collections::with_ids;
 use super::leader::{Leader, REFUSED, barrier};
 use super::mover::steps::abandon_copies;
 use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
 use super::signals::Signals;
 use super::{sweep, users};
-use crate::backend::majority;
 use crate::catalog::{Change, JobRecord, Passage, ReshardSpec, Task};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, fully_succeeded};
@@ -46,7 +46,7 @@ use crate::fence::{Access, Awaited, Fence};
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::session::{Caller, Purpose};
-use crate::wire::{Doc, DocBuf, Message, Timestamp, Value};
+use crate::wire::{DocBuf, Message, Timestamp, Value};
 
 struct Script<'a> {
     leader: &'a Leader,
@@ -272,32 +272,6 @@ impl<'a> Script<'a> {
         let command = &Command::parse(&message)?;
         let caller = Caller { pin: Some(&pin), ..Caller::new(fence, command, None) };
         fully_succeeded(caller.ask(shard, command.body, Purpose::Write).await?)
-    }
-
-    /// Every proxy must know a view before its shard has it, or one would forward a read of it.
-    async fn change_view(&self, command: Doc<'_>) -> Result<()> {
-        let (database, is_resumed) = (self.namespace.database(), self.is_started());
-        self.freeze(std::slice::from_ref(self.namespace), &self.primary(), Awaited::Commands).await?;
-        let primary = self.fence.table().primary(database);
-        let backend = self.fence.backend(primary)?;
-        let reply = match self.run_leased(primary, command.with("writeConcern", majority())).await {
-            Err(error) if error.is_transient() => return Err(error),
-            Err(error)
-                if is_resumed
-                    && (error.is(Code::NAMESPACE_EXISTS) || error.is(Code::NAMESPACE_NOT_FOUND)) =>
-            {
-                ok()
-            }
-            result => result.unwrap_or_else(|error| error.to_reply()),
-        };
-        let views = views(&backend, database).await?;
-        self.finish(reply, |change| {
-            if change.table.collections_in(database).next().is_some() {
-                change.put_views(database, views);
-            }
-            Ok(())
-        })
-        .await
     }
 }
 
