@@ -17,6 +17,9 @@ use crate::wire::{Compressor, DOCUMENT_BYTES_MAX, DocBuf, Header, List, MESSAGE_
 /// mongod 8.0, the newest whose commands the planner knows.
 const WIRE_VERSION_MAX: i32 = 25;
 
+/// Older drivers send these in OP_QUERY too, before they have settled on OP_MSG.
+const LEGACY_HANDSHAKE: [&str; 5] = ["authenticate", "buildInfo", "buildinfo", "saslContinue", "saslStart"];
+
 pub fn is_hello(command: &Command) -> bool {
     matches!(command.name, "hello" | "isMaster" | "ismaster")
 }
@@ -35,7 +38,7 @@ impl Client {
     ) -> Option<Result<DocBuf>> {
         Some(Ok(match command.name {
             _ if is_hello(command) => return Some(boxed(|| self.hello(command)).await),
-            name if header.is_legacy => {
+            name if header.is_legacy && !LEGACY_HANDSHAKE.contains(&name) => {
                 let message =
                     format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
                 return Some(Err(Error::new(Code::UNSUPPORTED_OP_QUERY, message)));
@@ -52,6 +55,9 @@ impl Client {
             "connectionStatus" if self.is_stranger() => {
                 let nobody = raw! { "authenticatedUsers" => list![], "authenticatedUserRoles" => list![] };
                 raw! { "authInfo" => nobody, "ok" => 1.0 }
+            }
+            "buildInfo" | "buildinfo" if self.is_stranger() => {
+                return Some(boxed(|| self.frontend.public_build_info()).await);
             }
             name if self.is_stranger() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Frontend;
 use crate::error::Result;
-use crate::wire::{Doc, DocBuf};
+use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List};
 
 /// A status is most wanted when a shard is down.
 const VERSION_WAIT: Duration = Duration::from_secs(1);
@@ -59,6 +59,16 @@ impl Frontend {
             status.put(name, command.get(name).is_none_or(|wish| wish.is_truthy()).then_some(section));
         }
         status.put("ok", 1.0).finish()
+    }
+
+    /// Older drivers ask for the version before they log in. They learn nothing else, and cost no shard any work.
+    pub(super) async fn public_build_info(&self) -> Result<DocBuf> {
+        let version = self.version.get_or_try_init(|| self.read_version()).await?;
+        let numbers = version.split(['.', '-']).take(3).map(|number| number.parse::<i32>().unwrap_or(0));
+        Ok(raw! {
+            "version" => version, "versionArray" => numbers.chain([0]).collect::<List>(),
+            "maxBsonObjectSize" => DOCUMENT_BYTES_MAX as i32, "ok" => 1.0,
+        })
     }
 
     /// The oldest shard's, as `buildInfo` gives it: clients choose features by it.

@@ -42,6 +42,12 @@ pub fn message(flags: u32, sections: &[Vec<u8>]) -> Vec<u8> {
     bytes
 }
 
+/// An OP_QUERY for the database `admin`.
+pub fn legacy(command: Document) -> Vec<u8> {
+    let (flags, skip, limit) = ([0; 4], [0; 4], (-1_i32).to_le_bytes());
+    frame(OP_QUERY, &[&flags[..], b"admin.$cmd\0", &skip, &limit, &command.to_vec().unwrap()].concat())
+}
+
 /// A section of kind 0.
 pub fn body(database: &str, mut command: Document) -> Vec<u8> {
     command.insert("$db", database);

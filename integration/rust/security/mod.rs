@@ -3,6 +3,7 @@
 mod cursors;
 mod guardrails;
 mod journey;
+mod legacy;
 mod logins;
 mod page;
 mod privileges;

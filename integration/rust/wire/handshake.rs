@@ -8,14 +8,9 @@ use flate2::read::{ZlibDecoder, ZlibEncoder};
 
 use super::fixture;
 use crate::harness::socket::{
-    EXHAUST, Frame, MORE_TO_COME, OP_COMPRESSED, OP_MSG, OP_QUERY, OP_REPLY, batch, body, frame, message,
+    EXHAUST, Frame, MORE_TO_COME, OP_COMPRESSED, OP_MSG, OP_REPLY, batch, body, frame, legacy, message,
 };
 use crate::harness::{Socket, number, run, shared};
-
-fn legacy(command: Document) -> Vec<u8> {
-    let (flags, skip, limit) = ([0; 4], [0; 4], (-1_i32).to_le_bytes());
-    frame(OP_QUERY, &[&flags[..], b"admin.$cmd\0", &skip, &limit, &command.to_vec().unwrap()].concat())
-}
 
 fn assert_is_a_router(hello: &Document, writable: &str) {
     assert!(hello.get_bool(writable).unwrap(), "{hello}");
