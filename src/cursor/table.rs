@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Cursor;
 use super::ahead::{ReadAhead, Reader};
+use super::{Cursor, Source};
 use crate::auth::rules::Rules;
 use crate::auth::{Privileges, Resource, User};
 use crate::clock::Moment;
@@ -32,6 +32,8 @@ pub struct Cursors {
     entries: Mutex<HashMap<i64, Entry>>,
     buffered: Arc<AtomicUsize>,
     read_ahead: Arc<ReadAhead>,
+    /// Set once the proxy has told drivers to go elsewhere.
+    leaving: CancellationToken,
 }
 
 struct Entry {
@@ -128,9 +130,15 @@ impl Cursors {
         }
         let (mut cursor, killed) = self.borrow(id, caller)?;
         let _borrowed = Borrowed(self, id);
-        let reply = killed.run_until_cancelled(cursor.more(caller, finder, id)).await;
-        let reply =
-            reply.ok_or_else(|| Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")))?;
+        // A stream has no end to wait for, and its driver resumes it on another proxy.
+        let is_stream = matches!(cursor.source, Source::Changes(_));
+        let reply = tokio::select! {
+            biased;
+            () = self.leaving.cancelled(), if is_stream => Err(self.interruption(id)),
+            reply = killed.run_until_cancelled(cursor.more(caller, finder, id)) => {
+                reply.unwrap_or_else(|| Err(self.interruption(id)))
+            }
+        };
         // A driver would send the `getMore` again, and find no cursor.
         let reply = reply.inspect_err(|_| caller.note_effect())?;
         if (reply.doc().cursor_id() != 0 || is_shed(reply.doc()))
@@ -144,6 +152,21 @@ impl Cursors {
             entry.make_way(caller.fence, &self.read_ahead);
         }
         Ok(reply)
+    }
+
+    fn interruption(&self, id: i64) -> Error {
+        match self.leaving.is_cancelled() {
+            true => Error::new(
+                Code::SHUTTING_DOWN,
+                format!("cursor id {id} has ended, since this proxy is stopping"),
+            ),
+            false => Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")),
+        }
+    }
+
+    /// Ends each change stream at its present or next `getMore`, with an error that drivers resume from.
+    pub fn send_streams_away(&self) {
+        self.leaving.cancel();
     }
 
     /// Reads ahead for the cursors that a move waits for, for as long as it is polled. One that is being

@@ -123,6 +123,7 @@ impl Client {
 
     /// A driver takes "not primary" as news about the server that said it, and would stop using us
     /// until our next heartbeat. With our unchanged `topologyVersion` it keeps the error, and us.
+    /// Once we are leaving the version is newer, so that a stream doesn't resume here.
     fn as_own_topology(&self, reply: DocBuf) -> DocBuf {
         let concern_error = reply.doc().doc("writeConcernError");
         if !concern_error.unwrap_or(reply.doc()).int("code").is_some_and(is_state_change) {

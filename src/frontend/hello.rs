@@ -102,9 +102,7 @@ impl Client {
         }
         if self.frontend.leaving.is_cancelled() {
             let leaving = Error::new(Code::SHUTTING_DOWN, "this proxy is stopping; use another").to_reply();
-            return Ok(leaving
-                .doc()
-                .with("topologyVersion", self.topology_version().doc().with("counter", 1i64)));
+            return Ok(leaving.doc().with("topologyVersion", self.topology_version()));
         }
         let mechanisms = match body.str("saslSupportedMechs") {
             Some(user) => self.mechanisms_of(user).await,
@@ -141,8 +139,8 @@ impl Client {
         })
     }
 
-    /// It changes only for the `hello` that sends drivers away.
+    /// It changes only when the proxy sends drivers away.
     pub(super) fn topology_version(&self) -> DocBuf {
-        raw! { "processId" => self.frontend.process, "counter" => 0i64 }
+        raw! { "processId" => self.frontend.process, "counter" => i64::from(self.frontend.leaving.is_cancelled()) }
     }
 }

@@ -90,6 +90,7 @@ impl Frontend {
         };
         let _ = timeout(time / 3, pause).await;
         self.leaving.cancel();
+        self.router.cursors.send_streams_away();
         let silence = async {
             while !self.connections.is_empty() {
                 self.was_asked.store(false, Relaxed);

@@ -2,6 +2,7 @@
 
 mod membership;
 mod replica;
+mod stopping;
 
 use std::net::SocketAddr;
 
