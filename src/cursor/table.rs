@@ -1,5 +1,7 @@
 //! The open cursors, by id.
 
+mod expiry;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -20,9 +22,10 @@ use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result, is_shed};
 use crate::fence::{Fence, Holder, Subject};
 use crate::routing::Namespace;
-use crate::session::{Caller, SESSION_TIMEOUT, Selection};
+use crate::session::{Caller, Selection};
 use crate::watch::Finder;
 use crate::wire::{DocBuf, List};
+use expiry::Watched;
 
 /// A cursor that buffers no more is let in even when memory is short.
 const SMALL_BYTES: usize = 16 * 1024;
@@ -32,6 +35,7 @@ pub struct Cursors {
     entries: Mutex<HashMap<i64, Entry>>,
     buffered: Arc<AtomicUsize>,
     read_ahead: Arc<ReadAhead>,
+    watched: Watched,
     /// Set once the proxy has told drivers to go elsewhere.
     leaving: CancellationToken,
 }
@@ -51,6 +55,8 @@ struct Entry {
     never_times_out: bool,
     is_finite: bool,
     used: Moment,
+    /// When its session may last have been used for something else.
+    refreshed: Moment,
     charge: Charge,
     /// Interrupts that `getMore`.
     killed: CancellationToken,
@@ -78,6 +84,7 @@ impl Cursors {
         let subject = Subject::Cursor { id, namespace: Namespace::of_database(&cursor.namespace) };
         let holder = Holder::new(subject, caller.peer, caller.user);
         cursor.pin.iter().for_each(|pin| pin.name(&holder));
+        let now = Moment::now();
         let mut entry = Entry {
             namespace: cursor.namespace.clone(),
             is_finite: cursor.is_finite(),
@@ -89,7 +96,8 @@ impl Cursors {
             envelope,
             holder,
             never_times_out: command.body.flag("noCursorTimeout"),
-            used: Moment::now(),
+            used: now,
+            refreshed: now,
             charge,
             killed: CancellationToken::new(),
         };
@@ -272,40 +280,24 @@ impl Cursors {
         .await;
     }
 
-    pub fn refresh_sessions(&self, is_refreshed: Selection) {
-        let mut cursors = self.entries.lock();
-        let refreshed = cursors.values_mut().filter(|entry| is_refreshed(entry.user(), entry.session));
-        refreshed.for_each(|entry| entry.used = Moment::now());
-    }
-
     /// The sessions that have a cursor, each with the user that the shards see.
     pub fn sessions(&self) -> Vec<(Option<Arc<User>>, Uuid)> {
         let of = |entry: &Entry| Some((entry.user().filter(|_| !entry.is_elevated).cloned(), entry.session?));
         self.entries.lock().values().filter_map(of).collect()
     }
 
-    /// Whether some client has been reading toward a cursor's end within this time.
     /// How many are open, and the bytes that they buffer.
     pub fn usage(&self) -> (usize, usize) {
         (self.entries.lock().len(), self.buffered.load(Relaxed))
     }
 
+    /// Whether some client has been reading toward a cursor's end within this time.
     pub fn is_being_read(&self, within: Duration) -> bool {
         let now = Moment::now();
         self.entries
             .lock()
             .values()
             .any(|entry| entry.is_finite && (entry.cursor.is_none() || now.since(entry.used) < within))
-    }
-
-    pub async fn expire(&self, timeout: Duration) {
-        let now = Moment::now();
-        self.kill_where(|entry| {
-            let timeout =
-                if entry.never_times_out { entry.session.map(|_| SESSION_TIMEOUT) } else { Some(timeout) };
-            entry.cursor.is_some() && timeout.is_some_and(|timeout| now.since(entry.used) > timeout)
-        })
-        .await;
     }
 
     async fn kill_where(&self, is_doomed: impl Fn(&Entry) -> bool) {

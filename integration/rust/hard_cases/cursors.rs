@@ -58,6 +58,32 @@ fn an_idle_cursor_times_out_and_leaves_nothing_on_the_shards() {
 }
 
 #[test]
+fn an_idle_cursor_lives_for_as_long_as_its_session_is_in_use() {
+    run(async {
+        let name = ranged("hard_busy_session", two_hundred()).await.name;
+        let shards = &shared().await.shards;
+        let mut settings = shards.settings();
+        settings.cursor_timeout_ms = 3000;
+        let proxy = Proxy::start(settings).await.unwrap();
+        let (db, busy, idle) = (shards.db(&proxy, &name).await, session(), session());
+        let find =
+            |lsid| doc! { "find": "c", "filter": { "k": { "$lt": 100 } }, "batchSize": 2, "lsid": lsid };
+        let (kept, lost) = (batch(&db.ok(find(&busy)).await).1, batch(&db.ok(find(&idle)).await).1);
+        eventually("the later cursor has timed out", async || {
+            db.ok(doc! { "ping": 1, "lsid": &busy }).await;
+            db.open_cursors("c").await < 2
+        })
+        .await;
+
+        let more = |id, lsid| doc! { "getMore": id, "collection": "c", "batchSize": 2, "lsid": lsid };
+        assert_eq!(code(&db.reply(more(lost, &idle)).await), Some(43));
+        assert_eq!(batch(&db.ok(more(kept, &busy)).await).0.len(), 2);
+        eventually("it ends with its session's use", async || db.open_cursors("c").await == 0).await;
+        proxy.shutdown().await;
+    });
+}
+
+#[test]
 fn a_read_preference_holds_for_the_find_and_its_get_mores() {
     run(async {
         let cluster = Cluster::start(&[2, 2]).await;
