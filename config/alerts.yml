@@ -47,7 +47,9 @@ groups:
           summary: "{{ $labels.instance }} has 90% of max_connections."
 
       - alert: ShardgateHoldsAreLong
-        expr: sum(rate(shardgate_hold_wait_seconds_count[5m])) > 0 and min(min_over_time(shardgate_holds[1m])) > 0
+        expr: >
+          (sum(shardgate_held_requests) > 0 or sum(rate(shardgate_hold_wait_seconds_count[5m])) > 0)
+          and min(min_over_time(shardgate_holds[1m])) > 0
         for: 1m
         labels: { severity: critical }
         annotations:

@@ -19,7 +19,6 @@ mod watch;
 mod write;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 pub use reply::of_error;
 
@@ -144,10 +143,9 @@ impl Router {
         loop {
             let planned = plan(caller.command, &table, &|| self.fence.wire_version())?;
             if !planned.is_held {
-                held.inspect(|since: &Instant| self.fence.metrics.held(since.elapsed()));
                 return Ok((table, planned));
             }
-            held.get_or_insert_with(Instant::now);
+            held.get_or_insert_with(|| self.fence.metrics.held());
             let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
             table = caller.in_time(boxed(|| next)).await?;
         }

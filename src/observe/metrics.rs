@@ -1,9 +1,9 @@
 //! Prometheus's metrics. Their labels are bounded: known commands, shards, and a few fixed words.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use metrics::{Counter, Histogram, counter, gauge, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
@@ -38,6 +38,20 @@ pub struct Metrics {
     recorder: Option<PrometheusRecorder>,
     requests: [[OnceLock<Histogram>; FAN_OUTS.len()]; COMMANDS.len()],
     failures: [OnceLock<Counter>; COMMANDS.len()],
+    held_requests: AtomicUsize,
+}
+
+/// A request's wait for a hold. It is recorded on drop, so also if its time runs out or its client leaves.
+pub struct HoldWait<'a> {
+    metrics: &'a Metrics,
+    began: Instant,
+}
+
+impl Drop for HoldWait<'_> {
+    fn drop(&mut self) {
+        self.metrics.held_requests.fetch_sub(1, Relaxed);
+        self.metrics.make(|| histogram!("shardgate_hold_wait_seconds").record(self.began.elapsed()));
+    }
 }
 
 /// The shards that one request has gone to, as bits.
@@ -59,11 +73,17 @@ impl Metrics {
     pub fn new(is_read: bool) -> Self {
         let builder = PrometheusBuilder::new().set_buckets(&BUCKETS).ok().filter(|_| is_read);
         let recorder = builder.map(PrometheusBuilder::build_recorder);
-        let metrics = Metrics { recorder, requests: Default::default(), failures: Default::default() };
+        let metrics = Metrics {
+            recorder,
+            requests: Default::default(),
+            failures: Default::default(),
+            held_requests: 0.into(),
+        };
         // A rate needs a 0 before the first event.
         for outcome in ["moved", "failed"] {
             metrics.make(|| counter!("shardgate_moves_total", "outcome" => outcome));
         }
+        metrics.make(|| histogram!("shardgate_hold_wait_seconds"));
         metrics
     }
 
@@ -89,8 +109,9 @@ impl Metrics {
         self.make(|| histogram!("shardgate_shard_request_seconds", "shard" => shard.to_owned()))
     }
 
-    pub fn held(&self, time: Duration) {
-        self.make(|| histogram!("shardgate_hold_wait_seconds").record(time));
+    pub fn held(&self) -> HoldWait<'_> {
+        self.held_requests.fetch_add(1, Relaxed);
+        HoldWait { metrics: self, began: Instant::now() }
     }
 
     pub fn move_ended(&self, has_moved: bool) {
@@ -137,6 +158,7 @@ fn gauges(router: &Router, connections: usize) {
         ("shardgate_cursor_bytes", buffered),
         ("shardgate_routing_version", table.version as usize),
         ("shardgate_holds", table.holds.len()),
+        ("shardgate_held_requests", fence.metrics.held_requests.load(Relaxed)),
         ("shardgate_moves_running", foreign().filter(|range| range.job.is_some()).count()),
         ("shardgate_deletes_waiting", foreign().filter(|range| range.job.is_none()).count()),
         ("shardgate_deletes_blocked", foreign().filter(|range| range.problem.is_some()).count()),

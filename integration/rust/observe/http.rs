@@ -53,7 +53,14 @@ fn metrics_and_checks_follow_requests_a_move_and_an_outage() {
             assert_eq!(gained(&during, name), expected, "{name} in {during:#?}");
         }
         assert!(during["pool_connections_idle{shard=rs1}"] >= 1.0 && during["copied_bytes_total"] > 0.0);
+        let mut held = find("c", 0);
+        let waiting = db.start_here(held.clone());
+        eventually("the request waits", async || metrics(proxy).await["held_requests"] == 1.0).await;
+        held.insert("maxTimeMS", 100);
+        db.expect_codes(&db.name, [(50, held)]).await;
+        assert_eq!(metrics(proxy).await["hold_wait_seconds_count"], before["hold_wait_seconds_count"] + 1.0);
         drop(stop);
+        waiting.await.unwrap();
         moving.await.unwrap();
         eventually("the move is counted", async || {
             gained(&metrics(proxy).await, "moves_total{outcome=moved}") == 1.0
@@ -65,11 +72,7 @@ fn metrics_and_checks_follow_requests_a_move_and_an_outage() {
             .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .filter_map(|word| word.strip_prefix("shardgate_"))
         {
-            assert!(
-                name.starts_with("hold_wait")
-                    || during.keys().any(|series| series.split('{').next() == Some(name)),
-                "{name}"
-            );
+            assert!(during.keys().any(|series| series.split('{').next() == Some(name)), "{name}");
         }
         let mut silent = Vec::new();
         for _ in 0..100 {
