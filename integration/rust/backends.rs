@@ -2,6 +2,7 @@
 
 use bson::{Document, doc};
 use futures_util::future::join_all;
+use shardgate::dev::ReplicaSet;
 use shardgate::{Proxy, Settings};
 use tokio::sync::{Mutex, OnceCell};
 
@@ -177,4 +178,37 @@ fn a_drivers_retry_applies_once() {
             }
         },
     );
+}
+
+#[test]
+fn a_request_in_flight_outlives_a_broken_connection_of_the_monitor() {
+    run(async {
+        let shards = Shards::of(vec![ReplicaSet::start_relayed("rs0", 1, &[]).await.unwrap()]).await;
+        let (proxy, set) = (Proxy::start(shards.settings()).await.unwrap(), &shards.sets[0]);
+        let db = shards.db(&proxy, "monitored").await;
+        let held = set.relays()[0].intercept("in flight");
+        let writing = db.start_here(doc! { "insert": "c", "documents": [{ "_id": "in flight" }] });
+        held.caught().await;
+
+        let mut shard = Socket::connect(set.members()[0].address()).await;
+        let mut monitors = async || {
+            let waiting =
+                doc! { "appName": "shardgate-catalog", "command.maxAwaitTimeMS": { "$exists": true } };
+            let pipeline = vec![doc! { "$currentOp": {} }, doc! { "$match": waiting }];
+            let found =
+                shard.query("admin", doc! { "aggregate": 1, "pipeline": pipeline, "cursor": {} }).await;
+            found.iter().map(|operation| number(operation, "connectionId")).max()
+        };
+        let mut first = None;
+        eventually("the monitor is connected", async || {
+            first = monitors().await;
+            first.is_some()
+        })
+        .await;
+        set.relays()[0].cut("shardgate-catalog");
+        eventually("the monitor has connected again", async || monitors().await > first).await;
+        drop(held);
+        assert_eq!(code(&writing.await.unwrap()), None);
+        proxy.shutdown().await;
+    });
 }

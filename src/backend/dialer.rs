@@ -7,9 +7,9 @@ use arc_swap::ArcSwapOption;
 use mongodb::options::{ClientOptions, ServerAddress, Tls, TlsOptions};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::tcp;
 use crate::auth::Account;
 use crate::error::{Code, Error, Result};
 use crate::socket::Socket;
@@ -48,8 +48,7 @@ impl Dialer {
 
 /// A certificate that isn't accepted, by either side, is `InvalidData`.
 pub async fn dial(address: &str, tls: Option<Arc<ClientConfig>>) -> io::Result<Socket> {
-    let stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
+    let stream = tcp::connect(address).await?;
     let Some(config) = tls else { return Ok(Socket::plain(stream)) };
     let Ok(ServerAddress::Tcp { host, .. }) = ServerAddress::parse(address) else {
         return Err(io::Error::other("TLS needs a host name or an IP address"));

@@ -10,6 +10,7 @@ mod pool;
 mod preference;
 mod seeds;
 mod server;
+mod tcp;
 mod topology;
 
 use std::sync::Arc;

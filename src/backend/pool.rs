@@ -49,7 +49,7 @@ pub struct Pool {
 #[repr(align(128))]
 struct Shelf {
     idle: Mutex<Vec<Handle>>,
-    /// Wakes the requests in flight when the monitor can no longer reach the member.
+    /// Wakes the requests in flight when the member has stopped answering the monitor.
     lost: Notify,
 }
 
@@ -95,9 +95,8 @@ impl Pool {
         &self.quotas[lane as usize].regular
     }
 
-    /// Closes the idle connections, and fails the requests in flight.
-    pub fn lose(&self) {
-        self.trim(&|_, _| true);
+    /// Fails the requests in flight.
+    pub fn interrupt(&self) {
         self.shelves().for_each(|shelf| shelf.lost.notify_waiters());
     }
 

@@ -1,6 +1,7 @@
 //! Turns the driver's monitoring events into a list of members.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
 use mongodb::ServerType;
+use mongodb::error::ErrorKind;
 use mongodb::event::EventHandler;
 use mongodb::event::sdam::{SdamEvent, TopologyDescription};
 use parking_lot::Mutex;
@@ -67,10 +69,16 @@ impl Topology {
                     topology.server(event.server_address.to_string()).heard(*last_write);
                 }
             }
-            SdamEvent::ServerHeartbeatFailed(event)
-                if matches!(*event.failure.kind, mongodb::error::ErrorKind::Io(_)) =>
+            SdamEvent::ServerHeartbeatFailed(ref event)
+                if let ErrorKind::Io(cause) = &*event.failure.kind =>
             {
-                topology.server(event.server_address.to_string()).pool.lose();
+                let server = topology.server(event.server_address.to_string());
+                server.trim(&|_, _| true);
+                // Only silence says that the requests in flight may wait for ever. If the member has
+                // died, their own connections break, and otherwise they will be answered.
+                if cause.kind() == io::ErrorKind::TimedOut {
+                    server.pool.interrupt();
+                }
             }
             SdamEvent::ServerClosed(event) => {
                 drop(topology.servers.lock().remove(&event.address.to_string()))
