@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::harness::socket::{batch, session};
-use crate::harness::{Db, code, eventually, ids, number, run, shared, sorted_ids};
+use crate::harness::{Db, code, eventually, ids, number, only, run, shared, sorted_ids};
 
 /// Collection `c` with the chunks below 0 and from 0 to 100 on rs0, and the rest on rs1.
 pub async fn fixture(name: &str) -> Db {
@@ -161,9 +161,9 @@ fn a_retried_write_does_not_run_again_on_the_new_owner() {
         for (to, via) in [(1, &db), (2, &elsewhere)] {
             start_move(&db, to).await.unwrap();
             for (write, original) in writes.iter().zip(&originals) {
-                let retry = via.reply(write.clone()).await;
-                let replayed = ["n", "value"].iter().all(|field| retry.get(field) == original.get(field));
-                assert!(code(&retry).map_or(replayed, |code| code == 217), "{write} gave {retry}");
+                let outcome = |reply: &Document| only(reply, &["n", "nModified", "value", "lastErrorObject"]);
+                let retry = via.ok(write.clone()).await;
+                assert_eq!(outcome(&retry), outcome(original), "{write}");
             }
             let expected =
                 [doc! { "_id": 1, "k": 5, "n": 3 }, doc! { "_id": 2, "k": 6 }, doc! { "_id": 3, "k": 7 }];

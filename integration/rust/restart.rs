@@ -5,7 +5,7 @@ use shardgate::Proxy;
 use shardgate::dev::ReplicaSet;
 
 use crate::harness::socket::session;
-use crate::harness::{Db, Program, Shards, code, connect, ids, number, run};
+use crate::harness::{Db, Program, Shards, connect, ids, number, run};
 
 #[test]
 fn routing_and_retry_history_survive_a_clean_restart_with_a_catalog_of_its_own() {
@@ -31,8 +31,8 @@ fn routing_and_retry_history_survive_a_clean_restart_with_a_catalog_of_its_own()
 
         let proxy = Proxy::start(settings).await.unwrap();
         let db = shards.db(&proxy, "app").await;
-        let retry = db.reply(increment).await;
-        assert!(code(&retry).map_or_else(|| number(&retry, "n") == 1, |code| code == 217), "{retry}");
+        let retry = db.ok(increment).await;
+        assert_eq!((number(&retry, "n"), number(&retry, "nModified")), (1, 1), "{retry}");
         assert_eq!(db.find("c", doc! { "k": 1 }).await, [doc! { "_id": 1, "k": 1, "n": 1 }]);
         db.insert("c", [doc! { "_id": 3, "k": 3 }, doc! { "_id": 4, "k": 104 }]).await;
         assert_eq!(db.placement("c").await, [[2, 4], [1, 3]]);
