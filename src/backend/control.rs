@@ -184,13 +184,22 @@ pub struct ControlCursor {
     namespace: String,
     id: i64,
     first: Option<DocBuf>,
+    /// For a change stream, its position after the last batch.
+    pub token: Option<DocBuf>,
 }
 
 impl ControlCursor {
     fn new(server: Arc<Server>, reply: DocBuf, lsid: Option<DocBuf>) -> Self {
         let namespace =
             reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).unwrap_or_default().to_owned();
-        ControlCursor { server, lsid, namespace, id: reply.doc().cursor_id(), first: Some(reply) }
+        ControlCursor {
+            server,
+            lsid,
+            namespace,
+            id: reply.doc().cursor_id(),
+            first: Some(reply),
+            token: None,
+        }
     }
 
     /// The next batch, or `None` after the last. `options` go into the `getMore`.
@@ -205,6 +214,8 @@ impl ControlCursor {
             }
         };
         self.id = reply.doc().cursor_id();
+        self.token =
+            reply.doc().doc("cursor").and_then(|cursor| cursor.doc("postBatchResumeToken")).map(Doc::to_buf);
         Ok(Some(reply.doc().cursor_batch().docs().map(|doc| reply.share(doc)).collect()))
     }
 

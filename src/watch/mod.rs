@@ -5,6 +5,7 @@
 
 mod feed;
 mod merge;
+mod orphans;
 mod pipeline;
 mod start;
 mod tap;

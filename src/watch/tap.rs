@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::Order;
+use super::orphans::{Check, Expiring};
 use super::token::Position;
 use crate::auth::User;
 use crate::backend::{Backend, Identity, Lane, ReadPreference, Server};
@@ -32,6 +33,7 @@ pub struct Tap {
     server: Arc<Server>,
     namespace: String,
     id: i64,
+    expiring: Expiring,
 }
 
 pub struct Fetch {
@@ -92,19 +94,22 @@ impl Request {
 
 impl Fetch {
     pub async fn run(self, tap: Option<Tap>) -> Result<Fetched> {
-        let (tap, reply) = match (tap, &self.former) {
+        let (mut tap, reply) = match (tap, &self.former) {
             (Some(tap), _) => self.go_on(tap).await?,
             (None, None) => self.open(self.fence.backend(self.shard).map_err(|_| has_just_left())?).await?,
             (None, Some(seed)) => self.open_former(seed).await?,
         };
+        let mut events = reply.doc().cursor_batch().docs().map(|event| reply.share(event)).collect();
         // With the lease, our routing has every change that a barrier on this shard has waited for.
         if let Ok(shard) = self.fence.shard(self.shard) {
             shard.admit(None, self.fence.patience()).await?;
+            let check = Check { fence: &self.fence, shard: self.shard, scope: &self.request.order.scope };
+            check.drop_false_deletes(&mut events, &mut tap.expiring).await?;
         }
         let token = reply.doc().doc("cursor").and_then(|cursor| cursor.doc("postBatchResumeToken"));
         Ok(Fetched {
             tap: Some(tap).filter(|tap| tap.id != 0),
-            events: reply.doc().cursor_batch().docs().map(|event| reply.share(event)).collect(),
+            events,
             token: token
                 .ok_or_else(|| Error::internal("a shard's change stream gives no position"))?
                 .to_buf(),
@@ -125,6 +130,7 @@ impl Fetch {
             server: connection.server.clone(),
             namespace,
             id: reply.doc().cursor_id(),
+            expiring: Expiring::default(),
         };
         Ok((tap, reply))
     }

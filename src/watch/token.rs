@@ -98,6 +98,25 @@ pub fn time_of(token: Doc) -> Option<Timestamp> {
     Some(Timestamp { time: (both >> 32) as u32, increment: both as u32 })
 }
 
+/// What tells an event from the others of its shard, in any stream's token: its time, and its index among
+/// the writes of that time. The rest of a token depends on the stream's options.
+pub fn place_of(token: Doc) -> Option<(Timestamp, u64)> {
+    let mut rest = token.str("_data")?.get(TIME_END..)?;
+    let mut number = || {
+        // The first byte says how many follow. Their value is doubled, which doesn't matter here.
+        let size = match u8::from_str_radix(rest.get(..2)?, 16).ok()? {
+            0x29 => 0,
+            kind @ 0x2B..=0x32 => usize::from(kind - 0x2A),
+            _ => return None,
+        };
+        let digits;
+        (digits, rest) = rest.get(2..)?.split_at_checked(2 * size)?;
+        if size == 0 { Some(0) } else { u64::from_str_radix(digits, 16).ok() }
+    };
+    let (_version, _kind, index) = (number()?, number()?, number()?);
+    Some((time_of(token)?, index))
+}
+
 fn damaged() -> Error {
     Error::new(Code::INVALID_RESUME_TOKEN, "this is no resume token; give an event's _id, unchanged")
 }

@@ -1,5 +1,6 @@
 //! Change streams, merged over shards.
 
+mod expiry;
 mod membership;
 mod replica;
 mod stopping;
