@@ -113,6 +113,11 @@ impl<'a> Command<'a> {
         self.txn_number.is_some() && !self.in_transaction
     }
 
+    /// Whether it may use only what is in the Stable API.
+    pub fn is_strict(&self) -> bool {
+        self.body.flag("apiStrict")
+    }
+
     pub fn read_level(&self) -> Option<&'a str> {
         self.read_concern?.str("level")
     }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
+use super::index_key;
 use crate::error::{Error, Result};
 use crate::key::compare;
-use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value, kind};
+use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value, ValueBuf, kind};
 
 /// The field in which shards send each document's sort key: an array, one value per sort field,
 /// with arrays reduced and strings turned into collation keys.
@@ -27,6 +28,9 @@ pub struct MergeSpec {
     /// Per sort field, whether it descends. If empty, the sources follow one another, so that pages
     /// of an unsorted query fit together as they do on one server.
     pub descending: Vec<bool>,
+    /// The hint of the index whose keys the documents carry in place of sort keys. Only a shard may know
+    /// its directions, so `descending` is a placeholder until one has answered.
+    pub index: Option<ValueBuf>,
     pub skip: u64,
     pub limit: Option<u64>,
     /// Documents may carry [`OWNED`], and a bare distance as their sort key.
@@ -86,7 +90,9 @@ impl Merge {
     /// `batch` is an array of documents.
     pub fn feed(&mut self, source: usize, batch: &DocBuf, is_last: bool) -> Result<()> {
         self.starved.retain(|&starved| starved != source);
-        let batch = if self.spec.needs_rework { &rework(batch.doc()) } else { batch };
+        let is_by_index = self.spec.index.is_some();
+        let batch =
+            if self.spec.needs_rework || is_by_index { &rework(batch.doc(), is_by_index) } else { batch };
         self.sources[source] =
             Source { rest: batch.bytes().slice_ref(batch.doc().iter().rest()), key: 0..0, is_last };
         self.enqueue(source)
@@ -170,10 +176,11 @@ impl Merge {
 }
 
 /// Drops the documents that their shard doesn't own, and gives each sort key the usual form.
-fn rework(batch: Doc) -> DocBuf {
+fn rework(batch: Doc, is_by_index: bool) -> DocBuf {
+    let key = |document| if is_by_index { Some(index_key(document)) } else { sort_key(document) };
     let owned = batch.docs().filter(|document| document.get(OWNED).is_none_or(Value::is_truthy));
     let reworked =
-        owned.map(|document| document.without(&[OWNED, SORT_KEY]).put(SORT_KEY, sort_key(document)).finish());
+        owned.map(|document| document.without(&[OWNED, SORT_KEY]).put(SORT_KEY, key(document)).finish());
     reworked.collect::<List>().into_doc()
 }
 
@@ -263,7 +270,7 @@ mod tests {
             let mut all = shards.concat();
             order(&mut all);
             let page: Vec<i32> = all.iter().copied().skip(skip as usize).take(limit.unwrap_or(999) as usize).collect();
-            prop_assert_eq!(merged(shards.clone(), MergeSpec { descending: vec![descending], skip, limit, needs_rework: step == 3 }, step, size), page);
+            prop_assert_eq!(merged(shards.clone(), MergeSpec { descending: vec![descending], index: None, skip, limit, needs_rework: step == 3 }, step, size), page);
 
             prop_assert_eq!(merged(shards.clone(), MergeSpec::default(), step, size), shards.concat());
         }

@@ -1,6 +1,7 @@
 //! Clients' cursors. They belong to a session, not to a connection, and pin their routing.
 
 mod ahead;
+mod index_order;
 mod merge;
 mod remote;
 mod sieve;
@@ -9,6 +10,7 @@ mod stream;
 mod table;
 mod workspace;
 
+pub use index_order::{index_directions, index_key};
 pub use merge::{MergeSpec, OWNED, SORT_KEY, compare_sort_keys, sort_key};
 pub use remote::Remote;
 pub use sieve::Sieve;

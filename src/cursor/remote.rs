@@ -7,7 +7,7 @@ use crate::backend::{Lane, Server};
 use crate::error::Result;
 use crate::fence::Pin;
 use crate::routing::ShardId;
-use crate::session::{Answer, Caller, Purpose};
+use crate::session::{Answer, Caller, Purpose, lenient};
 use crate::wire::{Doc, DocBuf};
 
 /// Kills the shard's cursor on drop.
@@ -15,12 +15,14 @@ pub struct Remote {
     pub shard: ShardId,
     pub id: i64,
     pub namespace: String,
-    server: Arc<Server>,
+    pub(super) server: Arc<Server>,
     lsid: Option<DocBuf>,
     /// A pipeline's merge part runs outside its client's transaction.
     in_transaction: bool,
     /// Only the account that opened it can go on with it.
     is_elevated: bool,
+    /// It was opened without its client's `apiStrict`, and each `getMore` must match that.
+    pub(super) is_lenient: bool,
     /// Once it is read ahead, this has the shard's cursor.
     ahead: Option<Box<Ahead>>,
 }
@@ -36,6 +38,7 @@ impl Remote {
             lsid: caller.command.lsid.map(Doc::to_buf),
             in_transaction: caller.command.in_transaction,
             is_elevated: caller.is_elevated,
+            is_lenient: false,
             ahead: None,
         }
     }
@@ -72,6 +75,7 @@ impl Remote {
         let left_out: &[&str] =
             if self.in_transaction { &["$db"] } else { &["$db", "txnNumber", "autocommit"] };
         let body = body.doc().without(left_out).put("$db", database).finish();
+        let body = if self.is_lenient { lenient(&body) } else { body };
         let caller = Caller { is_elevated: self.is_elevated, ..*caller };
         let reply = caller.send(self.shard, body.doc(), &[], Purpose::More(&self.server, lane)).await?.reply;
         if reply.doc().flag("ok") {

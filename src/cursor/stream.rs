@@ -5,12 +5,12 @@ use std::pin::pin;
 use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge, MergeSpec};
-use super::{Remote, Sieve, Workspace};
+use super::{Remote, Sieve, Workspace, index_directions};
 use crate::backend::Lane;
 use crate::error::{Error, Result, succeeded};
 use crate::future::boxed;
 use crate::routing::{ShardId, ShardSet};
-use crate::session::{Caller, is_left_out};
+use crate::session::{Caller, is_left_out, lenient};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};
 
 /// About how much is asked of a shard at once. With one batch per shard, it bounds a merge's memory.
@@ -39,19 +39,35 @@ impl Stream {
     pub async fn open(
         caller: &Caller<'_>,
         parts: &[(ShardId, DocBuf)],
-        spec: MergeSpec,
+        mut spec: MergeSpec,
         allows_partial: bool,
     ) -> Result<Stream> {
+        // An index's keys aren't in the Stable API.
+        let is_lenient = spec.index.is_some() && caller.command.is_strict();
         let open = async |(shard, body): &(ShardId, DocBuf)| {
+            let body = if is_lenient {
+                caller
+                    .unless_absent(allows_partial, *shard, boxed(|| caller.check_strictness(*shard)))
+                    .await?;
+                &lenient(body)
+            } else {
+                body
+            };
             let sending = pin!(caller.read_part(*shard, body.doc()));
             let answer = caller.unless_absent(allows_partial, *shard, sending).await?;
-            Ok((Remote::new(caller, *shard, &answer), succeeded(answer.reply)?))
+            let mut remote = Remote::new(caller, *shard, &answer);
+            remote.is_lenient = is_lenient;
+            Ok((remote, succeeded(answer.reply)?))
         };
         // All are awaited, so that a failure leaves no cursor open on the others.
         let mut results: Vec<Result<_>> = join_all(parts.iter().map(|part| boxed(|| open(part)))).await;
         if allows_partial {
             let has_any = results.iter().any(Result::is_ok);
             results.retain(|result| !result.as_ref().is_err_and(|error| is_left_out(error, has_any)));
+        }
+        if let (Some(hint), [Ok((first, _)), _, ..]) = (&spec.index, &results[..]) {
+            let directions = boxed(|| index_directions(hint.value(), &first.server, &first.namespace));
+            spec.descending = caller.in_time(directions).await?;
         }
         let merge = Merge::new(spec, results.len());
         let mut stream = Stream {

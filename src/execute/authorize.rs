@@ -6,25 +6,8 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Access;
 use crate::plan::{Ending, Plan, Rows};
 use crate::routing::{Namespace, ShardId, Table};
-use crate::session::{Caller, Purpose};
+use crate::session::Caller;
 use crate::wire::{Doc, List};
-
-/// What ties a command to its request, and has no place inside `explain`.
-const GENERIC: [&str; 13] = [
-    "$db",
-    "$clusterTime",
-    "$readPreference",
-    "lsid",
-    "txnNumber",
-    "autocommit",
-    "startTransaction",
-    "readConcern",
-    "writeConcern",
-    "maxTimeMS",
-    "apiVersion",
-    "apiStrict",
-    "apiDeprecationErrors",
-];
 
 /// Whether the shards' own checks aren't enough. False for the plans of ordinary reads and writes.
 pub fn is_needed(caller: &Caller, plan: &Plan, access: &Access) -> bool {
@@ -123,9 +106,5 @@ pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>) ->
 
 /// mongod checks the rights to a command that it only plans.
 async fn explain(caller: &Caller<'_>, table: &Table, command: Doc<'_>) -> Result<()> {
-    let database = caller.command.database;
-    let body = raw! { "explain" => command.without(&GENERIC).finish(), "verbosity" => "queryPlanner", "$db" => database };
-    let outside = Command { read_concern: None, read_preference: None, ..*caller.command };
-    let caller = Caller { command: &outside, transaction: None, ..*caller };
-    caller.ask(table.primary(database), body.doc(), Purpose::Read).await.map(drop)
+    caller.plan_only(table.primary(caller.command.database), command, Doc::EMPTY).await
 }

@@ -93,7 +93,14 @@ impl<'a> Planner<'a, '_> {
         let wrap = |part: DocBuf| {
             // A read of `config` goes to another database.
             let database: Option<Value> = part.doc().get("$db");
-            outer.with("explain", part.doc().without(&["$db"]).finish()).doc().with("$db", database)
+            // The keys by which a hinted index is merged aren't in the Stable API.
+            let is_ours = part.doc().mentions("indexKey") && !inner.mentions("indexKey");
+            let explain = outer.with("explain", part.doc().without(&["$db"]).finish());
+            explain
+                .doc()
+                .with("apiStrict", outer.get("apiStrict").filter(|_| !is_ours))
+                .doc()
+                .with("$db", database)
         };
         explain.parts = parts.into_iter().map(|(shard, part)| (shard, wrap(part))).collect();
         Ok(Plan::Explain(explain))

@@ -1,10 +1,11 @@
 //! `find`.
 
+use super::hint::ordering_index;
 use super::planner::{Targets, optional_count};
 use super::{Forward, Plan, Planner, Scatter};
 use crate::cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 use crate::error::{Error, Result};
-use crate::key::{KeyPattern, compare};
+use crate::key::{KeyPattern, compare, equality};
 use crate::routing::{Location, Namespace};
 use crate::wire::{Builder, Doc, DocBuf, Element, Value, kind};
 
@@ -45,7 +46,14 @@ impl<'a> Planner<'a, '_> {
         let limit = optional_count(body, "limit")?.filter(|&limit| limit > 0);
         let first_batch = optional_count(body, "batchSize")?.unwrap_or(FIRST_BATCH);
         let projection = self.option("projection")?;
-        let (descending, mut projection) = merge_order(self.option("sort")?, filter, projection);
+        let picks =
+            (limit.is_some() || skip > 0 || body.flag("singleBatch")) && equality(filter, "_id").is_none();
+        let index = match targets.shards.len() {
+            1 => None,
+            _ => ordering_index(self.command, body, filter, picks)?,
+        };
+        let (descending, mut projection) =
+            merge_order(self.option("sort")?, index.is_some(), filter, projection);
         let is_by_distance = is_near(filter) && directions(self.option("sort")?).is_empty();
         if is_by_distance && body.flag("returnKey") {
             return Err(Error::unsupported(
@@ -80,7 +88,7 @@ impl<'a> Planner<'a, '_> {
         Ok(Plan::Scatter(Scatter {
             namespace,
             parts: targets.shards.iter().map(part).collect::<Result<_>>()?,
-            merge: MergeSpec { descending, skip, limit, needs_rework: marks || is_by_distance },
+            merge: MergeSpec { descending, index, skip, limit, needs_rework: marks || is_by_distance },
             first_batch: first_batch as usize,
             is_single_batch: body.flag("singleBatch"),
             allows_partial: body.flag("allowPartialResults"),
@@ -124,10 +132,16 @@ pub fn directions(sort: Option<Doc>) -> Vec<bool> {
 const ZERO: Value = Value { kind: kind::INT32, bytes: &[0; 4] };
 
 /// The directions to merge by, and a projection that also gives each document's sort key.
-pub fn merge_order(sort: Option<Doc>, filter: Doc, projection: Option<Doc>) -> (Vec<bool>, Option<DocBuf>) {
+pub fn merge_order(
+    sort: Option<Doc>,
+    is_by_index: bool,
+    filter: Doc,
+    projection: Option<Doc>,
+) -> (Vec<bool>, Option<DocBuf>) {
     let (descending, meta) = match directions(sort) {
         descending if !descending.is_empty() => (descending, "sortKey"),
         _ if is_near(filter) => (vec![false], "geoNearDistance"),
+        _ if is_by_index => (vec![false], "indexKey"),
         none => return (none, projection.map(Doc::to_buf)),
     };
     (descending, Some(projection.unwrap_or(Doc::EMPTY).with(SORT_KEY, raw! { "$meta" => meta })))

@@ -13,6 +13,7 @@ mod find;
 mod fuzz;
 #[cfg(test)]
 mod golden;
+mod hint;
 mod key_change;
 mod operations;
 mod planner;

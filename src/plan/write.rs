@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::find::{is_positional, merge_order};
+use super::hint::ordering_index;
 use super::key_change::{KeyChange, is_replacement, is_within_id};
 use super::planner::{Targets, and, optional_doc};
 use super::{Plan, Planner};
@@ -11,7 +12,7 @@ use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
 use crate::key::{Key, equality};
 use crate::routing::{Collection, Location, Namespace, ShardId, ShardSet};
-use crate::wire::{Doc, DocBuf, List, Value, WRITE_BATCH_MAX, kind};
+use crate::wire::{Doc, DocBuf, List, Value, ValueBuf, WRITE_BATCH_MAX, kind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WriteKind {
@@ -69,6 +70,8 @@ pub struct Search {
     /// The `sort` and `projection` of the search.
     pub look: DocBuf,
     pub descending: Vec<bool>,
+    /// As in a [`MergeSpec`](crate::cursor::MergeSpec).
+    pub index: Option<ValueBuf>,
     pub is_upsert: bool,
     /// All attempts at it mean the same document, so a retry can't pick another.
     pub is_by_id: bool,
@@ -240,7 +243,10 @@ impl<'a, 't> Planner<'a, 't> {
             return Ok(Route::Each(parts));
         }
         let sort = optional_doc(doc, "sort")?;
-        let (descending, projection) = merge_order(sort, filter, Some(collection.pattern.projection().doc()));
+        let has_choice = parts.len() > 1 && equality(filter, "_id").is_none();
+        let index = if has_choice { ordering_index(self.command, doc, filter, true)? } else { None };
+        let (descending, projection) =
+            merge_order(sort, index.is_some(), filter, Some(collection.pattern.projection().doc()));
         let look = raw! { "sort" => sort, "projection" => projection };
         // mongod refuses `$expr` beside a positional projection, so the document's key stands in.
         let names_key = is_positional(doc.doc("fields")) && targets.is_simple;
@@ -251,7 +257,7 @@ impl<'a, 't> Planner<'a, 't> {
         let invents_key =
             matches!(on_insert, Some(KeyChange::Pipeline)) && !is_within_id(&collection.pattern);
         let is_by_id = equality(filter, "_id").is_some() && !invents_key;
-        Ok(Route::Search(Box::new(Search { parts, look, descending, is_upsert, is_by_id, names_key })))
+        Ok(Route::Search(Box::new(Search { parts, look, descending, index, is_upsert, is_by_id, names_key })))
     }
 
     /// `change` is what the update does to the key, unless that is known to stay on `shard`.

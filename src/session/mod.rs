@@ -9,6 +9,7 @@ mod replay;
 mod scans;
 mod snapshot;
 mod transaction;
+mod trial;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use partial::is_left_out;
 pub use replay::was_replayed;
 pub use snapshot::keep_on_shard;
 pub use transaction::{Transaction, rerouted};
+pub use trial::lenient;
 
 use crate::auth::User;
 use crate::clock::Moment;

@@ -1,6 +1,7 @@
 //! Small inputs on which sharding routers are known to fail their users.
 
 mod cursors;
+mod hints;
 mod merging;
 mod snapshots;
 mod views;

@@ -5,11 +5,11 @@ use futures_util::future::{join, join_all};
 use super::choice::Choice;
 use super::sender::Sender;
 use super::{stale, upsert};
-use crate::cursor::{compare_sort_keys, sort_key};
-use crate::error::{Code, Error, Result};
+use crate::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
+use crate::error::{Code, Error, Result, succeeded};
 use crate::plan::{Part, Search, and, place};
 use crate::routing::ShardId;
-use crate::session::{Purpose, was_replayed};
+use crate::session::{Answer, Purpose, lenient, was_replayed};
 use crate::wire::{Doc, DocBuf, List, Value, kind};
 
 /// Each failed round means that another write changed the document first.
@@ -103,13 +103,28 @@ async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s
         let find =
             raw! { "find" => command.subject, "filter" => &part.filter, "limit" => 1, "singleBatch" => true };
         let find = command.derive(find).extend(search.look.doc()).extend(part.options.doc()).finish();
-        let reply = sender.caller.ask(part.shard, find.doc(), Purpose::Look).await?;
-        Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document))))
+        // An index's keys aren't in the Stable API. The write itself stays strict.
+        let find = if search.index.is_some() && command.is_strict() { lenient(&find) } else { find };
+        let Answer { reply, server } = sender.caller.send(part.shard, find.doc(), &[], Purpose::Look).await?;
+        let reply = succeeded(reply)?;
+        Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document), server)))
     };
     let firsts = join_all(search.parts.iter().map(first_on)).await.into_iter().collect::<Result<Vec<_>>>()?;
-    let key = |document: &DocBuf| sort_key(document.doc()).unwrap_or_default().into_doc();
-    let order = |a: &DocBuf, b: &DocBuf| compare_sort_keys(key(a).doc(), key(b).doc(), &search.descending);
-    Ok(firsts.into_iter().flatten().min_by(|(_, a), (_, b)| order(a, b)))
+    let firsts = Vec::from_iter(firsts.into_iter().flatten());
+    let descending = match (&search.index, &firsts[..]) {
+        (Some(hint), [(.., server), _, ..]) => {
+            let namespace = sender.plan.collection.namespace().as_str();
+            &sender.caller.in_time(index_directions(hint.value(), server, namespace)).await?
+        }
+        _ => &search.descending,
+    };
+    let key = |document: &DocBuf| match search.index {
+        Some(_) => index_key(document.doc()).into_doc(),
+        None => sort_key(document.doc()).unwrap_or_default().into_doc(),
+    };
+    let order = |a: &DocBuf, b: &DocBuf| compare_sort_keys(key(a).doc(), key(b).doc(), descending);
+    let first = firsts.into_iter().min_by(|(_, a, _), (_, b, _)| order(a, b));
+    Ok(first.map(|(part, document, _)| (part, document)))
 }
 
 /// A filter for a document that was read with its `_id` and shard key.

@@ -6,11 +6,12 @@ use super::hidden::{map_expressions, map_fields};
 use super::joins::{Scope, narrows};
 use super::references::{reached_from, references};
 use super::reorder::reordered;
-use super::split::Split;
+use super::split::{Split, picks_by_order};
 use super::stage::{self, filter, name, operand, pipeline, spec};
 use crate::cursor::MergeSpec;
 use crate::error::{Code, Error, Result};
 use crate::plan::Planner;
+use crate::plan::hint::ordering_index;
 use crate::plan::planner::Targets;
 use crate::routing::{Collection, Location, Namespace, ShardId};
 use crate::wire::{Doc, DocBuf, List, Value, ValueBuf};
@@ -228,10 +229,11 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         if let Some(shard) = targets.shards.only() {
             return self.on_one(shard, stages);
         }
+        let index = ordering_index(self.planner.command, own, Doc::EMPTY, picks_by_order(stages))?;
         // A join can't pass a `hint` on.
         let separate =
             with_separate_facets(stages, collection.namespace().collection()).filter(|_| own.is_empty());
-        let mut split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages));
+        let mut split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages), index);
         split.suit(self.planner.wire_version);
         let part = |shard| Ok((shard, owned(&split.on_shards, &targets, shard)?));
         let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;

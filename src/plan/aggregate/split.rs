@@ -3,11 +3,13 @@
 use super::fields::trimming;
 use super::group::{Order, split_group};
 use super::hidden::{carrying, keep_metadata};
-use super::stage::{filter, is_per_document, is_reshaping, limit, mentions, name, operand, page, spec};
+use super::stage::{
+    filter, is_grouping, is_per_document, is_reshaping, limit, mentions, name, operand, page, spec,
+};
 use crate::cursor::{MergeSpec, SORT_KEY};
 use crate::plan::WireVersion;
 use crate::plan::find::directions;
-use crate::wire::{Doc, DocBuf, Encode, Value};
+use crate::wire::{Doc, DocBuf, Encode, Value, ValueBuf};
 
 const WIRE_VERSION_8_0: i32 = 25;
 
@@ -19,14 +21,14 @@ pub struct Split {
 }
 
 impl Split {
-    /// For documents on several shards.
-    pub fn of(stages: &[DocBuf]) -> Split {
+    /// For documents on several shards, which scan the hinted `index` if there is one.
+    pub fn of(stages: &[DocBuf], index: Option<ValueBuf>) -> Split {
         let near = usize::from(stages.first().is_some_and(|first| name(first) == "$geoNear"));
         let end = near + stages[near..].iter().take_while(|stage| is_per_document(stage)).count();
-        let Some(next) = stages.get(end) else { return Split::unsorted(stages, near, end) };
+        let Some(next) = stages.get(end) else { return Split::unsorted(stages, near, end, index) };
         let (order, at) = match name(next) {
             "$sort" => (Order::By(spec(next)), end + 1),
-            _ if near == 1 => (Order::Other, end),
+            _ if near == 1 || index.is_some() => (Order::Other, end),
             _ => (Order::Any, end),
         };
         if let Some((partial, merge)) = stages.get(at).and_then(|group| split_group(group, order)) {
@@ -52,7 +54,7 @@ impl Split {
                 let on_shards = stages[..end].iter().cloned().chain(top.into_iter().flatten()).collect();
                 Split::at(on_shards, MergeSpec::default(), &stages[end..])
             }
-            _ => Split::unsorted(stages, near, end),
+            _ => Split::unsorted(stages, near, end, index),
         }
     }
 
@@ -75,13 +77,27 @@ impl Split {
         Split { on_shards, merge, rest }
     }
 
-    /// Without a `$sort`, only a leading `$geoNear` gives an order.
-    fn unsorted(stages: &[DocBuf], near: usize, end: usize) -> Split {
-        if near == 0 {
+    /// Without a `$sort`, only a leading `$geoNear` or a hint gives an order.
+    fn unsorted(stages: &[DocBuf], near: usize, end: usize, index: Option<ValueBuf>) -> Split {
+        let merge = MergeSpec { descending: vec![false], ..MergeSpec::default() };
+        if near == 1 {
+            return Split::streaming(
+                stages,
+                near,
+                merge,
+                Some(key(list![raw! { "$meta" => "geoNearDistance" }])),
+            );
+        }
+        if index.is_none() {
             return Split::streaming(stages, end, MergeSpec::default(), None);
         }
-        let merge = MergeSpec { descending: vec![false], ..MergeSpec::default() };
-        Split::streaming(stages, near, merge, Some(key(list![raw! { "$meta" => "geoNearDistance" }])))
+        let filters = stages.iter().map_while(filter).count();
+        Split::streaming(
+            stages,
+            filters,
+            MergeSpec { index, ..merge },
+            Some(key(raw! { "$meta" => "indexKey" })),
+        )
     }
 
     /// The shards run `stages[..start]`, and whatever follows that the proxy's merge can keep up with.
@@ -106,6 +122,17 @@ impl Split {
         on_shards.extend(key);
         Split::at(on_shards, merge, &stages[end..])
     }
+}
+
+/// Whether the pipeline keeps or drops documents by the order in which it gets them.
+pub fn picks_by_order(stages: &[DocBuf]) -> bool {
+    let is_pick = |text: &[u8]| matches!(text, b"$first" | b"$last" | b"$firstN" | b"$lastN");
+    let ends_order =
+        |stage: &DocBuf| is_grouping(stage) || matches!(name(stage), "$sort" | "$sample" | "$geoNear");
+    stages
+        .iter()
+        .find(|stage| page(stage).is_some() || ends_order(stage))
+        .is_some_and(|stage| page(stage).is_some() || (is_grouping(stage) && mentions(stage.doc(), &is_pick)))
 }
 
 fn key(expression: impl Encode) -> DocBuf {

@@ -34,6 +34,12 @@ impl Generator<'_> {
             find.insert("sort", sort);
         }
         self.page(&mut find);
+        // Shards share no stored order, so the proxy refuses to pick documents by it.
+        if find.get("hint") == Some(&bson!({ "$natural": -1 })) && !find.contains_key("sort") {
+            for option in ["skip", "limit", "singleBatch"] {
+                find.remove(option);
+            }
+        }
         self.harmless_options(&mut find);
         self.push(find, order);
     }
