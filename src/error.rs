@@ -63,6 +63,7 @@ impl Code {
     pub const CHANGE_STREAM_FATAL: Code = Code(280, "ChangeStreamFatalError");
     pub const HISTORY_LOST: Code = Code(286, "ChangeStreamHistoryLost");
     pub const CURSOR_IN_USE: Code = Code(292, "CursorInUse");
+    pub const API_STRICT: Code = Code(323, "APIStrictError");
     pub const NO_SUCH_MECHANISM: Code = Code(334, "MechanismUnavailable");
     pub const ABORTED: Code = Code(341, "ReshardCollectionAborted");
     pub const UNSUPPORTED_OP_QUERY: Code = Code(352, "UnsupportedOpQueryCommand");

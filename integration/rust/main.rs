@@ -49,6 +49,7 @@ mod restart;
 mod security;
 mod sessions;
 mod spreading;
+mod stable_api;
 mod starvation;
 mod strays;
 mod streams;

@@ -7,7 +7,7 @@ use crate::backend::ControlSession;
 use crate::catalog::Task;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::HomeRecord;
-use crate::routing::{Collection, Namespace, OWN_DATABASE, ShardSet, Table};
+use crate::routing::{Collection, Namespace, OWN_DATABASE, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::session::{Caller, Purpose};
 use crate::wire::{Doc, DocBuf};
 
@@ -21,6 +21,11 @@ pub async fn run_job(
     let collection = table.collection(&scope);
     let mut shards = collection.map(|collection| collection.needed_homes()).unwrap_or_default();
     shards.insert(table.primary(scope.database()));
+    if let Task::Alter { command } = &task
+        && caller.command.is_strict()
+    {
+        caller.in_time(check_strictness(caller, table, command.doc())).await?;
+    }
     let existing = match (&task, collection) {
         (Task::Alter { command }, Some(collection)) if caller.command.name == "createIndexes" => {
             caller.in_time(existing_indexes(caller, collection, command.doc())).await?
@@ -38,6 +43,28 @@ pub async fn run_job(
         return Ok((reply.doc().int("code") != Some(Code::STALE_ROUTING.0.into())).then_some(reply));
     }
     Ok(Some(reply.doc().with("writeConcernError", concern_error(caller, &shards).await)))
+}
+
+/// Fails if a change of indexes or options leaves the Stable API, since its job can't be strict.
+///
+/// A shard judges the command where it can have no effect: in a transaction that is never committed,
+/// or on a collection that doesn't exist.
+async fn check_strictness(caller: &Caller<'_>, table: &Table, command: Doc<'_>) -> Result<()> {
+    let (name, database) = (caller.command.name, caller.command.database);
+    let (backend, absent) =
+        (caller.fence.backend(table.primary(database))?, format!("{TEMPORARY_PREFIX}absent"));
+    let judge = |result: Result<DocBuf>| match result {
+        Err(error) if error.is(Code::API_STRICT) || !error.is_from_shard() || error.is_shed() => Err(error),
+        _ => Ok(()),
+    };
+    if name == "createIndexes" {
+        return judge(ControlSession::new(backend).run(database, command.to_buf(), &[]).await);
+    }
+    judge(backend.run(database, command.with(name, &absent)).await)?;
+    // mongod reads a validator only once it has found the collection.
+    let Some(validator) = command.doc("validator") else { return Ok(()) };
+    let find = raw! { "find" => absent, "filter" => validator, "apiVersion" => command.get("apiVersion"), "apiStrict" => true };
+    judge(backend.run(database, find).await)
 }
 
 /// The reply to a `createIndexes` that has nothing to build, which needn't queue behind a move.

@@ -13,7 +13,7 @@ use crate::command::Command;
 use crate::cursor::{MergeSpec, Stream, Workspace, relabel};
 use crate::error::{Error, Result};
 use crate::plan::{Aggregation, Ending, Flow, Held, MergePart};
-use crate::session::{Caller, Purpose};
+use crate::session::{Caller, Purpose, lenient};
 use crate::wire::{Doc, DocBuf, List};
 use hold::Holder;
 use narrowing::Values;
@@ -89,6 +89,11 @@ impl Run<'_> {
                     self.workspaces.iter().find(|workspace| workspace.shard == part.shard)
                 {
                     command = workspace.guard_writer(command.doc());
+                    // The guard's `collectionUUID` isn't in the Stable API.
+                    if self.caller.command.is_strict() {
+                        self.on_primary.check_strictness(part.shard).await?;
+                        command = lenient(&command);
+                    }
                 }
                 self.confirm().await?;
                 let reply = self.on_primary.send(part.shard, command.doc(), &[], Purpose::Write).await?.reply;

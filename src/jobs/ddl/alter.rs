@@ -14,6 +14,7 @@ use crate::fence::{Awaited, Barrier};
 use crate::routing::index::{is_key_index, unenforceable};
 use crate::routing::records::HomeRecord;
 use crate::routing::{Collection, Table};
+use crate::session::lenient;
 use crate::wire::{Doc, DocBuf, List, Value};
 
 impl Script<'_> {
@@ -144,7 +145,9 @@ impl Script<'_> {
     }
 
     pub(super) async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
-        let command = command.with("collectionUUID", home.uuid).doc().with("writeConcern", majority());
+        // The UUID isn't in the Stable API. The proxy that queued the job has checked the client's own fields.
+        let command =
+            lenient(&command.with("collectionUUID", home.uuid)).doc().with("writeConcern", majority());
         self.leader.confirm_lead(home.shard).await?;
         self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
     }
