@@ -29,9 +29,9 @@ async fn exchange(connection: &mut Pooled, mut command: DocBuf, sequences: &[Seq
     if let Some(limit) = lifted_time_limit(command.doc()) {
         command = command.doc().with("maxTimeMS", limit);
     }
-    let reply = connection.exchange(command.clone(), sequences).await?;
+    let reply = connection.exchange_with_backoff(command.clone(), sequences).await?;
     match around_notablescan(command.doc(), reply.doc()) {
-        Some(hinted) => connection.exchange(hinted, sequences).await,
+        Some(hinted) => connection.exchange_with_backoff(hinted, sequences).await,
         None => Ok(reply),
     }
 }
@@ -184,13 +184,22 @@ pub struct ControlCursor {
     namespace: String,
     id: i64,
     first: Option<DocBuf>,
+    /// For a change stream, its position after the last batch.
+    pub token: Option<DocBuf>,
 }
 
 impl ControlCursor {
     fn new(server: Arc<Server>, reply: DocBuf, lsid: Option<DocBuf>) -> Self {
         let namespace =
             reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).unwrap_or_default().to_owned();
-        ControlCursor { server, lsid, namespace, id: reply.doc().cursor_id(), first: Some(reply) }
+        ControlCursor {
+            server,
+            lsid,
+            namespace,
+            id: reply.doc().cursor_id(),
+            first: Some(reply),
+            token: None,
+        }
     }
 
     /// The next batch, or `None` after the last. `options` go into the `getMore`.
@@ -205,6 +214,8 @@ impl ControlCursor {
             }
         };
         self.id = reply.doc().cursor_id();
+        self.token =
+            reply.doc().doc("cursor").and_then(|cursor| cursor.doc("postBatchResumeToken")).map(Doc::to_buf);
         Ok(Some(reply.doc().cursor_batch().docs().map(|doc| reply.share(doc)).collect()))
     }
 

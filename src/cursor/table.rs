@@ -1,5 +1,7 @@
 //! The open cursors, by id.
 
+mod expiry;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -11,18 +13,19 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Cursor;
 use super::ahead::{ReadAhead, Reader};
+use super::{Cursor, Source};
 use crate::auth::rules::Rules;
 use crate::auth::{Privileges, Resource, User};
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Result, is_shed};
 use crate::fence::{Fence, Holder, Subject};
 use crate::routing::Namespace;
-use crate::session::{Caller, SESSION_TIMEOUT, Selection};
+use crate::session::{Caller, Selection};
 use crate::watch::Finder;
 use crate::wire::{DocBuf, List};
+use expiry::Watched;
 
 /// A cursor that buffers no more is let in even when memory is short.
 const SMALL_BYTES: usize = 16 * 1024;
@@ -32,6 +35,9 @@ pub struct Cursors {
     entries: Mutex<HashMap<i64, Entry>>,
     buffered: Arc<AtomicUsize>,
     read_ahead: Arc<ReadAhead>,
+    watched: Watched,
+    /// Set once the proxy has told drivers to go elsewhere.
+    leaving: CancellationToken,
 }
 
 struct Entry {
@@ -49,6 +55,8 @@ struct Entry {
     never_times_out: bool,
     is_finite: bool,
     used: Moment,
+    /// When its session may last have been used for something else.
+    refreshed: Moment,
     charge: Charge,
     /// Interrupts that `getMore`.
     killed: CancellationToken,
@@ -76,6 +84,7 @@ impl Cursors {
         let subject = Subject::Cursor { id, namespace: Namespace::of_database(&cursor.namespace) };
         let holder = Holder::new(subject, caller.peer, caller.user);
         cursor.pin.iter().for_each(|pin| pin.name(&holder));
+        let now = Moment::now();
         let mut entry = Entry {
             namespace: cursor.namespace.clone(),
             is_finite: cursor.is_finite(),
@@ -87,7 +96,8 @@ impl Cursors {
             envelope,
             holder,
             never_times_out: command.body.flag("noCursorTimeout"),
-            used: Moment::now(),
+            used: now,
+            refreshed: now,
             charge,
             killed: CancellationToken::new(),
         };
@@ -128,10 +138,18 @@ impl Cursors {
         }
         let (mut cursor, killed) = self.borrow(id, caller)?;
         let _borrowed = Borrowed(self, id);
-        let reply = killed.run_until_cancelled(cursor.more(caller, finder, id)).await;
-        let reply =
-            reply.ok_or_else(|| Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")))??;
-        if reply.doc().cursor_id() != 0
+        // A stream has no end to wait for, and its driver resumes it on another proxy.
+        let is_stream = matches!(cursor.source, Source::Changes(_));
+        let reply = tokio::select! {
+            biased;
+            () = self.leaving.cancelled(), if is_stream => Err(self.interruption(id)),
+            reply = killed.run_until_cancelled(cursor.more(caller, finder, id)) => {
+                reply.unwrap_or_else(|| Err(self.interruption(id)))
+            }
+        };
+        // A driver would send the `getMore` again, and find no cursor.
+        let reply = reply.inspect_err(|_| caller.note_effect())?;
+        if (reply.doc().cursor_id() != 0 || is_shed(reply.doc()))
             && let Some(entry) = self.entries.lock().get_mut(&id)
         {
             let bytes = cursor.buffered_bytes();
@@ -142,6 +160,21 @@ impl Cursors {
             entry.make_way(caller.fence, &self.read_ahead);
         }
         Ok(reply)
+    }
+
+    fn interruption(&self, id: i64) -> Error {
+        match self.leaving.is_cancelled() {
+            true => Error::new(
+                Code::SHUTTING_DOWN,
+                format!("cursor id {id} has ended, since this proxy is stopping"),
+            ),
+            false => Error::new(Code::CURSOR_KILLED, format!("cursor id {id} was killed")),
+        }
+    }
+
+    /// Ends each change stream at its present or next `getMore`, with an error that drivers resume from.
+    pub fn send_streams_away(&self) {
+        self.leaving.cancel();
     }
 
     /// Reads ahead for the cursors that a move waits for, for as long as it is polled. One that is being
@@ -247,40 +280,24 @@ impl Cursors {
         .await;
     }
 
-    pub fn refresh_sessions(&self, is_refreshed: Selection) {
-        let mut cursors = self.entries.lock();
-        let refreshed = cursors.values_mut().filter(|entry| is_refreshed(entry.user(), entry.session));
-        refreshed.for_each(|entry| entry.used = Moment::now());
-    }
-
     /// The sessions that have a cursor, each with the user that the shards see.
     pub fn sessions(&self) -> Vec<(Option<Arc<User>>, Uuid)> {
         let of = |entry: &Entry| Some((entry.user().filter(|_| !entry.is_elevated).cloned(), entry.session?));
         self.entries.lock().values().filter_map(of).collect()
     }
 
-    /// Whether some client has been reading toward a cursor's end within this time.
     /// How many are open, and the bytes that they buffer.
     pub fn usage(&self) -> (usize, usize) {
         (self.entries.lock().len(), self.buffered.load(Relaxed))
     }
 
+    /// Whether some client has been reading toward a cursor's end within this time.
     pub fn is_being_read(&self, within: Duration) -> bool {
         let now = Moment::now();
         self.entries
             .lock()
             .values()
             .any(|entry| entry.is_finite && (entry.cursor.is_none() || now.since(entry.used) < within))
-    }
-
-    pub async fn expire(&self, timeout: Duration) {
-        let now = Moment::now();
-        self.kill_where(|entry| {
-            let timeout =
-                if entry.never_times_out { entry.session.map(|_| SESSION_TIMEOUT) } else { Some(timeout) };
-            entry.cursor.is_some() && timeout.is_some_and(|timeout| now.since(entry.used) > timeout)
-        })
-        .await;
     }
 
     async fn kill_where(&self, is_doomed: impl Fn(&Entry) -> bool) {

@@ -25,6 +25,7 @@ impl Router {
         kept.remove(&self.fence).await?;
         let reply = succeeded(reply?)?;
         drop(pin);
+        caller.note_effect();
         self.users.refresh(&self.fence).await?;
         if self.fence.table().shards().len() > 1 {
             let copied = self.run_job(caller, Namespace::of_database(OWN_DATABASE), Task::CopyUsers {}).await;

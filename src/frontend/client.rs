@@ -41,6 +41,7 @@ impl Client {
 
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         self.frontend.totals.traffic(self.id).count(command);
+        self.frontend.router.cursors.note_session(command, self.user.as_ref());
         let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = boxed(|| failure.before(command)).await?
@@ -123,6 +124,7 @@ impl Client {
 
     /// A driver takes "not primary" as news about the server that said it, and would stop using us
     /// until our next heartbeat. With our unchanged `topologyVersion` it keeps the error, and us.
+    /// Once we are leaving the version is newer, so that a stream doesn't resume here.
     fn as_own_topology(&self, reply: DocBuf) -> DocBuf {
         let concern_error = reply.doc().doc("writeConcernError");
         if !concern_error.unwrap_or(reply.doc()).int("code").is_some_and(is_state_change) {

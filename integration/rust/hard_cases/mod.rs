@@ -1,7 +1,10 @@
 //! Small inputs on which sharding routers are known to fail their users.
 
 mod cursors;
+mod hints;
 mod merging;
+mod snapshots;
+mod views;
 mod writes;
 
 use bson::Document;

@@ -1,7 +1,9 @@
 //! Change streams, merged over shards.
 
+mod expiry;
 mod membership;
 mod replica;
+mod stopping;
 
 use std::net::SocketAddr;
 
