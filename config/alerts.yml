@@ -14,7 +14,7 @@ groups:
         for: 30s
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} can't use {{ $labels.shard }}, which has no primary with a majority in reach."
+          summary: "{{ $labels.instance }} can't use {{ $labels.shard }}. `shardgate status` gives the cause."
 
       - alert: ShardgateRequestsFailing
         expr: >

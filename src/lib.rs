@@ -29,6 +29,7 @@ mod memory;
 mod observe;
 mod plan;
 mod proxy;
+mod recovery;
 mod routing;
 mod session;
 mod settings;
@@ -44,4 +45,5 @@ mod worker;
 #[cfg(feature = "hooks")]
 pub use jobs::{Step, Stop};
 pub use proxy::Proxy;
+pub use recovery::{Recovered, Recovery};
 pub use settings::Settings;

@@ -15,9 +15,11 @@ use crate::balancer;
 use crate::catalog::Catalog;
 use crate::cursor::sweep_workspaces;
 use crate::execute::Router;
-use crate::fence::{Fence, joined_cluster};
+use crate::fence::Fence;
+use crate::fence::gate::Gate;
 use crate::frontend::{Frontend, read_tls_files};
 use crate::jobs::{self, Hooks};
+use crate::recovery::check_original;
 use crate::routing::ShardId;
 use crate::routing::records::ShardRecord;
 use crate::settings::Settings;
@@ -56,7 +58,13 @@ impl Proxy {
         let (hooks, resigned) = (Arc::<Hooks>::default(), CancellationToken::new());
         let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
-        fence.spawn(async move { campaign.await.unwrap_or_default() });
+        let leader = fence.clone();
+        fence.spawn(async move {
+            tokio::select! {
+                _ = campaign => {}
+                () = leader.disowned() => {}
+            }
+        });
         let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), address, tls));
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         http.into_iter().for_each(|http| fence.spawn(web::serve(frontend.clone(), http)));
@@ -160,10 +168,21 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
         Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
         None => first.clone(),
     };
-    let host = jobs::check_backend(&first).await.context("backend")?;
-    let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
-    let catalog = Catalog::open(home, record, joined_cluster(&first).await?).await?;
-    Ok(Fence::start(settings, Arc::new(catalog), first).await?)
+    let host = jobs::check_backend(&first).await.context("backend")?.host;
+    let gate = Gate::on(&first).await?;
+    match jobs::check_arbiters(&first).await {
+        // A cluster that exists must be able to restart.
+        Err(error) if gate.cluster.is_some() => tracing::warn!("{error}"),
+        result => result.context("backend")?,
+    }
+    let catalog = Catalog::open(home, ShardRecord::new(&first.name, host, ShardId::FIRST), &gate).await?;
+    check_original(&catalog, &first).await?;
+    let fence = Fence::start(settings, Arc::new(catalog), first).await?;
+    if let Err(error) = fence.await_witnesses().await {
+        fence.stop().await;
+        return Err(error.into());
+    }
+    Ok(fence)
 }
 
 async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {

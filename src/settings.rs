@@ -129,6 +129,11 @@ impl Settings {
     }
 
     /// What `password_file` holds, less the line end and the mark that editors add.
+    /// For a replica set that an operator has just named, where a wrong address should fail soon.
+    pub(crate) fn impatient(&self) -> Settings {
+        Settings { failover_wait_ms: self.failover_wait_ms.min(10_000), ..self.clone() }
+    }
+
     pub(crate) fn password(&self) -> Result<Option<String>> {
         let Some(path) = &self.password_file else { return Ok(None) };
         let text = fs::read_to_string(path)

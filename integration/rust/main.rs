@@ -20,6 +20,7 @@ mod differential;
 mod driver;
 mod failover;
 mod hard_cases;
+mod identity;
 mod idle_cursors;
 mod introspection;
 mod job_crashes;

@@ -1,5 +1,6 @@
 //! The sharding commands. They check what they can at once, and leave the changes to jobs.
 
+mod address;
 mod advice;
 mod balancing;
 mod chunks;
@@ -95,6 +96,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<Us
 
 /// The job's reply, once this proxy routes by what the job did.
 pub async fn run_job(fence: &Arc<Fence>, scope: Namespace, task: Task) -> Result<DocBuf> {
+    fence.check_catalog()?;
     let reply = fence.catalog.run_job(scope, task).await?;
     fence.reload().await.and(Ok(reply))
 }

@@ -14,7 +14,7 @@ use crate::fence::Fence;
 use crate::jobs::{Listed, owned_and_foreign, user_databases};
 use crate::plan::Rows;
 use crate::routing::records::ShardRecord;
-use crate::routing::{Collection, Namespace, ShardId, ShardSet, TEMPORARY_PREFIX, Table};
+use crate::routing::{Collection, Namespace, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::wire::{Doc, DocBuf, List};
 
 /// These reports are most wanted when something is down.
@@ -104,24 +104,17 @@ impl Request<'_> {
     /// For `shardgate status`. A shard that is down shows without its sizes.
     pub(super) async fn cluster_status(&self) -> Result<DocBuf> {
         let (fence, table) = (&**self.fence, &*self.table);
-        let is_up = async |shard: ShardId| {
-            timeout(OUTAGE_WAIT, async { fence.backend(shard)?.latest_time().await })
-                .await
-                .is_ok_and(|time| time.is_ok())
-        };
-        let ups = join_all(table.shards().iter().map(|shard| is_up(shard.number))).await;
-        let up: ShardSet = table
-            .shards()
-            .iter()
-            .zip(ups)
-            .filter(|(_, is_up)| *is_up)
-            .map(|(shard, _)| shard.number)
-            .collect();
-        let shard = |shard: &ShardRecord| {
+        let problems = join_all(table.shards().iter().map(|shard| fence.problem_of(shard.number))).await;
+        let states = table.shards().iter().zip(&problems);
+        let up: ShardSet =
+            states.clone().filter(|(_, problem)| problem.is_none()).map(|(shard, _)| shard.number).collect();
+        let shard = |(shard, problem): (&ShardRecord, &Option<String>)| {
+            let backend = fence.backend(shard.number).ok();
             raw! {
-                "name" => &shard.name, "host" => &shard.host, "up" => up.contains(shard.number), "draining" => shard.draining,
+                "name" => &shard.name, "host" => &shard.host, "up" => problem.is_none(), "draining" => shard.draining,
+                "lockedOut" => backend.as_ref().is_some_and(|own| own.trust().refusal().is_some()), "problem" => problem,
                 "zones" => shard.tags.iter().collect::<List>(),
-                "lagSeconds" => fence.backend(shard.number).map_or(0, |backend| backend.lag().as_secs() as i64),
+                "lagSeconds" => backend.map_or(0, |backend| backend.lag().as_secs() as i64),
             }
         };
         let mut collections = List::new();
@@ -136,7 +129,7 @@ impl Request<'_> {
             "inWindow" => balancer::is_in_window(&settings), "maxBytesPerSecond" => settings.bytes_per_second.map(|rate| rate as i64),
         };
         Ok(raw! {
-            "shards" => table.shards().iter().map(shard).collect::<List>(), "balancer" => balancer,
+            "shards" => states.map(shard).collect::<List>(), "balancer" => balancer,
             "collections" => collections, "jobs" => jobs::operations(fence).await?, "ok" => 1.0,
         })
     }

@@ -15,14 +15,19 @@ impl Request<'_> {
         let (seed, name) =
             (self.subject()?.to_owned(), self.optional("name", Value::as_str)?.map(str::to_owned));
         // Before it is stored, since a URI given by mistake may have a password.
-        Backend::split_seed(&seed)?;
+        let set = Backend::split_seed(&seed)?.0;
         if !self.is_dry_run() {
+            let is_meant =
+                |own: &&ShardRecord| own.set() == set && own.name == name.as_deref().unwrap_or(set);
+            if let Some(shard) = self.table.shards().iter().find(is_meant) {
+                return self.correct_address(shard, &seed).await;
+            }
             return self.job(Namespace::of_database(OWN_DATABASE), Task::AddShard { seed, name }).await;
         }
         let backend = Backend::from_seed(&seed, &self.fence.settings).await?;
         let host = check_backend(&backend).await;
         backend.close().await;
-        let new = ShardRecord::new(name.as_deref().unwrap_or(&backend.name), host?, ShardId::CATALOG);
+        let new = ShardRecord::new(name.as_deref().unwrap_or(&backend.name), host?.host, ShardId::CATALOG);
         let is_new = self.table.shard_named(&new.name).is_err();
         Ok(self
             .preview_balancing(|picture| picture.shards.extend(is_new.then(|| (new.clone(), 0))))
@@ -146,7 +151,7 @@ impl Request<'_> {
     async fn obstacles(&self, shard: ShardId, remains: &Remains) -> Result<Vec<String>> {
         let (settings, mut notes) = (self.fence.catalog.balancing().await?, Vec::new());
         let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.to_owned()));
-        note(!remains.databases.is_empty(), "run movePrimary on each database in dbsToMove, or drop it");
+        note(!remains.databases.is_empty(), "run movePrimary on each database in dbsToMove");
         note(!remains.collections.is_empty(), "run moveCollection on each collection in collectionsToMove");
         note(remains.chunks > 0 && !settings.is_on, "the balancer is stopped; start it to drain the chunks");
         note(

@@ -88,7 +88,8 @@ impl<'a> Home<'a> {
         let problem =
             format!("the collection was dropped, renamed or replaced on {}, around the proxy", self.name);
         let advice = "Rename it back, or restore that shard from a backup that keeps collections' UUIDs. \
-                      Failing that, dump what is left through the proxy, drop it there, shard it again and restore it";
+                      Failing that, stop its writers, dump it on each shard, and check the dumps. Only then drop it \
+                      through the proxy, shard it again and restore them";
         self.finding("lost-collection", problem, advice, None)
     }
 
@@ -97,7 +98,7 @@ impl<'a> Home<'a> {
             let problem = unenforceable(index.doc(), &collection.pattern, !index.doc().has("collation"))?;
             let name = shell::string(index.doc().str("name")?);
             let command = format!("{}.dropIndex({name})", shell::through_proxy(self.namespace));
-            Some(self.finding("index", problem, "Drop it through the proxy", Some(command)))
+            Some(self.finding("index", problem, "Reshard by a key that it starts with, or, if nothing relies on it, drop it through the proxy", Some(command)))
         };
         self.indexes.iter().filter_map(judge).collect()
     }
@@ -114,8 +115,9 @@ impl<'a> Home<'a> {
                 model.name
             );
             let Some(default) = changeable(&name) else {
-                let advice = "mongod can't change this option; dump the collection through the proxy, drop it \
-                              there, shard it again and restore it";
+                let advice = "mongod can't change this option; shard a new collection with the options that you \
+                              want, stop the writers, and copy the documents into it with $merge. Keep this one until \
+                              the counts agree";
                 return self.finding("options", problem, advice, None);
             };
             let change = raw! { "collMod" => self.namespace.collection(), &name => wanted.get(&name).unwrap_or(default.value()) };
@@ -160,7 +162,7 @@ impl<'a> Home<'a> {
             ),
             (Some(_), None) => (
                 format!("the index {quoted} is on {here}, but not on {there}"),
-                format!("Drop it on {here}; if it is wanted, create it through the proxy instead"),
+                format!("If it is wanted, create it through the proxy; otherwise drop it on {here}"),
                 drop,
             ),
             (Some(own), Some(wanted)) => {

@@ -5,11 +5,13 @@ mod control;
 mod dialer;
 mod guardrails;
 mod lane;
+mod members;
 mod pool;
 mod preference;
 mod seeds;
 mod server;
 mod topology;
+mod trust;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -25,10 +27,12 @@ pub use control::{ControlCursor, ControlSession, majority};
 use dialer::Dialer;
 pub use guardrails::{around_notablescan, lifted_time_limit};
 pub use lane::{Lane, Shares};
+pub use members::Membership;
 pub use pool::Pooled;
 pub use preference::ReadPreference;
 pub use server::Server;
 use topology::Topology;
+use trust::Trust;
 
 use crate::auth::Account;
 use crate::error::{Code, Error, Result};
@@ -155,6 +159,10 @@ impl Backend {
         let mut deadline = None;
         loop {
             let cause = match preference.choose(&self.topology.members()) {
+                // An abort may free what the read of the gate waits for.
+                Some(_) if self.trust().is_withheld() && !matches!(lane, Lane::Lease | Lane::Release) => {
+                    self.doubt()?
+                }
                 Some(server) => match server.connect(lane, identity, preference.is_primary()).await {
                     Err(error) if error.is(Code::HOST_UNREACHABLE) => error.to_string(),
                     result => return result,
@@ -172,6 +180,26 @@ impl Backend {
             let until = deadline.min(Instant::now() + RETRY_PAUSE);
             let _ = boxed(|| timeout_at(until, self.topology.changed())).await;
         }
+    }
+
+    pub fn trust(&self) -> &Trust {
+        &self.topology.trust
+    }
+
+    /// Lets requests and jobs reach the set, unless it has had more than these [`Trust::outages`].
+    pub fn clear(&self, outages: u64) {
+        let was_withheld = self.trust().is_withheld();
+        self.trust().clear(outages);
+        if was_withheld {
+            self.topology.announce();
+        }
+    }
+
+    /// Why a request has to wait for a set that is up. It fails if waiting is of no use.
+    #[cold]
+    fn doubt(&self) -> Result<String> {
+        let failure = self.trust().failure().map(|failure| format!(": {failure}")).unwrap_or_default();
+        self.trust().refusal().map_or_else(|| Ok(format!("its gate has yet to be read{failure}")), Err)
     }
 
     /// Returns once no member has suited `preference` for a second.

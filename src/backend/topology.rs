@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use super::Server;
 use super::dialer::Dialer;
 use super::pool::Limits;
+use super::trust::Trust;
 use crate::settings::Settings;
 
 pub struct Topology {
@@ -23,6 +24,7 @@ pub struct Topology {
     /// Every address that the set has, up or down.
     servers: Mutex<HashMap<String, Arc<Server>>>,
     changed: Notify,
+    pub trust: Trust,
     /// Counts the drivers that have watched the set. Only the last is heard.
     watchers: AtomicU64,
     dialer: Arc<Dialer>,
@@ -44,6 +46,7 @@ impl Topology {
             members: ArcSwap::default(),
             servers: Mutex::default(),
             changed: Notify::new(),
+            trust: Trust::default(),
             watchers: AtomicU64::new(0),
             dialer,
             limits: Limits {
@@ -90,7 +93,15 @@ impl Topology {
                 wire_version: info.max_wire_version().unwrap_or_default(),
             })
         });
-        self.members.store(Arc::new(members.collect()));
+        let members = Arc::new(Vec::from_iter(members));
+        if !self.members.swap(members.clone()).is_empty() && members.is_empty() {
+            self.trust.doubt();
+        }
+        self.announce();
+    }
+
+    /// Wakes the requests that wait for a member.
+    pub fn announce(&self) {
         self.changed.notify_waiters();
     }
 

@@ -23,6 +23,7 @@ const REPLY_BYTES_MAX: usize = 14 << 20;
 pub struct Change<'a> {
     pub table: &'a Table,
     pub version: i64,
+    pub epoch: i64,
     pub format: i32,
     pub expired: i64,
     pub holds: Vec<HoldRecord>,
@@ -69,6 +70,7 @@ impl<'a> Change<'a> {
         Change {
             table,
             version: table.version + 1,
+            epoch: table.epoch,
             format: table.format,
             expired: table.expired,
             holds,
@@ -104,9 +106,9 @@ impl<'a> Change<'a> {
 
     /// The routing record that this change leaves.
     pub fn routing(&self) -> RoutingRecord {
-        let Change { table, format, version, expired, .. } = *self;
+        let Change { table, format, version, epoch, expired, .. } = *self;
         let upgraded = if format == table.format { table.upgraded } else { version };
-        RoutingRecord { format, version, epoch: table.epoch, holds: self.holds.clone(), upgraded, expired }
+        RoutingRecord { format, version, epoch, holds: self.holds.clone(), upgraded, expired }
     }
 
     /// What it takes out of the catalog, if anything.
@@ -164,6 +166,19 @@ impl<'a> Change<'a> {
 
     pub fn put_shard(&mut self, record: ShardRecord) {
         self.edits.push(Edit::Shard(record));
+    }
+
+    pub fn put_address(&mut self, id: ShardId, host: &str) -> Result<()> {
+        let shard = self.table.shard(id)?;
+        if shard.host != host {
+            self.log(
+                "shardAddress",
+                "",
+                raw! { "shard" => &shard.name, "from" => &shard.host, "to" => host },
+            );
+            self.put_shard(ShardRecord { host: host.to_owned(), ..shard.clone() });
+        }
+        Ok(())
     }
 
     pub fn remove_shard(&mut self, record: ShardRecord) {

@@ -4,6 +4,7 @@ mod ages;
 mod bell;
 mod change;
 mod commit;
+mod identity;
 mod jobs;
 mod junctures;
 mod leader;
@@ -25,6 +26,7 @@ use tokio::sync::{Notify, watch};
 pub use change::Change;
 #[cfg(test)]
 pub use change::Edit;
+pub use identity::IdentityRecord;
 pub use jobs::{JobRecord, Queue, UnreadableJob};
 pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
 pub use leader::LeaderRecord;

@@ -4,65 +4,89 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
+use futures_util::TryStreamExt;
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
 use super::{Catalog, UNLIMITED, bell, check_up_to, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
+use crate::fence::gate::Gate;
 use crate::routing::records::{CATALOG_FORMAT, RoutingRecord, ShardRecord};
 use crate::routing::{OWN_DATABASE, ShardId};
 
 impl Catalog {
-    /// `joined` is the cluster that the first shard's gate names, read before this call.
-    pub async fn open(
-        backend: Arc<Backend>,
-        first: ShardRecord,
-        joined: Option<ObjectId>,
-    ) -> Result<Catalog> {
-        let database = database_on(&backend);
-        let version = database.collection::<Document>("version");
-        if version.find_one(doc! {}).max_time(UNLIMITED).await?.is_none() && joined.is_none() {
-            schema::furnish(&backend).await?;
-            create(&backend, &database, &first).await?;
-        }
-        let version = version.find_one(doc! {}).max_time(UNLIMITED).await?.unwrap_or_default();
-        check_up_to(version.get_i32("format").unwrap_or(0), CATALOG_FORMAT)?;
-        let listed = doc! { "_id": &first.name, "number": i32::from(ShardId::FIRST.0) };
-        let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": &first.name };
-        let is_first =
-            database.collection::<Document>("shards").find_one(listed).max_time(UNLIMITED).await?.is_some()
-                || database
-                    .collection::<Document>("formerShards")
-                    .find_one(former)
-                    .max_time(UNLIMITED)
-                    .await?
-                    .is_some();
-        match version.get_object_id("clusterId") {
-            Ok(cluster) if is_first && joined.is_none_or(|joined| joined == cluster) => {
-                schema::furnish(&backend).await?;
-                bell::install(&backend).await?;
-                let (routing_changed, jobs_changed) = (Notify::new(), watch::Sender::new(()));
-                Ok(Catalog {
-                    backend,
-                    cluster,
-                    routing_changed,
-                    jobs_changed,
-                    bell: Default::default(),
-                    recent_junctures: Default::default(),
-                })
+    /// `gate` is the first shard's, read before this call.
+    pub async fn open(backend: Arc<Backend>, first: ShardRecord, gate: &Gate) -> Result<Catalog> {
+        let (set, home) = (&first.name, &backend.name);
+        let refuse = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
+        if cluster_on(&backend).await?.is_none() {
+            if gate.cluster.is_some() {
+                let last = gate.counter.as_ref().map(|counter| format!(", last seen on {}", counter.catalog));
+                return refuse(format!(
+                    "{set} is a shard of a cluster, but {home} doesn't have its catalog{}. Give that with --catalog; \
+                     if it is lost, restore it from a backup and run `shardgate recover`. Without it, {set} may \
+                     have only a part of each collection",
+                    last.unwrap_or_default()
+                ));
             }
-            _ => Err(Error::new(
-                Code::ILLEGAL_OPERATION,
-                format!(
-                    "the replica set {} is not the first shard of a catalog on {}; \
-                     give every proxy of a cluster the same --backend and --catalog, or, if the set has left its \
-                     cluster, drop the database {OWN_DATABASE} on it",
-                    first.name, backend.name
-                ),
-            )),
+            schema::furnish(&backend).await?;
+            create(&backend, &database_on(&backend), &first).await?;
         }
+        let catalog = Catalog::find(backend.clone()).await?;
+        let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": set };
+        let listed = catalog.shards().await?.into_iter().find(|shard| shard.number == ShardId::FIRST);
+        let is_first = listed.as_ref().is_some_and(|shard| shard.name == *set)
+            || catalog.collection("formerShards").find_one(former).max_time(UNLIMITED).await?.is_some();
+        // A first shard that was removed keeps its old gate through a recovery.
+        if !is_first || (listed.is_some() && gate.cluster.is_some_and(|joined| joined != catalog.cluster)) {
+            return refuse(format!(
+                "the replica set {set} is not the first shard of the catalog on {home}; give every proxy of a \
+                 cluster the same --backend and --catalog, or, after a restore, run `shardgate recover`"
+            ));
+        }
+        schema::furnish(&backend).await?;
+        bell::install(&backend).await?;
+        Ok(catalog)
     }
+
+    /// The catalog on this replica set, whichever its first shard is. This writes nothing.
+    pub async fn find(backend: Arc<Backend>) -> Result<Catalog> {
+        let Some(cluster) = cluster_on(&backend).await? else {
+            let cure =
+                format!("give the right --catalog, or restore the database {OWN_DATABASE} from a backup");
+            return Err(Error::new(
+                Code::ILLEGAL_OPERATION,
+                format!("{} has no catalog; {cure}", backend.name),
+            ));
+        };
+        Ok(Catalog {
+            backend,
+            cluster,
+            routing_changed: Notify::new(),
+            jobs_changed: watch::Sender::new(()),
+            bell: Default::default(),
+            recent_junctures: Default::default(),
+        })
+    }
+
+    pub async fn shards(&self) -> Result<Vec<ShardRecord>> {
+        Ok(self
+            .database()
+            .collection("shards")
+            .find(doc! {})
+            .max_time(UNLIMITED)
+            .await?
+            .try_collect()
+            .await?)
+    }
+}
+
+async fn cluster_on(backend: &Backend) -> Result<Option<ObjectId>> {
+    let version = database_on(backend).collection::<Document>("version");
+    let version = version.find_one(doc! {}).max_time(UNLIMITED).await?.unwrap_or_default();
+    check_up_to(version.get_i32("format").unwrap_or(0), CATALOG_FORMAT)?;
+    Ok(version.get_object_id("clusterId").ok())
 }
 
 /// Safe when several proxies start at once: one transaction wins, and the others find its work.

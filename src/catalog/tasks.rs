@@ -145,6 +145,7 @@ pub enum Setting {
     ShardZone { shard: ShardId, zone: String, is_member: bool },
     ZoneRange { namespace: Namespace, bounds: Bounds, zone: Option<String> },
     Draining { shard: ShardId, is_draining: bool },
+    Address { shard: ShardId, host: String },
 }
 
 /// What is `None` stays as it is.

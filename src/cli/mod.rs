@@ -12,6 +12,7 @@ mod doctor;
 mod freeze;
 mod logs;
 mod moves;
+mod recover;
 mod remote;
 mod serve;
 mod shards;
@@ -52,7 +53,7 @@ enum Command {
         after_help = "Changes nothing. Exits with 0 if all is clear, 3 if it found something, and 1 if it couldn't look."
     )]
     Doctor(remote::Args),
-    /// Add a replica set as a shard
+    /// Add a replica set as a shard, or correct a shard's address
     AddShard(shards::Add),
     /// Move everything off a shard, and remove it
     RemoveShard(shards::Remove),
@@ -70,6 +71,8 @@ enum Command {
     Check(check::Args),
     /// List the moves and deletes that are under way, or cancel or resume one
     Moves(moves::Args),
+    /// Put a cluster back into service after a restore, or a copy of one on other hosts
+    Recover(recover::Args),
     /// Print the script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -97,6 +100,7 @@ impl Cli {
             Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
+            Command::Recover(args) => recover::run(args).await,
             Command::Completions { shell } => {
                 // Straight to stdout, it would panic on a closed pipe.
                 let mut script = Vec::new();

@@ -65,7 +65,8 @@ impl Add {
         if self.wait {
             work.await_balance(None).await?;
         }
-        let mut outcome = format!("Added the shard {}.", reply.get_str("shardAdded")?);
+        let added = format!("Added the shard {}.", reply.get_str("shardAdded")?);
+        let mut outcome = reply.get_str("note").map_or(added, printable);
         for (field, what) in [("replacedUsers", "users"), ("replacedRoles", "roles")] {
             if let Ok(names) = reply.get_array(field) {
                 let names = Vec::from_iter(names.iter().filter_map(|name| name.as_str())).join(", ");

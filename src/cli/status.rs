@@ -23,6 +23,9 @@ pub struct Shard {
     pub name: String,
     host: String,
     up: bool,
+    #[serde(default)]
+    locked_out: bool,
+    problem: Option<String>,
     pub draining: bool,
     zones: Vec<String>,
     lag_seconds: u64,
@@ -107,6 +110,7 @@ impl Status {
     fn text(&self) -> String {
         let shard = |shard: &Shard| {
             let state = match (shard.up, shard.draining) {
+                (false, _) if shard.locked_out => "LOCKED OUT".to_owned(),
                 (false, _) => "DOWN".to_owned(),
                 (true, true) => "draining".to_owned(),
                 (true, false) if shard.lag_seconds > 2 => format!("up, {} s of lag", shard.lag_seconds),
@@ -122,6 +126,9 @@ impl Status {
         };
         let shards =
             table(["Shard", "State", "Sharded data", "Zones", "Members"], self.shards.iter().map(shard));
+        let problem =
+            |shard: &Shard| Some(printable(&format!("{}: {}", shard.name, shard.problem.as_ref()?)) + "\n");
+        let problems: String = self.shards.iter().filter_map(problem).collect();
         let collections = match self.collections.is_empty() {
             true => "No collection is sharded.".to_owned(),
             false => table(
@@ -146,7 +153,7 @@ impl Status {
         let jobs = (!self.jobs.is_empty()).then(|| {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
-        format!("{shards}\n{collections}\n{}{}", self.balancing(), jobs.unwrap_or_default())
+        format!("{shards}\n{problems}{collections}\n{}{}", self.balancing(), jobs.unwrap_or_default())
     }
 }
 

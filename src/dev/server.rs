@@ -106,6 +106,11 @@ impl Server {
         self.process.lock().as_ref().map(Process::pid)
     }
 
+    /// The folder that holds its data.
+    pub fn data_path(&self) -> &Path {
+        self.scratch.path()
+    }
+
     /// The file that holds its log since the last start.
     pub fn log_path(&self) -> PathBuf {
         self.scratch.path().join("server.log")

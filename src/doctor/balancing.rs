@@ -44,6 +44,7 @@ pub async fn of_cluster(fence: &Fence, table: &Table, sharded: usize) -> Result<
             "Bring back a majority of its members.",
         ));
     }
+    findings.extend(super::shards::check(fence, table).await);
     if sharded == 0 || table.shards().len() < 2 {
         return Ok(findings);
     }

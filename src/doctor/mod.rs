@@ -3,6 +3,7 @@
 mod balancing;
 mod data;
 mod load;
+mod shards;
 
 use std::sync::Arc;
 

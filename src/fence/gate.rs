@@ -6,6 +6,7 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
+use super::Counter;
 use crate::backend::{Backend, majority};
 use crate::catalog::check_format;
 use crate::error::{Code, Error, Result};
@@ -20,6 +21,9 @@ pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
 #[serde(default)]
 pub struct Gate {
     pub format: i32,
+    /// `None` if the replica set has no gate.
+    pub cluster: Option<ObjectId>,
+    pub counter: Option<Counter>,
     /// The routing version that a proxy must have before it may start to use the shard.
     pub required: i64,
     /// By registration, which is also the `appName` of its connections.
@@ -66,12 +70,17 @@ impl OldPins {
     }
 }
 
-/// The cluster that a replica set is a shard of.
-pub async fn joined_cluster(backend: &Backend) -> Result<Option<ObjectId>> {
-    let gate = backend
-        .read(OWN_DATABASE, raw! { "find" => "gate", "projection" => raw! { "cluster" => 1 } })
-        .await?;
-    Ok(gate.first().and_then(|gate| gate.doc().decode().ok()?.get_object_id("cluster").ok()))
+impl Gate {
+    /// For a replica set of which it isn't yet known whether it is a shard, and whose.
+    pub async fn on(backend: &Backend) -> Result<Gate> {
+        parse(
+            backend
+                .read(OWN_DATABASE, raw! { "find" => "gate" })
+                .await?
+                .first()
+                .map_or(Doc::EMPTY, DocBuf::doc),
+        )
+    }
 }
 
 pub struct GateStore<'a> {
@@ -91,10 +100,45 @@ impl GateStore<'_> {
         self.upsert(raw! { "$set" => set, "$max" => raw! { "format" => FORMAT } }).await
     }
 
+    /// Stores the counter, if the gate has that value already or the one before.
+    pub async fn advance(&self, counter: &Counter) -> Result<bool> {
+        let shard = i32::from(counter.shard.0);
+        let values = raw! { "$in" => list![counter.value - 1, counter.value] };
+        let mut before = list![raw! { "counter.shard" => shard, "counter.value" => values }];
+        before.extend(
+            (counter.value == 1)
+                .then(|| raw! { "counter.shard" => raw! { "$not" => raw! { "$gte" => shard } } }),
+        );
+        let set = raw! { "counter" => DocBuf::from(bson::serialize_to_raw_document_buf(counter)?) };
+        let update =
+            raw! { "q" => self.filter(None).doc().with("$or", before), "u" => raw! { "$set" => set } };
+        let reply =
+            self.run(raw! { "update" => "gate", "updates" => list![update], "writeConcern" => majority() });
+        Ok(reply.await?.doc().flag("n"))
+    }
+
+    /// Replaces the gate, whosever it is. Every proxy must register again, and load the counter's version.
+    pub async fn reset(&self, counter: &Counter) -> Result<()> {
+        let gate = raw! {
+            "cluster" => self.cluster, "format" => FORMAT, "required" => counter.version,
+            "counter" => DocBuf::from(bson::serialize_to_raw_document_buf(counter)?),
+        };
+        let replace = raw! { "q" => raw! { "_id" => "gate" }, "u" => gate, "upsert" => true };
+        self.run(raw! { "update" => "gate", "updates" => list![replace], "writeConcern" => majority() })
+            .await
+            .map(drop)
+    }
+
+    /// The gate, if it is this cluster's.
+    pub(super) async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
+        let (gate, time) = self.inspect(level).await?;
+        Ok((if gate.cluster == Some(self.cluster) { gate } else { Gate::default() }, time))
+    }
+
     /// A deposed primary answers majority reads for seconds, so a lease needs `linearizable`.
     /// Gives the shard's time too, which for a linearizable read a majority has reached.
-    pub(super) async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
-        let find = raw! { "find" => "gate", "filter" => self.filter(None), "readConcern" => raw! { "level" => level } };
+    pub async fn inspect(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
+        let find = raw! { "find" => "gate", "filter" => raw! { "_id" => "gate" }, "readConcern" => raw! { "level" => level } };
         let reply = self.run(find).await?;
         Ok((
             parse(reply.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY))?,
@@ -160,8 +204,7 @@ impl GateStore<'_> {
             Err(error) if error.is(Code::DUPLICATE_KEY) => Err(Error::new(
                 Code::ILLEGAL_OPERATION,
                 format!(
-                    "{} is a shard of another cluster, and a replica set can serve only one; \
-                     if it has been removed there, drop the database {OWN_DATABASE} on it",
+                    "{} is a shard of another cluster, and a replica set can serve only one",
                     self.backend.name
                 ),
             )),

@@ -70,6 +70,11 @@ impl Lease {
         };
     }
 
+    /// For a shard that turns out to be the wrong one. No answer under the old name is believed.
+    pub fn forfeit(&mut self) {
+        self.registration = None;
+    }
+
     pub fn renewed_at(&mut self, time: Option<Timestamp>) {
         self.reached = time;
     }

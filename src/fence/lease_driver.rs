@@ -92,17 +92,11 @@ impl Shard {
             self.renewal_wanted.notify_one();
             self.floor_wanted.send_modify(|wanted| *wanted = time.max(*wanted));
         }
-        let permit = |lease: &Lease| {
-            let permit = lease.permit(Moment::now()).filter(|_| has_reached(lease))?;
-            Some((permit.name.clone(), permit.floor))
+        let permit = |lease: &Lease| match lease.permit(Moment::now()).filter(|_| has_reached(lease)) {
+            Some(permit) => Some(Ok((permit.name.clone(), permit.floor))),
+            None => self.backend.trust().refusal().map(Err),
         };
-        let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| {
-            let cause = format!(
-                "the shard {} has had no primary with a majority for {patience:?}",
-                self.backend.name
-            );
-            Error::new(Code::NO_SUCH_MEMBER, format!("{cause}, so nothing was sent to it"))
-        })?;
+        let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| self.unleased(patience))??;
         if pin.is_some_and(|pin| !pin.is_as_new_as(floor)) {
             let cause = format!(
                 "this proxy lost touch with the shard {} while the routing changed",
@@ -111,6 +105,18 @@ impl Shard {
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}; run the operation again")));
         }
         Ok(name)
+    }
+
+    #[cold]
+    fn unleased(&self, patience: Duration) -> Error {
+        let name = &self.backend.name;
+        let cause = match self.backend.trust().failure().filter(|_| self.backend.has_primary()) {
+            Some(failure) => {
+                format!("this proxy has had no lease on the shard {name} for {patience:?} ({failure})")
+            }
+            None => format!("the shard {name} has had no primary with a majority for {patience:?}"),
+        };
+        Error::new(Code::NO_SUCH_MEMBER, format!("{cause}, so nothing was sent to it"))
     }
 
     /// Whether the lease under `name` has held until now. It must, both before a request goes out
@@ -181,18 +187,30 @@ impl Shard {
 
     async fn renew(&self, fence: &Arc<Fence>, gate: &GateStore<'_>) {
         let mut lease = Lease::clone(&self.lease.load());
-        let mut is_failing = false;
+        let trust = self.backend.trust();
         loop {
+            let was_refused = trust.refusal().is_some();
             let result = self.step(&mut lease, fence, gate).await;
+            let is_refused = trust.refusal().is_some();
+            match &result {
+                Err(error) if is_refused && (!was_refused || lease.registration().is_some()) => {
+                    tracing::error!(shard = self.backend.name, "{error}");
+                    lease.forfeit();
+                }
+                Err(error) if trust.failure().is_none() => {
+                    tracing::warn!(shard = self.backend.name, %error, "can't renew the lease");
+                }
+                _ => {}
+            }
+            trust.set_failure(result.as_ref().err().cloned());
             self.lease.store(Arc::new(lease.clone()));
             self.lease_changed.send_replace(());
-            if let (Err(error), false) = (&result, is_failing) {
-                tracing::warn!(shard = self.backend.name, %error, "can't renew the lease");
-            }
-            is_failing = result.is_err();
             match result {
-                Ok(pause) => drop(timeout(pause, self.renewal_wanted.notified()).await),
-                Err(_) => sleep(RETRY_PAUSE).await,
+                Ok(pause) => tokio::select! {
+                    _ = timeout(pause, self.renewal_wanted.notified()) => {}
+                    () = trust.doubted() => {}
+                },
+                Err(_) => sleep(if is_refused { RENEWAL_PERIOD } else { RETRY_PAUSE }).await,
             }
         }
     }
@@ -202,19 +220,22 @@ impl Shard {
         let asked = Moment::now();
         match lease.next(fence.table().version) {
             Step::Register(name) => {
+                // Not even a registration is written to a shard that is another catalog's.
+                fence.examine(self).await?;
                 let entry = Entry { acknowledged: fence.routes.acknowledge(self.id), beat: 0 };
                 lease.saw(&gate.register(&name, &entry).await?, asked);
             }
             Step::Load(version) => {
+                fence.check_catalog()?;
                 if fence.reload().await?.version < version {
                     return Err(Error::internal(
-                        "the shard's gate is ahead of the catalog; was the catalog restored?",
+                        "the catalog has yet to give the routing that the shard requires",
                     ));
                 }
             }
             Step::Renew => {
                 let learning = timeout(RENEWAL_PERIOD, self.backend.learn_default_read_concern());
-                let (seen, time) = tokio::join!(gate.read("linearizable"), learning).0?;
+                let (seen, time) = tokio::join!(fence.examine(self), learning).0?;
                 lease.saw(&seen, asked);
                 lease.renewed_at(time);
                 let own = format!("shardgate-{}-", fence.incarnation);

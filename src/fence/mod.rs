@@ -9,10 +9,12 @@ pub mod barrier;
 mod barrier_driver;
 pub mod gate;
 mod holder;
+mod identity;
 pub mod lease;
 mod lease_driver;
 mod pins;
 mod quarantine;
+mod standing;
 pub mod waits;
 mod workspace;
 
@@ -28,10 +30,11 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
 pub use barrier::{Awaited, Barrier};
-pub use gate::{GateStore, joined_cluster};
+pub use gate::GateStore;
 pub use holder::{Holder, Peer, Subject};
 pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
+pub use standing::{Counter, Objection};
 pub use workspace::{NOTES, SCRATCH};
 
 use crate::auth::Account;
@@ -59,6 +62,7 @@ pub struct Fence {
     loading: Mutex<u64>,
     /// The last incarnation that fell silent, and the routing version at that time.
     suspect: watch::Sender<Option<(String, i64)>>,
+    witness: identity::Witness,
     runtime: Handle,
     stopped: CancellationToken,
 }
@@ -81,6 +85,7 @@ impl Fence {
             loads: AtomicU64::new(0),
             loading: Mutex::default(),
             suspect: watch::Sender::default(),
+            witness: Default::default(),
             runtime: Handle::current(),
             stopped: CancellationToken::new(),
         });
@@ -91,6 +96,7 @@ impl Fence {
             tokio::join!(
                 follower.catalog.watch(|| follower.table().version),
                 follower.follow_catalog(),
+                follower.watch_identity(),
                 follower.report_holders(),
                 metrics.upkeep(),
                 sampler.report(&follower)
@@ -176,6 +182,11 @@ impl Fence {
             let latency = self.metrics.shard_latency(&record.name);
             added.push(Arc::new(Shard::new(record.number, backend, &self.incarnation, latency)));
         }
+        // Before any lease, so that a shard from the past gets none.
+        if !added.is_empty() {
+            self.witness.note_catalog(&self.catalog.identity().await?, added.iter().map(|shard| shard.id));
+        }
+        added.iter().for_each(|shard| shard.backend.trust().set_guarded(true));
         shards.extend(added.iter().map(|shard| (shard.id, shard.clone())));
         self.shards.store(Arc::new(shards.clone()));
         self.routes.publish(table.clone());
@@ -197,6 +208,7 @@ impl Fence {
     /// Its gate stays, and keeps out a proxy that wakes with routes from before.
     fn let_go(&self, shard: Arc<Shard>) {
         shard.removed.cancel();
+        shard.backend.trust().set_guarded(false);
         let cluster = self.catalog.cluster;
         self.spawn(async move {
             // For requests that ask every shard, and are under way.

@@ -118,7 +118,7 @@ pub async fn replicate(
     let model = Listed::existing(source, namespace).await?;
     let in_the_way = |cause: &str| {
         let message = format!(
-            "the shard {} already has a collection {namespace} {cause}; drop or rename it there",
+            "the shard {} already has a collection {namespace} {cause}; rename it there, which keeps what it holds",
             target.name
         );
         Err(Error::new(Code::NAMESPACE_EXISTS, message))

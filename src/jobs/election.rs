@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::leader::Leader;
-use super::{Hooks, runner};
+use super::{Hooks, identity, runner};
 use crate::catalog::LeaderRecord;
 use crate::clock::Moment;
 use crate::error::Result;
@@ -112,7 +112,7 @@ async fn lead(
             fence.suspect(&deposed);
         }
         let leader = Arc::new(Leader::new(fence.clone(), hooks.clone(), epoch));
-        tokio::join!(runner::run(leader), fence.oust_suspects(), beside);
+        tokio::join!(runner::run(leader.clone()), identity::run(&leader), fence.oust_suspects(), beside);
     };
     tokio::select! {
         () = beat => {}

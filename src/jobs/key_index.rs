@@ -87,6 +87,17 @@ impl KeyIndex {
         scans
     }
 
+    /// The `_id` and the key of some document that the shard has in the range.
+    pub async fn first_in(&self, backend: &Backend, range: &KeyRange, uuid: Uuid) -> Result<Option<DocBuf>> {
+        for mut scan in self.scans(range, uuid) {
+            let first = scan.put("projection", self.pattern.projection()).put("limit", 1).finish();
+            if let Some(found) = backend.read(self.namespace.database(), first).await?.pop() {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
     /// The first of [`KeyIndex::scans`], if they are ordered.
     pub fn scan(&self, range: &KeyRange, uuid: Uuid) -> Builder {
         let max = (!range.is_last()).then(|| self.bound(&range.max));

@@ -10,6 +10,7 @@ pub mod copy;
 mod ddl;
 pub mod election;
 mod hooks;
+mod identity;
 mod key_index;
 mod leader;
 mod meter;
@@ -27,14 +28,17 @@ pub mod token;
 mod upkeep;
 mod users;
 
-pub use collections::{Listed, as_spec, indexes, simple_collation, with_ids};
+pub use collections::{Listed, as_spec, indexes, is_empty, replicate, simple_collation, with_ids};
 #[cfg(test)]
 pub use ddl::next_part;
-pub use ddl::{Remains, check_backend, check_keyable, check_movable, movable_collections, user_databases};
+pub use ddl::{
+    Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections, user_databases,
+};
 pub use election::campaign;
 pub use hooks::Hooks;
 #[cfg(feature = "hooks")]
 pub use hooks::{Step, Stop};
+pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
 pub use scopes::shards_of_move;
 pub use size::{Size, foreign_documents, owned_and_foreign, size_of};

@@ -287,7 +287,7 @@ async fn publish_progress(leader: &Leader, job: ObjectId, signals: &Signals) {
 }
 
 fn can_settle(record: &CollectionRecord) -> bool {
-    record.unsettled && record.foreign.is_empty()
+    record.unsettled && record.foreign.is_empty() && !record.restored
 }
 
 async fn settle(leader: &Leader, namespace: &Namespace) {

@@ -207,8 +207,8 @@ pub async fn check_may_inherit(fence: &Fence, heir: &Backend) -> Result<()> {
         names => Err(Error::new(
             Code::ILLEGAL_OPERATION,
             format!(
-                "logins would go by {}, whose own users {names} could then use the whole cluster; drop them there, or \
-                 create users of those names through a proxy",
+                "logins would go by {}, whose own users {names} could then use the whole cluster; create users of those names \
+                 through a proxy, or drop them there if no client logs in with them",
                 heir.name
             ),
         )),

@@ -63,7 +63,7 @@ impl<'a> Planner<'a, '_> {
             _ if from.database() != to.database() => {
                 return Err(Error::unsupported(format!(
                     "{from} can't be renamed to {to}: between databases, both must be unsharded and on one shard; \
-                     copy it with $merge, and then drop it"
+                     stop its writers, copy it with $merge, and compare the counts before you drop it"
                 )));
             }
             _ => check_new_name(&from, &to)?,

@@ -157,6 +157,9 @@ pub struct CollectionRecord {
     pub enable_auto_merge: Option<bool>,
     #[serde(default, skip_serializing_if = "is_false")]
     pub balance_by_load: bool,
+    /// Set by a recovery, until no shard has a misplaced document. It stays unsettled and doesn't move.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub restored: bool,
     /// Set on the hidden copy that resharding fills.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft: Option<DraftState>,
@@ -300,6 +303,11 @@ impl ShardRecord {
         ShardRecord { name: name.to_owned(), host, state: 1, number, tags: Vec::new(), draining: false }
     }
 
+    /// The name of its replica set.
+    pub fn set(&self) -> &str {
+        self.host.split('/').next().unwrap_or_default()
+    }
+
     /// Whether it may get a chunk of this zone.
     pub fn takes(&self, zone: Option<&str>) -> bool {
         !self.draining && zone.is_none_or(|zone| self.tags.iter().any(|tag| tag == zone))
@@ -329,6 +337,7 @@ impl CollectionRecord {
             defragment_collection: false,
             enable_auto_merge: None,
             balance_by_load: false,
+            restored: false,
             draft: None,
         }
     }

@@ -145,7 +145,7 @@ async fn check_stays(sender: &Sender<'_>, part: &Part, id: Option<Doc<'_>>) -> R
             Code::INVALID_OPTIONS,
             format!(
                 "the update would give the document {leaver:?} a shard key that is an array or belongs on another shard, \
-                 so nothing was changed; insert it under its new key, and delete the old one"
+                 so nothing was changed; insert it under its new key, and once that has succeeded delete the old one by its _id and its old key"
             ),
         )),
     }

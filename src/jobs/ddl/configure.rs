@@ -18,6 +18,7 @@ pub fn apply(change: &mut Change, setting: &Setting) -> Result<()> {
             set_range(change, namespace, bounds, zone.as_deref())
         }
         Setting::Draining { shard, is_draining } => set_draining(change, *shard, *is_draining),
+        Setting::Address { shard, host } => change.put_address(*shard, host),
     }
 }
 

@@ -10,25 +10,24 @@ use tokio::time::timeout;
 use super::super::changes::mark_time;
 use super::super::users::Roster;
 use super::homes::{check_no_leftover, leftovers_on};
+use super::joining::{check_arbiters, check_free, copy_default_concerns};
 use super::{Script, ok};
 use crate::auth::check_account;
-use crate::backend::Backend;
+use crate::backend::{Backend, Membership};
 use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
-use crate::fence::{Awaited, GateStore, joined_cluster};
+use crate::fence::gate::Gate;
+use crate::fence::{Awaited, GateStore};
 use crate::routing::records::ShardRecord;
 use crate::routing::{Namespace, ShardId, ShardSet, is_internal};
 
 /// mongod 6.0.
 const WIRE_VERSION_MIN: i64 = 17;
 const MARK_WAIT: Duration = Duration::from_secs(5);
-const REACH_WAIT_MS: u64 = 10_000;
 
 impl Script<'_> {
     pub(super) async fn add_shard(&self, seed: &str, name: Option<&str>) -> Result<()> {
-        let mut settings = self.fence.settings.clone();
-        settings.failover_wait_ms = settings.failover_wait_ms.min(REACH_WAIT_MS);
-        let backend = Backend::from_seed(seed, &settings).await?;
+        let backend = Backend::from_seed(seed, &self.fence.settings.impatient()).await?;
         let result = self.adopt(&backend, name.unwrap_or(&backend.name)).await;
         backend.close().await;
         result
@@ -38,9 +37,9 @@ impl Script<'_> {
         let table = self.fence.table();
         let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
         let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
-        let host = check_backend(backend).await?;
-        let joined = joined_cluster(backend).await?;
-        let has_set = |shard: &ShardRecord| shard.host.split('/').next() == Some(&backend.name);
+        let host = check_backend(backend).await?.host;
+        let joined = Gate::on(backend).await?.cluster;
+        let has_set = |shard: &ShardRecord| shard.set() == backend.name;
         match table.shards().iter().find(|shard| shard.name == name || has_set(shard)) {
             Some(shard)
                 if shard.name == name && has_set(shard) && joined == Some(self.fence.catalog.cluster) =>
@@ -58,10 +57,13 @@ impl Script<'_> {
             }
             None => {}
         }
+        check_free(self.fence, backend).await?;
+        check_arbiters(backend).await?;
         let databases = user_databases(backend).await?;
         let scopes: Vec<Namespace> =
             databases.iter().map(|database| Namespace::of_database(database)).collect();
         self.check_unused(&databases, backend).await?;
+        copy_default_concerns(&*self.fence.default_backend()?, backend).await?;
         GateStore { backend, cluster: self.fence.catalog.cluster }.raise(table.version).await?;
         let roster = Roster::read(&*self.fence.default_backend()?).await?;
         let users = roster.compare(backend).await?;
@@ -178,8 +180,8 @@ impl Script<'_> {
     }
 }
 
-/// Checks that a set can serve as a shard, and gives its `set/host:port,...`.
-pub async fn check_backend(backend: &Backend) -> Result<String> {
+/// Checks that a set can serve as a shard.
+pub async fn check_backend(backend: &Backend) -> Result<Membership> {
     let unfit = |cause: String| {
         Error::new(Code::OPERATION_FAILED, format!("{} can't be a shard: {cause}", backend.name))
     };
@@ -207,8 +209,7 @@ pub async fn check_backend(backend: &Backend) -> Result<String> {
             "it was started with --shardsvr or --configsvr; use a plain replica set".to_owned(),
         ));
     }
-    let hosts = hello.doc().array("hosts").values().chain(hello.doc().array("passives").values());
-    Ok(format!("{}/{}", backend.name, hosts.filter_map(|host| host.as_str()).collect::<Vec<_>>().join(",")))
+    backend.membership().await
 }
 
 pub async fn user_databases(backend: &Backend) -> Result<Vec<String>> {
@@ -219,7 +220,8 @@ pub async fn user_databases(backend: &Backend) -> Result<Vec<String>> {
 
 fn clash(database: &str, backend: &Backend) -> Error {
     let message = format!(
-        "{} has a database {database}, and so does the cluster; drop one of the two first",
+        "{} has a database {database}, and so does the cluster, and the two can't be merged; add an empty replica set \
+         instead, and copy this one's data in through a proxy",
         backend.name
     );
     Error::new(Code::OPERATION_FAILED, message)

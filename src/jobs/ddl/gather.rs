@@ -217,6 +217,7 @@ pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveS
 pub fn can_untrack(table: &Table, collection: &Collection) -> bool {
     collection.placed_on() == Some(table.primary(collection.namespace().database()))
         && collection.foreign.is_empty()
+        && !collection.record.restored
 }
 
 pub async fn check_movable(backend: &Backend, namespace: &Namespace) -> Result<Listed> {

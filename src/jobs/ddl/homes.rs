@@ -67,7 +67,7 @@ pub(super) async fn check_no_leftover(backend: &Backend, table: &Table, database
     let Some(name) = leftovers_on(backend, table, database).await?.pop() else { return Ok(()) };
     let cause = format!(
         "{} would become the primary shard of {database}, but has a collection {name} that the cluster doesn't know, \
-         perhaps from a drop that it missed; if it is empty there, drop it there, and otherwise dump it first",
+         perhaps from a drop that it missed; if it is empty there, drop it there, and otherwise dump it, and check the dump, first",
         backend.name
     );
     Err(Error::new(Code::NAMESPACE_EXISTS, cause))

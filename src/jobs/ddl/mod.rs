@@ -9,6 +9,7 @@ mod databases;
 mod drop;
 mod gather;
 mod homes;
+mod joining;
 mod keys;
 mod primary;
 mod removal;
@@ -19,6 +20,7 @@ pub use databases::{check_backend, user_databases};
 #[cfg(test)]
 pub use gather::next_part;
 pub use gather::{can_untrack, check_movable};
+pub use joining::check_arbiters;
 pub use keys::{check_keyable, check_unique_indexes};
 pub use primary::movable_collections;
 pub use removal::Remains;

@@ -159,7 +159,8 @@ pub async fn movable_collections(
     }
     if !obstacles.is_empty() {
         let (home, obstacles) = (table.shard_name(from), obstacles.join("; "));
-        let cure = "dump and drop what is named, move the database, and restore what is wanted";
+        let cure = "stop the writers of what is named, and dump it from the shard that has it. Once you have checked the dump, \
+                    drop it on that shard, move the database, and restore what is wanted";
         return Err(Error::new(
             Code::ILLEGAL_OPERATION,
             format!("{database} stays on {home}, whole: {obstacles}; {cure}"),

@@ -234,10 +234,10 @@ impl Rename<'_> {
             .uuid()?;
         match self.found(self.primary).await?.filter(|found| !self.is_placeholder(found)) {
             Some(found) if found.kind() != "collection" => {
-                return exists(format!("{to} is a view or a time-series collection; drop it first"));
+                return exists(format!("{to} is a view or a time-series collection; choose another name"));
             }
             Some(_) if !self.command.flag("dropTarget") => {
-                return exists(format!("{to} exists; drop it first, or set dropTarget"));
+                return exists(format!("{to} exists; choose another name, or set dropTarget to destroy it"));
             }
             _ => {}
         }
@@ -252,7 +252,7 @@ impl Rename<'_> {
                 && (stray.kind() != "collection" || !is_empty(&backend, to).await?)
             {
                 return exists(format!(
-                    "the shard {} has a {to} that didn't come through a proxy; drop or rename it there",
+                    "the shard {} has a {to} that didn't come through a proxy; rename it there, which keeps what it holds",
                     backend.name
                 ));
             }

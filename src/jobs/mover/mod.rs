@@ -232,16 +232,14 @@ impl Driver<'_> {
         let uuid = replicate(&donor, &recipient, namespace, collection.home(to).is_some()).await?;
         let (index, time) = (KeyIndex::on(fence, collection, to).await?, recipient.latest_time().await?);
         for (bounds, _) in spec.ranges().filter(|(_, own)| *own == to) {
-            for mut scan in index.scans(&bounds.range(&collection.pattern)?, uuid) {
-                let first = scan.put("projection", collection.pattern.projection()).put("limit", 1).finish();
-                if let Some(stray) = recipient.read(namespace.database(), first).await?.pop() {
-                    let message = format!(
-                        "the shard {} already has {stray:?} in this range, and no move put it there; \
-                         delete it on that shard, and insert it through a proxy if it is wanted",
-                        recipient.name
-                    );
-                    return Err(Error::new(Code::OPERATION_FAILED, message));
-                }
+            if let Some(stray) = index.first_in(&recipient, &bounds.range(&collection.pattern)?, uuid).await?
+            {
+                let message = format!(
+                    "the shard {} already has {stray:?} in this range, and no move put it there; it may be the only \
+                     copy, so run `shardgate check`, and mend what it finds",
+                    recipient.name
+                );
+                return Err(Error::new(Code::OPERATION_FAILED, message));
             }
         }
         Ok((to, uuid, time))

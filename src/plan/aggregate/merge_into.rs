@@ -245,7 +245,7 @@ impl MergeInto {
     fn leaving(&self) -> Error {
         let namespace = self.collection.namespace();
         let cause = format!("$merge would change a shard key in {namespace} so that it leaves its shard");
-        Error::new(Code::INVALID_OPTIONS, format!("{cause}; keep the key, or delete the document first"))
+        Error::new(Code::INVALID_OPTIONS, format!("{cause}; keep the key, or $merge into another collection"))
     }
 
     fn prepared(&self, row: Doc) -> DocBuf {

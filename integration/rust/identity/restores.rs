@@ -1,0 +1,174 @@
+//! A shard or a catalog from the past gives no answer, and an outage is never taken for one.
+
+use bson::doc;
+use shardgate::{Proxy, Recovery};
+
+use super::*;
+use crate::harness::run;
+use crate::operator::says;
+
+async fn error_of_scan(db: &Db) -> String {
+    let reply = db.reply(doc! { "find": "c" }).await;
+    reply.get_str("errmsg").unwrap_or_else(|_| panic!("it answers {reply}")).to_owned()
+}
+
+#[test]
+fn a_shard_from_the_past_serves_nothing_until_its_loss_is_accepted() {
+    run(async {
+        let (cluster, db) = start().await;
+        let (shards, member) = (&cluster.shards, &cluster.shards.sets[1].members()[0]);
+        insert(&db, &[201]).await;
+        let old = Backup::of(member).await;
+        db.split("c", doc! { "k": 200 }).await;
+        db.move_key("c", doc! { "k": 200 }, 0).await;
+        insert(&db, &[102]).await;
+        // The driver then knows of a later election than the restored set does.
+        for _ in 0..2 {
+            member.restart().await.unwrap();
+            await_all(&db, &[1, 101, 102, 201]).await;
+        }
+        await_counting(shards).await;
+
+        old.restore(member).await;
+        assert_says(&error_of_scan(&db).await, "the shard rs1 was restored from the past");
+        let other = cluster.another_proxy().await;
+        let newcomer = shards.db(&other, "app").await;
+        assert_says(&error_of_scan(&newcomer).await, "the shard rs1 was restored from the past");
+        assert_eq!(ids(&newcomer.find("c", doc! { "k": 1 }).await), [1]);
+        other.shutdown().await;
+        says(&db, "status", 0, "LOCKED OUT").await;
+        says(&db, "doctor", 3, "restored from the past").await;
+        says(&db, "check", 1, "restored from the past").await;
+        says(&db, "move app.c --find {\"k\":1} --to rs1", 1, "restored from the past").await;
+        assert_says(&refused_recovery(&Recovery::default(), &shards.settings()).await, "--accept-loss");
+
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        // Both shards have 201.
+        await_all(&db, &[1, 101, 201]).await;
+        assert_eq!(db.placement("c").await, [[1, 201], [101, 201]]);
+        says(&db, "doctor", 3, "Since a restore").await;
+        says(&db, "check", 3, "201").await;
+        db.expect_codes("admin", [(117, doc! { "moveChunk": "app.c", "find": { "k": 1 }, "to": "rs1" })])
+            .await;
+        db.direct(1).collection::<Document>("c").delete_one(doc! { "_id": 201 }).await.unwrap();
+        await_movable(&db).await;
+        db.move_key("c", doc! { "k": 1 }, 1).await;
+        assert_eq!(all(&db).await, [1, 101, 201]);
+    });
+}
+
+#[test]
+fn an_emptied_shard_is_refused_and_serves_again_once_its_data_is_back() {
+    run(async {
+        let (cluster, db) = start().await;
+        let (shards, member) = (&cluster.shards, &cluster.shards.sets[1].members()[0]);
+        member.kill();
+        let files = Backup(TempDir::new().unwrap());
+        copy_files(member.data_path(), files.0.path());
+        let empty = async || {
+            Backup(TempDir::new().unwrap()).restore(member).await;
+            let config =
+                doc! { "_id": "rs1", "members": [{ "_id": 0, "host": member.address().to_string() }] };
+            Socket::connect(member.address()).await.ok("admin", doc! { "replSetInitiate": config }).await;
+            await_primary(member).await;
+        };
+        empty().await;
+        assert_says(&error_of_scan(&db).await, "the shard rs1 was restored from the past or has lost data");
+        let mut socket = Socket::connect(member.address()).await;
+        assert_eq!(socket.query("_shardgate", doc! { "find": "gate" }).await, []);
+
+        files.restore(member).await;
+        await_all(&db, &[1, 101]).await;
+
+        empty().await;
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        await_all(&db, &[1]).await;
+        let indexes = Socket::connect(member.address()).await.query("app", doc! { "listIndexes": "c" }).await;
+        assert_eq!(indexes.len(), 2);
+        crate::audit::expect(&db, &[]).await;
+    });
+}
+
+#[test]
+fn a_catalog_from_the_past_stops_its_proxies_and_its_old_deletes_destroy_nothing() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        // At the backup, an open cursor keeps rs1's old copy of 101 from being deleted.
+        let mut reader = db.socket().await;
+        let cursor = reader.ok("app", doc! { "find": "c", "batchSize": 0 }).await;
+        db.admin(doc! { "moveChunk": "app.c", "find": { "k": 101 }, "to": "rs0" }).await;
+        let member = &shards.sets[0].members()[0];
+        let old = Backup::of(member).await;
+        let id = cursor.get_document("cursor").unwrap().get("id");
+        reader.ok("app", doc! { "killCursors": "c", "cursors": [id] }).await;
+        db.move_key("c", doc! { "k": 101 }, 1).await;
+        insert(&db, &[102]).await;
+        await_counting(&shards).await;
+
+        old.restore(member).await;
+        assert_says(&error_of_scan(&db).await, "restored from the past");
+        eventually("the catalog is named", async || error_of_scan(&db).await.contains("the catalog on rs0"))
+            .await;
+        drop(proxy);
+        assert_says(
+            &refused_start(&shards.settings()).await,
+            "the catalog on rs0 was restored from the past",
+        );
+        assert_says(&refused_recovery(&Recovery::default(), &shards.settings()).await, "--accept-loss");
+
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        assert_eq!(all(&db).await, [1, 101]);
+        says(&db, "check", 3, "102").await;
+        await_counting(&shards).await;
+        assert_eq!(ids(&db.stored(1, "c").await), [101, 102]);
+    });
+}
+
+#[test]
+fn failovers_roll_backs_and_crashes_lock_nothing_out() {
+    run(async {
+        let cluster = Cluster::start(&[1, 3]).await;
+        let db = cluster.db("app").await;
+        db.ranged("c", "k", &[100]).await;
+        insert(&db, &[1, 101]).await;
+        let (shards, set) = (&cluster.shards, &cluster.shards.sets[1]);
+        let other = cluster.another_proxy().await;
+
+        // The primary takes a counter that no other member gets, and rolls it back when it returns.
+        let primary = set.primary().await.unwrap();
+        let secondaries = || set.members().iter().filter(|member| member.address() != primary.address());
+        secondaries().for_each(Server::kill);
+        let mut socket = Socket::connect(primary.address()).await;
+        let raise = doc! { "q": {}, "u": { "$inc": { "counter.value": 1_i64 } } };
+        socket
+            .command("_shardgate", doc! { "update": "gate", "updates": [raise], "writeConcern": { "w": 1 } })
+            .await;
+        primary.kill();
+        for member in secondaries() {
+            member.restart().await.unwrap();
+        }
+        await_all(&db, &[1, 101]).await;
+        primary.restart().await.unwrap();
+        shards.sets[0].members()[0].restart().await.unwrap();
+        await_all(&db, &[1, 101]).await;
+        set.step_down().await.unwrap();
+        await_counting(shards).await;
+
+        // As the earlier release left the cluster.
+        let Cluster { proxy, shards } = cluster;
+        await_all(&shards.db(&other, "app").await, &[1, 101]).await;
+        tokio::join!(proxy.shutdown(), other.shutdown());
+        shards.direct[0].database("_shardgate").collection::<Document>("identity").drop().await.unwrap();
+        for set in &shards.direct {
+            let gate = set.database("_shardgate").collection::<Document>("gate");
+            gate.update_one(doc! {}, doc! { "$unset": { "counter": 1 } }).await.unwrap();
+        }
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        assert_eq!(all(&shards.db(&proxy, "app").await).await, [1, 101]);
+        await_counting(&shards).await;
+        let report = Recovery::default().run(&shards.settings()).await.unwrap();
+        assert_says(&report.outcome, "Nothing to recover");
+    });
+}
