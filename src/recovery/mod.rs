@@ -117,9 +117,7 @@ impl Recovery {
             }
             if let Some(original) = survey.moved_from().filter(|_| !kept.is_empty()) {
                 let names = Vec::from_iter(kept.iter().map(|shard| shard.record.name.as_str())).join(", ");
-                let cure = format!(
-                    "restore a copy of each shard too, and name them with --shard; {names} aren't copies"
-                );
+                let cure = format!("restore a copy of {names} too, and name each copy with --shard");
                 ensure!(
                     !survey::is_in_service(&catalog.backend, original, &survey.home).await,
                     "the original catalog is running at {original}, and the shards are its own. For a second cluster, {cure}"
