@@ -4,6 +4,7 @@ mod balancing;
 mod data;
 mod load;
 mod restored;
+mod shards;
 
 use std::sync::Arc;
 

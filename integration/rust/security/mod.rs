@@ -7,6 +7,7 @@ mod legacy;
 mod logins;
 mod page;
 mod privileges;
+mod recovery;
 mod restore;
 mod tls;
 
