@@ -45,3 +45,4 @@ mod worker;
 pub use jobs::{Step, Stop};
 pub use proxy::Proxy;
 pub use settings::Settings;
+pub use shell::shell_literal;

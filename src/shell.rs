@@ -7,7 +7,7 @@ use bson::Bson;
 use crate::backend::Backend;
 use crate::key::{Key, KeyPattern};
 use crate::routing::Namespace;
-use crate::wire::{Doc, Value, ValueBuf, kind};
+use crate::wire::{Doc, DocBuf, Value, ValueBuf, kind};
 
 /// Options of a read whose documents are written again: without them 5.0 would come back as 5.
 pub const EXACT: &str = "{promoteValues: false, bsonRegExp: true}";
@@ -80,6 +80,11 @@ pub fn string(text: &str) -> String {
         }
     }
     quoted + "\""
+}
+
+/// A document as mongosh reads it, with its exact types. `None` if the shell can't express it.
+pub fn shell_literal(given: &bson::Document) -> Option<String> {
+    document(DocBuf::try_from(given).ok()?.doc())
 }
 
 /// `None` if it holds something that the shell can't express.

@@ -17,7 +17,7 @@ async fn shardgate(args: &[&str], uri: String) -> (i32, String, String) {
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }
 
-async fn on(db: &Db, args: &[&str]) -> (i32, String, String) {
+pub async fn on(db: &Db, args: &[&str]) -> (i32, String, String) {
     shardgate(args, format!("mongodb://{}/", db.address)).await
 }
 

@@ -17,6 +17,7 @@ mod ddl;
 mod ddl_races;
 mod ddl_rename;
 mod differential;
+mod direct_clients;
 mod driver;
 mod failover;
 mod hard_cases;

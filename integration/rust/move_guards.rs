@@ -9,7 +9,7 @@ use crate::harness::{Cluster, Db, code, eventually, has_label, rows, run, shared
 use crate::moves::{fixture, hundred};
 
 /// Starts moving the chunk with `k` to a shard. The task gives the reply, once the old copy is gone.
-fn ask_move(db: &Db, k: i32, to: usize) -> JoinHandle<Document> {
+pub fn ask_move(db: &Db, k: i32, to: usize) -> JoinHandle<Document> {
     let command =
         doc! { "moveChunk": db.ns("c"), "find": { "k": k }, "to": format!("rs{to}"), "_waitForDelete": true };
     let db = db.clone();

@@ -69,7 +69,7 @@ fn a_collection_that_the_recipient_already_has_loses_its_own_indexes_or_stops_th
 }
 
 /// Plays a proxy that was paused with a write in hand: listed in rs0's gate, connected, and silent.
-async fn paused_proxy(cluster: &Cluster) -> Client {
+pub async fn paused_proxy(cluster: &Cluster) -> Client {
     let entry = doc! { "acknowledged": { "loaded": 0_i64, "pins": [] }, "beat": 0_i64 };
     let gate = cluster.shards.direct[0].database("_shardgate").collection::<Document>("gate");
     gate.update_one(doc! {}, doc! { "$set": { "proxies.paused": entry } }).await.unwrap();

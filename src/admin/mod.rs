@@ -12,6 +12,7 @@ mod preview;
 mod reports;
 mod request;
 mod reshard;
+mod saved;
 mod shards;
 mod waits;
 
@@ -79,6 +80,8 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<Us
         "cancelMove" => request.cancel_move().await,
         "killOp" => request.kill_job().await,
         "resumeDelete" => request.resume_delete().await,
+        "listSavedDocuments" => request.list_saved().await,
+        "discardSavedDocuments" => request.discard_saved().await,
         "balancerStart" => request.start_balancer().await,
         "balancerStop" => request.stop_balancer().await,
         "balancerStatus" => request.balancer_status().await,

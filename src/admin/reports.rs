@@ -137,7 +137,8 @@ impl Request<'_> {
         };
         Ok(raw! {
             "shards" => table.shards().iter().map(shard).collect::<List>(), "balancer" => balancer,
-            "collections" => collections, "jobs" => jobs::operations(fence).await?, "ok" => 1.0,
+            "collections" => collections, "jobs" => jobs::operations(fence).await?,
+            "savedDocuments" => self.saved_counts().await?, "ok" => 1.0,
         })
     }
 

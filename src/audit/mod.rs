@@ -129,7 +129,8 @@ impl Audit<'_> {
     }
 }
 
-fn scope(command: &Command<'_>) -> Result<Option<Namespace>> {
+/// The database or collection that a command names, or `None` for all.
+pub fn scope(command: &Command<'_>) -> Result<Option<Namespace>> {
     let scope = match command.subject.as_str() {
         None if command.subject.is_number() => return Ok(None),
         None => return Err(mistyped(command.name)),

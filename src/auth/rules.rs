@@ -70,6 +70,8 @@ impl Rules<'_> {
             | "configureCollectionBalancing"
             | "checkCluster" => self.on("moveChunk", subject),
             "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),
+            "listSavedDocuments" => self.on("find", subject),
+            "discardSavedDocuments" => self.on("moveChunk remove", subject),
             "cleanupOrphaned" => self.on_cluster("cleanupOrphaned"),
             "killOp" if command.body.str("op").is_some_and(|op| op.starts_with(JOB_OPERATION)) => {
                 self.on_cluster("killop")

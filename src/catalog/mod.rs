@@ -9,6 +9,7 @@ mod junctures;
 mod leader;
 mod open;
 mod reports;
+mod saved;
 mod schema;
 mod settings;
 mod tasks;
@@ -29,6 +30,7 @@ pub use jobs::{JobRecord, Queue, UnreadableJob};
 pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
 pub use leader::LeaderRecord;
 pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
+pub use saved::{Origin, Saved};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
 pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, ShardSpec, Task};
 

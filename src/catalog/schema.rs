@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::saved::SAVED;
 use super::{JUNCTURES_KEPT, TRAFFIC_KEPT, settings};
 use crate::backend::{Backend, majority};
 use crate::error::{Code, Result};
@@ -36,6 +37,7 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
         ("junctures", list![index("version", None), index("at", Some(JUNCTURES_KEPT))]),
         ("jobs", list![index("finished", Some(HOUR))]),
         ("progress", list![index("at", Some(HOUR))]),
+        (SAVED, list![index("ns", None)]),
         ("traffic", list![index("at", Some(TRAFFIC_KEPT)), by_name]),
         ("mongos", list![index("ping", Some(24 * HOUR))]),
         ("changelog", list![index("time", Some(LOGS_KEPT))]),

@@ -55,7 +55,7 @@ pub enum Task {
     RemoveShard {
         shard: ShardId,
     },
-    /// Lets a blocked sweep go on, and delete what was written until `accepted`.
+    /// Lets a blocked sweep go on, and save and delete what was written until `accepted`.
     ResumeDelete {
         range: ObjectId,
         accepted: bson::Timestamp,

@@ -124,11 +124,13 @@ impl Outcome {
 
     /// All but the commands is a comment, so that any part can be pasted into mongosh.
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let comment =
-            |text: String| format!("// {}", printable(&text).replace(['\u{2028}', '\u{2029}'], " "));
         for Finding { kind, ns, problem, advice, commands, .. } in &self.findings {
-            writeln!(out, "{}", comment(format!("[{kind}] {ns}: {problem}.")))?;
-            writeln!(out, "{}", comment(format!("{advice}{}", if commands.is_empty() { "." } else { ":" })))?;
+            writeln!(out, "{}", comment(&format!("[{kind}] {ns}: {problem}.")))?;
+            writeln!(
+                out,
+                "{}",
+                comment(&format!("{advice}{}", if commands.is_empty() { "." } else { ":" }))
+            )?;
             commands.iter().try_for_each(|command| writeln!(out, "{command}"))?;
             writeln!(out)?;
         }
@@ -148,7 +150,7 @@ impl Outcome {
         for (ns, kinds) in &self.counts {
             let kinds: Vec<_> =
                 kinds.iter().map(|(kind, &count)| format!("{} {kind}", HumanCount(count))).collect();
-            writeln!(out, "{}", comment(format!("  {ns}: {}", kinds.join(", "))))?;
+            writeln!(out, "{}", comment(&format!("  {ns}: {}", kinds.join(", "))))?;
         }
         if self.total() > self.findings.len() as u64 {
             writeln!(
@@ -192,6 +194,11 @@ impl Progress {
     }
 }
 
-fn counted(count: u64, thing: &str) -> String {
+/// A line that mongosh passes over.
+pub fn comment(text: &str) -> String {
+    format!("// {}", printable(text).replace(['\u{2028}', '\u{2029}'], " "))
+}
+
+pub fn counted(count: u64, thing: &str) -> String {
     format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }

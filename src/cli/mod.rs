@@ -13,6 +13,7 @@ mod freeze;
 mod logs;
 mod moves;
 mod remote;
+mod saved;
 mod serve;
 mod shards;
 mod status;
@@ -70,6 +71,8 @@ enum Command {
     Check(check::Args),
     /// List the moves and deletes that are under way, or cancel or resume one
     Moves(moves::Args),
+    /// Show the documents that were written around the proxy and saved from a delete, or discard some
+    Saved(saved::Args),
     /// Print the script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -97,6 +100,7 @@ impl Cli {
             Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
+            Command::Saved(args) => saved::run(args).await,
             Command::Completions { shell } => {
                 // Straight to stdout, it would panic on a closed pipe.
                 let mut script = Vec::new();

@@ -16,7 +16,7 @@ pub struct Args {
     /// Cancel this move, unless it has flipped; its chunk stays where it is
     #[arg(long, value_name = "ID", value_parser = id)]
     cancel: Option<ObjectId>,
-    /// Let this blocked delete go on; what was written to its range around the proxy is deleted too
+    /// Let this blocked delete go on; what was written to its range around the proxy is saved first
     #[arg(long, value_name = "ID", value_parser = id, conflicts_with = "cancel")]
     resume_delete: Option<ObjectId>,
 }
@@ -92,7 +92,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         if args.remote.json {
             print_json(&doc! { "resumed": true })?;
         } else {
-            say(format!("The delete {id} goes on."))?;
+            say(format!("The delete {id} goes on. `shardgate status` counts the documents that it saves."))?;
         }
     } else {
         let listing: Listing = remote.admin(doc! { "listMoves": 1 }).await?;

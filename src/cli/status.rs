@@ -7,14 +7,24 @@ use bson::{Document, doc};
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
+use super::check::counted;
 use super::remote::{self, Remote, print_json, printable, say, table};
 
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Status {
     pub shards: Vec<Shard>,
     pub balancer: Balancer,
     pub collections: Vec<Collection>,
     pub jobs: Vec<Job>,
+    #[serde(default)]
+    saved_documents: Vec<Saved>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Saved {
+    ns: String,
+    documents: u64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -146,7 +156,22 @@ impl Status {
         let jobs = (!self.jobs.is_empty()).then(|| {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
-        format!("{shards}\n{collections}\n{}{}", self.balancing(), jobs.unwrap_or_default())
+        format!(
+            "{shards}\n{collections}\n{}{}{}",
+            self.balancing(),
+            jobs.unwrap_or_default(),
+            self.warnings()
+        )
+    }
+
+    fn warnings(&self) -> String {
+        let saved = |Saved { ns, documents }: &Saved| {
+            format!(
+                "{ns} has {}, which no client sees; run `shardgate check`.",
+                counted(*documents, "saved document")
+            )
+        };
+        self.saved_documents.iter().map(saved).map(|line| format!("\n{}", printable(&line))).collect()
     }
 }
 

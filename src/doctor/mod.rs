@@ -2,6 +2,7 @@
 
 mod balancing;
 mod data;
+mod direct;
 mod load;
 
 use std::sync::Arc;
@@ -61,6 +62,7 @@ pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
         ..Diagnosis::default()
     };
     all.findings.extend(balancing::of_cluster(fence, &table, sharded).await?);
+    all.findings.extend(direct::saved_documents(fence).await?);
     let each = stream::iter(collections).map(|collection| examine(fence.clone(), table.clone(), collection));
     for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
         all.findings.extend(own.findings);

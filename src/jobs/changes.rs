@@ -20,6 +20,7 @@ pub struct Changes {
     session: DocBuf,
     marker: ObjectId,
     skips_deletes: bool,
+    has_contents: bool,
     /// When the last marker was written.
     pub marked: Timestamp,
     /// The start, or the latest event. A majority read after it sees all that we have been told of.
@@ -30,8 +31,8 @@ pub struct Changes {
 #[derive(Default)]
 pub struct Events {
     pub documents: Vec<Written>,
-    /// The collection was dropped or renamed.
-    pub is_replaced: bool,
+    /// When the collection was first dropped or renamed, if it was.
+    pub replaced: Option<Timestamp>,
     pub has_marker: bool,
 }
 
@@ -39,6 +40,8 @@ pub struct Written {
     pub id: ValueBuf,
     pub time: Timestamp,
     pub operation: Operation,
+    /// Only from a stream [`Changes::with_contents`].
+    pub event: Option<DocBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +69,7 @@ impl Changes {
             session: new_session(),
             marker: ObjectId::new(),
             skips_deletes: false,
+            has_contents: false,
             marked: time,
             time,
         }
@@ -74,6 +78,11 @@ impl Changes {
     /// The shard then drops a sweep's own deletes before it has made events of them.
     pub fn without_deletes(self) -> Self {
         Changes { skips_deletes: true, ..self }
+    }
+
+    /// Its events keep their `fullDocument` or `updateDescription`.
+    pub fn with_contents(self) -> Self {
+        Changes { has_contents: true, ..self }
     }
 
     pub async fn mark(&mut self) -> Result<()> {
@@ -107,9 +116,10 @@ impl Changes {
                         Some("delete") => Operation::Delete,
                         _ => Operation::Update,
                     };
-                    events.documents.push(Written { id: id.to_buf(), time, operation });
+                    let event = self.has_contents.then(|| event.to_buf());
+                    events.documents.push(Written { id: id.to_buf(), time, operation, event });
                 }
-                (None, None) => events.is_replaced = true,
+                (None, None) => events.replaced = events.replaced.or(Some(time)),
             }
         }
         Ok(events)
@@ -118,7 +128,7 @@ impl Changes {
     /// The `_id`s of the next batch, and whether it has the last marker.
     pub async fn read_dirty(&mut self) -> Result<(Vec<ValueBuf>, bool)> {
         let events = self.read().await?;
-        if events.is_replaced {
+        if events.replaced.is_some() {
             let cause =
                 format!("{} was dropped or renamed on {}, around the proxy", self.namespace, self.shard.name);
             return Err(Error::new(Code::OPERATION_FAILED, cause));
@@ -135,10 +145,15 @@ impl Changes {
         let wanted = list![named("ns", database, collection), named("to", database, collection), markers];
         let is_marker = raw! { "$eq" => list!["$ns.db", OWN_DATABASE] };
         let marker = raw! { "$cond" => list![is_marker, "$fullDocument.marker", "$$REMOVE"] };
+        let contents = self.has_contents.then_some(1);
+        let fields = raw! {
+            "documentKey" => 1, "operationType" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker,
+            "fullDocument" => contents, "updateDescription" => contents,
+        };
         let pipeline = list![
             raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => self.time } },
             raw! { "$match" => raw! { "$or" => wanted, "operationType" => self.skips_deletes.then(|| raw! { "$ne" => "delete" }) } },
-            raw! { "$project" => raw! { "documentKey" => 1, "operationType" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker } },
+            raw! { "$project" => fields },
             // Our own batches touch only ranges that the shard doesn't own.
             raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
         ];

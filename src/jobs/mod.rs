@@ -18,6 +18,7 @@ mod pace;
 pub mod reshard;
 mod retries;
 mod runner;
+mod salvage;
 mod scan;
 mod scopes;
 mod signals;

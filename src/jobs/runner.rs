@@ -175,7 +175,7 @@ impl Runner {
         for collection in table.eventful() {
             for shard in collection.record.foreign.iter().map(|foreign| foreign.shard) {
                 let work = Work::Vigil(collection.record.uuid, shard);
-                if !self.is_running(work) && sweep::is_watched_on(collection, shard) {
+                if !self.is_running(work) {
                     let (leader, namespace) = (self.leader.clone(), collection.namespace().clone());
                     self.spawn(Running::aside(work), async move {
                         sweep::keep_vigil(&leader, &namespace, shard).await

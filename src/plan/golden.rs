@@ -37,6 +37,8 @@ pub fn cluster() -> MemoryCatalog {
         record.foreign.push(ForeignRecord {
             untouched: record.timestamp,
             problem: None,
+            doubted: false,
+            former: None,
             id,
             shard: ShardId(0),
             bounds,

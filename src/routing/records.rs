@@ -160,6 +160,9 @@ pub struct CollectionRecord {
     /// Set on the hidden copy that resharding fills.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft: Option<DraftState>,
+    /// On a chosen draft, the time until which it has the writes of each of the original's shards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copied: Vec<(ShardId, Timestamp)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -194,10 +197,16 @@ pub struct ForeignRecord {
     pub token: Option<i64>,
     /// How many documents it began with. The shard's tokens count the changes since.
     pub documents: i64,
-    /// No client should have written the range on this shard after this time.
+    /// The shard has a note of each document that a client wrote in the range until this time.
     pub untouched: Timestamp,
     /// Why it isn't being deleted, until an operator says so.
     pub problem: Option<String>,
+    /// The shard once couldn't show its writes, so any document that differs from its owner's may be one.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub doubted: bool,
+    /// Its first id, if a rename has given it another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former: Option<ObjectId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -286,9 +295,17 @@ impl ForeignRecord {
         self.job.is_none() && self.problem.is_none()
     }
 
+    /// The id under which its shard notes the writes to it.
+    pub fn first_id(&self) -> ObjectId {
+        self.former.unwrap_or(self.id)
+    }
+
     /// For a message about work that has to wait for its delete.
     pub fn blockage(&self) -> Option<String> {
-        let cure = format!("then run {{resumeDelete: ObjectId(\"{}\")}}", self.id);
+        let cure = format!(
+            "then run {{resumeDelete: ObjectId(\"{}\")}}, which first saves each such document for `shardgate saved`",
+            self.id
+        );
         self.problem
             .as_ref()
             .map(|problem| format!("the delete of an old copy has stopped: {problem}; {cure}"))
@@ -330,6 +347,7 @@ impl CollectionRecord {
             enable_auto_merge: None,
             balance_by_load: false,
             draft: None,
+            copied: Vec::new(),
         }
     }
 

@@ -145,6 +145,8 @@ mod tests {
                 token: Some(2),
                 documents: 0,
                 untouched: bson::Timestamp { time: 0, increment: 0 },
+                doubted: false,
+                former: None,
                 problem: None,
             });
         });

@@ -9,6 +9,7 @@ use super::search::identity;
 use super::sender::Sender;
 use crate::backend::ControlSession;
 use crate::error::{Code, Result};
+use crate::jobs::sweep::save_if_written;
 use crate::routing::ShardId;
 use crate::session::Purpose;
 use crate::wire::{Doc, DocBuf, List, ValueBuf};
@@ -104,6 +105,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
         session.abort().await;
         return Ok(false);
     }
+    save_if_written(caller.fence, &sender.plan.collection, shard, &[copy]).await?;
     session.commit().await.and(Ok(true))
 }
 

@@ -23,7 +23,7 @@ use super::retries::sessions_to_record;
 use crate::error::{Code, Error, Result};
 use crate::key::RangeMap;
 use crate::routing::{Collection, ShardId};
-use crate::wire::{DocBuf, ValueBuf};
+use crate::wire::{DocBuf, Timestamp, ValueBuf};
 use compare::Reading;
 use donor::Donor;
 use plan::Checkpoint;
@@ -175,6 +175,11 @@ impl Copy {
             }
         }
         Ok(differing)
+    }
+
+    /// The time of the last marker on each donor.
+    pub fn marked(&self) -> impl Iterator<Item = (ShardId, Timestamp)> {
+        self.donors.iter().map(|(shard, donor)| (*shard, donor.changes.marked))
     }
 
     async fn conclude(&self) -> Result<Outcome> {

@@ -12,6 +12,7 @@ use super::super::collections::{Listed, is_empty, views};
 use super::super::mover::announce;
 use super::super::mover::steps::{Move, check_may_move};
 use super::super::reshard::machine::aborted;
+use super::super::salvage::save_last_writes;
 use super::super::signals::Signals;
 use super::super::{mover, size_of};
 use super::{Script, ok};
@@ -199,9 +200,11 @@ impl Script<'_> {
     /// What a shard without a chunk still has was written around the proxy, and stays. Gives whether
     /// it is gone.
     pub(super) async fn drop_if_empty(&self, namespace: &Namespace, home: &HomeRecord) -> Result<bool> {
-        let is_empty = is_empty(&*self.fence.backend(home.shard)?, namespace).await?;
+        let backend = self.fence.backend(home.shard)?;
+        let (since, is_empty) = (backend.latest_time().await?, is_empty(&backend, namespace).await?);
         if is_empty {
             self.drop_home(namespace, home).await?;
+            save_last_writes(self.fence, namespace, home.shard, since).await?;
         }
         Ok(is_empty)
     }

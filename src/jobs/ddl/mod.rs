@@ -127,7 +127,8 @@ impl<'a> Script<'a> {
             Task::MovePrimary { from, to } => self.move_primary(*from, *to).await,
             Task::RemoveShard { shard } => self.remove_shard(*shard).await,
             Task::ResumeDelete { range, accepted } => {
-                self.finish(ok(), |change| sweep::resume(change, self.namespace, *range, *accepted)).await
+                sweep::accept(self.leader, self.namespace, *range, *accepted).await?;
+                self.finish(ok(), |change| sweep::resume(change, self.namespace, *range)).await
             }
             Task::Drop { uuid } => self.drop_collection(*uuid).await,
             Task::Rename { to, command } => self.rename(to, command.doc()).await,

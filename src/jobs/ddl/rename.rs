@@ -17,7 +17,8 @@ use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
 use super::super::reshard::steps::Reshard;
 use super::super::reshard::steps::Step::Abandon;
-use super::super::sweep;
+use super::super::salvage::save_last_writes;
+use super::super::sweep::{self, machine::Problem};
 use super::super::token::{self, Role, TokenSession, foreign_changes};
 use super::{Script, ok};
 use crate::backend::majority;
@@ -46,6 +47,7 @@ struct Renamed {
     time: Option<Timestamp>,
     /// The counts of its foreign ranges, which its tokens keep under the old name.
     changes: HashMap<ObjectId, i64>,
+    problems: Vec<Problem>,
 }
 
 impl Script<'_> {
@@ -90,8 +92,10 @@ impl Script<'_> {
                     .map(drop);
             }
         };
-        let (records, times) =
-            (self.retirement(original).await?, self.mark(Vec::from_iter(rename.shards().iter())).await?);
+        let saves =
+            draft.record.copied.iter().map(|&(shard, since)| save_last_writes(self.fence, to, shard, since));
+        let (records, _) = tokio::try_join!(self.retirement(original), try_join_all(Vec::from_iter(saves)))?;
+        let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
         self.finish(ok(), |change| {
             change.put_juncture(to, times, Passage::Data {});
             // Sessions beyond a shard's first record are refused their retries, as after a drop.
@@ -117,11 +121,16 @@ impl Script<'_> {
 
 /// A collection's record, once the shards have renamed it.
 fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
-    for Renamed { shard, time, changes } in renamed {
+    for Renamed { shard, time, changes, problems } in renamed {
         time.iter().for_each(|&time| record.raise_floor(*shard, time));
         for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
             foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
-            foreign.id = ObjectId::new();
+            let id = foreign.id;
+            problems
+                .iter()
+                .filter(|own| own.range == id)
+                .for_each(|own| own.block(&record.namespace, foreign));
+            (foreign.former, foreign.id) = (Some(foreign.first_id()), ObjectId::new());
             // Earlier writes under the new name were to another collection.
             foreign.untouched = time.unwrap_or(foreign.untouched);
         }
@@ -142,6 +151,7 @@ impl Rename<'_> {
         let retired =
             try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
         let times = script.mark(Vec::from_iter(self.shards().iter())).await?;
+        script.fence.catalog.rename_saved(self.from, self.to).await?;
         script
             .finish(ok(), |change| {
                 change.put_juncture(&database, times, Passage::Data {});
@@ -193,9 +203,6 @@ impl Rename<'_> {
             Err(error) if may_pass(&error) => return Err(error),
             Err(error) => error,
             Ok(()) => {
-                if let Some(source) = self.source {
-                    sweep::block_written(self.script.leader, source).await?;
-                }
                 // Only a leader gets past this, so every later one checks the same state.
                 self.script.commit(|_| Ok(())).await?;
                 match self.rename_on(self.primary).await {
@@ -300,7 +307,9 @@ impl Rename<'_> {
         let uuid = found.ok_or_else(|| Error::internal("a shard has rolled the rename back"))?.uuid()?;
         let no_change = raw! { "collMod" => self.to.collection(), "collectionUUID" => uuid };
         let time = self.run_on(shard, self.to.database(), no_change).await?.doc().operation_time();
+        let mut problems = Vec::new();
         if let Some(source) = self.source {
+            problems = sweep::problems_before_rename(self.script.fence, source, shard, self.to).await?;
             let leftovers = source.record.foreign.iter().filter(|foreign| foreign.shard == shard);
             // The sweep would end an aborted mover's token under the new name only.
             if let Some(token) = leftovers.filter_map(|leftover| leftover.token).max() {
@@ -309,7 +318,7 @@ impl Rename<'_> {
             // Or a paused sweep could go on if the collection got its old name back.
             token::raise(&backend, source, Role::Sweep, self.script.leader.draw_token(), None).await?;
         }
-        Ok(Renamed { shard, time, changes: foreign_changes(&backend, self.from).await? })
+        Ok(Renamed { shard, time, changes: foreign_changes(&backend, self.from).await?, problems })
     }
 
     fn record(&self, change: &mut Change, renamed: &[Renamed]) -> Result<()> {

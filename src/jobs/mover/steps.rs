@@ -199,7 +199,19 @@ impl Move {
 
 fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> ForeignRecord {
     let (id, bounds) = (ObjectId::new(), bounds.clone());
-    ForeignRecord { id, shard, bounds, job: None, since, token: None, documents: 0, untouched, problem: None }
+    ForeignRecord {
+        id,
+        shard,
+        bounds,
+        job: None,
+        since,
+        token: None,
+        documents: 0,
+        untouched,
+        problem: None,
+        doubted: false,
+        former: None,
+    }
 }
 
 /// Makes a leftover of what a job was copying in.

@@ -63,6 +63,10 @@ impl Driver<'_> {
         let (fence, table, cancelled) =
             (&self.leader.fence, self.leader.fence.table(), &self.signals.cancelled);
         match action {
+            Action::Commit(Step::Choose) => {
+                let copied = self.copy.iter().flat_map(Copy::marked).collect();
+                self.leader.commit(|change| self.order.choose(change, copied)).await?;
+            }
             Action::Commit(step) => self.commit(step).await?,
             Action::AwaitRouting(version) => {
                 cancelled.run_until_cancelled(fence.routes.wait_for(|table| table.version > version)).await;

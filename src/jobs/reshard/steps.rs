@@ -12,7 +12,7 @@ use crate::key::KeyPattern;
 use crate::routing::layout::Layout;
 use crate::routing::records::{CollectionRecord, DraftState, HoldRecord, HomeRecord};
 use crate::routing::{Collection, Marks, Namespace, ShardId, TEMPORARY_PREFIX, Table};
-use crate::wire::DocBuf;
+use crate::wire::{DocBuf, Timestamp};
 
 #[derive(Clone, Debug)]
 pub struct Reshard {
@@ -109,12 +109,19 @@ impl Reshard {
                     insists,
                 });
             }
-            Step::Choose if !self.is_holding(table) => {
-                return Err(Error::internal("a collection that isn't on hold can't be replaced"));
-            }
-            Step::Choose => self.original(table).and_then(|_| self.mark(change, DraftState::Chosen))?,
+            Step::Choose => self.choose(change, Vec::new())?,
             Step::Abandon { reply } => self.abandon(change, reply),
         }
+        Ok(())
+    }
+
+    /// `copied` has the time of the last marker on each of the original's shards.
+    pub fn choose(&self, change: &mut Change, copied: Vec<(ShardId, Timestamp)>) -> Result<()> {
+        if !self.is_holding(change.table) {
+            return Err(Error::internal("a collection that isn't on hold can't be replaced"));
+        }
+        let draft = self.original(change.table).and(self.draft(change.table))?.record.clone();
+        change.put_collection(CollectionRecord { draft: Some(DraftState::Chosen), copied, ..draft });
         Ok(())
     }
 
@@ -148,6 +155,7 @@ impl Reshard {
         );
         let record = CollectionRecord {
             draft: None,
+            copied: Vec::new(),
             no_balance: old.no_balance,
             balance_by_load: old.balance_by_load,
             permit_migrations: old.permit_migrations,

@@ -1,7 +1,7 @@
-//! Notices writes that reached a foreign range without going through a proxy, so that the sweep
-//! deletes only what a move left there.
+//! Notices writes that reached a foreign range without going through a proxy, and notes them, so
+//! that the sweep destroys only what a move left there.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bson::oid::ObjectId;
@@ -9,11 +9,13 @@ use bson::oid::ObjectId;
 use super::super::changes::{Changes, Operation, Written};
 use super::super::collections::{id_of, naming, with_ids};
 use super::machine::Problem;
+use super::notes::Notes;
 use crate::backend::Backend;
+use crate::catalog::Origin;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::{Key, RangeMap};
-use crate::routing::{Collection, Foreign, ShardId};
+use crate::routing::{Collection, Foreign, Namespace, ShardId};
 use crate::wire::{Timestamp, ValueBuf, batches};
 
 /// What ends a change stream at an update whose description is over 64 MB.
@@ -24,11 +26,14 @@ pub struct Watch {
     shard: ShardId,
     backend: Arc<Backend>,
     collection: Arc<Collection>,
-    /// Each with its id, and the time until which it is known to be untouched.
+    /// What the shard calls the collection now.
+    name: Namespace,
+    /// Each with its id, and the time until which its writes have been noted.
     ranges: RangeMap<(ObjectId, Timestamp)>,
     /// The earliest of those times.
     since: Timestamp,
     changes: Changes,
+    pub notes: Notes,
     /// A look has failed or was cut short, perhaps after it had taken events from the stream.
     has_missed: bool,
 }
@@ -40,6 +45,8 @@ struct Strays {
     direct: BTreeMap<ValueBuf, ObjectId>,
     /// Updated late by a struck proxy, which may have changed the key of a document that the shard owned.
     displaced: BTreeMap<ValueBuf, ObjectId>,
+    /// Those, and the writes of a quarantine, which stop no sweep. Each has the origin of its first write.
+    all: BTreeMap<ValueBuf, (ObjectId, Origin)>,
 }
 
 impl Watch {
@@ -56,7 +63,9 @@ impl Watch {
             watched.iter().map(|own| (own.range.clone(), (own.record.id, own.record.untouched))).collect();
         Ok(Watch {
             shard,
+            notes: Notes::new(backend.clone(), collection, watched),
             backend,
+            name: collection.namespace().clone(),
             collection: collection.clone(),
             ranges,
             since,
@@ -65,7 +74,12 @@ impl Watch {
         })
     }
 
-    /// Which ranges must not be deleted and why, going by every write until [`Watch::marked`].
+    /// For a collection that the shard has renamed, and the catalog hasn't.
+    pub fn stored_as(self, name: &Namespace) -> Self {
+        Watch { name: name.clone(), ..self }
+    }
+
+    /// Which ranges must not be deleted and why, going by every write until [`Watch::marked`]. It notes those writes.
     pub async fn problems(&mut self, fence: &Fence) -> Result<Vec<Problem>> {
         if std::mem::replace(&mut self.has_missed, true) {
             return Err(Error::new(
@@ -80,11 +94,13 @@ impl Watch {
             Err(error) if error.is(EVENT_TOO_LARGE) => Some("an update was too large for a change stream"),
             Err(error) => return Err(error),
         };
+        self.notes.put(&Vec::from_iter(strays.all.iter().map(|(id, own)| (id, own.0, own.1)))).await?;
         self.has_missed = false;
         let problem = |(_, (range, untouched)): &(_, (ObjectId, Timestamp))| {
             // A watch that starts later may yet see all that concerns the other ranges.
-            let cause = self.explain(*range, &strays, blindness.filter(|_| *untouched == self.since))?;
-            Some(Problem { range: *range, untouched: *untouched, cause })
+            let blindness = blindness.filter(|_| *untouched == self.since);
+            let cause = self.explain(*range, &strays, blindness)?;
+            Some(Problem { range: *range, untouched: *untouched, cause, is_blind: blindness.is_some() })
         };
         Ok(self.ranges.iter().filter_map(problem).collect())
     }
@@ -99,22 +115,18 @@ impl Watch {
             Vec::from_iter(strays.iter().filter(|(_, own)| **own == range).map(|(id, _)| id.clone()))
         };
         let (displaced, direct, mut causes) = (inside(&strays.displaced), inside(&strays.direct), Vec::new());
-        let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
+        let shard = &self.backend.name;
         if !displaced.is_empty() {
-            for id in &displaced {
-                tracing::error!(%namespace, shard, ?id, "a document is only in a range that has moved away");
-            }
             causes.push(format!(
                 "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
-                 may have put it there; the leader's log names each; end that proxy, read them there, and insert \
-                 those that are wanted through a proxy",
+                 may have put it there; end that proxy",
                 naming(&displaced)
             ));
         }
         if !direct.is_empty() {
             causes.push(format!(
                 "{} was written on {shard} around the proxy, in a range which that shard doesn't own; \
-                 send that client to a proxy, and repeat the writes that are wanted there",
+                 send that client to a proxy",
                 naming(&direct)
             ));
         }
@@ -142,30 +154,28 @@ impl Watch {
     async fn judge(&self, events: Vec<Written>, strays: &mut Strays, fence: &Fence) -> Result<()> {
         // Events don't carry the key, so the documents are looked up.
         let written = events.iter().filter(|written| written.operation != Operation::Delete);
-        let mut inside = self.keys_on(&self.backend, written.map(|written| &written.id)).await?;
+        let mut inside = self.keys_on(fence, self.shard, written.map(|written| &written.id)).await?;
         inside.retain(|_, key| self.ranges.get(key).is_some());
         let spans = if inside.is_empty() { Vec::new() } else { fence.quarantines(self.shard).await? };
-        let mut late = BTreeSet::new();
-        for Written { id, time, operation } in events {
+        for Written { id, time, operation, .. } in events {
             let is_late =
                 spans.iter().any(|&(from, until)| from < time && until.is_none_or(|until| time <= until));
             let found = inside.get(&id).and_then(|key| Some((key, self.ranges.get(key)?)));
-            match (operation, found.filter(|(_, (_, untouched))| time > *untouched)) {
-                (Operation::Delete, _) => _ = (strays.direct.remove(&id), strays.displaced.remove(&id)),
-                (_, None) => {}
-                (_, Some((_, (range, _)))) if !is_late => _ = strays.direct.insert(id, *range),
-                (Operation::Update, Some((key, (range, _))))
-                    if !self.is_at_owner(&id, key, fence).await? =>
-                {
-                    strays.displaced.insert(id, *range);
+            if operation == Operation::Delete {
+                _ = (strays.direct.remove(&id), strays.displaced.remove(&id), strays.all.remove(&id));
+            } else if let Some((key, &(range, _))) = found.filter(|(_, (_, untouched))| time > *untouched) {
+                let origin = match operation {
+                    _ if is_late => Origin::Late,
+                    Operation::Insert => Origin::Inserted,
+                    _ => Origin::Updated,
+                };
+                strays.all.entry(id.clone()).or_insert((range, origin)).0 = range;
+                if !is_late {
+                    strays.direct.insert(id, range);
+                } else if operation == Operation::Update && !self.is_at_owner(&id, key, fence).await? {
+                    strays.displaced.insert(id, range);
                 }
-                // It was never acknowledged, and is to be swept away.
-                _ => _ = late.insert(id),
             }
-        }
-        if !late.is_empty() {
-            let (namespace, shard) = (self.collection.namespace(), &self.backend.name);
-            tracing::warn!(%namespace, shard, "deleting {} as a struck proxy's late write", naming(&Vec::from_iter(late)));
         }
         Ok(())
     }
@@ -175,18 +185,24 @@ impl Watch {
         let table = fence.table();
         let chunks = &table.sharded(self.collection.namespace())?.chunks;
         let owner = chunks.owner(key);
-        Ok(self.keys_on(&*fence.backend(owner)?, [id]).await?.values().any(|key| chunks.owner(key) == owner))
+        Ok(self.keys_on(fence, owner, [id]).await?.values().any(|key| chunks.owner(key) == owner))
     }
 
     async fn keys_on(
         &self,
-        backend: &Backend,
+        fence: &Fence,
+        shard: ShardId,
         ids: impl IntoIterator<Item = &ValueBuf>,
     ) -> Result<BTreeMap<ValueBuf, Key>> {
-        let (namespace, pattern) = (self.collection.namespace(), &self.collection.pattern);
+        let (namespace, pattern, backend) = (&self.name, &self.collection.pattern, fence.backend(shard)?);
+        // After a rename the lookup must fail, or the writes would pass for ones outside the ranges.
+        let uuid = (shard == self.shard).then(|| self.collection.uuid_on(shard)).transpose()?;
         let (ids, mut keys) = (Vec::from_iter(ids.into_iter().cloned()), BTreeMap::new());
         for ids in batches(&ids, BATCH_ID_BYTES_MAX, |id| id.value().bytes.len() + 8) {
-            let find = raw! { "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => pattern.projection() };
+            let find = raw! {
+                "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => pattern.projection(),
+                "collectionUUID" => uuid,
+            };
             let found = backend.read(namespace.database(), find).await?;
             keys.extend(
                 found.iter().filter_map(|found| Some((id_of(found)?, pattern.key_of(found.doc()).ok()?))),

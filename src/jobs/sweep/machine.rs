@@ -15,6 +15,14 @@ use crate::wire::Timestamp;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
+/// What a watch has seen of some ranges. Each of their writes until `time` is noted, or its range doubted.
+pub struct Look {
+    /// Each with what its record said when the watch began.
+    pub ranges: Vec<(ObjectId, Timestamp)>,
+    pub problems: Vec<Problem>,
+    pub time: Timestamp,
+}
+
 /// Call [`Sweeper::next`] with `Done` first, and then with the outcome of each action that it gives.
 pub struct Sweeper {
     pub namespace: Namespace,
@@ -50,6 +58,8 @@ pub struct Problem {
     /// What the range's record said when the watch began.
     pub untouched: Timestamp,
     pub cause: String,
+    /// The shard couldn't show all the writes to the range.
+    pub is_blind: bool,
 }
 
 #[derive(Debug)]
@@ -166,32 +176,46 @@ impl Sweeper {
     }
 }
 
-/// A range whose record has moved on was judged by a later watch, or accepted by an operator.
+impl Problem {
+    /// The first cause stands, unless the shard has since lost sight of the range.
+    pub fn block(&self, namespace: &Namespace, range: &mut ForeignRecord) {
+        if range.problem.is_none() || (self.is_blind && !range.doubted) {
+            tracing::error!(%namespace, "stopped deleting a moved range: {}", self.cause);
+            let causes = Vec::from_iter(range.problem.take().into_iter().chain([self.cause.clone()]));
+            range.problem = Some(causes.join("; also, "));
+        }
+        range.doubted |= self.is_blind;
+    }
+}
+
 pub fn block(change: &mut Change, namespace: &Namespace, problems: &[Problem]) -> Result<()> {
+    edit(change, namespace, |foreign| block_range(namespace, problems, foreign))
+}
+
+/// Blocks the ranges with problems, and lets the oplog forget all that the look has seen.
+pub fn record(change: &mut Change, namespace: &Namespace, look: &Look) -> Result<()> {
     edit(change, namespace, |foreign| {
-        let problem =
-            problems.iter().find(|own| (own.range, own.untouched) == (foreign.id, foreign.untouched));
-        if let (Some(Problem { cause, .. }), None) = (problem, &foreign.problem) {
-            tracing::error!(%namespace, "stopped deleting a moved range: {cause}");
-            foreign.problem = Some(cause.clone());
+        block_range(namespace, &look.problems, foreign);
+        if look.ranges.contains(&(foreign.id, foreign.untouched)) {
+            foreign.untouched = foreign.untouched.max(look.time);
         }
     })
 }
 
-/// Records that no client had written these ranges by `time`, so that the oplog may forget all before it.
-pub fn clear(change: &mut Change, namespace: &Namespace, ranges: &[ObjectId], time: Timestamp) -> Result<()> {
-    edit(change, namespace, |foreign| {
-        if ranges.contains(&foreign.id) && foreign.problem.is_none() {
-            foreign.untouched = foreign.untouched.max(time);
-        }
-    })
+/// A range whose record has moved on was judged by a later watch, and perhaps accepted by an operator.
+fn block_range(namespace: &Namespace, problems: &[Problem], foreign: &mut ForeignRecord) {
+    let seen = (foreign.id, foreign.untouched);
+    problems
+        .iter()
+        .filter(|own| (own.range, own.untouched) == seen)
+        .for_each(|own| own.block(namespace, foreign));
 }
 
-/// Lets a blocked sweep go on. It will delete what was written until `accepted`.
-pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId, accepted: Timestamp) -> Result<()> {
+/// Lets a blocked sweep go on. It will save and delete the documents that have been noted.
+pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Result<()> {
     edit(change, namespace, |foreign| {
         if foreign.id == id {
-            (foreign.problem, foreign.untouched) = (None, accepted);
+            foreign.problem = None;
         }
     })
 }
@@ -242,6 +266,8 @@ mod tests {
                 documents: 1,
                 untouched: Timestamp { time: 0, increment: 0 },
                 problem: None,
+                doubted: false,
+                former: None,
             });
         });
         let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO, &catalog.table);

@@ -3,6 +3,7 @@
 mod backlog;
 mod bypass;
 pub mod machine;
+mod notes;
 mod pass;
 
 use std::sync::Arc;
@@ -14,14 +15,16 @@ use super::hooks;
 use super::leader::Leader;
 use super::token::{self, Role};
 use crate::error::{Error, Result};
-use crate::routing::{Collection, Namespace, ShardId};
-use crate::wire::Timestamp;
+use crate::fence::Fence;
+use crate::routing::{Collection, Foreign, Namespace, ShardId};
+use crate::wire::{DocBuf, Timestamp};
 use bypass::Watch;
 pub use machine::resume;
-use machine::{Action, Outcome, Problem, Sweeper};
+use machine::{Action, Look, Outcome, Problem, Sweeper};
+pub use notes::Notes;
 use pass::Pass;
 
-/// How often the catalog notes that no client has written a shard's foreign ranges.
+/// How often the leader looks for clients' writes to a shard's foreign ranges.
 const VIGIL_PERIOD: Duration = Duration::from_secs(5);
 
 pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
@@ -40,54 +43,96 @@ pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
 }
 
 /// Looks, after a while, for writes around the proxy to a shard's foreign ranges. A copy, a wait for
-/// cursors or a delete can outlast the oplog, and the sweep must then still know that there were none.
+/// cursors or a blocked delete can outlast the oplog, and the sweep must then still know them all.
 pub async fn keep_vigil(leader: &Leader, namespace: &Namespace, shard: ShardId) {
     tokio::time::sleep(VIGIL_PERIOD).await;
     let Some(collection) = leader.fence.table().collection(namespace).cloned() else { return };
-    let vigil = async {
-        if let Some((ranges, time)) = block_written_on(leader, &collection, shard).await? {
-            leader.commit(|change| machine::clear(change, namespace, &ranges, time)).await?;
-        }
-        Ok::<_, Error>(())
-    };
-    if let Err(error) = vigil.await {
+    if let Err(error) = look_and_record(leader, &collection, ranges_on(&collection, shard)).await {
         tracing::debug!(%namespace, %error, "can't look for writes around the proxy just now");
     }
 }
 
-/// Blocks the leftovers that were written around the proxy. After a rename a sweep couldn't tell.
-pub async fn block_written(leader: &Leader, collection: &Arc<Collection>) -> Result<()> {
-    for shard in collection.holders().iter() {
-        // A watch that can't see far enough back blocks only the oldest ranges.
-        let present = || leader.fence.table().collection(collection.namespace()).cloned();
-        while let Some(present) = present().filter(|own| is_watched_on(own, shard))
-            && block_written_on(leader, &present, shard).await?.is_none()
-        {}
+/// Notes the writes to a blocked range until `accepted`. [`resume`] may follow.
+pub async fn accept(leader: &Leader, namespace: &Namespace, id: ObjectId, accepted: Timestamp) -> Result<()> {
+    loop {
+        let collection = leader.fence.table().sharded(namespace)?.clone();
+        let is_behind = |own: &&Foreign| own.record.id == id && own.record.untouched < accepted;
+        let Some(range) = collection.foreign.iter().find(is_behind) else { return Ok(()) };
+        look_and_record(leader, &collection, vec![range]).await?;
+    }
+}
+
+/// Notes the last writes under the old name, which no later watch would see.
+pub async fn problems_before_rename(
+    fence: &Fence,
+    collection: &Arc<Collection>,
+    shard: ShardId,
+    to: &Namespace,
+) -> Result<Vec<Problem>> {
+    Ok(look(fence, collection, to, ranges_on(collection, shard)).await?.problems)
+}
+
+/// The notes on these ranges of one shard, with every write so far.
+pub async fn fresh_notes(
+    fence: &Fence,
+    collection: &Arc<Collection>,
+    shard: ShardId,
+    ranges: Vec<&Foreign>,
+) -> Result<Notes> {
+    let problems = look(fence, collection, collection.namespace(), ranges.clone()).await?.problems;
+    let mut ranges = Vec::from_iter(ranges.into_iter().cloned());
+    for Foreign { record, .. } in &mut ranges {
+        record.doubted |= problems.iter().any(|own| own.range == record.id && own.is_blind);
+    }
+    Ok(Notes::new(fence.backend(shard)?, collection, &Vec::from_iter(&ranges)))
+}
+
+/// For a delete of orphans outside a sweep. `found` needs only each `_id` and key.
+pub async fn save_if_written(
+    fence: &Fence,
+    collection: &Arc<Collection>,
+    shard: ShardId,
+    found: &[DocBuf],
+) -> Result<()> {
+    fresh_notes(fence, collection, shard, ranges_on(collection, shard)).await?.save(fence, found).await
+}
+
+fn ranges_on(collection: &Collection, shard: ShardId) -> Vec<&Foreign> {
+    collection.foreign.iter().filter(|own| own.record.shard == shard).collect()
+}
+
+async fn look_and_record(
+    leader: &Leader,
+    collection: &Arc<Collection>,
+    watched: Vec<&Foreign>,
+) -> Result<()> {
+    let namespace = collection.namespace();
+    let look = look(&leader.fence, collection, namespace, watched).await?;
+    if !look.ranges.is_empty() {
+        leader.commit(|change| machine::record(change, namespace, &look)).await?;
     }
     Ok(())
 }
 
-pub fn is_watched_on(collection: &Collection, shard: ShardId) -> bool {
-    collection.record.foreign.iter().any(|foreign| foreign.shard == shard && foreign.problem.is_none())
-}
-
-/// If it has blocked none, it gives the ranges that it watched, and until when.
-async fn block_written_on(
-    leader: &Leader,
+/// The ranges are all on one shard, which has the collection under `name`.
+async fn look(
+    fence: &Fence,
     collection: &Arc<Collection>,
-    shard: ShardId,
-) -> Result<Option<(Vec<ObjectId>, Timestamp)>> {
-    let watched =
-        collection.foreign.iter().filter(|own| own.record.shard == shard && own.record.problem.is_none());
-    let watched = Vec::from_iter(watched);
-    if watched.is_empty() {
-        return Ok(None);
+    name: &Namespace,
+    mut watched: Vec<&Foreign>,
+) -> Result<Look> {
+    let ranges = watched.iter().map(|own| (own.record.id, own.record.untouched)).collect();
+    let mut look = Look { ranges, problems: Vec::new(), time: Timestamp { time: 0, increment: 0 } };
+    while !watched.is_empty() {
+        let mut watch = Watch::new(fence, collection, &watched)?.stored_as(name);
+        let problems = watch.problems(fence).await?;
+        // A watch that can't see far enough back judges only the oldest ranges.
+        let blind = Vec::from_iter(problems.iter().filter(|own| own.is_blind).map(|own| own.range));
+        watched.retain(|own| !blind.is_empty() && !blind.contains(&own.record.id));
+        look.problems.extend(problems);
+        look.time = watch.marked();
     }
-    let mut watch = Watch::new(&leader.fence, collection, &watched)?;
-    match &watch.problems(&leader.fence).await?[..] {
-        [] => Ok(Some((watched.iter().map(|own| own.record.id).collect(), watch.marked()))),
-        problems => block(leader, collection.namespace(), problems).await.and(Ok(None)),
-    }
+    Ok(look)
 }
 
 async fn block(leader: &Leader, namespace: &Namespace, problems: &[Problem]) -> Result<()> {
@@ -131,7 +176,11 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
         Action::Pause(duration) => tokio::time::sleep(duration).await,
         Action::Reach(step) => leader.hooks.reach(&sweeper.namespace, step).await,
         Action::Block(problems) => block(leader, &sweeper.namespace, &problems).await?,
-        Action::Finish(time) => drop(leader.commit(|change| sweeper.finish(time, change)).await?),
+        Action::Finish(time) => {
+            leader.commit(|change| sweeper.finish(time, change)).await?;
+            // A note that stays behind names a range that is gone, and so does no harm.
+            let _ = Notes::new(fence.backend(shard)?, collection, &leftovers).forget().await;
+        }
     }
     Ok(Outcome::Done)
 }

@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::fence::Fence;
 use crate::key::RangeMap;
 use crate::routing::{Collection, Foreign};
-use crate::wire::{ValueBuf, batches};
+use crate::wire::{DocBuf, ValueBuf, batches};
 
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
@@ -97,16 +97,17 @@ impl Pass {
     async fn transact(&mut self, ids: &[ValueBuf], fence: &Fence) -> Result<Outcome> {
         let (mut counts, mut doomed) = (Counts::new(), Vec::new());
         let projection = self.source.collection.pattern.projection();
-        for found in self.batches.find(&self.source, ids, projection).await? {
+        let all = self.batches.find(&self.source, ids, projection).await?;
+        for found in &all {
             let key = self.source.collection.pattern.key_of(found.doc());
             if let Some(range) = key.ok().and_then(|key| self.ranges.get(&key)) {
                 *counts.entry(*range).or_default() -= 1;
-                doomed.extend(id_of(&found));
+                doomed.extend(id_of(found));
             }
         }
         // The check covers all that the transaction's snapshot has, and a later write conflicts with the
         // delete. It comes first because it writes a marker, which could wait for the cache that the delete pins.
-        if let Some(stop) = self.check(fence).await.transpose() {
+        if let Some(stop) = self.check_and_save(fence, &all).await.transpose() {
             self.batches.token.abort().await;
             return stop;
         }
@@ -116,6 +117,13 @@ impl Pass {
         self.batches.commit(&counts).await?;
         self.batches.pace.took(ids.len(), time);
         Ok(Outcome::Done)
+    }
+
+    async fn check_and_save(&mut self, fence: &Fence, found: &[DocBuf]) -> Result<Option<Outcome>> {
+        match self.check(fence).await? {
+            None => self.watch.notes.save(fence, found).await.and(Ok(None)),
+            blocked => Ok(blocked),
+        }
     }
 
     async fn check(&mut self, fence: &Fence) -> Result<Option<Outcome>> {
