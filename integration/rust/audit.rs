@@ -83,7 +83,7 @@ fn each_kind_of_damage_is_named_and_left_as_it_is() {
             ("misplaced c", "_id 7 is on rs1"),
             ("invalid-key c", "_id MinKey() on rs0"),
             ("duplicate-id c", "{k: 8} on rs0 and {k: 108} on rs1"),
-            ("stray-collection plain", "rs2 has documents"),
+            ("stray-collection plain", "rs2 has 1 document "),
             ("index c", r#""a" is on rs0, but not on rs1"#),
             ("index c", r#""b" differs between rs1 and rs0, in hidden"#),
             ("index c", r#""extra" is on rs1, but not on rs0"#),

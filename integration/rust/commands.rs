@@ -47,7 +47,7 @@ fn check_shows_progress_names_the_cure_and_exits_with_its_verdict() {
         let stray = doc! { "_id": "one\ndb.dropDatabase()", "k": 5 };
         db.direct(1).collection("c").insert_one(stray).await.unwrap();
         let (status, out, _) = on(&db, &["check", &db.ns("c")]).await;
-        assert!(status == 3 && out.contains("[misplaced]") && out.contains("insertOne("), "{out}");
+        assert!(status == 3 && out.contains("[misplaced]") && out.contains("check --repair"), "{out}");
         assert!(!out.contains("\ndb.dropDatabase"), "{out}");
         let found: Value = serde_json::from_str(&on(&db, &["check", &db.name, "--json"]).await.1).unwrap();
         assert_eq!(found["findings"][0]["shards"][0], "rs1");

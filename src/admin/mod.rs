@@ -21,6 +21,7 @@ use std::sync::Arc;
 pub use reports::rows;
 use request::Request;
 
+use crate::audit;
 use crate::auth::User;
 use crate::catalog::Task;
 use crate::command::Command;
@@ -29,7 +30,13 @@ use crate::fence::Fence;
 use crate::routing::Namespace;
 use crate::wire::DocBuf;
 
-pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<User>>) -> Result<DocBuf> {
+/// A repair inserts as `client`.
+pub async fn run(
+    fence: &Arc<Fence>,
+    command: &Command<'_>,
+    user: Option<&Arc<User>>,
+    client: Option<&dyn audit::Client>,
+) -> Result<DocBuf> {
     match command.name {
         "update" | "splitVector" => {}
         _ if command.database != "admin" => {
@@ -38,7 +45,8 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<Us
                 format!("{} may only be run against the admin database", command.name),
             ));
         }
-        "checkCluster" => return crate::audit::run(fence, command).await,
+        "checkCluster" => return audit::run(fence, command, None).await,
+        "repairCluster" => return audit::run(fence, command, client).await,
         "listDirectClients" => return direct::list(fence).await,
         "diagnoseCluster" => return advice::diagnose(fence).await,
         "listMoves" => return jobs::list_moves(fence, user.map(Arc::as_ref)).await,

@@ -1,4 +1,4 @@
-//! Looks again at suspect `_id`s, and reports the misplaced, the keyless and the doubled.
+//! Looks again at suspect `_id`s, and finds the hidden, the keyless and the doubled.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,8 +6,11 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::calm::Calm;
-use super::finding::{Finding, Report};
+use super::finding::{Finding, Report, repair_command};
+use super::orphans::Doubts;
+use super::repair::Hidden;
 use super::scan::{self, Holder, Row, Standing};
+use crate::catalog::Origin;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::jobs::with_ids;
@@ -22,31 +25,34 @@ struct Judge<'a> {
     collection: &'a Collection,
 }
 
+/// Gives the hidden documents, and reports the rest.
 pub async fn confirm(
     fence: &Arc<Fence>,
     namespace: &Namespace,
     suspects: &[ValueBuf],
+    doubts: &mut Doubts,
     report: &mut Report,
-) -> Result<()> {
+) -> Result<Vec<Hidden>> {
     if suspects.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     let mut calm = Calm::for_documents(fence, namespace);
     while let Some(table) = calm.next().await? {
-        let Some(collection) = table.collection(namespace) else { return Ok(()) };
+        let Some(collection) = table.collection(namespace) else { return Ok(Vec::new()) };
         let holders = scan::holders(fence, &table, collection).await?;
         let judge = Judge { fence, table: &table, collection };
-        let mut findings = Vec::new();
-        for copies in lasting_copies(&holders, collection, suspects).await?.values() {
-            findings.extend(judge.judge(copies)?);
+        let (all, mut findings) = (lasting_copies(&holders, collection, suspects).await?, Vec::new());
+        let mut hidden = doubts.hidden(fence, collection, &Vec::from_iter(all.values().flatten())).await?;
+        for copies in all.values() {
+            findings.extend(judge.judge(copies, &mut hidden)?);
         }
-        if findings.is_empty() || calm.has_lasted(&table).await? {
+        if (findings.is_empty() && hidden.is_empty()) || calm.has_lasted(&table).await? {
             report.findings.extend(findings);
-            return Ok(());
+            return Ok(hidden);
         }
     }
     report.give_up(namespace, "some documents");
-    Ok(())
+    Ok(Vec::new())
 }
 
 /// The copies of each `_id` that all existed at one instant: those that two rounds of reads find under
@@ -79,49 +85,38 @@ async fn lasting_copies(
 
 impl Judge<'_> {
     /// `copies` share one `_id`.
-    fn judge(&self, copies: &[Row]) -> Result<Vec<Finding>> {
+    fn judge(&self, copies: &[Row], hidden: &mut Vec<Hidden>) -> Result<Vec<Finding>> {
         let is_owned = |copy: &&Row| matches!(copy.standing(self.collection), Standing::Owned);
         let owned: Vec<&Row> = copies.iter().filter(is_owned).collect();
         let mut findings = Vec::new();
         for copy in copies {
             match copy.standing(self.collection) {
                 Standing::Misplaced { owner } => {
-                    findings.push(self.misplaced(copy, self.table.shard_name(owner), copies)?);
+                    let finding = Some(self.misplaced(copy, self.table.shard_name(owner)));
+                    hidden.push(Hidden {
+                        shard: copy.shard,
+                        id: copy.id().to_buf(),
+                        origin: Origin::Misplaced,
+                        finding,
+                    });
                 }
                 Standing::Keyless(cause) => findings.push(self.keyless(copy, &cause)?),
-                Standing::Owned | Standing::Foreign => {}
+                Standing::Owned | Standing::Incoming | Standing::Orphan => {}
             }
         }
         findings.extend((owned.len() > 1).then(|| self.duplicate(&owned)));
         Ok(findings)
     }
 
-    fn misplaced(&self, copy: &Row, owner: &str, copies: &[Row]) -> Result<Finding> {
+    fn misplaced(&self, copy: &Row, owner: &str) -> Finding {
         let problem = format!(
             "the document with _id {} is on {}, but its key {} belongs to {owner}, and no move left it there",
             shell::show(copy.id()),
             self.shard(copy),
             shell::show(ValueBuf::new(self.key(copy)).value()),
         );
-        let source = self.on_shard(copy)?;
-        let (advice, command) = if copies.len() > 1 {
-            let advice = format!(
-                "Another shard has a document with this _id too. Set this one aside in {}, and compare the two",
-                self.aside()
-            );
-            (advice, self.set_aside(copy, &source, by_id(copy)))
-        } else {
-            let target = shell::through_proxy(self.collection.namespace());
-            let command = shell::document(by_id(copy).doc()).map(|filter| {
-                let insert = format!(
-                    "{target}.insertOne({source}.findOne({filter}, {{}}, {EXACT}), {})",
-                    shell::DURABLE
-                );
-                format!("{insert} && {source}.deleteOne({filter})")
-            });
-            ("Insert it through the proxy, and then delete it on the shard".to_owned(), command)
-        };
-        Ok(self.finding("misplaced", &[copy], problem, advice, command))
+        let advice = format!("Run {}", repair_command(self.collection.namespace()));
+        self.finding("misplaced", &[copy], problem, advice, None)
     }
 
     fn keyless(&self, copy: &Row, cause: &str) -> Result<Finding> {

@@ -1,6 +1,7 @@
 //! What a step of a check reports.
 
 use crate::routing::Namespace;
+use crate::shell;
 use crate::wire::{DocBuf, List};
 
 #[derive(Default)]
@@ -8,6 +9,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What could be neither confirmed nor dismissed.
     pub unchecked: Vec<DocBuf>,
+    /// What a repair has done, or would do.
+    pub repairs: Vec<DocBuf>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -20,6 +23,11 @@ pub struct Finding {
     pub advice: String,
     /// Lines for a mongosh that is connected to a proxy. Each can stand alone, and loses no document.
     pub commands: Vec<String>,
+}
+
+/// For a sentence.
+pub fn repair_command(namespace: &Namespace) -> String {
+    format!("`shardgate check --repair {}`", shell::argument(namespace.as_str()))
 }
 
 impl Report {

@@ -1,4 +1,5 @@
-//! `checkCluster`: compares the catalog with what the shards hold, and changes nothing.
+//! `checkCluster`: compares the catalog with what the shards hold, and changes nothing. `repairCluster` is
+//! the same check, and also puts the hidden documents that it finds where they belong.
 //!
 //! A check is a series of commands. Each does a bounded step, and its reply has the position of the
 //! next, so the proxy keeps no state. No step pins a table, so no move ever waits for one. What a
@@ -8,10 +9,13 @@ mod calm;
 mod chunks;
 mod documents;
 pub mod finding;
+mod orphans;
 mod position;
+mod repair;
 mod scan;
 pub mod schema;
 mod unsharded;
+mod verdict;
 
 use std::sync::Arc;
 
@@ -21,10 +25,13 @@ use crate::backend::Backend;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::{Collection, Namespace, Table, is_internal};
-use crate::wire::{DocBuf, List};
+use crate::routing::{Collection, Namespace, ShardId, Table, is_internal};
+use crate::wire::{DocBuf, List, ValueBuf};
 use finding::Report;
+use orphans::Doubts;
 use position::Position;
+pub use repair::Client;
+use repair::{Hidden, Repair};
 
 const TRIES_MAX: u32 = 3;
 
@@ -32,10 +39,17 @@ struct Audit<'a> {
     fence: &'a Arc<Fence>,
     /// A database or a collection; `None` for everything.
     scope: Option<Namespace>,
+    repair: Option<Repair<'a>>,
 }
 
-pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
-    let audit = Audit { fence, scope: scope(command)? };
+/// With a client to insert as, it repairs.
+pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, client: Option<&dyn Client>) -> Result<DocBuf> {
+    let switch = |name| {
+        command.body.get(name).map_or(Ok(false), |value| value.as_bool().ok_or_else(|| mistyped(name)))
+    };
+    let (is_dry_run, inserts_missing) = (switch("dryRun")?, switch("insertMissing")?);
+    let repair = client.map(|client| Repair { fence, client, is_dry_run, inserts_missing });
+    let audit = Audit { fence, scope: scope(command)?, repair };
     let position = command.body.get("resume").map_or(Ok(Position::Chunks), Position::parse)?;
     // The client's privileges were checked for the scope.
     if position.namespace().zip(audit.scope.as_ref()).is_some_and(|(name, scope)| !name.overlaps(scope)) {
@@ -65,30 +79,32 @@ impl Audit<'_> {
                 self.check_scope(&table).await?;
                 Some(Position::Survey)
             }
-            Position::Survey => {
-                let first = unsharded::next_database(self, &table, None).await?;
-                first.map(Position::Database).or_else(|| self.next_collection(&table, None))
-            }
-            Position::Database(database) => {
-                unsharded::check(self, &table, database, &mut report).await?;
-                let next = unsharded::next_database(self, &table, Some(database)).await?;
-                next.map(Position::Database).or_else(|| self.next_collection(&table, None))
+            Position::Survey => Some(self.next_database(&table, None).await?),
+            Position::Database(name) => Some(self.strays(&table, name.database(), None, &mut report).await?),
+            Position::Stray(namespace, shard, after) => {
+                let stray = (namespace, *shard);
+                let hidden = unsharded::page(fence, stray, after.as_ref(), &mut report).await?;
+                let last = hidden.last().map(|last| last.id.clone());
+                self.see_to(namespace, hidden, &mut report).await?;
+                Some(match last {
+                    Some(_) => Position::Stray(namespace.clone(), *shard, last),
+                    None => self.strays(&table, namespace.database(), Some(stray), &mut report).await?,
+                })
             }
             Position::Schema(namespace) => {
                 schema::check(fence, namespace, &mut report).await?;
+                let collection = table.collection(namespace).into_iter();
+                report.findings.extend(collection.flat_map(|own| orphans::blocked_deletes(&table, own)));
                 estimate = Some(estimated_count(fence, &table, namespace).await?);
                 Some(Position::Documents(namespace.clone(), None))
             }
             Position::Documents(namespace, after) => {
-                let stretch = match table.collection(namespace) {
-                    Some(collection) => scan::stretch(fence, &table, collection, after.as_ref()).await?,
-                    None => scan::Stretch::default(),
-                };
-                documents::confirm(fence, namespace, &stretch.suspects, &mut report).await?;
+                let stretch = self.documents(&table, namespace, after.as_ref(), &mut report).await?;
                 documents = stretch.documents;
                 let rest = stretch.last.map(|id| Position::Documents(namespace.clone(), Some(id)));
-                rest.or_else(|| self.next_collection(&table, Some(namespace)))
+                Some(rest.unwrap_or_else(|| self.next_collection(&table, Some(namespace))))
             }
+            Position::Saved(after) => self.saved(after, &mut report).await?,
         };
         Ok(raw! {
             "stage" => position.stage(),
@@ -97,9 +113,68 @@ impl Audit<'_> {
             "estimate" => estimate,
             "findings" => report.findings.iter().map(finding::Finding::to_doc).collect::<List>(),
             "unchecked" => report.unchecked.iter().collect::<List>(),
+            "repairs" => report.repairs.iter().collect::<List>(),
             "resume" => next.as_ref().map(Position::token),
             "ok" => 1.0,
         })
+    }
+
+    /// The stray collections of a database that come after one of them.
+    async fn strays(
+        &self,
+        table: &Table,
+        database: &str,
+        after: Option<(&Namespace, ShardId)>,
+        report: &mut Report,
+    ) -> Result<Position> {
+        for (namespace, shard) in unsharded::strays(self, table, database).await? {
+            if self.repair.is_none() {
+                unsharded::confirm(self.fence, &namespace, shard, report).await?;
+            } else if Some((&namespace, shard)) > after {
+                return Ok(Position::Stray(namespace, shard, None));
+            }
+        }
+        self.next_database(table, Some(&Namespace::of_database(database))).await
+    }
+
+    async fn documents(
+        &self,
+        table: &Table,
+        namespace: &Namespace,
+        after: Option<&ValueBuf>,
+        report: &mut Report,
+    ) -> Result<scan::Stretch> {
+        let Some(collection) = table.collection(namespace) else { return Ok(scan::Stretch::default()) };
+        let mut doubts = Doubts::read(self.fence, collection, after.is_none()).await?;
+        let stretch = scan::stretch(self.fence, table, collection, after, &doubts.shards()).await?;
+        let hidden =
+            documents::confirm(self.fence, namespace, &stretch.suspects, &mut doubts, report).await?;
+        self.see_to(namespace, hidden, report).await.and(Ok(stretch))
+    }
+
+    async fn see_to(&self, namespace: &Namespace, hidden: Vec<Hidden>, report: &mut Report) -> Result<()> {
+        match &self.repair {
+            Some(repair) => repair.set_aside(namespace, hidden, report).await?,
+            None => report.findings.extend(hidden.into_iter().filter_map(|own| own.finding)),
+        }
+        Ok(())
+    }
+
+    async fn saved(&self, after: &str, report: &mut Report) -> Result<Option<Position>> {
+        let scope = self.scope.clone().unwrap_or_else(Namespace::everything);
+        let mut page = self.fence.catalog.saved(&scope, after).await?;
+        for saved in &page {
+            match &self.repair {
+                Some(repair) => repair.settle(saved, report).await?,
+                None => report.findings.push(repair::saved_finding(saved)),
+            }
+        }
+        Ok(page.pop().map(|last| Position::Saved(last.id)))
+    }
+
+    async fn next_database(&self, table: &Table, after: Option<&Namespace>) -> Result<Position> {
+        let next = unsharded::next_database(self, table, after).await?;
+        Ok(next.map_or_else(|| self.next_collection(table, None), Position::Database))
     }
 
     fn covers(&self, namespace: &Namespace) -> bool {
@@ -110,15 +185,17 @@ impl Audit<'_> {
         table.collections().filter(|collection| self.covers(collection.namespace()))
     }
 
-    fn next_collection(&self, table: &Table, after: Option<&Namespace>) -> Option<Position> {
+    fn next_collection(&self, table: &Table, after: Option<&Namespace>) -> Position {
         let names = self.collections(table).map(|collection| collection.namespace());
-        names.filter(|&name| Some(name) > after).min().cloned().map(Position::Schema)
+        let next = names.filter(|&name| Some(name) > after).min().cloned();
+        next.map_or(Position::Saved(String::new()), Position::Schema)
     }
 
     /// A misspelt name mustn't pass as sound.
     async fn check_scope(&self, table: &Table) -> Result<()> {
         let Some(scope) = &self.scope else { return Ok(()) };
-        let mut exists = self.collections(table).next().is_some();
+        let mut exists = self.collections(table).next().is_some()
+            || !self.fence.catalog.saved(scope, "").await?.is_empty();
         for shard in table.shards() {
             exists =
                 exists || !unsharded::names(&*self.fence.backend(shard.number)?, scope).await?.is_empty();
@@ -144,12 +221,18 @@ pub fn scope(command: &Command<'_>) -> Result<Option<Namespace>> {
     Ok(Some(scope))
 }
 
-/// A failover, or DDL in mid-read. A set without a primary has been waited for already.
+/// A failover, or DDL or a write in mid-step. A set without a primary has been waited for already.
 fn may_pass(error: &Error) -> bool {
     (error.is_transient() && !error.is(Code::NO_SUCH_MEMBER))
-        || [Code::PLAN_KILLED, Code::NAMESPACE_NOT_FOUND, Code::CURSOR_NOT_FOUND]
-            .iter()
-            .any(|&code| error.is(code))
+        || [
+            Code::PLAN_KILLED,
+            Code::NAMESPACE_NOT_FOUND,
+            Code::CURSOR_NOT_FOUND,
+            Code::UUID_MISMATCH,
+            Code::WRITE_CONFLICT,
+        ]
+        .iter()
+        .any(|&code| error.is(code))
 }
 
 async fn estimated_count(fence: &Fence, table: &Table, namespace: &Namespace) -> Result<i64> {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::jobs::{Listed, simple_collation};
 use crate::key::Key;
-use crate::routing::{Collection, ShardId, Table};
+use crate::routing::{Collection, ShardId, ShardSet, Table};
 use crate::wire::{Builder, Doc, DocBuf, Value, ValueBuf};
 
 /// A step holds one page for each shard, however large the collection is.
@@ -40,8 +40,10 @@ pub struct Row {
 
 pub enum Standing {
     Owned,
-    /// In a range that a move has recorded on this shard.
-    Foreign,
+    /// In a range that a move is bringing to this shard.
+    Incoming,
+    /// In a range that a move has left on this shard.
+    Orphan,
     Misplaced {
         owner: ShardId,
     },
@@ -62,11 +64,13 @@ struct Reader {
     has_ended: bool,
 }
 
+/// The orphans on the `doubted` shards are suspects too.
 pub async fn stretch(
     fence: &Fence,
     table: &Table,
     collection: &Collection,
     after: Option<&ValueBuf>,
+    doubted: &ShardSet,
 ) -> Result<Stretch> {
     let reader = |holder| Reader { holder, page: VecDeque::new(), after: after.cloned(), has_ended: false };
     let mut readers: Vec<Reader> = holders(fence, table, collection).await?.into_iter().map(reader).collect();
@@ -92,7 +96,8 @@ pub async fn stretch(
         for copy in &copies {
             match copy.standing(collection) {
                 Standing::Owned => owned += 1,
-                Standing::Foreign => {}
+                Standing::Incoming => {}
+                Standing::Orphan => is_faulty |= doubted.contains(copy.shard),
                 Standing::Misplaced { .. } | Standing::Keyless(_) => is_faulty = true,
             }
         }
@@ -130,15 +135,19 @@ pub fn find(collection: &Collection, filter: DocBuf) -> Builder {
     find
 }
 
+/// A filter for the `_id`s after this one. Unlike a query operator it compares across types, and the
+/// index still bounds it.
+pub fn above(id: Option<&ValueBuf>) -> DocBuf {
+    raw! { "$expr" => id.map(|id| raw! { "$gt" => list!["$_id", raw! { "$literal" => id }] }) }
+}
+
 impl Reader {
     fn is_due(&self) -> bool {
         self.page.is_empty() && !self.has_ended
     }
 
     async fn turn_page(&mut self, collection: &Collection) -> Result<()> {
-        // Unlike a query operator, this compares across types. The index still bounds it.
-        let above = |id| raw! { "$expr" => raw! { "$gt" => list!["$_id", raw! { "$literal" => id }] } };
-        let mut find = find(collection, self.after.as_ref().map(above).unwrap_or_default());
+        let mut find = find(collection, above(self.after.as_ref()));
         find.put("limit", PAGE_DOCUMENTS as i64).put("batchSize", PAGE_DOCUMENTS as i64);
         let mut cursor = self.holder.backend.open(collection.namespace().database(), find.finish()).await?;
         let page = cursor.next(Doc::EMPTY).await?.unwrap_or_default();
@@ -167,10 +176,11 @@ impl Row {
             Err(error) => return Standing::Keyless(error.to_string()),
         };
         let mut foreign = collection.foreign.iter().filter(|foreign| foreign.record.shard == self.shard);
-        match collection.chunks.owner(&key) {
-            owner if owner == self.shard => Standing::Owned,
-            _ if foreign.any(|foreign| foreign.range.contains(&key)) => Standing::Foreign,
-            owner => Standing::Misplaced { owner },
+        match (collection.chunks.owner(&key), foreign.find(|foreign| foreign.range.contains(&key))) {
+            (owner, _) if owner == self.shard => Standing::Owned,
+            (_, Some(foreign)) if foreign.record.job.is_some() => Standing::Incoming,
+            (_, Some(_)) => Standing::Orphan,
+            (owner, None) => Standing::Misplaced { owner },
         }
     }
 }

@@ -6,14 +6,19 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::calm::Calm;
-use super::finding::{Finding, Report};
+use super::finding::{Finding, Report, repair_command};
+use super::repair::Hidden;
+use super::scan::above;
 use super::{Audit, is_internal};
 use crate::backend::Backend;
+use crate::catalog::Origin;
 use crate::error::Result;
 use crate::fence::Fence;
-use crate::jobs::Listed;
+use crate::jobs::{Listed, size_of};
 use crate::routing::{Namespace, ShardId, TEMPORARY_PREFIX, Table};
-use crate::shell::{self, DURABLE, EXACT};
+use crate::wire::{DocBuf, ValueBuf};
+
+const PAGE_DOCUMENTS: i64 = 500;
 
 /// The first database after `after` that any shard has.
 pub async fn next_database(
@@ -34,28 +39,45 @@ pub async fn next_database(
     Ok(names.filter(|&name| Some(name) > after.map(Namespace::as_str)).min().map(Namespace::of_database))
 }
 
-pub async fn check(
-    audit: &Audit<'_>,
-    table: &Table,
-    database: &Namespace,
-    report: &mut Report,
-) -> Result<()> {
-    let scope = audit.scope.as_ref().unwrap_or(database);
-    for shard in table.shards().iter().map(|shard| shard.number) {
-        if shard == table.primary(database.as_str()) {
-            continue;
-        }
-        for namespace in names(&*audit.fence.backend(shard)?, scope).await? {
-            // mongod makes collections of its own wherever a profiler or an aggregation runs.
-            let name = namespace.collection();
-            let is_own =
-                ["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own));
-            if !is_own && table.collection(&namespace).is_none() {
-                confirm(audit.fence, &namespace, shard, report).await?;
+/// Each unlisted collection of a database that a shard other than its primary one has, in order.
+pub async fn strays(audit: &Audit<'_>, table: &Table, database: &str) -> Result<Vec<(Namespace, ShardId)>> {
+    let (scope, mut strays) = (audit.scope.clone().unwrap_or(Namespace::of_database(database)), Vec::new());
+    for shard in table.shard_ids().iter().filter(|&shard| shard != table.primary(database)) {
+        for namespace in names(&*audit.fence.backend(shard)?, &scope).await? {
+            if may_stray(&namespace) && table.collection(&namespace).is_none() {
+                strays.push((namespace, shard));
             }
         }
     }
-    Ok(())
+    strays.sort();
+    Ok(strays)
+}
+
+/// mongod makes collections of its own wherever a profiler or an aggregation runs, and so does the proxy.
+pub fn may_stray(namespace: &Namespace) -> bool {
+    let is_own = |prefix: &&str| namespace.collection().starts_with(prefix);
+    !is_internal(namespace.database()) && !["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(is_own)
+}
+
+/// The next documents of a stray collection, for a repair. One that can't be repaired is reported.
+pub async fn page(
+    fence: &Arc<Fence>,
+    (namespace, shard): (&Namespace, ShardId),
+    after: Option<&ValueBuf>,
+    report: &mut Report,
+) -> Result<Vec<Hidden>> {
+    let backend = fence.backend(shard)?;
+    if Listed::read(&backend, namespace).await?.is_none_or(|listed| listed.immovability().is_some()) {
+        return confirm(fence, namespace, shard, report).await.and(Ok(Vec::new()));
+    }
+    let find = raw! {
+        "find" => namespace.collection(), "filter" => above(after), "sort" => raw! { "_id" => 1 },
+        "projection" => raw! { "_id" => 1 }, "batchSize" => PAGE_DOCUMENTS, "singleBatch" => true,
+    };
+    let hidden = |found: &DocBuf| {
+        Some(Hidden { shard, id: found.doc().get("_id")?.to_buf(), origin: Origin::Misplaced, finding: None })
+    };
+    Ok(backend.read(namespace.database(), find).await?.iter().filter_map(hidden).collect())
 }
 
 /// What a shard has within `scope`, views included.
@@ -67,7 +89,7 @@ pub async fn names(backend: &Backend, scope: &Namespace) -> Result<Vec<Namespace
     Ok(names.map(|name| Namespace::new(scope.database(), name)).collect())
 }
 
-async fn confirm(
+pub async fn confirm(
     fence: &Arc<Fence>,
     namespace: &Namespace,
     shard: ShardId,
@@ -84,12 +106,8 @@ async fn confirm(
             return Ok(());
         }
         if calm.has_lasted(&table).await? {
-            report.findings.push(finding(
-                &backend,
-                namespace,
-                table.shard_name(shard),
-                table.shard_name(primary),
-            ));
+            let (shard, primary) = (table.shard_name(shard), table.shard_name(primary));
+            report.findings.push(finding(&backend, namespace, shard, primary).await?);
             return Ok(());
         }
     }
@@ -109,20 +127,30 @@ async fn has_documents(backend: &Backend, namespace: &Namespace) -> Result<bool>
     Ok(!backend.read(namespace.database(), find).await?.is_empty())
 }
 
-fn finding(backend: &Backend, namespace: &Namespace, shard: &str, primary: &str) -> Finding {
-    let (source, target) = (shell::collection_on(backend, namespace), shell::through_proxy(namespace));
-    Finding {
+async fn finding(backend: &Backend, namespace: &Namespace, shard: &str, primary: &str) -> Result<Finding> {
+    let (documents, advice) = match Listed::existing(backend, namespace).await?.immovability() {
+        Some(what) => (
+            "documents".to_owned(),
+            format!(
+                "No repair can move them, since the collection is {what}. Dump it on {shard}, and restore it through a proxy"
+            ),
+        ),
+        None => {
+            let count = size_of(backend, namespace).await?.documents.max(1);
+            (
+                format!("{count} document{}", if count == 1 { "" } else { "s" }),
+                format!("Run {}", repair_command(namespace)),
+            )
+        }
+    };
+    Ok(Finding {
         kind: "stray-collection",
         namespace: namespace.clone(),
         shards: vec![shard.to_owned()],
-        problem: format!("it isn't sharded and lives on {primary}, but {shard} has documents under its name"),
-        advice: format!(
-            "Insert them through the proxy, and delete each on {shard}; this stops at an _id that {primary} has. \
-             If they aren't wanted, drop the collection on {shard} instead"
+        problem: format!(
+            "it isn't sharded and lives on {primary}, but {shard} has {documents} under its name"
         ),
-        commands: vec![format!(
-            "stray = {source}; stray.find({{}}, {{}}, {EXACT}).forEach(document => \
-             {target}.insertOne(document, {DURABLE}) && stray.deleteOne({{_id: {{$eq: document._id}}}}))"
-        )],
-    }
+        advice,
+        commands: Vec::new(),
+    })
 }

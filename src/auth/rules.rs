@@ -72,6 +72,7 @@ impl Rules<'_> {
             "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),
             "listSavedDocuments" => self.on("find", subject),
             "discardSavedDocuments" => self.on("moveChunk remove", subject),
+            "repairCluster" => self.on("moveChunk find insert remove", subject),
             "cleanupOrphaned" => self.on_cluster("cleanupOrphaned"),
             "killOp" if command.body.str("op").is_some_and(|op| op.starts_with(JOB_OPERATION)) => {
                 self.on_cluster("killop")

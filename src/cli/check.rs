@@ -18,8 +18,8 @@ pub const FOUND: u8 = 3;
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Changes nothing, and may run beside writes and moves.\n\
-                        Exits with 0 if all is sound, 3 if it found something, and 1 if it couldn't check.")]
+#[command(after_help = "Changes nothing without --repair, and may run beside writes and moves.\n\
+                        Exits with 0 if all is sound or repaired, 3 if something is left, and 1 if it couldn't check.")]
 pub struct Args {
     /// A database, or database.collection; by default all
     #[arg(value_name = "NS")]
@@ -29,6 +29,15 @@ pub struct Args {
     /// The most findings to list of one kind in one collection; the rest are counted
     #[arg(long, value_name = "N", default_value_t = 100)]
     limit: u64,
+    /// Put hidden and saved documents where they belong, and list the conflicts
+    #[arg(long)]
+    repair: bool,
+    /// Show what --repair would do, and change nothing
+    #[arg(long, requires = "repair")]
+    dry_run: bool,
+    /// Also insert the saved documents that the cluster lacks and that may have been deleted on purpose
+    #[arg(long, requires = "repair")]
+    insert_missing: bool,
 }
 
 /// The reply to one `checkCluster`.
@@ -40,7 +49,16 @@ struct Step {
     estimate: Option<i64>,
     findings: Vec<Finding>,
     unchecked: Vec<Unchecked>,
+    #[serde(default)]
+    repairs: Vec<Repair>,
     resume: Option<Bson>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Repair {
+    ns: String,
+    action: String,
+    document: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -67,6 +85,11 @@ struct Outcome {
     counts: BTreeMap<String, BTreeMap<String, u64>>,
     findings: Vec<Finding>,
     unchecked: Vec<Unchecked>,
+    inserted: u64,
+    /// Copies of what the cluster already has.
+    discarded: u64,
+    /// The first of both.
+    repairs: Vec<Repair>,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
@@ -78,13 +101,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if args.remote.json {
         print_json(&outcome)?;
     } else {
-        outcome.print(&mut io::stdout().lock())?;
+        outcome.print(&args, &mut io::stdout().lock())?;
     }
     for Unchecked { ns, reason } in &outcome.unchecked {
         let subject = ns.as_ref().map_or(String::new(), |ns| format!(" {ns}"));
         eprintln!("{}", printable(&format!("error: couldn't finish checking{subject}: {reason}")));
     }
-    Ok(match (outcome.total(), outcome.unchecked.len()) {
+    Ok(match (outcome.left(&args), outcome.unchecked.len()) {
         (0, 0) => ExitCode::SUCCESS,
         (0, _) => ExitCode::FAILURE,
         _ => ExitCode::from(FOUND),
@@ -94,8 +117,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 impl Outcome {
     async fn gather(&mut self, args: &Args) -> Result<()> {
         let remote = Remote::new(&args.remote).await?;
-        let mut command =
-            doc! { "checkCluster": args.namespace.as_deref().map_or(Bson::Int32(1), Bson::from) };
+        let scope = args.namespace.as_deref().map_or(Bson::Int32(1), Bson::from);
+        let mut command = match args.repair {
+            true => {
+                doc! { "repairCluster": scope, "dryRun": args.dry_run, "insertMissing": args.insert_missing }
+            }
+            false => doc! { "checkCluster": scope },
+        };
         let mut progress = Progress { bar: super::progress("Checking", 0)?, logged: Instant::now() };
         loop {
             let step: Step = remote.admin(command.clone()).await?;
@@ -113,6 +141,10 @@ impl Outcome {
                 *count += 1;
                 self.findings.extend((*count <= args.limit).then_some(finding));
             }
+            for repair in step.repairs {
+                *if repair.action == "insert" { &mut self.inserted } else { &mut self.discarded } += 1;
+                self.repairs.extend((self.inserted + self.discarded <= args.limit).then_some(repair));
+            }
             let Some(resume) = step.resume else { return Ok(()) };
             command.insert("resume", resume);
         }
@@ -122,8 +154,33 @@ impl Outcome {
         self.counts.values().flat_map(BTreeMap::values).sum()
     }
 
+    /// What is still wrong.
+    fn left(&self, args: &Args) -> u64 {
+        self.total() + if args.dry_run { self.inserted + self.discarded } else { 0 }
+    }
+
+    fn print_repairs(&self, args: &Args, out: &mut impl Write) -> io::Result<()> {
+        for Repair { ns, action, document } in &self.repairs {
+            writeln!(out, "{}", comment(&format!("[{action}] {ns}: {document}.")))?;
+        }
+        let (inserted, discarded) = (counted(self.inserted, "document"), HumanCount(self.discarded));
+        match args.dry_run {
+            true => writeln!(
+                out,
+                "// Dry run: a repair would insert {inserted}, and discard {discarded} that the cluster already has.\n"
+            ),
+            false => writeln!(
+                out,
+                "// Inserted {inserted}, and discarded {discarded} that the cluster already had.\n"
+            ),
+        }
+    }
+
     /// All but the commands is a comment, so that any part can be pasted into mongosh.
-    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+    fn print(&self, args: &Args, out: &mut impl Write) -> io::Result<()> {
+        if args.repair {
+            self.print_repairs(args, out)?;
+        }
         for Finding { kind, ns, problem, advice, commands, .. } in &self.findings {
             writeln!(out, "{}", comment(&format!("[{kind}] {ns}: {problem}.")))?;
             writeln!(
@@ -140,7 +197,7 @@ impl Outcome {
             counted(self.collections, "sharded collection")
         );
         if self.total() == 0 {
-            return if self.unchecked.is_empty() {
+            return if self.unchecked.is_empty() && self.left(args) == 0 {
                 writeln!(out, "Checked {checked}: all is sound.")
             } else {
                 Ok(())
@@ -158,6 +215,9 @@ impl Outcome {
                 "// Only {} are listed; raise --limit for more.",
                 HumanCount(self.findings.len() as u64)
             )?;
+        }
+        if self.findings.iter().all(|finding| finding.commands.is_empty()) {
+            return Ok(());
         }
         writeln!(
             out,

@@ -11,6 +11,7 @@ mod distinct;
 mod explain;
 mod fan_out;
 mod read;
+mod repair;
 mod reply;
 mod sessions;
 mod survey;
@@ -97,8 +98,11 @@ impl Router {
             let pin = match plan {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
+                    let operator = &repair::Operator { router: self, caller };
                     return caller
-                        .in_time(boxed(|| admin::run(&self.fence, caller.command, caller.user)))
+                        .in_time(boxed(|| {
+                            admin::run(&self.fence, caller.command, caller.user, Some(operator))
+                        }))
                         .await;
                 }
                 Plan::Job(scope, task) => match boxed(|| ddl::run_job(caller, &table, scope, task)).await? {

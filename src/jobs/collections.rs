@@ -117,10 +117,7 @@ pub async fn replicate(
 ) -> Result<Uuid> {
     let model = Listed::existing(source, namespace).await?;
     let in_the_way = |cause: &str| {
-        let message = format!(
-            "the shard {} already has a collection {namespace} {cause}; drop or rename it there",
-            target.name
-        );
+        let message = format!("the shard {} already has a collection {namespace} {cause}", target.name);
         Err(Error::new(Code::NAMESPACE_EXISTS, message))
     };
     let sorted = |options: Doc| {
@@ -132,10 +129,12 @@ pub async fn replicate(
     match Listed::read(target, namespace).await? {
         Some(_) if is_home => {}
         Some(_) if !is_empty(target, namespace).await? => {
-            return in_the_way("with documents that didn't come through a proxy");
+            return in_the_way(
+                "with documents that didn't come through a proxy; `shardgate check --repair` puts them where they belong",
+            );
         }
         Some(found) if sorted(found.options()) != sorted(model.options()) => {
-            return in_the_way("with other options");
+            return in_the_way("with other options; it is empty, so drop it there");
         }
         Some(_) => {}
         None => create(target, namespace, model.options()).await?,

@@ -90,7 +90,7 @@ impl Overview {
         };
         let message =
             Message { body: raw! { "clusterStatus" => 1, "$db" => "admin" }, sequences: Vec::new() };
-        let status = in_time(async { admin::run(fence, &Command::parse(&message)?, None).await });
+        let status = in_time(async { admin::run(fence, &Command::parse(&message)?, None, None).await });
         let (status, diagnosis, (collections, chosen)) =
             tokio::join!(status, in_time(memory.diagnosis(fence)), Box::pin(chosen));
         let has_lease = |id| {

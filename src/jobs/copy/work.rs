@@ -106,7 +106,7 @@ impl Failure {
             Failure::Clash(error) => (
                 Code::DUPLICATE_KEY,
                 format!(
-                    "a document clashes with one that {to} already has; change or delete one of the two: {error}"
+                    "a document clashes with one that {to} already has; if `shardgate check --repair` leaves both, give one of them another _id: {error}"
                 ),
             ),
             Failure::Unexpected(event) => (Code::INTERNAL, format!("the mover got {event}")),

@@ -151,7 +151,9 @@ pub async fn movable_collections(
     }
     for namespace in leftovers_on(&target, table, database).await? {
         if !is_empty(&target, &namespace).await? {
-            obstacles.push(format!("{} has a {namespace} that didn't come through a proxy", target.name));
+            let cure = "run `shardgate check --repair` first";
+            obstacles
+                .push(format!("{} has a {namespace} that didn't come through a proxy ({cure})", target.name));
         } else if !movable.contains(&namespace) {
             obstacles
                 .push(format!("{} has an empty {namespace} that the database no longer has", target.name));

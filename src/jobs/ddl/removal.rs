@@ -160,7 +160,7 @@ impl Script<'_> {
                 );
                 return Err(Error::new(
                     Code::OPERATION_FAILED,
-                    format!("{cause}; run `shardgate check`, and mend what it finds"),
+                    format!("{cause}; run `shardgate check --repair`"),
                 ));
             }
         }

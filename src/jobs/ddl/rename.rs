@@ -259,7 +259,7 @@ impl Rename<'_> {
                 && (stray.kind() != "collection" || !is_empty(&backend, to).await?)
             {
                 return exists(format!(
-                    "the shard {} has a {to} that didn't come through a proxy; drop or rename it there",
+                    "the shard {} has a {to} that didn't come through a proxy; rename it there",
                     backend.name
                 ));
             }

@@ -237,7 +237,7 @@ impl Driver<'_> {
                 if let Some(stray) = recipient.read(namespace.database(), first).await?.pop() {
                     let message = format!(
                         "the shard {} already has {stray:?} in this range, and no move put it there; \
-                         delete it on that shard, and insert it through a proxy if it is wanted",
+                         `shardgate check --repair` puts it where it belongs",
                         recipient.name
                     );
                     return Err(Error::new(Code::OPERATION_FAILED, message));

@@ -65,18 +65,12 @@ impl Notes {
     /// Saves those of these documents that may have been written here, unless their owner has the same.
     /// `found` needs only each `_id` and key.
     pub async fn save(&mut self, fence: &Fence, found: &[DocBuf]) -> Result<()> {
-        let (namespace, origins) = (self.collection.namespace().clone(), self.origins(found).await?);
-        if origins.is_empty() {
-            return Ok(());
-        }
-        let mut cursor = self.backend.open(namespace.database(), self.find(origins.keys())).await?;
-        while let Some(batch) = cursor.next(Doc::EMPTY).await? {
-            let origin = |own: &DocBuf| id_of(own).and_then(|id| origins.get(&id).copied());
-            let unique = self.not_at_owner(fence, batch).await?.into_iter();
-            let unique = Vec::from_iter(unique.map(|own| (origin(&own).unwrap_or(Origin::Unknown), own)));
-            fence.catalog.save(&namespace, &self.backend.name, &unique).await?;
-        }
-        Ok(())
+        self.sift(fence, found, true).await.map(drop)
+    }
+
+    /// The `_id`s of those that [`Notes::save`] would save.
+    pub async fn written(&mut self, fence: &Fence, found: &[DocBuf]) -> Result<Vec<(Origin, ValueBuf)>> {
+        self.sift(fence, found, false).await
     }
 
     /// For ranges that have been deleted.
@@ -84,6 +78,31 @@ impl Notes {
         let deletes = list![raw! { "q" => self.filter(), "limit" => 0, "hint" => "_id_" }];
         let command = raw! { "delete" => NOTES, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
         self.backend.run(OWN_DATABASE, command).await.map(drop)
+    }
+
+    /// Holds only one reply's documents at a time.
+    async fn sift(
+        &mut self,
+        fence: &Fence,
+        found: &[DocBuf],
+        saves: bool,
+    ) -> Result<Vec<(Origin, ValueBuf)>> {
+        let (origins, mut ids) = (self.origins(found).await?, Vec::new());
+        if origins.is_empty() {
+            return Ok(ids);
+        }
+        let namespace = self.collection.namespace();
+        let mut cursor = self.backend.open(namespace.database(), self.find(origins.keys())).await?;
+        while let Some(batch) = cursor.next(Doc::EMPTY).await? {
+            let origin = |own: &DocBuf| id_of(own).and_then(|id| origins.get(&id).copied());
+            let unique = self.not_at_owner(fence, batch).await?.into_iter();
+            let unique = Vec::from_iter(unique.map(|own| (origin(&own).unwrap_or(Origin::Unknown), own)));
+            if saves {
+                fence.catalog.save(namespace, &self.backend.name, &unique).await?;
+            }
+            ids.extend(unique.iter().filter_map(|(origin, own)| Some((*origin, id_of(own)?))));
+        }
+        Ok(ids)
     }
 
     /// The `_id`s among `found` that have a note, or are in a doubted range.
