@@ -64,3 +64,10 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A client may be writing to a shard around the proxies. See `shardgate moves`."
+
+      - alert: ShardgateDirectClient
+        expr: max by (shard, host, app_name) (shardgate_direct_clients) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.app_name }} at {{ $labels.host }} uses a sharded collection on {{ $labels.shard }} itself, so its moves wait. See `shardgate status`."

@@ -113,7 +113,13 @@ impl Proxy {
         frontend.drain().await;
         self.resigned.cancel();
         let leaving = async {
-            tokio::join!(frontend.router.close(), fence.catalog.resign(&fence.incarnation), frontend.unlist())
+            let resigning = fence.catalog.resign(&fence.incarnation);
+            tokio::join!(
+                frontend.router.close(),
+                resigning,
+                frontend.unlist(),
+                jobs::direct::give_back_profilers(fence)
+            )
         };
         let _ = timeout(LEAVE_WAIT, leaving).await;
         fence.stop().await;

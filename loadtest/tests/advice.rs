@@ -53,7 +53,7 @@ fn fan_outs(proxy: &Proxy, command: &str) -> [f64; 2] {
 async fn spread(sets: &[ReplicaSet], workload: &str, summand: Document) -> Vec<f64> {
     let mut sums = Vec::new();
     for set in sets {
-        let documents = Client::with_uri_str(set.uri())
+        let documents = Client::with_uri_str(set.tool_uri())
             .await
             .unwrap()
             .database(workload)

@@ -80,7 +80,7 @@ impl Request<'_> {
                 .map(|is_enabled| !is_enabled)
                 .or(self.switch("noBalance")?),
             by_load: self.switch("balanceByLoad")?,
-            may_move: None,
+            ..CollectionOptions::default()
         };
         self.set_options(collection, options).await
     }

@@ -1,50 +1,41 @@
-//! `listDirectClients`: who is connected to a shard without a proxy.
-
-use std::collections::BTreeMap;
+//! The commands and reports about clients that go around the proxy.
 
 use futures_util::future::try_join_all;
 
-use crate::error::{Error, Result};
+use super::Request;
+use crate::catalog::{CollectionOptions, Setting};
+use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::starting_with;
-use crate::wire::{Doc, DocBuf, List};
+use crate::jobs::direct::connections;
+use crate::wire::{DocBuf, List, Value};
 
-/// Members name themselves so to each other.
-const MEMBERS: &str = "^(NetworkInterfaceTL|MongoDB Internal Client)";
-
+/// `listDirectClients`: who is connected to a shard, whatever it uses there.
 pub async fn list(fence: &Fence) -> Result<DocBuf> {
-    let filter = raw! {
-        "client" => raw! { "$exists" => true },
-        "clientMetadata.driver.name" => raw! { "$exists" => true, "$not" => raw! { "$regex" => MEMBERS } },
-        "appName" => raw! { "$not" => starting_with("shardgate") },
-    };
-    let fields = raw! { "client" => 1, "appName" => 1, "clientMetadata.driver.name" => 1 };
-    let pipeline = list![
-        raw! { "$currentOp" => raw! { "allUsers" => true, "idleConnections" => true } },
-        raw! { "$match" => filter },
-        raw! { "$project" => fields }
-    ];
-    let command = raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! {} };
     let table = fence.table();
-    // Only a primary takes writes, and a driver watches it wherever it reads.
-    let on =
-        async |shard| Ok::<_, Error>((shard, fence.backend(shard)?.read("admin", command.clone()).await?));
-    let found = try_join_all(table.shard_ids().iter().map(on)).await?;
-    let mut counts: BTreeMap<_, i32> = BTreeMap::new();
-    for (shard, connections) in &found {
-        for connection in connections.iter().map(DocBuf::doc) {
-            let address =
-                connection.str("client").and_then(|client| client.rsplit_once(':')).map(|(host, _)| host);
-            let driver =
-                connection.doc("clientMetadata").and_then(|own| own.doc("driver")).unwrap_or(Doc::EMPTY);
-            *counts.entry((*shard, address, connection.str("appName"), driver.str("name"))).or_default() += 1;
-        }
+    let on = async |shard| Ok::<_, Error>((shard, connections(&*fence.backend(shard)?).await?));
+    let mut clients = List::new();
+    for (shard, mut connections) in try_join_all(table.shard_ids().iter().map(on)).await? {
+        connections.sort();
+        clients.extend(connections.chunk_by(PartialEq::eq).map(|alike| {
+            raw! {
+                "shard" => table.shard_name(shard), "address" => &alike[0].host, "appName" => &alike[0].app_name,
+                "driver" => &alike[0].driver, "connections" => alike.len() as i32,
+            }
+        }));
     }
-    let row = |((shard, address, application, driver), count)| {
-        raw! {
-            "shard" => table.shard_name(shard), "address" => address, "appName" => application, "driver" => driver,
-            "connections" => count,
+    Ok(raw! { "clients" => clients, "ok" => 1.0 })
+}
+
+impl Request<'_> {
+    pub(super) async fn allow_direct_clients(&self) -> Result<DocBuf> {
+        let (namespace, allows) = (self.namespace()?, self.required("allowDirectClients", Value::as_bool)?);
+        if self.table.collection(&namespace).is_none() {
+            let cause =
+                format!("{namespace} is neither sharded nor being moved, so no direct client holds it up");
+            return Err(Error::new(Code::NOT_SHARDED, cause));
         }
-    };
-    Ok(raw! { "clients" => counts.into_iter().map(row).collect::<List>(), "ok" => 1.0 })
+        let options =
+            CollectionOptions { allows_direct_clients: Some(allows), ..CollectionOptions::default() };
+        self.configure(Setting::Collection { namespace, options }).await
+    }
 }

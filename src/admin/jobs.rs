@@ -12,10 +12,12 @@ use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::fence::waits::{incoming, old_copies};
+use crate::jobs::direct;
 use crate::plan::JOB_OPERATION;
 use crate::routing::{Collection, Namespace, Table};
 use crate::wire::{DocBuf, List, kind};
 
+const DIRECT_CLIENTS: &str = "clients that use the collection directly, which `shardgate status` names";
 const OLDER_WORK: &str = "cursors, transactions or commands from before the move";
 
 /// The moves that haven't ended, and the copies that are yet to be deleted.
@@ -47,6 +49,9 @@ pub async fn list_moves(fence: &Arc<Fence>, user: Option<&User>) -> Result<DocBu
 /// A larger job, such as `moveCollection`, has a row only while one of its moves waits.
 fn describe_with_wait(job: &JobRecord, table: &Table, namer: &mut Namer) -> Option<DocBuf> {
     let (row, incoming) = (describe(job, table), incoming(job, table));
+    if let Some(row) = row.as_ref().filter(|_| direct::is_used(table, &job.scope)) {
+        return Some(row.doc().with("state", "waiting").doc().with("waitsFor", DIRECT_CLIENTS));
+    }
     if let (Some((collection, first)), Some(held_up_by)) = (incoming.first(), namer.held_up_by(&incoming)) {
         let row = row.unwrap_or_else(|| {
             raw! {

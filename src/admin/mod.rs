@@ -96,6 +96,7 @@ pub async fn run(
         "balancerCollectionStatus" => request.compliance().await,
         "configureCollectionBalancing" => request.configure_balancing().await,
         "setAllowMigrations" => request.allow_migrations().await,
+        "setAllowDirectClients" => request.allow_direct_clients().await,
         "update" => request.set_no_balance().await,
         "adviseShardKey" => request.advise().await,
         "clusterStatus" => request.cluster_status().await,

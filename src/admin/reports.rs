@@ -161,6 +161,8 @@ impl Request<'_> {
         Ok(raw! {
             "ns" => record.namespace.as_str(), "key" => (!record.unsplittable).then_some(&record.key),
             "balanced" => !record.no_balance && record.may_move(), "balancedByLoad" => record.balance_by_load, "shards" => parts.iter().collect::<List>(),
+            "directClients" => record.direct_clients.iter().map(|client| client.describe(&self.table)).collect::<List>(),
+            "allowDirectClients" => record.allow_direct_clients,
         })
     }
 }

@@ -106,6 +106,17 @@ pub async fn check_account(backend: &Backend) -> Result<()> {
              serverStatus on the cluster"
         );
     }
+    let profile = Namespace::new("", "system.profile");
+    let unseeing = [
+        lack("enableProfiler", Resource::Data(&Namespace::everything()), "every database"),
+        lack("find dropCollection", Resource::Data(&profile), "system.profile"),
+    ];
+    if let Some(lacks) = unseeing.into_iter().flatten().reduce(|a, b| format!("{a}, and {b}")) {
+        tracing::warn!(
+            set = backend.name,
+            "moves can't see this shard's direct clients; grant the account {lacks}"
+        );
+    }
     let mut lacks = vec![
         lack(ON_CLUSTER, Resource::Cluster, "the cluster"),
         lack(ON_EVERY_DATABASE, Resource::Data(&Namespace::everything()), "every database"),

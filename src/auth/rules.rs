@@ -67,6 +67,7 @@ impl Rules<'_> {
             | "movePrimary"
             | "moveprimary"
             | "setAllowMigrations"
+            | "setAllowDirectClients"
             | "configureCollectionBalancing"
             | "checkCluster" => self.on("moveChunk", subject),
             "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),

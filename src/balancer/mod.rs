@@ -324,7 +324,9 @@ impl Balancer {
         let mut advisor = Advisor { fence, settings, collection, survey };
         // A split waits for the collection's moves, and so no new one starts before it.
         let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
-        let may_move = orders.is_in_window && collection.record.may_move();
+        let may_move = orders.is_in_window
+            && collection.record.may_move()
+            && collection.record.direct_clients.is_empty();
         if may_move && wanted.is_empty() && !is_moving {
             wanted = advisor.cooling(table, memory, busy).await?;
             if !wanted.is_empty() {

@@ -157,6 +157,7 @@ pub struct CollectionOptions {
     pub defragments: Option<bool>,
     pub merges: Option<bool>,
     pub by_load: Option<bool>,
+    pub allows_direct_clients: Option<bool>,
 }
 
 impl Task {

@@ -35,8 +35,8 @@ pub async fn warn(remote: &Remote) {
     };
     eprintln!(
         "warning: these clients are connected to a shard directly:\n{}\n\
-         Once chunks move, they will read only part of a sharded collection, and may write where no proxy looks. \
-         Point applications at a proxy first; monitoring and backups may stay.",
+         No chunk moves while one of them is seen to use this collection, since it would read only a part, and \
+         write where no proxy looks. Point its applications at a proxy first; the others may stay.",
         table(["Shard", "Address", "Application", "Driver", "Connections"], clients.into_iter().map(row))
     );
 }

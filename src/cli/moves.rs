@@ -19,6 +19,12 @@ pub struct Args {
     /// Let this blocked delete go on; what was written to its range around the proxy is saved first
     #[arg(long, value_name = "ID", value_parser = id, conflicts_with = "cancel")]
     resume_delete: Option<ObjectId>,
+    /// Move and reshard this collection even while clients use it on a shard itself
+    #[arg(long, value_name = "NS", conflicts_with_all = ["cancel", "resume_delete"])]
+    allow_direct_clients: Option<String>,
+    /// Undo --allow-direct-clients
+    #[arg(long, value_name = "NS", conflicts_with_all = ["cancel", "resume_delete", "allow_direct_clients"])]
+    await_direct_clients: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -93,6 +99,17 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             print_json(&doc! { "resumed": true })?;
         } else {
             say(format!("The delete {id} goes on. `shardgate status` counts the documents that it saves."))?;
+        }
+    } else if let Some(name) = args.allow_direct_clients.as_ref().or(args.await_direct_clients.as_ref()) {
+        let allows = args.allow_direct_clients.is_some();
+        remote
+            .admin::<Document>(doc! { "setAllowDirectClients": name, "allowDirectClients": allows })
+            .await?;
+        if args.remote.json {
+            print_json(&doc! { "allowDirectClients": allows })?;
+        } else {
+            let verb = if allows { "no longer wait" } else { "wait" };
+            say(printable(&format!("The moves of {name} {verb} for its direct clients.")))?;
         }
     } else {
         let listing: Listing = remote.admin(doc! { "listMoves": 1 }).await?;

@@ -58,6 +58,10 @@ pub struct Collection {
     pub balanced: bool,
     balanced_by_load: bool,
     shards: Vec<Part>,
+    #[serde(default)]
+    direct_clients: Vec<String>,
+    #[serde(default)]
+    allow_direct_clients: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -171,11 +175,24 @@ impl Status {
                 counted(*documents, "saved document")
             )
         };
-        self.saved_documents.iter().map(saved).map(|line| format!("\n{}", printable(&line))).collect()
+        let direct = self.collections.iter().filter_map(Collection::direct_use);
+        direct
+            .chain(self.saved_documents.iter().map(saved))
+            .map(|line| format!("\n{}", printable(&line)))
+            .collect()
     }
 }
 
 impl Collection {
+    pub fn direct_use(&self) -> Option<String> {
+        let (ns, clients) = (&self.ns, self.direct_clients.join("; "));
+        if self.allow_direct_clients {
+            return Some(format!("{ns} moves in spite of direct clients, and none is looked for."));
+        }
+        (!clients.is_empty())
+            .then(|| format!("{ns} doesn't move while it is used around the proxy: {clients}."))
+    }
+
     fn rows(&self) -> Vec<[String; 7]> {
         let key = self.key.as_ref().map_or_else(|| "not sharded".to_owned(), Document::to_string);
         let key = if self.balanced { key } else { format!("{key}, not balanced") };

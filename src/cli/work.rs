@@ -1,5 +1,6 @@
 //! What the subcommands that move data share: the dry run, the progress bar and the last word.
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -116,7 +117,7 @@ impl Work {
 
     /// Waits until the balancer has nothing left to do on a collection, or on any.
     pub async fn await_balance(&self, only: Option<&str>) -> Result<()> {
-        let bar = bytes_bar("Balancing")?;
+        let (bar, mut told) = (bytes_bar("Balancing")?, HashSet::new());
         loop {
             let (status, mut is_balanced) = (Status::read(&self.remote).await?, true);
             for collection in status
@@ -126,6 +127,9 @@ impl Work {
             {
                 let reply: Document =
                     self.remote.admin(doc! { "balancerCollectionStatus": &collection.ns }).await?;
+                if let Some(line) = collection.direct_use().filter(|line| told.insert(line.clone())) {
+                    bar.suspend(|| eprintln!("{}", printable(&line)));
+                }
                 is_balanced &= reply.get_bool("balancerCompliant")?;
             }
             if is_balanced {

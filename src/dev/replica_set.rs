@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::relay::Relay;
 use super::server::{POLL, START_LIMIT, Server, mongo_bin};
 
+const TOOL_NAME: &str = "shardgate-tool";
 /// Short enough for quick failovers, long enough that a busy machine doesn't cause one.
 const ELECTION_TIMEOUT_MS: i32 = 3000;
 const HEARTBEAT_MS: i32 = 250;
@@ -73,6 +74,11 @@ impl ReplicaSet {
     /// `mongodb://host:port,.../?replicaSet=name`, for drivers.
     pub fn uri(&self) -> String {
         format!("mongodb://{}/?replicaSet={}", self.hosts(), self.name)
+    }
+
+    /// The same for a tool of ours. Its `appName` keeps a proxy from taking it for a direct client.
+    pub fn tool_uri(&self) -> String {
+        format!("{}&appName={TOOL_NAME}", self.uri())
     }
 
     /// `name/host:port,...`, for `addShard`.
@@ -167,7 +173,7 @@ async fn says(member: &Server, flag: &str) -> bool {
 }
 
 async fn run(member: &Server, command: Document, reach_within_ms: u128) -> Result<Document> {
-    let uri = format!("{}&serverSelectionTimeoutMS={reach_within_ms}", member.uri());
+    let uri = format!("{}&appName={TOOL_NAME}&serverSelectionTimeoutMS={reach_within_ms}", member.uri());
     Ok(Client::with_uri_str(uri).await?.database("admin").run_command(command).await?)
 }
 

@@ -63,6 +63,7 @@ pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
     };
     all.findings.extend(balancing::of_cluster(fence, &table, sharded).await?);
     all.findings.extend(direct::saved_documents(fence).await?);
+    direct::clients(fence, &table, &mut all).await;
     let each = stream::iter(collections).map(|collection| examine(fence.clone(), table.clone(), collection));
     for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
         all.findings.extend(own.findings);

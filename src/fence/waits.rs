@@ -108,13 +108,16 @@ impl Waits {
         holders.into_iter().map(Obstacle::Holder).chain(proxies.into_values().map(Obstacle::Proxy)).collect()
     }
 
-    /// The moves that copy nothing for now: they wait for clients, for an old copy's delete, or in the
+    /// The moves that copy nothing for now: they wait for cursors or direct clients, for an old copy's delete, or in the
     /// queue of a collection whose move does.
     pub fn stalled(&self, jobs: &[JobRecord], table: &Table) -> HashSet<ObjectId> {
         let now = DateTime::now().timestamp_millis();
         let is_old =
             |(_, range): &Range| now.abs_diff(range.record.id.timestamp().timestamp_millis()) >= STALL_MS;
         let waits = |job: &&JobRecord| match incoming(job, table) {
+            _ if table.collection(&job.scope).is_some_and(|own| !own.record.direct_clients.is_empty()) => {
+                true
+            }
             ranges if ranges.is_empty() => !old_copies(job, table).is_empty(),
             ranges => ranges.iter().any(is_old) && !self.obstacles(&ranges).is_empty(),
         };

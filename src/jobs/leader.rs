@@ -8,6 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::Hooks;
+use super::direct::Lookout;
 use super::meter::Meter;
 use crate::catalog::Change;
 use crate::error::{Code, Error, Result};
@@ -26,6 +27,7 @@ pub struct Leader {
     pub fence: Arc<Fence>,
     pub hooks: Arc<Hooks>,
     pub meter: Meter,
+    pub lookout: Lookout,
     epoch: i64,
     committing: Mutex<()>,
     tokens: AtomicI64,
@@ -37,6 +39,7 @@ impl Leader {
             fence,
             hooks,
             meter: Meter::default(),
+            lookout: Lookout::default(),
             epoch,
             committing: Mutex::default(),
             tokens: AtomicI64::new(epoch << 32),

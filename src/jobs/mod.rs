@@ -8,6 +8,7 @@ mod changes;
 mod collections;
 pub mod copy;
 mod ddl;
+pub mod direct;
 pub mod election;
 mod hooks;
 mod key_index;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::leader::Leader;
 use super::scopes::{Claim, Rank};
 use super::signals::Signals;
-use super::{ddl, mover, reshard, sweep, upkeep};
+use super::{ddl, direct, mover, reshard, sweep, upkeep};
 use crate::catalog::{JobRecord, ProgressRecord, Queue, Task, UnreadableJob};
 use crate::error::{Code, Error, succeeded};
 use crate::routing::records::{CollectionRecord, DraftState};
@@ -35,6 +35,7 @@ enum Work {
     Job(ObjectId),
     Sweep(Uuid, ShardId),
     Vigil(Uuid, ShardId),
+    Lookout(ShardId),
     Settle(Uuid),
     Tidy(Uuid),
     Upkeep,
@@ -79,6 +80,7 @@ pub async fn run(leader: Arc<Leader>) {
             runner.pass_over(&queue.unreadable);
             is_idle = jobs.is_empty() && table.eventful().all(|collection| !collection.record.unsettled);
             version = table.version;
+            runner.start_lookouts(&table);
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
             runner.start_tidying(&table, &jobs);
@@ -166,6 +168,17 @@ impl Runner {
                     if leader.fence.catalog.run_job(namespace, task).await.and_then(succeeded).is_err() {
                         sleep(TIDY_PAUSE).await;
                     }
+                });
+            }
+        }
+    }
+
+    fn start_lookouts(&mut self, table: &Table) {
+        for shard in table.shard_ids().iter() {
+            if !self.is_running(Work::Lookout(shard)) {
+                let leader = self.leader.clone();
+                self.spawn(Running::aside(Work::Lookout(shard)), async move {
+                    direct::keep_watch(&leader, shard).await
                 });
             }
         }

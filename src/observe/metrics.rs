@@ -1,4 +1,5 @@
-//! Prometheus's metrics. Their labels are bounded: known commands, shards, and a few fixed words.
+//! Prometheus's metrics. Their labels are bounded: known commands, shards, a few fixed words, and the
+//! direct clients that the catalog names.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -143,7 +144,17 @@ fn gauges(router: &Router, connections: usize) {
     ] {
         gauge!(name).set(value as f64);
     }
+    let direct = |shard, host: &str, app_name: &str| {
+        let (shard, host, app_name) =
+            (table.shard_name(shard).to_owned(), host.to_owned(), app_name.to_owned());
+        gauge!("shardgate_direct_clients", "shard" => shard, "host" => host, "app_name" => app_name)
+    };
+    for client in table.collections().flat_map(|collection| &collection.record.direct_clients) {
+        direct(client.shard, &client.host, client.app_name.as_deref().unwrap_or_default()).increment(1);
+    }
     for record in table.shards() {
+        // The series must exist while there is no such client.
+        direct(record.number, "", "").set(0);
         let Ok(shard) = fence.shard(record.number) else { continue };
         let (busy, idle) = shard.backend.pool_usage();
         for (name, value) in [

@@ -14,7 +14,7 @@ const SHARDING_COMMANDS: &str = "addShard addshard listShards listshards removeS
     removeShardFromZone updateZoneKeyRange balancerStart balancerStop balancerStatus balancerCollectionStatus \
     configureCollectionBalancing setAllowMigrations flushRouterConfig flushrouterconfig listMoves cancelMove \
     commitReshardCollection cleanupReshardCollection resumeDelete checkCluster clusterStatus listDirectClients \
-    adviseShardKey diagnoseCluster listSavedDocuments discardSavedDocuments repairCluster";
+    adviseShardKey diagnoseCluster listSavedDocuments discardSavedDocuments repairCluster setAllowDirectClients";
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {

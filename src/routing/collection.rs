@@ -7,8 +7,8 @@ use bson::Uuid;
 
 use super::chunks::{Chunk, ChunkMap};
 use super::index::unenforceable;
-use super::records::{Bounds, CollectionRecord, ForeignRecord, HomeRecord, RetriesRecord};
-use super::{Namespace, ShardId, ShardSet};
+use super::records::{Bounds, CollectionRecord, DirectClient, ForeignRecord, HomeRecord, RetriesRecord};
+use super::{Namespace, ShardId, ShardSet, Table};
 use crate::error::{Code, Error, Result};
 use crate::key::{KeyPattern, KeyRange, ownership_expr};
 use crate::wire::{Doc, DocBuf};
@@ -140,5 +140,21 @@ impl Bounds {
     pub fn range(&self, pattern: &KeyPattern) -> Result<KeyRange> {
         let key = |bound: &DocBuf| pattern.parse_bound(bound.doc()).map_err(Error::internal);
         Ok(KeyRange { min: key(&self.min)?, max: key(&self.max)? })
+    }
+}
+
+impl DirectClient {
+    /// For a sentence.
+    pub fn describe(&self, table: &Table) -> String {
+        let name = self
+            .app_name
+            .as_ref()
+            .map_or("a client without an appName".to_owned(), |name| format!("{name:?}"));
+        format!(
+            "{name} at {} {} on {}",
+            self.host,
+            if self.writes { "writes" } else { "reads" },
+            table.shard_name(self.shard)
+        )
     }
 }

@@ -163,6 +163,22 @@ pub struct CollectionRecord {
     /// On a chosen draft, the time until which it has the writes of each of the original's shards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied: Vec<(ShardId, Timestamp)>,
+    /// While it has any, none of its data changes owner.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub direct_clients: Vec<DirectClient>,
+    /// An operator wants it moved whoever uses it directly, so nobody is looked for.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub allow_direct_clients: bool,
+}
+
+/// A client that uses a collection on a shard itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DirectClient {
+    pub shard: ShardId,
+    pub host: String,
+    pub app_name: Option<String>,
+    pub writes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -348,6 +364,8 @@ impl CollectionRecord {
             balance_by_load: false,
             draft: None,
             copied: Vec::new(),
+            direct_clients: Vec::new(),
+            allow_direct_clients: false,
         }
     }
 

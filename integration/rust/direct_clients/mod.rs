@@ -1,5 +1,6 @@
 //! An application that still uses a shard itself loses nothing.
 
+mod detection;
 mod repair;
 mod saving;
 

@@ -24,7 +24,7 @@ pub async fn connect(uri: &str) -> Client {
     Client::with_options(options).unwrap()
 }
 
-/// Plain replica sets named rs0, rs1 and so on, with clients that go around the proxy.
+/// Plain replica sets named rs0, rs1 and so on, with clients that go around the proxy and pause no move.
 pub struct Shards {
     pub sets: Vec<ReplicaSet>,
     pub direct: Vec<Client>,
@@ -44,7 +44,7 @@ impl Shards {
     }
 
     pub async fn of(sets: Vec<ReplicaSet>) -> Self {
-        let direct = join_all(sets.iter().map(async |set| connect(&set.uri()).await)).await;
+        let direct = join_all(sets.iter().map(async |set| connect(&set.tool_uri()).await)).await;
         Self { sets, direct }
     }
 

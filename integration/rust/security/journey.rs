@@ -74,8 +74,16 @@ fn a_secured_set_is_adopted_sharded_and_given_back_without_a_restart_or_a_lost_w
         let added = admin(&cluster.root, doc! { "addShard": cluster.sets.sets[1].seed() }).await;
         assert_eq!(added.get("replacedUsers"), Some(&vec!["admin.root", "admin.shardgate"].into()));
         admin(&cluster.root, doc! { "shardCollection": "shop.orders", "key": { "k": 1 } }).await;
+        // The leader sees a client that has stayed behind, with no more than the documented role.
+        let forgotten = log_in(&format!("{direct}&appName=mongosh"), "shop").await;
+        eventually("the direct client is named", async || {
+            forgotten.database("shop").collection::<Document>("orders").find_one(doc! {}).await.unwrap();
+            admin(&cluster.root, doc! { "clusterStatus": 1 }).await.to_string().contains("mongosh")
+        })
+        .await;
         admin(&cluster.root, doc! { "configureCollectionBalancing": "shop.orders", "chunkSize": 1 }).await;
-        let on_second = orders(&cluster.sets.uri(1)).await;
+        let on_second =
+            log_in(&cluster.sets.uri(1), "shop").await.database("shop").collection::<Document>("orders");
         eventually("the collection is balanced", async || {
             let status = admin(&cluster.root, doc! { "balancerCollectionStatus": "shop.orders" }).await;
             status.get_bool("balancerCompliant").unwrap()
@@ -105,6 +113,7 @@ fn a_secured_set_is_adopted_sharded_and_given_back_without_a_restart_or_a_lost_w
             written
         );
         assert_eq!(pids(&cluster.sets), started);
+        assert!(!shop.list_collection_names().await.unwrap().contains(&"system.profile".to_owned()));
     });
 }
 

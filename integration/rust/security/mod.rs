@@ -159,6 +159,7 @@ async fn log_in(uri: &str, name: &str) -> Client {
 async fn log_in_with(uri: &str, name: &str, password: &str, mechanism: Option<AuthMechanism>) -> Client {
     let mut options = ClientOptions::parse(uri).await.unwrap();
     let credential = Credential::builder().username(name.to_owned()).password(password.to_owned());
+    options.app_name.get_or_insert_with(|| "shardgate-test".to_owned());
     (options.credential, options.retry_reads) = (Some(credential.mechanism(mechanism).build()), Some(false));
     Client::with_options(options).unwrap()
 }

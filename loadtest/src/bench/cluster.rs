@@ -163,7 +163,7 @@ impl Cluster {
     }
 
     pub async fn on_shard(&self, shard: usize) -> Result<Client> {
-        Ok(Client::with_uri_str(self.shards[shard].uri()).await?)
+        Ok(Client::with_uri_str(self.shards[shard].tool_uri()).await?)
     }
 
     /// Makes a collection with the `_id`s up to `count`, spread by their hashes. A plain set gets the same index.
@@ -223,6 +223,6 @@ async fn start_shard(index: usize, mongod_args: &[&str]) -> Result<ReplicaSet> {
     let set = ReplicaSet::start_with(&format!("rs{index}"), 1, mongod_args).await?;
     // With the small cache of a throwaway server, moves and inserts would measure its eviction.
     let cache = doc! { "setParameter": 1, "wiredTigerEngineRuntimeConfig": "cache_size=1G" };
-    Client::with_uri_str(set.uri()).await?.database("admin").run_command(cache).await?;
+    Client::with_uri_str(set.tool_uri()).await?.database("admin").run_command(cache).await?;
     Ok(set)
 }

@@ -46,7 +46,7 @@ impl Testbed {
         let shards = try_join_all((0..SHARDS).map(start_set)).await?;
         let mut direct = HashMap::new();
         for set in &shards {
-            direct.insert(set.name().to_owned(), Client::with_uri_str(set.uri()).await?);
+            direct.insert(set.name().to_owned(), Client::with_uri_str(set.tool_uri()).await?);
         }
         let mut proxies = Vec::new();
         for index in 0..PROXIES {

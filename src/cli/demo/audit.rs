@@ -101,7 +101,8 @@ impl fmt::Display for Audit {
 }
 
 async fn stored(set: &ReplicaSet) -> Result<Vec<Stored>> {
-    let readings = Client::with_uri_str(set.uri()).await?.database(DATABASE).collection::<Stored>(COLLECTION);
+    let readings =
+        Client::with_uri_str(set.tool_uri()).await?.database(DATABASE).collection::<Stored>(COLLECTION);
     Ok(readings.find(doc! {}).projection(doc! { "revision": 1 }).await?.try_collect().await?)
 }
 

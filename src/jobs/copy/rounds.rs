@@ -18,6 +18,8 @@ pub(super) const HOLDS_MAX: u32 = 30;
 const PATIENT_DRAINS: u32 = 3;
 /// A round with no more changes than this is as close as a round gets.
 const CLOSE_ENOUGH: usize = 200;
+/// The time between the rounds of a paused copy.
+const PAUSED_REST: Duration = Duration::from_millis(500);
 const COLLISIONS_MAX: u32 = 5;
 /// For how long the scan or the verification goes on between two rounds.
 const STRETCH: Duration = Duration::from_secs(2);
@@ -65,6 +67,8 @@ pub struct Rounds {
     held_since: Option<Moment>,
     /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
     is_final_round: bool,
+    /// While it is set, rounds go on, and no hold is taken.
+    pub is_paused: bool,
 }
 
 #[derive(Debug)]
@@ -127,6 +131,7 @@ impl Rounds {
             was_kept_waiting: false,
             held_since: None,
             is_final_round: false,
+            is_paused: false,
         }
     }
 
@@ -226,7 +231,7 @@ impl Rounds {
     fn brake(&self, next: (State, Next)) -> (State, Next) {
         let is_catching_up = matches!(next.1, Next::Work(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
         let is_behind = self.round_size + self.dirty.len() > CLOSE_ENOUGH;
-        if is_catching_up && is_behind && self.holds > 0 && self.held_since.is_none() {
+        if is_catching_up && is_behind && self.holds > 0 && self.held_since.is_none() && !self.is_paused {
             return (State::Easing(Box::new(next)), Next::Pause(self.hold_limit / 10));
         }
         next
@@ -281,6 +286,7 @@ impl Rounds {
         match (self.held_since, self.is_final_round) {
             (Some(_), true) => return Ok((State::Concluding, Next::Work(Work::Conclude))),
             (Some(_), false) => return Ok(self.final_round()),
+            (None, _) if self.is_paused => return Ok((State::BeforeRound, Next::Pause(PAUSED_REST))),
             (None, _) => {}
         }
         // All that the hold kept back has just started at once, and the next would wait for that too.

@@ -30,6 +30,8 @@ fn set_options(change: &mut Change, namespace: &Namespace, options: &CollectionO
     record.defragment_collection = options.defragments.unwrap_or(record.defragment_collection);
     record.enable_auto_merge = options.merges.or(record.enable_auto_merge);
     record.balance_by_load = options.by_load.unwrap_or(record.balance_by_load);
+    record.allow_direct_clients = options.allows_direct_clients.unwrap_or(record.allow_direct_clients);
+    record.direct_clients.retain(|_| !record.allow_direct_clients);
     change.adjust_collection(record);
     Ok(())
 }

@@ -73,7 +73,9 @@ impl Script<'_> {
         let database = self.namespace.database();
         let namespaces = movable_collections(self.fence, &self.fence.table(), database, to).await?;
         self.expect_to_copy(&namespaces, to).await?;
-        for namespace in &namespaces {
+        for (at, namespace) in namespaces.iter().enumerate() {
+            // They share one first look.
+            self.leader.lookout.want(&namespaces[at..]);
             match self.bring(namespace, to).await {
                 // It was dropped before its turn.
                 Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => {}

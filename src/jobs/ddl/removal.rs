@@ -1,8 +1,10 @@
 //! The end of `removeShard`, and what a draining shard still has.
 
+use std::time::Duration;
+
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
-use super::super::users;
+use super::super::{direct, users};
 use super::configure::check_may_leave;
 use super::databases::user_databases;
 use super::homes::check_no_leftover;
@@ -96,6 +98,8 @@ impl Script<'_> {
             self.drop_empty_copies(shard).await?;
         }
         self.leave_collections(shard).await?;
+        // With no collection left to watch there, this gives the shard its profilers back.
+        direct::look(self.leader, shard, Duration::MAX).await;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
         let heir = self

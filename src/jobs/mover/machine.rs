@@ -105,6 +105,11 @@ impl Mover {
         self.is_cancelled = true;
     }
 
+    /// A paused copy keeps up with the writers, and takes no hold.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.rounds.is_paused = is_paused;
+    }
+
     /// When the driver must release the hold if this action is still under way.
     pub fn release_at(&self, action: &Action) -> Option<Moment> {
         let is_timed =
@@ -120,7 +125,7 @@ impl Mover {
         now: Moment,
     ) -> Result<(State, Action)> {
         Ok(match (state, outcome) {
-            (State::InRounds, Outcome::Interrupted) => {
+            (State::InRounds, Outcome::Interrupted) if !self.rounds.is_paused => {
                 let reply =
                     Error::new(Code::INTERRUPTED, "the move made way for another job on its collection");
                 (State::Ending, Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }))

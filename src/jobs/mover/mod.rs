@@ -11,20 +11,21 @@ use std::time::Duration;
 
 use bson::Uuid;
 use bson::oid::ObjectId;
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collections::replicate;
+use super::collections::{replicate, with_ids};
 use super::copy::work::{Outcome, Work};
 use super::copy::{Copy, Plan};
 use super::leader::Leader;
 use super::signals::Signals;
-use super::{KeyIndex, hooks};
+use super::{KeyIndex, direct, hooks, sweep};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::key::RangeMap;
 use crate::routing::{Collection, Namespace, ShardId};
-use crate::wire::{DocBuf, Timestamp};
+use crate::wire::{DocBuf, Timestamp, ValueBuf};
 use machine::{Action, Mover};
 use steps::{Move, Step};
 
@@ -50,7 +51,9 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
         if signals.cancelled.is_cancelled() {
             mover.cancel();
         }
-        let Some(action) = mover.next(outcome, &leader.fence.table(), Moment::now()) else {
+        let table = leader.fence.table();
+        mover.set_paused(leader.lookout.objects(&table, &order.namespace));
+        let Some(action) = mover.next(outcome, &table, Moment::now()) else {
             let outcome = last_reply.as_ref().map(|reply: &DocBuf| reply.doc().int("code"));
             // One that was cancelled has neither moved nor failed.
             if let Some(code) = outcome.filter(|code| *code != Some(Code::INTERRUPTED.0.into())) {
@@ -75,7 +78,7 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
 /// Tells operators, and tests, which action comes next.
 pub async fn announce(leader: &Leader, namespace: &Namespace, signals: &Signals, action: &'static str) {
     tracing::debug!(%namespace, action, "moving");
-    signals.report(action);
+    signals.report(if direct::is_used(&leader.fence.table(), namespace) { direct::AWAITING } else { action });
     leader.hooks.reach(namespace, hooks::Step::Before(action)).await;
 }
 
@@ -148,9 +151,22 @@ impl Driver<'_> {
                 };
                 return self.or_make_way(next).await;
             }
+            Action::Pause(duration) if direct::is_used(&fence.table(), &self.order.namespace) => {
+                return self.or_make_way(sleep(duration).map(Ok)).await;
+            }
             Action::Pause(duration) => sleep(duration).await,
             Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
-            Action::Prepare { from } => return self.prepare(from).await,
+            Action::Prepare { from } => {
+                let namespace = &self.order.namespace;
+                direct::first_look(self.leader, namespace, &[from].into_iter().collect()).await;
+                if direct::is_used(&fence.table(), namespace)
+                    && let Outcome::Interrupted =
+                        self.or_make_way(direct::await_absence(fence, namespace, self.signals)).await?
+                {
+                    return Ok(Outcome::Interrupted);
+                }
+                return self.prepare(from).await;
+            }
             Action::Begin { from, token, resumes } => {
                 self.copy = None;
                 self.copy = Some(self.plan(from, token)?.begin(fence, resumes).await?);
@@ -175,6 +191,9 @@ impl Driver<'_> {
 
     /// The balancer's move of many chunks can take hours, and it can ask for it again. So it makes way.
     async fn transfer(&mut self, work: Work) -> Result<Outcome> {
+        if let Work::Sync(ids) | Work::Evict(ids) = &work {
+            self.save_written(ids).await?;
+        }
         let may_make_way = self.order.spec.is_by_balancer && matches!(work, Work::Copy | Work::Verify);
         let courtesy = async {
             self.signals.make_way.cancelled().await;
@@ -187,6 +206,21 @@ impl Driver<'_> {
         // This ends the batch that was under way.
         self.copy = None;
         Ok(Outcome::Interrupted)
+    }
+
+    /// A recipient's direct client may have written the copies that are about to be replaced.
+    async fn save_written(&self, ids: &[ValueBuf]) -> Result<()> {
+        let (fence, table, namespace) =
+            (&self.leader.fence, self.leader.fence.table(), &self.order.namespace);
+        let (collection, recipients) = (table.sharded(namespace)?, self.order.spec.recipients());
+        let is_written =
+            |to: &ShardId| collection.record.direct_clients.iter().any(|own| own.shard == *to && own.writes);
+        for to in recipients.iter().filter(is_written) {
+            let find = raw! { "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => collection.pattern.projection() };
+            let found = fence.backend(to)?.read(namespace.database(), find).await?;
+            sweep::save_if_written(fence, collection, to, &found).await?;
+        }
+        Ok(())
     }
 
     fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {

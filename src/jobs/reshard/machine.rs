@@ -104,6 +104,11 @@ impl Resharder {
         self.is_cancelled = true;
     }
 
+    /// A paused copy keeps up with the writers, and takes no hold.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.rounds.is_paused = is_paused;
+    }
+
     /// When the driver must release the hold if this action is still under way.
     pub fn release_at(&self, action: &Action) -> Option<Moment> {
         let is_timed =

@@ -15,10 +15,10 @@ use tokio::time::{sleep, timeout};
 
 use super::copy::work::Outcome;
 use super::copy::{Copy, Plan};
-use super::ddl;
 use super::leader::Leader;
 use super::mover::{announce, perform, within_hold};
 use super::signals::Signals;
+use super::{ddl, direct};
 use crate::catalog::{JobRecord, ReshardSpec};
 use crate::clock::Moment;
 use crate::error::Result;
@@ -49,7 +49,9 @@ pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, si
         if signals.cancelled.is_cancelled() {
             machine.cancel();
         }
-        let Some(action) = machine.next(outcome, &leader.fence.table(), Moment::now()) else { return };
+        let table = leader.fence.table();
+        machine.set_paused(leader.lookout.objects(&table, &job.scope));
+        let Some(action) = machine.next(outcome, &table, Moment::now()) else { return };
         announce(leader, &job.scope, signals, action.name()).await;
         outcome = within_hold(leader, job.id, machine.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
@@ -74,6 +76,17 @@ impl Driver<'_> {
             Action::Pause(duration) => sleep(duration).await,
             Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
             Action::Draft => {
+                let namespace = &self.order.namespace;
+                direct::first_look(self.leader, namespace, &self.order.original(&table)?.homes()).await;
+                // The machine hears of the cancellation before it hears of this outcome.
+                if cancelled
+                    .run_until_cancelled(direct::await_absence(fence, namespace, self.signals))
+                    .await
+                    .is_none()
+                {
+                    return Ok(Outcome::Done);
+                }
+                let table = fence.table();
                 let plan = plan(fence, &table, self.order.original(&table)?, self.spec).await?;
                 *self.signals.progress.lock() =
                     crate::catalog::ProgressRecord { total: Some(plan.size.bytes), ..Default::default() };

@@ -157,6 +157,7 @@ impl Reshard {
             draft: None,
             copied: Vec::new(),
             no_balance: old.no_balance,
+            allow_direct_clients: old.allow_direct_clients,
             balance_by_load: old.balance_by_load,
             permit_migrations: old.permit_migrations,
             max_chunk_size_bytes: old.max_chunk_size_bytes,
