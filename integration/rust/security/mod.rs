@@ -6,6 +6,7 @@ mod journey;
 mod logins;
 mod page;
 mod privileges;
+mod repair;
 mod tls;
 
 use std::fs;
