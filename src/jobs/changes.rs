@@ -11,6 +11,8 @@ use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{DocBuf, Timestamp, ValueBuf};
 
 const MARKERS: &str = "markers";
+/// What a stream that is already open gets when the oplog has turned over.
+const POSITION_LOST: Code = Code(136, "CappedPositionLost");
 
 pub struct Changes {
     shard: Arc<Backend>,
@@ -96,7 +98,11 @@ impl Changes {
             Some(stream) => stream,
             None => self.shard.open("admin", self.command()).await?,
         };
-        let batch = stream.next(raw! { "maxTimeMS" => 250, "batchSize" => 10_000 }.doc()).await?;
+        let batch = stream.next(raw! { "maxTimeMS" => 250, "batchSize" => 10_000 }.doc()).await;
+        let lost = |error| {
+            Error::new(Code::HISTORY_LOST, format!("the oplog of {} is too short: {error}", self.shard.name))
+        };
+        let batch = batch.map_err(|error| if error.is(POSITION_LOST) { lost(error) } else { error })?;
         let batch =
             batch.ok_or_else(|| Error::new(Code::CURSOR_NOT_FOUND, "a shard's change stream ended"))?;
         if batch.is_empty() && self.shard.primary().await?.address != stream.server.address {
