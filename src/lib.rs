@@ -50,4 +50,4 @@ pub use proxy::Proxy;
 pub use recovery::{Recovered, Recovery};
 pub use settings::Settings;
 #[doc(hidden)]
-pub use {spelling::closest, tls::cure as tls_cure, uri::parse as parse_uri};
+pub use {shell::shell_literal, spelling::closest, tls::cure as tls_cure, uri::parse as parse_uri};

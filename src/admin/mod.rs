@@ -14,6 +14,7 @@ mod preview;
 mod reports;
 mod request;
 mod reshard;
+mod saved;
 mod shards;
 mod waits;
 
@@ -22,6 +23,7 @@ use std::sync::Arc;
 pub use reports::rows;
 use request::Request;
 
+use crate::audit;
 use crate::auth::User;
 use crate::catalog::Task;
 use crate::command::Command;
@@ -30,7 +32,13 @@ use crate::fence::Fence;
 use crate::routing::Namespace;
 use crate::wire::DocBuf;
 
-pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<User>>) -> Result<DocBuf> {
+/// A repair inserts as `client`.
+pub async fn run(
+    fence: &Arc<Fence>,
+    command: &Command<'_>,
+    user: Option<&Arc<User>>,
+    client: Option<&dyn audit::Client>,
+) -> Result<DocBuf> {
     match command.name {
         "update" | "splitVector" => {}
         "checkMetadataConsistency" => return crate::audit::metadata::run(fence, command).await,
@@ -40,7 +48,8 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<Us
                 format!("{} may only be run against the admin database", command.name),
             ));
         }
-        "checkCluster" => return crate::audit::run(fence, command).await,
+        "checkCluster" => return audit::run(fence, command, None).await,
+        "repairCluster" => return audit::run(fence, command, client).await,
         "listDirectClients" => return direct::list(fence).await,
         "diagnoseCluster" => return advice::diagnose(fence).await,
         "listMoves" => return jobs::list_moves(fence, user.map(Arc::as_ref)).await,
@@ -82,12 +91,15 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>, user: Option<&Arc<Us
         "cancelMove" => request.cancel_move().await,
         "killOp" => request.kill_job().await,
         "resumeDelete" => request.resume_delete().await,
+        "listSavedDocuments" => request.list_saved().await,
+        "discardSavedDocuments" => request.discard_saved().await,
         "balancerStart" => request.start_balancer().await,
         "balancerStop" => request.stop_balancer().await,
         "balancerStatus" => request.balancer_status().await,
         "balancerCollectionStatus" => request.compliance().await,
         "configureCollectionBalancing" => request.configure_balancing().await,
         "setAllowMigrations" => request.allow_migrations().await,
+        "setAllowDirectClients" => request.allow_direct_clients().await,
         "update" => request.set_no_balance().await,
         "adviseShardKey" => request.advise().await,
         "clusterStatus" => request.cluster_status().await,

@@ -130,7 +130,8 @@ impl Request<'_> {
         };
         Ok(raw! {
             "shards" => states.map(shard).collect::<List>(), "balancer" => balancer,
-            "collections" => collections, "jobs" => jobs::operations(fence).await?, "ok" => 1.0,
+            "collections" => collections, "jobs" => jobs::operations(fence).await?,
+            "savedDocuments" => self.saved_counts().await?, "ok" => 1.0,
         })
     }
 
@@ -153,6 +154,8 @@ impl Request<'_> {
         Ok(raw! {
             "ns" => record.namespace.as_str(), "key" => (!record.unsplittable).then_some(&record.key),
             "balanced" => !record.no_balance && record.may_move(), "balancedByLoad" => record.balance_by_load, "shards" => parts.iter().collect::<List>(),
+            "directClients" => record.direct_clients.iter().map(|client| client.describe(&self.table)).collect::<List>(),
+            "allowDirectClients" => record.allow_direct_clients,
         })
     }
 }

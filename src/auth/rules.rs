@@ -67,6 +67,7 @@ impl Rules<'_> {
             | "movePrimary"
             | "moveprimary"
             | "setAllowMigrations"
+            | "setAllowDirectClients"
             | "configureCollectionBalancing"
             | "checkCluster" => self.on("moveChunk", subject),
             // Older servers have no action for it.
@@ -77,6 +78,9 @@ impl Rules<'_> {
                     .or_else(|_| self.on("moveChunk", scope))
             }
             "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),
+            "listSavedDocuments" => self.on("find", subject),
+            "discardSavedDocuments" => self.on("moveChunk remove", subject),
+            "repairCluster" => self.on("moveChunk find insert remove", subject),
             "cleanupOrphaned" => self.on_cluster("cleanupOrphaned"),
             "killOp" if command.body.str("op").is_some_and(|op| op.starts_with(JOB_OPERATION)) => {
                 self.on_cluster("killop")

@@ -55,7 +55,7 @@ pub enum Task {
     RemoveShard {
         shard: ShardId,
     },
-    /// Lets a blocked sweep go on, and delete what was written until `accepted`.
+    /// Lets a blocked sweep go on, and save and delete what was written until `accepted`.
     ResumeDelete {
         range: ObjectId,
         accepted: bson::Timestamp,
@@ -158,6 +158,7 @@ pub struct CollectionOptions {
     pub defragments: Option<bool>,
     pub merges: Option<bool>,
     pub by_load: Option<bool>,
+    pub allows_direct_clients: Option<bool>,
 }
 
 impl Task {

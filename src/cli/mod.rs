@@ -14,6 +14,7 @@ mod logs;
 mod moves;
 mod recover;
 mod remote;
+mod saved;
 mod serve;
 mod shards;
 mod status;
@@ -74,6 +75,8 @@ enum Command {
     Moves(moves::Args),
     /// Put a cluster back into service after a restore, or a copy of one on other hosts
     Recover(recover::Args),
+    /// Show the documents that were written around the proxy and saved from a delete, or discard some
+    Saved(saved::Args),
     /// Print the script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },
 }
@@ -102,6 +105,7 @@ impl Cli {
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
             Command::Recover(args) => recover::run(args).await,
+            Command::Saved(args) => saved::run(args).await,
             Command::Completions { shell } => {
                 // Straight to stdout, it would panic on a closed pipe.
                 let mut script = Vec::new();

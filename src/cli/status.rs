@@ -7,14 +7,24 @@ use bson::{Document, doc};
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
+use super::check::counted;
 use super::remote::{self, Remote, print_json, printable, say, table};
 
 #[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Status {
     pub shards: Vec<Shard>,
     pub balancer: Balancer,
     pub collections: Vec<Collection>,
     pub jobs: Vec<Job>,
+    #[serde(default)]
+    saved_documents: Vec<Saved>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Saved {
+    ns: String,
+    documents: u64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -51,6 +61,10 @@ pub struct Collection {
     pub balanced: bool,
     balanced_by_load: bool,
     shards: Vec<Part>,
+    #[serde(default)]
+    direct_clients: Vec<String>,
+    #[serde(default)]
+    allow_direct_clients: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -153,11 +167,39 @@ impl Status {
         let jobs = (!self.jobs.is_empty()).then(|| {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
-        format!("{shards}\n{problems}{collections}\n{}{}", self.balancing(), jobs.unwrap_or_default())
+        format!(
+            "{shards}\n{problems}{collections}\n{}{}{}",
+            self.balancing(),
+            jobs.unwrap_or_default(),
+            self.warnings()
+        )
+    }
+
+    fn warnings(&self) -> String {
+        let saved = |Saved { ns, documents }: &Saved| {
+            format!(
+                "{ns} has {}, which no client sees; run `shardgate check`.",
+                counted(*documents, "saved document")
+            )
+        };
+        let direct = self.collections.iter().filter_map(Collection::direct_use);
+        direct
+            .chain(self.saved_documents.iter().map(saved))
+            .map(|line| format!("\n{}", printable(&line)))
+            .collect()
     }
 }
 
 impl Collection {
+    pub fn direct_use(&self) -> Option<String> {
+        let (ns, clients) = (&self.ns, self.direct_clients.join("; "));
+        if self.allow_direct_clients {
+            return Some(format!("{ns} moves in spite of direct clients, and none is looked for."));
+        }
+        (!clients.is_empty())
+            .then(|| format!("{ns} doesn't move while it is used around the proxy: {clients}."))
+    }
+
     fn rows(&self) -> Vec<[String; 7]> {
         let key = self.key.as_ref().map_or_else(|| "not sharded".to_owned(), Document::to_string);
         let key = if self.balanced { key } else { format!("{key}, not balanced") };

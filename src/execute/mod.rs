@@ -12,6 +12,7 @@ mod explain;
 mod fan_out;
 mod file_digest;
 mod read;
+mod repair;
 mod reply;
 mod restore_users;
 mod sessions;
@@ -105,8 +106,11 @@ impl Router {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
                     caller.note_effect();
+                    let operator = &repair::Operator { router: self, caller };
                     return caller
-                        .in_time(boxed(|| admin::run(&self.fence, caller.command, caller.user)))
+                        .in_time(boxed(|| {
+                            admin::run(&self.fence, caller.command, caller.user, Some(operator))
+                        }))
                         .await;
                 }
                 Plan::Job(scope, task) => match boxed(|| ddl::run_job(caller, &table, scope, task)).await? {

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::leader::Leader;
 use super::scopes::{Claim, Rank};
 use super::signals::Signals;
-use super::{ddl, mover, reshard, sweep, upkeep};
+use super::{ddl, direct, mover, reshard, sweep, upkeep};
 use crate::catalog::{JobRecord, ProgressRecord, Queue, Task, UnreadableJob};
 use crate::error::{Code, Error, succeeded};
 use crate::routing::records::{CollectionRecord, DraftState};
@@ -35,6 +35,7 @@ enum Work {
     Job(ObjectId),
     Sweep(Uuid, ShardId),
     Vigil(Uuid, ShardId),
+    Lookout(ShardId),
     Settle(Uuid),
     Tidy(Uuid),
     Upkeep,
@@ -79,6 +80,7 @@ pub async fn run(leader: Arc<Leader>) {
             runner.pass_over(&queue.unreadable);
             is_idle = jobs.is_empty() && table.eventful().all(|collection| !collection.record.unsettled);
             version = table.version;
+            runner.start_lookouts(&table);
             runner.start_sweeps(&table);
             runner.start_settling(&table, &jobs);
             runner.start_tidying(&table, &jobs);
@@ -171,11 +173,22 @@ impl Runner {
         }
     }
 
+    fn start_lookouts(&mut self, table: &Table) {
+        for shard in table.shard_ids().iter() {
+            if !self.is_running(Work::Lookout(shard)) {
+                let leader = self.leader.clone();
+                self.spawn(Running::aside(Work::Lookout(shard)), async move {
+                    direct::keep_watch(&leader, shard).await
+                });
+            }
+        }
+    }
+
     fn start_sweeps(&mut self, table: &Table) {
         for collection in table.eventful() {
             for shard in collection.record.foreign.iter().map(|foreign| foreign.shard) {
                 let work = Work::Vigil(collection.record.uuid, shard);
-                if !self.is_running(work) && sweep::is_watched_on(collection, shard) {
+                if !self.is_running(work) {
                     let (leader, namespace) = (self.leader.clone(), collection.namespace().clone());
                     self.spawn(Running::aside(work), async move {
                         sweep::keep_vigil(&leader, &namespace, shard).await

@@ -73,7 +73,9 @@ impl Script<'_> {
         let database = self.namespace.database();
         let namespaces = movable_collections(self.fence, &self.fence.table(), database, to).await?;
         self.expect_to_copy(&namespaces, to).await?;
-        for namespace in &namespaces {
+        for (at, namespace) in namespaces.iter().enumerate() {
+            // They share one first look.
+            self.leader.lookout.want(&namespaces[at..]);
             match self.bring(namespace, to).await {
                 // It was dropped before its turn.
                 Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => {}
@@ -151,7 +153,9 @@ pub async fn movable_collections(
     }
     for namespace in leftovers_on(&target, table, database).await? {
         if !is_empty(&target, &namespace).await? {
-            obstacles.push(format!("{} has a {namespace} that didn't come through a proxy", target.name));
+            let cure = "run `shardgate check --repair` first";
+            obstacles
+                .push(format!("{} has a {namespace} that didn't come through a proxy ({cure})", target.name));
         } else if !movable.contains(&namespace) {
             obstacles
                 .push(format!("{} has an empty {namespace} that the database no longer has", target.name));
