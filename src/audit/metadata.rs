@@ -17,9 +17,10 @@ pub fn scope(command: &Command) -> Option<Namespace> {
 }
 
 pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
-    let (audit, checks_indexes) = (Audit { fence, scope: scope(command) }, command.body.flag("checkIndexes"));
+    let (audit, checks_indexes) =
+        (Audit { fence, scope: scope(command), repair: None }, command.body.flag("checkIndexes"));
     let (mut found, mut bytes, mut next) = (List::default(), 0, Some(Position::Chunks));
-    while let Some(position) = next {
+    while let Some(position) = next.filter(|next| !matches!(next, Position::Saved(_))) {
         let step = match audit.step(&position).await {
             // As on mongos, what doesn't exist is consistent.
             Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) && matches!(position, Position::Chunks) => {
@@ -36,7 +37,7 @@ pub async fn run(fence: &Arc<Fence>, command: &Command<'_>) -> Result<DocBuf> {
         }
         next = match step.doc().get("resume").map(Position::parse).transpose()? {
             Some(Position::Documents(namespace, _)) => {
-                audit.next_collection(&fence.table(), Some(&namespace))
+                Some(audit.next_collection(&fence.table(), Some(&namespace)))
             }
             next => next,
         };
