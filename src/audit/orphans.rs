@@ -91,9 +91,7 @@ fn finding(collection: &Collection, shard: &str, id: &str, origin: Origin) -> Fi
         kind: "direct-write",
         namespace,
         shards: vec![shard.to_owned()],
-        problem: format!(
-            "the document with _id {id} is in a range that has left {shard}, and {what}; its owner differs"
-        ),
+        problem: format!("the document with _id {id} is in a range that has left {shard}, and {what}"),
         advice,
         commands: Vec::new(),
     }

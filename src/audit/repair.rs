@@ -1,6 +1,6 @@
 //! Puts hidden documents where they belong, in two steps that each lose nothing if they are cut short.
 //!
-//! First a document is saved in the catalog, and only then deleted on its shard. At the end of the check,
+//! First a document is saved in the catalog, and only then is its delete on its shard committed. At the end of the check,
 //! each saved document that the cluster lacks is inserted as a client would insert it, and then forgotten.
 
 use std::sync::Arc;
@@ -126,9 +126,10 @@ impl Repair<'_> {
             return Ok(());
         }
         let entries = Vec::from_iter(found.iter().map(|own| (origin, own.clone())));
-        self.fence.catalog.save(namespace, shard, &entries).await?;
         let deletes = list![raw! { "q" => with_ids(&Vec::from_iter(found.iter().map(id_of))), "limit" => 0 }];
         session.run(database, raw! { "delete" => namespace.collection(), "deletes" => deletes }, &[]).await?;
+        // Only now are these versions sure to be the last, since the delete keeps other writers out.
+        self.fence.catalog.save(namespace, shard, &entries).await?;
         session.commit().await.map(drop)
     }
 

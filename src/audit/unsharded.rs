@@ -67,7 +67,9 @@ pub async fn page(
     report: &mut Report,
 ) -> Result<Vec<Hidden>> {
     let backend = fence.backend(shard)?;
-    if Listed::read(&backend, namespace).await?.is_none_or(|listed| listed.immovability().is_some()) {
+    if Listed::read(&backend, namespace).await?.is_none_or(|listed| listed.immovability().is_some())
+        || !is_on_primary(fence, namespace).await?
+    {
         return confirm(fence, namespace, shard, report).await.and(Ok(Vec::new()));
     }
     let find = raw! {
@@ -78,6 +80,12 @@ pub async fn page(
         Some(Hidden { shard, id: found.doc().get("_id")?.to_buf(), origin: Origin::Misplaced, finding: None })
     };
     Ok(backend.read(namespace.database(), find).await?.iter().filter_map(hidden).collect())
+}
+
+/// If it isn't, the stray may be the whole collection of an application that rightly uses that shard itself.
+async fn is_on_primary(fence: &Fence, namespace: &Namespace) -> Result<bool> {
+    let primary = fence.backend(fence.table().primary(namespace.database()))?;
+    Ok(Listed::read(&primary, namespace).await?.is_some())
 }
 
 /// What a shard has within `scope`, views included.
@@ -107,7 +115,14 @@ pub async fn confirm(
         }
         if calm.has_lasted(&table).await? {
             let (shard, primary) = (table.shard_name(shard), table.shard_name(primary));
-            report.findings.push(finding(&backend, namespace, shard, primary).await?);
+            let mut finding = finding(&backend, namespace, shard, primary).await?;
+            if !is_on_primary(fence, namespace).await? {
+                finding.advice = format!(
+                    "A repair leaves it, since it may belong to an application that uses {shard} itself. To bring it \
+                     into the cluster, stop that application, and create the collection and its indexes through a proxy first"
+                );
+            }
+            report.findings.push(finding);
             return Ok(());
         }
     }

@@ -49,9 +49,10 @@ pub async fn on(
     let primary = fence.backend(table.primary(namespace.database()))?;
     match origin {
         _ if inserts_missing => Ok(Verdict::Missing),
-        Origin::Misplaced => Ok(Verdict::Missing),
-        Origin::Inserted if Listed::read(&primary, namespace).await?.is_some() => Ok(Verdict::Missing),
-        Origin::Inserted => or_insist("its collection no longer exists"),
+        Origin::Inserted | Origin::Misplaced => match Listed::read(&primary, namespace).await? {
+            Some(_) => Ok(Verdict::Missing),
+            None => or_insist("its collection no longer exists"),
+        },
         Origin::Late => {
             or_insist("the cluster lacks it, but it may be a struck proxy's unacknowledged write")
         }

@@ -23,7 +23,7 @@ pub enum Origin {
     Updated,
     /// It was written in a quarantine, perhaps by a proxy that never acknowledged it.
     Late,
-    /// It differs from its owner's, and the shard couldn't show why.
+    /// It differs from its owner's, and the shard couldn't show why; or its collection was dropped since.
     Unknown,
     /// The entry has only the `_id`, and the `updateDescription` of a change event.
     Change,
@@ -132,6 +132,15 @@ impl Catalog {
             delete(raw! { "_id" => tail_of(id) }).await?;
         }
         Ok(was_there)
+    }
+
+    /// For a collection that is dropped. A repair must not bring its documents into a later one of that name.
+    pub async fn doubt_saved(&self, namespace: &Namespace) -> Result<()> {
+        let wanted = raw! { "$in" => list![Origin::Inserted.name(), Origin::Misplaced.name()] };
+        let doubt = raw! { "$set" => raw! { "origin" => Origin::Unknown.name() } };
+        let update =
+            raw! { "q" => within(namespace).doc().with("origin", wanted), "u" => doubt, "multi" => true };
+        self.write_saved("update", "updates", list![update]).await.map(drop)
     }
 
     pub async fn rename_saved(&self, from: &Namespace, to: &Namespace) -> Result<()> {

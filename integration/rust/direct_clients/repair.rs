@@ -136,3 +136,30 @@ fn what_is_written_where_an_unsharded_collection_was_is_found_and_put_back() {
         expect(&db, &[]).await;
     });
 }
+
+#[test]
+fn a_repair_brings_back_nothing_that_was_deleted_or_dropped_and_takes_nothing_of_another_application() {
+    run(async {
+        let (db, stop) = just_moved("repair_restraint").await;
+        let (repeated, forgotten) = (doc! { "_id": 500, "k": 5 }, doc! { "_id": 501, "k": 5 });
+        around(&db, 0).insert_one(&repeated).await.unwrap();
+        db.insert("c", [repeated.clone()]).await;
+        db.direct(2).collection::<Document>("own").insert_one(doc! { "_id": 1 }).await.unwrap();
+        drop(stop);
+        listed(&db, "blocked").await;
+        let (_, counts, findings) = repair(&db, &[]).await;
+        assert_eq!((counts, db.counts("own").await), ([0, 1], vec![0, 0, 1]));
+        assert_each_has(&findings, &["blocked-delete", "stray-collection"]);
+        db.direct(2).collection::<Document>("own").drop().await.unwrap();
+
+        db.collection("c").delete_one(repeated).await.unwrap();
+        around(&db, 0).insert_one(&forgotten).await.unwrap();
+        resume(&db).await;
+        assert_eq!(saved(&db).await, [entry("inserted", forgotten)]);
+        db.ok(doc! { "drop": "c" }).await;
+        db.ok(doc! { "create": "c" }).await;
+        let (_, counts, findings) = repair(&db, &[]).await;
+        assert_eq!(counts, [0, 0]);
+        assert_each_has(&findings, &["deleted on purpose"]);
+    });
+}

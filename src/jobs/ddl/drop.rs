@@ -28,6 +28,7 @@ impl Script<'_> {
         let index_count = indexes(&primary, namespace).await.ok().map(|indexes| indexes.len() as i32);
         let drops = collection.record.homes.iter().map(|home| self.drop_home(namespace, home));
         join_all(drops).await.into_iter().collect::<Result<()>>()?;
+        self.fence.catalog.doubt_saved(namespace).await?;
         let retired = self.retirement(collection).await?;
         self.finish(
             raw! { "nIndexesWas" => index_count, "ns" => namespace.as_str(), "ok" => 1.0 },

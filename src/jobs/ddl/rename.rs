@@ -151,6 +151,7 @@ impl Rename<'_> {
         let retired =
             try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
         let times = script.mark(Vec::from_iter(self.shards().iter())).await?;
+        script.fence.catalog.doubt_saved(self.to).await?;
         script.fence.catalog.rename_saved(self.from, self.to).await?;
         script
             .finish(ok(), |change| {

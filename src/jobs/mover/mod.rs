@@ -213,8 +213,15 @@ impl Driver<'_> {
         let (fence, table, namespace) =
             (&self.leader.fence, self.leader.fence.table(), &self.order.namespace);
         let (collection, recipients) = (table.sharded(namespace)?, self.order.spec.recipients());
-        let is_written =
-            |to: &ShardId| collection.record.direct_clients.iter().any(|own| own.shard == *to && own.writes);
+        let record = &collection.record;
+        let is_written = |to: &ShardId| {
+            record.allow_direct_clients
+                || record.direct_clients.iter().any(|own| own.shard == *to && own.writes)
+                || record
+                    .foreign
+                    .iter()
+                    .any(|own| own.shard == *to && own.job.is_some() && own.problem.is_some())
+        };
         for to in recipients.iter().filter(is_written) {
             let find = raw! { "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => collection.pattern.projection() };
             let found = fence.backend(to)?.read(namespace.database(), find).await?;

@@ -220,6 +220,11 @@ pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Resul
     })
 }
 
+/// Has the sweep of this range save each document that differs from its owner's.
+pub fn doubt(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Result<()> {
+    edit(change, namespace, |foreign| foreign.doubted |= foreign.id == id)
+}
+
 /// No request depends on what these edits change.
 fn edit(change: &mut Change, namespace: &Namespace, edit: impl FnMut(&mut ForeignRecord)) -> Result<()> {
     let mut record = change.table.sharded(namespace)?.record.clone();

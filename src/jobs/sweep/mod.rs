@@ -57,9 +57,17 @@ pub async fn accept(leader: &Leader, namespace: &Namespace, id: ObjectId, accept
     loop {
         let collection = leader.fence.table().sharded(namespace)?.clone();
         let is_behind = |own: &&Foreign| own.record.id == id && own.record.untouched < accepted;
-        let Some(range) = collection.foreign.iter().find(is_behind) else { return Ok(()) };
+        let Some(range) = collection.foreign.iter().find(is_behind) else { break };
         look_and_record(leader, &collection, vec![range]).await?;
     }
+    // Format 1 blocked a range without notes, and after a rename the oplog no longer shows why.
+    let collection = leader.fence.table().sharded(namespace)?.clone();
+    if let Some(range) = collection.foreign.iter().find(|own| own.record.id == id)
+        && !Notes::new(leader.fence.backend(range.record.shard)?, &collection, &[range]).raise_doubt().await?
+    {
+        leader.commit(|change| machine::doubt(change, namespace, id)).await?;
+    }
+    Ok(())
 }
 
 /// Notes the last writes under the old name, which no later watch would see.

@@ -68,7 +68,8 @@ impl Notes {
         self.sift(fence, found, true).await.map(drop)
     }
 
-    /// The `_id`s of those that [`Notes::save`] would save.
+    /// The `_id`s of those that [`Notes::save`] would save, and of all that were inserted here. One that its
+    /// owner has too must go as well, or it would come back once the owner's is deleted.
     pub async fn written(&mut self, fence: &Fence, found: &[DocBuf]) -> Result<Vec<(Origin, ValueBuf)>> {
         self.sift(fence, found, false).await
     }
@@ -95,7 +96,9 @@ impl Notes {
         let mut cursor = self.backend.open(namespace.database(), self.find(origins.keys())).await?;
         while let Some(batch) = cursor.next(Doc::EMPTY).await? {
             let origin = |own: &DocBuf| id_of(own).and_then(|id| origins.get(&id).copied());
-            let unique = self.not_at_owner(fence, batch).await?.into_iter();
+            let (inserted, others) =
+                batch.into_iter().partition(|own| !saves && origin(own) == Some(Origin::Inserted));
+            let unique = self.not_at_owner(fence, others).await?.into_iter().chain::<Vec<DocBuf>>(inserted);
             let unique = Vec::from_iter(unique.map(|own| (origin(&own).unwrap_or(Origin::Unknown), own)));
             if saves {
                 fence.catalog.save(namespace, &self.backend.name, &unique).await?;
