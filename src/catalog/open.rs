@@ -24,9 +24,9 @@ impl Catalog {
             if gate.cluster.is_some() {
                 let last = gate.counter.as_ref().map(|counter| format!(", last seen on {}", counter.catalog));
                 return refuse(format!(
-                    "{set} is a shard of a cluster, but {home} doesn't have its catalog{}. Give that with --catalog; \
-                     if it is lost, restore it from a backup and run `shardgate recover`. Without it, {set} may \
-                     have only a part of each collection",
+                    "{set} is a shard of a cluster, but {home} doesn't have its catalog{}. Give every proxy of a \
+                     cluster the same --backend and --catalog. If the catalog is lost, restore it from a backup and \
+                     run `shardgate recover`; without it, {set} may have only a part of each collection",
                     last.unwrap_or_default()
                 ));
             }
