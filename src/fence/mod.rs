@@ -34,6 +34,7 @@ pub use gate::GateStore;
 pub use holder::{Holder, Peer, Subject};
 pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
+pub use quarantine::is_connected;
 pub use standing::{Counter, Objection};
 pub use workspace::{NOTES, SCRATCH};
 

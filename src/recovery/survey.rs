@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::backend::{Backend, Membership};
 use crate::catalog::{Catalog, IdentityRecord};
 use crate::fence::gate::Gate;
-use crate::fence::{GateStore, Objection};
+use crate::fence::{GateStore, Objection, is_connected};
 use crate::jobs::{COUNTER_PERIOD, check_backend};
 use crate::routing::records::ShardRecord;
 use crate::routing::{ShardId, Table};
@@ -36,6 +36,8 @@ pub struct Found {
     pub home: Membership,
     pub gate: Gate,
     objection: Option<Objection>,
+    /// Whether it answered at the address that the catalog has, whatever its members call themselves.
+    is_where_listed: bool,
 }
 
 impl Survey {
@@ -76,7 +78,8 @@ impl Survey {
                 continue;
             }
             let found = survey.examine(catalog, record, backend).await?;
-            survey.shards.push(found);
+            let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
+            survey.shards.push(Found { is_where_listed, ..found });
         }
         let (latest, version) = catalog.latest_identity().await?;
         for Found { record, gate, .. } in survey.shards.iter().filter(|shard| shard.objection.is_none()) {
@@ -99,7 +102,7 @@ impl Survey {
             gate.master(),
             record.name
         );
-        Ok(Found { record: record.clone(), backend, home, gate, objection })
+        Ok(Found { record: record.clone(), backend, home, gate, objection, is_where_listed: false })
     }
 
     /// Where the catalog was, if it is now on another replica set.
@@ -167,7 +170,8 @@ impl Found {
     }
 
     pub fn is_copy(&self) -> bool {
-        !self.original().is_same_set(&self.home)
+        // Without a counter, the listed address may have old names for the very same members.
+        !(self.original().is_same_set(&self.home) || (self.is_where_listed && self.gate.counter.is_none()))
     }
 
     pub fn has_moved(&self) -> bool {
@@ -194,8 +198,13 @@ pub async fn check_unled(shards: &[&Found]) -> Result<()> {
     sleep(LEADER_WAIT).await;
     for shard in shards {
         let gate = Gate::on(&shard.backend).await?;
+        let mut is_used = gate.counter != shard.gate.counter;
+        // A leader of format 1 raises no counter.
+        for proxy in gate.proxies.keys().filter(|_| gate.counter.is_none()) {
+            is_used |= is_connected(&shard.backend, proxy).await?;
+        }
         ensure!(
-            gate.counter == shard.gate.counter,
+            !is_used,
             "the shard {} is in use by the running proxies of {}. For a second cluster, restore a copy of each shard, \
              and name them with --shard",
             shard.record.name,

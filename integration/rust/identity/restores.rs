@@ -1,7 +1,7 @@
 //! A shard or a catalog from the past gives no answer, and an outage is never taken for one.
 
 use bson::doc;
-use shardgate::{Proxy, Recovery};
+use shardgate::{Proxy, Recovery, Step};
 
 use super::*;
 use crate::harness::run;
@@ -54,6 +54,26 @@ fn a_shard_from_the_past_serves_nothing_until_its_loss_is_accepted() {
         await_movable(&db).await;
         db.move_key("c", doc! { "k": 1 }, 1).await;
         assert_eq!(all(&db).await, [1, 101, 201]);
+    });
+}
+
+#[test]
+fn an_old_copy_is_not_deleted_while_its_owner_is_from_before_the_move() {
+    run(async {
+        let (cluster, db) = start().await;
+        let member = &cluster.shards.sets[1].members()[0];
+        let old = Backup::of(member).await;
+        let stop = cluster.proxy.stop_at("app.c", Step::Flipped);
+        db.admin(doc! { "moveChunk": "app.c", "find": { "k": 1 }, "to": "rs1" }).await;
+        stop.reached().await;
+        await_counting(&cluster.shards).await;
+        old.restore(member).await;
+        assert_says(&error_of_scan(&db).await, "restored from the past");
+
+        let failed = cluster.proxy.stop_at("app.c", Step::Before("rest"));
+        drop(stop);
+        failed.reached().await;
+        assert_eq!(ids(&db.stored(0, "c").await), [1]);
     });
 }
 

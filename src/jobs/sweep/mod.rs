@@ -16,7 +16,7 @@ use super::leader::Leader;
 use super::token::{self, Role};
 use crate::error::{Error, Result};
 use crate::fence::Fence;
-use crate::routing::{Collection, Foreign, Namespace, ShardId};
+use crate::routing::{Collection, Foreign, Namespace, ShardId, ShardSet};
 use crate::wire::{DocBuf, Timestamp};
 use bypass::Watch;
 pub use machine::resume;
@@ -151,6 +151,13 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
     let (fence, table) = (&leader.fence, leader.fence.table());
     let Some(leftovers) = sweeper.leftovers(&table) else { return Ok(Outcome::Done) };
     let (collection, shard) = (table.sharded(&sweeper.namespace)?, leftovers[0].record.shard);
+    if matches!(action, Action::Claim | Action::Delete) {
+        // An owner that was restored from the past may lack what is about to be deleted here.
+        let chunks = leftovers.iter().flat_map(|left| collection.chunks.within(&left.range));
+        for owner in ShardSet::from_iter(chunks.map(|chunk| chunk.shard)).iter() {
+            fence.backend(owner)?.trust().refusal().map_or(Ok(()), Err)?;
+        }
+    }
     match action {
         Action::Pass(barrier) => tokio::select! {
             result = fence.pass(std::slice::from_ref(&barrier)) => result?,
