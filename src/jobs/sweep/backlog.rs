@@ -29,6 +29,8 @@ pub struct Backlog {
     is_complete: bool,
     /// Whether the part of the key's index that is worked on at a time is no more than a batch may pin.
     is_key_index_bounded: bool,
+    /// Whether neighbours in the index of `_id` are stored side by side, so that a batch changes few of its pages.
+    is_id_index_in_order: bool,
     listed: Vec<Listed>,
     taken: usize,
 }
@@ -56,6 +58,7 @@ impl Backlog {
             from: None,
             is_complete: false,
             is_key_index_bounded: false,
+            is_id_index_in_order: false,
             listed: Vec::new(),
             taken: 0,
         };
@@ -69,16 +72,20 @@ impl Backlog {
             let pieces = stripes::cut(&source.backend, index, ranges, entries).await?;
             let scan = |stripe: Vec<KeyRange>| source.scan_as_stored(&stripe, &backlog.fields);
             backlog.stored = stripes::pack(pieces, entries).into_iter().map(scan).collect();
-            at_once = documents.min(entries);
+            // The index serves if a scan fails.
+            at_once = at_once.max(documents.min(entries));
         }
         backlog.is_key_index_bounded = stripes::parts(at_once, fitting) == 1;
+        let whole = vec![source.collection.pattern.full_range()];
+        let by_id = Source::new(fence, &source.collection, shard, whole, false).await?;
+        backlog.is_id_index_in_order = by_id.stride(time).await? <= PAGE_RECORDS;
         Ok(backlog)
     }
 
     /// How many of the collection's indexes a batch needn't count beyond [`Listed::dirtied`].
     pub fn counted_indexes(&self, source: &Source) -> usize {
         let is_apart = source.index().is_some_and(|(index, _)| index.name() != "_id_");
-        1 + usize::from(self.is_key_index_bounded && is_apart)
+        usize::from(self.is_id_index_in_order) + usize::from(self.is_key_index_bounded && is_apart)
     }
 
     pub fn rest(&self) -> &[Listed] {
@@ -114,8 +121,10 @@ impl Backlog {
             let jumps = Key::of(self.listed[index].id.value()) < Key::of(self.listed[index - 1].id.value());
             let bytes = &mut self.listed[index].dirtied;
             *bytes = bytes.saturating_mul(records.max(1)).min(*bytes + 2 * PAGE_BYTES);
-            *bytes +=
-                if jumps { 2 * PAGE_BYTES } else { records.min(PAGE_BYTES / ENTRY_BYTES) * ENTRY_BYTES };
+            if self.is_id_index_in_order {
+                *bytes +=
+                    if jumps { 2 * PAGE_BYTES } else { records.min(PAGE_BYTES / ENTRY_BYTES) * ENTRY_BYTES };
+            }
         }
         Ok(())
     }
