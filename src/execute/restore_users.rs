@@ -17,16 +17,16 @@ use crate::wire::{DocBuf, List};
 pub struct Kept(Vec<(Namespace, DocBuf)>);
 
 impl Kept {
-    /// Adds nothing for any other command.
-    pub async fn add(caller: &Caller<'_>) -> Result<Kept> {
-        let (Caller { fence, command, .. }, mut kept) = (*caller, Kept::default());
+    /// Adds nothing for any other command. [`Kept::remove`] must follow, also after an error.
+    pub async fn add(&mut self, caller: &Caller<'_>) -> Result<()> {
+        let Caller { fence, command, .. } = *caller;
         if command.name != "_mergeAuthzCollections" {
-            return Ok(kept);
+            return Ok(());
         }
         let (users, roles) = (source(caller, "tempUsersCollection")?, source(caller, "tempRolesCollection")?);
         let (Some(account), Some(user), true) = (fence.account(), caller.user, command.body.flag("drop"))
         else {
-            return Ok(kept);
+            return Ok(());
         };
         // mongod asks for these too, but only after the account's credentials are where this user can read them.
         let privileges = &*user.fresh_privileges(fence, command.name).await?;
@@ -40,19 +40,29 @@ impl Kept {
         for (target, stored, ids) in
             [(users, "system.users", user_ids), (roles, "system.roles", role_ids.collect())]
         {
-            let (Some(target), filter) = (target, raw! { "_id" => raw! { "$in" => ids } }) else { continue };
+            let Some(target) = target else { continue };
+            // A restore of one database changes no user or role of another.
+            let database = command.body.str("db").filter(|name| !name.is_empty());
+            let filter = raw! { "_id" => raw! { "$in" => ids }, "db" => database };
             let present = backend.read("admin", raw! { "find" => stored, "filter" => &filter }).await?;
             let put = |own: &DocBuf| raw! { "q" => raw! { "_id" => own.doc().get("_id") }, "u" => own, "upsert" => true };
             if !present.is_empty() {
                 let updates: List = present.iter().map(put).collect();
+                self.0.push((target.clone(), filter));
                 backend.run("admin", raw! { "update" => target.collection(), "updates" => updates }).await?;
-                kept.0.push((target, filter));
             }
         }
-        Ok(kept)
+        Ok(())
     }
 
-    pub async fn remove(self, fence: &Fence) -> Result<()> {
+    /// mongorestore drops the collections in the end, so a failure here needn't fail the restore.
+    pub async fn remove(self, fence: &Fence) {
+        if let Err(error) = self.delete(fence).await {
+            tracing::error!(%error, "can't take the proxy's account out of a restore's temporary collections; drop them");
+        }
+    }
+
+    async fn delete(self, fence: &Fence) -> Result<()> {
         for (target, filter) in self.0 {
             let deletes = list![raw! { "q" => filter, "limit" => 0 }];
             fence

@@ -20,9 +20,12 @@ impl Router {
         pin: Option<Pin>,
     ) -> Result<DocBuf> {
         check_spares_account(&self.fence, caller.command).await?;
-        let kept = Kept::add(caller).await?;
-        let reply = self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await;
-        kept.remove(&self.fence).await?;
+        let mut kept = Kept::default();
+        let reply = match kept.add(caller).await {
+            Ok(()) => self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await,
+            Err(error) => Err(error),
+        };
+        kept.remove(&self.fence).await;
         let reply = succeeded(reply?)?;
         drop(pin);
         caller.note_effect();
