@@ -86,6 +86,7 @@ fn the_stored_order_picks_no_documents_across_shards() {
             doc! { "find": "c", "hint": &latest, "skip": 1 },
             doc! { "find": "view", "sort": &latest, "limit": 1 },
             doc! { "aggregate": "c", "pipeline": [{ "$limit": 1 }], "hint": &latest, "cursor": {} },
+            doc! { "aggregate": "c", "pipeline": [{ "$facet": { "a": [{ "$limit": 1 }] } }], "hint": &latest, "cursor": {} },
             doc! { "findAndModify": "c", "sort": &latest, "remove": true },
             doc! { "delete": "c", "deletes": [{ "q": {}, "limit": 1, "hint": &latest }] },
         ];

@@ -129,10 +129,14 @@ pub fn picks_by_order(stages: &[DocBuf]) -> bool {
     let is_pick = |text: &[u8]| matches!(text, b"$first" | b"$last" | b"$firstN" | b"$lastN");
     let ends_order =
         |stage: &DocBuf| is_grouping(stage) || matches!(name(stage), "$sort" | "$sample" | "$geoNear");
-    stages
-        .iter()
-        .find(|stage| page(stage).is_some() || ends_order(stage))
-        .is_some_and(|stage| page(stage).is_some() || (is_grouping(stage) && mentions(stage.doc(), &is_pick)))
+    let picks = |stage: &DocBuf| {
+        let mut facets =
+            stage.doc().doc("$facet").unwrap_or(Doc::EMPTY).values().filter_map(|own| own.as_array());
+        page(stage).is_some()
+            || (is_grouping(stage) && mentions(stage.doc(), &is_pick))
+            || facets.any(|facet| picks_by_order(&Vec::from_iter(facet.docs().map(Doc::to_buf))))
+    };
+    stages.iter().find(|stage| picks(stage) || ends_order(stage)).is_some_and(picks)
 }
 
 fn key(expression: impl Encode) -> DocBuf {
