@@ -121,8 +121,16 @@ impl Check<'_> {
         let Some(earliest) = suspects.first().map(|delete| delete.place.0) else { return Ok(Vec::new()) };
         let (living, homes) = (Vec::from_iter(living), Vec::from_iter(collection.homes().iter()));
         let inserts =
-            try_join_all(homes.iter().map(|&home| self.inserts_on(home, namespace, &living, earliest)))
-                .await?;
+            try_join_all(homes.iter().map(|&home| self.inserts_on(home, namespace, &living, earliest)));
+        // A stream that is far behind would otherwise fail here each time it resumes, and never catch up.
+        let inserts = match timeout(self.fence.patience() / 2, inserts).await {
+            Ok(Ok(inserts)) => inserts,
+            Ok(Err(error)) if !error.is(Code::HISTORY_LOST) => return Err(error),
+            _ => {
+                tracing::warn!(%namespace, "a change stream is too far behind to tell an orphan's expiry from a delete");
+                return Ok(Vec::new());
+            }
+        };
         let is_inserted_after = |delete: &Delete| {
             homes.iter().zip(&inserts).any(|(&home, inserts)| {
                 inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(home, delete.place.0))
