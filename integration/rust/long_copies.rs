@@ -203,6 +203,19 @@ async fn inserted(cluster: &Cluster) -> i64 {
     metric(cluster, 1, "document", "inserted").await
 }
 
+/// The server's own count includes the batches that met a duplicate, which under a collation most do.
+async fn committed_inserts(cluster: &Cluster) -> i64 {
+    let oplog = cluster.shards.direct[1].database("local").collection::<Document>("oplog.rs");
+    let pipeline = [
+        doc! { "$unwind": "$o.applyOps" },
+        doc! { "$match": { "o.applyOps.op": "i", "o.applyOps.ns": { "$regex": "^iot" } } },
+        doc! { "$count": "n" },
+    ];
+    let mut count = oplog.aggregate(pipeline).await.unwrap();
+    assert!(count.advance().await.unwrap());
+    number(&count.deserialize_current().unwrap(), "n")
+}
+
 /// A copy that began again would have deleted its first attempt, or dropped it, and inserted all anew.
 async fn finish(cluster: &Cluster, db: &Db, job: JoinHandle<Document>, readings: Readings) {
     let again = cluster.proxy.stop_at("iot.c", Step::Before("roll back"));
@@ -211,8 +224,8 @@ async fn finish(cluster: &Cluster, db: &Db, job: JoinHandle<Document>, readings:
         reply = job => assert_eq!(code(&reply.unwrap()), None),
         () = again.reached() => panic!("the copy began again"),
     }
-    let inserted = inserted(cluster).await;
-    assert!(inserted < LONG * 3 / 2, "{inserted} inserts");
+    let inserted = committed_inserts(cluster).await;
+    assert!((LONG..LONG * 3 / 2).contains(&inserted), "{inserted} inserts");
     readings.verify(db).await;
     assert_eq!(db.counts("c").await, [0, LONG as u64]);
 }
