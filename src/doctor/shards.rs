@@ -21,7 +21,7 @@ pub async fn check(fence: &Fence, table: &Table) -> Vec<Finding> {
         ns: Some(collection.namespace().clone()),
         problem: "Since a restore, some documents may be on a shard that doesn't own them, where queries miss them.".to_owned(),
         evidence: "The leader has yet to find every shard free of such documents. Until then no chunk moves.".to_owned(),
-        cure: "Run `shardgate check`, and mend what it finds.".to_owned(),
+        cure: "Run `shardgate check --repair`, and settle the conflicts that it lists.".to_owned(),
     });
     shards.into_iter().flatten().chain(restored).collect()
 }

@@ -229,7 +229,7 @@ pub fn abandon_copies(change: &mut Change, job: ObjectId) {
 pub fn check_may_move(collection: &Collection) -> Result<()> {
     if collection.record.restored {
         let cause = format!("{} may have misplaced documents since a restore", collection.namespace());
-        let cure = "run `shardgate check`, and mend what it finds";
+        let cure = "run `shardgate check --repair`, and settle the conflicts that it lists";
         return Err(Error::new(
             Code::CONFLICTING_OPERATION,
             format!("{cause}, so it stays as it is; {cure}"),
