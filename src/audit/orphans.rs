@@ -39,7 +39,7 @@ impl Doubts {
         self.0.keys().copied().collect()
     }
 
-    /// Those of these rows that were written on their shard, and that their owner doesn't have as they are.
+    /// Those of these rows that were inserted on their shard, or were written there and differ from their owner's.
     pub async fn hidden(
         &mut self,
         fence: &Fence,

@@ -1,6 +1,6 @@
 //! Documents that were written on a shard itself, and that a delete or a swap would have destroyed.
 //!
-//! An entry is named by its content and never changes, so saving twice is harmless and nothing is overwritten.
+//! An entry is named by its content, which never changes, so saving twice is harmless and nothing is overwritten.
 
 use sha2::{Digest, Sha256};
 

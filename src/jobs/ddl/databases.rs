@@ -38,7 +38,8 @@ impl Script<'_> {
         let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
         let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
         let host = check_backend(backend).await?.host;
-        let joined = Gate::on(backend).await?.cluster;
+        let gate = Gate::on(backend).await?;
+        let joined = gate.cluster;
         let has_set = |shard: &ShardRecord| shard.set() == backend.name;
         match table.shards().iter().find(|shard| shard.name == name || has_set(shard)) {
             Some(shard)
@@ -57,7 +58,7 @@ impl Script<'_> {
             }
             None => {}
         }
-        check_free(self.fence, backend).await?;
+        check_free(self.fence, backend, &gate).await?;
         check_arbiters(backend).await?;
         let databases = user_databases(backend).await?;
         let scopes: Vec<Namespace> =

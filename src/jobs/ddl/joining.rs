@@ -13,9 +13,8 @@ use crate::wire::{Doc, DocBuf};
 const BOOKKEEPING: [&str; 7] = ["gate", "tokens", "markers", "copiedUsers", "workspaces", NOTES, SCRATCH];
 
 /// Refuses a set that may hold a part of some cluster's collections.
-pub async fn check_free(fence: &Fence, backend: &Backend) -> Result<()> {
+pub async fn check_free(fence: &Fence, backend: &Backend, gate: &Gate) -> Result<()> {
     let (cluster, set) = (fence.catalog.cluster, &backend.name);
-    let gate = Gate::on(backend).await?;
     let former = fence.catalog.last_former_shard().await?;
     let was_removed = |shard| Some(shard) <= former && fence.table().shard(shard).is_err();
     let message = match gate.cluster {
