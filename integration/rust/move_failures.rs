@@ -147,8 +147,7 @@ fn a_full_recipient_ends_the_move_and_its_copy_goes_when_it_can() {
 
 #[test]
 fn a_recipient_that_dies_under_the_hold_frees_the_range() {
-    let configure =
-        |settings: &mut Settings| (settings.failover_wait_ms, settings.hold_limit_ms) = (3000, 500);
+    let configure = |settings: &mut Settings| settings.failover_wait_ms = 3000;
     with_faults("dead", configure, async |scene| {
         let moving = scene.lose_recipient(|recipient| recipient.kill()).await;
         scene.write().await;
@@ -162,7 +161,7 @@ fn a_recipient_that_dies_under_the_hold_frees_the_range() {
 fn a_recipient_that_falls_silent_under_the_hold_frees_the_range() {
     with_faults(
         "silent",
-        |settings| settings.hold_limit_ms = 500,
+        |_| {},
         async |scene| {
             let pid = Pid::from_raw(scene.shards.sets[1].members()[0].pid().unwrap().cast_signed()).unwrap();
             let moving = scene.lose_recipient(|_| kill_process(pid, Signal::STOP).unwrap()).await;

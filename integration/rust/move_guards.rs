@@ -250,7 +250,7 @@ fn a_running_and_a_queued_move_are_listed_and_cancelled() {
 #[test]
 fn transactions_that_outlast_every_hold_are_aborted_with_a_transient_label() {
     run(async {
-        let cluster = Cluster::start_with(&[1, 1], |settings| settings.hold_limit_ms = 1000).await;
+        let cluster = Cluster::start(&[1, 1]).await;
         let db = cluster.db("app").await;
         db.ranged("c", "k", &[100]).await;
         let hold = || cluster.proxy.stop_at(&db.ns("c"), Step::Before("hold"));

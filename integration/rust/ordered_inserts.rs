@@ -134,3 +134,21 @@ fn a_run_that_a_failover_rolls_back_is_never_acknowledged() {
         proxy.shutdown().await;
     });
 }
+
+#[test]
+fn a_gap_is_found_also_where_only_a_later_thousand_follow_it() {
+    run(async {
+        let db = shared().await.db("ordered_gap").await;
+        db.ranged("c", "k", &[1]).await;
+        // What a missed concern and a roll-back on rs1 leave of a first attempt: 999 is gone, and 1000 stays.
+        let mut first = insert(0);
+        let positions = Vec::from_iter((0..999_i32).chain([1000]));
+        first.insert("documents", Vec::from_iter(positions.iter().map(|&at| document(i64::from(at)))));
+        let mut retry = first.clone();
+        first.insert("stmtIds", positions);
+        db.ok(first).await;
+        db.insert("c", [document(999)]).await;
+        retry.insert("documents", Vec::from_iter((0..1010).map(document)));
+        assert_eq!(code(&db.reply(retry).await), Some(217));
+    });
+}

@@ -95,8 +95,7 @@ fn options_indexes_views_and_late_changes_carry_over() {
 #[test]
 fn a_retry_is_answered_from_history_and_an_idle_cursor_ends_with_an_error() {
     run(async {
-        let cluster =
-            crate::harness::Cluster::start_with(&[1, 1], |settings| settings.hold_limit_ms = 1000).await;
+        let cluster = crate::harness::Cluster::start(&[1, 1]).await;
         let db = cluster.db("reshard_retry").await;
         db.ranged("c", "k", &[50]).await;
         db.insert("c", (0..100).map(|id| doc! { "_id": id, "k": id, "n": 0 })).await;

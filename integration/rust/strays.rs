@@ -137,3 +137,18 @@ fn a_document_that_a_late_update_carries_into_a_moved_range_is_not_swept_away() 
         assert_eq!(db.placement("c").await, [vec![], vec![1, 2]]);
     });
 }
+
+#[test]
+fn a_collection_is_not_sharded_while_a_struck_proxy_could_write_it_as_an_unsharded_one() {
+    run(async {
+        let cluster = Cluster::start(&[1]).await;
+        let db = cluster.db("late_shard").await;
+        db.insert("c", [doc! { "_id": 1 }]).await;
+        let paused = paused_proxy(&cluster).await;
+        let shard = doc! { "shardCollection": db.ns("c"), "key": { "_id": 1 } };
+        db.expect_codes("admin", [(117, shard.clone())]).await;
+        assert_eq!(db.listing("c").await, None);
+        paused.shutdown().await;
+        eventually("it is sharded", async || code(&db.admin_reply(shard.clone()).await).is_none()).await;
+    });
+}

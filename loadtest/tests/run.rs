@@ -35,7 +35,6 @@ async fn every_kind_of_operation_is_checked_through_a_new_shard_and_a_move() {
             .unwrap();
     let mut settings = Settings::new(sets[0].uri());
     settings.listen.set_port(0);
-    settings.hold_limit_ms = 3000;
     let (proxy, folder) = (Proxy::start(settings).await.unwrap(), TempDir::new().unwrap());
     let [workload, json, html] = ["all.toml", "out.json", "out.html"]
         .map(|name| folder.path().join(name).to_str().unwrap().to_owned());

@@ -82,8 +82,10 @@ impl Repair<'_> {
                 Ok(()) => {}
             }
         }
-        if !self.is_dry_run && !matches!(verdict, Verdict::Conflict(_)) {
-            self.fence.catalog.forget_saved(namespace, id).await?;
+        match verdict {
+            _ if self.is_dry_run => {}
+            Verdict::Conflict(_) => self.fence.catalog.mark_conflict(id).await?,
+            _ => _ = self.fence.catalog.forget_saved(namespace, id).await?,
         }
         conclude(report, namespace, (shard, document), verdict, id);
         Ok(())

@@ -87,9 +87,8 @@ impl<'a> Home<'a> {
     fn lost(&self) -> Finding {
         let problem =
             format!("the collection was dropped, renamed or replaced on {}, around the proxy", self.name);
-        let advice = "Rename it back, or restore that shard from a backup that keeps collections' UUIDs. \
-                      Failing that, stop its writers, dump it on each shard, and check the dumps. Only then drop it \
-                      through the proxy, shard it again and restore them";
+        let advice = "Rename it back. If it is gone or was restored there, run `shardgate recover --accept-loss` to go \
+                      on with what that shard has now, and then `shardgate check --repair`";
         self.finding("lost-collection", problem, advice, None)
     }
 

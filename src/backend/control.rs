@@ -158,6 +158,11 @@ impl Server {
             raw! { "$match" => filter },
             raw! { "$project" => raw! { "opid" => 1, "lsid" => 1, "transaction.parameters" => 1 } },
         ];
+        self.aggregate(pipeline).await
+    }
+
+    /// All results of a pipeline that reads no collection.
+    pub async fn aggregate(self: &Arc<Self>, pipeline: List) -> Result<Vec<DocBuf>> {
         let reply =
             self.run("admin", raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! {} }).await?;
         ControlCursor::new(self.clone(), reply, None).collect().await

@@ -24,6 +24,7 @@ use crate::catalog::{BalancerState, Balancing, JobRecord, MoveSpec, Queue, Task}
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::fence::waits::Waits;
+use crate::jobs::mover::steps::check_may_move;
 use crate::jobs::shards_of_move;
 use crate::routing::{Collection, Namespace, ShardSet, Table};
 use crate::wire::DocBuf;
@@ -324,10 +325,8 @@ impl Balancer {
         let mut advisor = Advisor { fence, settings, collection, survey };
         // A split waits for the collection's moves, and so no new one starts before it.
         let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
-        let may_move = orders.is_in_window
-            && collection.record.may_move()
-            && !collection.record.restored
-            && collection.record.direct_clients.is_empty();
+        let may_move =
+            orders.is_in_window && check_may_move(collection).is_ok() && !collection.has_direct_clients();
         if may_move && wanted.is_empty() && !is_moving {
             wanted = advisor.cooling(table, memory, busy).await?;
             if !wanted.is_empty() {

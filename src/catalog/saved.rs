@@ -1,6 +1,6 @@
 //! Documents that were written on a shard itself, and that a delete or a swap would have destroyed.
 //!
-//! An entry is named by its content, which never changes, so saving twice is harmless and nothing is overwritten.
+//! An entry is named by its document, which never changes, so saving twice is harmless and nothing is overwritten.
 
 use sha2::{Digest, Sha256};
 
@@ -8,7 +8,7 @@ use super::Catalog;
 use crate::backend::majority;
 use crate::error::{Error, Result};
 use crate::routing::{Namespace, OWN_DATABASE};
-use crate::wire::{Doc, DocBuf, List, batches};
+use crate::wire::{Doc, DocBuf, List, Value, batches};
 
 pub(super) const SAVED: &str = "savedDocuments";
 /// A document can fill a record by itself, so what is over this goes into a second record.
@@ -120,6 +120,20 @@ impl Catalog {
         let count =
             |row: &DocBuf| Some((Namespace::parse(row.doc().str("_id")?).ok()?, row.doc().int("count")?));
         Ok(self.backend.read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
+    }
+
+    /// Whether a repair has taken a document of the collection from its shard, and has yet to judge it.
+    pub async fn has_misplaced_saved(&self, namespace: &Namespace) -> Result<bool> {
+        let filter = raw! { "ns" => namespace.as_str(), "origin" => Origin::Misplaced.name(), "conflicts" => Value::NULL };
+        let find = raw! { "find" => SAVED, "filter" => filter, "hint" => "_id_", "limit" => 1, "projection" => raw! { "_id" => 1 } };
+        Ok(!self.backend.read(OWN_DATABASE, find).await?.is_empty())
+    }
+
+    /// Notes that only an operator can place this entry.
+    pub async fn mark_conflict(&self, id: &str) -> Result<()> {
+        let update =
+            raw! { "q" => raw! { "_id" => id }, "u" => raw! { "$set" => raw! { "conflicts" => true } } };
+        self.write_saved("update", "updates", list![update]).await.map(drop)
     }
 
     /// Gives whether `scope` had that entry.

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Finding, capitalized};
-use crate::error::Code;
+use crate::error::{Code, Error};
 use crate::fence::Fence;
 use crate::jobs::check_arbiters;
 use crate::routing::Table;
@@ -16,14 +16,19 @@ const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
 pub async fn check(fence: &Fence, table: &Table) -> Vec<Finding> {
     let shards = join_all(table.shards().iter().map(|shard| check_shard(fence, shard))).await;
-    let restored = table.eventful().filter(|own| own.record.restored).map(|collection| Finding {
+    let restored = table.eventful().filter(|own| own.record.restored && own.record.incomplete.is_none()).map(|collection| Finding {
         kind: "restored",
         ns: Some(collection.namespace().clone()),
         problem: "Since a restore, some documents may be on a shard that doesn't own them, where queries miss them.".to_owned(),
         evidence: "The leader has yet to find every shard free of such documents. Until then no chunk moves.".to_owned(),
         cure: "Run `shardgate check --repair`, and settle the conflicts that it lists.".to_owned(),
     });
-    shards.into_iter().flatten().chain(restored).collect()
+    let incomplete = table.collections().filter_map(|collection| {
+        let problem = "Clients can't read or write it.".to_owned();
+        let finding = of_error("incomplete", problem, &collection.check_complete(table).err()?)?;
+        Some(Finding { ns: Some(collection.namespace().clone()), ..finding })
+    });
+    shards.into_iter().flatten().chain(incomplete).chain(restored).collect()
 }
 
 async fn check_shard(fence: &Fence, shard: &ShardRecord) -> Option<Finding> {
@@ -35,9 +40,13 @@ async fn check_shard(fence: &Fence, shard: &ShardRecord) -> Option<Finding> {
             ("arbiter", "can't spare a member", Some(error).filter(|error| error.is(Code::OPERATION_FAILED))?)
         }
     };
+    of_error(kind, format!("The shard {} {problem}.", shard.name), &error)
+}
+
+/// For an error whose message has its cause, a semicolon and its cure.
+fn of_error(kind: &'static str, problem: String, error: &Error) -> Option<Finding> {
     let text = error.to_string();
     let (cause, cure) = text.split_once("; ")?;
-    let problem = format!("The shard {} {problem}.", shard.name);
     Some(Finding {
         kind,
         ns: None,

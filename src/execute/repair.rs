@@ -7,6 +7,7 @@ use crate::audit::Client;
 use crate::backend::majority;
 use crate::command::Command;
 use crate::error::{Result, fully_succeeded};
+use crate::plan::REPAIR_COMMENT;
 use crate::routing::Namespace;
 use crate::session::Caller;
 use crate::wire::{Doc, Message, Sequence};
@@ -19,7 +20,8 @@ pub struct Operator<'a> {
 impl Client for Operator<'_> {
     fn insert<'a>(&'a self, namespace: &'a Namespace, document: Doc<'a>) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            let body = raw! { "insert" => namespace.collection(), "writeConcern" => majority(), "$db" => namespace.database() };
+            let body = raw! { "insert" => namespace.collection(), "writeConcern" => majority(),
+            "comment" => REPAIR_COMMENT, "$db" => namespace.database() };
             let message = Message { body, sequences: vec![Sequence::new("documents", [document])] };
             let command = Command::parse(&message)?;
             let reply =

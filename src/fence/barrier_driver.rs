@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Fence;
 use super::barrier::{Awaited, Barrier, Passage, Step};
+use super::expiry::limit_after;
 use super::gate::GateStore;
 use super::lease::incarnation_of;
 use super::quarantine::is_connected;
@@ -15,6 +16,7 @@ use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
+const EXPIRY_POLL: Duration = Duration::from_millis(250);
 /// Longer than it takes to strike a dead proxy.
 const FIRST_REPORT: Duration = Duration::from_secs(10);
 
@@ -94,15 +96,7 @@ impl Fence {
                         self.suspect(incarnation_of(&name));
                     }
                 }
-                Step::Expel(name) => {
-                    let since = backend.latest_time().await?;
-                    kill_operations(&backend, &name).await?;
-                    // A dead proxy has no connection left, and so needs no quarantine.
-                    match is_connected(&backend, &name).await? {
-                        true => store.stamp_strike(&name, "expelled", since).await?,
-                        false => store.forget(&name).await?,
-                    }
-                }
+                Step::Expel(name) => expel(&store, &name).await?,
             }
         }
     }
@@ -110,6 +104,28 @@ impl Fence {
     /// How long a request waits for a primary or a lease.
     pub fn patience(&self) -> Duration {
         Duration::from_millis(self.settings.failover_wait_ms)
+    }
+}
+
+/// Ends what a struck proxy is running on a shard, once the shard would refuse its harmful late writes.
+async fn expel(store: &GateStore<'_>, name: &str) -> Result<()> {
+    let backend = store.backend;
+    let limit = limit_after(backend.latest_time().await?);
+    loop {
+        // A linearizable read is a write too, and so moves the clock of an idle shard.
+        let (gate, now) = store.read("linearizable").await?;
+        if gate.struck.get(name).is_none_or(|strike| strike.expelled.is_some()) {
+            return Ok(());
+        }
+        kill_operations(backend, name).await?;
+        // A dead proxy has no connection left, and so needs no quarantine.
+        if !is_connected(backend, name).await? {
+            return store.forget(name).await;
+        }
+        match now.filter(|now| *now >= limit) {
+            Some(now) => return store.stamp_strike(name, "expelled", now).await,
+            None => sleep(EXPIRY_POLL).await,
+        }
     }
 }
 

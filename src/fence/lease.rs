@@ -79,6 +79,10 @@ impl Lease {
         self.reached = time;
     }
 
+    pub fn renewed(&self) -> Option<Timestamp> {
+        self.reached
+    }
+
     /// A lease outlasts the primary that gave it. Until a renewal has passed `floor`, a request could
     /// go to a deposed primary, which lacks a range that has moved in, or has one that was swept.
     pub fn has_reached(&self, floor: Option<Timestamp>) -> bool {

@@ -127,6 +127,18 @@ impl Shard {
             || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
     }
 
+    /// The shard's time at the last renewal of the lease.
+    pub fn renewed(&self) -> Option<Timestamp> {
+        self.lease.load().renewed()
+    }
+
+    /// Asks for a renewal after the one at `time`, and waits for it.
+    pub async fn renew_after(&self, time: Timestamp, patience: Duration) -> Result<()> {
+        self.renewal_wanted.notify_one();
+        let renewal = self.wait(|lease| (lease.renewed() > Some(time)).then_some(()), patience).await;
+        renewal.ok_or_else(|| self.unleased(patience))
+    }
+
     /// Returns once the lease has been gone for longer than a slow renewal explains.
     pub async fn absence(&self) {
         let (began, mut held_until) = (Moment::now(), None);

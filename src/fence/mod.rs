@@ -7,6 +7,7 @@
 
 pub mod barrier;
 mod barrier_driver;
+pub mod expiry;
 pub mod gate;
 mod holder;
 mod identity;
@@ -34,7 +35,6 @@ pub use gate::GateStore;
 pub use holder::{Holder, Peer, Subject};
 pub use lease_driver::Shard;
 pub use pins::{Access, Pin, Routes};
-pub use quarantine::is_connected;
 pub use standing::{Counter, Objection};
 pub use workspace::{NOTES, SCRATCH};
 

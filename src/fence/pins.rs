@@ -26,6 +26,8 @@ pub struct Access {
     pub writes: bool,
     /// It would meet documents that a later move brings to one of its shards.
     pub is_unfiltered: bool,
+    /// If it reached its shard after a move, it could harm documents that the shard still owns.
+    pub must_expire: bool,
     /// Its command has ended, and only a cursor is left.
     pub is_cursor: bool,
 }
@@ -54,6 +56,8 @@ struct Pinned {
 /// Holds back the barriers that would pull `table` from under its user, until dropped.
 pub struct Pin {
     pub table: Arc<Table>,
+    /// As in its [`Access`].
+    pub must_expire: bool,
     routes: Arc<Routes>,
     version: i64,
     stripe: usize,
@@ -97,13 +101,14 @@ impl Routes {
         if !access.namespaces.iter().all(|namespace| table.routes_alike(&current, namespace)) {
             return None;
         }
+        let must_expire = access.must_expire;
         let slot = pins.insert(Pinned {
             version: current.version,
             access,
             shielded: ShardSet::default(),
             holder: None,
         });
-        Some(Pin { table, routes: self.clone(), version: current.version, stripe, slot })
+        Some(Pin { table, must_expire, routes: self.clone(), version: current.version, stripe, slot })
     }
 
     /// What this proxy can promise a shard's gate. It stays true, since new pins are never old.

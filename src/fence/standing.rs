@@ -12,6 +12,7 @@ use super::gate::Gate;
 use crate::backend::Membership;
 use crate::error::{Code, Error};
 use crate::routing::ShardId;
+use crate::routing::records::ShardRecord;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
@@ -25,6 +26,9 @@ pub struct Counter {
     pub home: Membership,
     /// The address of the catalog that it obeys.
     pub catalog: String,
+    /// The cluster's shards at that time. A catalog from the past learns from these which it lacks.
+    #[serde(default)]
+    pub shards: Vec<ShardRecord>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -97,7 +101,8 @@ mod tests {
 
     fn gate(shard: u16, value: i64) -> Gate {
         let (at, home) = (bson::DateTime::MIN, Membership::at("rs/a:1"));
-        let counter = Counter { shard: ShardId(shard), value, version: 1, at, home, catalog: String::new() };
+        let (catalog, shards) = Default::default();
+        let counter = Counter { shard: ShardId(shard), value, version: 1, at, home, catalog, shards };
         Gate { cluster: Some(CLUSTER), counter: Some(counter), ..Gate::default() }
     }
 

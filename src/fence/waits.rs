@@ -115,9 +115,7 @@ impl Waits {
         let is_old =
             |(_, range): &Range| now.abs_diff(range.record.id.timestamp().timestamp_millis()) >= STALL_MS;
         let waits = |job: &&JobRecord| match incoming(job, table) {
-            _ if table.collection(&job.scope).is_some_and(|own| !own.record.direct_clients.is_empty()) => {
-                true
-            }
+            _ if table.collection(&job.scope).is_some_and(|own| own.has_direct_clients()) => true,
             ranges if ranges.is_empty() => !old_copies(job, table).is_empty(),
             ranges => ranges.iter().any(is_old) && !self.obstacles(&ranges).is_empty(),
         };

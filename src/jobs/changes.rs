@@ -21,7 +21,8 @@ pub struct Changes {
     /// A cursor in a session doesn't time out while the job does other work.
     session: DocBuf,
     marker: ObjectId,
-    skips_deletes: bool,
+    /// A query operator for the collection's `operationType`.
+    kinds: Option<DocBuf>,
     has_contents: bool,
     /// When the last marker was written.
     pub marked: Timestamp,
@@ -70,7 +71,7 @@ impl Changes {
             stream: None,
             session: new_session(),
             marker: ObjectId::new(),
-            skips_deletes: false,
+            kinds: None,
             has_contents: false,
             marked: time,
             time,
@@ -79,7 +80,11 @@ impl Changes {
 
     /// The shard then drops a sweep's own deletes before it has made events of them.
     pub fn without_deletes(self) -> Self {
-        Changes { skips_deletes: true, ..self }
+        Changes { kinds: Some(raw! { "$ne" => "delete" }), ..self }
+    }
+
+    pub fn only_deletes(self) -> Self {
+        Changes { kinds: Some(raw! { "$eq" => "delete" }), ..self }
     }
 
     /// Its events keep their `fullDocument` or `updateDescription`.
@@ -144,11 +149,10 @@ impl Changes {
 
     /// One stream over the whole set, so that markers arrive in order with the collection's events.
     fn command(&self) -> DocBuf {
-        let named = |field: &str, database: &str, collection: &str| raw! { format!("{field}.db") => database, format!("{field}.coll") => collection };
-        let (database, collection) = (self.namespace.database(), self.namespace.collection());
-        let markers =
-            named("ns", OWN_DATABASE, MARKERS).doc().with("documentKey._id", self.namespace.as_str());
-        let wanted = list![named("ns", database, collection), named("to", database, collection), markers];
+        let markers = named("ns", &Namespace::new(OWN_DATABASE, MARKERS));
+        let markers = markers.doc().with("documentKey._id", self.namespace.as_str());
+        let own = named("ns", &self.namespace).doc().with("operationType", &self.kinds);
+        let wanted = list![own, named("to", &self.namespace), markers];
         let is_marker = raw! { "$eq" => list!["$ns.db", OWN_DATABASE] };
         let marker = raw! { "$cond" => list![is_marker, "$fullDocument.marker", "$$REMOVE"] };
         let contents = self.has_contents.then_some(1);
@@ -158,13 +162,18 @@ impl Changes {
         };
         let pipeline = list![
             raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => self.time } },
-            raw! { "$match" => raw! { "$or" => wanted, "operationType" => self.skips_deletes.then(|| raw! { "$ne" => "delete" }) } },
+            raw! { "$match" => raw! { "$or" => wanted } },
             raw! { "$project" => fields },
             // Our own batches touch only ranges that the shard doesn't own.
             raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
         ];
         raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 }, "lsid" => &self.session }
     }
+}
+
+/// A filter for the change events whose `field` is this collection.
+pub fn named(field: &str, namespace: &Namespace) -> DocBuf {
+    raw! { format!("{field}.db") => namespace.database(), format!("{field}.coll") => namespace.collection() }
 }
 
 /// A time on the shard after all that it has done so far, which its change streams are sure to reach.

@@ -1,5 +1,7 @@
 //! A collection as one shard has it: its options and its indexes.
 
+use std::collections::BTreeMap;
+
 use bson::Uuid;
 
 use crate::backend::{Backend, majority};
@@ -8,8 +10,9 @@ use crate::key::{Key, KeyPattern};
 use crate::routing::index::without_simple_collation;
 use crate::routing::records::ViewRecord;
 use crate::routing::{Namespace, TEMPORARY_PREFIX};
-use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
+use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf, batches};
 
+const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 const SIZE_FIELD: &str = "_shardgateBytes";
 
 /// What `listCollections` says of one name.
@@ -204,6 +207,27 @@ pub fn key_of(pattern: &KeyPattern, document: Doc, backend: &Backend) -> Result<
     })
 }
 
+/// The keys of those documents with these `_id`s that a shard has, owned or not.
+pub async fn keys_of(
+    backend: &Backend,
+    (namespace, uuid): (&Namespace, Option<Uuid>),
+    pattern: &KeyPattern,
+    ids: &[ValueBuf],
+) -> Result<BTreeMap<ValueBuf, Key>> {
+    let mut keys = BTreeMap::new();
+    for ids in batches(ids, BATCH_ID_BYTES_MAX, |id| id.value().bytes.len() + 8) {
+        let find = raw! {
+            "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => pattern.projection(),
+            "collectionUUID" => uuid,
+        };
+        let found = backend.read(namespace.database(), find).await?;
+        keys.extend(
+            found.iter().filter_map(|found| Some((id_of(found)?, pattern.key_of(found.doc()).ok()?))),
+        );
+    }
+    Ok(keys)
+}
+
 /// A projection of `_id`, the key, and the size that [`size_in`] gives.
 pub fn key_with_size(pattern: &KeyPattern) -> DocBuf {
     pattern.projection().doc().with(SIZE_FIELD, raw! { "$bsonSize" => "$$ROOT" })
@@ -228,4 +252,17 @@ pub fn naming(ids: &[ValueBuf]) -> String {
 
 pub fn id_of(document: &DocBuf) -> Option<ValueBuf> {
     document.doc().get("_id").map(|id| id.to_buf())
+}
+
+/// For each TTL index among `indexes`, a filter for what it would delete on this shard now.
+pub async fn expired_on(shard: &Backend, indexes: &[DocBuf]) -> Result<List> {
+    let hello = shard.run("admin", raw! { "hello" => 1 }).await?;
+    let now = hello.doc().get("localTime").and_then(|now| now.as_millis()).unwrap_or_default();
+    let filter = |index: Doc| {
+        let life = (index.get("expireAfterSeconds")?.as_f64()? * 1000.0) as i64;
+        let limit = raw! { "$lte" => bson::DateTime::from_millis(now.saturating_sub(life)) };
+        let is_old = raw! { index.doc("key")?.first()?.name => limit };
+        Some(raw! { "$and" => list![is_old, index.doc("partialFilterExpression")] })
+    };
+    Ok(indexes.iter().filter_map(|index| filter(index.doc())).collect())
 }

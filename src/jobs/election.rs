@@ -11,6 +11,7 @@ use crate::catalog::LeaderRecord;
 use crate::clock::Moment;
 use crate::error::Result;
 use crate::fence::Fence;
+use crate::future::boxed;
 
 pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 /// A leader whose heartbeat stands still for this long is replaced.
@@ -53,7 +54,7 @@ impl Candidate {
 
 /// Gives the task that does so for as long as it is polled. A vacant lead is taken before this returns.
 /// `beside` starts other work that only the leader does.
-pub async fn campaign<F: Future<Output = ()>>(
+pub async fn campaign<F: Future<Output = ()> + Send>(
     fence: Arc<Fence>,
     hooks: Arc<Hooks>,
     beside: fn(Arc<Fence>) -> F,
@@ -94,7 +95,7 @@ async fn lead(
     hooks: &Arc<Hooks>,
     epoch: i64,
     deposed: Option<String>,
-    beside: impl Future<Output = ()>,
+    beside: impl Future<Output = ()> + Send,
 ) {
     tracing::info!(epoch, "leading the jobs");
     let beat = async {
@@ -102,7 +103,7 @@ async fn lead(
             sleep(BEAT_PERIOD).await;
         }
     };
-    let work = async {
+    let work = || async {
         fence.catalog.routing_changed.notify_one();
         fence.routes.wait_for(|table| table.epoch >= epoch).await;
         // A proxy that has only lost the catalog goes on serving, unless a job needs it out of the way.
@@ -117,7 +118,8 @@ async fn lead(
     tokio::select! {
         () = beat => {}
         _ = fence.routes.wait_for(|table| table.epoch > epoch) => {}
-        () = work => {}
+        // Each future that wraps this one would otherwise double its size, and the stack that it needs.
+        () = boxed(work) => {}
     }
     tracing::info!(epoch, "another proxy has taken over the jobs");
 }

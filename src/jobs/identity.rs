@@ -1,25 +1,24 @@
 //! The leader's part in a cluster's identity: it raises the counters, follows the replica sets'
-//! members, and ends the care that a collection gets after a restore.
+//! members, and watches for what a restore does to single collections.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use super::KeyIndex;
 use super::leader::Leader;
+use super::restores;
 use crate::backend::Membership;
 use crate::error::Result;
 use crate::fence::gate::OPERATION_TIMEOUT;
 use crate::fence::{Counter, Fence, GateStore};
-use crate::routing::records::{CollectionRecord, ShardRecord};
-use crate::routing::{Collection, ShardId};
+use crate::routing::ShardId;
+use crate::routing::records::ShardRecord;
 
 /// A backup that is older than two of these is noticed when it is restored.
 pub const COUNTER_PERIOD: Duration = Duration::from_secs(2);
 /// A change of the routing is counted sooner, since a backup from before it has other ranges.
 const COUNTER_PAUSE: Duration = Duration::from_millis(250);
-const REVIEW_PERIOD: Duration = Duration::from_secs(2);
 
 /// Runs for as long as the leader leads.
 pub async fn run(leader: &Leader) {
@@ -34,18 +33,7 @@ pub async fn run(leader: &Leader) {
             let _ = timeout(COUNTER_PERIOD - COUNTER_PAUSE, change).await;
         }
     };
-    let reviewing = async {
-        loop {
-            sleep(REVIEW_PERIOD).await;
-            let table = leader.fence.table();
-            for collection in table.eventful().filter(|collection| collection.record.restored) {
-                if let Err(error) = review(leader, collection).await {
-                    tracing::debug!(namespace = %collection.namespace(), %error, "can't look for misplaced documents");
-                }
-            }
-        }
-    };
-    tokio::join!(counting, reviewing);
+    tokio::join!(counting, restores::run(leader));
 }
 
 async fn count(leader: &Leader) -> Result<()> {
@@ -81,31 +69,9 @@ async fn advance(fence: &Fence, id: ShardId, value: i64, catalog: &Membership) -
     if !backend.has_primary() {
         return Ok(None);
     }
-    let (home, version, at) = (backend.membership().await?, fence.table().version, bson::DateTime::now());
-    let counter = Counter { shard: id, value: value + 1, version, at, home, catalog: catalog.host.clone() };
+    let (home, table, at) = (backend.membership().await?, fence.table(), bson::DateTime::now());
+    let (version, catalog, shards) = (table.version, catalog.host.clone(), table.shards().to_vec());
+    let counter = Counter { shard: id, value: value + 1, version, at, home, catalog, shards };
     let store = GateStore { backend: &backend, cluster: fence.catalog.cluster };
     Ok(store.advance(&counter).await?.then_some(counter.home))
-}
-
-/// The collection may settle and move again once no shard has a document in another's range.
-async fn review(leader: &Leader, collection: &Collection) -> Result<()> {
-    let (fence, owners) = (&leader.fence, collection.chunks.owners());
-    for home in &collection.record.homes {
-        let (backend, index) =
-            (fence.backend(home.shard)?, KeyIndex::on(fence, collection, home.shard).await?);
-        let others = Vec::from_iter(owners.iter().filter(|&owner| owner != home.shard));
-        for range in others.into_iter().flat_map(|owner| collection.chunks.ranges_of(owner)) {
-            if index.first_in(&backend, &range, home.uuid).await?.is_some() {
-                return Ok(());
-            }
-        }
-    }
-    let clear = leader.commit(|change| {
-        let record = &change.table.sharded(collection.namespace())?.record;
-        if record.revision == collection.record.revision {
-            change.adjust_collection(CollectionRecord { restored: false, ..record.clone() });
-        }
-        Ok(())
-    });
-    clear.await.map(drop)
 }

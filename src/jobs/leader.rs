@@ -136,9 +136,13 @@ pub fn barrier(
     shard: ShardId,
     awaited: Awaited,
 ) -> Barrier {
+    let namespaces = views_over(table, namespace).chain([namespace.clone()]).collect();
+    Barrier { shard, version, namespaces, awaited }
+}
+
+/// The listed views that may read a namespace.
+pub fn views_over(table: &Table, namespace: &Namespace) -> impl Iterator<Item = Namespace> {
     let views = table.database(namespace.database()).map_or(&[][..], |database| &database.views);
     let views = views.iter().map(|view| Namespace::new(namespace.database(), &view.name));
-    let over =
-        views.filter(|view| reached_from(table, view).map_or(true, |reached| reached.contains(namespace)));
-    Barrier { shard, version, namespaces: over.chain([namespace.clone()]).collect(), awaited }
+    views.filter(|view| reached_from(table, view).map_or(true, |reached| reached.contains(namespace)))
 }

@@ -18,9 +18,10 @@ mod meter;
 pub mod mover;
 mod pace;
 pub mod reshard;
+mod restores;
 mod retries;
 mod runner;
-mod salvage;
+pub mod salvage;
 mod scan;
 mod scopes;
 mod signals;
@@ -31,7 +32,11 @@ pub mod token;
 mod upkeep;
 mod users;
 
-pub use collections::{Listed, as_spec, indexes, is_empty, replicate, simple_collation, with_ids};
+pub use changes::named;
+pub use collections::{
+    Listed, as_spec, create_indexes, expired_on, indexes, is_empty, replicate, simple_collation, views,
+    with_ids,
+};
 #[cfg(test)]
 pub use ddl::next_part;
 pub use ddl::{
@@ -43,6 +48,7 @@ pub use hooks::Hooks;
 pub use hooks::{Step, Stop};
 pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
+pub use restores::has_misplaced;
 pub use scopes::shards_of_move;
 pub use size::{Size, foreign_documents, owned_and_foreign, size_of};
 pub use token::foreign_changes;

@@ -3,12 +3,19 @@
 
 use std::collections::BTreeMap;
 
+use bson::Uuid;
+use bson::oid::ObjectId;
+
 use super::changes::{Changes, Operation, Written};
+use crate::backend::{Backend, majority};
 use crate::catalog::Origin;
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::routing::{Namespace, ShardId};
-use crate::wire::{DocBuf, Timestamp, ValueBuf};
+use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::wire::{Doc, DocBuf, Timestamp, ValueBuf};
+
+/// The drops on a shard whose last writes have yet to be saved.
+pub const DROPS: &str = "drops";
 
 /// It fails only for a cause that may pass, since its job can't go back.
 pub async fn save_last_writes(
@@ -19,23 +26,66 @@ pub async fn save_last_writes(
 ) -> Result<()> {
     let (backend, mut writes) = (fence.backend(shard)?, Vec::new());
     let changes = Changes::since(backend.clone(), namespace.clone(), since).with_contents();
-    let may_pass = [Code::INTERRUPTED, Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED];
-    match read(changes, &mut writes).await {
-        Err(error) if error.is_transient() || may_pass.iter().any(|&code| error.is(code)) => {
-            return Err(error);
-        }
-        Err(error) => {
-            let reason =
-                format!("{} can't show what was last written there around the proxy: {error}", backend.name);
-            tracing::error!(%namespace, "{reason}");
-            fence.catalog.log_decision("savedDocuments.error", namespace, &reason).await?;
-        }
-        Ok(()) => {}
-    }
+    unless_lost(fence, namespace, &backend, read(changes, &mut writes).await).await?;
     writes.retain(|written| written.time > since);
     let last: BTreeMap<&ValueBuf, usize> = writes.iter().map(|written| &written.id).zip(0..).collect();
-    let entries = writes.iter().zip(0..).filter_map(|(written, at)| entry(written, last[&written.id] == at));
+    let entries = writes.iter().zip(0..).map(|(written, at)| entry(written, last[&written.id] == at));
     fence.catalog.save(namespace, &backend.name, &Vec::from_iter(entries)).await
+}
+
+/// Gives back an error of reading the oplog if another try may succeed, and otherwise reports it.
+pub async fn unless_lost(
+    fence: &Fence,
+    namespace: &Namespace,
+    shard: &Backend,
+    read: Result<()>,
+) -> Result<()> {
+    let may_pass = [Code::INTERRUPTED, Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED];
+    match read {
+        Err(error) if !error.is_transient() && !may_pass.iter().any(|&code| error.is(code)) => {
+            let reason =
+                format!("{} can't show what was last written there around the proxy: {error}", shard.name);
+            tracing::error!(%namespace, "{reason}");
+            fence.catalog.log_decision("savedDocuments.error", namespace, &reason).await
+        }
+        read => read,
+    }
+}
+
+/// Stores the shard's time ahead of a drop, and gives it. After a crash, that of the first attempt stands.
+pub async fn announce_drop(
+    backend: &Backend,
+    job: ObjectId,
+    namespace: &Namespace,
+    uuid: Uuid,
+) -> Result<Timestamp> {
+    let fields = raw! { "ns" => namespace.as_str(), "since" => backend.latest_time().await? };
+    let command = raw! {
+        "findAndModify" => DROPS, "query" => note_of(job, uuid), "update" => raw! { "$setOnInsert" => fields },
+        "upsert" => true, "new" => true, "writeConcern" => majority(),
+    };
+    let reply = backend.run(OWN_DATABASE, command).await?;
+    let since = reply.doc().doc("value").and_then(|note| note.get("since")?.as_timestamp());
+    since.ok_or_else(|| Error::internal("the note of a drop has no time"))
+}
+
+pub async fn forget_drop(backend: &Backend, job: ObjectId, uuid: Uuid) -> Result<()> {
+    let deletes = list![raw! { "q" => note_of(job, uuid), "limit" => 1 }];
+    let command = raw! { "delete" => DROPS, "deletes" => deletes, "writeConcern" => majority() };
+    backend.run(OWN_DATABASE, command).await.map(drop)
+}
+
+/// The drops that a job has announced and not forgotten.
+pub async fn announced_drops(backend: &Backend, job: ObjectId) -> Result<Vec<(Namespace, Uuid)>> {
+    let parse =
+        |note: Doc| Some((Namespace::parse(note.str("ns")?).ok()?, note.doc("_id")?.get("uuid")?.as_uuid()?));
+    let find = raw! { "find" => DROPS, "filter" => raw! { "_id.job" => job }, "hint" => "_id_" };
+    Ok(backend.read(OWN_DATABASE, find).await?.iter().filter_map(|note| parse(note.doc())).collect())
+}
+
+/// A note that an ended job has left must not lend its time to a later drop.
+fn note_of(job: ObjectId, uuid: Uuid) -> DocBuf {
+    raw! { "_id" => raw! { "job" => job, "uuid" => uuid } }
 }
 
 /// Reads up to the drop or the swap. Later writes went to the collection that has the name now.
@@ -52,15 +102,15 @@ async fn read(mut changes: Changes, writes: &mut Vec<Written>) -> Result<()> {
 }
 
 /// An inserted document that was written again is not to be put back as it was.
-fn entry(written: &Written, is_last: bool) -> Option<(Origin, DocBuf)> {
-    let event = written.event.as_ref()?;
+pub fn entry(written: &Written, is_last: bool) -> (Origin, DocBuf) {
+    let event = written.event.clone().unwrap_or_default();
     let change = raw! { "_id" => &written.id, "clusterTime" => written.time };
-    Some(match (written.operation, event.doc().doc("fullDocument")) {
+    match (written.operation, event.doc().doc("fullDocument")) {
         (Operation::Insert, Some(document)) if is_last => (Origin::Inserted, event.share(document)),
         (_, Some(document)) => (Origin::Updated, event.share(document)),
         (Operation::Delete, None) => (Origin::Deleted, change),
         (_, None) => {
             (Origin::Change, change.doc().with("updateDescription", event.doc().get("updateDescription")))
         }
-    })
+    }
 }

@@ -39,6 +39,7 @@ pub fn cluster() -> MemoryCatalog {
             problem: None,
             doubted: false,
             former: None,
+            left: None,
             id,
             shard: ShardId(0),
             bounds,
@@ -71,7 +72,8 @@ fn describe(line: &str, table: &Table) -> String {
         Ok(Planned { plan, access, is_held, .. }) => {
             let kind = if access.writes { "writes" } else { "reads" };
             let held = if is_held { "; waits for a hold" } else { "" };
-            format!("{plan:?}\n  {kind} {:?} on {:?}{held}", access.namespaces, access.shards)
+            let expires = if access.must_expire { "; expires" } else { "" };
+            format!("{plan:?}\n  {kind} {:?} on {:?}{held}{expires}", access.namespaces, access.shards)
         }
     }
 }

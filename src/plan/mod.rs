@@ -34,7 +34,7 @@ pub use explain::Explain;
 pub use find::can_be_sifted;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
-pub use planner::and;
+pub use planner::{REPAIR_COMMENT, and};
 pub use reports::{FOREIGN_CHANGES, ROWS, Rows};
 pub use survey::{Summary, Survey};
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};

@@ -11,12 +11,17 @@ use crate::routing::{
 use crate::session::snapshot_across_shards;
 use crate::wire::{Doc, DocBuf, Timestamp, kind};
 
+/// Marks the inserts by which a repair makes a collection complete again.
+pub const REPAIR_COMMENT: &str = "shardgate check --repair";
+
 pub struct Planner<'a, 't> {
     pub command: &'t Command<'a>,
     pub table: &'t Table,
     pub wire_version: WireVersion<'t>,
     access: Access,
     is_held: bool,
+    /// Set if one of its collections can't be read or written whole.
+    incomplete: Option<Error>,
     floors: Vec<(ShardId, Timestamp)>,
 }
 
@@ -37,6 +42,7 @@ impl<'a, 't> Planner<'a, 't> {
             wire_version,
             access: Access::default(),
             is_held: false,
+            incomplete: None,
             floors: Vec::new(),
         }
     }
@@ -46,7 +52,7 @@ impl<'a, 't> Planner<'a, 't> {
         let is_merged =
             || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
         let loses_time = self.is_snapshot_read() && is_merged();
-        let Planner { command, access, is_held, floors, .. } = self;
+        let Planner { command, access, is_held, incomplete, floors, .. } = self;
         if loses_time || (command.read_level() == Some("snapshot") && access.shards.len() > 1) {
             return Err(snapshot_across_shards());
         }
@@ -60,6 +66,9 @@ impl<'a, 't> Planner<'a, 't> {
                 | Plan::Write(_)
                 | Plan::BulkWrite(_)
         );
+        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair(command)) {
+            return Err(error);
+        }
         if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
             let message = format!("this {} can't run in a transaction; run it outside of one", command.name);
             return Err(Error::new(Code::NOT_IN_TRANSACTION, message));
@@ -78,6 +87,7 @@ impl<'a, 't> Planner<'a, 't> {
         self.uses(&access.shards);
         self.access.writes |= access.writes;
         self.access.is_unfiltered |= access.is_unfiltered;
+        self.access.must_expire |= access.must_expire;
         self.is_held |= is_held;
         self.floors.extend(floors);
         Ok(plan)
@@ -125,6 +135,11 @@ impl<'a, 't> Planner<'a, 't> {
                 Code::UNAUTHORIZED,
                 format!("{namespace} is a name that the proxy keeps for itself"),
             ));
+        }
+        if let Location::Sharded(collection) = location
+            && let Err(error) = collection.check_complete(self.table)
+        {
+            self.incomplete = Some(error);
         }
         if let Location::Whole(shard) = location {
             self.access.is_unfiltered = true;
@@ -200,6 +215,11 @@ impl<'a, 't> Planner<'a, 't> {
         self.access.writes = true;
     }
 
+    /// For a write that must not land after its proxy has lost the lease.
+    pub fn must_expire(&mut self) {
+        self.access.must_expire = true;
+    }
+
     pub fn forward(&mut self, shard: ShardId, writes: bool) -> Forward {
         self.access.shards.insert(shard);
         self.access.writes |= writes;
@@ -222,6 +242,10 @@ impl Targets<'_> {
         }
         Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
     }
+}
+
+fn is_repair(command: &Command) -> bool {
+    command.name == "insert" && command.body.str("comment") == Some(REPAIR_COMMENT)
 }
 
 pub fn and(filter: Doc, condition: Doc) -> DocBuf {

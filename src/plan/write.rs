@@ -212,6 +212,12 @@ impl<'a, 't> Planner<'a, 't> {
             update.map_or(Ok(KeyChange::None), |update| KeyChange::of(update, &collection.pattern, is_insert))
         };
         let (on_match, is_upsert) = (change(false)?, doc.flag("upsert"));
+        // A late write that names its documents and keeps their key meets only orphans if they have moved.
+        if (targets.key.is_none() && equality(filter, "_id").is_none())
+            || !matches!(on_match, KeyChange::None)
+        {
+            self.must_expire();
+        }
         let pinned = |path: &str| equality(filter, path).filter(|_| targets.key.is_some());
         let stays = |shard| {
             matches!(on_match, KeyChange::None) || on_match.new_owner(collection, pinned) == Some(shard)

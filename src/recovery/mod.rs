@@ -4,9 +4,12 @@
 //! past. Such a catalog gets a new cluster id, so that from then on no proxy of the original can use its
 //! shards, nor its proxies the original's. After a crash at any step it can run again.
 
+mod homes;
+mod resharding;
 mod routing;
 mod start;
 mod survey;
+mod unlisted;
 
 use std::sync::Arc;
 
@@ -29,7 +32,7 @@ use crate::settings::Settings;
 pub struct Recovery {
     /// `set/host:port,...` for each shard that is no longer where the catalog says.
     pub shards: Vec<String>,
-    /// Go on with a shard or a catalog from the past, without the writes that it has lost.
+    /// Go on with a shard, a collection or a catalog from the past, without the writes that it has lost.
     pub accept_loss: bool,
     /// Let a catalog on other hosts have shards that have stayed where they were.
     pub take_over: bool,
@@ -68,7 +71,9 @@ impl Recovery {
 
     async fn carry_out(&self, catalog: &Catalog, survey: &Survey, settings: &Settings) -> Result<Recovered> {
         let findings = survey.findings();
-        let is_due = survey.needs_new_id() || survey.shards.iter().any(|shard| shard.needs_work());
+        let is_due = survey.needs_new_id()
+            || survey.has_loss()
+            || survey.shards.iter().any(|shard| shard.needs_work());
         if !is_due {
             let outcome = "Nothing to recover: the catalog and the shards in reach belong together.";
             return Ok(Recovered { findings, outcome: outcome.to_owned() });
@@ -88,7 +93,8 @@ impl Recovery {
             // A copy must stay known as one until the end, in case this has to run again.
             let home = if survey.needs_new_id() { shard.original() } else { home };
             let (value, catalog) = (survey.identity.counter(id) + 1, survey.home.host.clone());
-            let counter = Counter { shard: id, value, version, at, home, catalog };
+            let shards = Vec::from_iter(survey.shards.iter().map(|shard| shard.record.clone()));
+            let counter = Counter { shard: id, value, version, at, home, catalog, shards };
             GateStore { backend: &shard.backend, cluster }.reset(&counter).await?;
         }
         let mut outcome = "Recovered.".to_owned();
@@ -100,9 +106,9 @@ impl Recovery {
             catalog.end_recovery(cluster, &survey.home).await?;
             outcome += " Start the proxies.";
         }
-        if survey.shards.iter().any(|shard| survey.resets(shard)) {
-            outcome += " Then run `shardgate check`: what has moved since a backup may be misplaced. Such documents \
-                        are kept but hidden, and their collection doesn't move until they are mended.";
+        if survey.has_loss() || survey.needs_new_id() {
+            outcome += " Then run `shardgate check --repair`: what has moved since a backup may be misplaced. Such \
+                        documents are kept, and their collection waits for the repair.";
         }
         Ok(Recovered { findings, outcome })
     }

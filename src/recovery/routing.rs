@@ -3,28 +3,49 @@
 //! A range that was waiting for its delete may have the only copy of its documents, if its shard or its
 //! owner was restored. Its delete is then forgotten, and what is left there counts as misplaced.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail};
 
-use super::survey::{Found, Survey};
+use super::survey::Survey;
+use super::{homes, resharding, unlisted};
 use crate::catalog::{Catalog, Change, JobRecord, Task};
 use crate::error::{Code, Error};
-use crate::jobs::{Listed, is_empty, replicate};
-use crate::routing::records::{CollectionRecord, DraftState, ForeignRecord, HomeRecord};
-use crate::routing::{Collection, Foreign, Table};
+use crate::routing::records::{CollectionRecord, DraftState, ForeignRecord, Incomplete};
+use crate::routing::{Collection, Foreign, Namespace, ShardSet, Table};
 
 /// The shards' tokens and gates may have versions and epochs from shortly after their last counter.
 const VERSION_MARGIN: i64 = 1000;
 const TRIES_MAX: usize = 5;
 
-/// Gives the new routing version. The change has a new epoch, so a running leader starts its jobs again.
+/// Gives the new routing version.
 pub async fn adjust(catalog: &Catalog, survey: &Survey) -> Result<i64> {
+    // The records of collections name their shards, which must therefore be listed first.
+    if survey.shards.iter().any(|shard| shard.is_unlisted) {
+        let list_shards = async |change: &mut Change<'_>| {
+            let unlisted = survey.shards.iter().filter(|shard| shard.is_unlisted);
+            unlisted.for_each(|shard| change.put_shard(shard.record.clone()));
+            Ok(())
+        };
+        commit(catalog, survey, list_shards).await?;
+    }
+    commit(catalog, survey, async |change| build(change, survey, catalog.unfinished_jobs().await?).await)
+        .await
+}
+
+/// The change has a new epoch, so a running leader starts its jobs again.
+async fn commit(
+    catalog: &Catalog,
+    survey: &Survey,
+    build: impl AsyncFn(&mut Change<'_>) -> Result<()>,
+) -> Result<i64> {
     let mut table = load(catalog).await?;
     for _ in 0..TRIES_MAX {
         let gates = survey.shards.iter().map(|shard| &shard.gate);
         let seen = gates.map(|gate| gate.required.max(gate.counter.as_ref().map_or(0, |own| own.version)));
         let version = seen.fold(table.version, i64::max) + VERSION_MARGIN;
         let mut change = Change { version, epoch: version, ..Change::new(&table) };
-        build(&mut change, survey, catalog.unfinished_jobs().await?).await?;
+        build(&mut change).await?;
         let failure = catalog.commit(&change).await.err();
         table = load(catalog).await?;
         if table.epoch >= version {
@@ -46,89 +67,96 @@ async fn build(change: &mut Change<'_>, survey: &Survey, jobs: Vec<JobRecord>) -
         change.put_address(shard.record.number, &shard.home.host)?;
     }
     change.log("recover", "", raw! { "findings" => survey.findings().join(" ") });
-    let reset = Vec::from_iter(survey.shards.iter().filter(|shard| survey.resets(shard)));
-    if reset.is_empty() {
+    let reset = survey.shards.iter().filter(|shard| survey.resets(shard));
+    let reset = ShardSet::from_iter(reset.map(|shard| shard.record.number));
+    if reset.is_empty() && survey.replaced.is_empty() {
         return Ok(());
     }
-    let (resumed, ended): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| must_go_on(job, table));
-    for job in &ended {
-        let cause = "the job was ended by `shardgate recover`; ask for it again";
-        change.finish(job.id, Error::new(Code::OPERATION_FAILED, cause).to_reply());
-    }
-    for draft in table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Filling)) {
-        change
-            .put_collection(CollectionRecord { draft: Some(DraftState::Abandoned), ..draft.record.clone() });
-    }
-    let is_reset = |id| reset.iter().any(|shard| shard.record.number == id);
+    let (resumed, ended): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| must_go_on(job, table, &reset));
+    let folded = end_jobs(change, survey, &ended).await?;
     for collection in table.collections() {
-        let is_affected = collection.homes().iter().any(is_reset);
+        let (name, is_folded) = (collection.namespace(), folded.contains(collection.namespace()));
+        let mut restored = if is_folded { table.shard_ids() } else { reset.clone() };
+        restored.extend(survey.replaced.iter().filter(|(own, _)| own == name).map(|(_, shard)| *shard));
+        let is_affected = collection.homes().iter().any(|shard| restored.contains(shard));
         if !is_affected && collection.recipients().next().is_none() {
             continue;
         }
-        let is_sound = |old: &&Foreign| {
-            !is_reset(old.record.shard)
-                && !collection.chunks.within(&old.range).any(|chunk| is_reset(chunk.shard))
-        };
-        // The moves have ended, so what they have copied is to be deleted.
-        let leftover = |old: &Foreign| match old.record.job {
-            Some(_) => ForeignRecord { job: None, since: change.version, ..old.record.clone() },
-            None => old.record.clone(),
-        };
-        let foreign = collection.foreign.iter().filter(is_sound).map(leftover).collect();
+        let foreign = sound_leftovers(collection, &restored, change.version);
         let mut record = CollectionRecord { foreign, unsettled: true, ..collection.record.clone() };
         record.restored |= is_affected;
         // Such a job acts on the UUIDs that it began with, and so spares a later collection of the name.
-        if is_affected && !resumed.iter().any(|job| concerns(job, collection)) {
-            record.homes = find_homes(collection, survey, &reset).await?;
+        if is_affected && !resumed.iter().any(|job| concerns(job, name)) {
+            record.homes = homes::find(name, record.homes, survey, &restored).await?;
+            // With the true routing, what an owner lacks is lost. With any other, it may only be elsewhere.
+            let is_rerouted =
+                survey.needs_new_id() || is_folded || record.incomplete == Some(Incomplete::Misplaced);
+            let is_partial =
+                is_rerouted && homes::may_have_misplaced(collection, &record.homes, survey).await?;
+            record.incomplete = is_partial.then_some(Incomplete::Misplaced);
         }
         change.put_collection(record);
+    }
+    if survey.may_be_outdated() {
+        unlisted::list(change, survey).await?;
     }
     Ok(())
 }
 
+/// Gives the collections into which a resharding's drafts had to be merged.
+async fn end_jobs(
+    change: &mut Change<'_>,
+    survey: &Survey,
+    jobs: &[&JobRecord],
+) -> Result<BTreeSet<Namespace>> {
+    let (table, mut folded) = (change.table, BTreeSet::new());
+    for job in jobs {
+        let cause = "the job was ended by `shardgate recover`; ask for it again";
+        change.finish(job.id, Error::new(Code::OPERATION_FAILED, cause).to_reply());
+        let Some(draft) = draft_of(job, table) else { continue };
+        if let Some(original) = table.collection(&job.scope)
+            && resharding::fold(draft, original, survey).await?
+        {
+            folded.insert(job.scope.clone());
+        }
+        change
+            .put_collection(CollectionRecord { draft: Some(DraftState::Abandoned), ..draft.record.clone() });
+    }
+    Ok(folded)
+}
+
+/// The foreign ranges whose shard and owners are all as the routing knows them.
+fn sound_leftovers(collection: &Collection, restored: &ShardSet, version: i64) -> Vec<ForeignRecord> {
+    let is_sound = |old: &&Foreign| {
+        !restored.contains(old.record.shard)
+            && !collection.chunks.within(&old.range).any(|chunk| restored.contains(chunk.shard))
+    };
+    // The moves have ended, so what they have copied is to be deleted.
+    let leftover = |old: &Foreign| match old.record.job {
+        Some(_) => ForeignRecord { job: None, since: version, ..old.record.clone() },
+        None => old.record.clone(),
+    };
+    collection.foreign.iter().filter(is_sound).map(leftover).collect()
+}
+
 /// A job that is still queued may long since have run, and a copy's checkpoint no longer holds.
-fn must_go_on(job: &JobRecord, table: &Table) -> bool {
+fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
     match job.task {
         Task::Move(_) | Task::Gather { .. } | Task::MovePrimary { .. } | Task::RemoveShard { .. } => false,
-        Task::Reshard(_) => table.is_being_replaced(&job.scope),
+        Task::Reshard(_) => {
+            let both = draft_of(job, table).into_iter().chain(table.collection(&job.scope).map(|own| &**own));
+            let mut homes = both.flat_map(|own| &own.record.homes);
+            table.is_being_replaced(&job.scope) && !homes.any(|home| reset.contains(home.shard))
+        }
         _ => job.started,
     }
 }
 
-fn concerns(job: &JobRecord, collection: &Collection) -> bool {
-    let name = collection.namespace();
-    job.scope == *name || matches!(&job.task, Task::Rename { to, .. } if to == name)
+fn draft_of<'t>(job: &JobRecord, table: &'t Table) -> Option<&'t Collection> {
+    let mut drafts = table.drafts().filter(|draft| draft.record.draft != Some(DraftState::Abandoned));
+    drafts.find(|draft| draft.record.made_by == job.id).map(|draft| &**draft)
 }
 
-/// mongorestore gives a collection a new UUID. A shard from the past may lack the collection,
-/// and a catalog from the past may not know every shard that has documents of it.
-async fn find_homes(collection: &Collection, survey: &Survey, reset: &[&Found]) -> Result<Vec<HomeRecord>> {
-    let (name, mut homes) = (collection.namespace(), collection.record.homes.clone());
-    let mut holders = Vec::new();
-    for shard in &survey.shards {
-        let listed = Listed::read(&shard.backend, name).await?.filter(|listed| listed.kind() == "collection");
-        if let Some(listed) = listed
-            && (collection.home(shard.record.number).is_some() || !is_empty(&shard.backend, name).await?)
-        {
-            holders.push((shard, listed.uuid()?));
-        }
-    }
-    // The shard with the latest data has the latest indexes.
-    let model = holders.iter().max_by_key(|(shard, _)| shard.gate.counter.as_ref().map(|counter| counter.at));
-    for shard in reset {
-        let id = shard.record.number;
-        let uuid = match (holders.iter().find(|(holder, _)| holder.record.number == id), model) {
-            (Some(&(_, uuid)), _) => uuid,
-            (None, Some((model, _))) if collection.home(id).is_some() => {
-                replicate(&model.backend, &shard.backend, name, true).await?
-            }
-            (None, _) => continue,
-        };
-        match homes.iter_mut().find(|home| home.shard == id) {
-            // A floor may be later than the clock of a set that was restored.
-            Some(home) => (home.uuid, home.floor) = (uuid, None),
-            None => homes.push(HomeRecord { shard: id, uuid, floor: None }),
-        }
-    }
-    Ok(homes)
+fn concerns(job: &JobRecord, name: &Namespace) -> bool {
+    job.scope == *name || matches!(&job.task, Task::Rename { to, .. } if to == name)
 }

@@ -8,10 +8,15 @@ use tokio::time::sleep;
 
 use crate::backend::{Backend, Membership};
 use crate::catalog::Catalog;
-use crate::routing::ShardId;
+use crate::error::Error;
+use crate::fence::gate::Gate;
+use crate::fence::lease::RENEWAL_PERIOD;
+use crate::routing::{OWN_DATABASE, ShardId};
 
 /// Several beats of a leader.
 const BEAT_WAIT: Duration = Duration::from_secs(2);
+/// They take longer than a proxy needs to replace a leader that has stopped.
+const RENEWALS_SEEN: usize = 3;
 
 /// Asks no other shard, and so leaves the original's alone.
 pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<()> {
@@ -50,6 +55,15 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
         );
     }
     if record.home.is_none() {
+        // An earlier release recorded nothing of a catalog on a set of its own. But if that has no leader
+        // while proxies use the shards, they have another.
+        if !is_on_first && is_in_use(first).await? && !is_led(catalog).await? {
+            bail!(
+                "the shard {} is in use by running proxies, and none of them leads the catalog on {set}, which may \
+                 therefore be a copy; correct --backend or --catalog",
+                first.name
+            );
+        }
         catalog.put_home(&home).await?;
     }
     Ok(())
@@ -61,4 +75,31 @@ async fn is_led(catalog: &Catalog) -> Result<bool> {
     let before = catalog.leader().await?;
     sleep(BEAT_WAIT).await;
     Ok(catalog.leader().await?.beat != before.beat)
+}
+
+/// Whether proxies are renewing leases on the shard. Those of format 1 show only by reading its gate.
+pub(super) async fn is_in_use(shard: &Backend) -> Result<bool> {
+    if Gate::on(shard).await?.proxies.is_empty() {
+        return Ok(false);
+    }
+    let reads = async || {
+        let stats = raw! { "$collStats" => raw! { "latencyStats" => raw! {} } };
+        let command = raw! { "aggregate" => "gate", "pipeline" => list![stats], "cursor" => raw! {} };
+        let row = shard.read(OWN_DATABASE, command).await?.pop().unwrap_or_default();
+        Ok::<_, Error>(
+            row.doc().doc("latencyStats").and_then(|all| all.doc("reads")?.int("ops")).unwrap_or(0),
+        )
+    };
+    let (first, mut last) = (reads().await?, reads().await?);
+    // Asking may itself count as a read.
+    let own = (last - first).min(1);
+    // Other proxies that are starting read it too, but not again and again.
+    for _ in 0..RENEWALS_SEEN {
+        sleep(RENEWAL_PERIOD * 3 / 2).await;
+        let before = std::mem::replace(&mut last, reads().await?);
+        if last - before <= own {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

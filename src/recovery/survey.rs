@@ -6,13 +6,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 
+use super::start::is_in_use;
 use crate::backend::{Backend, Membership};
 use crate::catalog::{Catalog, IdentityRecord};
 use crate::fence::gate::Gate;
-use crate::fence::{GateStore, Objection, is_connected};
+use crate::fence::{GateStore, Objection};
 use crate::jobs::{COUNTER_PERIOD, check_backend};
-use crate::routing::records::ShardRecord;
-use crate::routing::{ShardId, Table};
+use crate::routing::records::{Incomplete, ShardRecord};
+use crate::routing::{Namespace, ShardId, Table};
 use crate::settings::Settings;
 
 /// A leader raises every counter within this time.
@@ -28,6 +29,8 @@ pub struct Survey {
     pub shards: Vec<Found>,
     /// The addresses of the shards that are out of reach.
     pub absent: Vec<String>,
+    /// The collections that were replaced on a shard, each with that shard.
+    pub replaced: Vec<(Namespace, ShardId)>,
 }
 
 pub struct Found {
@@ -35,6 +38,8 @@ pub struct Found {
     pub backend: Arc<Backend>,
     pub home: Membership,
     pub gate: Gate,
+    /// It was added after the time of this catalog.
+    pub is_unlisted: bool,
     objection: Option<Objection>,
     /// Whether it answered at the address that the catalog has, whatever its members call themselves.
     is_where_listed: bool,
@@ -53,17 +58,15 @@ impl Survey {
         let (identity, home) = (catalog.identity().await?, catalog.backend.membership().await?);
         let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&first, &catalog.backend));
         let recorded = identity.home.clone().or(as_first.map(|shard| Membership::at(&shard.host)));
-        let (ahead, shards, absent) = Default::default();
-        let mut survey = Survey { identity, home, recorded, ahead, shards, absent };
-        for seed in seeds {
-            let set = Backend::split_seed(seed).context("--shard")?.0;
-            let is_listed = |shard: &ShardRecord| shard.set() == set && shard.number != ShardId::FIRST;
-            ensure!(
-                table.shards().iter().any(is_listed),
-                "--shard names {set}, which is the first shard or none at all; the first one's address is --backend"
-            );
-        }
-        for record in table.shards() {
+        let replaced = table.collections().filter_map(|own| match own.record.incomplete {
+            Some(Incomplete::ReplacedOn(shard)) => Some((own.namespace().clone(), shard)),
+            _ => None,
+        });
+        let ((ahead, shards, absent), replaced) = (Default::default(), replaced.collect());
+        let mut survey = Survey { identity, home, recorded, ahead, shards, absent, replaced };
+        let (mut records, former) = (table.shards().to_vec(), catalog.last_former_shard().await?);
+        let mut visited = 0;
+        while let Some(record) = records.get(visited).cloned() {
             let given = seeds.iter().find(|seed| seed.split('/').next() == Some(record.set()));
             let seed = given.unwrap_or(&record.host);
             let backend = match record.number {
@@ -75,19 +78,46 @@ impl Survey {
             // An address that the operator has given must be right.
             if given.is_none() && !matches!(backend.check_seeds().await, Ok(None)) {
                 survey.absent.push(seed.clone());
-                continue;
+            } else {
+                let found = survey.examine(catalog, &record, backend).await?;
+                let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
+                let is_unlisted = table.shard(record.number).is_err();
+                survey.shards.push(Found { is_where_listed, is_unlisted, ..found });
             }
-            let found = survey.examine(catalog, record, backend).await?;
-            let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
-            survey.shards.push(Found { is_where_listed, ..found });
+            visited += 1;
+            if visited == records.len() {
+                records.extend(survey.added_since(&records, former));
+            }
+        }
+        for seed in seeds {
+            let set = Backend::split_seed(seed).context("--shard")?.0;
+            ensure!(
+                records.iter().any(|shard| shard.set() == set && shard.number != ShardId::FIRST),
+                "--shard names {set}, which is the first shard or none at all; the first one's address is --backend"
+            );
         }
         let (latest, version) = catalog.latest_identity().await?;
-        for Found { record, gate, .. } in survey.shards.iter().filter(|shard| shard.objection.is_none()) {
-            if gate.count_for(record.number) > latest.counter(record.number) + 1 || gate.required > version {
+        for Found { record, gate, objection, is_unlisted, .. } in &survey.shards {
+            let has_seen_more =
+                gate.count_for(record.number) > latest.counter(record.number) + 1 || gate.required > version;
+            // A running leader may have added one just now, but then the catalog has changed too.
+            if (objection.is_none() && has_seen_more) || (*is_unlisted && version == table.version) {
                 survey.ahead.push(record.name.clone());
             }
         }
         Ok(survey)
+    }
+
+    /// The shards that the latest gate names, and that joined after all those which the catalog has known.
+    fn added_since(&self, known: &[ShardRecord], former: Option<ShardId>) -> Vec<ShardRecord> {
+        let counters = self.shards.iter().filter_map(|shard| shard.gate.counter.as_ref());
+        let latest = counters.max_by_key(|counter| counter.version).map_or(&[][..], |own| &own.shards);
+        let last = known.iter().map(|shard| shard.number).max().max(former);
+        let is_new = |shard: &&ShardRecord| {
+            Some(shard.number) > last
+                && known.iter().all(|own| own.name != shard.name && own.set() != shard.set())
+        };
+        latest.iter().filter(is_new).cloned().collect()
     }
 
     async fn examine(&self, catalog: &Catalog, record: &ShardRecord, backend: Arc<Backend>) -> Result<Found> {
@@ -102,7 +132,15 @@ impl Survey {
             gate.master(),
             record.name
         );
-        Ok(Found { record: record.clone(), backend, home, gate, objection, is_where_listed: false })
+        Ok(Found {
+            record: record.clone(),
+            backend,
+            home,
+            gate,
+            objection,
+            is_unlisted: false,
+            is_where_listed: false,
+        })
     }
 
     /// Where the catalog was, if it is now on another replica set.
@@ -123,8 +161,14 @@ impl Survey {
         self.shards.iter().filter(is_estranged).filter(|_| !self.identity.recovering)
     }
 
+    /// Whether collections may have been made, sharded or moved without the catalog knowing.
+    pub fn may_be_outdated(&self) -> bool {
+        !self.ahead.is_empty() || self.identity.recovering
+    }
+
     pub fn has_loss(&self) -> bool {
         !self.ahead.is_empty()
+            || !self.replaced.is_empty()
             || self.shards.iter().any(Found::is_behind)
             || self.estranged().next().is_some()
     }
@@ -144,6 +188,9 @@ impl Survey {
         }));
         for shard in &self.shards {
             let name = &shard.record.name;
+            findings.extend(shard.is_unlisted.then(|| format!("The shard {name} has been added since.")));
+            let replaced = self.replaced.iter().filter(|(_, on)| *on == shard.record.number);
+            findings.extend(replaced.map(|(lost, _)| format!("{lost} was dropped or replaced on {name}.")));
             findings.extend(shard.has_moved().then(|| format!("The shard {name} is now at {}.", shard.home)));
             findings.extend(
                 shard
@@ -198,11 +245,9 @@ pub async fn check_unled(shards: &[&Found]) -> Result<()> {
     sleep(LEADER_WAIT).await;
     for shard in shards {
         let gate = Gate::on(&shard.backend).await?;
-        let mut is_used = gate.counter != shard.gate.counter;
         // A leader of format 1 raises no counter.
-        for proxy in gate.proxies.keys().filter(|_| gate.counter.is_none()) {
-            is_used |= is_connected(&shard.backend, proxy).await?;
-        }
+        let is_used = gate.counter != shard.gate.counter
+            || (gate.counter.is_none() && is_in_use(&shard.backend).await?);
         ensure!(
             !is_used,
             "the shard {} is in use by the running proxies of {}. For a second cluster, restore a copy of each shard, \

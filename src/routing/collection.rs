@@ -7,7 +7,9 @@ use bson::Uuid;
 
 use super::chunks::{Chunk, ChunkMap};
 use super::index::unenforceable;
-use super::records::{Bounds, CollectionRecord, DirectClient, ForeignRecord, HomeRecord, RetriesRecord};
+use super::records::{
+    Bounds, CollectionRecord, DirectClient, ForeignRecord, HomeRecord, Incomplete, RetriesRecord,
+};
 use super::{Namespace, ShardId, ShardSet, Table};
 use crate::error::{Code, Error, Result};
 use crate::key::{KeyPattern, KeyRange, ownership_expr};
@@ -124,6 +126,29 @@ impl Collection {
     /// Its shard, if it isn't sharded but only away from its database's primary shard.
     pub fn placed_on(&self) -> Option<ShardId> {
         self.chunks.owners().only().filter(|_| self.record.unsplittable)
+    }
+
+    /// While it has any, none of its data changes owner.
+    pub fn has_direct_clients(&self) -> bool {
+        !self.record.direct_clients.is_empty()
+    }
+
+    /// Fails while answers from it could be partial.
+    pub fn check_complete(&self, table: &Table) -> Result<()> {
+        let namespace = self.namespace();
+        let message = match self.record.incomplete {
+            None => return Ok(()),
+            Some(Incomplete::Misplaced) => format!(
+                "since a restore, some documents of {namespace} are on shards that don't own them, so it isn't \
+                 served; run `shardgate check --repair`, which puts them where they belong"
+            ),
+            Some(Incomplete::ReplacedOn(shard)) => format!(
+                "{namespace} was dropped, renamed or restored on the shard {}, around the proxy, so it isn't served; \
+                 rename it back there, or run `shardgate recover --accept-loss` to go on with what that shard has now",
+                table.shard_name(shard)
+            ),
+        };
+        Err(Error::new(Code::OPERATION_FAILED, message))
     }
 
     /// Its UUID on a shard that must have it.

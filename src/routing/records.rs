@@ -76,7 +76,7 @@ pub struct Bounds {
     pub max: DocBuf,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ShardRecord {
     #[serde(rename = "_id")]
     pub name: String,
@@ -160,6 +160,9 @@ pub struct CollectionRecord {
     /// Set by a recovery, until no shard has a misplaced document. It stays unsettled and doesn't move.
     #[serde(default, skip_serializing_if = "is_false")]
     pub restored: bool,
+    /// While set, clients can't read or write it, since they would miss some of its documents.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<Incomplete>,
     /// Set on the hidden copy that resharding fills.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draft: Option<DraftState>,
@@ -172,6 +175,16 @@ pub struct CollectionRecord {
     /// An operator wants it moved whoever uses it directly, so nobody is looked for.
     #[serde(default, skip_serializing_if = "is_false")]
     pub allow_direct_clients: bool,
+}
+
+/// Why the shards that own a collection's chunks may lack some of its documents.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Incomplete {
+    /// They have moved in a way that the routing doesn't know, and a repair has yet to bring them back.
+    Misplaced,
+    /// This shard no longer has the collection under the UUID that the catalog lists.
+    ReplacedOn(ShardId),
 }
 
 /// A client that uses a collection on a shard itself.
@@ -218,6 +231,9 @@ pub struct ForeignRecord {
     pub documents: i64,
     /// The shard has a note of each document that a client wrote in the range until this time.
     pub untouched: Timestamp,
+    /// The shard's time when the range left it, if the shard had owned it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left: Option<Timestamp>,
     /// Why it isn't being deleted, until an operator says so.
     pub problem: Option<String>,
     /// The shard once couldn't show its writes, so any document that differs from its owner's may be one.
@@ -371,6 +387,7 @@ impl CollectionRecord {
             enable_auto_merge: None,
             balance_by_load: false,
             restored: false,
+            incomplete: None,
             draft: None,
             copied: Vec::new(),
             direct_clients: Vec::new(),

@@ -14,12 +14,15 @@ use crate::auth::User;
 use crate::backend::{ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit};
 use crate::command::Command;
 use crate::error::{Code, Error, Result, is_shed, succeeded};
-use crate::fence::{Fence, Peer, Pin, Shard};
+use crate::fence::{Fence, Peer, Pin, Shard, expiry};
 use crate::future::boxed;
 use crate::memory::Room;
 use crate::observe::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
+
+/// Enough for a write that waits behind transactions for minutes.
+const EXPIRIES_MAX: u32 = 30;
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -95,6 +98,42 @@ impl<'a> Caller<'a> {
     /// Sends a command once. Only one that is all of the client's work may go so, since a shard's
     /// error then holds for the client as it is. Any other goes by [`Caller::send`].
     pub async fn relay(
+        &self,
+        id: ShardId,
+        body: Doc<'_>,
+        sequences: &[Sequence],
+        purpose: Purpose<'_>,
+    ) -> Result<Answer> {
+        match self.pin {
+            // A transaction's statements take effect only if its commit follows under the same lease.
+            Some(pin)
+                if pin.must_expire && self.transaction.is_none() && matches!(purpose, Purpose::Write) =>
+            {
+                boxed(|| self.relay_expiring(id, body, sequences)).await
+            }
+            _ => self.exchange(id, body, sequences, purpose).await,
+        }
+    }
+
+    /// A write can also expire while it waits on the shard, or if the shard's clock jumps. It then goes again.
+    async fn relay_expiring(&self, id: ShardId, body: Doc<'_>, sequences: &[Sequence]) -> Result<Answer> {
+        let (shard, patience) = (self.fence.shard(id)?, self.fence.patience());
+        for _ in 0..EXPIRIES_MAX {
+            self.in_time(shard.admit(self.pin, patience)).await?;
+            let renewed = shard.renewed().ok_or_else(|| Error::internal("a lease has no time"))?;
+            let limited = expiry::limited(body, renewed);
+            let body = limited.as_ref().map_or(body, DocBuf::doc);
+            let answer = self.exchange(id, body, sequences, Purpose::Write).await?;
+            if !expiry::has_expired(answer.reply.doc(), renewed) {
+                return Ok(answer);
+            }
+            self.in_time(shard.renew_after(renewed, patience)).await?;
+        }
+        let cause = format!("the shard {} kept beginning this write too late", shard.backend.name);
+        Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so it has not run; send it again")))
+    }
+
+    async fn exchange(
         &self,
         id: ShardId,
         body: Doc<'_>,

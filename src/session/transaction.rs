@@ -107,6 +107,7 @@ impl Transaction {
                     shards: state.table.shard_ids(),
                     writes: true,
                     is_unfiltered,
+                    must_expire: false,
                     is_cursor: false,
                 };
                 let pin =

@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::token::{place_of, time_of};
-use crate::backend::{Backend, ControlSession};
+use crate::backend::ControlSession;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
-use crate::jobs::{indexes, with_ids};
+use crate::jobs::{expired_on, indexes, named, with_ids};
 use crate::routing::{Collection, Namespace, ShardId};
 use crate::wire::{Doc, DocBuf, List, Timestamp, ValueBuf, batches};
 
@@ -55,10 +55,8 @@ impl Check<'_> {
         }
         let names = expiring.collections.iter().map(|(collection, _)| named("ns", collection.namespace()));
         let filter = raw! { "operationType" => "delete", "lsid" => raw! { "$exists" => false }, "$or" => names.collect::<List>() };
-        let backend = self.fence.backend(self.shard)?;
-        let deletes = read_events(&backend, filter, first.0, last.0);
-        let (deletes, given) =
-            (self.in_time(deletes).await?, BTreeSet::from_iter(events.iter().filter_map(place)));
+        let deletes = self.read_events(self.shard, filter, first.0, last.0).await?;
+        let given = BTreeSet::from_iter(events.iter().filter_map(place));
         let mut dropped = BTreeSet::new();
         for (collection, indexes) in &expiring.collections {
             let namespace = collection.namespace();
@@ -69,7 +67,7 @@ impl Check<'_> {
                 own.filter_map(|delete| Some(Delete { place: delete.place, id: delete.id.clone()? })),
             );
             for own in batches(&own, BATCH_ID_BYTES_MAX, |delete| delete.id.value().bytes.len() + 8) {
-                dropped.extend(self.in_time(self.false_among(own, namespace, indexes)).await?);
+                dropped.extend(self.false_among(own, namespace, indexes).await?);
             }
         }
         events.retain(|event| place(event).is_none_or(|place| !dropped.contains(&place)));
@@ -109,28 +107,20 @@ impl Check<'_> {
         indexes: &[DocBuf],
     ) -> Result<Vec<Place>> {
         // An older table could take the copy that a move has just left behind for the document.
-        let Some(collection) = self.fence.reload().await?.collection(namespace).cloned() else {
+        let Some(collection) = self.in_time(self.fence.reload()).await?.collection(namespace).cloned() else {
             return Ok(Vec::new());
         };
         let ids = Vec::from_iter(deletes.iter().map(|delete| delete.id.clone()));
         let owners = Vec::from_iter(collection.chunks.owners().iter());
         let living =
             try_join_all(owners.iter().map(|&owner| self.living_on(owner, &collection, &ids, indexes)));
-        let living = BTreeSet::from_iter(living.await?.concat());
+        let living = BTreeSet::from_iter(self.in_time(living).await?.concat());
         let suspects = Vec::from_iter(deletes.iter().filter(|delete| living.contains(&delete.id)));
         let Some(earliest) = suspects.first().map(|delete| delete.place.0) else { return Ok(Vec::new()) };
         let (living, homes) = (Vec::from_iter(living), Vec::from_iter(collection.homes().iter()));
         let inserts =
             try_join_all(homes.iter().map(|&home| self.inserts_on(home, namespace, &living, earliest)));
-        // A stream that is far behind would otherwise fail here each time it resumes, and never catch up.
-        let inserts = match timeout(self.fence.patience() / 2, inserts).await {
-            Ok(Ok(inserts)) => inserts,
-            Ok(Err(error)) if !error.is(Code::HISTORY_LOST) => return Err(error),
-            _ => {
-                tracing::warn!(%namespace, "a change stream is too far behind to tell an orphan's expiry from a delete");
-                return Ok(Vec::new());
-            }
-        };
+        let inserts = inserts.await?;
         let is_inserted_after = |delete: &Delete| {
             homes.iter().zip(&inserts).any(|(&home, inserts)| {
                 inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(home, delete.place.0))
@@ -172,24 +162,11 @@ impl Check<'_> {
         let incoming = Vec::from_iter(incoming);
         let is_incoming = |key: &_| incoming.iter().any(|own| own.range.contains(key));
         if found.values().any(is_incoming) {
-            let due = find(with_ids(ids).doc().with("$or", self.due(indexes).await?)).await?;
+            let expired = expired_on(&*self.fence.backend(self.shard)?, indexes).await?;
+            let due = find(with_ids(ids).doc().with("$or", expired)).await?;
             found.retain(|id, key| !(due.contains_key(id) && is_incoming(key)));
         }
         Ok(found.into_keys().collect())
-    }
-
-    /// For each index, a filter for what it would now delete on this shard.
-    async fn due(&self, indexes: &[DocBuf]) -> Result<List> {
-        let hello = self.fence.backend(self.shard)?.run("admin", raw! { "hello" => 1 }).await?;
-        let now = hello.doc().get("localTime").and_then(|now| now.as_millis()).unwrap_or_default();
-        let filter = |index: Doc| {
-            let life = (index.get("expireAfterSeconds")?.as_f64()? * 1000.0) as i64;
-            let limit = raw! { "$lte" => bson::DateTime::from_millis(now.saturating_sub(life)) };
-            Some(
-                raw! { "$and" => list![raw! { index.doc("key")?.first()?.name => limit }, index.doc("partialFilterExpression")] },
-            )
-        };
-        Ok(indexes.iter().filter_map(|index| filter(index.doc())).collect())
     }
 
     /// When clients last inserted each of `ids` there, from the time `since` of this shard on.
@@ -200,14 +177,15 @@ impl Check<'_> {
         ids: &[ValueBuf],
         since: Timestamp,
     ) -> Result<BTreeMap<ValueBuf, Timestamp>> {
-        let backend = self.fence.backend(home)?;
         let inserted = raw! {
             "operationType" => "insert", "documentKey._id" => raw! { "$in" => ids.iter().collect::<List>() },
             "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] },
         };
         let filter = raw! { "$or" => list![inserted, named("to", namespace)] };
-        let (since, now) = (self.time_on(home, since), backend.latest_time().await?);
-        let events = if since > now { Vec::new() } else { read_events(&backend, filter, since, now).await? };
+        let (since, now) =
+            (self.time_on(home, since), self.in_time(self.fence.backend(home)?.latest_time()).await?);
+        let events =
+            if since > now { Vec::new() } else { self.read_events(home, filter, since, now).await? };
         let mut inserts = BTreeMap::new();
         for Event { place: (time, _), id, .. } in events {
             // A rename onto the collection may have brought any of them.
@@ -215,6 +193,47 @@ impl Check<'_> {
             inserts.extend(brought.iter().map(|id| (id.clone(), time)));
         }
         Ok(inserts)
+    }
+
+    /// A shard's writes between these times that pass `filter`. It takes as long as the shard makes progress.
+    async fn read_events(
+        &self,
+        shard: ShardId,
+        filter: DocBuf,
+        since: Timestamp,
+        until: Timestamp,
+    ) -> Result<Vec<Event>> {
+        // Later events fill the last batch, so that the shard needn't read its oplog to the end.
+        let later = raw! { "clusterTime" => raw! { "$gt" => until } };
+        let pipeline = list![
+            raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => since } },
+            raw! { "$match" => raw! { "$or" => list![filter, later] } },
+            raw! { "$project" => raw! { "ns" => 1, "documentKey" => 1 } },
+        ];
+        let size = raw! { "batchSize" => BATCH_EVENTS as i32 };
+        let command = raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => &size };
+        let mut cursor = self.fence.backend(shard)?.open("admin", command).await?;
+        let (options, mut events) = (size.doc().with("maxTimeMS", 10), Vec::new());
+        let mut progress = (None, Instant::now());
+        while let Some(batch) = cursor.next(options.doc()).await? {
+            events.extend(
+                batch
+                    .iter()
+                    .filter_map(|event| Event::of(event.doc()))
+                    .filter(|event| event.place.0 <= until),
+            );
+            let reached = cursor.token.as_ref().and_then(|token| time_of(token.doc()));
+            // A batch may end amid the writes of one time.
+            if reached > Some(until) || (reached == Some(until) && batch.is_empty()) {
+                break;
+            }
+            if reached > progress.0 {
+                progress = (reached, Instant::now());
+            } else if progress.1.elapsed() >= self.fence.patience() {
+                return Err(undecided());
+            }
+        }
+        Ok(events)
     }
 
     /// The earliest time on another shard that may be after this time on ours.
@@ -226,16 +245,17 @@ impl Check<'_> {
         }
     }
 
-    /// A set that has lost its majority would keep a read of its events waiting.
     async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = |_| {
-            Error::new(
-                Code::HOST_UNREACHABLE,
-                "a shard can't tell whether a deleted document has moved; resume the stream",
-            )
-        };
-        timeout(self.fence.patience(), work).await.map_err(late)?
+        timeout(self.fence.patience(), work).await.map_err(|_| undecided())?
     }
+}
+
+/// For a shard that is down or has lost its majority. Drivers resume after this error.
+fn undecided() -> Error {
+    Error::new(
+        Code::HOST_UNREACHABLE,
+        "a shard can't tell whether a deleted document has moved; resume the stream",
+    )
 }
 
 struct Delete {
@@ -249,37 +269,6 @@ struct Event {
     id: Option<ValueBuf>,
 }
 
-/// The shard's writes between these times that pass `filter`.
-async fn read_events(
-    backend: &Backend,
-    filter: DocBuf,
-    since: Timestamp,
-    until: Timestamp,
-) -> Result<Vec<Event>> {
-    // Later events fill the last batch, so that the shard needn't read its oplog to the end.
-    let later = raw! { "clusterTime" => raw! { "$gt" => until } };
-    let pipeline = list![
-        raw! { "$changeStream" => raw! { "allChangesForCluster" => true, "startAtOperationTime" => since } },
-        raw! { "$match" => raw! { "$or" => list![filter, later] } },
-        raw! { "$project" => raw! { "ns" => 1, "documentKey" => 1 } },
-    ];
-    let size = raw! { "batchSize" => BATCH_EVENTS as i32 };
-    let mut cursor =
-        backend.open("admin", raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => &size }).await?;
-    let (options, mut events) = (size.doc().with("maxTimeMS", 10), Vec::new());
-    while let Some(batch) = cursor.next(options.doc()).await? {
-        events.extend(
-            batch.iter().filter_map(|event| Event::of(event.doc())).filter(|event| event.place.0 <= until),
-        );
-        let reached = cursor.token.as_ref().and_then(|token| time_of(token.doc()));
-        // A batch may end amid the writes of one time.
-        if reached > Some(until) || (reached == Some(until) && batch.is_empty()) {
-            break;
-        }
-    }
-    Ok(events)
-}
-
 impl Event {
     fn of(event: Doc) -> Option<Event> {
         let name = event.doc("ns")?;
@@ -289,8 +278,4 @@ impl Event {
             id: event.doc("documentKey").and_then(|key| Some(key.get("_id")?.to_buf())),
         })
     }
-}
-
-fn named(field: &str, namespace: &Namespace) -> DocBuf {
-    raw! { format!("{field}.db") => namespace.database(), format!("{field}.coll") => namespace.collection() }
 }

@@ -147,6 +147,7 @@ mod tests {
                 untouched: bson::Timestamp { time: 0, increment: 0 },
                 doubted: false,
                 former: None,
+                left: None,
                 problem: None,
             });
         });

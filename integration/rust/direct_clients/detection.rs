@@ -209,3 +209,30 @@ fn a_paused_move_saves_a_direct_write_to_a_copy_before_it_copies_over_it() {
         assert_eq!(db.owners("c").await, [0]);
     });
 }
+
+#[test]
+fn readers_of_a_secondary_and_of_a_view_are_named() {
+    run(async {
+        let cluster = Cluster::start(&[2]).await;
+        let db = cluster.db("app").await;
+        db.shard("c", doc! { "k": 1 }).await;
+        db.ok(doc! { "create": "open", "viewOn": "c", "pipeline": [] }).await;
+        let set = &cluster.shards.sets[0];
+        let primary = set.primary().await.unwrap().address();
+        let secondary = set.members().iter().find(|member| member.address() != primary).unwrap().address();
+        let analyst = connect(&format!("mongodb://{secondary}/?directConnection=true&appName=analyst")).await;
+        let is_named = async |client: &Client, collection, name: &str| {
+            client.database("app").collection::<Document>(collection).find_one(doc! {}).await.unwrap();
+            let named = rows(&db.listing("c").await.unwrap(), "directClients");
+            named.iter().any(|own| own.get_str("appName").unwrap() == name)
+        };
+        eventually("the secondary's reader is named", async || is_named(&analyst, "c", "analyst").await)
+            .await;
+        let viewer = stranger(&cluster, 0, "viewer").await;
+        eventually("the view's reader is named", async || is_named(&viewer, "open", "viewer").await).await;
+
+        cluster.proxy.shutdown().await;
+        let setting = analyst.database("app").run_command(doc! { "profile": -1 }).await.unwrap();
+        assert!(number(&setting, "was") == 0 && !setting.contains_key("filter"), "{setting}");
+    });
+}

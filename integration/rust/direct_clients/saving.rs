@@ -1,12 +1,12 @@
 //! Each delete and swap saves what a client wrote directly.
 
 use bson::doc;
-use shardgate::Step;
+use shardgate::{Proxy, Step};
 
 use super::{around, entry, just_moved, resume, saved};
 use crate::commands::on;
 use crate::harness::{Cluster, code, eventually, rows, run, shared};
-use crate::move_guards::listed;
+use crate::move_guards::{ask_move, listed};
 use crate::moves::{fixture, hundred};
 use crate::strays::paused_proxy;
 
@@ -150,5 +150,70 @@ fn the_swap_of_resharding_saves_what_was_written_after_the_last_round() {
         assert_eq!(change.get_document("updatedFields").unwrap(), &doc! { "v": 2 });
         assert_eq!([&found[2].1, &found[4].1], [&doc! { "_id": 500, "k": 5 }, &doc! { "_id": 2, "k": 2 }]);
         assert!(db.placement("c").await[0].contains(&600));
+    });
+}
+
+#[test]
+fn an_unseen_clients_write_to_a_copy_is_saved_before_the_move_copies_over_it() {
+    run(async {
+        let db = fixture("saving_incoming").await;
+        db.insert("c", hundred()).await;
+        let copied = shared().await.proxy.stop_at(&db.ns("c"), Step::Copied);
+        let moving = ask_move(&db, 0, 1);
+        copied.reached().await;
+        around(&db, 1).update_one(doc! { "k": 5 }, doc! { "$set": { "v": 2 } }).await.unwrap();
+        db.collection("c")
+            .update_many(doc! { "k": { "$in": [5, 6] } }, doc! { "$set": { "v": 3 } })
+            .await
+            .unwrap();
+        drop(copied);
+        assert_eq!(code(&moving.await.unwrap()), None);
+        assert_eq!(saved(&db).await, [entry("updated", doc! { "_id": 5, "k": 5, "v": 2 })]);
+    });
+}
+
+#[test]
+fn a_direct_delete_of_an_orphan_is_saved_and_listed_as_a_conflict() {
+    run(async {
+        let (db, stop) = just_moved("saving_deleted").await;
+        around(&db, 0).delete_many(doc! { "_id": { "$in": [3, 4] } }).await.unwrap();
+        // Neither of these leaves a document that should be gone.
+        db.collection("c").delete_one(doc! { "k": 4 }).await.unwrap();
+        db.insert("c", [doc! { "_id": 500, "k": -5 }]).await;
+        db.collection("c").delete_one(doc! { "k": -5 }).await.unwrap();
+        drop(stop);
+        db.await_settled("c").await;
+
+        let found = saved(&db).await;
+        assert!(
+            matches!(&found[..], [(origin, own)] if origin == "deleted" && own.get_i32("_id") .unwrap() == 3),
+            "{found:?}"
+        );
+        let (exit, report, _) = on(&db, &["check", &db.ns("c"), "--repair"]).await;
+        assert!(exit == 3 && report.contains("it was deleted there, and lives on"), "{report}");
+    });
+}
+
+#[test]
+fn an_insert_just_before_the_drop_of_an_emptied_collection_outlives_a_crash() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = cluster.db("app").await;
+        db.insert("c", hundred()).await;
+        db.admin(doc! { "moveCollection": "app.c", "toShard": "rs1" }).await;
+        let [dropping, saving] =
+            ["drop empty", "save last writes"].map(|step| cluster.proxy.stop_at("app.c", Step::Before(step)));
+        db.admin(doc! { "moveCollection": "app.c", "toShard": "rs0" }).await;
+        dropping.reached().await;
+        around(&db, 1).insert_one(doc! { "_id": 500 }).await.unwrap();
+        drop(dropping);
+        saving.reached().await;
+        let Cluster { proxy, shards } = cluster;
+        drop(proxy);
+
+        let successor = Proxy::start(shards.settings()).await.unwrap();
+        let db = shards.db(&successor, "app").await;
+        eventually("it is unlisted", async || db.listing("c").await.is_none()).await;
+        assert_eq!(saved(&db).await, [entry("inserted", doc! { "_id": 500 })]);
     });
 }

@@ -52,8 +52,6 @@ impl Shards {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::new(self.sets[0].uri());
         settings.listen.set_port(0);
-        // Whether a move ends mustn't depend on the speed of the machine.
-        settings.hold_limit_ms = 3000;
         settings
     }
 

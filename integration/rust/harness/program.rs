@@ -26,8 +26,8 @@ impl Program {
     pub async fn serve_at(shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
         let address = address.to_string();
         let (output, stdout) = std::io::pipe().unwrap();
-        let (uri, hold_limit) = (shards.sets[0].uri(), shards.settings().hold_limit_ms.to_string());
-        let args = ["serve", "--listen", &address, "--backend", &uri, "--hold-limit-ms", &hold_limit];
+        let uri = shards.sets[0].uri();
+        let args = ["serve", "--listen", &address, "--backend", &uri];
         let args = args.into_iter().chain(flags.iter().map(String::as_str));
         let process =
             Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();

@@ -6,6 +6,7 @@ use shardgate::{Proxy, Recovery};
 
 use super::*;
 use crate::harness::{connect, run};
+use crate::operator::says;
 
 #[test]
 fn a_staging_copy_leaves_production_alone_and_runs_on_copies_of_all_shards() {
@@ -96,5 +97,39 @@ fn a_restored_catalog_takes_over_the_shards_only_when_the_original_is_gone() {
         assert!(status(&old, 1).await.get_bool("lockedOut").unwrap());
         let back = Recovery { accept_loss: true, take_over: true, ..Recovery::default() };
         assert_says(&refused_recovery(&back, &shards.settings()).await, "in use by the running proxies");
+    });
+}
+
+#[test]
+fn a_copy_of_a_catalog_that_recorded_no_identity_leaves_a_running_cluster_alone() {
+    run(async {
+        let shards = Shards::start(&[1, 1]).await;
+        let _proxy = Proxy::start(with_catalog(shards.settings(), &shards.sets[1])).await.unwrap();
+        let copy = Backup::of(&shards.sets[1].members()[0]).await.restore_elsewhere("rs1").await;
+        // As the earlier release left it.
+        Socket::connect(copy.address()).await.ok("_shardgate", doc! { "drop": "identity" }).await;
+        let mut staging = shards.settings();
+        staging.catalog = Some(settings_for("rs1", copy.address()).backend);
+        assert_says(&refused_start(&staging).await, "none of them leads the catalog");
+        assert_eq!(own(&shards.direct[0], "gate").await.get_document("proxies").unwrap().len(), 1);
+    });
+}
+
+#[test]
+fn a_copy_of_a_cluster_of_one_shard_takes_no_later_shard_of_the_original() {
+    run(async {
+        let shards = Shards::start(&[1, 1, 1]).await;
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let copy = Backup::of(&shards.sets[0].members()[0]).await.restore_elsewhere("rs0").await;
+        shards.db(&proxy, "app").await.admin(doc! { "addShard": shards.sets[1].seed() }).await;
+        await_counting(&shards).await;
+
+        let staging = Proxy::start(settings_for("rs0", copy.address())).await.unwrap();
+        let db = shards.db(&staging, "app").await;
+        // The copy's own record of a removal now has the number of the original's shard.
+        db.admin(doc! { "addShard": shards.sets[2].seed() }).await;
+        says(&db, "remove-shard rs2", 0, "").await;
+        let reply = db.admin_reply(doc! { "addShard": shards.sets[1].seed() }).await;
+        assert_says(reply.get_str("errmsg").unwrap(), "is a shard of another cluster");
     });
 }

@@ -145,4 +145,5 @@ fn copy_files(from: &Path, to: &Path) {
 async fn await_movable(db: &Db) {
     let is_clear = async || !db.listing("c").await.unwrap().contains_key("restored");
     eventually("the collection may move", is_clear).await;
+    db.await_settled("c").await;
 }

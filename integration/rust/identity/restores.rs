@@ -139,10 +139,13 @@ fn a_catalog_from_the_past_stops_its_proxies_and_its_old_deletes_destroy_nothing
         Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
         let proxy = Proxy::start(shards.settings()).await.unwrap();
         let db = shards.db(&proxy, "app").await;
-        assert_eq!(all(&db).await, [1, 101]);
+        assert_says(&error_of_scan(&db).await, "run `shardgate check --repair`");
+        says(&db, "doctor", 3, "app.c: incomplete").await;
         says(&db, "check", 3, "102").await;
         await_counting(&shards).await;
         assert_eq!(ids(&db.stored(1, "c").await), [101, 102]);
+        says(&db, "check --repair", 0, "").await;
+        await_all(&db, &[1, 101, 102]).await;
     });
 }
 
@@ -190,5 +193,104 @@ fn failovers_roll_backs_and_crashes_lock_nothing_out() {
         await_counting(&shards).await;
         let report = Recovery::default().run(&shards.settings()).await.unwrap();
         assert_says(&report.outcome, "Nothing to recover");
+    });
+}
+
+#[test]
+fn a_catalog_from_the_past_learns_of_later_shards_databases_and_sharded_collections() {
+    run(async {
+        let shards = Shards::start(&[1, 1, 1]).await;
+        let settings = with_catalog(shards.settings(), &shards.sets[2]);
+        let proxy = Proxy::start(settings.clone()).await.unwrap();
+        let (db, later) = (shards.db(&proxy, "app").await, shards.db(&proxy, "later").await);
+        let member = &shards.sets[2].members()[0];
+        let old = Backup::of(member).await;
+        db.admin(doc! { "addShard": shards.sets[1].seed() }).await;
+        db.ranged("c", "k", &[100]).await;
+        insert(&db, &[1, 101]).await;
+        db.admin(doc! { "enableSharding": "later", "primaryShard": "rs1" }).await;
+        insert(&later, &[5]).await;
+        eventually("the first shard knows of the second", async || {
+            let gate = own(&shards.direct[0], "gate").await;
+            gate.get_document("counter")
+                .is_ok_and(|own| rows(own, "shards").len() == 2 && number(own, "value") > 3)
+        })
+        .await;
+        proxy.shutdown().await;
+
+        old.restore(member).await;
+        await_primary(member).await;
+        assert_says(
+            &refused_recovery(&Recovery::default(), &settings).await,
+            "The shard rs1 has been added since",
+        );
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&settings).await.unwrap();
+        let proxy = Proxy::start(settings).await.unwrap();
+        let (db, later) = (shards.db(&proxy, "app").await, shards.db(&proxy, "later").await);
+        assert_eq!(all(&later).await, [5]);
+        assert_says(&error_of_scan(&db).await, "run `shardgate check --repair`");
+        says(&db, "check --repair", 0, "").await;
+        await_all(&db, &[1, 101]).await;
+        eventually("it is a plain collection again", async || db.listing("c").await.is_none()).await;
+    });
+}
+
+#[test]
+fn a_collection_that_is_replaced_on_one_shard_is_not_served_until_that_is_undone_or_accepted() {
+    run(async {
+        let (cluster, db) = start().await;
+        let rename = async |from: &str, to: &str| {
+            let command = doc! { "renameCollection": db.ns(from), "to": db.ns(to), "dropTarget": true };
+            cluster.shards.direct[1].database("admin").run_command(command).await.unwrap();
+        };
+        let await_refusal = async || {
+            eventually("it is noticed", async || code(&db.reply(doc! { "find": "c" }).await).is_some()).await;
+            assert_says(&error_of_scan(&db).await, "app.c was dropped, renamed or restored on the shard rs1");
+        };
+        rename("c", "aside").await;
+        await_refusal().await;
+        rename("aside", "c").await;
+        await_all(&db, &[1, 101]).await;
+
+        // As `mongorestore --drop` of an older dump leaves it.
+        db.direct(1).collection("dump").insert_one(doc! { "_id": 102, "k": 102 }).await.unwrap();
+        rename("dump", "c").await;
+        await_refusal().await;
+        let settings = cluster.shards.settings();
+        assert_says(&refused_recovery(&Recovery::default(), &settings).await, "--accept-loss");
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&settings).await.unwrap();
+        await_all(&db, &[1, 102]).await;
+        await_movable(&db).await;
+        db.move_key("c", doc! { "k": 1 }, 1).await;
+        assert_eq!(all(&db).await, [1, 102]);
+    });
+}
+
+#[test]
+fn a_half_filled_draft_from_the_past_replaces_no_collection() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        insert(&db, &[2, 3, 4, 102, 103, 104]).await;
+        let [filling, swapping] =
+            [Step::Before("begin"), Step::HalfRenamed].map(|step| proxy.stop_at("app.c", step));
+        let _resharding = db.start(doc! { "reshardCollection": "app.c", "key": { "_id": "hashed" } });
+        filling.reached().await;
+        let member = &shards.sets[1].members()[0];
+        let old = Backup::of(member).await;
+        drop(filling);
+        swapping.reached().await;
+        await_counting(&shards).await;
+        let swapped = ids(&db.stored(0, "c").await);
+        drop(proxy);
+
+        old.restore(member).await;
+        await_primary(member).await;
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        says(&db, "check --repair", 0, "").await;
+        // Only what had gone from rs0 into the draft on rs1 is lost.
+        let kept = [1, 2, 3, 4].into_iter().filter(|id| swapped.contains(id)).chain(101..=104);
+        await_all(&db, &Vec::from_iter(kept)).await;
     });
 }

@@ -99,7 +99,6 @@ impl Sets {
         let mut settings =
             Settings::new(self.uri(0).replace("://", &format!("://shardgate:{PROXY_PASSWORD}@")));
         settings.listen.set_port(0);
-        settings.hold_limit_ms = 3000;
         settings.tls_certificate_key_file = Some(self.certificate.clone());
         settings
     }

@@ -101,18 +101,18 @@ pub async fn check_nothing_follows(sender: &Sender<'_>, failed: usize, replayed:
     let statements = sender.plan.statements.iter().enumerate();
     let probe: DocBuf = sender.never_matching(Doc::EMPTY);
     let mut probes: BTreeMap<ShardId, Batch> = BTreeMap::new();
-    for (index, statement) in statements.take((failed / WINDOW + 1) * WINDOW).skip(failed + 1) {
-        if let Route::Owner(shard) = statement.route {
+    for (index, statement) in statements.skip(failed + 1) {
+        // Later windows follow a gap only if its concern was missed. A roll-back spares a shard's first
+        // document if it spares any, so that one tells for them all.
+        if let Route::Owner(shard) = statement.route
+            && (index / WINDOW == failed / WINDOW || !probes.contains_key(&shard))
+        {
             probes.entry(shard).or_default().push((index, probe.doc()));
         }
     }
     let mut follows = replayed[failed..].contains(&true);
     for reply in join_all(probes.iter().map(|(shard, batch)| sender.probe_at_once(*shard, batch))).await {
-        follows |= match reply {
-            // The client's own time limit must not hide its error.
-            Err(error) if error.is(Code::MAX_TIME_EXPIRED) => false,
-            reply => was_replayed(reply?.doc()),
-        };
+        follows |= was_replayed(reply?.doc());
     }
     if !follows {
         return Ok(());

@@ -87,8 +87,9 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     if let Some(deferral) = &sender.deferral {
         deferral.confirm(caller, &mut tally).await?;
     }
-    // Before a move, an earlier attempt may have had more runs than this one.
-    if let Some(failed) = tally.first_error()
+    // Before a move, an earlier attempt may have had more runs than this one. A time limit leaves no
+    // time for the look, and says nothing of which documents are stored.
+    if let Some(failed) = tally.first_error().filter(|_| !tally.has_timed_out())
         && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, &plan)))
     {
         deferral::check_nothing_follows(&sender, failed, &replayed).await?;

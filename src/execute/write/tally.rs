@@ -121,6 +121,10 @@ impl Tally {
         self.errors.keys().next().copied()
     }
 
+    pub fn has_timed_out(&self) -> bool {
+        self.errors.values().next().is_some_and(|error| error.is(Code::MAX_TIME_EXPIRED))
+    }
+
     pub fn has_stopped(&self) -> bool {
         !self.errors.is_empty() && (self.is_ordered || self.in_transaction)
     }

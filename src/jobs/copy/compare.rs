@@ -4,16 +4,15 @@ use std::collections::HashMap;
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::super::collections::{Listed, id_of, indexes, key_of, with_ids};
+use super::super::collections::{expired_on, id_of, indexes, key_of, with_ids};
 use super::super::scan::{Scan, Source, read_after};
 use super::Copy;
 use super::donor::Donor;
 use super::recipient::Recipient;
-use crate::backend::Backend;
 use crate::error::Result;
 use crate::key::Key;
-use crate::routing::{Namespace, ShardId};
-use crate::wire::{DocBuf, List, ValueBuf};
+use crate::routing::ShardId;
+use crate::wire::{DocBuf, ValueBuf};
 
 const DONOR: usize = 0;
 const RECIPIENT: usize = 1;
@@ -114,7 +113,8 @@ pub async fn without_expired(
     if ids.is_empty() {
         return Ok(ids);
     }
-    let expired = expired_on(&recipient.source.backend, recipient.source.collection.namespace()).await?;
+    let Source { backend, collection, .. } = &recipient.source;
+    let expired = expired_on(backend, &indexes(backend, collection.namespace()).await?).await?;
     let (namespace, time) = (donor.source.collection.namespace(), donor.changes.time);
     if !expired.is_empty() {
         let find = raw! {
@@ -126,19 +126,6 @@ pub async fn without_expired(
         ids.retain(|id| !excused.contains(id));
     }
     Ok(ids)
-}
-
-async fn expired_on(shard: &Backend, namespace: &Namespace) -> Result<List> {
-    let (indexes, listed) = (indexes(shard, namespace).await?, Listed::existing(shard, namespace).await?);
-    let hello = shard.run("admin", raw! { "hello" => 1 }).await?.doc().decode()?;
-    let now = hello.get_datetime("localTime")?.timestamp_millis();
-    let indexed =
-        indexes.iter().filter_map(|index| Some((index.doc().doc("key")?.first()?.name, index.doc())));
-    let expiring = indexed.chain([(&b"_id"[..], listed.options())]).filter_map(|(path, options)| {
-        let millis = (options.get("expireAfterSeconds")?.as_f64()? * 1000.0) as i64;
-        Some(raw! { path => raw! { "$lte" => bson::DateTime::from_millis(now.saturating_sub(millis)) } })
-    });
-    Ok(expiring.collect())
 }
 
 #[cfg(test)]

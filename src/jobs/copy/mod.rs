@@ -19,6 +19,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::Size;
 use super::collections::key_of;
+use super::leader::Leader;
 use super::retries::sessions_to_record;
 use crate::error::{Code, Error, Result};
 use crate::key::RangeMap;
@@ -175,6 +176,14 @@ impl Copy {
             }
         }
         Ok(differing)
+    }
+
+    /// Like a commit, it must not be cancelled.
+    pub async fn record_watches(&self, leader: &Leader) -> Result<()> {
+        for incoming in self.recipients.values().filter_map(|to| to.incoming.as_ref()) {
+            incoming.record(leader).await?;
+        }
+        Ok(())
     }
 
     /// The time of the last marker on each donor.

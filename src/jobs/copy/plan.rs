@@ -11,6 +11,7 @@ use super::super::batches::Batches;
 use super::super::changes::Changes;
 use super::super::scan::{PAGE_RECORDS, Source, WHOLE_SCAN_SHARE};
 use super::super::size_of;
+use super::super::sweep::Incoming;
 use super::super::token::{Counts, Role};
 use super::Copy;
 use super::donor::{Donor, Frontier};
@@ -56,7 +57,7 @@ pub struct Checkpoint {
 
 impl Plan {
     /// Takes the tokens, and notes the donors' times. If it `resumes`, those of its checkpoint stand.
-    pub async fn begin(self, fence: &Fence, resumes: bool) -> Result<Copy> {
+    pub async fn begin(self, fence: &Arc<Fence>, resumes: bool) -> Result<Copy> {
         let claim = |&shard| Batches::claim(fence, &self.target, shard, Role::Copy, self.token);
         let mut claimed = Vec::new();
         for (shard, batches) in self.incoming.keys().zip(try_join_all(self.incoming.keys().map(claim)).await?)
@@ -84,7 +85,9 @@ impl Plan {
                 Source::new(fence, &self.target, shard, ranges.joined(), checkpoint.is_by_key).await?;
             let count = |id: &ObjectId| stored.doc().doc("counts")?.int(&id.to_hex());
             let documents: Counts = ranges.iter().map(|(_, id)| (*id, count(id).unwrap_or(0))).collect();
-            recipients.insert(shard, Recipient { source, batches, ranges, documents });
+            let watch = || Incoming::new(fence, self.target.namespace(), shard, &ranges);
+            let incoming = self.target.record.draft.is_none().then(watch);
+            recipients.insert(shard, Recipient { source, batches, ranges, documents, incoming });
         }
         Ok(Copy {
             copied: Default::default(),

@@ -8,6 +8,7 @@ use bson::oid::ObjectId;
 use super::super::batches::Batches;
 use super::super::collections::{id_of, key_of, key_with_size, size_in, with_ids};
 use super::super::scan::Source;
+use super::super::sweep::Incoming;
 use super::super::token::Counts;
 use crate::error::{Code, Result};
 use crate::key::RangeMap;
@@ -22,6 +23,8 @@ pub struct Recipient {
     /// What is being copied in, with the ids under which the shard counts it.
     pub ranges: RangeMap<ObjectId>,
     pub documents: Counts,
+    /// A draft has none, since no client knows its name.
+    pub incoming: Option<Incoming>,
 }
 
 /// A document on its way, with the range that counts it.
@@ -108,6 +111,12 @@ impl Recipient {
             return Err(self.batches.give_up().await);
         }
         if !copies.is_empty() {
+            if let Some(incoming) = &self.incoming
+                && let Err(error) = incoming.save(&copies).await
+            {
+                self.batches.token.abort().await;
+                return Err(error);
+            }
             let ids: Vec<ValueBuf> = copies.iter().filter_map(id_of).collect();
             self.batches.delete(&self.source, &ids).await?;
         }

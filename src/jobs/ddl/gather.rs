@@ -9,10 +9,11 @@ use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use super::super::collections::{Listed, is_empty, views};
+use super::super::hooks::Step;
 use super::super::mover::announce;
 use super::super::mover::steps::{Move, check_may_move};
 use super::super::reshard::machine::aborted;
-use super::super::salvage::save_last_writes;
+use super::super::salvage::{announce_drop, forget_drop, save_last_writes};
 use super::super::signals::Signals;
 use super::super::{mover, size_of};
 use super::views::check_views_fit;
@@ -200,16 +201,19 @@ impl Script<'_> {
         .await
     }
 
-    /// What a shard without a chunk still has was written around the proxy, and stays. Gives whether
-    /// it is gone.
-    pub(super) async fn drop_if_empty(&self, namespace: &Namespace, home: &HomeRecord) -> Result<bool> {
+    /// What a shard without a chunk still has was written around the proxy, and stays.
+    pub(super) async fn drop_if_empty(&self, namespace: &Namespace, home: &HomeRecord) -> Result<()> {
         let backend = self.fence.backend(home.shard)?;
-        let (since, is_empty) = (backend.latest_time().await?, is_empty(&backend, namespace).await?);
-        if is_empty {
+        let since = announce_drop(&backend, self.id, namespace, home.uuid).await?;
+        let listed = Listed::read(&backend, namespace).await?;
+        let is_gone = listed.is_none_or(|listed| listed.uuid().ok() != Some(home.uuid));
+        if is_gone || is_empty(&backend, namespace).await? {
+            self.leader.hooks.reach(namespace, Step::Before("drop empty")).await;
             self.drop_home(namespace, home).await?;
+            self.leader.hooks.reach(namespace, Step::Before("save last writes")).await;
             save_last_writes(self.fence, namespace, home.shard, since).await?;
         }
-        Ok(is_empty)
+        forget_drop(&backend, self.id, home.uuid).await
     }
 }
 

@@ -1,25 +1,34 @@
 //! What a replica set must be like to become a shard, beside its version and its account.
 
 use super::databases::user_databases;
-use crate::backend::{Backend, majority};
+use crate::backend::{Backend, Membership, majority};
 use crate::error::{Code, Error, Result};
 use crate::fence::gate::Gate;
 use crate::fence::{Fence, NOTES, SCRATCH};
 use crate::jobs::Listed;
+use crate::jobs::salvage::DROPS;
+use crate::jobs::sweep::DIRECT_WRITES;
 use crate::routing::OWN_DATABASE;
 use crate::wire::{Doc, DocBuf};
 
 /// What a removed shard keeps in its own database, none of which is anybody's data.
-const BOOKKEEPING: [&str; 7] = ["gate", "tokens", "markers", "copiedUsers", "workspaces", NOTES, SCRATCH];
+const BOOKKEEPING: [&str; 9] =
+    ["gate", "tokens", "markers", DIRECT_WRITES, DROPS, "copiedUsers", "workspaces", NOTES, SCRATCH];
 
 /// Refuses a set that may hold a part of some cluster's collections.
 pub async fn check_free(fence: &Fence, backend: &Backend, gate: &Gate) -> Result<()> {
     let (cluster, set) = (fence.catalog.cluster, &backend.name);
     let former = fence.catalog.last_former_shard().await?;
     let was_removed = |shard| Some(shard) <= former && fence.table().shard(shard).is_err();
+    // A copy of a cluster of one shard keeps its id, so the catalog's address must tell the two apart.
+    let home = fence.catalog.backend.membership().await?;
+    let obeys_another = gate
+        .counter
+        .as_ref()
+        .is_some_and(|own| !Membership::at(&own.catalog).is_same_set(&home) && own.home.id != home.id);
     let message = match gate.cluster {
         None => return Ok(()),
-        Some(own) if own != cluster => {
+        Some(own) if own != cluster || obeys_another => {
             let cure = match has_only_bookkeeping(backend).await? {
                 true => format!(
                     "it holds no data, so if that cluster no longer lists it, drop the database {OWN_DATABASE} on it"

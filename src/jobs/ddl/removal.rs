@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
+use super::super::salvage::announced_drops;
 use super::super::{direct, users};
 use super::configure::check_may_leave;
 use super::databases::user_databases;
@@ -197,6 +198,12 @@ impl Script<'_> {
                 }
             }
         }
+        // An earlier leader may have dropped these without saving their last writes.
+        for (namespace, uuid) in announced_drops(&backend, self.id).await? {
+            if copies.iter().all(|(_, home)| home.uuid != uuid) {
+                copies.push((namespace, HomeRecord { shard, uuid, floor: None }));
+            }
+        }
         self.commit(|_| Ok(())).await?;
         for (namespace, home) in copies {
             match self.drop_if_empty(&namespace, &home).await {
@@ -204,7 +211,7 @@ impl Script<'_> {
                 Err(error) if !error.is_transient() => {
                     tracing::warn!(%namespace, %error, "can't drop it on a drained shard")
                 }
-                result => drop(result?),
+                result => result?,
             }
         }
         Ok(())

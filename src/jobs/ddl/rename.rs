@@ -133,6 +133,7 @@ fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord 
             (foreign.former, foreign.id) = (Some(foreign.first_id()), ObjectId::new());
             // Earlier writes under the new name were to another collection.
             foreign.untouched = time.unwrap_or(foreign.untouched);
+            foreign.left = foreign.left.and(*time);
         }
     }
     record

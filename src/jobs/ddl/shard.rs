@@ -146,6 +146,16 @@ impl Script<'_> {
                 format!("{namespace} was replaced while being sharded; try again"),
             ));
         }
+        // A write that was planned for the unsharded collection doesn't expire.
+        let primary = collection.record.homes[0].shard;
+        if self.fence.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
+            let cause = format!(
+                "a proxy that has lost its lease is still connected to {}, and could yet change {namespace} as if it \
+                 weren't sharded; end that proxy or let it run again, and then shard the collection",
+                backend.name
+            );
+            return Err(Error::new(Code::CONFLICTING_OPERATION, cause));
+        }
         let pattern = &collection.pattern;
         check_indexes(backend, namespace, pattern, spec.unique).await?;
         let views = views(backend, namespace.database()).await?;

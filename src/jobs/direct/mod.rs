@@ -18,7 +18,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::leader::Leader;
+use super::leader::{Leader, views_over};
 use super::signals::Signals;
 use crate::catalog::Change;
 use crate::clock::Moment;
@@ -81,15 +81,18 @@ impl Lookout {
         let unlisted =
             wanted.keys().filter(|name| table.collection(name).is_none() && is_here(name.database()));
         for name in listed.chain(unlisted) {
-            watched.entry(name.database().to_owned()).or_default().push(name.clone());
+            watched.entry(name.database().to_owned()).or_default().extend(names_on(table, shard, name));
         }
-        watched.values_mut().for_each(|names| names.sort());
+        for names in watched.values_mut() {
+            names.sort();
+            names.dedup();
+        }
         watched
     }
 }
 
 pub fn is_used(table: &Table, namespace: &Namespace) -> bool {
-    table.collection(namespace).is_some_and(|own| !own.record.direct_clients.is_empty())
+    table.collection(namespace).is_some_and(|own| own.has_direct_clients())
 }
 
 /// Runs for as long as the cluster has the shard.
@@ -161,6 +164,13 @@ pub async fn blindness(fence: &Fence, shard: ShardId, database: &str) -> Result<
     }
 }
 
+/// The names by which a client of this shard can read a collection. Only the primary shard has views.
+fn names_on(table: &Table, shard: ShardId, namespace: &Namespace) -> Vec<Namespace> {
+    let has_views = table.primary(namespace.database()) == shard;
+    let views = has_views.then(|| views_over(table, namespace));
+    views.into_iter().flatten().chain([namespace.clone()]).collect()
+}
+
 fn is_due(collection: &Collection) -> bool {
     let (record, now) = (&collection.record, bson::DateTime::now().timestamp_millis() / 1000);
     let is_new = now - record.made_by.timestamp().timestamp_millis() / 1000 < WATCHED_WHILE_NEW_SECONDS;
@@ -168,7 +178,7 @@ fn is_due(collection: &Collection) -> bool {
     let mut turn = DefaultHasher::new();
     record.namespace.database().hash(&mut turn);
     let is_sampled = turn.finish().wrapping_add(now.unsigned_abs()) % SAMPLE_SECONDS.1 < SAMPLE_SECONDS.0;
-    is_new || is_sampled || !record.foreign.is_empty() || !record.direct_clients.is_empty()
+    is_new || is_sampled || !record.foreign.is_empty() || collection.has_direct_clients()
 }
 
 fn name_clients(change: &mut Change, shard: ShardId, post: &Post) -> Result<()> {
@@ -196,7 +206,10 @@ fn changed_records(table: &Table, shard: ShardId, post: &Post) -> Vec<Collection
         let is_elsewhere =
             |client: &&DirectClient| client.shard != shard && table.shard(client.shard).is_ok();
         let mut clients = Vec::from_iter(record.direct_clients.iter().filter(is_elsewhere).cloned());
-        clients.extend(post.sightings.of(&record.namespace, shard));
+        // Most of the time nobody has been seen, and the views needn't be gone through.
+        let names =
+            if post.sightings.is_empty() { Vec::new() } else { names_on(table, shard, &record.namespace) };
+        clients.extend(post.sightings.of(&names, shard));
         clients.retain(|_| !record.allow_direct_clients);
         clients.sort_by_key(|client| client.shard);
         (clients != record.direct_clients)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::connections::{Connection, connections};
+use super::connections::{Connection, SECONDARY_WAIT, connections};
 use super::profiler::{self, Setting};
 use super::sightings::{QUIET_MIN, Sightings, Use};
 use crate::backend::Server;
@@ -35,10 +35,8 @@ pub struct Post {
     connections: (Vec<Connection>, Option<Moment>),
     /// By member and database.
     loans: HashMap<(String, String), Loan>,
-    /// The member that was the primary at the last look.
-    member: String,
-    /// When each database's profile was last read.
-    read: HashMap<String, Moment>,
+    /// When each of those profiles was last read.
+    read: HashMap<(String, String), Moment>,
     /// Since when each busy collection has been left out.
     resting: HashMap<Namespace, Moment>,
     /// The databases of which the log has said that they can't be watched.
@@ -66,8 +64,8 @@ impl Post {
                 sightings.note(Use { namespace, host, app_name, writes: client.writes }, Moment::now());
             }
         }
-        let (connections, loans, member, read, resting, warned) = Default::default();
-        Post { shard, is_loaded: false, connections, loans, member, read, resting, warned, sightings }
+        let (connections, loans, read, resting, warned) = Default::default();
+        Post { shard, is_loaded: false, connections, loans, read, resting, warned, sightings }
     }
 
     /// Notes the uses since the last look. It gives the collections that it hasn't watched for long enough.
@@ -85,24 +83,41 @@ impl Post {
             }
             self.is_loaded = true;
         }
-        self.read.retain(|database, _| watched.contains_key(database));
+        self.read.retain(|(_, database), _| watched.contains_key(database));
         if watched.is_empty() {
             return Ok(Vec::new());
         }
-        let (backend, now, mut early) = (fence.backend(self.shard)?, Moment::now(), Vec::new());
+        let (backend, now) = (fence.backend(self.shard)?, Moment::now());
         if self.connections.1.is_none_or(|listed| now.since(listed) >= age_max) {
             self.connections = (connections(&backend).await?, Some(now));
         }
         self.resting.retain(|_, since| now.since(*since) < QUIET_MIN / 2);
         // A client that has been connected may be one that connects for each request.
         if self.connections.0.is_empty() && self.read.is_empty() {
-            return Ok(early);
+            return Ok(Vec::new());
         }
-        let member = backend.primary().await?;
-        self.member.clone_from(&member.address);
+        let primary = backend.primary().await?;
+        let mut early = self.look_on(fence, &primary, watched).await?;
+        for member in backend.servers().iter().filter(|member| member.address != primary.address) {
+            // Secondaries take no writes, so a job needn't wait for one that doesn't answer.
+            let look = timeout(SECONDARY_WAIT, self.look_on(fence, member, watched)).await;
+            early.extend(look.into_iter().flatten().flatten());
+        }
+        Ok(early)
+    }
+
+    async fn look_on(
+        &mut self,
+        fence: &Fence,
+        member: &Arc<Server>,
+        watched: &Watched,
+    ) -> Result<Vec<Namespace>> {
+        let mut early = Vec::new();
         for (database, names) in watched {
-            if !self.connections.0.is_empty() || self.read.contains_key(database) {
-                match self.look_at(fence, &member, database, names).await {
+            if !self.connections.0.is_empty()
+                || self.read.contains_key(&(member.address.clone(), database.clone()))
+            {
+                match self.look_at(fence, member, database, names).await {
                     Err(error) if error.is(Code::UNAUTHORIZED) => {
                         self.warn(fence, database, &error.to_string())
                     }
@@ -117,12 +132,11 @@ impl Post {
         self.sightings.expire(&self.connections.0, Moment::now());
     }
 
-    /// Gives back the profilers that are no longer needed, and those of a former primary.
+    /// Gives back the profilers that are no longer needed.
     pub async fn tidy(&mut self, fence: &Fence, watched: &Watched) {
         let mut given = Vec::new();
-        for (place @ (member, database), loan) in &mut self.loans {
-            let is_needed =
-                *member == self.member && self.read.contains_key(database) && watched.contains_key(database);
+        for (place @ (_, database), loan) in &mut self.loans {
+            let is_needed = self.read.contains_key(place) && watched.contains_key(database);
             if is_needed || loan.failed.is_some_and(|at| Moment::now().since(at) < GIVE_BACK_PAUSE) {
                 continue;
             }
@@ -144,9 +158,10 @@ impl Post {
     ) -> Result<Vec<Namespace>> {
         let (setting, now) = (Setting::read(member, database).await?, Moment::now());
         // An operator's own profile may show a direct client too, and so may the one that a leader left.
-        let age = self.read.get(database).map_or(FIRST_LOOK, |read| now.since(*read)) + READ_OVERLAP;
+        let place = (member.address.clone(), database.to_owned());
+        let age = self.read.get(&place).map_or(FIRST_LOOK, |read| now.since(*read)) + READ_OVERLAP;
         let uses = profiler::uses(member, database, age).await?;
-        self.read.insert(database.to_owned(), now);
+        self.read.insert(place.clone(), now);
         for name in
             names.iter().filter(|&name| uses.iter().filter(|own| own.namespace == *name).count() >= BUSY_USES)
         {
@@ -155,7 +170,6 @@ impl Post {
         uses.into_iter()
             .filter(|own| names.contains(&own.namespace))
             .for_each(|own| self.sightings.note(own, now));
-        let place = (member.address.clone(), database.to_owned());
         if setting.is_taken() {
             if let Some(loan) = self.loans.get(&place) {
                 profiler::give_back(fence, &loan.record).await?;
@@ -186,7 +200,7 @@ impl Post {
             known => {
                 let had_collection = match known {
                     Some(record) => record.had_collection,
-                    None => profiler::has_collection(&*fence.backend(self.shard)?, database).await?,
+                    None => profiler::has_collection(member, database).await?,
                 };
                 let (member, database, proxy) =
                     (member.address.clone(), database.to_owned(), fence.incarnation.clone());

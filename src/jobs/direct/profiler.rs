@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::connections::not_ours;
 use super::sightings::Use;
-use crate::backend::{Backend, Server};
+use crate::backend::Server;
 use crate::catalog::ProfilerRecord;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -56,9 +56,9 @@ impl Setting {
     }
 }
 
-pub async fn has_collection(backend: &Backend, database: &str) -> Result<bool> {
+pub async fn has_collection(member: &Arc<Server>, database: &str) -> Result<bool> {
     let list = raw! { "listCollections" => 1, "nameOnly" => true, "filter" => raw! { "name" => PROFILE } };
-    Ok(!backend.read(database, list).await?.is_empty())
+    Ok(!member.run(database, list).await?.doc().cursor_batch().is_empty())
 }
 
 /// A filter also decides what the log shows, so this one passes the slow operations too.

@@ -57,15 +57,21 @@ impl Sightings {
         });
     }
 
-    /// The writers come first.
-    pub fn of(&self, namespace: &Namespace, shard: ShardId) -> Vec<DirectClient> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The clients of a collection that has these names, each once. The writers come first.
+    pub fn of(&self, names: &[Namespace], shard: ShardId) -> Vec<DirectClient> {
         let client = |((host, app_name), last): (&(String, Option<String>), &Last)| DirectClient {
             shard,
             host: host.clone(),
             app_name: app_name.clone(),
             writes: last.wrote.is_some(),
         };
-        let mut clients = Vec::from_iter(self.0.get(namespace).into_iter().flatten().map(client));
+        // Only the collection's own name can have writers, and it comes last.
+        let seen = BTreeMap::from_iter(names.iter().filter_map(|name| self.0.get(name)).flatten());
+        let mut clients = Vec::from_iter(seen.into_iter().map(client));
         clients.sort_by_key(|client| !client.writes);
         clients.truncate(NAMED_MAX);
         clients
@@ -89,7 +95,7 @@ mod tests {
         );
         let is_forgotten = |&seconds: &u64| {
             sightings.expire(&connections, Moment::default() + Duration::from_secs(seconds));
-            sightings.of(&namespace, ShardId(0)).is_empty()
+            sightings.of(std::slice::from_ref(&namespace), ShardId(0)).is_empty()
         };
         (0..1000).find(is_forgotten).unwrap()
     }

@@ -15,17 +15,17 @@ use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collections::{replicate, with_ids};
+use super::collections::replicate;
 use super::copy::work::{Outcome, Work};
 use super::copy::{Copy, Plan};
 use super::leader::Leader;
 use super::signals::Signals;
-use super::{KeyIndex, direct, hooks, sweep};
+use super::{KeyIndex, direct, hooks};
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
 use crate::key::RangeMap;
 use crate::routing::{Collection, Namespace, ShardId};
-use crate::wire::{DocBuf, Timestamp, ValueBuf};
+use crate::wire::{DocBuf, Timestamp};
 use machine::{Action, Mover};
 use steps::{Move, Step};
 
@@ -191,8 +191,8 @@ impl Driver<'_> {
 
     /// The balancer's move of many chunks can take hours, and it can ask for it again. So it makes way.
     async fn transfer(&mut self, work: Work) -> Result<Outcome> {
-        if let Work::Sync(ids) | Work::Evict(ids) = &work {
-            self.save_written(ids).await?;
+        if let (Work::Save, Some(copy)) = (&work, &self.copy) {
+            copy.record_watches(self.leader).await?;
         }
         let may_make_way = self.order.spec.is_by_balancer && matches!(work, Work::Copy | Work::Verify);
         let courtesy = async {
@@ -206,28 +206,6 @@ impl Driver<'_> {
         // This ends the batch that was under way.
         self.copy = None;
         Ok(Outcome::Interrupted)
-    }
-
-    /// A recipient's direct client may have written the copies that are about to be replaced.
-    async fn save_written(&self, ids: &[ValueBuf]) -> Result<()> {
-        let (fence, table, namespace) =
-            (&self.leader.fence, self.leader.fence.table(), &self.order.namespace);
-        let (collection, recipients) = (table.sharded(namespace)?, self.order.spec.recipients());
-        let record = &collection.record;
-        let is_written = |to: &ShardId| {
-            record.allow_direct_clients
-                || record.direct_clients.iter().any(|own| own.shard == *to && own.writes)
-                || record
-                    .foreign
-                    .iter()
-                    .any(|own| own.shard == *to && own.job.is_some() && own.problem.is_some())
-        };
-        for to in recipients.iter().filter(is_written) {
-            let find = raw! { "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => collection.pattern.projection() };
-            let found = fence.backend(to)?.read(namespace.database(), find).await?;
-            sweep::save_if_written(fence, collection, to, &found).await?;
-        }
-        Ok(())
     }
 
     fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {

@@ -150,9 +150,11 @@ impl Move {
         record.foreign.retain(|foreign| foreign.job != Some(self.job));
         for Foreign { record: copy, range } in self.incoming(table) {
             let documents = documents.get(&copy.id).copied().unwrap_or(0);
-            record
-                .foreign
-                .push(ForeignRecord { documents, ..leftover(&copy.bounds, from, change.version, marked) });
+            record.foreign.push(ForeignRecord {
+                documents,
+                left: Some(marked),
+                ..leftover(&copy.bounds, from, change.version, marked)
+            });
             let chunks = collection.chunks.within(range).count() as i64;
             let outcome = raw! { "note" => "success", "documents" => documents, "chunks" => chunks };
             self.log(change, (&copy.bounds, from, copy.shard), outcome);
@@ -211,6 +213,7 @@ fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -
         problem: None,
         doubted: false,
         former: None,
+        left: None,
     }
 }
 

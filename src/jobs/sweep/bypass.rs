@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 
 use super::super::changes::{Changes, Operation, Written};
-use super::super::collections::{id_of, naming, with_ids};
+use super::super::collections::{keys_of, naming};
 use super::machine::Problem;
 use super::notes::Notes;
 use crate::backend::Backend;
@@ -16,11 +16,10 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::{Key, RangeMap};
 use crate::routing::{Collection, Foreign, Namespace, ShardId};
-use crate::wire::{Timestamp, ValueBuf, batches};
+use crate::wire::{Timestamp, ValueBuf};
 
 /// What ends a change stream at an update whose description is over 64 MB.
 const EVENT_TOO_LARGE: Code = Code(16490, "Location16490");
-const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
 
 pub struct Watch {
     shard: ShardId,
@@ -194,20 +193,9 @@ impl Watch {
         shard: ShardId,
         ids: impl IntoIterator<Item = &ValueBuf>,
     ) -> Result<BTreeMap<ValueBuf, Key>> {
-        let (namespace, pattern, backend) = (&self.name, &self.collection.pattern, fence.backend(shard)?);
         // After a rename the lookup must fail, or the writes would pass for ones outside the ranges.
         let uuid = (shard == self.shard).then(|| self.collection.uuid_on(shard)).transpose()?;
-        let (ids, mut keys) = (Vec::from_iter(ids.into_iter().cloned()), BTreeMap::new());
-        for ids in batches(&ids, BATCH_ID_BYTES_MAX, |id| id.value().bytes.len() + 8) {
-            let find = raw! {
-                "find" => namespace.collection(), "filter" => with_ids(ids), "projection" => pattern.projection(),
-                "collectionUUID" => uuid,
-            };
-            let found = backend.read(namespace.database(), find).await?;
-            keys.extend(
-                found.iter().filter_map(|found| Some((id_of(found)?, pattern.key_of(found.doc()).ok()?))),
-            );
-        }
-        Ok(keys)
+        let ids = Vec::from_iter(ids.into_iter().cloned());
+        keys_of(&*fence.backend(shard)?, (&self.name, uuid), &self.collection.pattern, &ids).await
     }
 }

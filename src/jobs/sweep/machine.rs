@@ -176,6 +176,14 @@ impl Sweeper {
     }
 }
 
+impl Look {
+    /// It has seen nothing yet.
+    pub fn of(watched: &[&Foreign]) -> Look {
+        let ranges = watched.iter().map(|own| (own.record.id, own.record.untouched)).collect();
+        Look { ranges, problems: Vec::new(), time: Timestamp { time: 0, increment: 0 } }
+    }
+}
+
 impl Problem {
     /// The first cause stands, unless the shard has since lost sight of the range.
     pub fn block(&self, namespace: &Namespace, range: &mut ForeignRecord) {
@@ -273,6 +281,7 @@ mod tests {
                 problem: None,
                 doubted: false,
                 former: None,
+                left: None,
             });
         });
         let mut sweeper = Sweeper::new(Namespace::new("db", "c"), id, Duration::ZERO, &catalog.table);

@@ -2,10 +2,13 @@
 
 mod backlog;
 mod bypass;
+mod deletes;
+mod incoming;
 pub mod machine;
 mod notes;
 mod pass;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,9 +22,10 @@ use crate::fence::Fence;
 use crate::routing::{Collection, Foreign, Namespace, ShardId, ShardSet};
 use crate::wire::{DocBuf, Timestamp};
 use bypass::Watch;
+pub use incoming::Incoming;
 pub use machine::resume;
 use machine::{Action, Look, Outcome, Problem, Sweeper};
-pub use notes::Notes;
+pub use notes::{DIRECT_WRITES, Notes};
 use pass::Pass;
 
 /// How often the leader looks for clients' writes to a shard's foreign ranges.
@@ -45,9 +49,16 @@ pub async fn run(leader: &Leader, namespace: Namespace, id: ObjectId) {
 /// Looks, after a while, for writes around the proxy to a shard's foreign ranges. A copy, a wait for
 /// cursors or a blocked delete can outlast the oplog, and the sweep must then still know them all.
 pub async fn keep_vigil(leader: &Leader, namespace: &Namespace, shard: ShardId) {
+    let Some(before) = leader.fence.table().collection(namespace).cloned() else { return };
     tokio::time::sleep(VIGIL_PERIOD).await;
     let Some(collection) = leader.fence.table().collection(namespace).cloned() else { return };
-    if let Err(error) = look_and_record(leader, &collection, ranges_on(&collection, shard)).await {
+    // A move that is copying looks at its own ranges.
+    let earlier: HashMap<_, _> = before.record.foreign.iter().map(|own| (own.id, own.untouched)).collect();
+    let mut ranges = ranges_on(&collection, shard);
+    ranges.retain(|Foreign { record, .. }| {
+        record.job.is_none() || earlier.get(&record.id).is_none_or(|time| *time == record.untouched)
+    });
+    if let Err(error) = look_and_record(leader, &collection, ranges).await {
         tracing::debug!(%namespace, %error, "can't look for writes around the proxy just now");
     }
 }
@@ -129,8 +140,7 @@ async fn look(
     name: &Namespace,
     mut watched: Vec<&Foreign>,
 ) -> Result<Look> {
-    let ranges = watched.iter().map(|own| (own.record.id, own.record.untouched)).collect();
-    let mut look = Look { ranges, problems: Vec::new(), time: Timestamp { time: 0, increment: 0 } };
+    let mut look = Look::of(&watched);
     while !watched.is_empty() {
         let mut watch = Watch::new(fence, collection, &watched)?.stored_as(name);
         let problems = watch.problems(fence).await?;
@@ -192,6 +202,7 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
         Action::Reach(step) => leader.hooks.reach(&sweeper.namespace, step).await,
         Action::Block(problems) => block(leader, &sweeper.namespace, &problems).await?,
         Action::Finish(time) => {
+            deletes::save_direct(fence, collection, &leftovers).await?;
             leader.commit(|change| sweeper.finish(time, change)).await?;
             // A note that stays behind names a range that is gone, and so does no harm.
             let _ = Notes::new(fence.backend(shard)?, collection, &leftovers).forget().await;

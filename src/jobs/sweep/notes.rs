@@ -12,12 +12,12 @@ use crate::backend::{Backend, majority};
 use crate::catalog::Origin;
 use crate::error::Result;
 use crate::fence::Fence;
-use crate::key::RangeMap;
+use crate::key::{KeyRange, RangeMap};
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Collection, Foreign, OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf, List, ValueBuf};
 
-const NOTES: &str = "directWrites";
+pub const DIRECT_WRITES: &str = "directWrites";
 const BATCH_NOTES_MAX: usize = 5000;
 
 pub struct Notes {
@@ -47,16 +47,26 @@ impl Notes {
         for written in written.chunks(BATCH_NOTES_MAX) {
             self.has_any = Some(true);
             let updates: List = written.iter().filter_map(upsert).collect();
-            let command = raw! { "update" => NOTES, "updates" => updates, "writeConcern" => majority() };
+            let command =
+                raw! { "update" => DIRECT_WRITES, "updates" => updates, "writeConcern" => majority() };
             self.backend.run(OWN_DATABASE, command).await?;
         }
         Ok(())
     }
 
+    /// For ranges whose shard has just failed to show their writes.
+    pub(super) fn doubt(&mut self) {
+        let doubted = |(range, record): &(_, ForeignRecord)| {
+            (KeyRange::clone(range), ForeignRecord { doubted: true, ..record.clone() })
+        };
+        self.ranges = self.ranges.iter().map(doubted).collect();
+    }
+
     /// Whether the ranges may have more than a move left there.
     pub async fn raise_doubt(&mut self) -> Result<bool> {
         if self.has_any.is_none() {
-            let find = raw! { "find" => NOTES, "filter" => self.filter(), "hint" => "_id_", "limit" => 1 };
+            let find =
+                raw! { "find" => DIRECT_WRITES, "filter" => self.filter(), "hint" => "_id_", "limit" => 1 };
             self.has_any = Some(!self.backend.read(OWN_DATABASE, find).await?.is_empty());
         }
         Ok(self.has_any == Some(true) || self.records().any(|record| record.doubted))
@@ -77,7 +87,8 @@ impl Notes {
     /// For ranges that have been deleted.
     pub(super) async fn forget(&self) -> Result<()> {
         let deletes = list![raw! { "q" => self.filter(), "limit" => 0, "hint" => "_id_" }];
-        let command = raw! { "delete" => NOTES, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
+        let command =
+            raw! { "delete" => DIRECT_WRITES, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
         self.backend.run(OWN_DATABASE, command).await.map(drop)
     }
 
@@ -122,7 +133,9 @@ impl Notes {
             }
         }
         let filter = raw! { "_id" => raw! { "$in" => names.keys().collect::<List>() } };
-        for note in self.backend.read(OWN_DATABASE, raw! { "find" => NOTES, "filter" => filter }).await? {
+        for note in
+            self.backend.read(OWN_DATABASE, raw! { "find" => DIRECT_WRITES, "filter" => filter }).await?
+        {
             let id = note.doc().str("_id").and_then(|name| names.remove(name));
             origins.extend(id.map(|id| (id, Origin::of(note.doc()))));
         }

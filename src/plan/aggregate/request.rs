@@ -142,6 +142,7 @@ impl Composer<'_, '_, '_> {
             )),
             Location::Sharded(collection) => {
                 self.planner.target(collection, Doc::EMPTY, None);
+                self.planner.must_expire();
                 let spec =
                     operand(stage).as_doc().map_or_else(|| raw! { "into" => operand(stage) }, Doc::to_buf);
                 Ok((
