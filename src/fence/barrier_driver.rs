@@ -111,6 +111,12 @@ impl Fence {
 async fn expel(store: &GateStore<'_>, name: &str) -> Result<()> {
     let backend = store.backend;
     let limit = limit_after(backend.latest_time().await?);
+    tracing::info!(
+        shard = backend.name,
+        proxy = name,
+        ?limit,
+        "a struck proxy's late writes expire at this cluster time"
+    );
     loop {
         // A linearizable read is a write too, and so moves the clock of an idle shard.
         let (gate, now) = store.read("linearizable").await?;

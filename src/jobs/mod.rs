@@ -48,7 +48,7 @@ pub use hooks::Hooks;
 pub use hooks::{Step, Stop};
 pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
-pub use restores::has_misplaced;
+pub use restores::{has_misplaced, is_in_place};
 pub use scopes::shards_of_move;
 pub use size::{Size, foreign_documents, owned_and_foreign, size_of};
 pub use token::foreign_changes;

@@ -14,7 +14,7 @@ use crate::backend::Backend;
 use crate::catalog::Change;
 use crate::error::Result;
 use crate::routing::records::{CollectionRecord, HomeRecord, Incomplete};
-use crate::routing::{Collection, ShardId, Table};
+use crate::routing::{Collection, Namespace, ShardId, Table};
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// Among many databases, the search for replaced collections rests so many times as long as it works.
@@ -39,7 +39,7 @@ pub async fn run(leader: &Leader) {
             let table = leader.fence.table();
             for ((database, shard), collections) in by_place(&table) {
                 let began = Instant::now();
-                match compare(leader, &table, (database, shard), &collections).await {
+                match compare(leader, (database, shard), &collections).await {
                     Ok(()) => sleep((began.elapsed() * REST_FACTOR).min(PERIOD)).await,
                     Err(error) => tracing::debug!(database, %error, "can't look for replaced collections"),
                 }
@@ -84,12 +84,23 @@ async fn review(leader: &Leader, collection: &Collection) -> Result<()> {
     leader.commit(|change| put_if_unchanged(change, record)).await.map(drop)
 }
 
-/// The collections of which each shard owns a part, by database.
+/// Whether a shard still has the collection that the catalog lists for it.
+pub async fn is_in_place(backend: &Backend, namespace: &Namespace, home: &HomeRecord) -> Result<bool> {
+    Ok(Listed::read(backend, namespace).await?.is_some_and(|listed| listed.uuid().ok() == Some(home.uuid)))
+}
+
+/// Those whose loss would make answers partial, or keep a review from ending.
+fn needed_homes(collection: &Collection) -> impl Iterator<Item = &HomeRecord> {
+    let homes = collection.record.homes.iter();
+    homes.filter(|home| collection.record.restored || collection.chunks.owners().contains(home.shard))
+}
+
+/// The collections that each shard must have, by database.
 fn by_place(table: &Table) -> BTreeMap<(&str, ShardId), Vec<&Collection>> {
     let mut places: BTreeMap<_, Vec<&Collection>> = BTreeMap::new();
     for collection in table.collections() {
-        for shard in collection.chunks.owners().iter() {
-            places.entry((collection.namespace().database(), shard)).or_default().push(collection);
+        for home in needed_homes(collection) {
+            places.entry((collection.namespace().database(), home.shard)).or_default().push(collection);
         }
     }
     places
@@ -98,7 +109,6 @@ fn by_place(table: &Table) -> BTreeMap<(&str, ShardId), Vec<&Collection>> {
 /// A direct drop, rename or `mongorestore --drop` leaves a shard with another UUID under the name, or none.
 async fn compare(
     leader: &Leader,
-    table: &Table,
     (database, shard): (&str, ShardId),
     collections: &[&Collection],
 ) -> Result<()> {
@@ -110,31 +120,46 @@ async fn compare(
     let uuids: HashMap<&str, Uuid> =
         listed.iter().filter_map(|own| Some((own.name(), own.uuid().ok()?))).collect();
     for collection in collections {
-        let (namespace, replaced) = (collection.namespace(), Incomplete::ReplacedOn(shard));
-        let is_there = uuids.get(namespace.collection()) == Some(&collection.uuid_on(shard)?);
-        let incomplete = match (is_there, collection.record.incomplete) {
-            (false, None) => Some(replaced),
-            (true, Some(cause)) if cause == replaced => None,
-            _ => continue,
+        let is_there = uuids.get(collection.namespace().collection()) == Some(&collection.uuid_on(shard)?);
+        let has_changed = match collection.record.incomplete {
+            Some(Incomplete::ReplacedOn(named)) => is_there && named == shard,
+            _ => !is_there,
         };
-        // The jobs that drop or replace a collection hold it from before they do until its record changes.
-        let is_held = |table: &Table| table.holds_on(namespace).any(|hold| hold.range.is_none());
-        if is_held(table) || is_held(&leader.fence.table()) {
-            continue;
+        if has_changed {
+            confirm(leader, collection.namespace()).await?;
         }
+    }
+    Ok(())
+}
+
+/// Looks again, by the latest routing and on every shard, and records what it finds.
+async fn confirm(leader: &Leader, namespace: &Namespace) -> Result<()> {
+    // The jobs that drop or replace a collection hold it from before they do until its record changes.
+    let is_held = |table: &Table| table.holds_on(namespace).any(|hold| hold.range.is_none());
+    let table = leader.fence.table();
+    let Some(collection) = table.collection(namespace).filter(|_| !is_held(&table)) else { return Ok(()) };
+    let mut incomplete = match collection.record.incomplete {
+        Some(_) if collection.record.restored => Some(Incomplete::Misplaced),
+        _ => None,
+    };
+    for home in Vec::from_iter(needed_homes(collection)) {
+        let backend = leader.fence.backend(home.shard)?;
         // A deposed primary may lack a collection that has just moved in, but it stores no marker.
         mark_time(&backend).await?;
-        let uuid = Listed::read(&backend, namespace).await?.and_then(|listed| listed.uuid().ok());
-        if is_there != (uuid == Some(collection.uuid_on(shard)?)) {
-            continue;
+        if !is_in_place(&backend, namespace, home).await? {
+            incomplete = Some(Incomplete::ReplacedOn(home.shard));
+            break;
         }
-        let record = CollectionRecord { incomplete, ..collection.record.clone() };
-        let changed = leader
-            .commit(|change| if is_held(change.table) { Ok(()) } else { put_if_unchanged(change, record) })
-            .await?;
-        if let Some(Err(error)) = changed.collection(namespace).map(|own| own.check_complete(&changed)) {
-            tracing::error!("{error}");
-        }
+    }
+    if incomplete == collection.record.incomplete {
+        return Ok(());
+    }
+    let record = CollectionRecord { incomplete, ..collection.record.clone() };
+    let put =
+        |change: &mut Change| if is_held(change.table) { Ok(()) } else { put_if_unchanged(change, record) };
+    let changed = leader.commit(put).await?;
+    if let Some(Err(error)) = changed.collection(namespace).map(|own| own.check_complete(&changed)) {
+        tracing::error!("{error}");
     }
     Ok(())
 }

@@ -44,6 +44,16 @@ pub async fn find(
     Ok(homes)
 }
 
+/// Whether every shard is in reach, and none has the collection.
+pub async fn is_nowhere(name: &Namespace, survey: &Survey) -> Result<bool> {
+    for shard in &survey.shards {
+        if Listed::read(&shard.backend, name).await?.is_some() {
+            return Ok(false);
+        }
+    }
+    Ok(survey.absent.is_empty())
+}
+
 /// A shard without the key's index can't tell quickly, and counts as one that has some until the leader has looked.
 pub async fn may_have_misplaced(
     collection: &Collection,

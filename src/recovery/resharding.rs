@@ -3,16 +3,23 @@
 //! The job can't go on, since a restored draft may be half filled. Nor can the drafts be dropped, since
 //! they have the only copies of what the swapped shards held. So each is merged into its original.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::survey::Survey;
 use crate::backend::{Backend, majority};
 use crate::jobs::{KeyIndex, Listed, create_indexes, indexes, replicate};
+use crate::routing::records::DraftState;
 use crate::routing::{Collection, Namespace};
 
 /// Gives whether any shard had swapped. The collection keeps its old key, by which many documents are then misplaced.
 pub async fn fold(draft: &Collection, original: &Collection, survey: &Survey) -> Result<bool> {
     let (name, mut has_swapped) = (original.namespace(), false);
+    let is_chosen = draft.record.draft == Some(DraftState::Chosen);
+    if let Some(absent) = survey.absent.first().filter(|_| is_chosen) {
+        bail!(
+            "{name} was in the middle of the swap of resharding, so every shard must be in reach; start {absent}"
+        );
+    }
     let (mut unswapped, mut holders) = (Vec::new(), Vec::new());
     for shard in &survey.shards {
         let (id, backend) = (shard.record.number, &*shard.backend);
@@ -23,7 +30,9 @@ pub async fn fold(draft: &Collection, original: &Collection, survey: &Survey) ->
         holders.extend(uuid.map(|uuid| (backend, uuid)));
         match Listed::read(backend, draft.namespace()).await? {
             Some(_) => unswapped.push((backend, uuid)),
-            None => has_swapped |= uuid != original.home(id).map(|home| home.uuid),
+            None if uuid.is_some() && uuid == draft.home(id).map(|home| home.uuid) => has_swapped = true,
+            // mongorestore changes every UUID, so the catalog must say whether a swap was possible.
+            None => has_swapped |= is_chosen && uuid != original.home(id).map(|home| home.uuid),
         }
     }
     if !has_swapped {

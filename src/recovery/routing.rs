@@ -11,6 +11,7 @@ use super::survey::Survey;
 use super::{homes, resharding, unlisted};
 use crate::catalog::{Catalog, Change, JobRecord, Task};
 use crate::error::{Code, Error};
+use crate::jobs::views;
 use crate::routing::records::{CollectionRecord, DraftState, ForeignRecord, Incomplete};
 use crate::routing::{Collection, Foreign, Namespace, ShardSet, Table};
 
@@ -30,7 +31,24 @@ pub async fn adjust(catalog: &Catalog, survey: &Survey) -> Result<i64> {
         commit(catalog, survey, list_shards).await?;
     }
     commit(catalog, survey, async |change| build(change, survey, catalog.unfinished_jobs().await?).await)
-        .await
+        .await?;
+    commit(catalog, survey, async |change| list_views(change, survey).await).await
+}
+
+/// Views are listed only beside listed collections, and as their database's primary shard has them now.
+async fn list_views(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
+    let table = change.table;
+    let with_collections = BTreeSet::from_iter(table.collections().map(|own| own.namespace().database()));
+    for name in table.databases().map(|database| database.name.as_str()) {
+        match survey.shards.iter().find(|shard| shard.record.number == table.primary(name)) {
+            _ if !with_collections.contains(name) => change.put_views(name, Vec::new()),
+            Some(primary) if survey.resets(primary) => {
+                change.put_views(name, views(&primary.backend, name).await?)
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// The change has a new epoch, so a running leader starts its jobs again.
@@ -87,10 +105,15 @@ async fn build(change: &mut Change<'_>, survey: &Survey, jobs: Vec<JobRecord>) -
         record.restored |= is_affected;
         // Such a job acts on the UUIDs that it began with, and so spares a later collection of the name.
         if is_affected && !resumed.iter().any(|job| concerns(job, name)) {
+            if homes::is_nowhere(name, survey).await? {
+                change.forget_collection(record.uuid);
+                continue;
+            }
             record.homes = homes::find(name, record.homes, survey, &restored).await?;
             // With the true routing, what an owner lacks is lost. With any other, it may only be elsewhere.
-            let is_rerouted =
-                survey.needs_new_id() || is_folded || record.incomplete == Some(Incomplete::Misplaced);
+            let is_rerouted = survey.needs_new_id()
+                || is_folded
+                || (collection.record.restored && record.incomplete.is_some());
             let is_partial =
                 is_rerouted && homes::may_have_misplaced(collection, &record.homes, survey).await?;
             record.incomplete = is_partial.then_some(Incomplete::Misplaced);

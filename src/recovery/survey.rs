@@ -11,9 +11,9 @@ use crate::backend::{Backend, Membership};
 use crate::catalog::{Catalog, IdentityRecord};
 use crate::fence::gate::Gate;
 use crate::fence::{GateStore, Objection};
-use crate::jobs::{COUNTER_PERIOD, check_backend};
+use crate::jobs::{COUNTER_PERIOD, check_backend, is_in_place};
 use crate::routing::records::{Incomplete, ShardRecord};
-use crate::routing::{Namespace, ShardId, Table};
+use crate::routing::{Collection, Namespace, ShardId, Table};
 use crate::settings::Settings;
 
 /// A leader raises every counter within this time.
@@ -58,11 +58,7 @@ impl Survey {
         let (identity, home) = (catalog.identity().await?, catalog.backend.membership().await?);
         let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&first, &catalog.backend));
         let recorded = identity.home.clone().or(as_first.map(|shard| Membership::at(&shard.host)));
-        let replaced = table.collections().filter_map(|own| match own.record.incomplete {
-            Some(Incomplete::ReplacedOn(shard)) => Some((own.namespace().clone(), shard)),
-            _ => None,
-        });
-        let ((ahead, shards, absent), replaced) = (Default::default(), replaced.collect());
+        let (ahead, shards, absent, replaced) = Default::default();
         let mut survey = Survey { identity, home, recorded, ahead, shards, absent, replaced };
         let (mut records, former) = (table.shards().to_vec(), catalog.last_former_shard().await?);
         let mut visited = 0;
@@ -96,6 +92,11 @@ impl Survey {
                 "--shard names {set}, which is the first shard or none at all; the first one's address is --backend"
             );
         }
+        for collection in table.collections() {
+            if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
+                survey.find_replaced(collection).await?;
+            }
+        }
         let (latest, version) = catalog.latest_identity().await?;
         for Found { record, gate, objection, is_unlisted, .. } in &survey.shards {
             let has_seen_more =
@@ -106,6 +107,18 @@ impl Survey {
             }
         }
         Ok(survey)
+    }
+
+    /// The catalog names only the first shard on which the leader has missed the collection.
+    async fn find_replaced(&mut self, collection: &Collection) -> Result<()> {
+        for shard in &self.shards {
+            if let Some(home) = collection.home(shard.record.number)
+                && !is_in_place(&shard.backend, collection.namespace(), home).await?
+            {
+                self.replaced.push((collection.namespace().clone(), home.shard));
+            }
+        }
+        Ok(())
     }
 
     /// The shards that the latest gate names, and that joined after all those which the catalog has known.

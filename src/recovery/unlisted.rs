@@ -10,7 +10,7 @@ use bson::oid::ObjectId;
 use super::homes;
 use super::survey::{Found, Survey};
 use crate::catalog::Change;
-use crate::jobs::{Listed, is_empty, user_databases, views};
+use crate::jobs::{Listed, is_empty, user_databases};
 use crate::key::KeyPattern;
 use crate::routing::records::{CollectionRecord, HomeRecord, Incomplete};
 use crate::routing::{Marks, Namespace};
@@ -41,13 +41,7 @@ pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
                 }
             }
         }
-        if !names.is_empty() {
-            change.put_database(
-                database,
-                primary.record.name.clone(),
-                views(&primary.backend, database).await?,
-            );
-        } else if primary.record.number != change.table.primary(database) {
+        if !names.is_empty() || primary.record.number != change.table.primary(database) {
             change.put_database(database, primary.record.name.clone(), Vec::new());
         }
     }

@@ -263,6 +263,15 @@ fn a_collection_that_is_replaced_on_one_shard_is_not_served_until_that_is_undone
         await_movable(&db).await;
         db.move_key("c", doc! { "k": 1 }, 1).await;
         assert_eq!(all(&db).await, [1, 102]);
+
+        // With no shard left that has it, accepting the loss frees the name.
+        for shard in [0, 1] {
+            db.direct(shard).collection::<Document>("c").drop().await.unwrap();
+        }
+        await_refusal().await;
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&settings).await.unwrap();
+        await_all(&db, &[]).await;
+        assert_eq!(db.listing("c").await, None);
     });
 }
 

@@ -102,10 +102,12 @@ pub async fn check_nothing_follows(sender: &Sender<'_>, failed: usize, replayed:
     let probe: DocBuf = sender.never_matching(Doc::EMPTY);
     let mut probes: BTreeMap<ShardId, Batch> = BTreeMap::new();
     for (index, statement) in statements.skip(failed + 1) {
-        // Later windows follow a gap only if its concern was missed. A roll-back spares a shard's first
-        // document if it spares any, so that one tells for them all.
+        // Later windows follow a gap only if its concern was missed. Within a window, a roll-back spares a
+        // shard's first document if it spares any, so that one tells for them all.
+        let is_in_window = |(last, _): &(usize, _)| last / WINDOW == index / WINDOW;
         if let Route::Owner(shard) = statement.route
-            && (index / WINDOW == failed / WINDOW || !probes.contains_key(&shard))
+            && (index / WINDOW == failed / WINDOW
+                || !probes.get(&shard).and_then(|own| own.last()).is_some_and(is_in_window))
         {
             probes.entry(shard).or_default().push((index, probe.doc()));
         }

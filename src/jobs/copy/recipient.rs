@@ -80,8 +80,13 @@ impl Recipient {
     }
 
     async fn transact(&mut self, stale: &[ValueBuf], parcels: &[Parcel]) -> Result<()> {
-        let (began, mut counts) = (Instant::now(), Counts::new());
-        self.delete(stale, &mut counts).await?;
+        let mut counts = Counts::new();
+        let copies = self.find_copies(stale, &mut counts).await?;
+        // The wait for the watch is the same for a batch of any size, and so mustn't shrink the next.
+        let began = Instant::now();
+        if !copies.is_empty() {
+            self.batches.delete(&self.source, &copies).await?;
+        }
         if counts.is_empty() && parcels.is_empty() {
             self.batches.token.abort().await;
             return Ok(());
@@ -95,9 +100,10 @@ impl Recipient {
         Ok(())
     }
 
-    async fn delete(&mut self, ids: &[ValueBuf], counts: &mut Counts) -> Result<()> {
+    /// Those of `ids` that are copies. They are saved if a direct client has written them, and counted as deleted.
+    async fn find_copies(&mut self, ids: &[ValueBuf], counts: &mut Counts) -> Result<Vec<ValueBuf>> {
         if ids.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let projection = key_with_size(&self.source.collection.pattern);
         let mut copies = Vec::new();
@@ -110,17 +116,13 @@ impl Recipient {
         if self.batches.pace.first(&copies, size_in).len() < copies.len() {
             return Err(self.batches.give_up().await);
         }
-        if !copies.is_empty() {
-            if let Some(incoming) = &self.incoming
-                && let Err(error) = incoming.save(&copies).await
-            {
-                self.batches.token.abort().await;
-                return Err(error);
-            }
-            let ids: Vec<ValueBuf> = copies.iter().filter_map(id_of).collect();
-            self.batches.delete(&self.source, &ids).await?;
+        if let Some(incoming) = self.incoming.as_ref().filter(|_| !copies.is_empty())
+            && let Err(error) = incoming.save(&copies).await
+        {
+            self.batches.token.abort().await;
+            return Err(error);
         }
-        Ok(())
+        Ok(copies.iter().filter_map(id_of).collect())
     }
 
     async fn insert(&mut self, parcels: &[Parcel]) -> Result<()> {

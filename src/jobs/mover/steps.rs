@@ -6,7 +6,7 @@ use bson::oid::ObjectId;
 use super::super::copy::work::Conclusion;
 use crate::catalog::{Change, MoveSpec, Passage};
 use crate::error::{Code, Error, Result};
-use crate::routing::records::{Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord};
+use crate::routing::records::{Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord, Incomplete};
 use crate::routing::{Chunk, Collection, Foreign, Namespace, ShardId, Table};
 use crate::wire::{DocBuf, Timestamp};
 
@@ -230,6 +230,14 @@ pub fn abandon_copies(change: &mut Change, job: ObjectId) {
 }
 
 pub fn check_may_move(collection: &Collection) -> Result<()> {
+    if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
+        let cause =
+            format!("{} was dropped or replaced on a shard, around the proxy", collection.namespace());
+        return Err(Error::new(
+            Code::CONFLICTING_OPERATION,
+            format!("{cause}; `shardgate doctor` gives the cure"),
+        ));
+    }
     if collection.record.restored {
         let cause = format!("{} may have misplaced documents since a restore", collection.namespace());
         let cure = "run `shardgate check --repair`, and settle the conflicts that it lists";

@@ -19,6 +19,7 @@ use super::leader::Leader;
 use super::token::{self, Role};
 use crate::error::{Error, Result};
 use crate::fence::Fence;
+use crate::routing::records::Incomplete;
 use crate::routing::{Collection, Foreign, Namespace, ShardId, ShardSet};
 use crate::wire::{DocBuf, Timestamp};
 use bypass::Watch;
@@ -163,6 +164,9 @@ async fn act(leader: &Leader, sweeper: &Sweeper, pass: &mut Option<Pass>, action
     let (collection, shard) = (table.sharded(&sweeper.namespace)?, leftovers[0].record.shard);
     if matches!(action, Action::Claim | Action::Delete) {
         // An owner that was restored from the past may lack what is about to be deleted here.
+        if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
+            collection.check_complete(&table)?;
+        }
         let chunks = leftovers.iter().flat_map(|left| collection.chunks.within(&left.range));
         for owner in ShardSet::from_iter(chunks.map(|chunk| chunk.shard)).iter() {
             fence.backend(owner)?.trust().refusal().map_or(Ok(()), Err)?;
