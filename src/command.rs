@@ -147,3 +147,8 @@ impl<'a> Command<'a> {
 pub fn mistyped(field: &str) -> Error {
     Error::new(Code::TYPE_MISMATCH, format!("the field '{field}' has the wrong type"))
 }
+
+/// The write concern of all that the proxy must not lose.
+pub fn majority() -> DocBuf {
+    raw! { "w" => "majority" }
+}

@@ -181,7 +181,9 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
         Err(error) if gate.cluster.is_some() => tracing::warn!("{error}"),
         result => result.context("backend")?,
     }
-    let catalog = Catalog::open(home, ShardRecord::new(&first.name, host, ShardId::FIRST), &gate).await?;
+    let last_seen = gate.counter.as_ref().map(|counter| counter.catalog.as_str());
+    let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
+    let catalog = Catalog::open(home, record, gate.cluster, last_seen).await?;
     check_original(&catalog, &first).await?;
     let fence = Fence::start(settings, Arc::new(catalog), first).await?;
     if let Err(error) = fence.await_witnesses().await {

@@ -4,7 +4,6 @@ use std::fmt::Write;
 
 use bson::Bson;
 
-use crate::backend::Backend;
 use crate::key::{Key, KeyPattern};
 use crate::routing::Namespace;
 use crate::wire::{Doc, DocBuf, Value, ValueBuf, kind};
@@ -22,18 +21,6 @@ pub fn database_through_proxy(namespace: &Namespace) -> String {
 
 pub fn through_proxy(namespace: &Namespace) -> String {
     format!("{}.getCollection({})", database_through_proxy(namespace), string(namespace.collection()))
-}
-
-/// Opens a connection of its own.
-pub fn database_on(set: &Backend, namespace: &Namespace) -> String {
-    let mut hosts: Vec<String> = set.servers().iter().map(|server| server.address.to_string()).collect();
-    hosts.sort();
-    let uri = format!("mongodb://{}/?replicaSet={}", hosts.join(","), set.name);
-    format!("Mongo({}).getDB({})", string(&uri), string(namespace.database()))
-}
-
-pub fn collection_on(set: &Backend, namespace: &Namespace) -> String {
-    format!("{}.getCollection({})", database_on(set, namespace), string(namespace.collection()))
 }
 
 pub fn run(database: &str, command: Doc) -> Option<String> {

@@ -2,10 +2,10 @@
 
 use super::Request;
 use crate::backend::{Backend, Membership};
-use crate::catalog::Setting;
 use crate::error::{Code, Error, Result};
 use crate::fence::{GateStore, Objection};
 use crate::routing::records::{CATALOG_FORMAT, ShardRecord};
+use crate::task::Setting;
 use crate::wire::DocBuf;
 
 impl Request<'_> {

@@ -6,9 +6,10 @@ use tokio::time::{Instant, sleep};
 
 use super::{Request, ok};
 use crate::balancer::{self, policy::Reason};
-use crate::catalog::{CHUNK_MEGABYTES, CollectionOptions, JobRecord, Setting};
+use crate::catalog::{CHUNK_MEGABYTES, JobRecord};
 use crate::error::{Code, Error, Result};
 use crate::routing::{Collection, Namespace, OWN_DATABASE};
+use crate::task::{CollectionOptions, Setting};
 use crate::wire::{Doc, DocBuf, Value};
 
 const STOP_POLL: Duration = Duration::from_millis(50);

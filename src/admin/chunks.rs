@@ -1,12 +1,12 @@
 //! `split`, `splitVector`, merges and `clearJumboFlag`.
 
 use super::Request;
-use crate::catalog::{Rechunk, Task};
 use crate::error::{Code, Error, Result};
 use crate::jobs::{KeyIndex, size_of};
 use crate::key::{Key, KeyPattern, KeyRange};
 use crate::routing::layout::CHUNKS_MAX;
 use crate::routing::{Collection, ShardId};
+use crate::task::{Rechunk, Task};
 use crate::wire::{DocBuf, List, Value};
 
 impl Request<'_> {

@@ -4,11 +4,11 @@ use super::Request;
 use super::preview::Preview;
 use super::request::check_user_database;
 use crate::balancer::policy::{Picture, Piece};
-use crate::catalog::{ShardSpec, Task};
 use crate::error::{Code, Error, Result};
 use crate::jobs::{check_keyable, size_of};
 use crate::key::KeyPattern;
 use crate::routing::Namespace;
+use crate::task::{ShardSpec, Task};
 use crate::wire::{DocBuf, Value};
 
 impl Request<'_> {

@@ -3,10 +3,10 @@
 use futures_util::future::try_join_all;
 
 use super::Request;
-use crate::catalog::{CollectionOptions, Setting};
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::jobs::direct::connections;
+use crate::task::{CollectionOptions, Setting};
 use crate::wire::{DocBuf, List, Value};
 
 /// `listDirectClients`: who is connected to a shard, whatever it uses there.

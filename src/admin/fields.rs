@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use super::Request;
 use crate::error::{Code, Error, Result};
 use crate::key::{Found, KeyPattern, find};
-use crate::observe::documents::Source;
 use crate::routing::Namespace;
+use crate::sampling::documents::Source;
 use crate::wire::Doc;
 use crate::{shell, spelling};
 

@@ -7,7 +7,7 @@ use bson::oid::ObjectId;
 use super::waits::Namer;
 use super::{Request, ok};
 use crate::auth::User;
-use crate::catalog::{JobRecord, MoveSpec, Queue, Task, UnreadableJob};
+use crate::catalog::{JobRecord, Queue, UnreadableJob};
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
@@ -15,6 +15,7 @@ use crate::fence::waits::{incoming, old_copies};
 use crate::jobs::direct;
 use crate::plan::JOB_OPERATION;
 use crate::routing::{Collection, Namespace, Table};
+use crate::task::{MoveSpec, Task};
 use crate::wire::{DocBuf, List, kind};
 
 const DIRECT_CLIENTS: &str = "clients that use the collection directly, which `shardgate status` names";

@@ -25,11 +25,11 @@ use request::Request;
 
 use crate::audit;
 use crate::auth::User;
-use crate::catalog::Task;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::Namespace;
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 /// A repair inserts as `client`.

@@ -2,13 +2,13 @@
 
 use super::preview::Preview;
 use super::{Request, ok};
-use crate::catalog::{MoveSpec, Rechunk, Task};
 use crate::error::{Code, Error, Result};
 use crate::jobs::mover::steps::check_may_move;
 use crate::jobs::{KeyIndex, size_of};
 use crate::key::KeyRange;
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Collection, Namespace, ShardId, Table};
+use crate::task::{MoveSpec, Rechunk, Task};
 use crate::wire::{DocBuf, Value};
 
 impl Request<'_> {

@@ -7,10 +7,10 @@ use tokio::time::timeout;
 use super::preview::Preview;
 use super::request::check_user_database;
 use super::{Request, ok};
-use crate::catalog::Task;
 use crate::error::{Code, Error, Result};
 use crate::jobs::{Listed, check_movable, movable_collections, owned_and_foreign, size_of};
 use crate::routing::{Namespace, ShardId, Table};
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 /// The old copies of a large collection, or ones that a cursor needs, are deleted after the reply.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::catalog::{Setting, Task};
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::key::{Key, KeyPattern, KeyRange, equality};
 use crate::routing::layout::CHUNKS_MAX;
 use crate::routing::{Chunk, Collection, Namespace, ShardId, TEMPORARY_PREFIX, Table, is_internal};
+use crate::task::{Setting, Task};
 use crate::wire::{Doc, DocBuf, Value};
 
 const WITH_DRY_RUN: [&str; 10] = [

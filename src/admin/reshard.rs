@@ -4,13 +4,13 @@ use bson::oid::ObjectId;
 
 use super::preview::Preview;
 use super::{Request, ok};
-use crate::catalog::{ReshardSpec, Task};
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
 use crate::jobs::reshard::{self, steps::Reshard};
 use crate::key::{KeyPattern, KeyRange};
 use crate::routing::records::ZoneRecord;
 use crate::routing::{Namespace, ShardId};
+use crate::task::{ReshardSpec, Task};
 use crate::wire::{Doc, DocBuf, Value};
 
 impl Request<'_> {

@@ -3,11 +3,11 @@
 use super::{Request, ok};
 use crate::backend::Backend;
 use crate::balancer;
-use crate::catalog::{Setting, Task};
 use crate::error::{Code, Error, Result};
 use crate::jobs::{Remains, check_backend, movable_collections};
 use crate::routing::records::{Bounds, ShardRecord};
 use crate::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::task::{Setting, Task};
 use crate::wire::{DocBuf, List, Value};
 
 impl Request<'_> {

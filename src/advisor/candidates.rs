@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::facts::Facts;
 use crate::key::KeyPattern;
-use crate::observe::census::value_at;
-use crate::observe::shape::equalities;
-use crate::observe::traffic::by_shape;
+use crate::sampling::census::value_at;
+use crate::traffic::samples::by_shape;
+use crate::traffic::shape::equalities;
 use crate::wire::{Builder, Doc, DocBuf, Value, ValueBuf};
 
 const FIELDS_MAX: usize = 5;

@@ -7,11 +7,11 @@ use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::jobs::{KeyIndex, Listed, Size, indexes};
 use crate::key::{Key, KeyPattern, hash};
-use crate::observe::census::{DOCUMENTS_MIN, value_at};
-use crate::observe::documents::Source;
-use crate::observe::evidence::{Trend, worth};
-use crate::observe::traffic::{Kind, Sample, Traffic, Window, ago, written_beside};
 use crate::routing::{Namespace, Table, is_internal};
+use crate::sampling::census::{DOCUMENTS_MIN, value_at};
+use crate::sampling::documents::Source;
+use crate::traffic::evidence::{Trend, worth};
+use crate::traffic::samples::{Kind, Sample, Traffic, Window, ago, written_beside};
 use crate::wire::{DocBuf, ValueBuf};
 
 const DOCUMENTS: usize = 3000;
@@ -69,14 +69,15 @@ impl Facts {
                 format!("{namespace} is empty, so there is nothing to judge by; {cure}"),
             ));
         }
-        fence.sampler.store(fence).await?;
+        fence.sampler.store(&fence.catalog, &fence.table()).await?;
         let collection = table.collection(namespace).filter(|own| !own.record.unsplittable);
         let (window, since) = (Window { most: span, ..Window::USUAL }, ago(span));
-        let mut traffic = Traffic::read(fence, namespace, collection.map(|own| &**own), window).await?;
+        let mut traffic =
+            Traffic::read(&fence.catalog, namespace, collection.map(|own| &**own), window).await?;
         traffic.samples.retain(|sample| sample.at >= since);
         let operations = with_documents(&source, thinned(traffic.samples)).await?;
         let transactions = operations.iter().filter_map(|operation| operation.sample.transaction);
-        let neighbours = written_beside(fence, namespace, transactions.collect()).await?;
+        let neighbours = written_beside(&fence.catalog, namespace, transactions.collect()).await?;
         Ok(Facts {
             namespace: namespace.clone(),
             present: collection.map(|own| own.pattern.clone()),

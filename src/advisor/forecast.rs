@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::facts::{Facts, Operation};
 use crate::key::{Key, KeyPattern, KeySet, hash};
-use crate::observe::census::{value_at, values_of};
-use crate::observe::evidence::Trend;
-use crate::observe::shape::equalities;
-use crate::observe::traffic::Kind;
+use crate::sampling::census::{value_at, values_of};
+use crate::traffic::evidence::Trend;
+use crate::traffic::samples::Kind;
+use crate::traffic::shape::equalities;
 use crate::wire::{Doc, DocBuf, Value};
 
 /// Spreads are shares, the largest first. What wasn't seen is `None` or empty.

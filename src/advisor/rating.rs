@@ -6,10 +6,10 @@ use super::facts::Facts;
 use super::forecast::Forecast;
 use super::refusals;
 use crate::key::KeyPattern;
-use crate::observe::census::{Census, MISSING_MAX};
-use crate::observe::evidence::Trend;
-use crate::observe::percent;
+use crate::sampling::census::{Census, MISSING_MAX};
 use crate::shell;
+use crate::traffic::evidence::Trend;
+use crate::traffic::percent;
 
 /// With fewer of the reads or writes on one shard, more shards bring little.
 const SINGLE_SHARD_MIN: f64 = 0.5;

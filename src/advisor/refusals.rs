@@ -3,10 +3,10 @@
 use super::facts::Facts;
 use super::forecast::Forecast;
 use crate::key::KeyPattern;
-use crate::observe::shape::equalities;
-use crate::observe::traffic::by_shape;
 use crate::routing::index::unenforceable;
 use crate::shell;
+use crate::traffic::samples::by_shape;
+use crate::traffic::shape::equalities;
 use crate::wire::Doc;
 
 /// These stand in the way of sharding itself.

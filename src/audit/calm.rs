@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::catalog::Task;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::routing::{Namespace, Table};
+use crate::task::Task;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const PAUSE: Duration = Duration::from_millis(50);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bson::Uuid;
 
 use super::Audit;
+use super::direct::collection_on;
 use super::finding::{Finding, Report};
 use crate::error::{Error, Result};
 use crate::key::{KeyPattern, KeyRange};
@@ -27,7 +28,7 @@ pub async fn check(audit: &Audit<'_>, report: &mut Report) -> Result<()> {
     let table = table.filter(|table| table.version == stored.routing.version);
     let mut chunks: HashMap<Uuid, Vec<&ChunkRecord>> = HashMap::new();
     stored.chunks.iter().for_each(|chunk| chunks.entry(chunk.uuid).or_default().push(chunk));
-    let catalog = shell::collection_on(&fence.catalog.backend, &Namespace::new(OWN_DATABASE, "chunks"));
+    let catalog = collection_on(&fence.catalog.backend, &Namespace::new(OWN_DATABASE, "chunks"));
     for record in stored.collections.iter().filter(|record| audit.covers(&record.namespace)) {
         let chunks = chunks.remove(&record.uuid).unwrap_or_default();
         let model = table.as_deref().and_then(|table| Some((table, table.collection(&record.namespace)?)));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::calm::Calm;
+use super::direct::collection_on;
 use super::finding::{Finding, Report, repair_command};
 use super::orphans::Doubts;
 use super::repair::Hidden;
@@ -204,7 +205,7 @@ impl Judge<'_> {
     }
 
     fn on_shard(&self, copy: &Row) -> Result<String> {
-        Ok(shell::collection_on(&*self.fence.backend(copy.shard)?, self.collection.namespace()))
+        Ok(collection_on(&*self.fence.backend(copy.shard)?, self.collection.namespace()))
     }
 }
 

@@ -7,6 +7,7 @@
 
 mod calm;
 mod chunks;
+mod direct;
 mod documents;
 pub mod finding;
 pub mod metadata;

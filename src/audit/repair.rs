@@ -11,12 +11,13 @@ use super::finding::{Finding, Report, repair_command};
 use super::scan::{Row, Standing};
 use super::verdict::{self, Verdict};
 use crate::backend::ControlSession;
-use crate::catalog::{Origin, Saved, Task};
+use crate::catalog::{Origin, Saved};
 use crate::error::{Code, Result};
 use crate::fence::Fence;
 use crate::jobs::with_ids;
 use crate::routing::{Namespace, ShardId, Table};
 use crate::shell;
+use crate::task::Task;
 use crate::wire::{Doc, DocBuf, Value, ValueBuf};
 
 const BATCH_DOCUMENTS_MAX: usize = 100;

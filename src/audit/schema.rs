@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::calm::Calm;
+use super::direct::database_on;
 use super::finding::{Finding, Report};
 use crate::backend::Backend;
 use crate::error::Result;
@@ -145,7 +146,7 @@ impl<'a> Home<'a> {
     fn compare_index(&self, model: &Home, name: &str) -> Option<Finding> {
         let (here, there, quoted) = (self.name, model.name, shell::string(name));
         let (database, collection) =
-            (shell::database_on(&self.backend, self.namespace), self.namespace.collection());
+            (database_on(&self.backend, self.namespace), self.namespace.collection());
         let drop = shell::run(&database, raw! { "dropIndexes" => collection, "index" => name }.doc());
         let create = |index| {
             shell::run(

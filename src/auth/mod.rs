@@ -4,16 +4,15 @@
 //! shard enforces the user's roles itself. Only what runs under the proxy's own account is checked here.
 
 mod account;
-mod directory;
 mod privileges;
 mod restrictions;
-pub mod rules;
 pub mod scram;
+mod user;
 
-pub use account::{Account, check_account};
-pub use directory::{Directory, User};
+pub use account::Account;
 pub use privileges::{Privileges, Resource};
 pub use restrictions::admits;
+pub use user::User;
 
 use crate::error::{Code, Error};
 

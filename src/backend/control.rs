@@ -7,19 +7,12 @@ use bson::Uuid;
 
 use super::{Backend, Identity, Lane, Pooled, ReadPreference, Server, around_notablescan, lifted_time_limit};
 use crate::auth::User;
-use crate::command::Command;
+use crate::command::{Command, majority};
 use crate::error::{Error, Result, fully_succeeded};
+use crate::own_session::marked;
 use crate::wire::{Doc, DocBuf, List, Sequence, Timestamp};
 
 static APP_NAME: LazyLock<Arc<str>> = LazyLock::new(|| "shardgate".into());
-
-/// Starts the id of each of our own sessions, so that change events tell our writes from clients'.
-const SESSION_MARK: [u8; 6] = *b"shardg";
-
-/// A write concern.
-pub fn majority() -> DocBuf {
-    raw! { "w" => "majority" }
-}
 
 fn identity<'a>(user: Option<&'a Arc<User>>, command: Doc<'a>) -> Identity<'a> {
     Identity { app_name: &APP_NAME, user, command }
@@ -265,18 +258,6 @@ impl ControlSession {
         self
     }
 
-    /// Whether the mover would take this session's writes for its own.
-    pub fn is_reserved(id: Uuid) -> bool {
-        id.bytes().starts_with(&SESSION_MARK)
-    }
-
-    /// An expression that is true if `id`, another one, gives the id of such a session.
-    pub fn is_own(id: &str) -> DocBuf {
-        let (low, high) =
-            (raw! { "$gte" => list![id, marked([0; 16])] }, raw! { "$lte" => list![id, marked([0xff; 16])] });
-        raw! { "$and" => list![low, high] }
-    }
-
     /// Runs a statement, starting a transaction if none is open. An error ends the transaction.
     pub async fn run(&mut self, database: &str, command: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
         let starts = !std::mem::replace(&mut self.is_open, true);
@@ -316,11 +297,6 @@ impl ControlSession {
             .put("autocommit", false)
             .finish()
     }
-}
-
-fn marked(mut bytes: [u8; 16]) -> Uuid {
-    bytes[..SESSION_MARK.len()].copy_from_slice(&SESSION_MARK);
-    Uuid::from_bytes(bytes)
 }
 
 impl Drop for ControlSession {

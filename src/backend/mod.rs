@@ -1,5 +1,6 @@
 //! Replica sets behind the proxy: who their members are, and pooled connections to each.
 
+mod account;
 mod connection;
 mod control;
 mod dialer;
@@ -24,8 +25,9 @@ use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress}
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+pub use account::check_account;
 pub use connection::{ConnectionId, Identity};
-pub use control::{ControlCursor, ControlSession, majority};
+pub use control::{ControlCursor, ControlSession};
 use dialer::Dialer;
 pub use guardrails::{around_notablescan, lifted_time_limit};
 pub use lane::{Lane, Shares};

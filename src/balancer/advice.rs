@@ -10,15 +10,16 @@ use super::passes::Limit;
 use super::policy::{Move, Reason};
 use super::sizes::Sizes;
 use super::survey::Survey;
-use crate::catalog::{Balancing, CollectionOptions, MoveSpec, Rechunk, Setting, Task};
+use crate::catalog::Balancing;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::jobs::{KeyIndex, Size, stripes};
 use crate::key::{Key, KeyRange};
-use crate::observe::traffic::{Window, ago};
 use crate::routing::layout::hash_cuts_within;
 use crate::routing::{Chunk, Collection, Namespace, ShardSet, Table};
 use crate::shell;
+use crate::task::{CollectionOptions, MoveSpec, Rechunk, Setting, Task};
+use crate::traffic::samples::{Window, ago};
 
 /// For one catalog transaction.
 const EDITS_MAX: usize = 1000;

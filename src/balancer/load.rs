@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::key::{Key, KeyRange};
-use crate::observe::evidence::{Load, Trend};
-use crate::observe::percent;
-use crate::observe::traffic::{Kind, Sample, Traffic, weight_of};
 use crate::routing::{ShardId, Table};
+use crate::traffic::evidence::{Load, Trend};
+use crate::traffic::percent;
+use crate::traffic::samples::{Kind, Sample, Traffic, weight_of};
 
 use super::policy::Picture;
 

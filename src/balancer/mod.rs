@@ -20,13 +20,14 @@ use rand::seq::SliceRandom;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::catalog::{BalancerState, Balancing, JobRecord, MoveSpec, Queue, Task};
+use crate::catalog::{BalancerState, Balancing, JobRecord, Queue};
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::fence::waits::Waits;
 use crate::jobs::mover::steps::check_may_move;
 use crate::jobs::shards_of_move;
 use crate::routing::{Collection, Namespace, ShardSet, Table};
+use crate::task::{MoveSpec, Task};
 use crate::wire::DocBuf;
 use advice::{Advisor, Job, Memory};
 use policy::{Picture, Reason};

@@ -3,14 +3,15 @@
 use super::load::Heat;
 use super::policy::{Picture, Piece};
 use super::sizes::Sizes;
-use crate::catalog::{Balancing, JobRecord, Task};
+use crate::catalog::{Balancing, JobRecord};
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::Size;
 use crate::key::{KeyRange, RangeMap};
-use crate::observe::traffic::{Traffic, Window};
 use crate::routing::zones::Zones;
 use crate::routing::{Chunk, Collection, ShardId, Table};
+use crate::task::Task;
+use crate::traffic::samples::{Traffic, Window};
 
 /// How long the bounds that a user has chosen are safe from merges.
 const KEPT_MS: i64 = 3600 * 1000;
@@ -76,7 +77,9 @@ pub async fn survey(
     }
     let ranges: Vec<_> = ranges.into_iter().map(|(range, _)| range).collect();
     let traffic = match collection.record.balance_by_load {
-        true => Traffic::read(fence, collection.namespace(), Some(collection), Window::PRESENT).await?,
+        true => {
+            Traffic::read(&fence.catalog, collection.namespace(), Some(collection), Window::PRESENT).await?
+        }
         false => Traffic::default(),
     };
     Heat::new(&traffic, &ranges).inspect(|heat| heat.restrain(&mut picture));

@@ -8,12 +8,12 @@ use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
 
-use super::change::{Change, Edit};
 use super::{Catalog, by_id};
-use crate::backend::majority;
+use crate::command::majority;
 use crate::error::Result;
 use crate::routing::OWN_DATABASE;
 use crate::routing::records::{ChunkRecord, RemovalRecord, binary};
+use crate::routing::{Change, Edit};
 use crate::wire::DocBuf;
 
 /// A finished job keeps no larger task, so that its reply has room.

@@ -9,9 +9,10 @@ use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Catalog, Task, UNLIMITED};
+use super::{Catalog, UNLIMITED};
 use crate::error::{Code, Error, Result};
 use crate::routing::Namespace;
+use crate::task::Task;
 use crate::wire::{DOCUMENT_BYTES_MAX, DocBuf};
 
 /// Far more than any collection's name. A shard refuses the others in its own words.

@@ -1,57 +1,23 @@
-//! The points at which data, or a role, passed between shards. Change streams order events by them.
+//! Reads the junctures that change streams need, and remembers the recent ones.
 
 use std::time::Duration;
 
-use bson::{RawDocumentBuf, Timestamp, doc};
+use bson::{RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use mongodb::options::ReadConcern;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::{Catalog, UNLIMITED, records};
 use crate::error::{Code, Error, Result};
-use crate::routing::{Namespace, ShardId};
+use crate::routing::Juncture;
 
 pub const JUNCTURES_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How many routing versions a proxy remembers the junctures of.
 const RECENT_VERSIONS: i64 = 1000;
 
-/// Whatever clients did in `scope` after this was stored comes after each of these times.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Juncture {
-    pub version: i64,
-    pub scope: Namespace,
-    pub times: Vec<(ShardId, Timestamp)>,
-    pub event: Passage,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Passage {
-    Data {},
-    /// Until then, `from` was the primary shard of the databases in scope, except for those named.
-    Primary {
-        from: ShardId,
-        except: Vec<String>,
-    },
-    Join {
-        shard: ShardId,
-    },
-    Leave {
-        shard: ShardId,
-        host: String,
-    },
-}
-
 /// Spares the catalog a query from each open stream at each change.
 #[derive(Default)]
 pub struct Recent(Mutex<(i64, i64, Vec<Juncture>)>);
-
-impl Juncture {
-    pub fn time_on(&self, shard: ShardId) -> Option<Timestamp> {
-        self.times.iter().find(|(own, _)| *own == shard).map(|(_, time)| *time)
-    }
-}
 
 impl Catalog {
     /// Those after the version `known` and up to `wanted`, in order.

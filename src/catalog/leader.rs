@@ -8,7 +8,8 @@ use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
 use super::{Catalog, UNLIMITED};
-use crate::backend::{DRIVER_NAME, Identity, Lane, ReadPreference, majority};
+use crate::backend::{DRIVER_NAME, Identity, Lane, ReadPreference};
+use crate::command::majority;
 use crate::error::{Result, fully_succeeded};
 use crate::routing::OWN_DATABASE;
 

@@ -2,7 +2,6 @@
 
 mod ages;
 mod bell;
-mod change;
 mod commit;
 mod identity;
 mod jobs;
@@ -14,7 +13,6 @@ mod reports;
 mod saved;
 mod schema;
 mod settings;
-mod tasks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,38 +23,19 @@ use futures_util::TryStreamExt;
 use mongodb::options::{DatabaseOptions, Hint, ReadConcern, WriteConcern};
 use tokio::sync::{Notify, watch};
 
-pub use change::Change;
-#[cfg(test)]
-pub use change::Edit;
 pub use identity::IdentityRecord;
 pub use jobs::{JobRecord, Queue, UnreadableJob};
-pub use junctures::{JUNCTURES_KEPT, Juncture, Passage};
+pub use junctures::JUNCTURES_KEPT;
 pub use leader::LeaderRecord;
 pub use profilers::ProfilerRecord;
 pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
 pub use saved::{Origin, Saved};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
-pub use tasks::{CollectionOptions, MoveSpec, Rechunk, ReshardSpec, Setting, ShardSpec, Task};
 
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 use crate::routing::records::{CATALOG_FORMAT, FORMAT};
 use crate::routing::{OWN_DATABASE, ShardId, Snapshot};
-
-/// The collections that clients may read as `config.<name>`.
-pub const PUBLIC_COLLECTIONS: [&str; 11] = [
-    "version",
-    "shards",
-    "databases",
-    "collections",
-    "chunks",
-    "tags",
-    "settings",
-    "mongos",
-    "migrationCoordinators",
-    "changelog",
-    "actionlog",
-];
 
 /// For each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
 const UNLIMITED: Duration = Duration::ZERO;

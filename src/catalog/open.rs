@@ -11,18 +11,23 @@ use tokio::sync::{Notify, watch};
 use super::{Catalog, UNLIMITED, bell, check_up_to, database_on, schema};
 use crate::backend::Backend;
 use crate::error::{Code, Error, Result};
-use crate::fence::gate::Gate;
 use crate::routing::records::{CATALOG_FORMAT, RoutingRecord, ShardRecord};
 use crate::routing::{OWN_DATABASE, ShardId};
 
 impl Catalog {
-    /// `gate` is the first shard's, read before this call.
-    pub async fn open(backend: Arc<Backend>, first: ShardRecord, gate: &Gate) -> Result<Catalog> {
+    /// The first shard's gate, read before this call, gives the cluster that it has `joined` and the
+    /// address at which it last saw that cluster's catalog.
+    pub async fn open(
+        backend: Arc<Backend>,
+        first: ShardRecord,
+        joined: Option<ObjectId>,
+        last_seen: Option<&str>,
+    ) -> Result<Catalog> {
         let (set, home) = (&first.name, &backend.name);
         let refuse = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
         if cluster_on(&backend).await?.is_none() {
-            if gate.cluster.is_some() {
-                let last = gate.counter.as_ref().map(|counter| format!(", last seen on {}", counter.catalog));
+            if joined.is_some() {
+                let last = last_seen.map(|address| format!(", last seen on {address}"));
                 return refuse(format!(
                     "{set} is a shard of a cluster, but {home} doesn't have its catalog{}. Give every proxy of a \
                      cluster the same --backend and --catalog. If the catalog is lost, restore it from a backup and \
@@ -39,7 +44,7 @@ impl Catalog {
         let is_first = listed.as_ref().is_some_and(|shard| shard.name == *set)
             || catalog.collection("formerShards").find_one(former).max_time(UNLIMITED).await?.is_some();
         // A first shard that was removed keeps its old gate through a recovery.
-        if !is_first || (listed.is_some() && gate.cluster.is_some_and(|joined| joined != catalog.cluster)) {
+        if !is_first || (listed.is_some() && joined.is_some_and(|joined| joined != catalog.cluster)) {
             return refuse(format!(
                 "the replica set {set} is not the first shard of the catalog on {home}; give every proxy of a \
                  cluster the same --backend and --catalog, or, after a restore, run `shardgate recover`"

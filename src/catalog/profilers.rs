@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
-use crate::backend::majority;
+use crate::command::majority;
 use crate::error::Result;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::DocBuf;

@@ -5,7 +5,7 @@
 use sha2::{Digest, Sha256};
 
 use super::Catalog;
-use crate::backend::majority;
+use crate::command::majority;
 use crate::error::{Error, Result};
 use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{Doc, DocBuf, List, Value, batches};

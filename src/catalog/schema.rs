@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::saved::SAVED;
 use super::{JUNCTURES_KEPT, TRAFFIC_KEPT, settings};
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::error::{Code, Result};
 use crate::routing::OWN_DATABASE;
 use crate::wire::{DocBuf, List};

@@ -21,7 +21,7 @@ use crate::backend::Lane;
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin};
-use crate::observe::Reach;
+use crate::metrics::Reach;
 use crate::session::Caller;
 use crate::wire::{Doc, DocBuf, Message, Timestamp, cursor_reply};
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::SORT_KEY;
 use crate::backend::Server;
 use crate::error::{Code, Error, Result};
+use crate::plan::SORT_KEY;
 use crate::wire::{Doc, List, Value};
 
 /// Per field of the index's keys, whether it descends. `server` has just read `namespace` with this `hint`.

@@ -8,34 +8,14 @@ use bytes::{Buf, Bytes};
 use super::index_key;
 use crate::error::{Error, Result};
 use crate::key::compare;
-use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value, ValueBuf, kind};
-
-/// The field in which shards send each document's sort key: an array, one value per sort field,
-/// with arrays reduced and strings turned into collation keys.
-pub const SORT_KEY: &str = "_shardgateSortKey";
-
-/// The field in which shards say whether they own a document, where they can't filter by that.
-pub const OWNED: &str = "_shardgateOwned";
+use crate::plan::{MergeSpec, OWNED, SORT_KEY};
+use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value, kind};
 
 /// Where a batch ends when the client gives no size. It keeps a large merge small in memory.
 const BATCH_BYTES: usize = 2 * 1024 * 1024;
 
 /// A batch starts with room for so much of what is buffered, which saves a small one from growing in steps.
 const RESERVED_BYTES_MAX: usize = 32 * 1024;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct MergeSpec {
-    /// Per sort field, whether it descends. If empty, the sources follow one another, so that pages
-    /// of an unsorted query fit together as they do on one server.
-    pub descending: Vec<bool>,
-    /// The hint of the index whose keys the documents carry in place of sort keys. Only a shard may know
-    /// its directions, so `descending` is a placeholder until one has answered.
-    pub index: Option<ValueBuf>,
-    pub skip: u64,
-    pub limit: Option<u64>,
-    /// Documents may carry [`OWNED`], and a bare distance as their sort key.
-    pub needs_rework: bool,
-}
 
 /// [`Merge::feed`] each source once, then [`Merge::fill`] batches, feeding the sources it asks for.
 pub struct Merge {

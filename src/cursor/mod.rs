@@ -11,7 +11,7 @@ mod table;
 mod workspace;
 
 pub use index_order::{index_directions, index_key};
-pub use merge::{MergeSpec, OWNED, SORT_KEY, compare_sort_keys, sort_key};
+pub use merge::{compare_sort_keys, sort_key};
 pub use remote::Remote;
 pub use sieve::Sieve;
 pub use stream::Stream;
@@ -21,6 +21,7 @@ pub use workspace::{Workspace, sweep_workspaces};
 use crate::backend::Lane;
 use crate::error::{Code, Error, Result};
 use crate::fence::Pin;
+use crate::plan::Lifetime;
 use crate::session::Caller;
 use crate::watch::{Finder, Watch};
 use crate::wire::DocBuf;
@@ -38,15 +39,6 @@ pub enum Source {
     Whole(Remote, Lifetime),
     Merged(Box<Stream>),
     Changes(Box<Watch>),
-}
-
-/// How long a cursor on one shard goes on.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Lifetime {
-    #[default]
-    Finite,
-    /// On a capped collection.
-    Tailing,
 }
 
 impl Cursor {

@@ -4,11 +4,12 @@ use std::pin::pin;
 
 use futures_util::future::join_all;
 
-use super::merge::{Batch, Filled, Merge, MergeSpec};
+use super::merge::{Batch, Filled, Merge};
 use super::{Remote, Sieve, Workspace, index_directions};
 use crate::backend::Lane;
 use crate::error::{Error, Result, succeeded};
 use crate::future::boxed;
+use crate::plan::MergeSpec;
 use crate::routing::{ShardId, ShardSet};
 use crate::session::{Caller, is_left_out, lenient};
 use crate::wire::{Doc, DocBuf, List, Timestamp, cursor_reply};

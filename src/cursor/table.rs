@@ -15,8 +15,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::ahead::{ReadAhead, Reader};
 use super::{Cursor, Source};
-use crate::auth::rules::Rules;
 use crate::auth::{Privileges, Resource, User};
+use crate::authorization::Rules;
+use crate::authorization::fresh_privileges;
 use crate::clock::Moment;
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result, is_shed};
@@ -251,7 +252,7 @@ impl Cursors {
             others.map(|entry| Namespace::of_database(&entry.namespace)).collect()
         };
         let Some(user) = caller.user.filter(|_| !others.is_empty()) else { return Ok(()) };
-        let privileges = &*user.fresh_privileges(caller.fence, caller.command.name).await?;
+        let privileges = &*fresh_privileges(user, caller.fence, caller.command.name).await?;
         let rules = Rules { user, privileges, command: caller.command };
         match privileges.allow("killAnyCursor", Resource::Cluster) {
             true => Ok(()),

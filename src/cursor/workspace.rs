@@ -15,8 +15,9 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::backend::{Backend, Lane, majority};
+use crate::backend::{Backend, Lane};
 use crate::clock::Moment;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX, starting_with};

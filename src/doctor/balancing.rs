@@ -6,16 +6,16 @@ use indicatif::HumanBytes;
 
 use super::{Finding, Patient, capitalized};
 use crate::balancer::{self, policy::Reason, policy::START_GAP};
-use crate::catalog::Task;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::jobs::foreign_changes;
-use crate::observe::documents::Source;
-use crate::observe::traffic::ago;
 use crate::routing::Table;
 use crate::routing::records::ForeignRecord;
 use crate::routing::zones::Zones;
+use crate::sampling::documents::Source;
 use crate::shell;
+use crate::task::Task;
+use crate::traffic::samples::ago;
 
 /// Several times the balancer's longest rest, and the time after which it tries a failed move again.
 const SILENCE_MAX: Duration = Duration::from_secs(120);

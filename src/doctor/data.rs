@@ -2,10 +2,10 @@
 
 use super::{Finding, Patient};
 use crate::error::{Error, Result};
-use crate::observe::census::{Census, DOCUMENTS_MIN, MISSING_MAX};
-use crate::observe::documents::Source;
-use crate::observe::percent;
+use crate::sampling::census::{Census, DOCUMENTS_MIN, MISSING_MAX};
+use crate::sampling::documents::Source;
 use crate::shell;
+use crate::traffic::percent;
 
 const DOCUMENTS: usize = 1000;
 

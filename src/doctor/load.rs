@@ -1,10 +1,10 @@
 //! Faults that show in the traffic.
 
 use super::{Finding, Patient};
-use crate::observe::evidence::{Load, Trend, worth};
-use crate::observe::percent;
-use crate::observe::traffic::{Kind, Sample, Traffic, by_shape, weight_of};
 use crate::shell;
+use crate::traffic::evidence::{Load, Trend, worth};
+use crate::traffic::percent;
+use crate::traffic::samples::{Kind, Sample, Traffic, by_shape, weight_of};
 
 pub const SAMPLES_MIN: f64 = 100.0;
 /// A trickle overloads no shard, however it is spread.

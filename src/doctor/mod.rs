@@ -16,10 +16,10 @@ use crate::audit::finding::Report;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::key::Key;
-use crate::observe::documents::Source;
-use crate::observe::traffic::{Traffic, Window};
 use crate::routing::{Collection, Namespace, Table};
+use crate::sampling::documents::Source;
 use crate::shell;
+use crate::traffic::samples::{Traffic, Window};
 
 const COLLECTIONS_AT_ONCE: usize = 4;
 
@@ -53,7 +53,7 @@ struct Patient<'a> {
 }
 
 pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
-    fence.sampler.store(fence).await?;
+    fence.sampler.store(&fence.catalog, &fence.table()).await?;
     let table = fence.reload().await?;
     let mut collections: Vec<_> = table.collections().cloned().collect();
     collections.sort_by(|a, b| a.namespace().cmp(b.namespace()));
@@ -97,7 +97,8 @@ impl Patient<'_> {
     async fn examine(&self, fence: &Arc<Fence>, found: &mut Diagnosis) -> Result<()> {
         let namespace = self.collection.namespace();
         if !self.collection.record.unsplittable && self.shards > 1 {
-            let traffic = Traffic::read(fence, namespace, Some(self.collection), Window::PRESENT).await?;
+            let traffic =
+                Traffic::read(&fence.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
             found.sampled_statements = traffic.samples.len() as i64;
             found.findings.extend(load::check(self, &traffic));
             if traffic.samples.len() < load::SAMPLES_MIN as usize {

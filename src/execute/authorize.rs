@@ -1,9 +1,10 @@
 //! Checks a user's right to a plan that shards will not see it ask for.
 
-use crate::auth::rules::Rules;
+use crate::authorization::Rules;
+use crate::authorization::fresh_privileges;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
-use crate::fence::Access;
+use crate::plan::Access;
 use crate::plan::{Ending, Plan, Rows};
 use crate::routing::{Namespace, ShardId, Table};
 use crate::session::Caller;
@@ -43,7 +44,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
         Plan::GatherRows(Rows::Distribution | Rows::Catalog) => {}
         _ => return Ok(()),
     }
-    let privileges = &*user.fresh_privileges(caller.fence, command.name).await?;
+    let privileges = &*fresh_privileges(user, caller.fence, command.name).await?;
     let rules = Rules { user, privileges, command };
     match plan {
         _ if reads_catalog => {

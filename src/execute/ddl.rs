@@ -4,11 +4,11 @@ use futures_util::future::{join_all, try_join_all};
 
 use crate::admin;
 use crate::backend::ControlSession;
-use crate::catalog::Task;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::HomeRecord;
 use crate::routing::{Collection, Namespace, OWN_DATABASE, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::session::{Caller, Purpose};
+use crate::task::Task;
 use crate::wire::{Doc, DocBuf};
 
 /// `None` if the collection stopped being sharded while the job waited: plan again.

@@ -26,18 +26,20 @@ use std::sync::Arc;
 pub use reply::of_error;
 
 use crate::admin;
-use crate::auth::{Directory, User};
-use crate::backend::ControlSession;
-use crate::catalog::Task;
+use crate::auth::User;
+use crate::authorization::Directory;
 use crate::command::Command;
 use crate::cursor::Cursors;
 use crate::error::{Code, Error, Result, is_shed, succeeded};
-use crate::fence::{Access, Fence, Peer, Pin};
+use crate::fence::{Fence, Peer, Pin};
 use crate::future::boxed;
-use crate::observe::Reach;
+use crate::metrics::Reach;
+use crate::own_session;
+use crate::plan::Access;
 use crate::plan::{Plan, Planned, plan};
 use crate::routing::{Namespace, Table};
 use crate::session::{Caller, Effects, Sessions, Transaction, rerouted};
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 pub struct Router {
@@ -73,7 +75,7 @@ impl Router {
             ..Caller::new(&self.fence, command, user)
         };
         let result = match command.name {
-            _ if command.session().is_some_and(ControlSession::is_reserved) => Err(Error::new(
+            _ if command.session().is_some_and(own_session::is_reserved) => Err(Error::new(
                 Code::UNAUTHORIZED,
                 "that session id is one of the proxy's own; use a random one",
             )),

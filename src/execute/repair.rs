@@ -4,8 +4,8 @@ use futures_util::future::BoxFuture;
 
 use super::Router;
 use crate::audit::Client;
-use crate::backend::majority;
 use crate::command::Command;
+use crate::command::majority;
 use crate::error::{Result, fully_succeeded};
 use crate::plan::REPAIR_COMMENT;
 use crate::routing::Namespace;

@@ -4,8 +4,9 @@
 //! the stored ones equal to those. A dump that lacks the account, or has an older password or role, would lock
 //! out every proxy. So the present account and its roles are put among them while the command runs.
 
-use crate::auth::Directory;
-use crate::auth::rules::Rules;
+use crate::authorization::Directory;
+use crate::authorization::Rules;
+use crate::authorization::fresh_privileges;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::Namespace;
@@ -29,7 +30,7 @@ impl Kept {
             return Ok(());
         };
         // mongod asks for these too, but only after the account's credentials are where this user can read them.
-        let privileges = &*user.fresh_privileges(fence, command.name).await?;
+        let privileges = &*fresh_privileges(user, fence, command.name).await?;
         Rules { user, privileges, command }.on("createUser dropUser grantRole", &Namespace::everything())?;
         let own = Directory::look_up(fence, &account.database, &account.name).await?.unwrap_or_default();
         let inherited = own.doc().array("inheritedRoles").docs();

@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Router, fan_out};
 use crate::auth::User;
-use crate::auth::rules::Rules;
+use crate::authorization::Rules;
+use crate::authorization::fresh_privileges;
 use crate::error::{Code, Error, Result};
 use crate::routing::Table;
 use crate::session::Caller;
@@ -42,7 +43,7 @@ impl Router {
         let named: Vec<Uuid> = entries.docs().filter_map(id).collect();
         let is_any = command.name.starts_with("killAll");
         if let Some(user) = caller.user.filter(|_| is_any) {
-            let privileges = &*user.fresh_privileges(&self.fence, command.name).await?;
+            let privileges = &*fresh_privileges(user, &self.fence, command.name).await?;
             Rules { user, privileges, command }.on_cluster("killAnySession")?;
         }
         let means_all =

@@ -2,14 +2,14 @@
 
 use super::Router;
 use super::restore_users::Kept;
-use crate::auth::Directory;
-use crate::catalog::Task;
+use crate::authorization::Directory;
 use crate::command::Command;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::{Fence, Pin};
 use crate::plan::Forward;
 use crate::routing::{Namespace, OWN_DATABASE};
 use crate::session::Caller;
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 impl Router {

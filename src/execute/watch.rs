@@ -6,9 +6,10 @@ use super::Router;
 use crate::command::Command;
 use crate::cursor::{Cursor, Source, relabel};
 use crate::error::{Result, succeeded};
+use crate::plan::watch::Order;
 use crate::routing::Namespace;
 use crate::session::Caller;
-use crate::watch::{Finder, Order, Watch};
+use crate::watch::{Finder, Watch};
 use crate::wire::{DocBuf, Message, Value};
 
 impl Router {

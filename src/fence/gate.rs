@@ -7,8 +7,9 @@ use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
 use super::Counter;
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
 use crate::catalog::check_format;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::routing::records::FORMAT;
 use crate::routing::{Namespace, OWN_DATABASE};

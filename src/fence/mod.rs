@@ -34,7 +34,7 @@ pub use barrier::{Awaited, Barrier};
 pub use gate::GateStore;
 pub use holder::{Holder, Peer, Subject};
 pub use lease_driver::Shard;
-pub use pins::{Access, Pin, Routes};
+pub use pins::{Pin, Routes};
 pub use standing::{Counter, Objection};
 pub use workspace::{NOTES, SCRATCH};
 
@@ -43,9 +43,10 @@ use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::error::{Code, Error, Result};
 use crate::memory::MergeMemory;
-use crate::observe::{Metrics, Sampler};
+use crate::metrics::Metrics;
 use crate::routing::{ShardId, Table};
 use crate::settings::Settings;
+use crate::traffic::Sampler;
 
 pub struct Fence {
     /// Names this run of this proxy.
@@ -100,7 +101,7 @@ impl Fence {
                 follower.watch_identity(),
                 follower.report_holders(),
                 metrics.upkeep(),
-                sampler.report(&follower)
+                sampler.report(&follower.catalog, || follower.table())
             );
         });
         Ok(fence)

@@ -7,30 +7,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use slab::Slab;
-use smallvec::SmallVec;
 use tokio::sync::watch;
 
 use super::Holder;
 use super::gate::{Acknowledgement, OldPins};
+use crate::plan::Access;
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::wire::Timestamp;
 
 /// Threads pin in different stripes, so that they share no lock.
 const STRIPES: usize = 32;
-
-/// What a request, a cursor or a transaction may touch.
-#[derive(Clone, Debug, Default)]
-pub struct Access {
-    pub namespaces: SmallVec<[Namespace; 1]>,
-    pub shards: ShardSet,
-    pub writes: bool,
-    /// It would meet documents that a later move brings to one of its shards.
-    pub is_unfiltered: bool,
-    /// If it reached its shard after a move, it could harm documents that the shard still owns.
-    pub must_expire: bool,
-    /// Its command has ended, and only a cursor is left.
-    pub is_cursor: bool,
-}
 
 #[derive(Default)]
 pub struct Routes {

@@ -15,9 +15,10 @@ use tokio::time::{Instant, sleep};
 use super::gate::{Gate, GateStore, OldPins};
 use super::lease::incarnation_of;
 use super::{Awaited, Barrier, Fence};
-use crate::catalog::{JobRecord, Task};
+use crate::catalog::JobRecord;
 use crate::error::Result;
 use crate::routing::{Collection, Foreign, Namespace, OWN_DATABASE, ShardId, Table};
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 const REPORT_PERIOD: Duration = Duration::from_millis(500);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::Shard;
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::error::{Code, Result};
 use crate::routing::OWN_DATABASE;
 

@@ -14,7 +14,7 @@ use crate::error::{Code, Error, is_state_change};
 use crate::execute::of_error;
 use crate::fence::Peer;
 use crate::future::boxed;
-use crate::observe::Reach;
+use crate::metrics::Reach;
 use crate::wire::{DocBuf, Header};
 
 pub struct Client {

@@ -7,7 +7,7 @@ use super::client::Client;
 use super::fail_point::is_for_fail_point;
 use super::transfer::SMALL_BYTES;
 use crate::auth::needs_login;
-use crate::auth::rules::Rules;
+use crate::authorization::Rules;
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::future::boxed;

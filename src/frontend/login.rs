@@ -1,8 +1,9 @@
 //! A client's login: `saslStart`, which may come inside `hello`, and `saslContinue`.
 
 use super::client::Client;
+use crate::auth::admits;
 use crate::auth::scram::{self, Greeting, Keys, Mechanism, Verifier};
-use crate::auth::{Directory, admits};
+use crate::authorization::Directory;
 use crate::error::{Code, Error, Result};
 use crate::wire::{Doc, DocBuf, List};
 

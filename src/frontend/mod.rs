@@ -7,6 +7,7 @@ mod hello;
 mod listener;
 mod login;
 mod status;
+mod totals;
 mod transfer;
 
 use std::net::SocketAddr;
@@ -25,10 +26,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::execute::Router;
-use crate::observe::Totals;
 use crate::settings::Settings;
 use crate::tls;
 use fail_point::FailPoint;
+use totals::Totals;
 use transfer::Budget;
 
 /// Drivers have moved on once no request has come for this long.

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 
 use super::scan::new_session;
-use crate::backend::{Backend, ControlCursor, ControlSession, majority};
+use crate::backend::{Backend, ControlCursor};
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
+use crate::own_session;
 use crate::routing::{Namespace, OWN_DATABASE};
 use crate::wire::{DocBuf, Timestamp, ValueBuf};
 
@@ -165,7 +167,7 @@ impl Changes {
             raw! { "$match" => raw! { "$or" => wanted } },
             raw! { "$project" => fields },
             // Our own batches touch only ranges that the shard doesn't own.
-            raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] } } },
+            raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] } } },
         ];
         raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 }, "lsid" => &self.session }
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use bson::Uuid;
 
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::key::{Key, KeyPattern};
 use crate::routing::index::without_simple_collation;

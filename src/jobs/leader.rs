@@ -10,10 +10,10 @@ use tokio::time::{sleep, timeout};
 use super::Hooks;
 use super::direct::Lookout;
 use super::meter::Meter;
-use crate::catalog::Change;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Barrier, Fence};
 use crate::plan::reached_from;
+use crate::routing::Change;
 use crate::routing::{Namespace, ShardId, Table};
 
 /// The catalog works, but won't store a change.

@@ -11,8 +11,8 @@ use super::changes::mark_time;
 use super::leader::Leader;
 use super::{KeyIndex, Listed};
 use crate::backend::Backend;
-use crate::catalog::Change;
 use crate::error::Result;
+use crate::routing::Change;
 use crate::routing::records::{CollectionRecord, HomeRecord, Incomplete};
 use crate::routing::{Collection, Namespace, ShardId, Table};
 

@@ -14,10 +14,11 @@ use super::leader::Leader;
 use super::scopes::{Claim, Rank};
 use super::signals::Signals;
 use super::{ddl, direct, mover, reshard, sweep, upkeep};
-use crate::catalog::{JobRecord, ProgressRecord, Queue, Task, UnreadableJob};
+use crate::catalog::{JobRecord, ProgressRecord, Queue, UnreadableJob};
 use crate::error::{Code, Error, succeeded};
 use crate::routing::records::{CollectionRecord, DraftState};
 use crate::routing::{Namespace, ShardId, Table};
+use crate::task::Task;
 
 const TICK: Duration = Duration::from_millis(250);
 /// With nothing to do. The catalog's bell tells of new jobs, so this only covers a note that was lost.

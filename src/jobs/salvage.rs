@@ -7,8 +7,9 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::changes::{Changes, Operation, Written};
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
 use crate::catalog::Origin;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::routing::{Namespace, OWN_DATABASE, ShardId};

@@ -1,8 +1,9 @@
 //! Which jobs can't run side by side.
 
 use super::ddl::builds;
-use crate::catalog::{JobRecord, Task};
+use crate::catalog::JobRecord;
 use crate::routing::{Namespace, ShardSet, Table};
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 /// What a job needs for itself.

@@ -11,7 +11,8 @@ use bson::oid::ObjectId;
 
 use super::pace::is_overload;
 use super::scan::read_after;
-use crate::backend::{Backend, ControlSession, majority};
+use crate::backend::{Backend, ControlSession};
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Collection, Namespace, OWN_DATABASE};
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};

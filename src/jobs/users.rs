@@ -10,11 +10,12 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use crate::auth::scram;
-use crate::backend::{Backend, majority};
-use crate::catalog::Task;
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
 use crate::routing::{Namespace, OWN_DATABASE};
+use crate::task::Task;
 use crate::wire::{Doc, DocBuf, List, ValueBuf};
 
 const COPIED: &str = "copiedUsers";

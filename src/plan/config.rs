@@ -3,9 +3,9 @@
 use super::aggregate::references;
 use super::rare::is_among;
 use super::{Forward, Plan, Planner, and};
-use crate::backend::majority;
-use crate::catalog::PUBLIC_COLLECTIONS;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
+use crate::routing::records::PUBLIC_COLLECTIONS;
 use crate::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::wire::{Doc, List};
 

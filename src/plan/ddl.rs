@@ -1,10 +1,10 @@
 //! Commands that make, change and drop collections, indexes and views.
 
 use super::{Plan, Planner};
-use crate::catalog::Task;
 use crate::command::mistyped;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Location, Namespace};
+use crate::task::Task;
 use crate::wire::DocBuf;
 
 /// mongod's limit for an unsharded collection, which is all that a shard knows.

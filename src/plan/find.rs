@@ -3,7 +3,7 @@
 use super::hint::ordering_index;
 use super::planner::{Targets, optional_count};
 use super::{Forward, Plan, Planner, Scatter};
-use crate::cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
+use super::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 use crate::error::{Error, Result};
 use crate::key::{KeyPattern, compare, equality};
 use crate::routing::{Location, Namespace};

@@ -1,10 +1,12 @@
 //! Command + routing table -> what to send where, or a refusal. No I/O and no clock.
 
+mod access;
 mod aggregate;
 mod bulk_write;
 mod commands;
 mod config;
 mod count;
+mod cursor;
 mod ddl;
 mod distinct;
 mod explain;
@@ -21,32 +23,33 @@ mod rare;
 mod reports;
 mod survey;
 mod view;
+pub mod watch;
 mod write;
 
+pub use access::Access;
 pub use aggregate::{
     Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
     reached_from, references,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
+pub use cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 pub use distinct::Distinct;
 pub use explain::Explain;
 pub use find::can_be_sifted;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
-pub use planner::{REPAIR_COMMENT, and};
+pub use planner::{REPAIR_COMMENT, and, snapshot_across_shards};
 pub use reports::{FOREIGN_CHANGES, ROWS, Rows};
 pub use survey::{Summary, Survey};
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
 
-use crate::catalog::Task;
 use crate::command::Command;
-use crate::cursor::{Lifetime, MergeSpec};
 use crate::error::Result;
-use crate::fence::Access;
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
-use crate::watch::Order;
+use crate::task::Task;
 use crate::wire::{DocBuf, Timestamp};
+use watch::Order;
 
 /// Gives the oldest wire version among the shards. Few plans need it, so it is found on demand.
 type WireVersion<'t> = &'t dyn Fn() -> Option<i32>;

@@ -1,14 +1,13 @@
 //! What every kind of plan needs: where data is, and a record of what was touched.
 
+use super::Access;
 use super::{Forward, Plan, Planned, WireVersion, reached_from};
 use crate::command::{Command, mistyped};
 use crate::error::{Code, Error, Result};
-use crate::fence::Access;
 use crate::key::{Key, KeyRange, KeySet};
 use crate::routing::{
     Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, Table,
 };
-use crate::session::snapshot_across_shards;
 use crate::wire::{Doc, DocBuf, Timestamp, kind};
 
 /// Marks the inserts by which a repair makes a collection complete again.
@@ -246,6 +245,13 @@ impl Targets<'_> {
 
 fn is_repair(command: &Command) -> bool {
     command.name == "insert" && command.body.str("comment") == Some(REPAIR_COMMENT)
+}
+
+pub fn snapshot_across_shards() -> Error {
+    Error::unsupported(
+        "a snapshot can't span shards, since each has its own clock; \
+         use the read concern majority, or name the shard key so that one shard answers",
+    )
 }
 
 pub fn and(filter: Doc, condition: Doc) -> DocBuf {

@@ -70,7 +70,7 @@ pub struct Search {
     /// The `sort` and `projection` of the search.
     pub look: DocBuf,
     pub descending: Vec<bool>,
-    /// As in a [`MergeSpec`](crate::cursor::MergeSpec).
+    /// As in a [`MergeSpec`](crate::plan::MergeSpec).
     pub index: Option<ValueBuf>,
     pub is_upsert: bool,
     /// All attempts at it mean the same document, so a retry can't pick another.

@@ -6,7 +6,8 @@
 use anyhow::{Result, bail};
 
 use super::survey::Survey;
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::jobs::{KeyIndex, Listed, create_indexes, indexes, replicate};
 use crate::routing::records::DraftState;
 use crate::routing::{Collection, Namespace};

@@ -9,11 +9,13 @@ use anyhow::{Result, bail};
 
 use super::survey::Survey;
 use super::{homes, resharding, unlisted};
-use crate::catalog::{Catalog, Change, JobRecord, Task};
+use crate::catalog::{Catalog, JobRecord};
 use crate::error::{Code, Error};
 use crate::jobs::views;
+use crate::routing::Change;
 use crate::routing::records::{CollectionRecord, DraftState, ForeignRecord, Incomplete};
 use crate::routing::{Collection, Foreign, Namespace, ShardSet, Table};
+use crate::task::Task;
 
 /// The shards' tokens and gates may have versions and epochs from shortly after their last counter.
 const VERSION_MARGIN: i64 = 1000;

@@ -9,9 +9,9 @@ use bson::oid::ObjectId;
 
 use super::homes;
 use super::survey::{Found, Survey};
-use crate::catalog::Change;
 use crate::jobs::{Listed, is_empty, user_databases};
 use crate::key::KeyPattern;
+use crate::routing::Change;
 use crate::routing::records::{CollectionRecord, HomeRecord, Incomplete};
 use crate::routing::{Marks, Namespace};
 use crate::wire::Doc;

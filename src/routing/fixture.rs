@@ -6,8 +6,8 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::records::{Bounds, CollectionRecord, HomeRecord, RoutingRecord, ShardRecord};
+use super::{Change, Edit};
 use super::{Marks, Namespace, ShardId, Snapshot, Table};
-use crate::catalog::{Change, Edit};
 use crate::key::KeyPattern;
 use crate::wire::DocBuf;
 

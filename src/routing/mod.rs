@@ -1,10 +1,12 @@
 //! The routing table: an immutable picture of the catalog at one version.
 
+mod change;
 mod chunks;
 mod collection;
 #[cfg(test)]
 pub mod fixture;
 pub mod index;
+mod junctures;
 pub mod layout;
 mod names;
 mod paged;
@@ -15,8 +17,10 @@ mod snapshot;
 mod table;
 pub mod zones;
 
+pub use change::{Change, Edit};
 pub use chunks::{Chunk, Marks};
 pub use collection::{Collection, Foreign};
+pub use junctures::{Juncture, Passage};
 pub use names::{
     Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
 };

@@ -15,6 +15,21 @@ pub const CATALOG_FORMAT: i32 = 2;
 /// Sessions idle for longer have expired, and their drivers no longer retry.
 pub const RETRY_WINDOW_MS: i64 = 35 * 60 * 1000;
 
+/// The collections that clients may read as `config.<name>`.
+pub const PUBLIC_COLLECTIONS: [&str; 11] = [
+    "version",
+    "shards",
+    "databases",
+    "collections",
+    "chunks",
+    "tags",
+    "settings",
+    "mongos",
+    "migrationCoordinators",
+    "changelog",
+    "actionlog",
+];
+
 /// The one document that every change of routing writes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RoutingRecord {

@@ -17,7 +17,7 @@ use crate::error::{Code, Error, Result, is_shed, succeeded};
 use crate::fence::{Fence, Peer, Pin, Shard, expiry};
 use crate::future::boxed;
 use crate::memory::Room;
-use crate::observe::Reach;
+use crate::metrics::Reach;
 use crate::routing::ShardId;
 use crate::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 

@@ -7,8 +7,9 @@ use sha2::{Digest, Sha256};
 
 use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
-use crate::backend::{Backend, Lane, majority};
+use crate::backend::{Backend, Lane};
 use crate::clock::Moment;
+use crate::command::majority;
 use crate::error::{Code, Error, Result, fully_succeeded, succeeded};
 use crate::fence::Fence;
 use crate::routing::ShardId;

@@ -60,10 +60,3 @@ pub fn check_snapshot(time: Timestamp, floor: Option<Timestamp>) -> Result<()> {
     }
     Ok(())
 }
-
-pub fn snapshot_across_shards() -> Error {
-    Error::unsupported(
-        "a snapshot can't span shards, since each has its own clock; \
-         use the read concern majority, or name the shard key so that one shard answers",
-    )
-}

@@ -20,7 +20,6 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 pub use caller::{Answer, Caller, Purpose};
-pub use concern::snapshot_across_shards;
 pub use overload::Effects;
 pub use partial::is_left_out;
 pub use replay::was_replayed;

@@ -3,9 +3,9 @@
 //! The time that a driver sends back is from one replica set's clock, and means nothing to another.
 
 use super::Caller;
-use super::concern::snapshot_across_shards;
 use crate::error::Result;
 use crate::fence::NOTES;
+use crate::plan::snapshot_across_shards;
 use crate::routing::{OWN_DATABASE, ShardId};
 use crate::wire::{Doc, DocBuf, Value};
 

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Caller;
-use super::concern::snapshot_across_shards;
 use crate::auth::User;
 use crate::clock::Moment;
 use crate::error::{Code, Error, Result};
-use crate::fence::{Access, Holder, Pin, Routes, Subject};
+use crate::fence::{Holder, Pin, Routes, Subject};
+use crate::plan::Access;
+use crate::plan::snapshot_across_shards;
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::wire::{Doc, DocBuf};
 

@@ -8,9 +8,9 @@ use tokio::time::sleep;
 
 use super::SHARD_WAIT_MAX;
 use super::tap::{Fetch, Fetched, Request, Tap};
-use super::token::{Position, time_of};
 use crate::error::Result;
 use crate::fence::Fence;
+use crate::plan::watch::token::{Position, time_of};
 use crate::routing::ShardId;
 use crate::wire::{Doc, DocBuf, Timestamp};
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::feed::Feed;
-use super::token::{Position, Token};
-use crate::catalog::{Juncture, Passage};
+use crate::plan::watch::token::{Position, Token};
+use crate::routing::{Juncture, Passage};
 use crate::routing::{Namespace, ShardId, Table};
 use crate::wire::{DocBuf, Timestamp};
 

@@ -6,10 +6,8 @@
 mod feed;
 mod merge;
 mod orphans;
-mod pipeline;
 mod start;
 mod tap;
-mod token;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,12 +19,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
 use merge::Merge;
-pub use pipeline::Pipeline;
-use pipeline::SPECIAL;
-pub use start::Start;
 use tap::{Fetched, Request};
 
 use crate::error::{Code, Error, Result};
+use crate::plan::watch::SPECIAL;
 use crate::routing::{Namespace, ShardId, TEMPORARY_PREFIX};
 use crate::session::{Caller, Purpose};
 use crate::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, Value, cursor_reply};
@@ -36,14 +32,6 @@ const WAIT_DEFAULT: Duration = Duration::from_secs(1);
 /// A shard says how far it has got only when it answers, and another's events may be waiting for that.
 const SHARD_WAIT_MAX: Duration = Duration::from_millis(500);
 const FETCH_EVENTS_MAX: usize = 1000;
-
-/// What a client asked to watch.
-#[derive(Debug)]
-pub struct Order {
-    pub scope: Namespace,
-    pub start: Start,
-    pub pipeline: Pipeline,
-}
 
 /// Reads a document by its `_id`, wherever it is now.
 pub trait Finder: Sync {

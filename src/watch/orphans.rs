@@ -11,11 +11,11 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, timeout};
 
-use super::token::{place_of, time_of};
-use crate::backend::ControlSession;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::jobs::{expired_on, indexes, named, with_ids};
+use crate::own_session;
+use crate::plan::watch::token::{place_of, time_of};
 use crate::routing::{Collection, Namespace, ShardId};
 use crate::wire::{Doc, DocBuf, List, Timestamp, ValueBuf, batches};
 
@@ -179,7 +179,7 @@ impl Check<'_> {
     ) -> Result<BTreeMap<ValueBuf, Timestamp>> {
         let inserted = raw! {
             "operationType" => "insert", "documentKey._id" => raw! { "$in" => ids.iter().collect::<List>() },
-            "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] },
+            "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
         };
         let filter = raw! { "$or" => list![inserted, named("to", namespace)] };
         let (since, now) =

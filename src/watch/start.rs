@@ -9,58 +9,19 @@ use futures_util::stream::FuturesUnordered;
 use super::feed::Feed;
 use super::merge::Merge;
 use super::tap::Request;
-use super::token::{Position, Token, time_of};
-use super::{News, Order, Watch};
-use crate::catalog::{JUNCTURES_KEPT, Juncture, Passage};
-use crate::command::mistyped;
+use super::{News, Watch};
+use crate::catalog::JUNCTURES_KEPT;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
+use crate::plan::watch::token::{Position, Token, time_of};
+use crate::plan::watch::{Order, Start};
+use crate::routing::{Juncture, Passage};
 use crate::routing::{ShardId, Table};
 use crate::session::Caller;
-use crate::wire::{Doc, DocBuf, Timestamp};
+use crate::wire::Timestamp;
 
-const OPTIONS: [&str; 3] = ["resumeAfter", "startAfter", "startAtOperationTime"];
 /// By how much the clocks of the proxies and the shards may differ.
 const SKEW_MS: i64 = 3600 * 1000;
-
-#[derive(Debug)]
-pub enum Start {
-    Now,
-    Time(Timestamp),
-    Token(Token),
-    /// A token of the first replica set, and whether it came as `resumeAfter`.
-    Plain(DocBuf, bool),
-}
-
-impl Start {
-    /// Also gives the other options.
-    pub fn parse(options: Doc) -> Result<(Start, DocBuf)> {
-        let given: Vec<_> = OPTIONS.into_iter().filter_map(|name| Some((name, options.get(name)?))).collect();
-        let start = match given[..] {
-            [] => Start::Now,
-            [(name @ "startAtOperationTime", time)] => {
-                Start::Time(time.as_timestamp().ok_or_else(|| mistyped(name))?)
-            }
-            [(name, token)] => {
-                let (token, resumes) = (token.as_doc().ok_or_else(|| mistyped(name))?, name == "resumeAfter");
-                match Token::decode(token)? {
-                    Some(token) if token.is_invalidation && resumes => {
-                        let cure =
-                            "a stream can't resume after an invalidate event; give its token as startAfter";
-                        return Err(Error::new(Code::INVALID_RESUME_TOKEN, cure));
-                    }
-                    Some(token) => Start::Token(token),
-                    None => Start::Plain(token.to_buf(), resumes),
-                }
-            }
-            _ => {
-                let cure = format!("a change stream takes only one of {}", OPTIONS.join(", "));
-                return Err(Error::new(Code(40674, "Location40674"), cure));
-            }
-        };
-        Ok((start, options.without(&OPTIONS).finish()))
-    }
-}
 
 impl Watch {
     pub async fn open(caller: &Caller<'_>, order: Order) -> Result<Watch> {

@@ -3,13 +3,13 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use super::Order;
 use super::orphans::{Check, Expiring};
-use super::token::Position;
 use crate::auth::User;
 use crate::backend::{Backend, Identity, Lane, ReadPreference, Server};
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Fence;
+use crate::plan::watch::Order;
+use crate::plan::watch::token::Position;
 use crate::routing::ShardId;
 use crate::session::Caller;
 use crate::wire::{Doc, DocBuf, List};

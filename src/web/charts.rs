@@ -5,9 +5,9 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use super::overview::{Chosen, HEAT_SPAN};
-use crate::observe::traffic::{Traffic, ago};
 use crate::routing::{Chunk, Collection, ShardId, Table};
 use crate::shell;
+use crate::traffic::samples::{Traffic, ago};
 
 const LEFT: f64 = 190.0;
 const WIDTH: f64 = 900.0;

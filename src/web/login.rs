@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::listener::Ends;
-use crate::auth::{Directory, Privileges, Resource, admits, scram};
+use crate::auth::{Privileges, Resource, admits, scram};
+use crate::authorization::Directory;
 use crate::error::{Error, Result};
 use crate::fence::Fence;
 use crate::routing::Namespace;

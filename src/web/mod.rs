@@ -1,6 +1,7 @@
 //! The HTTP port: the status page, Prometheus's metrics, and health checks.
 
 mod charts;
+mod gauges;
 mod listener;
 mod login;
 mod overview;
@@ -71,7 +72,10 @@ async fn page(
 
 async fn metrics(State(site): State<Arc<Site>>) -> impl IntoResponse {
     let (router, connections) = (&site.frontend.router, site.frontend.open_connections());
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], router.fence.metrics.render(router, connections))
+    (
+        [(CONTENT_TYPE, "text/plain; version=0.0.4")],
+        router.fence.metrics.render(|| gauges::set(router, connections)),
+    )
 }
 
 /// One shard that is down would make every proxy unready, and take the others' data offline too.

@@ -14,10 +14,10 @@ use crate::doctor::{Diagnosis, diagnose};
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::{Key, KeyPattern};
-use crate::observe::documents::Source;
-use crate::observe::traffic::{Traffic, Window, busiest};
 use crate::routing::layout::sample_cuts;
 use crate::routing::{Collection, Namespace, Table};
+use crate::sampling::documents::Source;
+use crate::traffic::samples::{Traffic, Window, busiest};
 use crate::wire::{DocBuf, Message};
 
 pub const HEAT_SPAN: Duration = Duration::from_secs(600);
@@ -71,9 +71,14 @@ impl Overview {
     ) -> Overview {
         let table = fence.table();
         let chosen = async {
-            let busy =
-                in_time(async { fence.sampler.store(fence).await.and(busiest(fence, HEAT_SPAN).await) })
-                    .await;
+            let busy = in_time(async {
+                fence
+                    .sampler
+                    .store(&fence.catalog, &fence.table())
+                    .await
+                    .and(busiest(&fence.catalog, HEAT_SPAN).await)
+            })
+            .await;
             let mut names = Vec::from_iter(busy.unwrap_or_default().into_iter().take(BUSIEST_LISTED));
             let listed: BTreeSet<_> = table
                 .collections()
@@ -115,7 +120,7 @@ impl Chosen {
             .map(|own| own.pattern.clone())
             .or_else(|| KeyPattern::parse(raw! { "_id" => 1 }.doc()).ok())?;
         let window = Window { least: HEAT_SPAN, most: HEAT_SPAN, ..Window::PRESENT };
-        let traffic = in_time(Traffic::read(fence, &namespace, collection.as_deref(), window));
+        let traffic = in_time(Traffic::read(&fence.catalog, &namespace, collection.as_deref(), window));
         let (traffic, cuts) = tokio::join!(traffic, in_time(memory.cuts(fence, table, &namespace, &pattern)));
         let mut rows = [vec![pattern.full_range().min], cuts.unwrap_or_default()].concat();
         rows.dedup();

@@ -7,9 +7,9 @@ use super::charts::{chunk_map, colour, heat_map, per_second};
 use super::overview::{Chosen, Overview};
 use crate::doctor::Diagnosis;
 use crate::error::Result;
-use crate::observe::percent;
-use crate::observe::traffic::{Traffic, by_shape, weight_of};
 use crate::shell;
+use crate::traffic::percent;
+use crate::traffic::samples::{Traffic, by_shape, weight_of};
 use crate::wire::{Doc, DocBuf};
 
 const RELOAD_SECONDS: u32 = 10;

@@ -4,7 +4,7 @@
 use bson::Uuid;
 
 use super::Run;
-use crate::backend::majority;
+use crate::command::majority;
 use crate::cursor::{Stream, Workspace};
 use crate::error::{Code, Error, Result, fully_succeeded};
 use crate::plan::{Held, MergePart, ROW_FIELD};

@@ -4,8 +4,9 @@ use futures_util::future::join_all;
 
 use super::{INNER_BATCH, Run};
 use crate::command::Command;
-use crate::cursor::{MergeSpec, Stream};
+use crate::cursor::Stream;
 use crate::error::Result;
+use crate::plan::MergeSpec;
 use crate::plan::{Aggregation, MergeInto};
 use crate::routing::ShardId;
 use crate::session::{Caller, Purpose};

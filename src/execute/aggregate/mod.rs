@@ -10,8 +10,9 @@ use futures_util::future::{BoxFuture, join_all};
 
 use super::Router;
 use crate::command::Command;
-use crate::cursor::{MergeSpec, Stream, Workspace, relabel};
+use crate::cursor::{Stream, Workspace, relabel};
 use crate::error::{Error, Result};
+use crate::plan::MergeSpec;
 use crate::plan::{Aggregation, Ending, Flow, Held, MergePart};
 use crate::session::{Caller, Purpose, lenient};
 use crate::wire::{Doc, DocBuf, List};

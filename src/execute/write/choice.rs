@@ -7,7 +7,7 @@
 use bson::oid::ObjectId;
 
 use super::sender::Sender;
-use crate::backend::majority;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::NOTES;
 use crate::routing::{OWN_DATABASE, ShardId};

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bson::oid::ObjectId;
 
 use super::choice::amend_note;
-use crate::auth::rules::Rules;
+use crate::authorization::Rules;
 use crate::error::{Error, Result};
 use crate::plan::{Route, WritePlan, place};
 use crate::session::Caller;

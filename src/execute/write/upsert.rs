@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::sender::{Sender, nothing};
-use crate::auth::rules::Rules;
+use crate::authorization::Rules;
 use crate::backend::ControlSession;
 use crate::error::{Code, Error, Result};
 use crate::fence::SCRATCH;

@@ -10,12 +10,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Script;
-use crate::catalog::{JobRecord, Task};
+use crate::catalog::JobRecord;
 use crate::error::{Code, Error, Result};
 use crate::key::compare;
 use crate::routing::index::is_key_index;
 use crate::routing::records::HomeRecord;
 use crate::routing::{Collection, Table};
+use crate::task::Task;
 use crate::wire::{Doc, DocBuf, List, Value, kind};
 
 pub const BUILD_ABORTED: Code = Code(276, "IndexBuildAborted");

@@ -6,12 +6,13 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::Script;
-use crate::catalog::{Change, Rechunk};
 use crate::error::{Code, Error, Result};
 use crate::key::{Key, KeyRange};
+use crate::routing::Change;
 use crate::routing::records::Bounds;
 use crate::routing::zones::Zones;
 use crate::routing::{Chunk, Collection, Marks};
+use crate::task::Rechunk;
 use crate::wire::DocBuf;
 
 impl Script<'_> {

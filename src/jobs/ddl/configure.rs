@@ -2,12 +2,13 @@
 
 use bson::oid::ObjectId;
 
-use crate::catalog::{Change, CollectionOptions, Setting};
 use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
+use crate::routing::Change;
 use crate::routing::records::{Bounds, ShardRecord, ZoneRecord};
 use crate::routing::zones::{self, Zones};
 use crate::routing::{Namespace, ShardId, Table};
+use crate::task::{CollectionOptions, Setting};
 use crate::wire::Builder;
 
 pub fn apply(change: &mut Change, setting: &Setting) -> Result<()> {

@@ -12,12 +12,12 @@ use super::super::users::Roster;
 use super::homes::{check_no_leftover, leftovers_on};
 use super::joining::{check_arbiters, check_free, copy_default_concerns};
 use super::{Script, ok};
-use crate::auth::check_account;
+use crate::backend::check_account;
 use crate::backend::{Backend, Membership};
-use crate::catalog::Passage;
 use crate::error::{Code, Error, Result};
 use crate::fence::gate::Gate;
 use crate::fence::{Awaited, GateStore};
+use crate::routing::Passage;
 use crate::routing::records::ShardRecord;
 use crate::routing::{Namespace, ShardId, ShardSet, is_internal};
 

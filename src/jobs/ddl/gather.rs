@@ -19,12 +19,12 @@ use super::super::{mover, size_of};
 use super::views::check_views_fit;
 use super::{Script, ok};
 use crate::backend::Backend;
-use crate::catalog::MoveSpec;
 use crate::error::{Code, Error, Result, succeeded};
 use crate::fence::Awaited;
 use crate::key::KeyPattern;
 use crate::routing::records::{CollectionRecord, HomeRecord};
 use crate::routing::{Collection, Marks, Namespace, ShardId, Table};
+use crate::task::MoveSpec;
 
 const CURSOR_WAIT: Duration = Duration::from_secs(1);
 

@@ -5,9 +5,9 @@ use futures_util::future::join_all;
 use super::super::collections::Listed;
 use super::Script;
 use crate::backend::Backend;
-use crate::catalog::Task;
 use crate::error::{Code, Error, Result};
 use crate::routing::{Namespace, ShardId, Table};
+use crate::task::Task;
 
 impl Script<'_> {
     /// Such a shard stops being a home. Its empty collection stays. A later move there mends its indexes,

@@ -1,7 +1,8 @@
 //! What a replica set must be like to become a shard, beside its version and its account.
 
 use super::databases::user_databases;
-use crate::backend::{Backend, Membership, majority};
+use crate::backend::{Backend, Membership};
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::gate::Gate;
 use crate::fence::{Fence, NOTES, SCRATCH};

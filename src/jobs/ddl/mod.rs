@@ -41,13 +41,16 @@ use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
 use super::signals::Signals;
 use super::{sweep, users};
-use crate::catalog::{Change, JobRecord, Passage, ReshardSpec, Task};
+use crate::catalog::JobRecord;
 use crate::command::Command;
 use crate::error::{Code, Error, Result, fully_succeeded};
-use crate::fence::{Access, Awaited, Fence};
+use crate::fence::{Awaited, Fence};
+use crate::plan::Access;
 use crate::routing::records::ForeignRecord;
+use crate::routing::{Change, Passage};
 use crate::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::session::{Caller, Purpose};
+use crate::task::{ReshardSpec, Task};
 use crate::wire::{DocBuf, Message, Timestamp, Value};
 
 struct Script<'a> {

@@ -10,10 +10,10 @@ use super::super::hooks::Step;
 use super::super::reshard::machine::aborted;
 use super::homes::leftovers_on;
 use super::{Script, ok};
-use crate::backend::majority;
-use crate::catalog::Change;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Fence};
+use crate::routing::Change;
 use crate::routing::records::{HomeRecord, ViewRecord};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 

@@ -10,10 +10,10 @@ use super::configure::check_may_leave;
 use super::databases::user_databases;
 use super::homes::check_no_leftover;
 use super::{Script, ok};
-use crate::catalog::{Change, Passage};
 use crate::error::{Code, Error, Result};
 use crate::fence::{Awaited, Fence};
 use crate::routing::records::HomeRecord;
+use crate::routing::{Change, Passage};
 use crate::routing::{Namespace, ShardId, ShardSet, Table};
 
 /// What must leave a shard before it can.

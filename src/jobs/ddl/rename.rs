@@ -21,12 +21,13 @@ use super::super::salvage::save_last_writes;
 use super::super::sweep::{self, machine::Problem};
 use super::super::token::{self, Role, TokenSession, foreign_changes};
 use super::{Script, ok};
-use crate::backend::majority;
-use crate::catalog::{Change, Passage, ReshardSpec};
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::routing::records::{CollectionRecord, ZoneRecord};
+use crate::routing::{Change, Passage};
 use crate::routing::{Collection, Namespace, ShardId, ShardSet, zones};
+use crate::task::ReshardSpec;
 use crate::wire::{Doc, DocBuf, Timestamp, kind};
 
 struct Rename<'a> {

@@ -6,15 +6,17 @@ use futures_util::future::try_join_all;
 use super::super::collections::{Listed, is_empty, replicate, views};
 use super::Script;
 use super::keys::{add_key_index, check_indexes, check_keyable};
-use crate::backend::{Backend, majority};
-use crate::catalog::{Change, Passage, ShardSpec};
+use crate::backend::Backend;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
 use crate::key::{KeyPattern, KeyRange};
 use crate::routing::layout::{self, Layout};
 use crate::routing::records::{CollectionRecord, HomeRecord, ViewRecord};
 use crate::routing::zones::{self, Zones};
+use crate::routing::{Change, Passage};
 use crate::routing::{Collection, Marks, ShardId, ShardSet, Table};
+use crate::task::ShardSpec;
 use crate::wire::{Doc, DocBuf};
 
 impl Script<'_> {

@@ -5,10 +5,10 @@
 
 use super::super::collections::views;
 use super::{Script, ok};
-use crate::backend::majority;
-use crate::catalog::Change;
+use crate::command::majority;
 use crate::error::{Code, Error, Result};
 use crate::fence::Awaited;
+use crate::routing::Change;
 use crate::routing::Table;
 use crate::routing::records::ViewRecord;
 use crate::wire::Doc;

@@ -20,10 +20,10 @@ use tokio::time::{sleep, timeout};
 
 use super::leader::{Leader, views_over};
 use super::signals::Signals;
-use crate::catalog::Change;
 use crate::clock::Moment;
 use crate::error::{Code, Result};
 use crate::fence::Fence;
+use crate::routing::Change;
 use crate::routing::records::{CollectionRecord, DirectClient};
 use crate::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 pub use connections::connections;

@@ -4,10 +4,11 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::super::copy::work::Conclusion;
-use crate::catalog::{Change, MoveSpec, Passage};
 use crate::error::{Code, Error, Result};
 use crate::routing::records::{Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord, Incomplete};
+use crate::routing::{Change, Passage};
 use crate::routing::{Chunk, Collection, Foreign, Namespace, ShardId, Table};
+use crate::task::MoveSpec;
 use crate::wire::{DocBuf, Timestamp};
 
 #[derive(Clone, Debug)]

@@ -7,13 +7,13 @@ use super::super::collections::{Listed, as_spec, create_indexes, indexes, key_of
 use super::super::ddl::check_unique_indexes;
 use super::super::token::{Role, TokenSession};
 use super::super::{KeyIndex, Size, size_of};
-use crate::catalog::ReshardSpec;
 use crate::error::{Code, Error, Result};
 use crate::fence::Fence;
 use crate::key::{Key, KeyPattern};
 use crate::routing::layout::{self, Layout};
 use crate::routing::zones::Zones;
 use crate::routing::{Collection, Marks, ShardId, Table};
+use crate::task::ReshardSpec;
 use crate::wire::List;
 
 const SAMPLES_PER_CHUNK: usize = 20;

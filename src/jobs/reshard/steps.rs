@@ -6,9 +6,9 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 
 use super::super::mover::steps::check_may_move;
-use crate::catalog::Change;
 use crate::error::{Code, Error, Result};
 use crate::key::KeyPattern;
+use crate::routing::Change;
 use crate::routing::layout::Layout;
 use crate::routing::records::{CollectionRecord, DraftState, HoldRecord, HomeRecord};
 use crate::routing::{Collection, Marks, Namespace, ShardId, TEMPORARY_PREFIX, Table};

@@ -6,9 +6,9 @@ use bson::oid::ObjectId;
 
 use super::super::hooks;
 use super::super::leader::barrier;
-use crate::catalog::Change;
 use crate::error::Result;
 use crate::fence::{Awaited, Barrier};
+use crate::routing::Change;
 use crate::routing::records::ForeignRecord;
 use crate::routing::{Foreign, Namespace, Table};
 use crate::wire::Timestamp;

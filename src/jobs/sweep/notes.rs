@@ -8,8 +8,9 @@ use bson::oid::ObjectId;
 use sha2::{Digest, Sha256};
 
 use super::super::collections::{id_of, with_ids};
-use crate::backend::{Backend, majority};
+use crate::backend::Backend;
 use crate::catalog::Origin;
+use crate::command::majority;
 use crate::error::Result;
 use crate::fence::Fence;
 use crate::key::{KeyRange, RangeMap};

@@ -3,7 +3,7 @@
 use super::hidden::map_fields;
 use super::merge_into::MergeInto;
 use super::stage::{self, name, operand, pipeline, spec};
-use crate::cursor::MergeSpec;
+use crate::plan::MergeSpec;
 use crate::routing::{Namespace, ShardId};
 use crate::wire::{Doc, DocBuf, List, Value, ValueBuf};
 

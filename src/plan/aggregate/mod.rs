@@ -28,8 +28,8 @@ use super::find::FIRST_BATCH;
 use super::planner::optional_count;
 use super::{Forward, Plan, Planner, ROWS};
 use crate::error::{Code, Error, Result};
+use crate::plan::watch::{Order, Pipeline, Start};
 use crate::routing::{Location, Namespace, ShardId};
-use crate::watch::{Order, Pipeline, Start};
 use crate::wire::{Doc, DocBuf};
 use compose::Composer;
 

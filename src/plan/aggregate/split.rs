@@ -6,9 +6,9 @@ use super::hidden::{carrying, keep_metadata};
 use super::stage::{
     filter, is_grouping, is_per_document, is_reshaping, limit, mentions, name, operand, page, spec,
 };
-use crate::cursor::{MergeSpec, SORT_KEY};
 use crate::plan::WireVersion;
 use crate::plan::find::directions;
+use crate::plan::{MergeSpec, SORT_KEY};
 use crate::wire::{Doc, DocBuf, Encode, Value, ValueBuf};
 
 const WIRE_VERSION_8_0: i32 = 25;

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::refusal;
-use crate::catalog::{Edit, JobRecord, LeaderRecord};
+use crate::catalog::{JobRecord, LeaderRecord};
 use crate::error::{Code, Result};
 use crate::fence::gate::Gate;
 use crate::key::{Key, KeyRange};
+use crate::routing::Edit;
 use crate::routing::fixture::MemoryCatalog;
 use crate::routing::records::HoldRecord;
 use crate::routing::{Namespace, ShardId, Table};

@@ -9,17 +9,19 @@ use bson::oid::ObjectId;
 use tokio::sync::Mutex;
 
 use super::{Proxy, mover, reshard, sweep};
-use crate::catalog::{Change, Edit, JobRecord, LeaderRecord, Task};
+use crate::catalog::{JobRecord, LeaderRecord};
 use crate::clock::Moment;
 use crate::error::Result;
 use crate::jobs::election::{BEAT_PERIOD, Candidate};
 use crate::jobs::mover::steps::Move;
 use crate::routing::records::{CollectionRecord, DraftState, HoldRecord};
+use crate::routing::{Change, Edit};
 use crate::routing::{ShardId, Table};
 use crate::sim::checks;
 use crate::sim::executor::TaskId;
 use crate::sim::model::{Concern, Event, Id, Member, collection_of, namespace_of};
 use crate::sim::world::World;
+use crate::task::Task;
 
 const TICK: Duration = Duration::from_millis(250);
 const SETTLE_DELAY: Duration = Duration::from_secs(1);

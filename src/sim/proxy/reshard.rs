@@ -8,15 +8,17 @@ use futures_util::future::try_join_all;
 
 use super::copy::{Copy, Plan};
 use super::jobs::Leader;
-use crate::catalog::{Change, JobRecord, ReshardSpec};
+use crate::catalog::JobRecord;
 use crate::error::Result;
 use crate::fence::{Awaited, Barrier};
 use crate::jobs::copy::work::Outcome;
 use crate::jobs::reshard::machine::{Action, Resharder};
 use crate::jobs::reshard::steps::{Reshard, Step};
+use crate::routing::Change;
 use crate::routing::{Collection, Marks as ChunkMarks, ShardId};
 use crate::sim::model::{Concern, Event, KEYS, Member, collection_of, ids_of};
 use crate::sim::world::{SHARDS, Safeguard};
+use crate::task::ReshardSpec;
 
 struct Driver<'a> {
     leader: &'a Leader,

@@ -5,10 +5,10 @@ use bson::oid::ObjectId;
 
 use super::super::super::copy::work::Conclusion;
 use super::*;
-use crate::catalog::MoveSpec;
 use crate::routing::Namespace;
 use crate::routing::fixture::{MemoryCatalog, json};
 use crate::routing::records::{Bounds, CollectionRecord};
+use crate::task::MoveSpec;
 use crate::wire::{Timestamp, ValueBuf};
 
 const TIME: Timestamp = Timestamp { time: 9, increment: 9 };

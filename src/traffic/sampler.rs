@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::samples::{Period, Sample};
 use super::shape::{Shape, equalities};
 use super::statement::{Kind, Statement, entries, namespace_in_bulk};
-use super::traffic::{Period, Sample};
 use crate::auth::User;
+use crate::catalog::Catalog;
 use crate::command::Command;
 use crate::error::Result;
-use crate::fence::Fence;
 use crate::key::{Key, KeySet, hash};
 use crate::routing::{Collection, Namespace, Table, is_internal};
 use crate::settings::Settings;
@@ -160,24 +160,24 @@ impl Sampler {
     }
 
     /// Runs for as long as it is polled.
-    pub async fn report(&self, fence: &Fence) {
+    pub async fn report(&self, catalog: &Catalog, table: impl Fn() -> Arc<Table>) {
         loop {
             tokio::time::sleep(PERIOD).await;
-            if let Err(error) = self.store(fence).await {
+            if let Err(error) = self.store(catalog, &table()).await {
                 tracing::debug!(%error, "can't store the samples of the traffic");
             }
         }
     }
 
     /// Ends the period, and puts its samples where all proxies can read them.
-    pub async fn store(&self, fence: &Fence) -> Result<()> {
+    pub async fn store(&self, catalog: &Catalog, table: &Table) -> Result<()> {
         let mut began = self.began.lock().await;
-        let (mut all, until) = (self.take(&fence.table()), bson::DateTime::now());
+        let (mut all, until) = (self.take(table), bson::DateTime::now());
         let from = std::mem::replace(&mut *began, until);
         if all.is_empty() {
             return Ok(());
         }
-        let budget = (STORED_MAX / fence.catalog.live_proxies().await?.max(1)).max(STORED_MIN);
+        let budget = (STORED_MAX / catalog.live_proxies().await?.max(1)).max(STORED_MIN);
         share_out(all.values_mut().flat_map(|watched| &mut watched.kinds).collect(), budget);
         let period = |(namespace, watched): (Namespace, Watched)| {
             let weighted = |Reservoir { bar, drawn }| {
@@ -188,7 +188,7 @@ impl Sampler {
             let samples = watched.kinds.into_iter().flat_map(weighted).collect();
             Period { namespace, from, until, collection: watched.collection, samples }.to_record()
         };
-        fence.catalog.put_traffic(all.into_iter().map(period).collect()).await
+        catalog.put_traffic(all.into_iter().map(period).collect()).await
     }
 
     fn take(&self, table: &Table) -> HashMap<Namespace, Watched> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::traffic::{Kind, Sample, weight_of};
+use super::samples::{Kind, Sample, weight_of};
 use crate::key::Key;
 use crate::routing::{Collection, ShardId};
 

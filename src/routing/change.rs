@@ -3,15 +3,15 @@
 use bson::oid::ObjectId;
 use bson::{Timestamp, Uuid};
 
-use super::{Juncture, Passage};
-use crate::error::{Code, Error, Result};
-use crate::key::KeyPattern;
-use crate::routing::layout::Layout;
-use crate::routing::records::{
+use super::layout::Layout;
+use super::records::{
     Bounds, CATALOG_FORMAT, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RemovalRecord,
     RetriesRecord, RoutingRecord, ShardRecord, ViewRecord, ZoneRecord, binary,
 };
-use crate::routing::{Marks, Namespace, Sessions, ShardId, Table};
+use super::{Juncture, Passage};
+use super::{Marks, Namespace, Sessions, ShardId, Table};
+use crate::error::{Code, Error, Result};
+use crate::key::KeyPattern;
 use crate::wire::{Builder, DOCUMENT_BYTES_MAX, DocBuf};
 
 /// An error's message can repeat a client's input, of any size.

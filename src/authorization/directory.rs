@@ -1,8 +1,8 @@
 //! The users that are logged in to this proxy. The oldest shard says who exists.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
-use super::scram::{Keys, Mechanism};
-use super::{Privileges, needs_login};
+use crate::auth::scram::{Keys, Mechanism};
+use crate::auth::{Privileges, User, needs_login};
 use crate::backend::Lane;
 use crate::error::Result;
 use crate::fence::Fence;
@@ -21,42 +21,11 @@ use crate::wire::{Doc, DocBuf, List};
 
 const REFRESH_PERIOD: Duration = Duration::from_secs(1);
 
-pub struct User {
-    pub name: String,
-    pub database: String,
-    /// Tells it from every other, and from an earlier user of the same name.
-    pub serial: u64,
-    /// From the latest login, and so for the latest password.
-    pub keys: ArcSwap<Keys>,
-    pub privileges: ArcSwap<Privileges>,
-    id: Option<Uuid>,
-    is_dropped: AtomicBool,
-}
-
 #[derive(Default)]
 pub struct Directory {
     users: Mutex<HashMap<(String, String), Weak<User>>>,
     serials: AtomicU64,
     mechanisms: OnceCell<Vec<Mechanism>>,
-}
-
-impl User {
-    pub fn is_dropped(&self) -> bool {
-        self.is_dropped.load(Relaxed)
-    }
-
-    /// 0 stands for the proxy, and for every client if there is no authentication.
-    pub fn serial_of(user: Option<&Arc<User>>) -> u64 {
-        user.map_or(0, |user| user.serial)
-    }
-
-    /// As they are now, unless the shard that would know is down.
-    pub async fn fresh_privileges(self: &Arc<Self>, fence: &Fence, command: &str) -> Result<Arc<Privileges>> {
-        if fence.default_backend()?.has_primary() {
-            refresh(fence, std::slice::from_ref(self)).await?;
-        }
-        if self.is_dropped() { Err(needs_login(command)) } else { Ok(self.privileges.load_full()) }
-    }
 }
 
 impl Directory {
@@ -132,6 +101,14 @@ impl Directory {
             }
         }
     }
+}
+
+/// The user's privileges as they are now, unless the shard that would know is down.
+pub async fn fresh_privileges(user: &Arc<User>, fence: &Fence, command: &str) -> Result<Arc<Privileges>> {
+    if fence.default_backend()?.has_primary() {
+        refresh(fence, std::slice::from_ref(user)).await?;
+    }
+    if user.is_dropped() { Err(needs_login(command)) } else { Ok(user.privileges.load_full()) }
 }
 
 async fn refresh(fence: &Fence, users: &[Arc<User>]) -> Result<()> {

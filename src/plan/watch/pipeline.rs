@@ -4,7 +4,7 @@
 //! first, is wrapped up and carried past them: it is about a definition, or its lookup found nothing.
 
 use super::token::Position;
-use crate::backend::ControlSession;
+use crate::own_session;
 use crate::routing::{OWN_DATABASE, not_temporary};
 use crate::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf, kind};
 
@@ -68,7 +68,7 @@ fn clients_only() -> DocBuf {
     raw! {
         "ns.db" => raw! { "$ne" => OWN_DATABASE },
         "$or" => list![raw! { "ns.coll" => not_temporary() }, raw! { "operationType" => "rename" }],
-        "$expr" => raw! { "$not" => list![ControlSession::is_own("$lsid.id")] },
+        "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
     }
 }
 

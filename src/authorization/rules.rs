@@ -1,6 +1,6 @@
 //! What a user must be allowed before the proxy does something for it under its own account.
 
-use super::{Privileges, Resource, User};
+use crate::auth::{Privileges, Resource, User};
 use crate::command::Command;
 use crate::error::{Code, Error, Result};
 use crate::plan::{JOB_OPERATION, references};

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use super::shape::Shape;
 pub use super::statement::Kind;
+use crate::catalog::Catalog;
 use crate::catalog::TRAFFIC_KEPT;
 use crate::error::Result;
-use crate::fence::Fence;
 use crate::key::Key;
 use crate::routing::records::FORMAT;
 use crate::routing::{Collection, Namespace, OWN_DATABASE};
@@ -124,7 +124,7 @@ impl Period {
 impl Traffic {
     /// `collection` is `None` if it isn't sharded.
     pub async fn read(
-        fence: &Fence,
+        catalog: &Catalog,
         namespace: &Namespace,
         collection: Option<&Collection>,
         window: Window,
@@ -133,7 +133,7 @@ impl Traffic {
         let filter = raw! { "ns" => namespace.as_str(), "at" => since(window.most), "format" => raw! { "$lte" => FORMAT } };
         let size = raw! { "batchSize" => 32 };
         let find = raw! { "find" => "traffic", "filter" => filter, "sort" => raw! { "at" => -1 }, "batchSize" => 32 };
-        let mut cursor = fence.catalog.backend.open(OWN_DATABASE, find).await?;
+        let mut cursor = catalog.backend.open(OWN_DATABASE, find).await?;
         let (mut samples, mut span) = (Vec::new(), None);
         'reading: while let Some(batch) = cursor.next(size.doc()).await? {
             for record in batch.iter().map(DocBuf::doc) {
@@ -162,23 +162,26 @@ impl Traffic {
 }
 
 /// The collections with traffic in this time, the busiest first.
-pub async fn busiest(fence: &Fence, within: Duration) -> Result<Vec<Namespace>> {
+pub async fn busiest(catalog: &Catalog, within: Duration) -> Result<Vec<Namespace>> {
     let pipeline = list![
         raw! { "$match" => raw! { "at" => raw! { "$gt" => ago(within) } } },
         raw! { "$group" => raw! { "_id" => "$ns", "statements" => raw! { "$sum" => "$statements" } } },
         raw! { "$sort" => raw! { "statements" => -1 } },
     ];
     let command = raw! { "aggregate" => "traffic", "pipeline" => pipeline, "cursor" => raw! {} };
-    let rows = fence.catalog.backend.read(OWN_DATABASE, command).await?;
+    let rows = catalog.backend.read(OWN_DATABASE, command).await?;
     Ok(rows.iter().filter_map(|row| Namespace::parse(row.doc().str("_id")?).ok()).collect())
 }
 
 /// The other collections that some of these transactions wrote to.
-pub async fn written_beside(fence: &Fence, namespace: &Namespace, transactions: List) -> Result<Vec<String>> {
+pub async fn written_beside(
+    catalog: &Catalog,
+    namespace: &Namespace,
+    transactions: List,
+) -> Result<Vec<String>> {
     let filter =
         raw! { "ns" => raw! { "$ne" => namespace.as_str() }, "samples.x" => raw! { "$in" => transactions } };
-    let reply = fence
-        .catalog
+    let reply = catalog
         .backend
         .run(OWN_DATABASE, raw! { "distinct" => "traffic", "key" => "ns", "query" => filter })
         .await?;

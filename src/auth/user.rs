@@ -1,0 +1,35 @@
+//! A user who has logged in.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arc_swap::ArcSwap;
+use bson::Uuid;
+
+use super::Privileges;
+use super::scram::Keys;
+
+pub struct User {
+    pub name: String,
+    pub database: String,
+    /// Tells it from every other, and from an earlier user of the same name.
+    pub serial: u64,
+    /// From the latest login, and so for the latest password.
+    pub keys: ArcSwap<Keys>,
+    pub privileges: ArcSwap<Privileges>,
+    /// Its `userId` on the oldest shard.
+    pub id: Option<Uuid>,
+    pub is_dropped: AtomicBool,
+}
+
+impl User {
+    pub fn is_dropped(&self) -> bool {
+        self.is_dropped.load(Relaxed)
+    }
+
+    /// 0 stands for the proxy, and for every client if there is no authentication.
+    pub fn serial_of(user: Option<&Arc<User>>) -> u64 {
+        user.map_or(0, |user| user.serial)
+    }
+}

@@ -1,0 +1,14 @@
+//! Samples of the clients' statements, which the balancer, the advisor and the doctor judge by.
+
+pub mod evidence;
+mod sampler;
+pub mod samples;
+pub mod shape;
+mod statement;
+
+pub use sampler::Sampler;
+
+/// As `12%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
