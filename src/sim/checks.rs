@@ -10,8 +10,8 @@ use super::history::Write;
 use super::model::{Id, KEYS, Marks, owner_of};
 use super::proxy::Level;
 use super::world::{Violation, World};
-use crate::routing::Table;
-use crate::routing::records::ChunkRecord;
+use crate::core::routing::Table;
+use crate::core::routing::records::ChunkRecord;
 
 /// For the last faults to pass, and for the jobs that have queued up behind them.
 const RECOVERY_MAX: Time = FAULT_MAX + 60 * SECOND;

@@ -12,11 +12,11 @@ use super::history::Write;
 use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
 use super::proxy::{Level, Proxy, Retry};
 use super::world::{SHARDS, Violation, World};
-use crate::catalog::JobRecord;
-use crate::error::{Code, Result};
-use crate::routing::{Namespace, ShardId};
-use crate::task::{MoveSpec, ReshardSpec, Task};
-use crate::wire::Value;
+use crate::cluster::catalog::JobRecord;
+use crate::core::error::{Code, Result};
+use crate::core::routing::{Namespace, ShardId};
+use crate::core::task::{MoveSpec, ReshardSpec, Task};
+use crate::core::wire::Value;
 
 const ATTEMPTS_MAX: usize = 4;
 

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-use crate::clock::Moment;
+use crate::support::clock::Moment;
 
 /// True time in microseconds, which only the model and the checks may read.
 pub type Time = u64;

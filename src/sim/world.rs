@@ -13,9 +13,9 @@ use super::executor::{Executor, Process, SECOND, Time};
 use super::history::History;
 use super::model::{Catalog, Data, Id, KEYS, ReplicaSet, Weather, namespace_of, owner_of};
 use super::proxy::Proxy;
-use crate::catalog::LeaderRecord;
-use crate::routing::Table;
-use crate::routing::fixture::MemoryCatalog;
+use crate::cluster::catalog::LeaderRecord;
+use crate::core::routing::Table;
+use crate::core::routing::fixture::MemoryCatalog;
 
 pub const SHARDS: usize = 3;
 /// The schedules from this seed on also reshard and gather collections.

@@ -5,15 +5,14 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::refusal;
-use crate::catalog::{JobRecord, LeaderRecord};
-use crate::error::{Code, Result};
-use crate::fence::gate::Gate;
-use crate::key::{Key, KeyRange};
-use crate::routing::Edit;
-use crate::routing::fixture::MemoryCatalog;
-use crate::routing::records::HoldRecord;
-use crate::routing::{Namespace, ShardId, Table};
-use crate::wire::{Timestamp, ValueBuf};
+use crate::cluster::catalog::{JobRecord, LeaderRecord};
+use crate::cluster::fence::gate::Gate;
+use crate::core::error::{Code, Result};
+use crate::core::key::{Key, KeyRange};
+use crate::core::routing::fixture::MemoryCatalog;
+use crate::core::routing::records::HoldRecord;
+use crate::core::routing::{Edit, Namespace, ShardId, Table};
+use crate::core::wire::{Timestamp, ValueBuf};
 
 /// A document's `_id`: its collection's number times [`KEYS`], plus its shard key.
 pub type Id = i32;

@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::{Member, ReplicaSet, Socket, refusal};
-use crate::error::{Code, Error, Result};
+use crate::core::error::{Code, Error, Result};
 use crate::sim::executor::{Executor, MILLISECOND, Process, SECOND, TaskId, Time};
 
 const NOT_PRIMARY: Code = Code(10107, "NotWritablePrimary");

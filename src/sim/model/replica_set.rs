@@ -6,9 +6,9 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use super::{Data, Id, Marks};
-use crate::error::{Code, Error, Result};
+use crate::core::error::{Code, Error, Result};
+use crate::core::wire::Timestamp;
 use crate::sim::executor::{Executor, MILLISECOND, SECOND, Time};
-use crate::wire::Timestamp;
 
 pub struct ReplicaSet {
     /// By term. Only the last one can reach a majority.

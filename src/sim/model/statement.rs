@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{Concern, Id, Mark, Marks, Member, Reply, Session, Socket, owner_of, refusal};
-use crate::error::{Code, Result};
+use crate::core::error::{Code, Result};
 use crate::sim::executor::{MILLISECOND, Time};
 use crate::sim::history::Write;
 use crate::sim::proxy::Retry;

@@ -7,14 +7,14 @@ use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
 use super::{PATIENCE, Proxy};
-use crate::error::Result;
-use crate::fence::Barrier;
-use crate::fence::barrier::{Passage, Step};
-use crate::fence::gate::{Gate, Strike};
-use crate::routing::ShardId;
+use crate::cluster::fence::Barrier;
+use crate::cluster::fence::barrier::{Passage, Step};
+use crate::cluster::fence::gate::{Gate, Strike};
+use crate::core::error::Result;
+use crate::core::routing::ShardId;
+use crate::core::wire::Timestamp;
 use crate::sim::model::Concern;
 use crate::sim::world::Safeguard;
-use crate::wire::Timestamp;
 
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(100);
 

@@ -10,13 +10,13 @@ use futures_util::future::{join_all, try_join_all};
 use super::Proxy;
 use super::stream::{Stream, numbers};
 use super::token::TokenSession;
-use crate::error::{Code, Error, Result};
-use crate::jobs::copy::work::{Conclusion, Outcome, Work};
-use crate::jobs::token::is_worth_retrying;
-use crate::routing::{ShardId, ShardSet};
+use crate::cluster::jobs::copy::work::{Conclusion, Outcome, Work};
+use crate::cluster::jobs::token::is_worth_retrying;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::{ShardId, ShardSet};
+use crate::core::wire::{Timestamp, ValueBuf};
 use crate::sim::model::{Checkpoint, Concern, Id, KEYS, Marks, Member, Role, refusal};
 use crate::sim::world::Safeguard;
-use crate::wire::{Timestamp, ValueBuf};
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
 const BATCH_TRIES_MAX: u32 = 20;

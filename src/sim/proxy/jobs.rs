@@ -9,19 +9,18 @@ use bson::oid::ObjectId;
 use tokio::sync::Mutex;
 
 use super::{Proxy, mover, reshard, sweep};
-use crate::catalog::{JobRecord, LeaderRecord};
-use crate::clock::Moment;
-use crate::error::Result;
-use crate::jobs::election::{BEAT_PERIOD, Candidate};
-use crate::jobs::mover::steps::Move;
-use crate::routing::records::{CollectionRecord, DraftState, HoldRecord};
-use crate::routing::{Change, Edit};
-use crate::routing::{ShardId, Table};
+use crate::cluster::catalog::{JobRecord, LeaderRecord};
+use crate::cluster::jobs::election::{BEAT_PERIOD, Candidate};
+use crate::cluster::jobs::mover::steps::Move;
+use crate::core::error::Result;
+use crate::core::routing::records::{CollectionRecord, DraftState, HoldRecord};
+use crate::core::routing::{Change, Edit, ShardId, Table};
+use crate::core::task::Task;
 use crate::sim::checks;
 use crate::sim::executor::TaskId;
 use crate::sim::model::{Concern, Event, Id, Member, collection_of, namespace_of};
 use crate::sim::world::World;
-use crate::task::Task;
+use crate::support::clock::Moment;
 
 const TICK: Duration = Duration::from_millis(250);
 const SETTLE_DELAY: Duration = Duration::from_secs(1);

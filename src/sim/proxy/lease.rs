@@ -8,14 +8,14 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::{PATIENCE, Proxy};
-use crate::error::{Code, Error, Result};
-use crate::fence::Pin;
-use crate::fence::gate::{Entry, Gate, OPERATION_TIMEOUT};
-use crate::fence::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
-use crate::routing::ShardId;
+use crate::cluster::fence::Pin;
+use crate::cluster::fence::gate::{Entry, Gate, OPERATION_TIMEOUT};
+use crate::cluster::fence::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::ShardId;
+use crate::core::wire::Timestamp;
 use crate::sim::model::{Concern, Event, Member};
 use crate::sim::world::Safeguard;
-use crate::wire::Timestamp;
 
 pub struct Shard {
     lease: RefCell<Lease>,

@@ -27,9 +27,9 @@ pub use requests::{Level, Retry};
 use super::executor::{MILLISECOND, Process, Time};
 use super::model::{Catalog, Concern, Link};
 use super::world::{SHARDS, World};
-use crate::error::Result;
-use crate::fence::Routes;
-use crate::routing::{ShardId, Table};
+use crate::cluster::fence::Routes;
+use crate::core::error::Result;
+use crate::core::routing::{ShardId, Table};
 use lease::Shard;
 
 /// The default of `failover_wait_ms`.

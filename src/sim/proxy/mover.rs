@@ -9,16 +9,15 @@ use futures_util::future::try_join_all;
 
 use super::copy::{Copy, Plan};
 use super::jobs::Leader;
-use crate::catalog::JobRecord;
-use crate::error::{Code, Error, Result};
-use crate::jobs::copy::work::Outcome;
-use crate::jobs::mover::machine::{Action, Mover};
-use crate::jobs::mover::steps::{Move, Step, abandon_copies};
-use crate::jobs::next_part;
-use crate::routing::Change;
-use crate::routing::ShardId;
+use crate::cluster::catalog::JobRecord;
+use crate::cluster::jobs::copy::work::Outcome;
+use crate::cluster::jobs::mover::machine::{Action, Mover};
+use crate::cluster::jobs::mover::steps::{Move, Step, abandon_copies};
+use crate::cluster::jobs::next_part;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::{Change, ShardId};
+use crate::core::wire::Timestamp;
 use crate::sim::model::{Concern, Id, Member, collection_of, ids_of};
-use crate::wire::Timestamp;
 
 struct Driver<'a> {
     leader: &'a Leader,

@@ -8,18 +8,18 @@ use bson::Uuid;
 use futures_util::future::join_all;
 
 use super::Proxy;
-use crate::command::Command;
-use crate::error::{Code, Error, Result};
-use crate::fence::Pin;
-use crate::plan::{Plan, Route, plan};
-use crate::routing::{ShardId, ShardSet};
+use crate::cluster::fence::Pin;
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, Result};
+use crate::core::plan::{Plan, Route, plan};
+use crate::core::routing::{ShardId, ShardSet};
+use crate::core::wire::{Doc, DocBuf, Message, Timestamp};
 use crate::sim::executor::{MILLISECOND, SECOND, Time};
 use crate::sim::history::Write;
 use crate::sim::model::{
     Concern, Id, KEYS, Mark, Marks, Member, Reply, Socket, Statement, Written, ids_of, namespace_of, refusal,
 };
 use crate::sim::world::{Safeguard, Violation};
-use crate::wire::{Doc, DocBuf, Message, Timestamp};
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
 

@@ -8,17 +8,16 @@ use futures_util::future::try_join_all;
 
 use super::copy::{Copy, Plan};
 use super::jobs::Leader;
-use crate::catalog::JobRecord;
-use crate::error::Result;
-use crate::fence::{Awaited, Barrier};
-use crate::jobs::copy::work::Outcome;
-use crate::jobs::reshard::machine::{Action, Resharder};
-use crate::jobs::reshard::steps::{Reshard, Step};
-use crate::routing::Change;
-use crate::routing::{Collection, Marks as ChunkMarks, ShardId};
+use crate::cluster::catalog::JobRecord;
+use crate::cluster::fence::{Awaited, Barrier};
+use crate::cluster::jobs::copy::work::Outcome;
+use crate::cluster::jobs::reshard::machine::{Action, Resharder};
+use crate::cluster::jobs::reshard::steps::{Reshard, Step};
+use crate::core::error::Result;
+use crate::core::routing::{Change, Collection, Marks as ChunkMarks, ShardId};
+use crate::core::task::ReshardSpec;
 use crate::sim::model::{Concern, Event, KEYS, Member, collection_of, ids_of};
 use crate::sim::world::{SHARDS, Safeguard};
-use crate::task::ReshardSpec;
 
 struct Driver<'a> {
     leader: &'a Leader,

@@ -5,12 +5,12 @@ use std::rc::Rc;
 use bson::Uuid;
 
 use super::Proxy;
-use crate::error::{Code, Error, Result};
-use crate::routing::ShardId;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Timestamp, ValueBuf};
 use crate::sim::executor::MILLISECOND;
 use crate::sim::model::{Concern, Event, Id, KEYS, Member, Reply, refusal};
 use crate::sim::world::Safeguard;
-use crate::wire::{Timestamp, ValueBuf};
 
 pub struct Stream {
     proxy: Rc<Proxy>,

@@ -8,9 +8,9 @@ use bson::oid::ObjectId;
 
 use super::jobs::Leader;
 use super::token::TokenSession;
-use crate::error::Result;
-use crate::jobs::sweep::machine::{Action, Outcome, Sweeper};
-use crate::routing::Namespace;
+use crate::cluster::jobs::sweep::machine::{Action, Outcome, Sweeper};
+use crate::core::error::Result;
+use crate::core::routing::Namespace;
 use crate::sim::model::{Concern, Id, Member, Role, collection_of, ids_of};
 
 const BATCH_DOCUMENTS_MAX: usize = 3;

@@ -6,11 +6,11 @@
 use std::rc::Rc;
 
 use super::Proxy;
-use crate::error::{Code, Error, Result};
-use crate::routing::ShardId;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::ShardId;
+use crate::core::wire::Timestamp;
 use crate::sim::model::{Checkpoint, Concern, Data, Event, Id, Marks, Member, Role, refusal};
 use crate::sim::world::Safeguard;
-use crate::wire::Timestamp;
 
 pub struct TokenSession {
     proxy: Rc<Proxy>,

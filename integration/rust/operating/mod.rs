@@ -1,0 +1,7 @@
+//! The terminal commands, monitoring, the consistency check, and clients that go around the proxy.
+
+pub mod audit;
+pub mod commands;
+pub mod direct_clients;
+pub mod observe;
+pub mod operator;

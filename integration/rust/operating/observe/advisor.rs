@@ -1,0 +1,155 @@
+//! `shardgate advise`, on collections that aren't sharded yet.
+
+use bson::{Document, doc};
+use futures_util::TryStreamExt;
+use serde_json::Value;
+
+use super::{scattered, send, watched};
+use crate::harness::{Db, run};
+use crate::operating::operator::{json, says};
+
+fn order(number: i64) -> Document {
+    let mut order = doc! {
+        "customer": format!("secret-{}", scattered(number) % 400), "placed": number, "status": number % 3,
+        "tenant": if number % 2 == 0 { 0 } else { scattered(number) }, "tags": ["a", "b"],
+    };
+    order.extend((number % 2 == 0).then(|| ("coupon".to_owned(), scattered(number).into())));
+    order
+}
+
+async fn shop(name: &str) -> Db {
+    let db = watched().await.db(name).await;
+    db.direct(0).collection("orders").insert_many((0..1500).map(order)).await.unwrap();
+    db
+}
+
+fn by_customer(turn: i64) -> Document {
+    doc! { "customer": order(turn).get("customer") }
+}
+
+async fn rate(db: &Db, key: &str) -> Value {
+    json(db, &format!("advise {} --key {key}", db.ns("orders"))).await["keys"][0].take()
+}
+
+#[test]
+fn it_names_each_keys_fault_and_its_commands_shard_by_the_best() {
+    run(async {
+        let db = shop("advise_shop").await;
+        send(&db, 400, |turn| match turn % 4 {
+            0 => doc! { "insert": "orders", "documents": [order(1500 + turn)] },
+            1 => doc! { "update": "orders", "updates": [{ "q": by_customer(turn), "u": { "$set": { "status": 1 } } }] },
+            _ => doc! { "find": "orders", "filter": by_customer(turn), "sort": { "placed": -1 } },
+        })
+        .await;
+        for (key, verdict, words) in [
+            ("placed:1", "poor", "It rises with time"),
+            ("status:1", "poor", "only 3 values"),
+            ("status:1", "poor", "changes [status]` changes status"),
+            ("tenant:hashed", "poor", "{tenant: Long(\\\"0\\\")} has 53%"),
+            ("coupon:1", "poor", "47% of the documents lack it"),
+            ("tags:1", "impossible", "an array"),
+            ("_id:hashed", "poor", "100% of the reads would go to several shards"),
+            ("customer:1,placed:1", "good", r#""faults":[]"#),
+        ] {
+            let rating = rate(&db, key).await;
+            assert!(rating["verdict"] == verdict && rating.to_string().contains(words), "{key}: {rating:#}");
+        }
+        says(&db, "advise advise_shop.orders --shards 4", 0, "50%  find {customer: ?} sort {placed: -1}")
+            .await;
+
+        let advice = json(&db, "advise advise_shop.orders").await;
+        assert_eq!(
+            (&advice["doubts"], &advice["keys"][0]["singleShardReads"]),
+            (&serde_json::json!([]), &1.0.into()),
+            "{advice:#}"
+        );
+        let key = advice["keys"][0]["key"].as_str().unwrap();
+        let commands = [
+            format!(r#"db.getSiblingDB("advise_shop").getCollection("orders").createIndex({key})"#),
+            format!(r#"sh.shardCollection("advise_shop.orders", {key})"#),
+        ];
+        assert!(
+            key.starts_with("{customer: ") && advice["commands"] == serde_json::json!(commands),
+            "{advice:#}"
+        );
+        assert_eq!(db.listing("orders").await, None);
+
+        let catalog = watched().await.shards.direct[0]
+            .database("_shardgate")
+            .collection::<bson::RawDocumentBuf>("traffic");
+        let stored: Vec<_> =
+            catalog.find(doc! { "ns": db.ns("orders") }).await.unwrap().try_collect().await.unwrap();
+        assert!(
+            !stored.is_empty()
+                && stored.iter().all(|record| !String::from_utf8_lossy(record.as_bytes()).contains("secret"))
+        );
+
+        let pattern = bson::serialize_to_document(&advice["keys"][0]["pattern"]).unwrap();
+        db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": &pattern, "name": "key" }] }).await;
+        db.shard("orders", pattern).await;
+        says(&db, "advise advise_shop.orders", 0, "Keep the present key").await;
+    });
+}
+
+#[test]
+fn it_lists_what_would_be_refused() {
+    run(async {
+        let db = shop("advise_refusals").await;
+        db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "placed": 1 }, "name": "placed", "unique": true }] }).await;
+        db.insert("audit", [doc! {}]).await;
+        let mut session = db.client.start_session().await.unwrap();
+        for turn in 0..30 {
+            session.start_transaction().await.unwrap();
+            for status in [0, 1] {
+                let mut filter = by_customer(turn);
+                filter.insert("status", status);
+                db.collection("orders")
+                    .update_one(filter, doc! { "$inc": { "n": 1 } })
+                    .session(&mut session)
+                    .await
+                    .unwrap();
+            }
+            db.collection("audit").insert_one(doc! {}).session(&mut session).await.unwrap();
+            session.commit_transaction().await.unwrap();
+        }
+        let (together, apart) = (rate(&db, "customer:hashed").await, rate(&db, "status:1").await);
+        let has = |rating: &Value, words| rating["refusals"].to_string().contains(words);
+        assert!(
+            together["verdict"] == "impossible" && has(&together, "The unique index {placed: 1}"),
+            "{together:#}"
+        );
+        assert!(
+            has(&together, "in advise_refusals.audit") && !has(&together, "would write on two shards"),
+            "{together:#}"
+        );
+        assert!(has(&apart, "30 of 30 sampled transactions would write on two shards"), "{apart:#}");
+        assert!(!has(&rate(&db, "placed:hashed").await, "unique"));
+    });
+}
+
+#[test]
+fn it_says_when_the_evidence_is_thin_or_there_is_none() {
+    run(async {
+        let db = shop("advise_thin").await;
+        says(&db, "advise advise_thin.orders", 0, "The evidence is thin:\n  No reads were sampled").await;
+        assert_eq!(rate(&db, "placed:1").await["trend"], "rises");
+        let mut socket = db.socket().await;
+        for id in [doc! { "$eq": { "$oid": "unparsed" } }, doc! { "$eq": bson::Bson::Undefined }] {
+            socket.command(&db.name, doc! { "find": "orders", "filter": { "_id": id } }).await;
+        }
+        assert_eq!(rate(&db, "placed:1").await["trend"], "rises");
+        db.ok(doc! { "create": "empty" }).await;
+        db.ok(doc! { "create": "view", "viewOn": "orders" }).await;
+        for (line, code, words) in [
+            ("advise_thin.empty", 1, "is empty"),
+            ("advise_thin.view", 1, "it is a view"),
+            ("advise_thin.absent", 1, "does not exist"),
+            ("advise_thin", 1, "database.collection"),
+            ("advise_thin.orders --key a:hashed,b:hashed", 1, "hash at most one"),
+            ("advise_thin.orders --key nowhere", 0, "None of these keys"),
+            ("advise_thin.orders --shards 1", 2, "2..=1000"),
+        ] {
+            says(&db, &format!("advise {line}"), code, words).await;
+        }
+    });
+}

@@ -1,0 +1,246 @@
+//! Turns the policy's decisions for one collection into jobs.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::load::{Cause, Decision, Heat};
+use super::passes::Limit;
+use super::policy::{Move, Reason};
+use super::sizes::Sizes;
+use super::survey::Survey;
+use crate::cluster::catalog::Balancing;
+use crate::cluster::fence::Fence;
+use crate::cluster::jobs::{KeyIndex, Size, stripes};
+use crate::cluster::traffic::samples::{Window, ago};
+use crate::core::error::{Error, Result};
+use crate::core::key::{Key, KeyRange};
+use crate::core::routing::layout::hash_cuts_within;
+use crate::core::routing::{Chunk, Collection, Namespace, ShardSet, Table};
+use crate::core::shell;
+use crate::core::task::{CollectionOptions, MoveSpec, Rechunk, Setting, Task};
+
+/// For one catalog transaction.
+const EDITS_MAX: usize = 1000;
+/// How long a round looks for split points before it acts on those that it has.
+const SEARCH_BUDGET: Duration = Duration::from_secs(2);
+
+const WINDOW_CHUNKS_MAX: usize = 32;
+/// For how long a pass copies at most, if its rate is limited.
+const SLOW_PASS: Duration = Duration::from_secs(600);
+/// So few documents are never worth a pass of their own.
+const STRIPE_MIN: i64 = 4000;
+/// Each pass reads the whole donor, which costs more than stripes save if it takes less than one part in so many.
+const READINGS_MAX: i64 = 12;
+/// A chunk of so many chunk sizes is cut by its hashes if it can be, since a scan would take long.
+const HUGE: i64 = 8;
+
+/// What the balancer keeps of a collection between rounds.
+#[derive(Default)]
+pub struct Memory {
+    pub sizes: Sizes,
+    /// The bytes of each jumbo chunk when it was last found indivisible.
+    jumbo: BTreeMap<Key, i64>,
+    /// Why no move could even its load, as the changelog last said.
+    futile: Option<Cause>,
+    /// The most chunks of the next pass, since one has failed.
+    pass_chunks: Option<usize>,
+}
+
+impl Memory {
+    /// Halving finds the chunk that can't move, or the size of pass that gets done between interruptions.
+    pub fn note_pass(&mut self, chunks: usize, has_moved: bool) {
+        self.pass_chunks = match has_moved {
+            true => self.pass_chunks.map(|most| most.max(chunks * 2)),
+            false => Some(chunks.div_ceil(2)),
+        };
+    }
+}
+
+pub type Job = (Namespace, Task);
+
+pub struct Advisor<'a> {
+    pub fence: &'a Fence,
+    pub settings: &'a Balancing,
+    pub collection: &'a Collection,
+    pub survey: Survey,
+}
+
+impl Advisor<'_> {
+    /// Cuts at the bounds of zones, and of chunks that have grown too large. One that can't be cut is
+    /// marked jumbo, and is tried again each time that it has grown by a chunk size.
+    pub async fn splits(&mut self, memory: &mut Memory) -> Result<Vec<Job>> {
+        let (collection, limit, began) = (self.collection, self.survey.picture.limit, Instant::now());
+        let (mut cuts, mut marks) = (Vec::new(), Vec::new());
+        for (index, range) in self.survey.ranges.iter().enumerate() {
+            let chunk = collection.chunks.containing(&range.min);
+            if chunk.range != *range {
+                cuts.push(range.min.clone());
+                continue;
+            }
+            let Some(size) = self.survey.sizes[index].filter(|_| self.settings.splits) else { continue };
+            let has_grown = memory.jumbo.get(&range.min).is_none_or(|&old| size.bytes > old + limit);
+            let mark = |is_jumbo| Rechunk::Jumbo { bounds: collection.bounds(range), is_jumbo };
+            if size.bytes <= limit {
+                marks.extend(chunk.marks.is_jumbo.then(|| mark(false)));
+            } else if (!chunk.marks.is_jumbo || has_grown)
+                && cuts.len() < EDITS_MAX
+                && began.elapsed() < SEARCH_BUDGET
+            {
+                let found = self.cuts(chunk, size).await?;
+                if found.is_empty() {
+                    memory.jumbo.insert(range.min.clone(), size.bytes);
+                    marks.extend((!chunk.marks.is_jumbo).then(|| mark(true)));
+                }
+                self.survey.picture.pieces[index].is_to_split |= !found.is_empty();
+                cuts.extend(found);
+            }
+        }
+        let at: Vec<_> = cuts.iter().map(|key| collection.pattern.bound_doc(key)).collect();
+        let cut = (!at.is_empty()).then_some(Rechunk::Cut { at, is_by_hand: false });
+        Ok(cut.into_iter().chain(marks).map(|edit| self.rechunk(edit)).collect())
+    }
+
+    /// Keys that divide a chunk into halves of the chunk size.
+    async fn cuts(&self, chunk: &Chunk, size: Size) -> Result<Vec<Key>> {
+        let (collection, limit) = (self.collection, self.survey.picture.limit);
+        if size.bytes >= HUGE * limit {
+            let pieces = ((size.bytes * 2 / limit) as usize).min(EDITS_MAX);
+            let cuts = hash_cuts_within(&collection.pattern, &chunk.range, pieces);
+            if !cuts.is_empty() {
+                return Ok(cuts);
+            }
+        }
+        let (index, backend) =
+            (KeyIndex::on(self.fence, collection, chunk.shard).await?, self.fence.backend(chunk.shard)?);
+        let documents =
+            (i128::from(size.documents) * i128::from(limit / 2) / i128::from(size.bytes)).max(1) as i64;
+        index.cuts(&backend, &chunk.range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX).await
+    }
+
+    /// Adds their shards to `busy`.
+    pub async fn moves(&self, memory: &Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
+        let (Survey { picture, ranges, .. }, collection) = (&self.survey, self.collection);
+        if picture.violation().is_none() {
+            return Ok(Vec::new());
+        }
+        // A pass that is stopped loses all its work, so it must fit well within a window.
+        let chunks = if self.settings.window.is_some() { WINDOW_CHUNKS_MAX } else { MoveSpec::CHUNKS_MAX };
+        let bytes =
+            self.settings.bytes_per_second.map_or(i64::MAX, |rate| (rate * SLOW_PASS.as_secs_f64()) as i64);
+        let limit = Limit { chunks: chunks.min(memory.pass_chunks.unwrap_or(chunks)), bytes };
+        // Among many chunks this takes long enough to hold up the leases.
+        let (shared, mut taken) = (picture.clone(), busy.clone());
+        let planning = tokio::task::spawn_blocking(move || (shared.passes(&mut taken, limit), taken));
+        let mut passes;
+        (passes, *busy) = planning.await.map_err(Error::internal)?;
+        for pass in &mut passes {
+            pass.truncate(pass.len().div_ceil(self.stripes_of(pass).await? as usize));
+        }
+        let job = |pass: Vec<Move>| {
+            let chunks = pass.iter().map(|one| (ranges[one.piece].clone(), one.to)).collect();
+            let spec = MoveSpec {
+                is_by_balancer: true,
+                bytes: pass.iter().filter_map(|one| picture.pieces[one.piece].bytes).reduce(|a, b| a + b),
+                reason: Some(explain(pass.first()?.reason).to_owned()),
+                ..MoveSpec::of_chunks(collection, chunks)?
+            };
+            Some((collection.namespace().clone(), Task::Move(spec)))
+        };
+        Ok(passes.into_iter().filter_map(job).collect())
+    }
+
+    /// Into how many passes this one is best cut, so that no recipient's inserts range over more of the key's
+    /// index than its cache holds.
+    async fn stripes_of(&self, pass: &[Move]) -> Result<i64> {
+        let (Survey { picture, sizes, .. }, mut incoming) = (&self.survey, BTreeMap::new());
+        for one in pass {
+            let route = (picture.pieces[one.piece].shard, one.to);
+            *incoming.entry(route).or_default() += sizes[one.piece].map_or(0, |size| size.documents);
+        }
+        let mut stripes = 1;
+        for (&(from, to), &documents) in incoming.iter().filter(|(_, documents)| **documents > STRIPE_MIN) {
+            let entries = stripes::stripe_entries(self.fence, self.collection, from, to).await?;
+            stripes = stripes.max(stripes::parts(documents, entries));
+        }
+        let all: i64 = sizes.iter().flatten().map(|size| size.documents).sum();
+        Ok(if incoming.values().sum::<i64>() * READINGS_MAX >= all * stripes { stripes } else { 1 })
+    }
+
+    /// A split and the moves that take load off the hottest shard, which are added to `busy`.
+    pub async fn cooling(&self, table: &Table, memory: &mut Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
+        let (Survey { picture, ranges, traffic, .. }, collection) = (&self.survey, self.collection);
+        let is_current = traffic.samples.last().is_some_and(|last| last.at > ago(Window::PRESENT.least));
+        let heat = Heat::new(traffic, ranges)
+            .filter(|_| is_current && picture.violation().is_none_or(|reason| reason == Reason::Imbalance));
+        let log = async |what, reason: &str| {
+            self.fence.catalog.log_decision(what, collection.namespace(), reason).await
+        };
+        match heat.and_then(|heat| heat.decide(picture, table, |key| shell::key(&collection.pattern, key))) {
+            Some(Decision::Move { cuts, ranges, from, to, reason })
+                if !busy.contains(from) && !busy.contains(to) =>
+            {
+                log("balanceByLoad.move", &reason).await?;
+                busy.extend([from, to]);
+                memory.futile = None;
+                let at: Vec<_> = cuts.iter().map(|key| collection.pattern.bound_doc(key)).collect();
+                let cut = (!at.is_empty()).then(|| self.rechunk(Rechunk::Cut { at, is_by_hand: false }));
+                let spec = |range| MoveSpec {
+                    is_by_balancer: true,
+                    reason: Some(reason.clone()),
+                    ..MoveSpec::new(collection.record.uuid, collection.bounds(range), to)
+                };
+                return Ok(cut
+                    .into_iter()
+                    .chain(
+                        ranges.iter().map(|range| (collection.namespace().clone(), Task::Move(spec(range)))),
+                    )
+                    .collect());
+            }
+            Some(Decision::Futile(cause, reason)) if memory.futile != Some(cause) => {
+                log("balanceByLoad.stay", &reason).await?;
+                memory.futile = Some(cause);
+            }
+            _ => {}
+        }
+        Ok(Vec::new())
+    }
+
+    /// For a collection with nothing else to do.
+    pub fn tidying(&self) -> Option<Job> {
+        let (Survey { picture, ranges, .. }, collection) = (&self.survey, self.collection);
+        let may_merge = self.settings.merges
+            && collection.record.enable_auto_merge != Some(false)
+            && picture.violation().is_none();
+        let bounds = |run: std::ops::Range<usize>| {
+            collection.bounds(&KeyRange {
+                min: ranges[run.start].min.clone(),
+                max: ranges[run.end - 1].max.clone(),
+            })
+        };
+        let merges: Vec<_> = picture.merges().into_iter().take(EDITS_MAX).map(bounds).collect();
+        if !merges.is_empty() {
+            return (may_merge || picture.is_defragmenting).then(|| self.rechunk(Rechunk::Merge(merges)));
+        }
+        let is_known =
+            picture.pieces.iter().all(|piece| piece.bytes.is_some()) && collection.foreign.is_empty();
+        let is_done = picture.is_defragmenting && is_known && picture.defragment().is_none();
+        let options = CollectionOptions { defragments: Some(false), ..CollectionOptions::default() };
+        is_done.then(|| Setting::Collection { namespace: collection.namespace().clone(), options }.job())
+    }
+
+    fn rechunk(&self, edit: Rechunk) -> Job {
+        (self.collection.namespace().clone(), Task::Rechunk { uuid: self.collection.record.uuid, edit })
+    }
+}
+
+/// For the changelog.
+fn explain(reason: Reason) -> &'static str {
+    match reason {
+        Reason::Draining => "its shard is draining",
+        Reason::Zone => "its shard is not in its zone",
+        Reason::Defragmenting => "it can merge with its neighbour there",
+        Reason::Imbalance => "its shard has more of the collection's bytes",
+    }
+}

@@ -1,0 +1,349 @@
+//! Splits, merges and moves chunks by itself, on the leader. It only queues the jobs that an operator could.
+//!
+//! [`policy`] and [`load`] decide, from a picture that [`survey`] draws.
+
+mod advice;
+mod load;
+mod passes;
+pub mod policy;
+mod sizes;
+mod survey;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use bson::{Uuid, doc};
+use chrono::Timelike;
+use rand::seq::SliceRandom;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::cluster::catalog::{BalancerState, Balancing, JobRecord, Queue};
+use crate::cluster::fence::Fence;
+use crate::cluster::fence::waits::Waits;
+use crate::cluster::jobs::mover::steps::check_may_move;
+use crate::cluster::jobs::shards_of_move;
+use crate::core::error::{Code, Error, Result, succeeded};
+use crate::core::routing::{Collection, Namespace, ShardSet, Table};
+use crate::core::task::{MoveSpec, Task};
+use crate::core::wire::DocBuf;
+use advice::{Advisor, Job, Memory};
+use policy::{Picture, Reason};
+use sizes::Sizes;
+use survey::survey;
+
+const LOOK_PERIOD: Duration = Duration::from_millis(500);
+const LOOKS_PER_READ: u32 = 10;
+const ROUND_PERIOD: Duration = Duration::from_secs(1);
+/// A round that finds nothing to do takes one part in so many of the time.
+const DUTY: u32 = 10;
+const REST_MAX: Duration = Duration::from_secs(30);
+/// How long a job that failed isn't tried again.
+const SULK: Duration = Duration::from_secs(30);
+const TRIM_PERIOD: Duration = Duration::from_secs(600);
+
+/// What a round acts on. A change of it ends the round.
+#[derive(Clone, PartialEq)]
+struct Orders {
+    settings: Balancing,
+    is_in_window: bool,
+}
+
+impl Orders {
+    async fn read(fence: &Fence) -> Result<Self> {
+        let settings = fence.catalog.balancing().await?;
+        Ok(Orders { is_in_window: is_in_window(&settings), settings })
+    }
+}
+
+struct Balancer {
+    fence: Arc<Fence>,
+    state: BalancerState,
+    memory: HashMap<Uuid, Memory>,
+    /// The jobs that we have queued, until their replies are read.
+    queued: HashMap<ObjectId, Job>,
+    /// With the move that failed, or none if it was anything else on the collection.
+    failed: Vec<(Namespace, Option<MoveSpec>, Instant)>,
+    /// Whether moves wait for more chunks to be measured, so that the next round must follow at once.
+    is_measuring: bool,
+    /// For the action log.
+    moved: i32,
+    errors: Vec<String>,
+}
+
+/// Balances for as long as it is polled.
+pub async fn run(fence: Arc<Fence>) {
+    let (sender, orders) = watch::channel(None);
+    tokio::join!(follow_orders(&fence, sender), Box::pin(balance(fence.clone(), orders)), trim_logs(&fence));
+}
+
+/// Whether chunks may move at this time of day, on this machine's clock and in its time zone.
+pub fn is_in_window(settings: &Balancing) -> bool {
+    settings.is_open_at(chrono::Local::now().num_seconds_from_midnight() / 60)
+}
+
+pub fn is_own(job: &JobRecord) -> bool {
+    matches!(&job.task, Task::Move(spec) if spec.is_by_balancer)
+}
+
+/// As the balancer would see the collection now.
+pub async fn picture(
+    fence: &Fence,
+    table: &Table,
+    collection: &Collection,
+    jobs: &[JobRecord],
+) -> Result<Picture> {
+    let (settings, state) = tokio::try_join!(fence.catalog.balancing(), fence.catalog.balancer_state())?;
+    let picture =
+        survey(fence, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection)).await?.picture;
+    Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
+}
+
+/// Also cancels the moves that the orders no longer allow.
+async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
+    let (mut changes, mut may_have_jobs) = (fence.catalog.job_changes(), true);
+    for turn in (0..LOOKS_PER_READ).cycle() {
+        // Now and then also without news, since that may be lost.
+        may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
+        let look = async {
+            let orders = Orders::read(fence).await?;
+            let (table, may_move) = (fence.table(), orders.settings.is_on && orders.is_in_window);
+            may_have_jobs |= sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
+            let jobs = if may_have_jobs { fence.catalog.unfinished_jobs().await? } else { Vec::new() };
+            may_have_jobs = !jobs.is_empty();
+            for job in jobs.iter().filter(|job| is_own(job) && !job.cancelled) {
+                if !may_move
+                    || !table
+                        .collection(&job.scope)
+                        .is_some_and(|own| !own.record.no_balance && own.record.may_move())
+                {
+                    fence.catalog.mark_cancelled(job.id).await?;
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        // The follower of the routing reports a catalog that is down.
+        let _ = look.await;
+        sleep(LOOK_PERIOD).await;
+    }
+}
+
+async fn trim_logs(fence: &Fence) {
+    loop {
+        sleep(TRIM_PERIOD).await;
+        let _ = fence.catalog.trim_logs().await;
+    }
+}
+
+async fn balance(fence: Arc<Fence>, mut orders: watch::Receiver<Option<Orders>>) {
+    let state = loop {
+        match fence.catalog.balancer_state().await {
+            Ok(state) => break state,
+            Err(_) => sleep(LOOK_PERIOD).await,
+        }
+    };
+    let mut jobs = fence.catalog.job_changes();
+    let (memory, queued, failed, errors) = Default::default();
+    let mut balancer =
+        Balancer { fence, state, memory, queued, failed, is_measuring: false, moved: 0, errors };
+    loop {
+        let (present, began) = (orders.borrow_and_update().clone(), Instant::now());
+        jobs.mark_unchanged();
+        let round = async {
+            if let Some(present) = &present
+                && let Err(error) = balancer.round(present).await
+            {
+                tracing::debug!(%error, "a round of the balancer failed");
+            }
+            let rest = (began.elapsed() * DUTY).clamp(ROUND_PERIOD, REST_MAX);
+            let rest = if std::mem::take(&mut balancer.is_measuring) { began.elapsed() / DUTY } else { rest };
+            tokio::select! {
+                _ = jobs.changed() => {}
+                () = sleep(rest) => {}
+            }
+        };
+        tokio::select! {
+            () = round => {}
+            _ = orders.changed() => {}
+        }
+    }
+}
+
+impl Balancer {
+    async fn round(&mut self, orders: &Orders) -> Result<()> {
+        let (fence, before) = (self.fence.clone(), self.state.clone());
+        if !orders.settings.is_on && !self.state.is_in_round {
+            return Ok(());
+        }
+        let queue = fence.catalog.queue().await?;
+        let jobs = &queue.jobs;
+        self.read_replies(jobs).await?;
+        let mut wanted = Vec::new();
+        if orders.settings.is_on {
+            wanted = self.look_over(&*fence.reload().await?, orders, &queue).await;
+            self.state.rounds += 1;
+        }
+        // `balancerStop` writes the settings and then reads this, so one of the two sees the other.
+        let is_in_round = !wanted.is_empty() || !self.queued.is_empty() || jobs.iter().any(is_own);
+        let state = BalancerState { is_in_round, at: Some(bson::DateTime::now()), ..self.state.clone() };
+        self.state.is_in_round |= is_in_round;
+        fence.catalog.put_balancer_state(&state).await?;
+        self.state = state;
+        // The orders may be older than what the round saw, and a small move is over before the next look.
+        if !wanted.is_empty() && Orders::read(&fence).await? == *orders {
+            for job in wanted {
+                self.queued.insert(fence.catalog.queue_job(job.0.clone(), job.1.clone()).await?, job);
+            }
+        }
+        if !self.errors.is_empty() || (before.is_in_round && !is_in_round) {
+            let (errors, moved) = (std::mem::take(&mut self.errors), std::mem::take(&mut self.moved));
+            // mongosh reads the first spelling, and mongos writes the second.
+            let mut details = doc! { "errorOccured": !errors.is_empty(), "errorOccurred": !errors.is_empty(), "chunksMoved": moved };
+            details.extend(errors.into_iter().next().map(|error| ("errmsg".to_owned(), error.into())));
+            fence.catalog.log_round(details).await?;
+        }
+        Ok(())
+    }
+
+    async fn read_replies(&mut self, unfinished: &[JobRecord]) -> Result<()> {
+        self.failed.retain(|(_, _, at)| at.elapsed() < SULK);
+        let ended: Vec<_> =
+            self.queued.keys().filter(|&&id| !unfinished.iter().any(|job| job.id == id)).copied().collect();
+        for id in ended {
+            let reply = self.fence.catalog.reply_of(id).await?;
+            match (self.queued.remove(&id), reply.map(succeeded)) {
+                (Some((namespace, Task::Move(spec))), Some(reply)) => self.note_move(namespace, spec, reply),
+                (_, Some(Err(error))) if error.is(Code::INTERRUPTED) => {}
+                (Some((namespace, _)), Some(Err(error))) => self.fail(namespace, None, &error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn note_move(&mut self, namespace: Namespace, spec: MoveSpec, reply: Result<DocBuf>) {
+        let table = self.fence.table();
+        let chunks = table.collection(&namespace).map_or(0, |collection| {
+            spec.key_ranges(collection).map(|(range, _)| collection.chunks.within(&range).count()).sum()
+        });
+        self.memory.entry(spec.uuid).or_default().note_pass(chunks, reply.is_ok());
+        match reply {
+            Ok(_) => self.moved += chunks as i32,
+            Err(error) if error.is(Code::INTERRUPTED) => {}
+            Err(error) => self.fail(namespace, Some(spec), &error),
+        }
+    }
+
+    fn fail(&mut self, namespace: Namespace, spec: Option<MoveSpec>, error: &Error) {
+        tracing::warn!(%namespace, %error, "the balancer will try again later");
+        self.errors.push(format!("{namespace}: {error}"));
+        self.failed.push((namespace, spec, Instant::now()));
+    }
+
+    async fn look_over(&mut self, table: &Table, orders: &Orders, queue: &Queue) -> Vec<Job> {
+        let jobs = &queue.jobs;
+        // A move that only waits leaves its shards to other collections.
+        let stalled = Waits::read(&self.fence, table).await.stalled(jobs, table);
+        let mut busy: ShardSet = jobs
+            .iter()
+            .filter(|job| !stalled.contains(&job.id) && (job.started || !queue.is_reserved(&job.scope)))
+            .filter_map(|job| shards_of_move(job, table))
+            .flat_map(|shards| Vec::from_iter(shards.iter()))
+            .collect();
+        let is_behind =
+            |shard| self.fence.backend(shard).is_ok_and(|backend| backend.lag() > orders.settings.lag_max);
+        let is_down = |shard| !self.fence.backend(shard).is_ok_and(|backend| backend.has_primary());
+        let down: ShardSet = table.shard_ids().iter().filter(|&shard| is_down(shard)).collect();
+        busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard) || down.contains(shard)));
+        let mut collections: Vec<_> =
+            table.collections().filter(|own| !own.record.unsplittable && !own.record.no_balance).collect();
+        let uuids: HashSet<Uuid> = collections.iter().map(|own| own.record.uuid).collect();
+        self.memory.retain(|uuid, _| uuids.contains(uuid));
+        self.state
+            .evening
+            .retain(|name| table.collection(name).is_some_and(|own| uuids.contains(&own.record.uuid)));
+        // So that each gets its turn at the shards.
+        collections.shuffle(&mut rand::rng());
+        let mut wanted = Vec::new();
+        for collection in collections {
+            let is_other = |job: &JobRecord| {
+                job.scope.overlaps(collection.namespace())
+                    && (!matches!(job.task, Task::Move(_)) || stalled.contains(&job.id))
+            };
+            // Measuring it would keep the other collections waiting.
+            let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));
+            if is_out_of_reach
+                || queue.is_reserved(collection.namespace())
+                || jobs.iter().any(is_other)
+                || self.failed.iter().any(|(name, spec, _)| name == collection.namespace() && spec.is_none())
+            {
+                continue;
+            }
+            match self.advise(table, collection, orders, jobs, &mut busy).await {
+                Ok(jobs) => wanted.extend(jobs),
+                // A failover passes by itself, and DDL makes the collection another.
+                Err(error)
+                    if error.is_transient()
+                        || !table.routes_alike(&self.fence.table(), collection.namespace()) => {}
+                Err(error) => self.fail(collection.namespace().clone(), None, &error),
+            }
+        }
+        wanted
+    }
+
+    async fn advise(
+        &mut self,
+        table: &Table,
+        collection: &Collection,
+        orders: &Orders,
+        jobs: &[JobRecord],
+        busy: &mut ShardSet,
+    ) -> Result<Vec<Job>> {
+        let (fence, settings, namespace) = (&*self.fence, &orders.settings, collection.namespace());
+        let memory = self.memory.entry(collection.record.uuid).or_default();
+        let mut survey = survey(fence, table, collection, settings, jobs, &mut memory.sizes).await?;
+        for (scope, spec, _) in &self.failed {
+            if let Some(spec) = spec
+                && scope == namespace
+                && spec.others.is_empty()
+                && let Some(index) =
+                    survey.ranges.iter().position(|range| collection.bounds(range) == spec.bounds)
+            {
+                survey.picture.pieces[index].barred.insert(spec.to);
+            }
+        }
+        let is_moving = jobs.iter().any(|job| job.scope == *namespace);
+        survey.picture.is_evening = self.state.evening.contains(namespace);
+        let is_evening =
+            survey.picture.violation() == Some(Reason::Imbalance) || (survey.picture.is_evening && is_moving);
+        survey.picture.is_evening = is_evening;
+        self.state.evening.retain(|name| name != namespace);
+        self.state.evening.extend(is_evening.then(|| namespace.clone()));
+
+        let has_splits = survey.picture.pieces.iter().any(|piece| piece.is_to_split);
+        let mut advisor = Advisor { fence, settings, collection, survey };
+        // A split waits for the collection's moves, and so no new one starts before it.
+        let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
+        let may_move =
+            orders.is_in_window && check_may_move(collection).is_ok() && !collection.has_direct_clients();
+        if may_move && wanted.is_empty() && !is_moving {
+            wanted = advisor.cooling(table, memory, busy).await?;
+            if !wanted.is_empty() {
+                return Ok(wanted);
+            }
+        }
+        let picture = &advisor.survey.picture;
+        let is_measuring = picture.is_unmeasured() && picture.violation().is_some();
+        self.is_measuring |= may_move && is_measuring;
+        let awaits_splits = (is_moving && has_splits) || (!wanted.is_empty() && picture.is_unsplit());
+        if may_move && !is_measuring && !awaits_splits {
+            wanted.extend(advisor.moves(memory, busy).await?);
+        }
+        if orders.is_in_window && wanted.is_empty() && !is_moving {
+            wanted.extend(advisor.tidying());
+        }
+        Ok(wanted)
+    }
+}

@@ -1,0 +1,103 @@
+//! What the catalog knows of its own replica set, and its side of each shard's counter.
+
+use std::collections::BTreeMap;
+
+use bson::oid::ObjectId;
+use bson::{Document, doc};
+use mongodb::options::ReadConcern;
+use serde::Deserialize;
+
+use super::{Catalog, UNLIMITED, by_id};
+use crate::cluster::backend::Membership;
+use crate::core::error::Result;
+use crate::core::routing::ShardId;
+
+const IDENTITY: &str = "identity";
+/// A recovery draws so many bytes of the cluster's id anew. The others show where it comes from.
+const OWN_BYTES: usize = 4;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct IdentityRecord {
+    /// The replica set that held the catalog when a proxy last looked.
+    pub home: Option<Membership>,
+    /// The id that the last recovery gave the cluster.
+    pub cluster: Option<ObjectId>,
+    /// A recovery has begun to change the gates.
+    pub recovering: bool,
+    /// By the shard's number. Those of removed shards stay, for a proxy that still lists one.
+    counters: BTreeMap<String, i64>,
+}
+
+impl IdentityRecord {
+    pub fn counter(&self, shard: ShardId) -> i64 {
+        self.counters.get(&shard.0.to_string()).copied().unwrap_or(0)
+    }
+}
+
+impl Catalog {
+    /// A deposed primary may give an older one.
+    pub async fn identity(&self) -> Result<IdentityRecord> {
+        self.read_identity(ReadConcern::majority()).await
+    }
+
+    /// With the routing version. Both have all that was committed before the call.
+    pub async fn latest_identity(&self) -> Result<(IdentityRecord, i64)> {
+        let routing = self.collection("routing");
+        let routing = routing.find_one(doc! {}).hint(by_id()).read_concern(ReadConcern::linearizable());
+        let version = routing.max_time(UNLIMITED).await?.and_then(|routing| routing.get_i64("version").ok());
+        Ok((self.read_identity(ReadConcern::linearizable()).await?, version.unwrap_or(0)))
+    }
+
+    async fn read_identity(&self, concern: ReadConcern) -> Result<IdentityRecord> {
+        let records = self.database().collection(IDENTITY);
+        let record = records.find_one(doc! { "_id": IDENTITY }).read_concern(concern).max_time(UNLIMITED);
+        Ok(record.await?.unwrap_or_default())
+    }
+
+    pub async fn put_home(&self, home: &Membership) -> Result<()> {
+        self.put_identity(doc! { "$set": { "home": bson::serialize_to_document(home)? } }).await
+    }
+
+    /// Adds one to each of these counters, if they all still have these values. Without that condition,
+    /// a write that was held up could make a restored catalog look current.
+    pub async fn advance_counters(&self, counters: &[(ShardId, i64)]) -> Result<()> {
+        let (mut filter, mut values) = (doc! { "_id": IDENTITY }, Document::new());
+        for &(shard, value) in counters {
+            let field = format!("counters.{}", shard.0);
+            filter.insert(&field, (value > 0).then_some(value));
+            values.insert(field, value + 1);
+        }
+        self.collection(IDENTITY).update_one(filter, doc! { "$set": values }).await?;
+        Ok(())
+    }
+
+    /// Gives the cluster's next id. No proxy starts from now until [`Catalog::end_recovery`].
+    pub async fn begin_recovery(&self) -> Result<ObjectId> {
+        self.put_identity(doc! { "$set": { "recovering": true } }).await?;
+        let mut id = self.cluster.bytes();
+        id[..OWN_BYTES].copy_from_slice(&rand::random::<[u8; OWN_BYTES]>());
+        Ok(ObjectId::from_bytes(id))
+    }
+
+    /// Whether this is the cluster's id from before or after some recovery, or that of a copy.
+    pub fn is_related(&self, cluster: ObjectId) -> bool {
+        cluster.bytes()[OWN_BYTES..] == self.cluster.bytes()[OWN_BYTES..]
+    }
+
+    pub async fn end_recovery(&self, cluster: ObjectId, home: &Membership) -> Result<()> {
+        let version = self.collection("version");
+        version.update_one(doc! { "_id": 1 }, doc! { "$set": { "clusterId": cluster } }).await?;
+        // The proxies that the backup lists belong to the old id.
+        self.collection("mongos").delete_many(doc! {}).hint(by_id()).await?;
+        let vacate = doc! { "$set": { "proxy": null } };
+        self.collection("leader").update_one(doc! { "_id": "leader" }, vacate).await?;
+        let fields = doc! { "cluster": cluster, "home": bson::serialize_to_document(home)? };
+        self.put_identity(doc! { "$set": fields, "$unset": { "recovering": 1 } }).await
+    }
+
+    async fn put_identity(&self, update: Document) -> Result<()> {
+        self.collection(IDENTITY).update_one(doc! { "_id": IDENTITY }, update).upsert(true).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! Durable metadata, in the database `_shardgate` of the catalog's replica set.
+
+mod ages;
+mod bell;
+mod commit;
+mod identity;
+mod jobs;
+mod junctures;
+mod leader;
+mod open;
+mod profilers;
+mod reports;
+mod saved;
+mod schema;
+mod settings;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use bson::{Document, RawDocumentBuf, doc};
+use futures_util::TryStreamExt;
+use mongodb::options::{DatabaseOptions, Hint, ReadConcern, WriteConcern};
+use tokio::sync::{Notify, watch};
+
+pub use identity::IdentityRecord;
+pub use jobs::{JobRecord, Queue, UnreadableJob};
+pub use junctures::JUNCTURES_KEPT;
+pub use leader::LeaderRecord;
+pub use profilers::ProfilerRecord;
+pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
+pub use saved::{Origin, Saved};
+pub use settings::{Balancing, CHUNK_MEGABYTES};
+
+use crate::cluster::backend::Backend;
+use crate::core::error::{Error, Result};
+use crate::core::routing::records::{CATALOG_FORMAT, FORMAT};
+use crate::core::routing::{OWN_DATABASE, ShardId, Snapshot};
+
+/// For each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
+const UNLIMITED: Duration = Duration::ZERO;
+
+pub struct Catalog {
+    pub backend: Arc<Backend>,
+    pub cluster: ObjectId,
+    /// Told whenever the routing may have changed.
+    pub routing_changed: Notify,
+    jobs_changed: watch::Sender<()>,
+    bell: bell::Bell,
+    recent_junctures: junctures::Recent,
+}
+
+impl Catalog {
+    /// One snapshot. `known` is the version that the caller already has.
+    pub async fn load(&self, known: i64) -> Result<Snapshot> {
+        if known > 0 {
+            let snapshot = self.read(known, true).await?;
+            if snapshot.routing.version <= known || snapshot.routing.has_removals_after(known) {
+                return Ok(snapshot);
+            }
+        }
+        self.read(known, false).await
+    }
+
+    /// In one round trip.
+    async fn read(&self, known: i64, is_partial: bool) -> Result<Snapshot> {
+        let tagged = |name: &str| doc! { "$replaceWith": { name: "$$ROOT" } };
+        let all = |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [tagged(name)] } };
+        let changed = |name: &str, field: &str| {
+            let newer = doc! { "$match": { field: { "$gt": known } } };
+            doc! { "$unionWith": { "coll": name, "pipeline": [newer, tagged(name)] } }
+        };
+        let listed = |name: &str, field: &str| if is_partial { changed(name, field) } else { all(name) };
+        let mut pipeline = vec![
+            tagged("routing"),
+            all("shards"),
+            listed("databases", "version"),
+            listed("collections", "revision"),
+            listed("tags", "version"),
+            changed("chunks", "version"),
+            changed("retries", "version"),
+            changed("sessions", "version"),
+        ];
+        pipeline.extend(is_partial.then(|| changed("removals", "version")));
+        let routing = self.collection("routing");
+        let rows = routing.aggregate(pipeline).max_time(UNLIMITED).read_concern(ReadConcern::snapshot());
+        let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
+
+        let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
+        check_up_to(routing.and_then(|routing| routing.get_i32("format").ok()).unwrap_or(0), CATALOG_FORMAT)?;
+        Ok(Snapshot {
+            routing: records(&rows, "routing")?
+                .pop()
+                .ok_or_else(|| Error::internal("the catalog has been deleted"))?,
+            shards: records(&rows, "shards")?,
+            removals: is_partial.then(|| records(&rows, "removals")).transpose()?,
+            databases: records(&rows, "databases")?,
+            collections: records(&rows, "collections")?,
+            chunks: records(&rows, "chunks")?,
+            retries: records(&rows, "retries")?,
+            sessions: records(&rows, "sessions")?,
+            zones: records(&rows, "tags")?,
+        })
+    }
+
+    /// The highest number of a shard that has been removed.
+    pub async fn last_former_shard(&self) -> Result<Option<ShardId>> {
+        let former = self
+            .collection("formerShards")
+            .find_one(doc! {})
+            .sort(doc! { "_id": -1 })
+            .max_time(UNLIMITED)
+            .await?;
+        Ok(former.and_then(|former| former.get_i32("_id").ok()).map(|number| ShardId(number as u16)))
+    }
+
+    fn collection(&self, name: &str) -> mongodb::Collection<Document> {
+        self.database().collection(name)
+    }
+
+    fn database(&self) -> mongodb::Database {
+        database_on(&self.backend)
+    }
+}
+
+/// For each filter that no index serves, which a set with `notablescan` would otherwise refuse.
+fn by_id() -> Hint {
+    Hint::Keys(doc! { "_id": 1 })
+}
+
+fn database_on(backend: &Backend) -> mongodb::Database {
+    let options = DatabaseOptions::builder().read_concern(ReadConcern::majority());
+    backend
+        .driver()
+        .database_with_options(OWN_DATABASE, options.write_concern(WriteConcern::majority()).build())
+}
+
+/// For a gate.
+pub fn check_format(format: i32) -> Result<()> {
+    check_up_to(format, FORMAT)
+}
+
+fn check_up_to(format: i32, highest: i32) -> Result<()> {
+    if format > highest {
+        return Err(Error::unsupported(format!(
+            "the cluster is stored in format {format}, and this shardgate reads up to {highest}; upgrade shardgate"
+        )));
+    }
+    Ok(())
+}
+
+fn records<T: serde::de::DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) -> Result<Vec<T>> {
+    let read = |record: &bson::RawDocument| {
+        bson::deserialize_from_slice(record.as_bytes())
+            .map_err(|error| Error::internal(format!("a record in the catalog's {name} is damaged: {error}")))
+    };
+    rows.iter().filter_map(|row| row.get_document(name).ok()).map(read).collect()
+}

@@ -1,0 +1,207 @@
+//! Documents that were written on a shard itself, and that a delete or a swap would have destroyed.
+//!
+//! An entry is named by its document, which never changes, so saving twice is harmless and nothing is overwritten.
+
+use sha2::{Digest, Sha256};
+
+use super::Catalog;
+use crate::core::command::majority;
+use crate::core::error::{Error, Result};
+use crate::core::routing::{Namespace, OWN_DATABASE};
+use crate::core::wire::{Doc, DocBuf, List, Value, batches};
+
+pub(super) const SAVED: &str = "savedDocuments";
+/// A document can fill a record by itself, so what is over this goes into a second record.
+const HEAD_BYTES_MAX: usize = 8 << 20;
+const WRITE_BYTES_MAX: usize = 4 << 20;
+const PAGE_ENTRIES: i64 = 500;
+
+/// How a document came to be where no proxy looks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Inserted,
+    Updated,
+    /// It was written in a quarantine, perhaps by a proxy that never acknowledged it.
+    Late,
+    /// It differs from its owner's, and the shard couldn't show why; or its collection was dropped since.
+    Unknown,
+    /// The entry has only the `_id`, and the `updateDescription` of a change event.
+    Change,
+    /// The entry has only the `_id`.
+    Deleted,
+    /// A repair took it from a shard on which no move had left it.
+    Misplaced,
+}
+
+pub struct Saved {
+    pub id: String,
+    pub namespace: Namespace,
+    pub shard: String,
+    pub origin: Origin,
+    pub at: bson::DateTime,
+    pub document: DocBuf,
+}
+
+impl Origin {
+    pub fn name(self) -> &'static str {
+        match self {
+            Origin::Inserted => "inserted",
+            Origin::Updated => "updated",
+            Origin::Late => "late",
+            Origin::Unknown => "unknown",
+            Origin::Change => "change",
+            Origin::Deleted => "deleted",
+            Origin::Misplaced => "misplaced",
+        }
+    }
+
+    /// Reads the field `origin` of a record.
+    pub fn of(record: Doc) -> Origin {
+        use Origin::*;
+        let mut known = [Inserted, Updated, Late, Change, Deleted, Misplaced].into_iter();
+        known.find(|own| Some(own.name()) == record.str("origin")).unwrap_or(Unknown)
+    }
+}
+
+impl Catalog {
+    /// Returns once a majority has them all.
+    pub async fn save(
+        &self,
+        namespace: &Namespace,
+        shard: &str,
+        documents: &[(Origin, DocBuf)],
+    ) -> Result<()> {
+        let upsert = |id: &str, fields: DocBuf| {
+            raw! { "q" => raw! { "_id" => id }, "u" => raw! { "$setOnInsert" => fields }, "upsert" => true }
+        };
+        let mut updates = Vec::new();
+        for (origin, document) in documents {
+            let mut fields = raw! { "ns" => namespace.as_str(), "shard" => shard, "origin" => origin.name() }
+                .into_builder();
+            let digest =
+                Sha256::new().chain_update(fields.clone().finish().bytes()).chain_update(document.bytes());
+            let id = hex::encode(&digest.finalize()[..16]);
+            let (head, tail) = document.bytes().split_at(document.bytes().len().min(HEAD_BYTES_MAX));
+            // The tail goes first, so that an entry is whole as soon as it is listed.
+            updates.extend((!tail.is_empty()).then(|| upsert(&tail_of(&id), raw! { "bytes" => tail })));
+            updates.push(upsert(&id, fields.put("at", bson::DateTime::now()).put("bytes", head).finish()));
+        }
+        for updates in batches(&updates, WRITE_BYTES_MAX, |update| update.bytes().len()) {
+            self.write_saved("update", "updates", updates.iter().collect()).await?;
+        }
+        if !documents.is_empty() {
+            let documents = documents.len();
+            tracing::warn!(%namespace, shard, documents, "saved what was written around the proxy; see `shardgate saved`");
+        }
+        Ok(())
+    }
+
+    /// The next entries within `scope`, by their ids. There are none only at the end.
+    pub async fn saved(&self, scope: &Namespace, after: &str) -> Result<Vec<Saved>> {
+        let find = raw! {
+            "find" => SAVED, "filter" => within(scope).doc().with("_id", raw! { "$gt" => after }),
+            "sort" => raw! { "_id" => 1 }, "hint" => "_id_", "batchSize" => PAGE_ENTRIES, "singleBatch" => true,
+        };
+        let mut page = Vec::new();
+        for record in self.backend.read(OWN_DATABASE, find).await? {
+            page.push(self.whole(record.doc()).await?);
+        }
+        Ok(page)
+    }
+
+    /// How many entries each collection has.
+    pub async fn saved_counts(&self) -> Result<Vec<(Namespace, i64)>> {
+        let pipeline = list![
+            raw! { "$match" => within(&Namespace::everything()) },
+            raw! { "$group" => raw! { "_id" => "$ns", "count" => raw! { "$sum" => 1 } } },
+            raw! { "$sort" => raw! { "_id" => 1 } },
+        ];
+        let command = raw! { "aggregate" => SAVED, "pipeline" => pipeline, "cursor" => raw! {} };
+        let count =
+            |row: &DocBuf| Some((Namespace::parse(row.doc().str("_id")?).ok()?, row.doc().int("count")?));
+        Ok(self.backend.read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
+    }
+
+    /// Whether a repair has taken a document of the collection from its shard, and has yet to judge it.
+    pub async fn has_misplaced_saved(&self, namespace: &Namespace) -> Result<bool> {
+        let filter = raw! { "ns" => namespace.as_str(), "origin" => Origin::Misplaced.name(), "conflicts" => Value::NULL };
+        let find = raw! { "find" => SAVED, "filter" => filter, "hint" => "_id_", "limit" => 1, "projection" => raw! { "_id" => 1 } };
+        Ok(!self.backend.read(OWN_DATABASE, find).await?.is_empty())
+    }
+
+    /// Notes that only an operator can place this entry.
+    pub async fn mark_conflict(&self, id: &str) -> Result<()> {
+        let update =
+            raw! { "q" => raw! { "_id" => id }, "u" => raw! { "$set" => raw! { "conflicts" => true } } };
+        self.write_saved("update", "updates", list![update]).await.map(drop)
+    }
+
+    /// Gives whether `scope` had that entry.
+    pub async fn forget_saved(&self, scope: &Namespace, id: &str) -> Result<bool> {
+        let delete = async |filter: DocBuf| {
+            self.write_saved("delete", "deletes", list![raw! { "q" => filter, "limit" => 1 }]).await
+        };
+        let was_there = delete(within(scope).doc().with("_id", id)).await? > 0;
+        if was_there {
+            delete(raw! { "_id" => tail_of(id) }).await?;
+        }
+        Ok(was_there)
+    }
+
+    /// For a collection that is dropped. A repair must not bring its documents into a later one of that name.
+    pub async fn doubt_saved(&self, namespace: &Namespace) -> Result<()> {
+        let wanted = raw! { "$in" => list![Origin::Inserted.name(), Origin::Misplaced.name()] };
+        let doubt = raw! { "$set" => raw! { "origin" => Origin::Unknown.name() } };
+        let update =
+            raw! { "q" => within(namespace).doc().with("origin", wanted), "u" => doubt, "multi" => true };
+        self.write_saved("update", "updates", list![update]).await.map(drop)
+    }
+
+    pub async fn rename_saved(&self, from: &Namespace, to: &Namespace) -> Result<()> {
+        let update = raw! { "q" => within(from), "u" => raw! { "$set" => raw! { "ns" => to.as_str() } }, "multi" => true };
+        self.write_saved("update", "updates", list![update]).await.map(drop)
+    }
+
+    async fn write_saved(&self, name: &str, field: &str, statements: List) -> Result<i64> {
+        let command = raw! { name => SAVED, field => statements, "writeConcern" => majority() };
+        Ok(self.backend.run(OWN_DATABASE, command).await?.doc().int("n").unwrap_or(0))
+    }
+
+    async fn whole(&self, record: Doc<'_>) -> Result<Saved> {
+        let id = record.str("_id").unwrap_or_default();
+        let piece = |record: Doc| Some(record.get("bytes")?.as_binary()?.1.to_vec());
+        let mut bytes = piece(record).unwrap_or_default();
+        if Doc::at(&bytes).is_none() {
+            let find = raw! { "find" => SAVED, "filter" => raw! { "_id" => tail_of(id) } };
+            let tail = self.backend.read(OWN_DATABASE, find).await?.pop();
+            bytes.extend(tail.and_then(|tail| piece(tail.doc())).unwrap_or_default());
+        }
+        let read = || {
+            Some(Saved {
+                id: id.to_owned(),
+                namespace: Namespace::parse(record.str("ns")?).ok()?,
+                shard: record.str("shard")?.to_owned(),
+                origin: Origin::of(record),
+                at: bson::DateTime::from_millis(record.get("at")?.as_millis()?),
+                document: DocBuf::at(bytes.into())?,
+            })
+        };
+        read().ok_or_else(|| Error::internal(format!("the saved document {id} is damaged")))
+    }
+}
+
+fn tail_of(id: &str) -> String {
+    format!("{id}+")
+}
+
+/// A filter that no tail matches.
+fn within(scope: &Namespace) -> DocBuf {
+    let names = match scope.as_str() {
+        "" => raw! { "$gt" => "" },
+        database if scope.is_database() => {
+            raw! { "$gt" => format!("{database}."), "$lt" => format!("{database}/") }
+        }
+        name => raw! { "$eq" => name },
+    };
+    raw! { "ns" => names }
+}

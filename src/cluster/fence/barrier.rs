@@ -1,0 +1,235 @@
+//! Decides when no proxy can act on an old routing at one shard, as a state machine.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+
+use super::gate::{Entry, Gate, OldPins};
+use super::lease::{LEASE, incarnation_of};
+use crate::core::routing::{Namespace, ShardId};
+use crate::support::clock::Moment;
+
+/// A proxy that is in the way, and shows no life for this long, is struck.
+const SILENCE_MAX: Duration = Duration::from_secs(3);
+/// For a proxy that has been silent elsewhere. It still spans two beats.
+const SUSPECT_SILENCE_MAX: Duration = Duration::from_secs(1);
+/// Covers clocks that run at different rates.
+const LEASE_MARGIN: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Barrier {
+    pub shard: ShardId,
+    pub version: i64,
+    pub namespaces: Vec<Namespace>,
+    pub awaited: Awaited,
+}
+
+/// The pins older than the barrier's version that must have ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Awaited {
+    /// Before data is frozen.
+    Writes,
+    /// Before a name changes its meaning. Open cursors have resolved theirs.
+    Commands,
+    /// Before foreign documents arrive.
+    Unfiltered,
+    /// Before documents are deleted.
+    Any,
+}
+
+/// Raise the gate to the barrier's version with a majority write. Then pass the result, and each
+/// later read of the gate, to [`Passage::next`].
+pub struct Passage<'a> {
+    barrier: &'a Barrier,
+    suspect: Option<&'a str>,
+    /// Since when each proxy in the way has looked the same.
+    unchanged: HashMap<String, (Entry, Moment)>,
+    /// When each strike was first seen, which is no earlier than it took effect.
+    strikes: HashMap<ObjectId, Moment>,
+    /// The registrations that have been in the way, listed or struck.
+    obstacles: HashSet<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Wait,
+    /// Move this registration to the struck ones, with a majority write.
+    Strike(String),
+    /// Its lease is over: kill its operations and transactions, then record that.
+    Expel(String),
+    /// Raise the gate again. The way is clear by another's write, which a failover could yet roll back.
+    Confirm,
+    Passed,
+}
+
+impl Awaited {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Awaited::Writes => "older writes and transactions to end",
+            Awaited::Commands => "older commands to end",
+            Awaited::Unfiltered | Awaited::Any => {
+                "older cursors and transactions to end; listMoves names them"
+            }
+        }
+    }
+}
+
+impl Barrier {
+    pub(super) fn is_cleared_by(&self, entry: &Entry) -> bool {
+        entry.acknowledged.loaded >= self.version && !self.is_held_up_by(&entry.acknowledged.pins)
+    }
+
+    pub(super) fn is_held_up_by(&self, pins: &[OldPins]) -> bool {
+        let mut related =
+            pins.iter().filter(|pins| self.namespaces.iter().any(|own| own.overlaps(&pins.namespace)));
+        related.any(|pins| match self.awaited {
+            Awaited::Writes => pins.writes < self.version,
+            Awaited::Commands => pins.commands < self.version,
+            Awaited::Unfiltered => pins.unfiltered < self.version,
+            Awaited::Any => pins.any < self.version,
+        })
+    }
+}
+
+impl<'a> Passage<'a> {
+    pub fn new(barrier: &'a Barrier) -> Self {
+        let (unchanged, strikes, obstacles) = Default::default();
+        Passage { barrier, suspect: None, unchanged, strikes, obstacles }
+    }
+
+    /// Has less patience with this incarnation.
+    pub fn suspecting(self, incarnation: Option<&'a str>) -> Self {
+        Passage { suspect: incarnation, ..self }
+    }
+
+    /// `now` is from after the gate was read.
+    pub fn next(&mut self, gate: &Gate, now: Moment) -> Step {
+        // A deposed primary may not have the raise, nor the registrations before it.
+        let mut is_clear = gate.required >= self.barrier.version;
+        for (name, entry) in gate.proxies.iter().filter(|(_, entry)| !self.barrier.is_cleared_by(entry)) {
+            is_clear = false;
+            self.obstacles.insert(name.clone());
+            let is_suspect = self.suspect == Some(incarnation_of(name));
+            let patience = if is_suspect { SUSPECT_SILENCE_MAX } else { SILENCE_MAX };
+            match self.unchanged.get(name).filter(|(seen, _)| seen == entry) {
+                Some((_, since)) if now.since(*since) >= patience => return Step::Strike(name.clone()),
+                Some(_) => {}
+                None => drop(self.unchanged.insert(name.clone(), (entry.clone(), now))),
+            }
+        }
+        for (name, strike) in gate.struck.iter().filter(|(_, strike)| strike.expelled.is_none()) {
+            is_clear = false;
+            self.obstacles.insert(name.clone());
+            if now.since(*self.strikes.entry(strike.id).or_insert(now)) >= LEASE + LEASE_MARGIN {
+                return Step::Expel(name.clone());
+            }
+        }
+        if !is_clear {
+            return Step::Wait;
+        }
+        // An acknowledgement is true even if it is rolled back. A strike isn't.
+        let have_all_acknowledged = self.obstacles.drain().all(|name| gate.proxies.contains_key(&name));
+        if have_all_acknowledged { Step::Passed } else { Step::Confirm }
+    }
+
+    /// After the gate couldn't be read: the proxies couldn't write to it either.
+    pub fn forgive_silence(&mut self) {
+        self.unchanged.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::gate::{Acknowledgement, Strike};
+    use super::*;
+
+    fn at(milliseconds: u64) -> Moment {
+        Moment::default() + Duration::from_millis(milliseconds)
+    }
+
+    fn barrier(awaited: Awaited) -> Barrier {
+        Barrier { shard: ShardId(0), version: 10, namespaces: vec![Namespace::new("d", "c")], awaited }
+    }
+
+    fn gate(loaded: i64, pins: Vec<OldPins>, beat: i64) -> Gate {
+        let entry = Entry { acknowledged: Acknowledgement { loaded, pins }, beat };
+        Gate { required: 10, proxies: [("p".to_owned(), entry)].into(), ..Gate::default() }
+    }
+
+    fn filtered_cursor(namespace: Namespace) -> Vec<OldPins> {
+        vec![OldPins { namespace, writes: 10, commands: 10, unfiltered: 10, any: 9 }]
+    }
+
+    #[test]
+    fn it_waits_only_for_its_kind_of_pin_on_its_namespaces() {
+        let step = |awaited, namespace| {
+            Passage::new(&barrier(awaited)).next(&gate(10, filtered_cursor(namespace), 0), at(0))
+        };
+        assert_eq!(step(Awaited::Any, Namespace::new("d", "c")), Step::Wait);
+        assert_eq!(step(Awaited::Any, Namespace::of_database("d")), Step::Wait);
+        assert_eq!(step(Awaited::Any, Namespace::new("d", "other")), Step::Passed);
+        assert_eq!(step(Awaited::Writes, Namespace::new("d", "c")), Step::Passed);
+        assert_eq!(step(Awaited::Unfiltered, Namespace::new("d", "c")), Step::Passed);
+    }
+
+    #[test]
+    fn a_live_proxy_is_never_struck_for_its_cursor() {
+        let barrier = barrier(Awaited::Any);
+        let mut passage = Passage::new(&barrier);
+        for beat in 0..100 {
+            let gate = gate(10, filtered_cursor(Namespace::new("d", "c")), beat);
+            assert_eq!(passage.next(&gate, at(beat as u64 * 1000)), Step::Wait);
+        }
+    }
+
+    #[test]
+    fn a_silent_proxy_is_struck_and_then_its_lease_is_waited_out() {
+        let barrier = barrier(Awaited::Writes);
+        let mut passage = Passage::new(&barrier);
+        let mut gate = gate(9, Vec::new(), 0);
+        assert_eq!(passage.next(&gate, at(0)), Step::Wait);
+        assert_eq!(passage.next(&gate, at(3000)), Step::Strike("p".into()));
+        let id = ObjectId::new();
+        gate.proxies.clear();
+        gate.struck.insert("p".into(), Strike { id, expelled: None, ended: None });
+        assert_eq!(passage.next(&gate, at(3100)), Step::Wait);
+        assert_eq!(passage.next(&gate, at(8100)), Step::Wait);
+        assert_eq!(Passage::new(&barrier).next(&gate, at(60_000)), Step::Wait, "a new leader waits anew");
+        assert_eq!(passage.next(&gate, at(8600)), Step::Expel("p".into()));
+        gate.struck.insert(
+            "p".into(),
+            Strike { id, expelled: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
+        );
+        assert_eq!(passage.next(&gate, at(8700)), Step::Confirm);
+        assert_eq!(passage.next(&gate, at(8700)), Step::Passed);
+    }
+
+    #[test]
+    fn a_strike_that_is_rolled_back_opens_no_way() {
+        let (barrier, listed) = (barrier(Awaited::Writes), gate(9, Vec::new(), 0));
+        let mut passage = Passage::new(&barrier);
+        assert_eq!(passage.next(&listed, at(0)), Step::Wait);
+        passage.forgive_silence();
+        assert_eq!(passage.next(&Gate { required: 10, ..Gate::default() }, at(9000)), Step::Confirm);
+        assert_eq!(passage.next(&listed, at(12_000)), Step::Wait);
+        assert_eq!(passage.next(&gate(10, Vec::new(), 0), at(12_100)), Step::Passed);
+    }
+
+    #[test]
+    fn only_the_suspect_is_struck_early() {
+        let barrier = barrier(Awaited::Writes);
+        let mut gate = gate(9, Vec::new(), 0);
+        gate.proxies = [("shardgate-a-1".to_owned(), gate.proxies["p"].clone())].into();
+        for (suspect, step) in [("a", Step::Strike("shardgate-a-1".into())), ("b", Step::Wait)] {
+            let mut passage = Passage::new(&barrier).suspecting(Some(suspect));
+            assert_eq!(passage.next(&gate, at(0)), Step::Wait);
+            assert_eq!(passage.next(&gate, at(1000)), step);
+        }
+    }
+
+    #[test]
+    fn a_gate_from_before_the_raise_proves_nothing() {
+        assert_eq!(Passage::new(&barrier(Awaited::Writes)).next(&Gate::default(), at(0)), Step::Wait);
+    }
+}

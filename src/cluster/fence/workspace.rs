@@ -1,0 +1,37 @@
+//! The collections in a shard's `_shardgate` that some requests need, made on first use.
+
+use std::sync::Arc;
+
+use super::Shard;
+use crate::cluster::backend::Backend;
+use crate::core::command::majority;
+use crate::core::error::{Code, Result};
+use crate::core::routing::OWN_DATABASE;
+
+/// Where upserts are tried out. It is always empty, since nothing is ever committed to it.
+pub const SCRATCH: &str = "scratch";
+/// What proxies must agree on about a session. Each note expires some time after its `made`.
+pub const NOTES: &str = "notes";
+
+/// Longer than a session lives without use.
+const NOTE_SECONDS: i32 = 3600;
+
+impl Shard {
+    pub async fn with_workspace(&self) -> Result<&Arc<Backend>> {
+        let make = async {
+            let expiry = raw! { "key" => raw! { "made" => 1 }, "name" => "made", "expireAfterSeconds" => NOTE_SECONDS };
+            self.backend
+                .run(OWN_DATABASE, raw! { "createIndexes" => NOTES, "indexes" => list![expiry] })
+                .await?;
+            match self
+                .backend
+                .run(OWN_DATABASE, raw! { "create" => SCRATCH, "writeConcern" => majority() })
+                .await
+            {
+                Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error),
+                _ => Ok(()),
+            }
+        };
+        self.has_workspace.get_or_try_init(|| make).await.and(Ok(&self.backend))
+    }
+}

@@ -1,0 +1,205 @@
+//! `createIndexes`, `dropIndexes` and `collMod`, on every shard that has the collection.
+
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::timeout;
+
+use super::super::collections::indexes;
+use super::super::hooks::Step;
+use super::builds::{BUILD_ABORTED, Ender, is_named};
+use super::{Script, ok};
+use crate::cluster::fence::{Awaited, Barrier};
+use crate::cluster::session::lenient;
+use crate::core::command::majority;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::index::{is_key_index, unenforceable};
+use crate::core::routing::records::HomeRecord;
+use crate::core::routing::{Collection, Passage, Table};
+use crate::core::wire::{Doc, DocBuf, List, Value};
+
+impl Script<'_> {
+    pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
+        let table = self.fence.table();
+        let collection = table.collection(self.namespace).ok_or_else(|| self.no_longer_sharded())?;
+        self.check_uuid(self.namespace, command.get("collectionUUID")).await?;
+        // The database's primary shard is the first home, and its reply stands for all.
+        let homes = &collection.record.homes;
+        let before = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+        let is_keyed = !collection.record.unsplittable;
+        let command =
+            if is_keyed { keep_key_index(collection, command, &before[0])? } else { command.to_buf() };
+        let command = command.doc();
+        // A shard with duplicates refuses, and the others couldn't take their conversion back.
+        if command.doc("index").is_some_and(|index| index.flag("unique")) && !command.flag("dryRun") {
+            let results = self.run_past_leftovers(homes, command.with("dryRun", true).doc()).await;
+            results.into_iter().try_for_each(|result| result.map(drop))?;
+        }
+        let is_resumed = self.is_started();
+        // A stream's consumer may need the writes that make a unique index possible, and then that index, in turn.
+        self.order_events(self.namespace, &collection.homes()).await?;
+        if is_resumed {
+            self.outlast_old_leader(homes).await?;
+        }
+        self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
+        let running = self.run_past_leftovers(homes, command);
+        let (mut results, ender) = match command.has("createIndexes") {
+            true => self.unless_dropped(collection, command, running).await,
+            false => (running.await, None),
+        };
+        // A shard that finished at the last moment may have lost the index all the same.
+        if ender.is_some() {
+            let cause =
+                format!("the index build was aborted, since {} or the index was dropped", self.namespace);
+            results.insert(0, Err(Error::new(BUILD_ABORTED, cause)));
+        }
+
+        // An index that some shard lacks is as good as dropped there.
+        let may_be_missing = is_resumed || results.iter().any(Result::is_ok);
+        let is_failure =
+            |error: &&Error| !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && !command.has("collMod"));
+        let mut failures = results.iter().filter_map(|result| result.as_ref().err()).filter(is_failure);
+        let reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
+            // Also for a build that was killed, which must not start again.
+            Some(error) if !error.is_transient() && command.has("createIndexes") => {
+                self.undo_indexes(homes, command).await?;
+                error.to_reply()
+            }
+            Some(error) => return Err(error.clone()),
+            None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
+        };
+        let times = self.mark(Vec::from_iter(collection.homes().iter())).await?;
+        self.finish(reply, |change| {
+            change.put_juncture(self.namespace, times, Passage::Data {});
+            // Its work has begun, so it takes an index that is gone for dropped.
+            if let Some(Ender::DropIndexes(job)) = ender {
+                change.start(job);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// If it was only paused, it could send this command after a later one has changed the same thing.
+    async fn outlast_old_leader(&self, homes: &[HomeRecord]) -> Result<()> {
+        let version = self.fence.table().version;
+        let on = |home: &HomeRecord| Barrier {
+            shard: home.shard,
+            version,
+            namespaces: Vec::new(),
+            awaited: Awaited::Writes,
+        };
+        self.fence.pass(&Vec::from_iter(homes.iter().map(on))).await
+    }
+
+    /// A moved range's stale copies can fail an index that the real documents allow, so a shard
+    /// that alone refuses, and has such copies, is asked again once they are gone.
+    async fn run_past_leftovers(&self, homes: &[HomeRecord], command: Doc<'_>) -> Vec<Result<DocBuf>> {
+        let has_leftovers = |table: &Table, home: &HomeRecord| {
+            let collection = table.collection(self.namespace);
+            collection.is_some_and(|own| own.record.foreign.iter().any(|foreign| foreign.shard == home.shard))
+        };
+        let before = self.fence.table();
+        let mut results = join_all(homes.iter().map(|home| self.run_on(home, command))).await;
+        let is_in_doubt = |(home, result): (&HomeRecord, &Result<DocBuf>)| match result {
+            Ok(_) => true,
+            Err(error) => has_leftovers(&before, home) && !error.is_transient() && !is_killed(error),
+        };
+        if !results.iter().any(Result::is_ok) || !homes.iter().zip(&results).all(is_in_doubt) {
+            return results;
+        }
+        for (home, result) in homes.iter().zip(&mut results) {
+            let Err(error) = &result else { continue };
+            let swept = self.fence.routes.wait_for(|table| !has_leftovers(table, home));
+            *result = match timeout(self.fence.patience(), swept).await {
+                Ok(_) => self.run_on(home, command).await,
+                Err(_) => Err(Error::new(
+                    Code::CONFLICTING_OPERATION,
+                    format!(
+                        "the shard {} still has copies of moved documents, which may be the cause of this; \
+                         try again when they are deleted: {error}",
+                        before.shard_name(home.shard)
+                    ),
+                )),
+            };
+        }
+        results
+    }
+
+    /// One replica set would have built none of them, so drop those that some shard couldn't build.
+    async fn undo_indexes(&self, homes: &[HomeRecord], command: Doc<'_>) -> Result<()> {
+        let after = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+        for name in command.array("indexes").docs().filter_map(|index| index.get("name")) {
+            let has_it =
+                |indexes: &Vec<DocBuf>| indexes.iter().any(|index| index.doc().get("name") == Some(name));
+            for (home, _) in
+                homes.iter().zip(&after).filter(|(_, indexes)| has_it(indexes) && !after.iter().all(has_it))
+            {
+                self.run_on(
+                    home,
+                    raw! { "dropIndexes" => self.namespace.collection(), "index" => name }.doc(),
+                )
+                .await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
+        // The UUID isn't in the Stable API. The proxy that queued the job has checked the client's own fields.
+        let command =
+            lenient(&command.with("collectionUUID", home.uuid)).doc().with("writeConcern", majority());
+        self.leader.confirm_lead(home.shard).await?;
+        self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
+    }
+
+    async fn indexes_on(&self, home: &HomeRecord) -> Result<Vec<DocBuf>> {
+        indexes(&*self.fence.backend(home.shard)?, self.namespace).await
+    }
+}
+
+fn is_killed(error: &Error) -> bool {
+    error.is(Code::INTERRUPTED) || error.is(BUILD_ABORTED)
+}
+
+/// The command to run, or a refusal if it would break what sharding rests on. As on mongos, a
+/// ranged key keeps an index, while a hashed one may lose it: no query needs that, and moves rebuild it.
+fn keep_key_index(collection: &Collection, command: Doc, indexes: &[DocBuf]) -> Result<DocBuf> {
+    let pattern = &collection.pattern;
+    // The key may have changed while the job was in the queue.
+    collection.check_new_indexes(command)?;
+    let indexes = || indexes.iter().map(DocBuf::doc);
+    let key_indexes: Vec<Doc> =
+        indexes().filter(|&index| is_key_index(index, pattern) && !pattern.is_hashed()).collect();
+    let is_last =
+        |name: Value| !key_indexes.is_empty() && key_indexes.iter().all(|&index| is_named(index, name));
+    let needed = format!(
+        "the shard key {:?} needs this index; create another that starts with the key first",
+        pattern.doc()
+    );
+    match (command.first().map(|first| first.name), command.get("index")) {
+        (Some(b"collMod"), Some(change)) => {
+            let change = change.as_doc().unwrap_or(Doc::EMPTY);
+            let name = change.get("name").or(change.get("keyPattern")).unwrap_or(Value::NULL);
+            if change.flag("hidden") && is_last(name) {
+                return Err(Error::new(Code::INVALID_OPTIONS, needed));
+            }
+            let index = indexes()
+                .find(|&index| is_named(index, name))
+                .filter(|_| change.flag("unique") || change.flag("prepareUnique"));
+            match index.and_then(|index| {
+                unenforceable(index.with("unique", true).doc(), pattern, !index.has("collation"))
+            }) {
+                Some(cause) => Err(Error::new(Code::INVALID_OPTIONS, cause)),
+                None => Ok(command.to_buf()),
+            }
+        }
+        (_, Some(name)) if name.as_str() == Some("*") && !key_indexes.is_empty() => {
+            let others =
+                indexes().filter(|&index| index != key_indexes[0] && index.str("name") != Some("_id_"));
+            Ok(command.with("index", others.map(|index| index.get("name")).collect::<List>()))
+        }
+        (_, Some(name)) if is_last(name) && key_indexes[0].str("name") != Some("_id_") => {
+            Err(Error::new(Code::CANNOT_DROP_KEY_INDEX, needed))
+        }
+        _ => Ok(command.to_buf()),
+    }
+}

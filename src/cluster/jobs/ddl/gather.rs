@@ -1,0 +1,248 @@
+//! `moveCollection` and `unshardCollection`, which are runs of ordinary moves.
+//!
+//! An unsharded collection away from its database's primary shard is listed as `unsplittable`, with
+//! one chunk. Back on that shard, it is unlisted again.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::time::timeout;
+
+use super::super::collections::{Listed, is_empty, views};
+use super::super::hooks::Step;
+use super::super::mover::announce;
+use super::super::mover::steps::{Move, check_may_move};
+use super::super::reshard::machine::aborted;
+use super::super::salvage::{announce_drop, forget_drop, save_last_writes};
+use super::super::signals::Signals;
+use super::super::{mover, size_of};
+use super::views::check_views_fit;
+use super::{Script, ok};
+use crate::cluster::backend::Backend;
+use crate::cluster::fence::Awaited;
+use crate::core::error::{Code, Error, Result, succeeded};
+use crate::core::key::KeyPattern;
+use crate::core::routing::records::{CollectionRecord, HomeRecord};
+use crate::core::routing::{Collection, Marks, Namespace, ShardId, Table};
+use crate::core::task::MoveSpec;
+
+const CURSOR_WAIT: Duration = Duration::from_secs(1);
+
+impl Script<'_> {
+    pub(super) async fn gather(&self, to: ShardId, is_sharded: bool) -> Result<()> {
+        let (table, namespace) = (self.fence.table(), self.namespace);
+        if table.collection(namespace).is_some_and(|own| !own.record.unsplittable) != is_sharded {
+            let cause = format!("{namespace} was sharded, unsharded or dropped meanwhile; try again");
+            return Err(Error::new(Code::CONFLICTING_OPERATION, cause));
+        }
+        self.resume_parts().await?;
+        self.expect_to_copy(std::slice::from_ref(namespace), to).await?;
+        self.bring(namespace, to).await?;
+        if is_sharded {
+            // Leftovers are known by the old key.
+            self.swept(namespace).await?;
+            announce(self.leader, namespace, self.signals, "rekey").await;
+        }
+        self.finish(ok(), |change| {
+            if is_sharded {
+                let (record, pattern) = (change.table.sharded(namespace)?.record.clone(), by_id()?);
+                let record = CollectionRecord {
+                    unsplittable: true,
+                    unique: false,
+                    defragment_collection: false,
+                    ..record
+                };
+                change.lay_out(record, &pattern, &vec![(pattern.full_range(), to)], Marks::default());
+                change.put_zones(namespace, Vec::new());
+            }
+            let what = if is_sharded { "unshardCollection.end" } else { "moveCollection.end" };
+            change.log(what, namespace.as_str(), raw! { "to" => change.table.shard_name(to) });
+            Ok(())
+        })
+        .await
+    }
+
+    /// Completes the listing at which an earlier leader stopped, and releases its holds.
+    pub(super) async fn resume_parts(&self) -> Result<()> {
+        let table = self.fence.table();
+        if table
+            .holds
+            .iter()
+            .any(|hold| hold.record.job == self.id && hold.record.scope == self.namespace.views())
+        {
+            let own = table.collections().filter(|own| own.record.made_by == self.id);
+            if let Some(last) = own.max_by_key(|own| own.record.timestamp) {
+                self.confirm_listing(last).await?;
+            }
+        }
+        self.commit(|change| {
+            change.release(self.id);
+            Ok(())
+        })
+        .await?;
+        if self.signals.cancelled.is_cancelled() { Err(aborted(self.namespace.as_str())) } else { Ok(()) }
+    }
+
+    pub(super) async fn expect_to_copy(&self, namespaces: &[Namespace], to: ShardId) -> Result<()> {
+        let (table, mut total) = (self.fence.table(), 0);
+        for namespace in namespaces {
+            let owners =
+                table.collection(namespace).map_or_else(|| self.primary(), |own| own.chunks.owners().clone());
+            for shard in owners.iter().filter(|&shard| shard != to) {
+                total += size_of(&*self.fence.backend(shard)?, namespace).await?.bytes;
+            }
+        }
+        let mut progress = self.signals.progress.lock();
+        progress.total = Some(progress.bytes + total);
+        Ok(())
+    }
+
+    /// Moves each chunk that isn't there yet.
+    pub(super) async fn bring(&self, namespace: &Namespace, to: ShardId) -> Result<()> {
+        // The job has no place in the queue to go back to.
+        let signals = Signals { make_way: Default::default(), ..self.signals.clone() };
+        while !signals.cancelled.is_cancelled() {
+            let table = self.fence.table();
+            let Some(collection) = table.collection(namespace) else {
+                if table.primary(namespace.database()) == to {
+                    return Ok(());
+                }
+                self.list(namespace).await?;
+                continue;
+            };
+            let Some((from, mut spec)) = next_part(collection, to) else { return Ok(()) };
+            check_may_move(collection)?;
+            let held = collection.chunks.all().filter(|chunk| chunk.shard == from).count();
+            let bytes = size_of(&*self.fence.backend(from)?, namespace).await?.bytes;
+            spec.bytes = Some(bytes / held.div_ceil(MoveSpec::CHUNKS_MAX) as i64);
+            let order = Move { job: self.id, namespace: namespace.clone(), spec, is_part: true };
+            let reply = Box::pin(mover::run(self.leader, order, &signals)).await;
+            if let Some(Err(error)) = reply.map(succeeded).filter(|_| !signals.cancelled.is_cancelled()) {
+                // The move has had its tries.
+                let code =
+                    if error.is(Code::DUPLICATE_KEY) { Code::DUPLICATE_KEY } else { Code::OPERATION_FAILED };
+                return Err(Error::new(code, format!("{namespace} couldn't be moved: {error}")));
+            }
+        }
+        Err(aborted(self.namespace.as_str()))
+    }
+
+    async fn list(&self, namespace: &Namespace) -> Result<()> {
+        let primary = self.fence.table().primary(namespace.database());
+        let listed = check_movable(&*self.fence.backend(primary)?, namespace).await?;
+        let table = self
+            .commit(|change| {
+                let record = CollectionRecord::new(
+                    namespace.clone(),
+                    by_id()?.doc().to_buf(),
+                    change.stamp(),
+                    self.id,
+                );
+                self.declare(change, CollectionRecord { unsplittable: true, ..record }, primary, &listed)
+            })
+            .await?;
+        self.confirm_listing(table.sharded(namespace)?).await
+    }
+
+    /// Until every proxy knew of it, the collection could be dropped or replaced. It is then unlisted.
+    async fn confirm_listing(&self, collection: &Collection) -> Result<()> {
+        let (namespace, home) = (collection.namespace(), &collection.record.homes[0]);
+        announce(self.leader, namespace, self.signals, "confirm").await;
+        self.drain(&[namespace.clone(), namespace.views()], &self.primary(), Awaited::Writes).await?;
+        let backend = self.fence.backend(home.shard)?;
+        let listed = Listed::read(&backend, namespace).await?;
+        let is_same = listed.is_some_and(|listed| {
+            listed.uuid().is_ok_and(|uuid| uuid == home.uuid) && listed.immovability().is_none()
+        });
+        let views = views(&backend, namespace.database()).await?;
+        // Unless the catalog has its views, it mustn't stay listed, or it could later leave them behind.
+        let room = check_views_fit(&self.fence.table(), namespace.database(), &views);
+        self.commit(|change| {
+            match is_same && room.is_ok() {
+                true => change.put_views(namespace.database(), views),
+                false => change.forget_collection(collection.record.uuid),
+            }
+            change.release(self.id);
+            Ok(())
+        })
+        .await
+        .and(room)
+    }
+
+    pub(super) async fn untrack(&self) -> Result<()> {
+        let (table, namespace) = (self.fence.table(), self.namespace);
+        let Some(collection) = table.collection(namespace).filter(|own| can_untrack(&table, own)) else {
+            return self.finish(ok(), |_| Ok(())).await;
+        };
+        // A cursor from before the collection came here would take it for dropped.
+        if !self.is_started() {
+            let busy = |_| Error::new(Code::CONFLICTING_OPERATION, format!("{namespace} has older cursors"));
+            let primary = self.primary();
+            timeout(CURSOR_WAIT, self.drain(std::slice::from_ref(namespace), &primary, Awaited::Any))
+                .await
+                .map_err(busy)??;
+        }
+        let mut retired = self.retirement(collection).await?;
+        self.commit(|_| Ok(())).await?;
+        try_join_all(collection.record.homes[1..].iter().map(|home| self.drop_if_empty(namespace, home)))
+            .await?;
+        // The primary shard goes on answering retries from its own history.
+        let primary = collection.record.homes[0].shard;
+        retired
+            .iter_mut()
+            .filter(|record| record.shard == primary)
+            .for_each(|record| record.sessions.bytes.clear());
+        retired.push(self.database_floor(primary).await?);
+        self.finish(ok(), |change| {
+            self.forget(change, collection);
+            change.retire(retired);
+            Ok(())
+        })
+        .await
+    }
+
+    /// What a shard without a chunk still has was written around the proxy, and stays.
+    pub(super) async fn drop_if_empty(&self, namespace: &Namespace, home: &HomeRecord) -> Result<()> {
+        let backend = self.fence.backend(home.shard)?;
+        let since = announce_drop(&backend, self.id, namespace, home.uuid).await?;
+        let listed = Listed::read(&backend, namespace).await?;
+        let is_gone = listed.is_none_or(|listed| listed.uuid().ok() != Some(home.uuid));
+        if is_gone || is_empty(&backend, namespace).await? {
+            self.leader.hooks.reach(namespace, Step::Before("drop empty")).await;
+            self.drop_home(namespace, home).await?;
+            self.leader.hooks.reach(namespace, Step::Before("save last writes")).await;
+            save_last_writes(self.fence, namespace, home.shard, since).await?;
+        }
+        forget_drop(&backend, self.id, home.uuid).await
+    }
+}
+
+/// The next donor, and the move of its chunks. A new leader comes to the same, and so resumes it.
+pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveSpec)> {
+    let from = collection.chunks.all().find(|chunk| chunk.shard != to)?.shard;
+    let chunks = collection.chunks.all().filter(|chunk| chunk.shard == from).take(MoveSpec::CHUNKS_MAX);
+    Some((from, MoveSpec::of_chunks(collection, chunks.map(|chunk| (chunk.range.clone(), to)).collect())?))
+}
+
+pub fn can_untrack(table: &Table, collection: &Collection) -> bool {
+    collection.placed_on() == Some(table.primary(collection.namespace().database()))
+        && collection.foreign.is_empty()
+        && !collection.record.restored
+}
+
+pub async fn check_movable(backend: &Backend, namespace: &Namespace) -> Result<Listed> {
+    let listed = Listed::read(backend, namespace).await?;
+    let listed =
+        listed.ok_or_else(|| Error::new(Code::NAMESPACE_NOT_FOUND, format!("{namespace} does not exist")))?;
+    match listed.immovability() {
+        None => Ok(listed),
+        Some(what) => Err(Error::new(
+            Code::ILLEGAL_OPERATION,
+            format!("{namespace} can't be moved, and stays whole on {}: it is {what}", backend.name),
+        )),
+    }
+}
+
+fn by_id() -> Result<KeyPattern> {
+    KeyPattern::parse(raw! { "_id" => 1 }.doc()).map_err(Error::internal)
+}

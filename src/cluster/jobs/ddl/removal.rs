@@ -1,0 +1,229 @@
+//! The end of `removeShard`, and what a draining shard still has.
+
+use std::time::Duration;
+
+use super::super::collections::{Listed, is_empty};
+use super::super::hooks::Step;
+use super::super::salvage::announced_drops;
+use super::super::{direct, users};
+use super::configure::check_may_leave;
+use super::databases::user_databases;
+use super::homes::check_no_leftover;
+use super::{Script, ok};
+use crate::cluster::fence::{Awaited, Fence};
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::records::HomeRecord;
+use crate::core::routing::{Change, Namespace, Passage, ShardId, ShardSet, Table};
+
+/// What must leave a shard before it can.
+#[derive(Default)]
+pub struct Remains {
+    pub chunks: i64,
+    pub jumbo_chunks: i64,
+    /// Ranges that are yet to be deleted, or are still being copied in.
+    pub copies: i64,
+    /// Those that it is the primary shard of.
+    pub databases: Vec<String>,
+    /// Unsharded ones of other databases.
+    pub collections: Vec<Namespace>,
+}
+
+impl Remains {
+    pub async fn on(fence: &Fence, table: &Table, shard: ShardId) -> Result<Remains> {
+        let mut remains = Remains::listed(table, shard);
+        if shard == table.default_shard() {
+            let backend = fence.backend(shard)?;
+            for database in
+                user_databases(&backend).await?.into_iter().filter(|name| table.database(name).is_none())
+            {
+                remains.databases.push(database);
+            }
+            let in_admin = Listed::all(&backend, "admin").await?;
+            let own =
+                in_admin.iter().filter(|listed| listed.is_data() && !listed.name().starts_with("system."));
+            remains.collections.extend(own.map(|listed| Namespace::new("admin", listed.name())));
+        }
+        remains.databases.sort();
+        remains.collections.sort();
+        Ok(remains)
+    }
+
+    fn listed(table: &Table, shard: ShardId) -> Remains {
+        let mut remains = Remains::default();
+        let homed =
+            table.databases().map(|database| &database.name).filter(|name| table.primary(name) == shard);
+        remains.databases.extend(homed.cloned());
+        for collection in table.collections() {
+            remains.copies +=
+                collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).count() as i64;
+            match collection.placed_on() {
+                None => {
+                    for chunk in collection.chunks.all().filter(|chunk| chunk.shard == shard) {
+                        remains.chunks += 1;
+                        remains.jumbo_chunks += i64::from(chunk.marks.is_jumbo);
+                    }
+                }
+                Some(home) if home == shard && table.primary(collection.namespace().database()) != shard => {
+                    remains.collections.push(collection.namespace().clone());
+                }
+                Some(_) => {}
+            }
+        }
+        let drafts = table
+            .drafts()
+            .filter(|draft| draft.home(shard).is_some() || draft.chunks.owners().contains(shard));
+        remains.copies += drafts.count() as i64;
+        remains
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chunks + self.copies == 0 && self.databases.is_empty() && self.collections.is_empty()
+    }
+
+    /// Refuses to drain a shard that the cluster can't do without.
+    pub fn check_drainable(table: &Table, shard: ShardId) -> Result<()> {
+        check_may_leave(table, table.shard(shard)?)
+    }
+}
+
+impl Script<'_> {
+    pub(super) async fn remove_shard(&self, shard: ShardId) -> Result<()> {
+        if self.fence.table().shard(shard).is_err() {
+            return self.finish(ok(), |_| Ok(())).await;
+        }
+        if self.is_started() {
+            // The shard may be down, and no request need wait for it.
+            self.release().await?;
+            // Before anything can end the job, since an earlier leader may still be about to drop them.
+            self.drop_empty_copies(shard).await?;
+        }
+        self.leave_collections(shard).await?;
+        // With no collection left to watch there, this gives the shard its profilers back.
+        direct::look(self.leader, shard, Duration::MAX).await;
+        self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
+        self.drop_empty_copies(shard).await?;
+        let heir = self
+            .fence
+            .table()
+            .shard_ids()
+            .iter()
+            .nth(1)
+            .filter(|_| shard == self.fence.table().default_shard());
+        if let Some(heir) = heir {
+            // The next oldest shard is about to be the one that says who exists.
+            users::copy_to_all(self.fence).await?;
+            users::check_may_inherit(self.fence, &*self.fence.backend(heir)?).await?;
+            let (table, backend) = (self.fence.table(), self.fence.backend(heir)?);
+            for database in
+                user_databases(&backend).await?.iter().filter(|name| table.database(name).is_none())
+            {
+                check_no_leftover(&backend, &table, database).await?;
+            }
+            // Until now, a write to any new database would make it on this shard.
+            let (everything, only) = ([Namespace::everything()], ShardSet::from_iter([shard]));
+            self.drain(&everything, &only, Awaited::Writes).await?;
+            self.freeze(&everything, &only, Awaited::Writes).await?;
+            if !Remains::on(self.fence, &self.fence.table(), shard).await?.is_empty() {
+                return Err(not_drained());
+            }
+            users::copy_to_all(self.fence).await?;
+        }
+        self.leader.hooks.reach(self.namespace, Step::Before("unlist")).await;
+        let times = self.mark(Vec::from_iter([shard].into_iter().chain(heir))).await?;
+        self.finish(ok(), |change| {
+            let record = check_drained(change, shard)?.shard(shard)?;
+            if change.table.collections().any(|own| own.home(shard).is_some()) {
+                return Err(not_drained());
+            }
+            let (everything, host) = (Namespace::everything(), record.host.clone());
+            change.put_juncture(&everything, times[..1].to_vec(), Passage::Leave { shard, host });
+            if heir.is_some() {
+                let except = change.table.databases().map(|database| database.name.clone()).collect();
+                change.put_juncture(&everything, times, Passage::Primary { from: shard, except });
+            }
+            change.log("removeShard", "", raw! { "shard" => &record.name });
+            change.remove_shard(record.clone());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn leave_collections(&self, shard: ShardId) -> Result<()> {
+        let (table, backend) = (self.fence.table(), self.fence.backend(shard)?);
+        for collection in table.collections().filter(|own| own.home(shard).is_some()) {
+            if collection.chunks.owners().contains(shard)
+                || !collection.foreign.iter().all(|own| own.record.shard != shard)
+            {
+                return Err(not_drained());
+            }
+            if !is_empty(&backend, collection.namespace()).await? {
+                let cause = format!(
+                    "{} has documents of {} that it doesn't own",
+                    backend.name,
+                    collection.namespace()
+                );
+                return Err(Error::new(
+                    Code::OPERATION_FAILED,
+                    format!("{cause}; run `shardgate check --repair`"),
+                ));
+            }
+        }
+        self.commit(|change| {
+            for collection in
+                check_drained(change, shard)?.collections().filter(|own| own.home(shard).is_some())
+            {
+                let mut record = collection.record.clone();
+                record.homes.retain(|home| home.shard != shard);
+                change.put_collection(record);
+            }
+            Ok(())
+        })
+        .await
+        .map(drop)
+    }
+
+    /// So that the replica set can be added again. The commit proves that these UUIDs are from while
+    /// the job was ours, and it doesn't end before they are gone.
+    async fn drop_empty_copies(&self, shard: ShardId) -> Result<()> {
+        let (backend, mut copies) = (self.fence.backend(shard)?, Vec::new());
+        let table = self.fence.table();
+        for database in user_databases(&backend).await?.iter().filter(|name| table.primary(name) != shard) {
+            for listed in
+                Listed::all(&backend, database).await?.iter().filter(|listed| listed.kind() == "collection")
+            {
+                let namespace = Namespace::new(database, listed.name());
+                if table.collection(&namespace).is_none_or(|own| own.home(shard).is_none()) {
+                    copies.push((namespace, HomeRecord { shard, uuid: listed.uuid()?, floor: None }));
+                }
+            }
+        }
+        // An earlier leader may have dropped these without saving their last writes.
+        for (namespace, uuid) in announced_drops(&backend, self.id).await? {
+            if copies.iter().all(|(_, home)| home.uuid != uuid) {
+                copies.push((namespace, HomeRecord { shard, uuid, floor: None }));
+            }
+        }
+        self.commit(|_| Ok(())).await?;
+        for (namespace, home) in copies {
+            match self.drop_if_empty(&namespace, &home).await {
+                // mongod refuses some of its own, such as a profile in use.
+                Err(error) if !error.is_transient() => {
+                    tracing::warn!(%namespace, %error, "can't drop it on a drained shard")
+                }
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_drained<'t>(change: &Change<'t>, shard: ShardId) -> Result<&'t Table> {
+    let table = change.table;
+    (table.shard(shard)?.draining && Remains::listed(table, shard).is_empty())
+        .then_some(table)
+        .ok_or_else(not_drained)
+}
+
+fn not_drained() -> Error {
+    Error::new(Code::CONFLICTING_OPERATION, "the shard has been given data again; run removeShard again")
+}

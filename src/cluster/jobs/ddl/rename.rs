@@ -1,0 +1,374 @@
+//! `renameCollection` of a sharded collection, or onto one, within a database. Resharding ends
+//! with one too.
+//!
+//! The rename on the primary shard decides: before it the job may fail, and after it the job only
+//! goes on. On each shard the rename replaces a collection whose UUID it names, an empty placeholder
+//! if need be. That UUID is then gone for good, so a paused leader's rename can't take effect later,
+//! even if the collection has got its old name back.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+use futures_util::future::try_join_all;
+
+use super::super::collections::{Listed, is_empty};
+use super::super::hooks::Step;
+use super::super::reshard::steps::Reshard;
+use super::super::reshard::steps::Step::Abandon;
+use super::super::salvage::save_last_writes;
+use super::super::sweep::{self, machine::Problem};
+use super::super::token::{self, Role, TokenSession, foreign_changes};
+use super::{Script, ok};
+use crate::cluster::fence::Awaited;
+use crate::core::command::majority;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::records::{CollectionRecord, ZoneRecord};
+use crate::core::routing::{Change, Collection, Namespace, Passage, ShardId, ShardSet, zones};
+use crate::core::task::ReshardSpec;
+use crate::core::wire::{Doc, DocBuf, Timestamp, kind};
+
+struct Rename<'a> {
+    script: &'a Script<'a>,
+    from: &'a Namespace,
+    to: &'a Namespace,
+    command: Doc<'a>,
+    source: Option<&'a Arc<Collection>>,
+    target: Option<&'a Arc<Collection>>,
+    /// The source, or else the target.
+    sharded: &'a Collection,
+    primary: ShardId,
+}
+
+/// What the catalog needs to know of a shard on which the rename is done.
+struct Renamed {
+    shard: ShardId,
+    time: Option<Timestamp>,
+    /// The counts of its foreign ranges, which its tokens keep under the old name.
+    changes: HashMap<ObjectId, i64>,
+    problems: Vec<Problem>,
+}
+
+impl Script<'_> {
+    pub(super) async fn rename(&self, to: &Namespace, command: Doc<'_>) -> Result<()> {
+        let (table, from) = (self.fence.table(), self.namespace);
+        let (source, target) = (table.collection(from), table.collection(to));
+        let sharded = source.or(target).ok_or_else(|| self.no_longer_sharded())?;
+        let primary = table.primary(from.database());
+        let rename = Rename { script: self, from, to, command, source, target, sharded, primary };
+        // An error would end the job, and with it the holds, perhaps half-way.
+        rename.run().await.map_err(|error| match self.is_started() {
+            true => Error::new(Code::HOST_UNREACHABLE, error.to_string()),
+            false => error,
+        })
+    }
+
+    /// The original has been on hold since before the draft was chosen.
+    pub(super) async fn switch(&self, order: &Reshard, spec: &ReshardSpec) -> Result<()> {
+        let (table, to, command) = (self.fence.table(), self.namespace, raw! { "dropTarget" => true });
+        let (draft, original) = (order.draft(&table)?, table.sharded(to)?);
+        let (from, primary) = (draft.namespace(), table.primary(to.database()));
+        let (source, target) = (Some(draft), Some(original));
+        let rename = Rename {
+            script: self,
+            from,
+            to,
+            command: command.doc(),
+            source,
+            target,
+            sharded: draft,
+            primary,
+        };
+        // From here, each proxy ends the cursors that might read across the swap.
+        self.drain(std::slice::from_ref(to), &original.homes(), Awaited::Commands).await?;
+        let renamed = match rename.everywhere().await? {
+            Ok(renamed) => renamed,
+            Err(refusal) => {
+                return self
+                    .leader
+                    .commit(|change| order.apply(Abandon { reply: Some(refusal.to_reply()) }, change))
+                    .await
+                    .map(drop);
+            }
+        };
+        let saves =
+            draft.record.copied.iter().map(|&(shard, since)| save_last_writes(self.fence, to, shard, since));
+        let (records, _) = tokio::try_join!(self.retirement(original), try_join_all(Vec::from_iter(saves)))?;
+        let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
+        self.finish(ok(), |change| {
+            change.put_juncture(to, times, Passage::Data {});
+            // Sessions beyond a shard's first record are refused their retries, as after a drop.
+            let (mut sessions, mut surplus): (Vec<(ShardId, _)>, _) = (Vec::new(), Vec::new());
+            for record in records {
+                match sessions.iter().any(|(shard, _)| *shard == record.shard) {
+                    true => surplus.push(record),
+                    false => sessions.push((record.shard, record.sessions().collect())),
+                }
+            }
+            change.retire(surplus);
+            let zones = spec.zones.clone().unwrap_or_else(|| change.table.zones_of(to).cloned().collect());
+            // One that was defined for the old key meanwhile goes with that key.
+            change.put_zones(
+                to,
+                zones.iter().filter_map(|zone| zones::completed(zone, &draft.pattern).ok()).collect(),
+            );
+            order.replace(change, after(draft.record.clone(), &renamed), &sessions)
+        })
+        .await
+    }
+}
+
+/// A collection's record, once the shards have renamed it.
+fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
+    for Renamed { shard, time, changes, problems } in renamed {
+        time.iter().for_each(|&time| record.raise_floor(*shard, time));
+        for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
+            foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
+            let id = foreign.id;
+            problems
+                .iter()
+                .filter(|own| own.range == id)
+                .for_each(|own| own.block(&record.namespace, foreign));
+            (foreign.former, foreign.id) = (Some(foreign.first_id()), ObjectId::new());
+            // Earlier writes under the new name were to another collection.
+            foreign.untouched = time.unwrap_or(foreign.untouched);
+            foreign.left = foreign.left.and(*time);
+        }
+    }
+    record
+}
+
+impl Rename<'_> {
+    async fn run(&self) -> Result<()> {
+        let script = self.script;
+        script.freeze(&[self.from.clone(), self.to.clone()], &self.shards(), Awaited::Commands).await?;
+        let database = Namespace::of_database(self.from.database());
+        script.order_events(&database, &self.shards()).await?;
+        let renamed = match self.everywhere().await? {
+            Ok(renamed) => renamed,
+            Err(refusal) => return script.finish(refusal.to_reply(), |_| Ok(())).await,
+        };
+        let retired =
+            try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
+        let times = script.mark(Vec::from_iter(self.shards().iter())).await?;
+        script.fence.catalog.doubt_saved(self.to).await?;
+        script.fence.catalog.rename_saved(self.from, self.to).await?;
+        script
+            .finish(ok(), |change| {
+                change.put_juncture(&database, times, Passage::Data {});
+                self.record(change, &renamed).map(|()| change.retire(retired.concat()))
+            })
+            .await
+    }
+
+    fn shards(&self) -> ShardSet {
+        self.source
+            .iter()
+            .chain(&self.target)
+            .flat_map(|own| &own.record.homes)
+            .map(|home| home.shard)
+            .collect()
+    }
+
+    /// The inner error is the reason why no shard has renamed, or will.
+    async fn everywhere(&self) -> Result<Result<Vec<Renamed>>> {
+        let (script, shards) = (self.script, self.shards());
+        if let Some(refusal) = self.decide().await? {
+            return Ok(Err(refusal));
+        }
+        // A rename that a failover could still undo decides nothing.
+        let first = self.conclude(self.primary).await?;
+        script.leader.hooks.reach(script.namespace, Step::HalfRenamed).await;
+        script.leader.hooks.reach(script.namespace, Step::Before("rename the rest")).await;
+        let others = shards.iter().filter(|&shard| shard != self.primary);
+        try_join_all(others.map(async |shard| match self.target.and_then(|target| target.home(shard)) {
+            Some(home) if self.source_uuid(shard).is_none() => script.drop_home(self.to, home).await,
+            _ => self.rename_on(shard).await,
+        }))
+        .await?;
+        let holders = self.source.map_or(&[][..], |source| &source.record.homes[1..]);
+        let mut renamed = try_join_all(holders.iter().map(|home| self.conclude(home.shard))).await?;
+        renamed.push(first);
+        script.leader.hooks.reach(script.namespace, Step::Renamed).await;
+        script.leader.hooks.reach(script.namespace, Step::Before("record")).await;
+        Ok(Ok(renamed))
+    }
+
+    /// Renames on the primary shard, or gives the reason why nothing is renamed.
+    async fn decide(&self) -> Result<Option<Error>> {
+        if self.is_done(self.primary, self.found(self.primary).await?.as_ref()) {
+            return Ok(None);
+        }
+        let may_pass = |error: &Error| error.is_transient() || error.is(Code::INTERRUPTED);
+        let refusal = match self.check().await {
+            Err(error) if may_pass(&error) => return Err(error),
+            Err(error) => error,
+            Ok(()) => {
+                // Only a leader gets past this, so every later one checks the same state.
+                self.script.commit(|_| Ok(())).await?;
+                match self.rename_on(self.primary).await {
+                    Ok(()) => return Ok(None),
+                    Err(error) if may_pass(&error) || error.is(Code::INDEX_BUILD_RUNNING) => {
+                        return Err(error);
+                    }
+                    Err(error) => error,
+                }
+            }
+        };
+        if let Some(placeholder) = self.found(self.primary).await?.filter(|found| self.is_placeholder(found))
+        {
+            let drop = raw! { "drop" => self.to.collection(), "collectionUUID" => placeholder.uuid()? };
+            self.run_on(self.primary, self.to.database(), drop).await?;
+        }
+        // Without the draft, a paused leader's rename can't land after the refusal.
+        if let Some(draft) = self.source.filter(|source| source.record.draft.is_some()) {
+            self.script.drop_home(self.from, &draft.record.homes[0]).await?;
+        }
+        // An earlier leader's rename may have landed in the meantime. The write rules out that a
+        // deposed primary, which hasn't seen it, is the one to say.
+        let (backend, token) = (self.script.fence.backend(self.primary)?, self.script.leader.draw_token());
+        token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
+        Ok((!self.is_done(self.primary, self.found(self.primary).await?.as_ref())).then_some(refusal))
+    }
+
+    async fn check(&self) -> Result<()> {
+        let (script, from, to) = (self.script, self.from, self.to);
+        let exists = |message: String| Err(Error::new(Code::NAMESPACE_EXISTS, message));
+        script.check_uuid(from, self.command.get("collectionUUID")).await?;
+        script.check_uuid(to, self.command.get("dropTarget").filter(|uuid| uuid.kind != kind::BOOL)).await?;
+        let source = Listed::read(&*script.fence.backend(self.primary)?, from).await?;
+        source
+            .ok_or_else(|| Error::new(Code::NAMESPACE_NOT_FOUND, format!("{from} does not exist")))?
+            .uuid()?;
+        match self.found(self.primary).await?.filter(|found| !self.is_placeholder(found)) {
+            Some(found) if found.kind() != "collection" => {
+                return exists(format!("{to} is a view or a time-series collection; choose another name"));
+            }
+            Some(_) if !self.command.flag("dropTarget") => {
+                return exists(format!("{to} exists; choose another name, or set dropTarget to destroy it"));
+            }
+            _ => {}
+        }
+        for home in self.source.iter().flat_map(|source| &source.record.homes[1..]) {
+            let backend = script.fence.backend(home.shard)?;
+            if Listed::existing(&backend, from).await?.uuid()? != home.uuid {
+                let message = format!("{from} was replaced on the shard {}, around the proxy", backend.name);
+                return Err(Error::new(Code::OPERATION_FAILED, message));
+            }
+            if self.target.is_none_or(|target| target.home(home.shard).is_none())
+                && let Some(stray) = self.found(home.shard).await?
+                && (stray.kind() != "collection" || !is_empty(&backend, to).await?)
+            {
+                return exists(format!(
+                    "the shard {} has a {to} that didn't come through a proxy; rename it there, which keeps what it holds",
+                    backend.name
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn rename_on(&self, shard: ShardId) -> Result<()> {
+        let Script { leader, fence, .. } = self.script;
+        let backend = fence.backend(shard)?;
+        let mut session =
+            TokenSession::claim(backend.clone(), self.sharded, Role::Rename, leader.draw_token()).await?;
+        let replaced = match self.found(shard).await? {
+            Some(found) if self.is_done(shard, Some(&found)) => return Ok(()),
+            Some(found) => found,
+            None => {
+                let create = raw! {
+                    "create" => self.to.collection(), "validator" => self.mark(), "readConcern" => raw! { "level" => "local" },
+                };
+                session.run(create, &[]).await?;
+                session.commit().await?;
+                Listed::existing(&backend, self.to).await?
+            }
+        };
+        let uuid = match self.source_uuid(shard) {
+            Some(uuid) => uuid,
+            None => Listed::existing(&backend, self.from).await?.uuid()?,
+        };
+        // Proves that no later leader had come here, so these UUIDs are from while the names were held.
+        session.commit().await?;
+        leader.hooks.reach(self.script.namespace, Step::BeforeRename).await;
+        leader.hooks.reach(self.script.namespace, Step::Before("rename")).await;
+        let rename = raw! {
+            "renameCollection" => self.from.as_str(), "to" => self.to.as_str(),
+            "collectionUUID" => uuid, "dropTarget" => replaced.uuid()?, "stayTemp" => self.command.get("stayTemp"),
+        };
+        self.run_on(shard, "admin", rename).await.map(drop)
+    }
+
+    /// Waits until a majority has the rename, whoever ran it, and winds up the old name's tokens.
+    async fn conclude(&self, shard: ShardId) -> Result<Renamed> {
+        let backend = self.script.fence.backend(shard)?;
+        token::raise(&backend, self.sharded, Role::Rename, self.script.leader.draw_token(), None).await?;
+        let found = self.found(shard).await?.filter(|found| self.is_done(shard, Some(found)));
+        let uuid = found.ok_or_else(|| Error::internal("a shard has rolled the rename back"))?.uuid()?;
+        let no_change = raw! { "collMod" => self.to.collection(), "collectionUUID" => uuid };
+        let time = self.run_on(shard, self.to.database(), no_change).await?.doc().operation_time();
+        let mut problems = Vec::new();
+        if let Some(source) = self.source {
+            problems = sweep::problems_before_rename(self.script.fence, source, shard, self.to).await?;
+            let leftovers = source.record.foreign.iter().filter(|foreign| foreign.shard == shard);
+            // The sweep would end an aborted mover's token under the new name only.
+            if let Some(token) = leftovers.filter_map(|leftover| leftover.token).max() {
+                token::raise(&backend, source, Role::Copy, token + 1, None).await?;
+            }
+            // Or a paused sweep could go on if the collection got its old name back.
+            token::raise(&backend, source, Role::Sweep, self.script.leader.draw_token(), None).await?;
+        }
+        Ok(Renamed { shard, time, changes: foreign_changes(&backend, self.from).await?, problems })
+    }
+
+    fn record(&self, change: &mut Change, renamed: &[Renamed]) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        if let Some(target) = self.target {
+            change.forget_collection(target.record.uuid);
+        }
+        if self.source.is_some() {
+            change.rename_collection(after(change.table.sharded(from)?.record.clone(), renamed), to);
+        } else if change.table.collections_in(to.database()).count() == 1 {
+            change.put_views(to.database(), Vec::new());
+        }
+        let zones =
+            change.table.zones_of(from).map(|zone| ZoneRecord { id: ObjectId::new(), ..zone.clone() });
+        change.put_zones(to, zones.collect());
+        change.put_zones(from, Vec::new());
+        let details = raw! { "source" => from.as_str(), "destination" => to.as_str() };
+        change.log("renameCollection.end", from.as_str(), details);
+        Ok(())
+    }
+
+    /// What a shard has under the new name.
+    async fn found(&self, shard: ShardId) -> Result<Option<Listed>> {
+        Listed::read(&*self.script.fence.backend(shard)?, self.to).await
+    }
+
+    fn is_done(&self, shard: ShardId, found: Option<&Listed>) -> bool {
+        let Some(found) = found.filter(|found| !self.is_placeholder(found)) else { return false };
+        found.uuid().is_ok_and(|uuid| match self.source_uuid(shard) {
+            Some(source) => uuid == source,
+            None => self.sharded.home(shard).is_some_and(|target| uuid != target.uuid),
+        })
+    }
+
+    fn source_uuid(&self, shard: ShardId) -> Option<Uuid> {
+        Some(self.source?.home(shard)?.uuid)
+    }
+
+    /// The validator by which this job knows its placeholders.
+    fn mark(&self) -> DocBuf {
+        raw! { "placeholderOfRename" => self.script.id }
+    }
+
+    fn is_placeholder(&self, listed: &Listed) -> bool {
+        listed.options().doc("validator") == Some(self.mark().doc())
+    }
+
+    async fn run_on(&self, shard: ShardId, database: &str, command: DocBuf) -> Result<DocBuf> {
+        self.script.fence.backend(shard)?.run(database, command.doc().with("writeConcern", majority())).await
+    }
+}

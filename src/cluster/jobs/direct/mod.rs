@@ -1,0 +1,218 @@
+//! Finds the clients that use a listed collection on a shard itself, and names them in its record. Its
+//! data changes no owner while any is named there.
+//!
+//! A collection is watched while that matters most: when it is new, when its data is about to move or
+//! is moving, and while it has such a client. Otherwise it is sampled.
+
+mod connections;
+mod post;
+mod profiler;
+mod sightings;
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::leader::{Leader, views_over};
+use super::signals::Signals;
+use crate::cluster::fence::Fence;
+use crate::core::error::{Code, Result};
+use crate::core::routing::records::{CollectionRecord, DirectClient};
+use crate::core::routing::{Change, Collection, Namespace, ShardId, ShardSet, Table};
+use crate::support::clock::Moment;
+pub use connections::connections;
+use post::{Post, Watched};
+use profiler::Setting;
+
+/// The step that a job reports while it waits.
+pub const AWAITING: &str = "await direct clients";
+const TICK: Duration = Duration::from_secs(1);
+const CONNECTIONS_AGE_MAX: Duration = Duration::from_secs(2);
+const LOOK_WAIT: Duration = Duration::from_secs(3);
+/// A first look that has stopped making progress holds up no job for longer.
+const EARLY_WAIT: Duration = Duration::from_secs(5);
+/// A run of moves shares one first look.
+const WATCHED_AFTER_JOB: Duration = Duration::from_secs(60);
+const WATCHED_WHILE_NEW_SECONDS: i64 = 600;
+/// Each database is watched for so many seconds in so many.
+const SAMPLE_SECONDS: (u64, u64) = (20, 300);
+
+#[derive(Default)]
+pub struct Lookout {
+    posts: Mutex<HashMap<ShardId, Arc<tokio::sync::Mutex<Post>>>>,
+    /// When a job last had a use for each collection.
+    wanted: Mutex<HashMap<Namespace, Moment>>,
+    /// The collections that each shard's last look hadn't watched for long enough, with its time.
+    early: Mutex<HashMap<ShardId, (Vec<Namespace>, Moment)>>,
+}
+
+impl Lookout {
+    /// Has these collections watched for a while, listed or not.
+    pub fn want(&self, namespaces: &[Namespace]) {
+        self.wanted.lock().extend(namespaces.iter().map(|name| (name.clone(), Moment::now())));
+    }
+
+    /// Whether a job must not take its hold yet. The collection stays watched while the job keeps asking.
+    pub fn objects(&self, table: &Table, namespace: &Namespace) -> bool {
+        self.want(std::slice::from_ref(namespace));
+        let is_early = |(names, at): &(Vec<_>, Moment)| {
+            Moment::now().since(*at) < EARLY_WAIT && names.contains(namespace)
+        };
+        is_used(table, namespace) || self.early.lock().values().any(is_early)
+    }
+
+    fn watched(&self, table: &Table, shard: ShardId) -> Watched {
+        let (mut wanted, mut watched) = (self.wanted.lock(), Watched::new());
+        wanted.retain(|_, at| Moment::now().since(*at) < WATCHED_AFTER_JOB);
+        let here =
+            table.collections().filter(|own| own.home(shard).is_some() && !own.record.allow_direct_clients);
+        let listed =
+            here.filter(|own| wanted.contains_key(own.namespace()) || is_due(own)).map(|own| own.namespace());
+        // Turning a profiler on would bring back a database that has been dropped.
+        let is_here = |database: &str| {
+            table.primary(database) == shard && table.collections_in(database).next().is_some()
+        };
+        let unlisted =
+            wanted.keys().filter(|name| table.collection(name).is_none() && is_here(name.database()));
+        for name in listed.chain(unlisted) {
+            watched.entry(name.database().to_owned()).or_default().extend(names_on(table, shard, name));
+        }
+        for names in watched.values_mut() {
+            names.sort();
+            names.dedup();
+        }
+        watched
+    }
+}
+
+pub fn is_used(table: &Table, namespace: &Namespace) -> bool {
+    table.collection(namespace).is_some_and(|own| own.has_direct_clients())
+}
+
+/// Runs for as long as the cluster has the shard.
+pub async fn keep_watch(leader: &Leader, shard: ShardId) {
+    while leader.fence.table().shard(shard).is_ok() {
+        look(leader, shard, CONNECTIONS_AGE_MAX).await;
+        sleep(TICK).await;
+    }
+}
+
+/// For a job that is about to take a collection's data from these shards. Like a commit, it must not be cancelled.
+pub async fn first_look(leader: &Leader, namespace: &Namespace, shards: &ShardSet) {
+    leader.lookout.want(std::slice::from_ref(namespace));
+    join_all(shards.iter().map(|shard| look(leader, shard, Duration::ZERO))).await;
+}
+
+/// Returns once no client is named for the collection.
+pub async fn await_absence(fence: &Fence, namespace: &Namespace, signals: &Signals) -> Result<()> {
+    if is_used(&fence.table(), namespace) {
+        signals.report(AWAITING);
+        fence.routes.wait_for(|table| !is_used(table, namespace)).await;
+    }
+    Ok(())
+}
+
+/// Like a commit, it must not be cancelled.
+pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration) {
+    let (fence, lookout) = (&*leader.fence, &leader.lookout);
+    let new = || Arc::new(tokio::sync::Mutex::new(Post::new(fence, shard)));
+    let post = lookout.posts.lock().entry(shard).or_insert_with(new).clone();
+    let mut post = post.lock().await;
+    let (watched, mut early) = (lookout.watched(&fence.table(), shard), None);
+    if fence.backend(shard).is_ok_and(|backend| backend.has_primary()) {
+        match timeout(LOOK_WAIT, post.look(fence, &watched, connections_age_max)).await {
+            Ok(Ok(names)) => early = Some(names),
+            failure => tracing::debug!(?shard, ?failure, "can't look for direct clients just now"),
+        }
+    }
+    post.expire();
+    // The names come first, so that no job finds the first look over and its result missing.
+    if !changed_records(&fence.table(), shard, &post).is_empty() {
+        // The next look tries again if this fails.
+        let _ = leader.commit(|change| name_clients(change, shard, &post)).await;
+    }
+    if let Some(names) = early {
+        lookout.early.lock().insert(shard, (names, Moment::now()));
+        post.tidy(fence, &watched).await;
+    }
+}
+
+/// For a proxy that stops. If it was the last, no later leader would do this.
+pub async fn give_back_profilers(fence: &Fence) {
+    let records = fence.catalog.profilers().await.unwrap_or_default();
+    let own = records.iter().filter(|record| record.proxy == fence.incarnation);
+    join_all(own.map(|record| profiler::give_back(fence, record))).await;
+}
+
+/// Why the leader can't see the direct clients of a database on a shard, if it can't.
+pub async fn blindness(fence: &Fence, shard: ShardId, database: &str) -> Result<Option<&'static str>> {
+    let member = fence.backend(shard)?.primary().await?;
+    let look = async {
+        profiler::uses(&member, database, Duration::ZERO).await?;
+        Setting::read(&member, database).await
+    };
+    match look.await {
+        Ok(setting) => Ok(setting.is_taken().then_some("its profiler is in use")),
+        Err(error) if error.is(Code::UNAUTHORIZED) => Ok(Some("the proxy's account may not profile it")),
+        Err(error) => Err(error),
+    }
+}
+
+/// The names by which a client of this shard can read a collection. Only the primary shard has views.
+fn names_on(table: &Table, shard: ShardId, namespace: &Namespace) -> Vec<Namespace> {
+    let has_views = table.primary(namespace.database()) == shard;
+    let views = has_views.then(|| views_over(table, namespace));
+    views.into_iter().flatten().chain([namespace.clone()]).collect()
+}
+
+fn is_due(collection: &Collection) -> bool {
+    let (record, now) = (&collection.record, bson::DateTime::now().timestamp_millis() / 1000);
+    let is_new = now - record.made_by.timestamp().timestamp_millis() / 1000 < WATCHED_WHILE_NEW_SECONDS;
+    // The databases take turns.
+    let mut turn = DefaultHasher::new();
+    record.namespace.database().hash(&mut turn);
+    let is_sampled = turn.finish().wrapping_add(now.unsigned_abs()) % SAMPLE_SECONDS.1 < SAMPLE_SECONDS.0;
+    is_new || is_sampled || !record.foreign.is_empty() || collection.has_direct_clients()
+}
+
+fn name_clients(change: &mut Change, shard: ShardId, post: &Post) -> Result<()> {
+    for record in changed_records(change.table, shard, post) {
+        let clients =
+            Vec::from_iter(record.direct_clients.iter().map(|client| client.describe(change.table)))
+                .join("; ");
+        match clients.is_empty() {
+            true => {
+                tracing::info!(namespace = %record.namespace, "no client uses the collection directly any more")
+            }
+            false => {
+                tracing::warn!(namespace = %record.namespace, clients, "the collection's moves wait for direct clients")
+            }
+        }
+        change.adjust_collection(record);
+    }
+    Ok(())
+}
+
+/// The records that name other clients than a shard's post has seen.
+fn changed_records(table: &Table, shard: ShardId, post: &Post) -> Vec<CollectionRecord> {
+    let changed = |collection: &Arc<Collection>| {
+        let record = &collection.record;
+        let is_elsewhere =
+            |client: &&DirectClient| client.shard != shard && table.shard(client.shard).is_ok();
+        let mut clients = Vec::from_iter(record.direct_clients.iter().filter(is_elsewhere).cloned());
+        // Most of the time nobody has been seen, and the views needn't be gone through.
+        let names =
+            if post.sightings.is_empty() { Vec::new() } else { names_on(table, shard, &record.namespace) };
+        clients.extend(post.sightings.of(&names, shard));
+        clients.retain(|_| !record.allow_direct_clients);
+        clients.sort_by_key(|client| client.shard);
+        (clients != record.direct_clients)
+            .then(|| CollectionRecord { direct_clients: clients, ..record.clone() })
+    };
+    table.collections().filter_map(changed).collect()
+}

@@ -1,0 +1,77 @@
+//! The leader's part in a cluster's identity: it raises the counters, follows the replica sets'
+//! members, and watches for what a restore does to single collections.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use super::leader::Leader;
+use super::restores;
+use crate::cluster::backend::Membership;
+use crate::cluster::fence::gate::OPERATION_TIMEOUT;
+use crate::cluster::fence::{Counter, Fence, GateStore};
+use crate::core::error::Result;
+use crate::core::routing::ShardId;
+use crate::core::routing::records::ShardRecord;
+
+/// A backup that is older than two of these is noticed when it is restored.
+pub const COUNTER_PERIOD: Duration = Duration::from_secs(2);
+/// A change of the routing is counted sooner, since a backup from before it has other ranges.
+const COUNTER_PAUSE: Duration = Duration::from_millis(250);
+
+/// Runs for as long as the leader leads.
+pub async fn run(leader: &Leader) {
+    let counting = async {
+        loop {
+            let version = leader.fence.table().version;
+            if let Err(error) = count(leader).await {
+                tracing::debug!(%error, "can't raise the shards' counters");
+            }
+            sleep(COUNTER_PAUSE).await;
+            let change = leader.fence.routes.wait_for(|table| table.version > version);
+            let _ = timeout(COUNTER_PERIOD - COUNTER_PAUSE, change).await;
+        }
+    };
+    tokio::join!(counting, restores::run(leader));
+}
+
+async fn count(leader: &Leader) -> Result<()> {
+    let (fence, table) = (&leader.fence, leader.fence.table());
+    let (record, home) = tokio::try_join!(fence.catalog.identity(), fence.catalog.backend.membership())?;
+    let advance = async |shard: &ShardRecord| {
+        let value = record.counter(shard.number);
+        let members = timeout(OPERATION_TIMEOUT, advance(fence, shard.number, value, &home)).await;
+        Some((shard.number, value, members.ok()?.ok()??))
+    };
+    let advanced = Vec::from_iter(join_all(table.shards().iter().map(advance)).await.into_iter().flatten());
+    if advanced.is_empty() {
+        return Ok(());
+    }
+    let counters = Vec::from_iter(advanced.iter().map(|&(shard, value, _)| (shard, value)));
+    fence.catalog.advance_counters(&counters).await?;
+    // A set with another id is a new one at the old address, which only an operator may accept.
+    if record.home.as_ref().is_none_or(|old| *old != home && old.id == home.id) {
+        fence.catalog.put_home(&home).await?;
+    }
+    for (id, _, members) in advanced {
+        if !members.has_same_hosts(&Membership::at(&table.shard(id)?.host)) {
+            leader.commit(|change| change.put_address(id, &members.host)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the shard's members, if its counter is now one above `value`.
+async fn advance(fence: &Fence, id: ShardId, value: i64, catalog: &Membership) -> Result<Option<Membership>> {
+    let backend = fence.backend(id)?;
+    // The other shards' counters mustn't wait for one that is down.
+    if !backend.has_primary() {
+        return Ok(None);
+    }
+    let (home, table, at) = (backend.membership().await?, fence.table(), bson::DateTime::now());
+    let (version, catalog, shards) = (table.version, catalog.host.clone(), table.shards().to_vec());
+    let counter = Counter { shard: id, value: value + 1, version, at, home, catalog, shards };
+    let store = GateStore { backend: &backend, cluster: fence.catalog.cluster };
+    Ok(store.advance(&counter).await?.then_some(counter.home))
+}

@@ -1,0 +1,257 @@
+//! What each step of a move changes in the catalog.
+
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::super::copy::work::Conclusion;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::records::{
+    Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord, Incomplete,
+};
+use crate::core::routing::{Change, Chunk, Collection, Foreign, Namespace, Passage, ShardId, Table};
+use crate::core::task::MoveSpec;
+use crate::core::wire::{DocBuf, Timestamp};
+
+#[derive(Clone, Debug)]
+pub struct Move {
+    pub job: ObjectId,
+    pub namespace: Namespace,
+    pub spec: MoveSpec,
+    /// It is one step of a larger job, which its end doesn't end.
+    pub is_part: bool,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    /// Unsettles the collection, and records each range as foreign on its recipient. For each
+    /// recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
+    Announce(Vec<(ShardId, Uuid, Timestamp)>),
+    /// Releases the hold, and draws a new token under which the copy goes on.
+    Resume,
+    Hold {
+        insists: bool,
+    },
+    /// Changes the owners, makes the donor's copies leftovers, and finishes the job.
+    Flip {
+        from: ShardId,
+        conclusion: Conclusion,
+        reply: DocBuf,
+    },
+    /// Makes the recipients' copies leftovers. With a reply the job ends; without, it starts again.
+    RollBack {
+        reply: Option<DocBuf>,
+    },
+}
+
+impl Move {
+    /// Each chunk with its recipient, if they still make up the ranges, and are on one shard.
+    pub fn chunks<'t>(&self, table: &'t Table) -> Result<(&'t Collection, Vec<(&'t Chunk, ShardId)>)> {
+        let (collection, mut chunks) = (table.sharded(&self.namespace)?, Vec::new());
+        let changed = || {
+            let cause = "the chunk was merged, divided among shards or dropped before its move began";
+            Error::new(Code::CONFLICTING_OPERATION, format!("{cause}; ask for the move again"))
+        };
+        for (bounds, to) in self.spec.ranges() {
+            let range = bounds.range(&collection.pattern).map_err(|_| changed())?;
+            let run = Vec::from_iter(collection.chunks.within(&range));
+            match (run.first(), run.last()) {
+                (Some(first), Some(last)) if first.range.min == range.min && last.range.max == range.max => {}
+                _ => return Err(changed()),
+            }
+            chunks.extend(run.into_iter().map(|chunk| (chunk, to)));
+        }
+        let is_whole = collection.record.uuid == self.spec.uuid
+            && chunks.iter().all(|(chunk, _)| chunk.shard == chunks[0].0.shard);
+        if is_whole { Ok((collection, chunks)) } else { Err(changed()) }
+    }
+
+    pub fn donor(&self, table: &Table) -> Result<ShardId> {
+        Ok(self.chunks(table)?.1[0].0.shard)
+    }
+
+    /// An operator may forbid it at any time before the flip.
+    pub fn check_allowed(&self, table: &Table) -> Result<()> {
+        check_may_move(table.sharded(&self.namespace)?)?;
+        self.spec.ranges().try_for_each(|(_, to)| table.check_open(to))
+    }
+
+    /// What this job is copying into the collection, in the order of its ranges.
+    pub fn incoming<'t>(&self, table: &'t Table) -> Vec<&'t Foreign> {
+        let foreign = table.collection(&self.namespace).into_iter().flat_map(|own| &own.foreign);
+        foreign.filter(|foreign| foreign.record.job == Some(self.job)).collect()
+    }
+
+    /// Whether an earlier attempt has announced just these ranges.
+    pub fn is_announced(&self, table: &Table) -> bool {
+        let incoming = self.incoming(table);
+        incoming.iter().map(|own| (&own.record.bounds, own.record.shard)).eq(self.spec.ranges())
+    }
+
+    pub fn is_holding(&self, table: &Table) -> bool {
+        table.holds.iter().any(|hold| hold.record.job == self.job)
+    }
+
+    pub fn apply(&self, step: Step, change: &mut Change) -> Result<()> {
+        match step {
+            Step::Announce(recipients) => self.announce(change, &recipients)?,
+            Step::Resume => {
+                let mut record = change.table.sharded(&self.namespace)?.record.clone();
+                for foreign in record.foreign.iter_mut().filter(|foreign| foreign.job == Some(self.job)) {
+                    foreign.token = Some(change.version);
+                }
+                change.adjust_collection(record);
+                change.release(self.job);
+            }
+            Step::Hold { insists } => {
+                for (bounds, _) in self.spec.ranges() {
+                    let (scope, range) = (self.namespace.clone(), Some(bounds.clone()));
+                    change.put_hold(HoldRecord { job: self.job, scope, range, insists });
+                }
+            }
+            Step::Flip { from, conclusion, reply } => {
+                self.flip(change, from, conclusion)?;
+                self.end(change, Some(reply));
+            }
+            Step::RollBack { reply } => self.roll_back(change, reply),
+        }
+        Ok(())
+    }
+
+    fn announce(&self, change: &mut Change, recipients: &[(ShardId, Uuid, Timestamp)]) -> Result<()> {
+        self.check_allowed(change.table)?;
+        let mut record = CollectionRecord { unsettled: true, ..self.chunks(change.table)?.0.record.clone() };
+        for (bounds, to) in self.spec.ranges() {
+            let prepared = recipients.iter().find(|(shard, ..)| *shard == to);
+            let &(_, uuid, time) = prepared.ok_or_else(|| Error::internal("a recipient isn't prepared"))?;
+            if !record.homes.iter().any(|home| home.shard == to) {
+                record.homes.push(HomeRecord { shard: to, uuid, floor: None });
+            }
+            // Versions rise across leaders, and by at least two between copies onto one shard.
+            record.foreign.push(ForeignRecord {
+                job: Some(self.job),
+                token: Some(change.version),
+                ..leftover(bounds, to, change.version, time)
+            });
+        }
+        change.put_collection(record);
+        change.start(self.job);
+        Ok(())
+    }
+
+    fn flip(&self, change: &mut Change, from: ShardId, conclusion: Conclusion) -> Result<()> {
+        let (Conclusion { documents, floors, marked, sessions }, table) = (conclusion, change.table);
+        if !self.is_holding(table) {
+            return Err(Error::internal("a range that isn't on hold can't flip"));
+        }
+        self.check_allowed(table)?;
+        let (collection, chunks) = self.chunks(table)?;
+        let mut record = collection.record.clone();
+        for (chunk, to) in chunks {
+            change.put_chunk(&record, chunk.id, collection.bounds(&chunk.range), to, chunk.marks);
+        }
+        record.foreign.retain(|foreign| foreign.job != Some(self.job));
+        for Foreign { record: copy, range } in self.incoming(table) {
+            let documents = documents.get(&copy.id).copied().unwrap_or(0);
+            record.foreign.push(ForeignRecord {
+                documents,
+                left: Some(marked),
+                ..leftover(&copy.bounds, from, change.version, marked)
+            });
+            let chunks = collection.chunks.within(range).count() as i64;
+            let outcome = raw! { "note" => "success", "documents" => documents, "chunks" => chunks };
+            self.log(change, (&copy.bounds, from, copy.shard), outcome);
+        }
+        floors.iter().for_each(|&(to, floor)| record.raise_floor(to, floor));
+        change.put_juncture(
+            &self.namespace,
+            [(from, marked)].into_iter().chain(floors).collect(),
+            Passage::Data {},
+        );
+        change.put_retries(record.uuid, from, &sessions);
+        change.put_collection(record);
+        Ok(())
+    }
+
+    fn roll_back(&self, change: &mut Change, reply: Option<DocBuf>) {
+        abandon_copies(change, self.job);
+        let cause = reply.as_ref().and_then(|reply| reply.doc().get("errmsg"));
+        if let (Ok(from), Some(cause)) = (self.donor(change.table), cause) {
+            let outcome = raw! { "note" => "aborted", "errmsg" => cause };
+            self.log(change, (&self.spec.bounds, from, self.spec.to), outcome);
+        }
+        self.end(change, reply);
+    }
+
+    fn end(&self, change: &mut Change, reply: Option<DocBuf>) {
+        match reply {
+            _ if self.is_part => change.release(self.job),
+            Some(reply) => change.finish(self.job, reply),
+            None => change.requeue(self.job),
+        }
+    }
+
+    fn log(&self, change: &mut Change, (bounds, from, to): (&Bounds, ShardId, ShardId), outcome: DocBuf) {
+        let (from, to) = (change.table.shard_name(from), change.table.shard_name(to));
+        let details = raw! { "min" => &bounds.min, "max" => &bounds.max, "from" => from, "to" => to, "reason" => &self.spec.reason };
+        change.log(
+            "moveChunk.from",
+            self.namespace.as_str(),
+            details.doc().without(&[]).extend(outcome.doc()).finish(),
+        );
+    }
+}
+
+fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> ForeignRecord {
+    let (id, bounds) = (ObjectId::new(), bounds.clone());
+    ForeignRecord {
+        id,
+        shard,
+        bounds,
+        job: None,
+        since,
+        token: None,
+        documents: 0,
+        untouched,
+        problem: None,
+        doubted: false,
+        former: None,
+        left: None,
+    }
+}
+
+/// Makes a leftover of what a job was copying in.
+pub fn abandon_copies(change: &mut Change, job: ObjectId) {
+    let is_own = |foreign: &ForeignRecord| foreign.job == Some(job);
+    for collection in change.table.collections().filter(|own| own.record.foreign.iter().any(is_own)) {
+        let mut record = collection.record.clone();
+        for foreign in record.foreign.iter_mut().filter(|foreign| is_own(foreign)) {
+            (foreign.job, foreign.since) = (None, change.version);
+        }
+        change.put_collection(record);
+    }
+}
+
+pub fn check_may_move(collection: &Collection) -> Result<()> {
+    if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
+        let cause =
+            format!("{} was dropped or replaced on a shard, around the proxy", collection.namespace());
+        return Err(Error::new(
+            Code::CONFLICTING_OPERATION,
+            format!("{cause}; `shardgate doctor` gives the cure"),
+        ));
+    }
+    if collection.record.restored {
+        let cause = format!("{} may have misplaced documents since a restore", collection.namespace());
+        let cure = "run `shardgate check --repair`, and settle the conflicts that it lists";
+        return Err(Error::new(
+            Code::CONFLICTING_OPERATION,
+            format!("{cause}, so it stays as it is; {cure}"),
+        ));
+    }
+    if collection.record.may_move() {
+        return Ok(());
+    }
+    let cause =
+        format!("moves of {} are disabled; allow them with sh.enableMigrations", collection.namespace());
+    Err(Error::new(Code::CONFLICTING_OPERATION, cause))
+}

@@ -1,0 +1,84 @@
+//! Which jobs can't run side by side.
+
+use super::ddl::builds;
+use crate::cluster::catalog::JobRecord;
+use crate::core::routing::{Namespace, ShardSet, Table};
+use crate::core::task::Task;
+use crate::core::wire::DocBuf;
+
+/// What a job needs for itself.
+#[derive(Default)]
+pub struct Claim {
+    scopes: Vec<Namespace>,
+    /// A move needs its collection only on these shards.
+    shards: Option<ShardSet>,
+    /// An index command needs only its own indexes.
+    indexes: Option<DocBuf>,
+    pub rank: Rank,
+}
+
+/// A job goes before those of a later rank, and asks them to make way.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    #[default]
+    Ddl,
+    UsersMove,
+    BalancersMove,
+}
+
+impl Rank {
+    pub fn of(task: &Task) -> Rank {
+        match task {
+            Task::Move(spec) if spec.is_by_balancer => Rank::BalancersMove,
+            Task::Move(_) => Rank::UsersMove,
+            _ => Rank::Ddl,
+        }
+    }
+}
+
+impl Claim {
+    pub fn of(job: &JobRecord, table: &Table) -> Claim {
+        let mut scopes = vec![job.scope.clone()];
+        match &job.task {
+            // One that is cancelled in the queue needn't wait for its turn.
+            _ if job.cancelled && !job.started => scopes.clear(),
+            Task::Rename { to, .. } => scopes.push(to.clone()),
+            // They read the database's views into the catalog.
+            Task::Shard(_) | Task::View { .. } | Task::Gather { is_sharded: false, .. } => {
+                scopes.push(job.scope.views())
+            }
+            Task::RemoveShard { shard } => {
+                let all = table.collections().chain(table.drafts());
+                scopes
+                    .extend(all.filter(|own| own.home(*shard).is_some()).map(|own| own.namespace().clone()));
+            }
+            _ => {}
+        }
+        Claim {
+            scopes,
+            shards: shards_of_move(job, table),
+            indexes: builds::index_command(job, table),
+            rank: Rank::of(&job.task),
+        }
+    }
+
+    pub fn scopes(&self) -> &[Namespace] {
+        &self.scopes
+    }
+
+    pub fn clashes(&self, other: &Claim) -> bool {
+        let are_apart = self.shards.as_ref().zip(other.shards.as_ref());
+        let are_apart = are_apart.is_some_and(|(own, other)| !own.iter().any(|shard| other.contains(shard)));
+        let commands = self.indexes.as_ref().zip(other.indexes.as_ref());
+        let are_apart =
+            are_apart || commands.is_some_and(|(own, other)| builds::are_apart(own.doc(), other.doc()));
+        !are_apart && self.scopes.iter().any(|own| other.scopes.iter().any(|other| own.overlaps(other)))
+    }
+}
+
+/// The donor and the recipients. Only a job that has the donor can take a chunk from it.
+pub fn shards_of_move(job: &JobRecord, table: &Table) -> Option<ShardSet> {
+    let (Task::Move(spec), collection) = (&job.task, table.collection(&job.scope)?) else { return None };
+    let donor = collection.chunks.owner(&spec.bounds.range(&collection.pattern).ok()?.min);
+    Some(spec.recipients().iter().chain([donor]).collect())
+}

@@ -1,0 +1,75 @@
+//! Raises the catalog's format, and takes out of it what is older than the retry window.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::leader::Leader;
+use crate::core::error::Result;
+use crate::core::routing::records::CATALOG_FORMAT;
+
+const PERIOD: Duration = Duration::from_secs(5);
+/// Each note leads to a change of the routing when it expires.
+const NOTE_PERIOD: Duration = Duration::from_secs(60);
+
+struct Upkeep<'a> {
+    leader: &'a Leader,
+    /// No version up to this one needs a note.
+    noted: i64,
+    next_note: Instant,
+}
+
+/// Runs for as long as the leader leads.
+pub async fn run(leader: &Leader) {
+    let mut upkeep = Upkeep { leader, noted: 0, next_note: Instant::now() };
+    loop {
+        if let Err(error) = upkeep.round().await {
+            tracing::warn!(%error, "can't tidy the catalog yet");
+        }
+        sleep(PERIOD).await;
+    }
+}
+
+impl Upkeep<'_> {
+    async fn round(&mut self) -> Result<()> {
+        let fence = &self.leader.fence;
+        if fence.table().format < CATALOG_FORMAT {
+            // Waiting only keeps such a proxy in service. One that is missed refuses the new format.
+            if fence.catalog.has_older_proxy().await? {
+                return Ok(());
+            }
+            self.upgrade().await?;
+        }
+        let version = fence.table().version;
+        if version > self.noted && Instant::now() >= self.next_note {
+            fence.catalog.note_age(version).await?;
+            (self.noted, self.next_note) = (version, Instant::now() + NOTE_PERIOD);
+        }
+        match fence.catalog.newest_expired().await? {
+            Some(expired) => self.expire(expired).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The records of format 1 stay as they are, until they expire.
+    async fn upgrade(&self) -> Result<()> {
+        let raise = self.leader.commit(|change| {
+            change.format = CATALOG_FORMAT;
+            Ok(())
+        });
+        raise.await.map(|_| tracing::info!(format = CATALOG_FORMAT, "raised the catalog's format"))
+    }
+
+    async fn expire(&mut self, expired: i64) -> Result<()> {
+        let expire = self.leader.commit(|change| {
+            change.expired = change.expired.max(expired);
+            Ok(())
+        });
+        let table = expire.await?;
+        // This change leaves nothing to expire, so an idle cluster comes to rest.
+        if table.version == self.noted + 1 {
+            self.noted = table.version;
+        }
+        self.leader.fence.catalog.delete_expired(expired).await
+    }
+}

@@ -1,0 +1,68 @@
+//! Ends a resharding of which some shard has swapped its draft in, while another is from the past.
+//!
+//! The job can't go on, since a restored draft may be half filled. Nor can the drafts be dropped, since
+//! they have the only copies of what the swapped shards held. So each is merged into its original.
+
+use anyhow::{Result, bail};
+
+use super::survey::Survey;
+use crate::cluster::backend::Backend;
+use crate::cluster::jobs::{KeyIndex, Listed, create_indexes, indexes, replicate};
+use crate::core::command::majority;
+use crate::core::routing::records::DraftState;
+use crate::core::routing::{Collection, Namespace};
+
+/// Gives whether any shard had swapped. The collection keeps its old key, by which many documents are then misplaced.
+pub async fn fold(draft: &Collection, original: &Collection, survey: &Survey) -> Result<bool> {
+    let (name, mut has_swapped) = (original.namespace(), false);
+    let is_chosen = draft.record.draft == Some(DraftState::Chosen);
+    if let Some(absent) = survey.absent.first().filter(|_| is_chosen) {
+        bail!(
+            "{name} was in the middle of the swap of resharding, so every shard must be in reach; start {absent}"
+        );
+    }
+    let (mut unswapped, mut holders) = (Vec::new(), Vec::new());
+    for shard in &survey.shards {
+        let (id, backend) = (shard.record.number, &*shard.backend);
+        if draft.home(id).or(original.home(id)).is_none() {
+            continue;
+        }
+        let uuid = Listed::read(backend, name).await?.and_then(|listed| listed.uuid().ok());
+        holders.extend(uuid.map(|uuid| (backend, uuid)));
+        match Listed::read(backend, draft.namespace()).await? {
+            Some(_) => unswapped.push((backend, uuid)),
+            None if uuid.is_some() && uuid == draft.home(id).map(|home| home.uuid) => has_swapped = true,
+            // mongorestore changes every UUID, so the catalog must say whether a swap was possible.
+            None => has_swapped |= is_chosen && uuid != original.home(id).map(|home| home.uuid),
+        }
+    }
+    if !has_swapped {
+        return Ok(false);
+    }
+    for (backend, uuid) in unswapped {
+        // A shard to which only the new key gives a part has no original.
+        if let (None, Some(&(model, _))) = (uuid, holders.first()) {
+            holders.push((backend, replicate(model, backend, name, true).await?));
+        }
+        merge(backend, draft.namespace(), name).await?;
+    }
+    // The shards that have swapped have the new key's index, and all must have the same.
+    for (backend, uuid) in holders {
+        let present = indexes(backend, name).await?;
+        if KeyIndex::among(&present, name, &draft.pattern).is_none() {
+            create_indexes(backend, name, uuid, list![KeyIndex::spec(&draft.pattern, false, &present)])
+                .await?;
+        }
+    }
+    Ok(true)
+}
+
+async fn merge(shard: &Backend, from: &Namespace, into: &Namespace) -> Result<()> {
+    let merge = raw! { "$merge" => raw! { "into" => into.collection(), "whenMatched" => "keepExisting" } };
+    let command = raw! {
+        "aggregate" => from.collection(), "pipeline" => list![merge], "cursor" => raw! {},
+        "bypassDocumentValidation" => true, "writeConcern" => majority(),
+    };
+    shard.run(into.database(), command).await?;
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Lists what a catalog from the past doesn't know: the databases and collections that have since come
+//! to other shards than their primary one. Clients would otherwise get a part of them, or nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use bson::Uuid;
+use bson::oid::ObjectId;
+
+use super::homes;
+use super::survey::{Found, Survey};
+use crate::cluster::jobs::{Listed, is_empty, user_databases};
+use crate::core::key::KeyPattern;
+use crate::core::routing::records::{CollectionRecord, HomeRecord, Incomplete};
+use crate::core::routing::{Change, Marks, Namespace};
+use crate::core::wire::Doc;
+
+/// Each such collection is listed as unsharded on its primary shard, to which a repair brings the rest.
+pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
+    let mut databases: BTreeMap<String, Vec<(&Found, Vec<Listed>)>> = BTreeMap::new();
+    for shard in &survey.shards {
+        for database in user_databases(&shard.backend).await? {
+            let mut all = Listed::all(&shard.backend, &database).await?;
+            all.retain(Listed::is_data);
+            databases.entry(database).or_default().extend((!all.is_empty()).then_some((shard, all)));
+        }
+    }
+    for (database, holders) in &databases {
+        let Some(primary) = primary_of(change, survey, database, holders) else { continue };
+        let mut names = BTreeSet::new();
+        for (shard, all) in holders.iter().filter(|(shard, _)| shard.record.number != primary.record.number) {
+            for listed in all.iter().filter(|listed| listed.immovability().is_none()) {
+                let name = Namespace::new(database, listed.name());
+                if change.table.collection(&name).is_none()
+                    && !names.contains(&name)
+                    && !is_empty(&shard.backend, &name).await?
+                {
+                    list_one(change, survey, primary, &name, listed).await?;
+                    names.insert(name);
+                }
+            }
+        }
+        if !names.is_empty() || primary.record.number != change.table.primary(database) {
+            change.put_database(database, primary.record.name.clone(), Vec::new());
+        }
+    }
+    Ok(())
+}
+
+/// A database of which the catalog lists no collection, and its primary shard has none, lives where most of them are.
+fn primary_of<'s>(
+    change: &Change,
+    survey: &'s Survey,
+    database: &str,
+    holders: &[(&'s Found, Vec<Listed>)],
+) -> Option<&'s Found> {
+    let listed = change.table.primary(database);
+    let stays = change.table.collections_in(database).next().is_some()
+        || holders.iter().any(|(shard, _)| shard.record.number == listed);
+    match stays {
+        true => survey.shards.iter().find(|shard| shard.record.number == listed),
+        false => holders.iter().max_by_key(|(_, all)| all.len()).map(|(shard, _)| *shard),
+    }
+}
+
+async fn list_one(
+    change: &mut Change<'_>,
+    survey: &Survey,
+    primary: &Found,
+    name: &Namespace,
+    model: &Listed,
+) -> Result<()> {
+    let (primary, key) = (primary.record.number, raw! { "_id" => 1 });
+    let (pattern, all) = (KeyPattern::parse(key.doc())?, change.table.shard_ids());
+    // The search gives this home its true UUID.
+    let first = vec![HomeRecord { shard: primary, uuid: Uuid::new(), floor: None }];
+    let record = CollectionRecord {
+        homes: homes::find(name, first, survey, &all).await?,
+        default_collation: model.options().doc("collation").map(Doc::to_buf),
+        unsplittable: true,
+        unsettled: true,
+        restored: true,
+        incomplete: Some(Incomplete::Misplaced),
+        ..CollectionRecord::new(name.clone(), key, change.stamp(), ObjectId::new())
+    };
+    change.lay_out(record, &pattern, &vec![(pattern.full_range(), primary)], Marks::default());
+    Ok(())
+}

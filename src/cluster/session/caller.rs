@@ -1,0 +1,397 @@
+//! The one way in which a client's work reaches a shard: under the lease, in its transaction, and
+//! within its time limit.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::concern::{ShardConcern, translate};
+use super::replay::{self, was_replayed};
+use super::{Effects, Transaction};
+use crate::cluster::auth::User;
+use crate::cluster::backend::{
+    ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit,
+};
+use crate::cluster::fence::{Fence, Peer, Pin, Shard, expiry};
+use crate::cluster::metrics::Reach;
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, Result, is_shed, succeeded};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
+use crate::support::future::boxed;
+use crate::support::memory::Room;
+
+/// Enough for a write that waits behind transactions for minutes.
+const EXPIRIES_MAX: u32 = 30;
+
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub fence: &'a Arc<Fence>,
+    pub command: &'a Command<'a>,
+    /// `None` for the proxy's own work, and if there is no authentication.
+    pub user: Option<&'a Arc<User>>,
+    /// Shards see the proxy's account instead of the user, whose right to this has been checked.
+    pub is_elevated: bool,
+    pub pin: Option<&'a Pin>,
+    pub transaction: Option<&'a Transaction>,
+    /// From the command's `maxTimeMS`: one budget for all that we do for it.
+    pub deadline: Option<Instant>,
+    /// For each shard, the time before which its data doesn't agree with the routing.
+    pub floors: &'a [(ShardId, Timestamp)],
+    pub reach: Option<&'a Reach>,
+    pub effects: Option<&'a Effects>,
+    pub peer: Option<&'a Peer<'a>>,
+    /// For its reads and writes, also those that run beside its transaction.
+    pub lane: Lane,
+    /// If it merges its shards' replies.
+    pub room: Option<&'a Room<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// Follows the client's read preference.
+    Read,
+    /// A read that a write depends on, and so goes to the primary.
+    Look,
+    Write,
+    /// A `getMore`, for the member that has the cursor.
+    More(&'a Arc<Server>, Lane),
+    /// A commit, an abort or a kill.
+    Release,
+}
+
+pub struct Answer {
+    pub reply: DocBuf,
+    pub server: Arc<Server>,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(fence: &'a Arc<Fence>, command: &'a Command<'a>, user: Option<&'a Arc<User>>) -> Self {
+        let deadline = command.max_time_ms.map(|limit| Instant::now() + Duration::from_millis(limit as u64));
+        Caller {
+            fence,
+            command,
+            user,
+            is_elevated: false,
+            pin: None,
+            transaction: None,
+            deadline,
+            floors: &[],
+            reach: None,
+            effects: None,
+            peer: None,
+            room: None,
+            lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
+        }
+    }
+
+    /// Not for a statement of a transaction, which belongs to its user.
+    pub fn elevated(&self) -> Self {
+        Caller { is_elevated: true, ..*self }
+    }
+
+    /// Whom the shards see.
+    pub fn shard_user(&self) -> Option<&'a Arc<User>> {
+        self.user.filter(|_| !self.is_elevated)
+    }
+
+    /// Sends a command once. Only one that is all of the client's work may go so, since a shard's
+    /// error then holds for the client as it is. Any other goes by [`Caller::send`].
+    pub async fn relay(
+        &self,
+        id: ShardId,
+        body: Doc<'_>,
+        sequences: &[Sequence],
+        purpose: Purpose<'_>,
+    ) -> Result<Answer> {
+        match self.pin {
+            // A transaction's statements take effect only if its commit follows under the same lease.
+            Some(pin)
+                if pin.must_expire && self.transaction.is_none() && matches!(purpose, Purpose::Write) =>
+            {
+                boxed(|| self.relay_expiring(id, body, sequences)).await
+            }
+            _ => self.exchange(id, body, sequences, purpose).await,
+        }
+    }
+
+    /// A write can also expire while it waits on the shard, or if the shard's clock jumps. It then goes again.
+    async fn relay_expiring(&self, id: ShardId, body: Doc<'_>, sequences: &[Sequence]) -> Result<Answer> {
+        let (shard, patience) = (self.fence.shard(id)?, self.fence.patience());
+        for _ in 0..EXPIRIES_MAX {
+            self.in_time(shard.admit(self.pin, patience)).await?;
+            let renewed = shard.renewed().ok_or_else(|| Error::internal("a lease has no time"))?;
+            let limited = expiry::limited(body, renewed);
+            let body = limited.as_ref().map_or(body, DocBuf::doc);
+            let answer = self.exchange(id, body, sequences, Purpose::Write).await?;
+            if !expiry::has_expired(answer.reply.doc(), renewed) {
+                return Ok(answer);
+            }
+            self.in_time(shard.renew_after(renewed, patience)).await?;
+        }
+        let cause = format!("the shard {} kept beginning this write too late", shard.backend.name);
+        Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so it has not run; send it again")))
+    }
+
+    async fn exchange(
+        &self,
+        id: ShardId,
+        body: Doc<'_>,
+        sequences: &[Sequence],
+        purpose: Purpose<'_>,
+    ) -> Result<Answer> {
+        let shard = self.fence.shard(id)?;
+        let preference = match purpose {
+            Purpose::Read if self.transaction.is_none() => {
+                ReadPreference::parse(self.command.read_preference)?
+            }
+            _ => ReadPreference::PRIMARY.clone(),
+        };
+        let starts = match (self.transaction, purpose) {
+            (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
+            _ => false,
+        };
+        let lane = match purpose {
+            Purpose::Release => Lane::Release,
+            Purpose::More(_, Lane::Tail) => Lane::Tail,
+            // An earlier part of its first statement may have taken locks.
+            _ if self.transaction.is_some() && !starts => Lane::Transaction,
+            _ => self.lane,
+        };
+        let prepare = || async {
+            let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
+            Ok((concern, self.connect(&shard, &preference, purpose, lane, body).await?))
+        };
+        // Pinned here, it isn't copied into each wrapper.
+        let (concern, (mut connection, name)) = self.in_time(pin!(prepare())).await?;
+        let body = self.finish(id, body, concern, starts, purpose);
+        let server = connection.server.clone();
+        let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));
+        let mut unanswered = Unanswered {
+            fence: self.fence,
+            shard: &shard,
+            server: &server,
+            name: &name,
+            id: connection.id(),
+            pin,
+        };
+        self.reach.inspect(|reach| reach.add(id));
+        // A tailing cursor waits by design.
+        let timer = shard.latency.as_ref().filter(|_| lane != Lane::Tail);
+        let timer = timer.map(|latency| (latency, Instant::now()));
+        // The outcome of a write must be told.
+        let room = self.room.filter(|_| !matches!(purpose, Purpose::Write));
+        let reply = connection.exchange_within(body, sequences, room.map(|room| (room, id.0))).await?;
+        timer.inspect(|(latency, began)| latency.record(began.elapsed()));
+        unanswered.pin = None;
+        drop((unanswered, connection));
+        if let Some(refusal) = room.and_then(Room::refusal) {
+            return Err(self.discard(&server, &reply, refusal));
+        }
+        if !shard.still_holds(&name, self.fence.patience()).await {
+            let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
+            return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
+        }
+        if let Some(transaction) = self.transaction.filter(|_| starts && is_shed(reply.doc())) {
+            transaction.leave(id);
+        }
+        if let (Some(transaction), Purpose::Write) = (self.transaction, purpose)
+            && has_written(reply.doc())
+        {
+            transaction.wrote_on(id)?;
+        }
+        if self.command.is_retryable_write() && was_replayed(reply.doc()) {
+            boxed(|| replay::check(self, id, reply.doc())).await.map_err(Error::without_labels)?;
+        }
+        Ok(Answer { reply, server })
+    }
+
+    /// Kills the cursor of a reply that there is no memory for, and gives the request's error.
+    #[cold]
+    fn discard(&self, server: &Arc<Server>, reply: &DocBuf, refusal: Error) -> Error {
+        let (id, lsid) = (reply.doc().cursor_id(), self.command.lsid.map(Doc::to_buf));
+        if let Some(namespace) =
+            reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).filter(|_| id != 0)
+        {
+            tokio::spawn(server.kill_cursor(namespace, id, lsid.as_ref()));
+        }
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) { expired() } else { refusal }
+    }
+
+    /// Like [`Caller::send`], with a reply of `ok: 0` as an error.
+    pub async fn ask(&self, shard: ShardId, body: Doc<'_>, purpose: Purpose<'_>) -> Result<DocBuf> {
+        succeeded(self.send(shard, body, &[], purpose).await?.reply)
+    }
+
+    /// Bounds a wait of our own. The shards keep the time limit for what they run.
+    pub async fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(deadline) = self.deadline else { return wait.await };
+        if Instant::now() >= deadline {
+            return Err(expired());
+        }
+        tokio::time::timeout_at(deadline, wait).await.map_err(|_| expired())?
+    }
+
+    async fn concern(
+        &self,
+        shard: &Shard,
+        body: Doc<'_>,
+        purpose: Purpose<'_>,
+        starts: bool,
+        is_primary: bool,
+    ) -> Result<ShardConcern> {
+        let given = match self.transaction {
+            _ if matches!(purpose, Purpose::More(..) | Purpose::Release) => {
+                return Ok(ShardConcern::default());
+            }
+            Some(transaction) if starts => transaction.read_concern.as_ref().map(DocBuf::doc),
+            Some(_) if self.command.starts_transaction => None,
+            // A write acts on the latest data, whatever the set's default read concern.
+            None if matches!(purpose, Purpose::Look) => {
+                let given = body.doc("readConcern").map_or_else(|| raw! { "level" => "local" }, Doc::to_buf);
+                return Ok(ShardConcern { read_concern: Some(given), cluster_time: None });
+            }
+            _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
+        };
+        let floor = self.floors.iter().filter(|(id, _)| *id == shard.id).map(|(_, floor)| *floor).max();
+        translate(given, is_primary, floor, &shard.backend).await
+    }
+
+    async fn connect(
+        &self,
+        shard: &Shard,
+        preference: &ReadPreference,
+        purpose: Purpose<'_>,
+        lane: Lane,
+        command: Doc<'_>,
+    ) -> Result<(Pooled, Arc<str>)> {
+        loop {
+            let name = shard.admit(self.pin, self.fence.patience()).await?;
+            // The catalog's replica set may not know the user at all.
+            let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
+            let identity = Identity { app_name: &name, user, command };
+            let connection = match purpose {
+                Purpose::More(server, _) => server.clone().connect(lane, identity, false).await?,
+                _ => shard.backend.connect(preference, lane, identity).await?,
+            };
+            if shard.still_holds(&name, self.fence.patience()).await {
+                return Ok((connection, name));
+            }
+        }
+    }
+
+    /// Replaces the fields that mean something else on a shard than they do on a router.
+    fn finish(
+        &self,
+        shard: ShardId,
+        body: Doc,
+        concern: ShardConcern,
+        starts: bool,
+        purpose: Purpose,
+    ) -> DocBuf {
+        let mut builder = Builder::with_capacity(body.bytes().len() + 64);
+        for field in body {
+            match field.name {
+                b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" => {}
+                b"maxTimeMS" if self.deadline.is_some() => {}
+                b"collectionUUID" => drop(builder.put(field.name, self.uuid_on(shard, field.value))),
+                // Without a reply we couldn't tell when the write has ended, and its pin may go.
+                b"writeConcern"
+                    if field.value.as_doc().is_some_and(|concern| concern.int("w") == Some(0)) =>
+                {
+                    builder.put(field.name, field.value.as_doc().map(|concern| concern.with("w", 1)));
+                }
+                _ => drop(builder.put(field.name, field.value)),
+            }
+        }
+        let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
+        let left =
+            left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
+        // A set's default limit is for its clients' reads, not for a part of a write or for the catalog.
+        let is_own = matches!(purpose, Purpose::Look) || shard == ShardId::CATALOG;
+        let lifted = || is_own.then(|| lifted_time_limit(body)).flatten();
+        builder
+            .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));
+        builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
+        builder.put("startTransaction", starts.then_some(true)).finish()
+    }
+
+    /// Clients know a sharded collection by its UUID on the primary shard, and each shard has its own.
+    fn uuid_on(&self, shard: ShardId, given: Value) -> ValueBuf {
+        let collection =
+            self.pin.zip(self.command.namespace()).and_then(|(pin, name)| pin.table.collection(&name));
+        let meant = collection.filter(|collection| given.as_uuid() == Some(collection.record.homes[0].uuid));
+        meant
+            .and_then(|collection| collection.home(shard))
+            .map_or(given.to_buf(), |home| ValueBuf::new(home.uuid))
+    }
+}
+
+fn expired() -> Error {
+    Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit")
+}
+
+/// A reply that doesn't count what it changed, such as that of `create`, counts as a write.
+fn has_written(reply: Doc) -> bool {
+    let counts: &[&str] = match reply.doc("lastErrorObject") {
+        _ if !reply.flag("ok") => return false,
+        Some(outcome) => return outcome.flag("n"),
+        None if reply.has("nInserted") => &["nInserted", "nModified", "nUpserted", "nDeleted"],
+        None if reply.has("nModified") => &["nModified", "upserted"],
+        None if reply.has("n") => &["n"],
+        None => return true,
+    };
+    counts.iter().any(|count| reply.flag(count))
+}
+
+/// A write in flight. Unless its answer comes, its pin outlives the request.
+struct Unanswered<'a> {
+    fence: &'a Fence,
+    shard: &'a Arc<Shard>,
+    server: &'a Arc<Server>,
+    name: &'a Arc<str>,
+    id: ConnectionId,
+    pin: Option<&'a Pin>,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if let Some(pin) = self.pin {
+            self.fence.spawn(Lane::Errand.carry(outlast_write(
+                self.shard.clone(),
+                self.server.clone(),
+                self.name.clone(),
+                self.id,
+                pin.clone(),
+            )));
+        }
+    }
+}
+
+/// mongod finishes a write after its connection breaks, so the pin stays until the connection is
+/// gone there, or another process is the primary.
+async fn outlast_write(
+    shard: Arc<Shard>,
+    server: Arc<Server>,
+    name: Arc<str>,
+    connection: ConnectionId,
+    _pin: Pin,
+) {
+    loop {
+        let is_over = async {
+            let primary = shard.backend.primary().await?;
+            let filter = raw! { "connectionId" => connection.number, "appName" => &*name };
+            Ok::<_, Error>(
+                primary.address != server.address
+                    || primary.operations(filter).await?.is_empty()
+                    || connection.is_from_before(primary.run("admin", raw! { "hello" => 1 }).await?.doc()),
+            )
+        };
+        if matches!(tokio::time::timeout(Duration::from_secs(5), is_over).await, Ok(Ok(true))) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}

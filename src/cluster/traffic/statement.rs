@@ -1,0 +1,95 @@
+//! The reads and writes in a command, in one form whichever command carries them.
+
+use crate::core::command::Command;
+use crate::core::routing::Namespace;
+use crate::core::wire::{Doc, Value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Read,
+    Insert,
+    /// An update or a delete.
+    Change,
+}
+
+#[derive(Clone, Copy)]
+pub struct Statement<'a> {
+    pub operation: &'static str,
+    /// Or the new document.
+    pub filter: Doc<'a>,
+    pub update: Option<Value<'a>>,
+    /// Has its `sort`, `collation`, `upsert` and `multi`.
+    pub options: Doc<'a>,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 3] = [Kind::Read, Kind::Insert, Kind::Change];
+
+    pub fn of(operation: &str) -> Option<Kind> {
+        match operation {
+            "find" | "count" | "distinct" | "aggregate" => Some(Kind::Read),
+            "insert" => Some(Kind::Insert),
+            "update" | "delete" | "findAndModify" => Some(Kind::Change),
+            _ => None,
+        }
+    }
+
+    /// A user needs one of these.
+    pub fn actions(self) -> &'static [&'static str] {
+        match self {
+            Kind::Read => &["find"],
+            Kind::Insert => &["insert"],
+            Kind::Change => &["update", "remove"],
+        }
+    }
+}
+
+impl<'a> Statement<'a> {
+    /// `entry` is one of the command's [`entries`].
+    pub fn new(command: &str, entry: Doc<'a>) -> Option<Self> {
+        let stage = |name| entry.array("pipeline").docs().next()?.doc(name);
+        let (operation, filter, update) = match command {
+            "find" => ("find", entry.doc("filter"), None),
+            "count" => ("count", entry.doc("query"), None),
+            "distinct" => ("distinct", entry.doc("query"), None),
+            "aggregate" => ("aggregate", stage("$match"), None),
+            "insert" => ("insert", Some(entry), None),
+            "update" => ("update", entry.doc("q"), entry.get("u")),
+            "delete" => ("delete", entry.doc("q"), None),
+            "findAndModify" => ("findAndModify", entry.doc("query"), entry.get("update")),
+            _ => match entry.first()?.name {
+                b"insert" => ("insert", entry.doc("document"), None),
+                b"update" => ("update", entry.doc("filter"), entry.get("updateMods")),
+                _ => ("delete", entry.doc("filter"), None),
+            },
+        };
+        let options = if operation == "insert" { Doc::EMPTY } else { entry };
+        Some(Statement { operation, filter: filter.unwrap_or(Doc::EMPTY), update, options })
+    }
+
+    pub fn is_multi(&self) -> bool {
+        self.options.flag("multi") || (self.operation == "delete" && self.options.int("limit") == Some(0))
+    }
+}
+
+/// The documents of a write's batch, or else the command itself.
+pub fn entries<'a>(command: &Command<'a>) -> impl Iterator<Item = Doc<'a>> + use<'a> {
+    let (body, sequences) = (command.body, command.sequences);
+    let name = match command.name {
+        "insert" => "documents",
+        "update" => "updates",
+        "delete" => "deletes",
+        "bulkWrite" => "ops",
+        _ => "",
+    };
+    let apart =
+        sequences.iter().filter(move |sequence| sequence.name == name).flat_map(|sequence| sequence.docs());
+    let inside = if name.is_empty() || !sequences.is_empty() { Doc::EMPTY } else { body.array(name) };
+    apart.chain(inside.docs()).chain(name.is_empty().then_some(body))
+}
+
+/// Of a `bulkWrite`'s operation.
+pub fn namespace_in_bulk(infos: &[Doc], operation: Doc) -> Option<Namespace> {
+    let info = infos.get(usize::try_from(operation.first()?.value.as_int()?).ok()?)?;
+    Namespace::parse(info.str("ns")?).ok()
+}

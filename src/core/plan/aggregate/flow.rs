@@ -1,0 +1,208 @@
+//! The plan of a pipeline that no one shard can run as it is.
+
+use super::hidden::map_fields;
+use super::merge_into::MergeInto;
+use super::stage::{self, name, operand, pipeline, spec};
+use crate::core::plan::MergeSpec;
+use crate::core::routing::{Namespace, ShardId};
+use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf};
+
+/// Held documents are `{_id: position, d: document}`, since their own `_id` may be missing or repeated.
+pub const ROW_FIELD: &str = "d";
+
+/// No collection has such a name.
+const JOINED_PREFIX: &str = "$joined";
+
+#[derive(Debug)]
+pub struct Aggregation {
+    /// As the client knows it.
+    pub namespace: Namespace,
+    /// The fields that go on each of its commands.
+    pub options: DocBuf,
+    pub preparation: Option<Preparation>,
+    pub flow: Flow,
+    pub ending: Ending,
+}
+
+/// What to ask the database's primary shard first.
+#[derive(Debug)]
+pub struct Preparation {
+    pub shard: ShardId,
+    /// A command that fails if the pipeline may not use its views.
+    pub check: Option<DocBuf>,
+    /// The unsharded collection whose default collation applies.
+    pub collation_of: Option<String>,
+    /// A `let` to evaluate once, together with `$$NOW`, since shards would disagree on them.
+    pub variables: Option<DocBuf>,
+}
+
+/// A stream of documents.
+#[derive(Debug)]
+pub enum Flow {
+    /// Each shard runs its `aggregate`, and the proxy merges the cursors.
+    Gather {
+        parts: Vec<(ShardId, DocBuf)>,
+        merge: MergeSpec,
+    },
+    Merge(Box<MergePart>),
+}
+
+/// Stages that one shard runs on documents that the proxy brings there.
+#[derive(Debug)]
+pub struct MergePart {
+    pub input: Flow,
+    pub shard: ShardId,
+    pub database: String,
+    /// They name the `joined` by position, as `$joined0` and so on.
+    pub stages: Vec<DocBuf>,
+    pub joined: Vec<Joined>,
+}
+
+/// The other side of a join.
+#[derive(Debug)]
+pub struct Joined {
+    pub flow: Flow,
+    /// The path that is searched for each input document.
+    pub index: Option<String>,
+    pub narrowing: Option<Narrowing>,
+    /// It is read again for each input document.
+    pub is_repeated: bool,
+    /// mongod takes no `$documents` in its place.
+    pub needs_collection: bool,
+}
+
+/// Only documents whose `foreign` equals some input document's `local` can be joined.
+#[derive(Debug)]
+pub struct Narrowing {
+    pub local: String,
+    pub foreign: String,
+    /// They are compared by `$expr`, which doesn't look into arrays.
+    pub is_expression: bool,
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    Cursor {
+        first_batch: usize,
+    },
+    /// The one document's `n` is the reply to `count`.
+    Count,
+    /// The one document's `values` are the reply to `distinct`.
+    Distinct,
+    /// The last merge part ends in `$out` or `$merge`, and takes these options too.
+    Write(DocBuf),
+    MergeInto(Box<MergeInto>),
+}
+
+/// Documents that have been brought to a shard.
+pub enum Held {
+    Inline(List),
+    Collection(String),
+}
+
+impl Aggregation {
+    /// What the shards that hold the pipeline's own collection run.
+    pub fn shard_commands(&self) -> Vec<(ShardId, DocBuf)> {
+        let mut flow = &self.flow;
+        loop {
+            match flow {
+                Flow::Merge(part) => flow = &part.input,
+                Flow::Gather { parts, .. } => {
+                    let command = |part: &DocBuf| {
+                        part.doc().without(&[]).put("cursor", raw! {}).extend(self.options.doc()).finish()
+                    };
+                    return parts.iter().map(|(shard, part)| (*shard, command(part))).collect();
+                }
+            }
+        }
+    }
+
+    /// The stages that follow those commands, and the shard that runs the last. Without a shard,
+    /// the proxy's own merge is all there is.
+    pub fn merge_part(&self) -> (Option<ShardId>, Vec<DocBuf>) {
+        let shard = if let Flow::Merge(part) = &self.flow { Some(part.shard) } else { None };
+        let mut stages = self.flow.later_stages();
+        if let Ending::MergeInto(merge) = &self.ending {
+            stages.push(raw! { "$merge" => &merge.spec });
+        }
+        (shard, stages)
+    }
+}
+
+impl Flow {
+    fn later_stages(&self) -> Vec<DocBuf> {
+        match self {
+            Flow::Merge(part) => [part.input.later_stages(), part.stages.clone()].concat(),
+            Flow::Gather { merge, .. } => {
+                let skip =
+                    (merge.skip > 0).then(|| raw! { "$skip" => merge.skip.min(i64::MAX as u64) as i64 });
+                skip.into_iter().chain(merge.limit.map(stage::limit)).collect()
+            }
+        }
+    }
+
+    /// Whether a `$match` at the end of each of its last commands filters the flow.
+    pub(super) fn can_be_filtered(&self) -> bool {
+        !matches!(self, Flow::Gather { merge, .. } if merge.skip > 0 || merge.limit.is_some())
+    }
+}
+
+impl MergePart {
+    /// Its `aggregate`, once the executor has brought the documents.
+    pub fn command(&self, input: &Held, joined: &[Held]) -> DocBuf {
+        let (subject, first) = match input {
+            Held::Inline(rows) => (ValueBuf::new(1), documents(rows)),
+            Held::Collection(name) => (ValueBuf::new(name), in_order()),
+        };
+        let mut stages = list![first, unwrapping()];
+        stages.extend(self.stages.iter().map(|stage| filled(stage, joined)));
+        raw! { "aggregate" => subject, "pipeline" => stages }
+    }
+}
+
+pub(super) fn joined_name(position: usize) -> String {
+    format!("{JOINED_PREFIX}{position}")
+}
+
+pub(super) fn in_order() -> DocBuf {
+    raw! { "$sort" => raw! { "_id" => 1 } }
+}
+
+pub(super) fn unwrapping() -> DocBuf {
+    raw! { "$replaceWith" => format!("${ROW_FIELD}") }
+}
+
+pub(super) fn documents(rows: &List) -> DocBuf {
+    raw! { "$documents" => raw! { "$literal" => rows } }
+}
+
+fn filled(stage: &DocBuf, joined: &[Held]) -> DocBuf {
+    let inner = |value: Value| {
+        stage::stages(value)
+            .map(|stages| stages.iter().map(|stage| filled(stage, joined)).collect::<Vec<_>>())
+    };
+    let source = match name(stage) {
+        _ if operand(stage).as_doc().is_none() => return stage.clone(),
+        "$facet" => {
+            let facet = |_: &[u8], facet: Value| {
+                inner(facet).map_or(facet.to_buf(), |stages| ValueBuf::new(pipeline(&stages)))
+            };
+            return raw! { "$facet" => map_fields(spec(stage), facet) };
+        }
+        "$lookup" | "$graphLookup" => "from",
+        "$unionWith" => "coll",
+        _ => return stage.clone(),
+    };
+    let spec: Doc = spec(stage);
+    let position = spec.str(source).and_then(|name| name.strip_prefix(JOINED_PREFIX)?.parse::<usize>().ok());
+    let mut stages = spec.get("pipeline").and_then(inner);
+    let spec = match position.and_then(|position| joined.get(position)) {
+        Some(Held::Collection(name)) => spec.with(source, name),
+        Some(Held::Inline(rows)) => {
+            stages.get_or_insert_default().insert(0, documents(rows));
+            spec.without(&[source]).finish()
+        }
+        None => spec.to_buf(),
+    };
+    raw! { name(stage) => stages.map_or(spec.clone(), |stages| spec.doc().with("pipeline", pipeline(&stages))) }
+}

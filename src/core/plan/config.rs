@@ -1,0 +1,79 @@
+//! `config.*`. A read of it is the same read of the catalog, and so is a write of its settings.
+
+use super::aggregate::references;
+use super::rare::is_among;
+use super::{Forward, Plan, Planner, and};
+use crate::core::command::majority;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::records::PUBLIC_COLLECTIONS;
+use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::core::wire::{Doc, List};
+
+const WRITES: &str = "insert update delete findAndModify findandmodify create createIndexes drop dropIndexes deleteIndexes \
+    collMod dropDatabase convertToCapped cloneCollectionAsCapped";
+
+impl<'a> Planner<'a, '_> {
+    /// `None` unless the command is about the catalog. Other collections of `config`, such as
+    /// `system.sessions`, are the oldest shard's, and can only be read.
+    pub(super) fn config(&mut self) -> Result<Option<Plan<'a>>> {
+        let is_public = |namespace: &Namespace| {
+            namespace.database() == "config" && PUBLIC_COLLECTIONS.contains(&namespace.collection())
+        };
+        if self.command.database != "config" {
+            return Ok(None);
+        }
+        let name = self.command.name;
+        if name == "listCollections" {
+            return self.list_catalog().map(Some);
+        }
+        let read_only = || {
+            Error::new(
+                Code::UNAUTHORIZED,
+                format!(
+                    "{name} is refused on config: only config.settings and a collection's noBalance can be written; use the sharding commands"
+                ),
+            )
+        };
+        let joined = references(self.command.body.array("pipeline").docs(), "config")?;
+        let Some(namespace) = self.command.namespace().filter(is_public) else {
+            return if is_among(WRITES, name) || joined.written.is_some() || joined.all().any(is_public) {
+                Err(read_only())
+            } else {
+                Ok(None)
+            };
+        };
+        match (namespace.collection(), name) {
+            ("settings", "insert" | "update" | "delete" | "findAndModify" | "findandmodify") => {
+                let mut body =
+                    self.command.body.without(&["$db", "bypassDocumentValidation", "writeConcern"]);
+                let body = Some(body.put("$db", OWN_DATABASE).put("writeConcern", majority()).finish());
+                return Ok(Some(Plan::Forward(Forward { body, ..self.forward(ShardId::CATALOG, true) })));
+            }
+            ("collections", "update") => return Ok(Some(Plan::Admin)),
+            _ => {}
+        }
+        if !matches!(name, "find" | "count" | "distinct" | "aggregate" | "listIndexes")
+            || joined.written.is_some()
+        {
+            return Err(read_only());
+        }
+        if let Some(other) = joined.all().find(|namespace| !is_public(namespace)) {
+            let cure = PUBLIC_COLLECTIONS.join(", ");
+            return Err(Error::unsupported(format!(
+                "{namespace} can't be joined with {other}, only with {cure}"
+            )));
+        }
+        let body = Some(self.command.body.with("$db", OWN_DATABASE));
+        let forward =
+            Forward { body, cursor_namespace: Some(namespace), ..self.forward(ShardId::CATALOG, false) };
+        Ok(Some(Plan::Forward(forward)))
+    }
+
+    fn list_catalog(&mut self) -> Result<Plan<'a>> {
+        let public = raw! { "name" => raw! { "$in" => PUBLIC_COLLECTIONS.iter().collect::<List>() } };
+        let filter = and(self.option("filter")?.unwrap_or(Doc::EMPTY), public.doc());
+        let body = Some(self.command.body.with("filter", filter).doc().with("$db", OWN_DATABASE));
+        let cursor_namespace = Some(Namespace::new("config", "$cmd.listCollections"));
+        Ok(Plan::Forward(Forward { body, cursor_namespace, ..self.forward(ShardId::CATALOG, false) }))
+    }
+}

@@ -1,0 +1,134 @@
+//! Command + routing table -> what to send where, or a refusal. No I/O and no clock.
+
+mod access;
+mod aggregate;
+mod bulk_write;
+mod commands;
+mod config;
+mod count;
+mod cursor;
+mod ddl;
+mod distinct;
+mod explain;
+mod find;
+#[cfg(test)]
+mod fuzz;
+#[cfg(test)]
+mod golden;
+mod hint;
+mod key_change;
+mod operations;
+mod planner;
+mod rare;
+mod reports;
+mod survey;
+mod view;
+pub mod watch;
+mod write;
+
+pub use access::Access;
+pub use aggregate::{
+    Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
+    reached_from, references,
+};
+pub use bulk_write::{BulkWrite, Run};
+pub use count::Count;
+pub use cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
+pub use distinct::Distinct;
+pub use explain::Explain;
+pub use find::can_be_sifted;
+pub use operations::JOB_OPERATION;
+use planner::Planner;
+pub use planner::{REPAIR_COMMENT, and, snapshot_across_shards};
+pub use reports::{FOREIGN_CHANGES, ROWS, Rows};
+pub use survey::{Summary, Survey};
+pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
+
+use crate::core::command::Command;
+use crate::core::error::Result;
+use crate::core::routing::{Namespace, ShardId, ShardSet, Table};
+use crate::core::task::Task;
+use crate::core::wire::{DocBuf, Timestamp};
+use watch::Order;
+
+/// Gives the oldest wire version among the shards. Few plans need it, so it is found on demand.
+type WireVersion<'t> = &'t dyn Fn() -> Option<i32>;
+
+pub fn plan<'a>(command: &Command<'a>, table: &Table, wire_version: WireVersion) -> Result<Planned<'a>> {
+    let mut planner = Planner::new(command, table, wire_version);
+    let plan = planner.command()?;
+    planner.finish(plan)
+}
+
+pub struct Planned<'a> {
+    pub plan: Plan<'a>,
+    /// What to pin while the plan runs.
+    pub access: Access,
+    /// It could touch something on hold: wait for the next table, and plan again.
+    pub is_held: bool,
+    /// For reads that may lag: the time, per shard, from which its data agrees with the table.
+    pub floors: Vec<(ShardId, Timestamp)>,
+}
+
+#[derive(Debug)]
+pub enum Plan<'a> {
+    Forward(Forward),
+    Scatter(Scatter),
+    Count(Count),
+    Distinct(Distinct),
+    Aggregate(Box<Aggregation>),
+    Write(WritePlan<'a>),
+    BulkWrite(BulkWrite),
+    Explain(Explain),
+    /// The command as it is, on each of these shards; the first one's reply stands for all.
+    Broadcast(ShardSet),
+    Survey(Survey),
+    /// Read the counts of its foreign ranges from the shards, then plan again with them.
+    CountForeign(Namespace),
+    /// For the leader. A job waits for older pins, so this plan runs without one.
+    Job(Namespace, Task),
+    /// Drop these collections by jobs, then plan again.
+    DropFirst(Vec<Namespace>),
+    /// Forward, and then take the database out of the catalog.
+    DropListedDatabase(Forward),
+    /// Forward, and then copy users and roles to the other shards.
+    ChangeUsers(Forward),
+    /// A change stream. It pins nothing.
+    Watch(Box<Order>),
+    /// A sharding command.
+    Admin,
+    AnalyzeKey,
+    /// Read a GridFS file from this sharded collection of chunks, and hash it.
+    FileDigest(Namespace),
+    /// Gather what only the proxy knows, then plan again with it.
+    GatherRows(Rows),
+}
+
+/// One shard answers, and its reply passes through.
+#[derive(Debug)]
+pub struct Forward {
+    pub shard: ShardId,
+    /// Replaces the client's.
+    pub body: Option<DocBuf>,
+    pub writes: bool,
+    pub lifetime: Lifetime,
+    /// The cursor's namespace for the client, if the shard's is another.
+    pub cursor_namespace: Option<Namespace>,
+}
+
+/// Several shards open cursors, which we merge.
+#[derive(Debug)]
+pub struct Scatter {
+    pub namespace: Namespace,
+    pub parts: Vec<(ShardId, DocBuf)>,
+    pub merge: MergeSpec,
+    pub first_batch: usize,
+    pub is_single_batch: bool,
+    pub allows_partial: bool,
+}
+
+impl Forward {
+    fn to(shard: ShardId, writes: bool) -> Self {
+        Forward { shard, body: None, writes, lifetime: Lifetime::Finite, cursor_namespace: None }
+    }
+}

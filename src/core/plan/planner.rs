@@ -1,0 +1,287 @@
+//! What every kind of plan needs: where data is, and a record of what was touched.
+
+use super::Access;
+use super::{Forward, Plan, Planned, WireVersion, reached_from};
+use crate::core::command::{Command, mistyped};
+use crate::core::error::{Code, Error, Result};
+use crate::core::key::{Key, KeyRange, KeySet};
+use crate::core::routing::{
+    Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, Table,
+};
+use crate::core::wire::{Doc, DocBuf, Timestamp, kind};
+
+/// Marks the inserts by which a repair makes a collection complete again.
+pub const REPAIR_COMMENT: &str = "shardgate check --repair";
+
+pub struct Planner<'a, 't> {
+    pub command: &'t Command<'a>,
+    pub table: &'t Table,
+    pub wire_version: WireVersion<'t>,
+    access: Access,
+    is_held: bool,
+    /// Set if one of its collections can't be read or written whole.
+    incomplete: Option<Error>,
+    floors: Vec<(ShardId, Timestamp)>,
+}
+
+/// The shards that own a key which a filter can match.
+pub struct Targets<'t> {
+    pub collection: &'t Collection,
+    pub shards: ShardSet,
+    /// The one key that every match has, if there is one.
+    pub key: Option<Key>,
+    pub is_simple: bool,
+}
+
+impl<'a, 't> Planner<'a, 't> {
+    pub fn new(command: &'t Command<'a>, table: &'t Table, wire_version: WireVersion<'t>) -> Self {
+        Planner {
+            command,
+            table,
+            wire_version,
+            access: Access::default(),
+            is_held: false,
+            incomplete: None,
+            floors: Vec::new(),
+        }
+    }
+
+    pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
+        // Only a reply that passes through whole has the time which the session's next read must name.
+        let is_merged =
+            || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
+        let loses_time = self.is_snapshot_read() && is_merged();
+        let Planner { command, access, is_held, incomplete, floors, .. } = self;
+        if loses_time || (command.read_level() == Some("snapshot") && access.shards.len() > 1) {
+            return Err(snapshot_across_shards());
+        }
+        let runs_on_shards = matches!(
+            plan,
+            Plan::Forward(_)
+                | Plan::Scatter(_)
+                | Plan::Count(_)
+                | Plan::Distinct(_)
+                | Plan::Aggregate(_)
+                | Plan::Write(_)
+                | Plan::BulkWrite(_)
+        );
+        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair(command)) {
+            return Err(error);
+        }
+        if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
+            let message = format!("this {} can't run in a transaction; run it outside of one", command.name);
+            return Err(Error::new(Code::NOT_IN_TRANSACTION, message));
+        }
+        Ok(Planned { plan, access, is_held, floors })
+    }
+
+    /// Plans a command that this one carries, and counts what it touches as our own.
+    pub fn nested<'n>(&mut self, command: &Command<'n>) -> Result<Plan<'n>> {
+        let Planned { plan, access, is_held, floors } = super::plan(command, self.table, self.wire_version)?;
+        for namespace in access.namespaces {
+            if !self.access.namespaces.contains(&namespace) {
+                self.access.namespaces.push(namespace);
+            }
+        }
+        self.uses(&access.shards);
+        self.access.writes |= access.writes;
+        self.access.is_unfiltered |= access.is_unfiltered;
+        self.access.must_expire |= access.must_expire;
+        self.is_held |= is_held;
+        self.floors.extend(floors);
+        Ok(plan)
+    }
+
+    /// The collection that the command names.
+    pub fn namespace(&self) -> Result<Namespace> {
+        self.command.namespace().ok_or_else(|| {
+            Error::new(
+                Code::INVALID_NAMESPACE,
+                format!("{} needs the name of a collection", self.command.name),
+            )
+        })
+    }
+
+    /// Every namespace that a plan depends on goes through here, so that it is pinned.
+    pub fn locate(&mut self, namespace: &Namespace) -> Result<Location<'t>> {
+        match namespace.database() {
+            OWN_DATABASE => {
+                let message =
+                    format!("{OWN_DATABASE} is the proxy's own database; read the database config instead");
+                return Err(Error::new(Code::UNAUTHORIZED, message));
+            }
+            "local" => {
+                let message = "each member has its own database local; connect to the member to use it";
+                return Err(Error::new(Code::ILLEGAL_OPERATION, message));
+            }
+            _ => {}
+        }
+        // A transaction's later statements may touch the range, and mustn't wait while it pins.
+        let holds_all = self.command.in_transaction || namespace.is_database();
+        self.is_held |= self.table.holds_on(namespace).any(|hold| hold.range.is_none() || holds_all);
+        if !self.access.namespaces.contains(namespace) {
+            self.access.namespaces.push(namespace.clone());
+        }
+        let location = self.table.locate(namespace);
+        if matches!(location, Location::Sharded(collection) if collection.record.draft.is_some()) {
+            return Err(Error::new(
+                Code::UNAUTHORIZED,
+                format!("{namespace} belongs to a running reshardCollection"),
+            ));
+        }
+        if namespace.collection().starts_with(TEMPORARY_PREFIX) {
+            return Err(Error::new(
+                Code::UNAUTHORIZED,
+                format!("{namespace} is a name that the proxy keeps for itself"),
+            ));
+        }
+        if let Location::Sharded(collection) = location
+            && let Err(error) = collection.check_complete(self.table)
+        {
+            self.incomplete = Some(error);
+        }
+        if let Location::Whole(shard) = location {
+            self.access.is_unfiltered = true;
+            if self.may_lag() {
+                let floor = |name: &Namespace| self.table.retired().floor(name, shard);
+                let floor = floor(namespace).max(floor(&Namespace::of_database(namespace.database())));
+                self.floors.extend(floor.map(|floor| (shard, floor)));
+            }
+        }
+        Ok(location)
+    }
+
+    /// The shard of a namespace, for a command that works only on unsharded data.
+    pub fn whole(&mut self, namespace: &Namespace) -> Result<ShardId> {
+        let name = self.command.name;
+        if let (Location::Whole(shard), None) = (self.locate(namespace)?, self.table.view(namespace)) {
+            return Ok(shard);
+        }
+        if let Some((collection, shard)) =
+            self.table.collection(namespace).and_then(|own| Some((own, own.placed_on()?)))
+        {
+            self.target(collection, Doc::EMPTY, None);
+            return Ok(shard);
+        }
+        for part in reached_from(self.table, namespace)? {
+            if let Location::Sharded(_) = self.locate(&part)? {
+                let way = if part == *namespace {
+                    String::new()
+                } else {
+                    format!(", which the view {namespace} reads")
+                };
+                return Err(Error::unsupported(format!(
+                    "{name} is not supported on the sharded collection {part}{way}; it works on unsharded collections"
+                )));
+            }
+        }
+        Ok(self.table.primary(namespace.database()))
+    }
+
+    pub fn target(&mut self, collection: &'t Collection, filter: Doc, collation: Option<Doc>) -> Targets<'t> {
+        let is_simple = collection.is_simple(collation);
+        let keys = KeySet::of_filter(filter, &collection.pattern, is_simple);
+        self.wait_if_held(collection, |range| keys.overlaps(range));
+        let shards = collection.chunks.owners_of(&keys);
+        self.access.is_unfiltered |= shards.len() > 1 && !collection.record.unsettled;
+        self.uses(&shards);
+        if self.may_lag() {
+            self.floors
+                .extend(shards.iter().filter_map(|shard| Some((shard, collection.home(shard)?.floor?))));
+        }
+        Targets { collection, shards, key: keys.single().cloned(), is_simple }
+    }
+
+    /// Outside a transaction, where the driver keeps the snapshot's time.
+    pub fn is_snapshot_read(&self) -> bool {
+        self.command.read_level() == Some("snapshot") && !self.command.in_transaction
+    }
+
+    fn may_lag(&self) -> bool {
+        self.command.read_preference.is_some() || self.command.read_concern.is_some()
+    }
+
+    pub fn wait_if_held(&mut self, collection: &Collection, touches: impl Fn(&KeyRange) -> bool) {
+        self.is_held |=
+            self.table.holds_on(collection.namespace()).any(|hold| hold.range.as_ref().is_none_or(&touches));
+    }
+
+    pub fn uses(&mut self, shards: &ShardSet) {
+        self.access.shards.extend(shards.iter());
+    }
+
+    pub fn writes(&mut self) {
+        self.access.writes = true;
+    }
+
+    /// For a write that must not land after its proxy has lost the lease.
+    pub fn must_expire(&mut self) {
+        self.access.must_expire = true;
+    }
+
+    pub fn forward(&mut self, shard: ShardId, writes: bool) -> Forward {
+        self.access.shards.insert(shard);
+        self.access.writes |= writes;
+        Forward::to(shard, writes)
+    }
+
+    /// An optional document of the command. Null counts as absent.
+    pub fn option(&self, name: &str) -> Result<Option<Doc<'a>>> {
+        optional_doc(self.command.body, name)
+    }
+}
+
+impl Targets<'_> {
+    /// `filter`, narrowed to what `shard` owns if it may hold other documents that match.
+    ///
+    /// A sole target needs no narrowing: it owns every key that can match.
+    pub fn filter_for(&self, shard: ShardId, filter: Doc) -> Result<DocBuf> {
+        if !self.collection.record.unsettled || self.shards.len() == 1 {
+            return Ok(filter.to_buf());
+        }
+        Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
+    }
+}
+
+fn is_repair(command: &Command) -> bool {
+    command.name == "insert" && command.body.str("comment") == Some(REPAIR_COMMENT)
+}
+
+pub fn snapshot_across_shards() -> Error {
+    Error::unsupported(
+        "a snapshot can't span shards, since each has its own clock; \
+         use the read concern majority, or name the shard key so that one shard answers",
+    )
+}
+
+pub fn and(filter: Doc, condition: Doc) -> DocBuf {
+    if filter.is_empty() {
+        condition.to_buf()
+    } else {
+        raw! { "$and" => list![filter, condition] }
+    }
+}
+
+pub fn optional_doc<'a>(parent: Doc<'a>, name: &str) -> Result<Option<Doc<'a>>> {
+    let value = parent.get(name).filter(|value| value.kind != kind::NULL);
+    value.map(|value| value.as_doc().ok_or_else(|| mistyped(name))).transpose()
+}
+
+/// An optional number of documents. Null counts as absent, and a fraction is cut off.
+pub fn optional_count(parent: Doc, name: &str) -> Result<Option<u64>> {
+    optional_number(parent, name)?
+        .map(|number| {
+            u64::try_from(number)
+                .map_err(|_| Error::new(Code::BAD_VALUE, format!("{name} must not be negative")))
+        })
+        .transpose()
+}
+
+pub fn optional_number(parent: Doc, name: &str) -> Result<Option<i64>> {
+    let value = parent.get(name).filter(|value| value.kind != kind::NULL);
+    value
+        .map(|value| {
+            value.as_int().or(value.as_f64().map(|number| number as i64)).ok_or_else(|| mistyped(name))
+        })
+        .transpose()
+}

@@ -1,0 +1,185 @@
+//! A sharded collection, ready for routing.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use bson::Uuid;
+
+use super::chunks::{Chunk, ChunkMap};
+use super::index::unenforceable;
+use super::records::{
+    Bounds, CollectionRecord, DirectClient, ForeignRecord, HomeRecord, Incomplete, RetriesRecord,
+};
+use super::{Namespace, ShardId, ShardSet, Table};
+use crate::core::error::{Code, Error, Result};
+use crate::core::key::{KeyPattern, KeyRange, ownership_expr};
+use crate::core::wire::{Doc, DocBuf};
+
+#[derive(Debug)]
+pub struct Collection {
+    pub record: CollectionRecord,
+    pub pattern: KeyPattern,
+    pub chunks: Arc<ChunkMap>,
+    pub foreign: Vec<Foreign>,
+    /// Each shard that a range has left, with the routing version at which one last did.
+    pub(super) donors: HashMap<ShardId, i64>,
+    /// Built on first use, for each shard, with and without simple collation.
+    ownership: HashMap<ShardId, [OnceLock<Result<DocBuf>>; 2]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Foreign {
+    pub record: ForeignRecord,
+    pub range: KeyRange,
+}
+
+impl Collection {
+    /// `chunks` and `retries` are those that changed since `old`.
+    pub(super) fn new(
+        record: CollectionRecord,
+        old: Option<&Collection>,
+        chunks: impl FnOnce(&KeyPattern) -> Result<Vec<Chunk>>,
+        retries: &[RetriesRecord],
+    ) -> Result<Self> {
+        let pattern = KeyPattern::parse(record.key.doc()).map_err(Error::internal)?;
+        // A new key comes with all of its chunks.
+        let chunks = match (old.filter(|old| old.pattern == pattern), chunks(&pattern)?) {
+            (Some(old), changed) if changed.is_empty() => old.chunks.clone(),
+            (old, changed) => {
+                let map = ChunkMap::new(old.map(|old| &*old.chunks), changed, &pattern.full_range());
+                let gap =
+                    || Error::internal(format!("the chunks of {} don't tile its keys", record.namespace));
+                Arc::new(map.ok_or_else(gap)?)
+            }
+        };
+        let foreign = record
+            .foreign
+            .iter()
+            .map(|record| Ok(Foreign { range: record.bounds.range(&pattern)?, record: record.clone() }));
+        let foreign = foreign.collect::<Result<_>>()?;
+        let mut donors = old.map(|old| old.donors.clone()).unwrap_or_default();
+        donors.extend(retries.iter().map(|record| (record.shard, record.version)));
+        let ownership = chunks.owners().iter().map(|shard| (shard, Default::default())).collect();
+        Ok(Collection { record, pattern, chunks, foreign, donors, ownership })
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.record.namespace
+    }
+
+    pub fn homes(&self) -> ShardSet {
+        self.record.homes.iter().map(|home| home.shard).collect()
+    }
+
+    /// The shards that may have documents of it, their own or not.
+    pub fn holders(&self) -> ShardSet {
+        self.chunks.owners().iter().chain(self.record.foreign.iter().map(|foreign| foreign.shard)).collect()
+    }
+
+    /// The shards that a move is bringing documents to.
+    pub fn recipients(&self) -> impl Iterator<Item = ShardId> {
+        self.record.foreign.iter().filter(|foreign| foreign.job.is_some()).map(|foreign| foreign.shard)
+    }
+
+    /// The homes that it can't do without: its holders, and its database's primary shard.
+    pub fn needed_homes(&self) -> ShardSet {
+        self.holders().iter().chain(self.record.homes.first().map(|home| home.shard)).collect()
+    }
+
+    pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
+        self.record.homes.iter().find(|home| home.shard == shard)
+    }
+
+    /// Whether the shard may hold a document with the same `_id` as one that it owns.
+    pub fn has_foreign_on(&self, shard: ShardId) -> bool {
+        let is_keyed_by_id = self.pattern.fields().iter().all(|field| field.path == "_id");
+        !is_keyed_by_id && self.record.foreign.iter().any(|foreign| foreign.shard == shard)
+    }
+
+    /// Whether a request compares strings as bytes, given its own `collation`.
+    pub fn is_simple(&self, collation: Option<Doc>) -> bool {
+        let collation = collation.filter(|given| !given.is_empty());
+        let collation = collation.or(self.record.default_collation.as_ref().map(DocBuf::doc));
+        collation.is_none_or(|collation| collation.str("locale") == Some("simple"))
+    }
+
+    /// Refuses a `createIndexes` for a unique index that shards couldn't enforce.
+    pub fn check_new_indexes(&self, command: Doc) -> Result<()> {
+        let mut indexes = command.array("indexes").docs().filter(|_| !self.record.unsplittable);
+        let cause = indexes
+            .find_map(|index| unenforceable(index, &self.pattern, self.is_simple(index.doc("collation"))));
+        cause.map_or(Ok(()), |cause| Err(Error::new(Code::CANNOT_CREATE_INDEX, cause)))
+    }
+
+    /// An expression that is true for the documents that `shard` owns.
+    pub fn ownership(&self, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
+        let build = || {
+            ownership_expr(&self.pattern, &self.chunks.ranges_of(shard), is_simple)
+                .map_err(|error| Error::unsupported(error.to_string()))
+        };
+        match self.ownership.get(&shard) {
+            Some(cached) => cached[usize::from(is_simple)].get_or_init(build).clone(),
+            None => build(),
+        }
+    }
+
+    /// Its shard, if it isn't sharded but only away from its database's primary shard.
+    pub fn placed_on(&self) -> Option<ShardId> {
+        self.chunks.owners().only().filter(|_| self.record.unsplittable)
+    }
+
+    /// While it has any, none of its data changes owner.
+    pub fn has_direct_clients(&self) -> bool {
+        !self.record.direct_clients.is_empty()
+    }
+
+    /// Fails while answers from it could be partial.
+    pub fn check_complete(&self, table: &Table) -> Result<()> {
+        let namespace = self.namespace();
+        let message = match self.record.incomplete {
+            None => return Ok(()),
+            Some(Incomplete::Misplaced) => format!(
+                "since a restore, some documents of {namespace} are on shards that don't own them, so it isn't \
+                 served; run `shardgate check --repair`, which puts them where they belong"
+            ),
+            Some(Incomplete::ReplacedOn(shard)) => format!(
+                "{namespace} was dropped, renamed or restored on the shard {}, around the proxy, so it isn't served; \
+                 rename it back there, or run `shardgate recover --accept-loss` to go on with what that shard has now",
+                table.shard_name(shard)
+            ),
+        };
+        Err(Error::new(Code::OPERATION_FAILED, message))
+    }
+
+    /// Its UUID on a shard that must have it.
+    pub fn uuid_on(&self, shard: ShardId) -> Result<Uuid> {
+        self.home(shard).map(|home| home.uuid).ok_or_else(|| Error::internal("a shard lacks the collection"))
+    }
+
+    pub fn bounds(&self, range: &KeyRange) -> Bounds {
+        Bounds { min: self.pattern.bound_doc(&range.min), max: self.pattern.bound_doc(&range.max) }
+    }
+}
+
+impl Bounds {
+    pub fn range(&self, pattern: &KeyPattern) -> Result<KeyRange> {
+        let key = |bound: &DocBuf| pattern.parse_bound(bound.doc()).map_err(Error::internal);
+        Ok(KeyRange { min: key(&self.min)?, max: key(&self.max)? })
+    }
+}
+
+impl DirectClient {
+    /// For a sentence.
+    pub fn describe(&self, table: &Table) -> String {
+        let name = self
+            .app_name
+            .as_ref()
+            .map_or("a client without an appName".to_owned(), |name| format!("{name:?}"));
+        format!(
+            "{name} at {} {} on {}",
+            self.host,
+            if self.writes { "writes" } else { "reads" },
+            table.shard_name(self.shard)
+        )
+    }
+}

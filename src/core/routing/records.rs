@@ -1,0 +1,430 @@
+//! What the catalog stores about routing. Records keep the shapes of MongoDB's `config`
+//! collections, with our own fields added, so that clients can read them as they are.
+
+use bson::oid::ObjectId;
+use bson::{Timestamp, Uuid};
+use serde::{Deserialize, Serialize};
+
+use super::{Namespace, ShardId};
+use crate::core::wire::DocBuf;
+
+/// The format of the gates and the samples. A proxy refuses a higher one.
+pub const FORMAT: i32 = 1;
+/// The same for the catalog. Format 1 has neither shared sessions nor removals.
+pub const CATALOG_FORMAT: i32 = 2;
+/// Sessions idle for longer have expired, and their drivers no longer retry.
+pub const RETRY_WINDOW_MS: i64 = 35 * 60 * 1000;
+
+/// The collections that clients may read as `config.<name>`.
+pub const PUBLIC_COLLECTIONS: [&str; 11] = [
+    "version",
+    "shards",
+    "databases",
+    "collections",
+    "chunks",
+    "tags",
+    "settings",
+    "mongos",
+    "migrationCoordinators",
+    "changelog",
+    "actionlog",
+];
+
+/// The one document that every change of routing writes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RoutingRecord {
+    pub format: i32,
+    pub version: i64,
+    /// Rises with each new leader, and so fences the last one.
+    pub epoch: i64,
+    pub holds: Vec<HoldRecord>,
+    /// The version at which the catalog got its format.
+    #[serde(default)]
+    pub upgraded: i64,
+    /// This version is older than the retry window. The sessions and removals up to it are gone.
+    #[serde(default)]
+    pub expired: i64,
+}
+
+impl RoutingRecord {
+    /// Of a new catalog.
+    pub fn first(epoch: i64) -> Self {
+        RoutingRecord {
+            format: CATALOG_FORMAT,
+            version: 1,
+            epoch,
+            holds: Vec::new(),
+            upgraded: 1,
+            expired: 0,
+        }
+    }
+
+    /// Whether the catalog has a record of each removal after this version.
+    pub fn has_removals_after(&self, version: i64) -> bool {
+        self.format == CATALOG_FORMAT && version >= self.upgraded.max(self.expired)
+    }
+}
+
+/// What one change took out of the catalog, for the proxies that load only what is new.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RemovalRecord {
+    pub version: i64,
+    pub databases: Vec<String>,
+    pub collections: Vec<Namespace>,
+    pub zones: Vec<ObjectId>,
+}
+
+/// New operations on `scope` wait until the job releases it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HoldRecord {
+    pub job: ObjectId,
+    pub scope: Namespace,
+    /// Only these keys are held.
+    pub range: Option<Bounds>,
+    /// Proxies abort the open transactions on `scope`, instead of letting them end.
+    pub insists: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bounds {
+    pub min: DocBuf,
+    pub max: DocBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ShardRecord {
+    #[serde(rename = "_id")]
+    pub name: String,
+    /// `set/host:port,host:port`
+    pub host: String,
+    pub state: i32,
+    /// Never used again, even if the same replica set comes back.
+    pub number: ShardId,
+    /// Its zones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub draining: bool,
+}
+
+/// A range of a collection that belongs on the shards with this tag.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ZoneRecord {
+    #[serde(rename = "_id")]
+    pub id: ObjectId,
+    pub ns: Namespace,
+    pub min: DocBuf,
+    pub max: DocBuf,
+    pub tag: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DatabaseRecord {
+    #[serde(rename = "_id")]
+    pub name: String,
+    pub primary: String,
+    pub version: i64,
+    /// Kept up to date only while the database has a sharded collection.
+    pub views: Vec<ViewRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ViewRecord {
+    pub name: String,
+    /// As `listCollections` gives them: `viewOn`, `pipeline` and perhaps `collation`.
+    pub options: DocBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CollectionRecord {
+    #[serde(rename = "_id")]
+    pub namespace: Namespace,
+    pub uuid: Uuid,
+    pub timestamp: Timestamp,
+    pub key: DocBuf,
+    pub unique: bool,
+    pub no_balance: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_collation: Option<DocBuf>,
+    /// The routing version of the last change that affects requests. A split doesn't.
+    pub version: i64,
+    /// The `shardCollection` job that made it.
+    pub made_by: ObjectId,
+    /// Every shard on which the collection exists, with or without a chunk.
+    pub homes: Vec<HomeRecord>,
+    /// While set, requests for several shards carry an ownership filter.
+    pub unsettled: bool,
+    pub foreign: Vec<ForeignRecord>,
+    /// The routing version of the last change of any kind.
+    #[serde(default)]
+    pub revision: i64,
+    /// Not sharded, but away from its database's primary shard: one chunk, under the key `{_id: 1}`.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub unsplittable: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permit_migrations: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_chunk_size_bytes: Option<i64>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub defragment_collection: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enable_auto_merge: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub balance_by_load: bool,
+    /// Set by a recovery, until no shard has a misplaced document. It stays unsettled and doesn't move.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub restored: bool,
+    /// While set, clients can't read or write it, since they would miss some of its documents.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<Incomplete>,
+    /// Set on the hidden copy that resharding fills.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft: Option<DraftState>,
+    /// On a chosen draft, the time until which it has the writes of each of the original's shards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copied: Vec<(ShardId, Timestamp)>,
+    /// While it has any, none of its data changes owner.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub direct_clients: Vec<DirectClient>,
+    /// An operator wants it moved whoever uses it directly, so nobody is looked for.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub allow_direct_clients: bool,
+}
+
+/// Why the shards that own a collection's chunks may lack some of its documents.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Incomplete {
+    /// They have moved in a way that the routing doesn't know, and a repair has yet to bring them back.
+    Misplaced,
+    /// This shard no longer has the collection under the UUID that the catalog lists.
+    ReplacedOn(ShardId),
+}
+
+/// A client that uses a collection on a shard itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DirectClient {
+    pub shard: ShardId,
+    pub host: String,
+    pub app_name: Option<String>,
+    pub writes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum DraftState {
+    Filling,
+    /// It is complete, and takes the place of its original, which is on hold.
+    Chosen,
+    Abandoned,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HomeRecord {
+    pub shard: ShardId,
+    /// Each replica set gives the collection a UUID of its own.
+    pub uuid: Uuid,
+    /// A read of this shard from before this time would not agree with the routing.
+    pub floor: Option<Timestamp>,
+}
+
+/// A range of which a shard holds documents without owning them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ForeignRecord {
+    pub id: ObjectId,
+    pub shard: ShardId,
+    pub bounds: Bounds,
+    /// The move that is copying it in. Without one it is a leftover, to be deleted.
+    pub job: Option<ObjectId>,
+    /// The routing version since which it has been incoming, or a leftover.
+    pub since: i64,
+    /// The token under which it was copied in, if it was.
+    pub token: Option<i64>,
+    /// How many documents it began with. The shard's tokens count the changes since.
+    pub documents: i64,
+    /// The shard has a note of each document that a client wrote in the range until this time.
+    pub untouched: Timestamp,
+    /// The shard's time when the range left it, if the shard had owned it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left: Option<Timestamp>,
+    /// Why it isn't being deleted, until an operator says so.
+    pub problem: Option<String>,
+    /// The shard once couldn't show its writes, so any document that differs from its owner's may be one.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub doubted: bool,
+    /// Its first id, if a rename has given it another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former: Option<ObjectId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChunkRecord {
+    #[serde(rename = "_id")]
+    pub id: ObjectId,
+    pub uuid: Uuid,
+    pub ns: Namespace,
+    pub min: DocBuf,
+    pub max: DocBuf,
+    pub shard: String,
+    pub lastmod: Timestamp,
+    /// The routing version of its last change, so that a proxy loads only what is new.
+    pub version: i64,
+    /// Too large, and no split can divide it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub jumbo: bool,
+    /// When a user chose its bounds.
+    #[serde(rename = "splitAt", skip_serializing_if = "Option::is_none")]
+    pub split_at: Option<bson::DateTime>,
+}
+
+/// A part of the [`Sessions`](super::Sessions) of a shard.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SessionsRecord {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub shard: ShardId,
+    pub version: i64,
+    pub sessions: bson::Binary,
+}
+
+/// Says that the history of a collection's retryable writes stayed on a shard when a range left it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RetriesRecord {
+    pub uuid: Uuid,
+    pub shard: ShardId,
+    pub version: i64,
+    /// 24 bytes a session: its UUID, then its last transaction number, little-endian.
+    pub sessions: bson::Binary,
+    /// Its sessions have gone into those of its shard.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub shared: bool,
+    /// Set if the whole collection left, by a drop or a rename.
+    pub retired: Option<Retirement>,
+}
+
+/// A name that has stopped meaning a sharded collection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retirement {
+    pub name: Namespace,
+    /// The record expires by this.
+    pub at: bson::DateTime,
+    /// Before this time, the shard had its part of the collection under that name.
+    pub floor: Timestamp,
+}
+
+impl RetriesRecord {
+    pub fn new(uuid: Uuid, shard: ShardId, version: i64, sessions: &[(Uuid, i64)]) -> Self {
+        let bytes =
+            sessions.iter().flat_map(|(id, number)| id.bytes().into_iter().chain(number.to_le_bytes()));
+        RetriesRecord {
+            uuid,
+            shard,
+            version,
+            sessions: binary(bytes.collect()),
+            shared: false,
+            retired: None,
+        }
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        self.shared || !self.sessions.bytes.is_empty()
+    }
+
+    pub fn sessions(&self) -> impl Iterator<Item = (Uuid, i64)> {
+        self.sessions.bytes.chunks_exact(24).filter_map(|pair| {
+            Some((Uuid::from_bytes(*pair.first_chunk()?), i64::from_le_bytes(*pair.last_chunk()?)))
+        })
+    }
+}
+
+impl ForeignRecord {
+    /// Whether it is a leftover whose delete isn't blocked.
+    pub fn is_due(&self) -> bool {
+        self.job.is_none() && self.problem.is_none()
+    }
+
+    /// The id under which its shard notes the writes to it.
+    pub fn first_id(&self) -> ObjectId {
+        self.former.unwrap_or(self.id)
+    }
+
+    /// For a message about work that has to wait for its delete.
+    pub fn blockage(&self) -> Option<String> {
+        let cure = format!(
+            "then run {{resumeDelete: ObjectId(\"{}\")}}, which first saves each such document for `shardgate saved`",
+            self.id
+        );
+        self.problem
+            .as_ref()
+            .map(|problem| format!("the delete of an old copy has stopped: {problem}; {cure}"))
+    }
+}
+
+impl ShardRecord {
+    pub fn new(name: &str, host: String, number: ShardId) -> Self {
+        ShardRecord { name: name.to_owned(), host, state: 1, number, tags: Vec::new(), draining: false }
+    }
+
+    /// The name of its replica set.
+    pub fn set(&self) -> &str {
+        self.host.split('/').next().unwrap_or_default()
+    }
+
+    /// Whether it may get a chunk of this zone.
+    pub fn takes(&self, zone: Option<&str>) -> bool {
+        !self.draining && zone.is_none_or(|zone| self.tags.iter().any(|tag| tag == zone))
+    }
+}
+
+impl CollectionRecord {
+    /// Without a home yet.
+    pub fn new(namespace: Namespace, key: DocBuf, timestamp: Timestamp, made_by: ObjectId) -> Self {
+        CollectionRecord {
+            namespace,
+            uuid: Uuid::new(),
+            timestamp,
+            key,
+            unique: false,
+            no_balance: false,
+            default_collation: None,
+            version: 0,
+            made_by,
+            homes: Vec::new(),
+            unsettled: false,
+            foreign: Vec::new(),
+            revision: 0,
+            unsplittable: false,
+            permit_migrations: None,
+            max_chunk_size_bytes: None,
+            defragment_collection: false,
+            enable_auto_merge: None,
+            balance_by_load: false,
+            restored: false,
+            incomplete: None,
+            draft: None,
+            copied: Vec::new(),
+            direct_clients: Vec::new(),
+            allow_direct_clients: false,
+        }
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.permit_migrations != Some(false)
+    }
+
+    pub fn raise_floor(&mut self, shard: ShardId, time: Timestamp) {
+        for home in self.homes.iter_mut().filter(|home| home.shard == shard) {
+            home.floor = home.floor.max(Some(time));
+        }
+    }
+}
+
+pub fn binary(bytes: Vec<u8>) -> bson::Binary {
+    bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes }
+}
+
+fn is_false(flag: &bool) -> bool {
+    !flag
+}

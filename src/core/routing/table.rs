@@ -1,0 +1,244 @@
+//! The table itself.
+
+use std::sync::Arc;
+
+use bson::Uuid;
+
+use super::paged::Paged;
+use super::records::{DatabaseRecord, DraftState, HoldRecord, ShardRecord, ZoneRecord};
+use super::retired::Retired;
+use super::sessions::{Donors, Last, Sessions};
+use super::{Collection, Namespace, ShardId, ShardSet};
+use crate::core::error::{Code, Error, Result};
+use crate::core::key::KeyRange;
+use crate::core::wire::Doc;
+
+/// Its public fields are those of the [routing record](super::records::RoutingRecord).
+#[derive(Debug, Default)]
+pub struct Table {
+    pub format: i32,
+    pub version: i64,
+    pub epoch: i64,
+    pub upgraded: i64,
+    pub expired: i64,
+    pub holds: Vec<Hold>,
+    pub(super) shards: Vec<ShardRecord>,
+    pub(super) databases: Paged<String, Arc<(DatabaseRecord, ShardId)>>,
+    pub(super) collections: Paged<Namespace, Arc<Collection>>,
+    /// The drafts among them, and those of [`Table::eventful`].
+    pub(super) eventful: Paged<Namespace, Arc<Collection>>,
+    pub(super) zones: Arc<Vec<ZoneRecord>>,
+    pub(super) retired: Retired,
+    pub(super) donors: Donors,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Hold {
+    pub record: HoldRecord,
+    pub range: Option<KeyRange>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Location<'a> {
+    Whole(ShardId),
+    Sharded(&'a Arc<Collection>),
+}
+
+impl Table {
+    pub fn shards(&self) -> &[ShardRecord] {
+        &self.shards
+    }
+
+    pub fn shard_ids(&self) -> ShardSet {
+        self.shards.iter().map(|shard| shard.number).collect()
+    }
+
+    /// The home of `admin`, and of every database that the catalog doesn't list: the oldest shard.
+    pub fn default_shard(&self) -> ShardId {
+        self.shards.first().map_or(ShardId::FIRST, |shard| shard.number)
+    }
+
+    pub fn shard(&self, id: ShardId) -> Result<&ShardRecord> {
+        let shard = self.shards.iter().find(|shard| shard.number == id);
+        shard.ok_or_else(|| Error::new(Code::SHARD_NOT_FOUND, "the shard has been removed; choose another"))
+    }
+
+    /// Fails unless data may go to this shard.
+    pub fn check_open(&self, id: ShardId) -> Result<()> {
+        match self.shard(id)? {
+            ShardRecord { draining: true, name, .. } => Err(Error::new(
+                Code::SHARD_NOT_FOUND,
+                format!(
+                    "the shard {name} is draining, and takes no data; choose another, or run stopShardDraining"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn shard_name(&self, id: ShardId) -> &str {
+        self.shards.iter().find(|shard| shard.number == id).map_or("config", |shard| &shard.name)
+    }
+
+    /// By name, or by `set/host:port` as `listShards` shows it.
+    pub fn shard_named(&self, name: &str) -> Result<ShardId> {
+        let shard = self.shards.iter().find(|shard| shard.name == name || shard.host == name);
+        shard.map(|shard| shard.number).ok_or_else(|| {
+            let names: Vec<&str> = self.shards.iter().map(|shard| shard.name.as_str()).collect();
+            Error::new(
+                Code::SHARD_NOT_FOUND,
+                format!("there is no shard {name:?}; the shards are {}", names.join(", ")),
+            )
+        })
+    }
+
+    pub fn database(&self, name: &str) -> Option<&DatabaseRecord> {
+        self.databases.get(name).map(|listed| &listed.0)
+    }
+
+    pub fn databases(&self) -> impl Iterator<Item = &DatabaseRecord> {
+        self.databases.values().map(|listed| &listed.0)
+    }
+
+    /// The home of a database's unsharded collections and its views.
+    pub fn primary(&self, database: &str) -> ShardId {
+        self.databases.get(database).map_or_else(|| self.default_shard(), |listed| listed.1)
+    }
+
+    pub fn collection(&self, namespace: &Namespace) -> Option<&Arc<Collection>> {
+        self.collections.get(namespace.as_str())
+    }
+
+    /// A collection or a draft. This looks through them all.
+    pub fn with_uuid(&self, uuid: Uuid) -> Option<&Arc<Collection>> {
+        self.collections.values().find(|collection| collection.record.uuid == uuid)
+    }
+
+    pub fn sharded(&self, namespace: &Namespace) -> Result<&Arc<Collection>> {
+        self.collection(namespace).ok_or_else(|| {
+            Error::new(
+                Code::NOT_SHARDED,
+                format!("{namespace} is not sharded; run shardCollection on it first"),
+            )
+        })
+    }
+
+    /// Those that clients know.
+    pub fn collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.collections.values().filter(|collection| collection.record.draft.is_none())
+    }
+
+    /// The few that a job may concern: unsettled, unsplittable, or with foreign ranges.
+    pub fn eventful(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.eventful.values().filter(|collection| collection.record.draft.is_none())
+    }
+
+    pub fn drafts(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.eventful.values().filter(|collection| collection.record.draft.is_some())
+    }
+
+    /// Whether resharding may by now have replaced the collection on some shard.
+    pub fn is_being_replaced(&self, namespace: &Namespace) -> bool {
+        let has_chosen = |job| {
+            self.drafts().any(|own| own.record.made_by == job && own.record.draft == Some(DraftState::Chosen))
+        };
+        self.holds.iter().any(|hold| hold.record.scope == *namespace && has_chosen(hold.record.job))
+    }
+
+    /// A collection can have zones before it is sharded.
+    pub fn zones(&self) -> &[ZoneRecord] {
+        &self.zones
+    }
+
+    pub fn zones_of<'a>(&'a self, namespace: &'a Namespace) -> impl Iterator<Item = &'a ZoneRecord> {
+        self.zones.iter().filter(move |zone| zone.ns == *namespace)
+    }
+
+    pub fn collections_in(&self, database: &str) -> impl Iterator<Item = &Arc<Collection>> {
+        self.collections().filter(move |collection| collection.namespace().database() == database)
+    }
+
+    pub fn locate(&self, namespace: &Namespace) -> Location<'_> {
+        match self.collection(namespace) {
+            Some(collection) => Location::Sharded(collection),
+            None => Location::Whole(self.primary(namespace.database())),
+        }
+    }
+
+    /// A view's `viewOn`, `pipeline` and `collation`. Only views beside sharded collections are known.
+    pub fn view(&self, namespace: &Namespace) -> Option<Doc<'_>> {
+        let views = &self.database(namespace.database())?.views;
+        views.iter().find(|view| view.name == namespace.collection()).map(|view| view.options.doc())
+    }
+
+    pub fn retired(&self) -> &Retired {
+        &self.retired
+    }
+
+    pub fn sessions_of(&self, shard: ShardId) -> Sessions {
+        self.donors.of(shard).cloned().unwrap_or_default()
+    }
+
+    /// The shards that a range of the collection has left within the retry window.
+    fn donors_of(&self, collection: &Collection) -> impl Iterator<Item = ShardId> {
+        collection.donors.iter().filter(|(_, version)| **version > self.expired).map(|(shard, _)| *shard)
+    }
+
+    /// Those on which the session has used this transaction number or a later one.
+    pub fn past_donors(
+        &self,
+        collection: &Collection,
+        session: Uuid,
+        number: i64,
+    ) -> impl Iterator<Item = ShardId> {
+        self.donors_of(collection)
+            .filter(move |&shard| self.last_on(shard, session).is_some_and(|last| last.number >= number))
+    }
+
+    /// The sessions of the past donors that no longer have the collection.
+    pub fn sessions_elsewhere(&self, collection: &Collection) -> Vec<(ShardId, Vec<(Uuid, i64)>)> {
+        let elsewhere = self.donors_of(collection).filter(|&shard| collection.home(shard).is_none());
+        elsewhere.map(|shard| (shard, self.sessions_of(shard).numbers().collect())).collect()
+    }
+
+    /// Whether this retryable write may have run on a collection that has since lost the name.
+    pub fn may_have_run_before(&self, namespace: &Namespace, session: Uuid, number: i64) -> bool {
+        self.retired.donors(namespace).any(|(&shard, &until)| {
+            // A later number no longer tells when this one was used.
+            let is_earlier =
+                |last: Last| last.number > number || (last.number == number && last.since <= until);
+            until > self.expired && self.last_on(shard, session).is_some_and(is_earlier)
+        })
+    }
+
+    fn last_on(&self, shard: ShardId, session: Uuid) -> Option<Last> {
+        self.donors.of(shard)?.last(session)
+    }
+
+    pub fn holds_on<'a>(&'a self, namespace: &Namespace) -> impl Iterator<Item = &'a Hold> {
+        self.holds.iter().filter(|hold| hold.record.scope.overlaps(namespace))
+    }
+
+    /// Whether a plan for `namespace` made from one table is as good under the other.
+    pub fn routes_alike(&self, other: &Table, namespace: &Namespace) -> bool {
+        let versions = |table: &Table| -> (ShardId, Option<i64>, Option<i64>) {
+            // An entry that only restates the default changes nothing.
+            let primary = table.primary(namespace.database());
+            let database = table.database(namespace.database());
+            let database =
+                database.filter(|record| primary != table.default_shard() || !record.views.is_empty());
+            let collection = match table.collection(namespace) {
+                Some(collection) => Some(collection.record.version),
+                // Whether a database has sharded collections decides how its views and itself are treated.
+                None if namespace.is_database() || *namespace == namespace.views() => table
+                    .collections_in(namespace.database())
+                    .map(|collection| collection.record.version)
+                    .max(),
+                None => None,
+            };
+            (primary, database.map(|record| record.version), collection)
+        };
+        self.version == other.version
+            || (versions(self) == versions(other) && self.holds_on(namespace).eq(other.holds_on(namespace)))
+    }
+}

@@ -1,0 +1,219 @@
+//! What a job can be asked to do. These are stored, so a field that is added needs a default.
+
+use bson::oid::ObjectId;
+use serde::{Deserialize, Serialize};
+
+use crate::core::key::{KeyRange, RangeMap};
+use crate::core::routing::records::{Bounds, ZoneRecord};
+use crate::core::routing::{Collection, Foreign, Namespace, OWN_DATABASE, ShardId, ShardSet};
+use crate::core::wire::DocBuf;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Task {
+    AddShard {
+        seed: String,
+        name: Option<String>,
+    },
+    /// Gives every shard the users and roles of the oldest one.
+    CopyUsers {},
+    /// Lists a database in the catalog.
+    PlaceDatabase {
+        primary: Option<ShardId>,
+    },
+    /// Unlists a dropped database.
+    ForgetDatabase {},
+    Shard(ShardSpec),
+    Split {
+        uuid: bson::Uuid,
+        at: DocBuf,
+    },
+    Rechunk {
+        uuid: bson::Uuid,
+        edit: Rechunk,
+    },
+    Configure(Setting),
+    Move(MoveSpec),
+    Refine {
+        key: DocBuf,
+    },
+    Reshard(ReshardSpec),
+    /// Drops an abandoned draft.
+    Discard {},
+    /// Brings all of a collection to one shard, and leaves it unsharded.
+    Gather {
+        to: ShardId,
+        is_sharded: bool,
+    },
+    /// Unlists an unsharded collection that is back on its database's primary shard.
+    Untrack {},
+    MovePrimary {
+        from: ShardId,
+        to: ShardId,
+    },
+    /// Unlists a drained shard.
+    RemoveShard {
+        shard: ShardId,
+    },
+    /// Lets a blocked sweep go on, and save and delete what was written until `accepted`.
+    ResumeDelete {
+        range: ObjectId,
+        accepted: bson::Timestamp,
+    },
+    Drop {
+        /// The client's `collectionUUID`.
+        uuid: Option<bson::Uuid>,
+    },
+    Rename {
+        to: Namespace,
+        command: DocBuf,
+    },
+    /// An index command or `collMod`, for every shard of a collection.
+    Alter {
+        command: DocBuf,
+    },
+    /// A command that makes, changes or drops a view beside sharded collections.
+    View {
+        command: DocBuf,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardSpec {
+    pub key: DocBuf,
+    pub unique: bool,
+    /// How many chunks a hashed key starts with.
+    pub chunks: Option<u32>,
+    /// Whether those chunks are cut within the zones.
+    #[serde(default)]
+    pub presplits_zones: bool,
+}
+
+/// Ranges of one donor, which change their owners together. Each is a run of whole chunks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MoveSpec {
+    pub uuid: bson::Uuid,
+    /// The first range.
+    pub bounds: Bounds,
+    pub to: ShardId,
+    /// The other ranges, each with its recipient.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<(Bounds, ShardId)>,
+    #[serde(default)]
+    pub is_by_balancer: bool,
+    /// The size of all its ranges, if they were measured.
+    pub bytes: Option<i64>,
+    /// The balancer's, for the changelog.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReshardSpec {
+    pub key: DocBuf,
+    pub chunks: Option<u32>,
+    /// Without them, the collection's own stay.
+    pub zones: Option<Vec<ZoneRecord>>,
+    /// The shards to use, if not all.
+    pub shards: Vec<ShardId>,
+    /// The user's own chunks: the lower bound of each, in key order, with its shard.
+    pub ranges: Vec<(DocBuf, ShardId)>,
+}
+
+/// A change of chunks' bounds or marks. It moves no document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Rechunk {
+    /// Keys that are bounds already are passed over.
+    Cut {
+        at: Vec<DocBuf>,
+        is_by_hand: bool,
+    },
+    /// Each range becomes one chunk.
+    Merge(Vec<Bounds>),
+    MergeOn(ShardId),
+    Jumbo {
+        bounds: Bounds,
+        is_jumbo: bool,
+    },
+}
+
+/// A change that only the balancer and later jobs care about, and so waits for no other job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Setting {
+    Collection { namespace: Namespace, options: CollectionOptions },
+    ShardZone { shard: ShardId, zone: String, is_member: bool },
+    ZoneRange { namespace: Namespace, bounds: Bounds, zone: Option<String> },
+    Draining { shard: ShardId, is_draining: bool },
+    Address { shard: ShardId, host: String },
+}
+
+/// What is `None` stays as it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CollectionOptions {
+    pub no_balance: Option<bool>,
+    pub may_move: Option<bool>,
+    /// 0 stands for the cluster's.
+    pub chunk_bytes: Option<i64>,
+    pub defragments: Option<bool>,
+    pub merges: Option<bool>,
+    pub by_load: Option<bool>,
+    pub allows_direct_clients: Option<bool>,
+}
+
+impl Task {
+    /// As they are stored.
+    pub(super) const CANCELLABLE: [&str; 4] = ["move", "reshard", "gather", "movePrimary"];
+}
+
+impl MoveSpec {
+    /// Clients wait while one transaction gives them all their new owners.
+    pub const CHUNKS_MAX: usize = 512;
+
+    pub fn new(uuid: bson::Uuid, bounds: Bounds, to: ShardId) -> Self {
+        MoveSpec { uuid, bounds, to, others: Vec::new(), is_by_balancer: false, bytes: None, reason: None }
+    }
+
+    /// Moves these chunks of one donor, with neighbours that go to one shard as one range.
+    pub fn of_chunks(collection: &Collection, chunks: RangeMap<ShardId>) -> Option<Self> {
+        let chunks = Vec::from_iter(chunks.iter());
+        let mut runs = chunks.chunk_by(|(a, to), (b, next)| a.max == b.min && to == next).map(|run| {
+            let ((first, to), (last, _)) = (run[0], run[run.len() - 1]);
+            (collection.bounds(&KeyRange { min: first.min.clone(), max: last.max.clone() }), *to)
+        });
+        let (bounds, to) = runs.next()?;
+        Some(MoveSpec { others: runs.collect(), ..MoveSpec::new(collection.record.uuid, bounds, to) })
+    }
+
+    /// Each range, with its recipient.
+    pub fn ranges(&self) -> impl Iterator<Item = (&Bounds, ShardId)> {
+        [(&self.bounds, self.to)].into_iter().chain(self.others.iter().map(|(bounds, to)| (bounds, *to)))
+    }
+
+    /// The same as keys, less the ranges that no longer fit the collection's key.
+    pub fn key_ranges(&self, collection: &Collection) -> impl Iterator<Item = (KeyRange, ShardId)> {
+        self.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)))
+    }
+
+    /// The copies that its recipients have in their ranges.
+    pub fn copies_in_the_way<'c>(&self, collection: &'c Collection) -> Vec<&'c Foreign> {
+        let moving = Vec::from_iter(self.key_ranges(collection));
+        let is_in_the_way = |old: &&Foreign| {
+            moving.iter().any(|(range, to)| old.record.shard == *to && old.range.overlaps(range))
+        };
+        collection.foreign.iter().filter(is_in_the_way).collect()
+    }
+
+    pub fn recipients(&self) -> ShardSet {
+        self.ranges().map(|(_, to)| to).collect()
+    }
+}
+
+impl Setting {
+    /// With the scope of its job.
+    pub fn job(self) -> (Namespace, Task) {
+        // A shard can't stop draining in the middle of its removal.
+        let scope = if matches!(self, Setting::Draining { .. }) { OWN_DATABASE } else { "config" };
+        (Namespace::of_database(scope), Task::Configure(self))
+    }
+}

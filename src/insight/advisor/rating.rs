@@ -1,0 +1,145 @@
+//! One key, judged.
+
+use serde::Serialize;
+
+use super::facts::Facts;
+use super::forecast::Forecast;
+use super::refusals;
+use crate::cluster::traffic::evidence::Trend;
+use crate::cluster::traffic::percent;
+use crate::core::key::KeyPattern;
+use crate::core::shell;
+use crate::insight::sampling::census::{Census, MISSING_MAX};
+
+/// With fewer of the reads or writes on one shard, more shards bring little.
+const SINGLE_SHARD_MIN: f64 = 0.5;
+const SINGLE_SHARD_GOOD: f64 = 0.75;
+/// Times its fair part: a shard with more is overloaded.
+const OVERLOAD: f64 = 1.6;
+
+/// The best first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verdict {
+    Good,
+    Fair,
+    Poor,
+    /// `shardCollection` would fail.
+    Impossible,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rating {
+    /// As mongosh takes it.
+    pub key: String,
+    #[serde(rename = "pattern", serialize_with = "as_document")]
+    pub pattern: KeyPattern,
+    pub is_present: bool,
+    pub verdict: Verdict,
+    /// Of its first field, before any hashing.
+    trend: Trend,
+    #[serde(flatten)]
+    census: Census,
+    #[serde(flatten)]
+    forecast: Forecast,
+    faults: Vec<String>,
+    pub refusals: Vec<String>,
+    /// Orders keys of one verdict: mostly the share of the work that the busiest shard has.
+    #[serde(skip)]
+    pub cost: f64,
+}
+
+impl Rating {
+    pub fn new(facts: &Facts, pattern: KeyPattern, shards: usize) -> Rating {
+        let (census, forecast) = (
+            Census::of(&pattern, &facts.documents, facts.size.documents),
+            Forecast::new(facts, &pattern, shards),
+        );
+        let trend = facts.trend_of(&pattern.fields()[0].path);
+        let faults = faults(&census, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
+        let (blocks, refused) =
+            (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern, &forecast));
+        let verdicts =
+            faults.iter().map(|(verdict, _)| *verdict).chain(refused.first().map(|_| Verdict::Fair));
+        let verdict =
+            verdicts.chain(blocks.first().map(|_| Verdict::Impossible)).max().unwrap_or(Verdict::Good);
+        let fullest = forecast.bytes_spread.first().copied().unwrap_or(1.0);
+        let scattered = [forecast.single_shard_reads, forecast.single_shard_writes]
+            .map(|single| 1.0 - single.unwrap_or(1.0));
+        // Among equals: one whose queries don't scatter, one that needs no new index, and a short one.
+        let burden = 0.1 * (scattered[0] + scattered[1])
+            + 0.01 * f64::from(!facts.has_index_for(&pattern))
+            + 0.02 * pattern.fields().len() as f64;
+        Rating {
+            key: shell::pattern(&pattern),
+            is_present: facts.present.as_ref() == Some(&pattern),
+            cost: forecast.busiest_shard.unwrap_or(0.0).max(fullest) + burden,
+            pattern,
+            verdict,
+            trend,
+            census,
+            forecast,
+            faults: faults.into_iter().map(|(_, text)| text).collect(),
+            refusals: [blocks, refused].concat(),
+        }
+    }
+}
+
+/// `trend` is `None` under a hash.
+fn faults(
+    census: &Census,
+    forecast: &Forecast,
+    trend: Option<Trend>,
+    shards: usize,
+) -> Vec<(Verdict, String)> {
+    let mut faults = Vec::new();
+    if census.arrays > 0.0 {
+        faults.push((
+            Verdict::Impossible,
+            "Some documents have an array there, and a key is one value.".to_owned(),
+        ));
+    }
+    if census.missing >= MISSING_MAX {
+        faults.push((
+            Verdict::Poor,
+            format!("{} of the documents lack it, and would pile up under null.", percent(census.missing)),
+        ));
+    }
+    if census.has_too_few_values(shards) {
+        faults.push((
+            Verdict::Poor,
+            format!("It has only {} values, so there can be no more chunks than that.", census.values),
+        ));
+    } else if let Some(huge) = census.huge_value(shards) {
+        faults.push((
+            Verdict::Poor,
+            format!("{} has {} of the documents, and can never be split.", huge.value, percent(huge.share)),
+        ));
+    }
+    match (trend.filter(|trend| trend.is_steady()), forecast.writes_spread.first()) {
+        (Some(trend), _) => {
+            let way = if trend == Trend::Rises { "rises" } else { "falls" };
+            faults
+                .push((Verdict::Poor, format!("It {way} with time, so every insert would go to one shard.")));
+        }
+        (_, Some(&most)) if most * shards as f64 > OVERLOAD && most > 0.1 => {
+            faults.push((Verdict::Fair, format!("One shard would get {} of the writes.", percent(most))));
+        }
+        _ => {}
+    }
+    for (what, single) in [("reads", forecast.single_shard_reads), ("writes", forecast.single_shard_writes)] {
+        if let Some(single) = single.filter(|single| *single < SINGLE_SHARD_GOOD) {
+            let verdict = if single < SINGLE_SHARD_MIN { Verdict::Poor } else { Verdict::Fair };
+            faults.push((
+                verdict,
+                format!("{} of the {what} would go to several shards.", percent(1.0 - single)),
+            ));
+        }
+    }
+    faults
+}
+
+fn as_document<S: serde::Serializer>(pattern: &KeyPattern, serializer: S) -> Result<S::Ok, S::Error> {
+    pattern.doc().to_buf().serialize(serializer)
+}

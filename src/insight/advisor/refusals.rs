@@ -1,0 +1,55 @@
+//! What works today, and would be refused under a key.
+
+use super::facts::Facts;
+use super::forecast::Forecast;
+use crate::cluster::traffic::samples::by_shape;
+use crate::cluster::traffic::shape::equalities;
+use crate::core::key::KeyPattern;
+use crate::core::routing::index::unenforceable;
+use crate::core::shell;
+use crate::core::wire::Doc;
+
+/// These stand in the way of sharding itself.
+pub fn of_indexes(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
+    let refusal = |index: Doc| {
+        unenforceable(index, pattern, !index.has("collation"))?;
+        let key = shell::show(index.get("key")?);
+        Some(format!(
+            "The unique index {key} can't be enforced across shards. Choose a key that it starts with, or drop it if nothing relies on it."
+        ))
+    };
+    facts.indexes.iter().filter_map(|index| refusal(index.doc())).collect()
+}
+
+pub fn of_traffic(facts: &Facts, pattern: &KeyPattern, forecast: &Forecast) -> Vec<String> {
+    let mut refusals = Vec::new();
+    for shape in
+        by_shape(facts.operations.iter().map(|operation| &operation.sample)).iter().map(|share| share.shape)
+    {
+        let (mut paths, equal) =
+            (pattern.fields().iter().map(|field| field.path.as_str()), equalities(shape.filter()));
+        if let Some(path) = paths.clone().find(|path| *path != "_id" && shape.changes(path)) {
+            refusals.push(format!(
+                "`{}` changes {path}, and fails whenever the new value belongs on another shard.",
+                shape.text()
+            ));
+        }
+        if shape.is("upsert")
+            && shape.is("multi")
+            && paths.any(|path| equal.iter().all(|(named, _)| *named != path))
+        {
+            refusals.push(format!(
+                "`{}` is an upsert of many documents, and must name the whole key.",
+                shape.text()
+            ));
+        }
+    }
+    if let (split @ 1.., all) = forecast.transactions {
+        refusals.push(format!("{split} of {all} sampled transactions would write on two shards."));
+    }
+    if !facts.neighbours.is_empty() {
+        let names = facts.neighbours.join(", ");
+        refusals.push(format!("Transactions write here and in {names}, and fail whenever those documents are on different shards."));
+    }
+    refusals
+}

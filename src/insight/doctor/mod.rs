@@ -1,0 +1,171 @@
+//! `diagnoseCluster`: names what is wrong with a live cluster's keys, load and balancing. It changes nothing.
+
+mod balancing;
+mod data;
+mod direct;
+mod load;
+mod restored;
+mod shards;
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+use crate::cluster::fence::Fence;
+use crate::cluster::traffic::samples::{Traffic, Window};
+use crate::core::error::Result;
+use crate::core::key::Key;
+use crate::core::routing::{Collection, Namespace, Table};
+use crate::core::shell;
+use crate::insight::audit::finding::Report;
+use crate::insight::sampling::documents::Source;
+
+const COLLECTIONS_AT_ONCE: usize = 4;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Diagnosis {
+    pub findings: Vec<Finding>,
+    /// What couldn't be judged, and why.
+    pub unchecked: Vec<String>,
+    pub shards: i64,
+    pub collections: i64,
+    pub sampled_statements: i64,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    /// One of the names in `docs/choosing-a-key.md`.
+    pub kind: &'static str,
+    pub ns: Option<Namespace>,
+    pub problem: String,
+    pub evidence: String,
+    pub cure: String,
+}
+
+/// One sharded collection.
+struct Patient<'a> {
+    table: &'a Table,
+    collection: &'a Collection,
+    /// Those that take data.
+    shards: usize,
+}
+
+pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
+    fence.sampler.store(&fence.catalog, &fence.table()).await?;
+    let table = fence.reload().await?;
+    let mut collections: Vec<_> = table.collections().cloned().collect();
+    collections.sort_by(|a, b| a.namespace().cmp(b.namespace()));
+    let sharded = collections.iter().filter(|collection| !collection.record.unsplittable).count();
+    let mut all = Diagnosis {
+        shards: table.shards().len() as i64,
+        collections: sharded as i64,
+        ..Diagnosis::default()
+    };
+    all.findings.extend(balancing::of_cluster(fence, &table, sharded).await?);
+    all.findings.extend(restored::check(fence, &table).await?);
+    all.findings.extend(direct::saved_documents(fence).await?);
+    direct::clients(fence, &table, &mut all).await;
+    let each = stream::iter(collections).map(|collection| examine(fence.clone(), table.clone(), collection));
+    for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
+        all.findings.extend(own.findings);
+        all.unchecked.extend(own.unchecked);
+        all.sampled_statements += own.sampled_statements;
+    }
+    Ok(all)
+}
+
+async fn examine(fence: Arc<Fence>, table: Arc<Table>, collection: Arc<Collection>) -> Diagnosis {
+    let shards = table.shards().iter().filter(|shard| !shard.draining).count();
+    let (patient, mut found) =
+        (Patient { table: &table, collection: &collection, shards }, Diagnosis::default());
+    // Asking a shard that is down would take as long as a failover may.
+    let down = collection
+        .homes()
+        .iter()
+        .find(|&shard| !fence.backend(shard).is_ok_and(|backend| backend.has_primary()));
+    let outcome = match down {
+        Some(shard) => Err(format!("{} is down", table.shard_name(shard))),
+        None => patient.examine(&fence, &mut found).await.map_err(|error| error.to_string()),
+    };
+    found.unchecked.extend(outcome.err().map(|cause| format!("{}: {cause}", collection.namespace())));
+    found
+}
+
+impl Patient<'_> {
+    async fn examine(&self, fence: &Arc<Fence>, found: &mut Diagnosis) -> Result<()> {
+        let namespace = self.collection.namespace();
+        if !self.collection.record.unsplittable && self.shards > 1 {
+            let traffic =
+                Traffic::read(&fence.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
+            found.sampled_statements = traffic.samples.len() as i64;
+            found.findings.extend(load::check(self, &traffic));
+            if traffic.samples.len() < load::SAMPLES_MIN as usize {
+                found.unchecked.push(format!(
+                    "{namespace}: too little traffic in the last 10 minutes to judge its load"
+                ));
+            }
+            let source = Source::new(fence, self.table, namespace).await?;
+            found.findings.extend(data::check(self, &source).await?);
+            found.findings.extend(balancing::uneven_shards(self, fence, &source).await?);
+            found.findings.extend(balancing::zone_violations(self)?);
+        }
+        found.findings.extend(balancing::orphans(self, fence).await?);
+        let mut report = Report::default();
+        crate::insight::audit::schema::check(fence, namespace, &mut report).await?;
+        found.unchecked.extend(
+            report
+                .unchecked
+                .iter()
+                .filter_map(|own| Some(format!("{namespace}: {}", own.doc().str("reason")?))),
+        );
+        for own in report.findings {
+            let (kind, problem) = match own.kind {
+                "index" => ("index-mismatch", "Its indexes aren't as they should be on every shard."),
+                _ => ("collection-mismatch", "The collection isn't the same on every shard."),
+            };
+            let cure = [own.advice].into_iter().chain(own.commands).collect::<Vec<_>>().join(": ");
+            found.findings.push(self.finding(kind, problem, capitalized(&own.problem), cure));
+        }
+        Ok(())
+    }
+
+    fn finding(
+        &self,
+        kind: &'static str,
+        problem: impl Into<String>,
+        evidence: String,
+        cure: String,
+    ) -> Finding {
+        Finding {
+            kind,
+            ns: Some(self.collection.namespace().clone()),
+            problem: problem.into(),
+            evidence,
+            cure,
+        }
+    }
+
+    fn key(&self) -> String {
+        shell::pattern(&self.collection.pattern)
+    }
+
+    fn show(&self, key: &Key) -> String {
+        let pattern = &self.collection.pattern;
+        format!("{}{}", shell::key(pattern, key), if pattern.is_hashed() { " (as hashed)" } else { "" })
+    }
+
+    /// The cure for most faults of a key.
+    fn advise(&self) -> String {
+        format!(
+            "`shardgate advise {}` rates other keys.",
+            shell::argument(self.collection.namespace().as_str())
+        )
+    }
+}
+
+fn capitalized(clause: &str) -> String {
+    let mut letters = clause.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
+}

@@ -1,0 +1,139 @@
+//! The users that are logged in to this proxy. The oldest shard says who exists.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use bson::Uuid;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio::time::sleep;
+
+use crate::cluster::auth::scram::{Keys, Mechanism};
+use crate::cluster::auth::{Privileges, User, needs_login};
+use crate::cluster::backend::Lane;
+use crate::cluster::fence::Fence;
+use crate::core::error::Result;
+use crate::core::wire::{Doc, DocBuf, List};
+
+const REFRESH_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Directory {
+    users: Mutex<HashMap<(String, String), Weak<User>>>,
+    serials: AtomicU64,
+    mechanisms: OnceCell<Vec<Mechanism>>,
+}
+
+impl Directory {
+    /// Those that the oldest shard was started with.
+    pub async fn mechanisms(&self, fence: &Fence) -> Result<&Vec<Mechanism>> {
+        let read = async || {
+            let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
+            let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+            Ok(reply
+                .doc()
+                .array("authenticationMechanisms")
+                .values()
+                .filter_map(|name| Mechanism::named(name.as_str()?))
+                .collect())
+        };
+        self.mechanisms.get_or_try_init(read).await
+    }
+
+    /// With credentials, privileges and restrictions.
+    pub async fn look_up(fence: &Fence, database: &str, name: &str) -> Result<Option<DocBuf>> {
+        let command = raw! {
+            "usersInfo" => raw! { "user" => name, "db" => database },
+            "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
+        };
+        let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+        Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
+    }
+
+    /// For a client that has proved to be the user whom [`Directory::look_up`] found.
+    pub fn admit(&self, fence: &Fence, found: Doc, keys: Keys) -> Arc<User> {
+        let text = |field| found.str(field).unwrap_or_default().to_owned();
+        let (database, name, id) = (text("db"), text("user"), id_of(fence, found));
+        let mut users = self.users.lock();
+        let entry = users.entry((database.clone(), name.clone())).or_default();
+        if let Some(known) = entry.upgrade() {
+            if known.id == id && !known.is_dropped() {
+                known.keys.store(Arc::new(keys));
+                return known;
+            }
+            known.is_dropped.store(true, Relaxed);
+        }
+        let user = Arc::new(User {
+            name,
+            database,
+            serial: self.serials.fetch_add(1, Relaxed) + 1,
+            keys: ArcSwap::from_pointee(keys),
+            privileges: ArcSwap::from_pointee(Privileges::new(found.array("inheritedPrivileges"))),
+            id,
+            is_dropped: false.into(),
+        });
+        *entry = Arc::downgrade(&user);
+        user
+    }
+
+    pub async fn refresh(&self, fence: &Fence) -> Result<()> {
+        let users: Vec<_> = {
+            let mut users = self.users.lock();
+            users.retain(|_, user| user.strong_count() > 0);
+            users.values().filter_map(Weak::upgrade).filter(|user| !user.is_dropped()).collect()
+        };
+        for users in users.chunks(100) {
+            refresh(fence, users).await?;
+        }
+        Ok(())
+    }
+
+    /// Follows changes that came through other proxies, for as long as it is polled.
+    pub async fn stay_fresh(&self, fence: &Fence) {
+        loop {
+            sleep(REFRESH_PERIOD).await;
+            if let Err(error) = self.refresh(fence).await {
+                tracing::debug!(%error, "can't read the users' privileges");
+            }
+        }
+    }
+}
+
+/// The user's privileges as they are now, unless the shard that would know is down.
+pub async fn fresh_privileges(user: &Arc<User>, fence: &Fence, command: &str) -> Result<Arc<Privileges>> {
+    if fence.default_backend()?.has_primary() {
+        refresh(fence, std::slice::from_ref(user)).await?;
+    }
+    if user.is_dropped() { Err(needs_login(command)) } else { Ok(user.privileges.load_full()) }
+}
+
+async fn refresh(fence: &Fence, users: &[Arc<User>]) -> Result<()> {
+    let names: List =
+        users.iter().map(|user| raw! { "user" => &user.name, "db" => &user.database }).collect();
+    let command = raw! { "usersInfo" => names, "showPrivileges" => true };
+    let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+    for user in users {
+        let is_it =
+            |found: &Doc| found.str("user") == Some(&user.name) && found.str("db") == Some(&user.database);
+        match reply.doc().array("users").docs().find(is_it).filter(|&found| id_of(fence, found) == user.id) {
+            Some(found) => {
+                user.privileges.store(Arc::new(Privileges::new(found.array("inheritedPrivileges"))))
+            }
+            None => {
+                user.is_dropped.store(true, Relaxed);
+                user.privileges.store(Arc::default());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The proxy's own account has another id on each shard.
+fn id_of(fence: &Fence, found: Doc) -> Option<Uuid> {
+    let is_own = fence.account().is_some_and(|own| own.is(found.str("db"), found.str("user")));
+    found.get("userId")?.as_uuid().filter(|_| !is_own)
+}

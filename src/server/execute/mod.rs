@@ -1,0 +1,279 @@
+//! Runs clients' commands: plans each, pins its routing, and does the I/O.
+
+mod about;
+mod aggregate;
+mod analyze_key;
+mod authorize;
+mod bulk_write;
+mod count;
+mod ddl;
+mod distinct;
+mod explain;
+mod fan_out;
+mod file_digest;
+mod read;
+mod repair;
+mod reply;
+mod restore_users;
+mod sessions;
+mod survey;
+mod users;
+mod watch;
+mod write;
+
+use std::sync::Arc;
+
+pub use reply::of_error;
+
+use crate::cluster::auth::User;
+use crate::cluster::fence::{Fence, Peer, Pin};
+use crate::cluster::metrics::Reach;
+use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, Result, is_shed, succeeded};
+use crate::core::own_session;
+use crate::core::plan::{Access, Plan, Planned, plan};
+use crate::core::routing::{Namespace, Table};
+use crate::core::task::Task;
+use crate::core::wire::DocBuf;
+use crate::server::admin;
+use crate::server::authorization::Directory;
+use crate::server::cursor::Cursors;
+use crate::support::future::boxed;
+
+pub struct Router {
+    pub fence: Arc<Fence>,
+    pub cursors: Cursors,
+    pub users: Directory,
+    sessions: Sessions,
+}
+
+impl Router {
+    pub fn new(fence: Arc<Fence>) -> Self {
+        Router {
+            fence,
+            cursors: Cursors::default(),
+            users: Directory::default(),
+            sessions: Sessions::default(),
+        }
+    }
+
+    /// Always gives a reply, with the labels that tell a driver whether to retry.
+    pub async fn run(
+        &self,
+        command: &Command<'_>,
+        user: Option<&Arc<User>>,
+        peer: &Peer<'_>,
+        reach: &Reach,
+    ) -> DocBuf {
+        let effects = Effects::default();
+        let caller = Caller {
+            reach: Some(reach),
+            effects: Some(&effects),
+            peer: Some(peer),
+            ..Caller::new(&self.fence, command, user)
+        };
+        let result = match command.name {
+            _ if command.session().is_some_and(own_session::is_reserved) => Err(Error::new(
+                Code::UNAUTHORIZED,
+                "that session id is one of the proxy's own; use a random one",
+            )),
+            "commitTransaction" | "abortTransaction" => boxed(|| self.end_transaction(&caller)).await,
+            "killCursors" => boxed(|| self.cursors.kill_cursors(&caller)).await,
+            "endSessions"
+            | "killSessions"
+            | "killAllSessions"
+            | "killAllSessionsByPattern"
+            | "refreshSessions" => boxed(|| self.on_sessions(&caller)).await,
+            "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
+            _ if command.in_transaction => boxed(|| self.in_transaction(&caller)).await,
+            "getMore" => boxed(|| self.cursors.get_more(&caller, self)).await,
+            name if about::is_about_server(name) => boxed(|| self.about_server(&caller)).await,
+            _ => self.outside_transaction(&caller).await,
+        };
+        let reply = result.unwrap_or_else(|error| reply::of_error(&error, command));
+        self.stamp(if effects.are_possible() { reply::after_effects(reply, command) } else { reply })
+    }
+
+    async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        loop {
+            let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
+            let mut is_elevated = caller.is_elevated;
+            if authorize::is_needed(caller, &plan, &access) {
+                boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
+                is_elevated = boxed(|| authorize::may_elevate(caller, &table, &plan)).await;
+            }
+            let pin = match plan {
+                Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
+                Plan::Admin => {
+                    caller.note_effect();
+                    let operator = &repair::Operator { router: self, caller };
+                    return caller
+                        .in_time(boxed(|| {
+                            admin::run(&self.fence, caller.command, caller.user, Some(operator))
+                        }))
+                        .await;
+                }
+                Plan::Job(scope, task) => match boxed(|| ddl::run_job(caller, &table, scope, task)).await? {
+                    Some(reply) => return Ok(reply),
+                    None => continue,
+                },
+                Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
+                Plan::FileDigest(chunks) => return self.file_digest(caller, chunks).await,
+                Plan::GatherRows(rows) => return boxed(|| self.with_rows(caller, rows)).await,
+                Plan::CountForeign(namespace) => {
+                    let collection = table.sharded(&namespace)?;
+                    return boxed(|| self.with_foreign_changes(caller, collection)).await;
+                }
+                Plan::DropFirst(collections) => {
+                    for namespace in collections {
+                        match succeeded(self.run_job(caller, namespace, Task::Drop { uuid: None }).await?) {
+                            Err(error) if !error.is(Code::STALE_ROUTING) => return Err(error),
+                            _ => {}
+                        }
+                    }
+                    continue;
+                }
+                _ => {
+                    self.sample(caller, &plan, &access, &table);
+                    self.fence.routes.pin(table, access)
+                }
+            };
+            if pin.is_some() {
+                return self.execute(&Caller { floors: &floors, is_elevated, ..*caller }, plan, pin).await;
+            }
+        }
+    }
+
+    /// Waits before pinning, so that a hold never waits for the requests that it holds.
+    async fn plan_unheld<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
+        let (mut table, mut held) = (self.fence.table(), None);
+        loop {
+            let planned = plan(caller.command, &table, &|| self.fence.wire_version())?;
+            if !planned.is_held {
+                return Ok((table, planned));
+            }
+            held.get_or_insert_with(|| self.fence.metrics.held());
+            let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
+            table = caller.in_time(boxed(|| next)).await?;
+        }
+    }
+
+    async fn in_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        let command = caller.command;
+        let transaction = match command.starts_transaction {
+            true => self.begin(caller).await?,
+            false => self.sessions.resume(caller)?,
+        };
+        let result =
+            self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
+        // Some shard may have done its part of a failed statement. A first one that was shed may be
+        // sent again to any proxy, so this one lets go of it.
+        if result.as_ref().map_or(true, |reply| command.starts_transaction && is_shed(reply.doc())) {
+            transaction.abandon(&self.fence).await;
+            if !(command.starts_transaction && transaction.has_reached_no_shard()) {
+                caller.note_effect();
+            }
+        }
+        Ok(result?.doc().with("recoveryToken", transaction.recovery_token()))
+    }
+
+    async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
+        self.cursors.end_transaction(caller).await;
+        let transaction = self.sessions.begin(caller).await?;
+        // Nothing has been read yet, so it may take whichever table lets its first statement run.
+        loop {
+            let result = self.plan_unheld(caller).await;
+            if result.is_err() {
+                transaction.abandon(&self.fence).await;
+            }
+            let (table, planned) = result?;
+            if transaction.adopt(&self.fence.routes, table, &planned.access) {
+                return Ok(transaction);
+            }
+        }
+    }
+
+    async fn statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<DocBuf> {
+        if caller.command.name == "getMore" {
+            return self.cursors.get_more(caller, self).await;
+        }
+        let Planned { plan, access, is_held, .. } =
+            plan(caller.command, &transaction.table(), &|| self.fence.wire_version())?;
+        if is_held {
+            return Err(rerouted(&access.namespaces));
+        }
+        if authorize::is_needed(caller, &plan, &access) {
+            let table = transaction.table();
+            boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
+        }
+        transaction.check_snapshot(&access)?;
+        self.sample(caller, &plan, &access, &transaction.table());
+        let pin = transaction.pin(&self.fence.routes, &access)?;
+        self.execute(caller, plan, pin).await
+    }
+
+    fn sample(&self, caller: &Caller, plan: &Plan, access: &Access, table: &Table) {
+        let command = caller.command;
+        // A split `bulkWrite` comes by again in its parts. A pipeline's first namespace may be one that it joins.
+        let named = access.namespaces.iter().find(|name| {
+            access.namespaces.len() == 1
+                || (name.database(), Some(name.collection())) == (command.database, command.subject.as_str())
+        });
+        if !matches!(plan, Plan::BulkWrite(_)) {
+            self.fence.sampler.see(command, caller.user.map(Arc::as_ref), named, table);
+        }
+    }
+
+    async fn execute(&self, caller: &Caller<'_>, plan: Plan<'_>, pin: Option<Pin>) -> Result<DocBuf> {
+        let pinned = &Caller { pin: pin.as_ref(), ..*caller };
+        match plan {
+            Plan::Forward(forward) => self.forward(pinned, forward).await,
+            Plan::Scatter(_) | Plan::Distinct(_) | Plan::Aggregate(_) | Plan::Explain(_) => {
+                boxed(|| self.merge(pinned, plan)).await
+            }
+            Plan::Count(count) => boxed(|| count::run(pinned, count)).await,
+            Plan::BulkWrite(bulk) => {
+                // Each run pins for itself, so that a long batch holds up no move.
+                drop(pin);
+                self.bulk_write(caller, bulk).await
+            }
+            Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
+            Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
+            Plan::Survey(survey) => boxed(|| survey::run(pinned, survey)).await,
+            Plan::DropListedDatabase(forward) => {
+                let reply = succeeded(boxed(|| self.forward(pinned, forward)).await?)?;
+                drop(pin);
+                let database = Namespace::of_database(caller.command.database);
+                succeeded(self.run_job(caller, database, Task::ForgetDatabase {}).await?).and(Ok(reply))
+            }
+            Plan::ChangeUsers(forward) => boxed(|| self.change_users(caller, forward, pin)).await,
+            Plan::Admin
+            | Plan::Watch(_)
+            | Plan::AnalyzeKey
+            | Plan::FileDigest(_)
+            | Plan::GatherRows(_)
+            | Plan::Job(..)
+            | Plan::CountForeign(_)
+            | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
+        }
+    }
+
+    /// Runs a plan that holds several shards' replies at once.
+    async fn merge(&self, caller: &Caller<'_>, plan: Plan<'_>) -> Result<DocBuf> {
+        let room = self.fence.merge_memory.room(caller.deadline);
+        let caller = &Caller { room: Some(&room), ..*caller };
+        match plan {
+            Plan::Scatter(scatter) => self.scatter(caller, scatter).await,
+            Plan::Distinct(distinct) => boxed(|| distinct::run(caller, distinct)).await,
+            Plan::Explain(explain) => boxed(|| explain::run(caller, explain)).await,
+            Plan::Aggregate(plan) => boxed(|| aggregate::run(self, caller, &plan)).await,
+            _ => Err(Error::internal("this plan merges nothing")),
+        }
+    }
+
+    async fn run_job(&self, caller: &Caller<'_>, scope: Namespace, task: Task) -> Result<DocBuf> {
+        caller.note_effect();
+        caller.in_time(boxed(|| admin::run_job(&self.fence, scope, task))).await
+    }
+}

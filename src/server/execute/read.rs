@@ -1,0 +1,104 @@
+//! Forwarding to one shard, and merging cursors from several.
+
+use super::Router;
+use crate::cluster::backend::around_notablescan;
+use crate::cluster::fence::Pin;
+use crate::cluster::session::{Caller, Purpose, keep_on_shard};
+use crate::core::error::{Error, Result};
+use crate::core::plan::{Forward, Scatter, can_be_sifted};
+use crate::core::routing::{Namespace, ShardId, ShardSet};
+use crate::core::wire::DocBuf;
+use crate::server::cursor::{Cursor, Remote, Sieve, Source, Stream, relabel};
+use crate::support::future::boxed;
+
+impl Router {
+    pub(super) async fn forward(&self, caller: &Caller<'_>, forward: Forward) -> Result<DocBuf> {
+        let Forward { shard, body, writes, lifetime, cursor_namespace } = forward;
+        let command = caller.command;
+        // With a first batch of 0, `$out` and `$merge` would write in a `getMore`, under a reader's pin.
+        let writing = (writes && command.name == "aggregate" && command.body.has("cursor"))
+            .then(|| body.as_ref().map_or(command.body, DocBuf::doc));
+        let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
+        let body = body.as_ref().map_or(command.body, DocBuf::doc);
+        let mut answer = caller
+            .relay(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
+            .await?;
+        // MongoDB's own `config` is exempt from `notablescan`.
+        if shard == ShardId::CATALOG
+            && let Some(hinted) = around_notablescan(body, answer.reply.doc())
+        {
+            answer = boxed(|| caller.send(shard, hinted.doc(), &[], Purpose::Read)).await?;
+        }
+        let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
+        if command.read_level() == Some("snapshot") && !command.in_transaction {
+            boxed(|| keep_on_shard(caller, shard, answer.reply.doc()))
+                .await
+                .map_err(Error::without_labels)?;
+        }
+        let Some(remote) = remote else {
+            return Ok(match cursor_namespace {
+                Some(namespace) => relabel(answer.reply, 0, namespace.as_str()),
+                None => answer.reply,
+            });
+        };
+        let namespace =
+            cursor_namespace.map_or_else(|| remote.namespace.clone(), |namespace| namespace.to_string());
+        let pin = cursor_pin(caller, [shard].into_iter().collect());
+        let cursor = Cursor { namespace: namespace.clone(), source: Source::Whole(remote, lifetime), pin };
+        let id = self.cursors.insert(cursor, answer.reply.doc().cursor_id(), caller)?;
+        Ok(relabel(answer.reply, id, &namespace))
+    }
+
+    pub(super) async fn scatter(&self, caller: &Caller<'_>, scatter: Scatter) -> Result<DocBuf> {
+        let opener = if scatter.allows_partial { &caller.with_time_to_merge() } else { caller };
+        let mut stream = Stream::open(opener, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
+        if !stream.open_shards().is_empty() {
+            stream.sieve =
+                scatter.parts.first().and_then(|(_, find)| sieve(caller, &scatter.namespace, find));
+        }
+        self.serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
+            .await
+    }
+
+    /// Replies with the stream's first batch, and keeps the rest as a cursor.
+    pub(super) async fn serve(
+        &self,
+        caller: &Caller<'_>,
+        mut stream: Stream,
+        namespace: &str,
+        size: usize,
+        is_single_batch: bool,
+    ) -> Result<DocBuf> {
+        let (batch, is_last) = stream.next(caller, Some(size)).await?;
+        if is_last || is_single_batch {
+            let reply = stream.reply(namespace, 0, true, batch);
+            stream.kill().await;
+            return Ok(reply);
+        }
+        let wanted = rand::random_range(1..i64::MAX);
+        let (reply, pin) =
+            (stream.reply(namespace, wanted, true, batch), cursor_pin(caller, stream.open_shards()));
+        if let (Some(pin), Some(_)) = (&pin, &stream.sieve) {
+            pin.shield(&stream.open_shards());
+        }
+        let cursor =
+            Cursor { namespace: namespace.to_owned(), source: Source::Merged(Box::new(stream)), pin };
+        Ok(relabel(reply, self.cursors.insert(cursor, wanted, caller)?, namespace))
+    }
+}
+
+/// `find` is what the shards were sent. In an unsettled collection it has its own filter.
+fn sieve(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Option<Sieve> {
+    let table = &caller.pin?.table;
+    let collection = table.collection(namespace).filter(|own| !own.record.unsettled)?;
+    can_be_sifted(find.doc(), &collection.pattern).then(|| Sieve {
+        routes: caller.fence.routes.clone(),
+        table: table.clone(),
+        collection: collection.clone(),
+    })
+}
+
+/// A transaction's cursors end with it, so its pins cover them.
+fn cursor_pin(caller: &Caller, shards: ShardSet) -> Option<Pin> {
+    caller.pin.filter(|_| caller.transaction.is_none()).cloned().inspect(|pin| pin.narrow(shards))
+}

@@ -1,0 +1,61 @@
+//! What every reply needs: the labels of an error, and the times that drivers pass around.
+
+use super::Router;
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, RETRYABLE, has_label};
+use crate::core::wire::{DocBuf, List, Timestamp};
+
+/// A shard's error keeps its own labels. Ours get one exactly when a retry is safe.
+pub fn of_error(error: &Error, command: &Command) -> DocBuf {
+    let label = match error {
+        _ if error.is_from_shard() && error.to_reply().doc().has("errorLabels") => None,
+        _ if error.is(Code::NO_SUCH_TRANSACTION) => Some("TransientTransactionError"),
+        _ => retry_label(command).filter(|_| error.is_transient()),
+    };
+    label.map_or_else(|| error.to_reply(), |label| error.to_reply().doc().with("errorLabels", list![label]))
+}
+
+/// The way to go on that is safe however much of the command has run: a retryable write or a commit
+/// is never applied twice, a failed transaction has been aborted, and a stream has its token.
+fn retry_label(command: &Command) -> Option<&'static str> {
+    match command.name {
+        "commitTransaction" | "abortTransaction" => command.txn_number.map(|_| "RetryableWriteError"),
+        _ if command.in_transaction => Some("TransientTransactionError"),
+        _ if command.txn_number.is_some() => Some("RetryableWriteError"),
+        name => (name == "getMore").then_some("ResumableChangeStreamError"),
+    }
+}
+
+/// Takes away one shard's word that nothing ran, for a command of which some other part may have.
+pub fn after_effects(reply: DocBuf, command: &Command) -> DocBuf {
+    let labels = reply.doc().array("errorLabels");
+    if labels.is_empty() {
+        return reply;
+    }
+    let was_retryable = has_label(reply.doc(), RETRYABLE) && !reply.doc().flag("ok");
+    let safe = retry_label(command).filter(|label| was_retryable && !has_label(reply.doc(), label));
+    let labels = labels.values().filter_map(|label| label.as_str());
+    let kept: List =
+        labels.filter(|label| ![RETRYABLE, "NoWritesPerformed"].contains(label)).chain(safe).collect();
+    reply.doc().with("errorLabels", (!kept.is_empty()).then_some(kept))
+}
+
+impl Router {
+    /// Adds the times to a reply that didn't come from a shard as it is. Drivers need them for
+    /// causal sessions; we use only the fact that they come back.
+    pub fn stamp(&self, reply: DocBuf) -> DocBuf {
+        if reply.doc().has("$clusterTime") {
+            return reply;
+        }
+        let known = self.fence.default_backend().ok().and_then(|first| first.cluster_time());
+        let Some(known) = known else { return reply };
+        let latest: Option<Timestamp> = known.doc().get("clusterTime").and_then(|time| time.as_timestamp());
+        let own = reply.doc().operation_time();
+        let missing = latest.filter(|_| !reply.doc().has("operationTime"));
+        let mut stamped = reply.into_builder();
+        stamped
+            .put("$clusterTime", known.doc().with("clusterTime", latest.max(own)))
+            .put("operationTime", missing)
+            .finish()
+    }
+}

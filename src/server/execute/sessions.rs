@@ -1,0 +1,137 @@
+//! The commands that end transactions and sessions, and the upkeep of what clients leave behind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::Uuid;
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Router, fan_out};
+use crate::cluster::auth::User;
+use crate::cluster::session::Caller;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::Table;
+use crate::core::wire::{Doc, DocBuf, List};
+use crate::server::authorization::{Rules, fresh_privileges};
+
+const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
+/// Well within the 30 minutes after which a shard ends an idle session, and its cursors.
+const REFRESH_PERIOD: Duration = Duration::from_secs(300);
+
+impl Router {
+    pub(super) async fn end_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        if caller.command.database != "admin" {
+            return Err(Error::new(
+                Code::UNAUTHORIZED,
+                format!("{} runs only on the database admin", caller.command.name),
+            ));
+        }
+        let result = match caller.command.name {
+            "commitTransaction" => self.sessions.commit(caller).await,
+            _ => self.sessions.abort(caller).await,
+        };
+        self.cursors.end_transaction(caller).await;
+        result
+    }
+
+    pub(super) async fn on_sessions(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        let command = caller.command;
+        let entries = command.subject.as_array().unwrap_or(Doc::EMPTY);
+        let id = |entry: Doc| entry.doc("lsid").unwrap_or(entry).get("id")?.as_uuid();
+        let named: Vec<Uuid> = entries.docs().filter_map(id).collect();
+        let is_any = command.name.starts_with("killAll");
+        if let Some(user) = caller.user.filter(|_| is_any) {
+            let privileges = &*fresh_privileges(user, &self.fence, command.name).await?;
+            Rules { user, privileges, command }.on_cluster("killAnySession")?;
+        }
+        let means_all =
+            command.name.starts_with("kill") && entries.is_empty() && command.subject.as_array().is_some();
+        let is_named = |user: &Arc<User>| {
+            entries
+                .docs()
+                .any(|entry| entry.str("user") == Some(&user.name) && entry.str("db") == Some(&user.database))
+        };
+        let is_meant = |user: Option<&Arc<User>>, session: Option<Uuid>| {
+            (is_any || User::serial_of(user) == User::serial_of(caller.user))
+                && (means_all || session.is_some_and(|id| named.contains(&id)) || user.is_some_and(is_named))
+        };
+        if command.name == "refreshSessions" {
+            self.cursors.refresh_sessions(&is_meant);
+        } else {
+            tokio::join!(self.cursors.end_sessions(&is_meant), self.sessions.end(&self.fence, &is_meant));
+        }
+        let shards = self.fence.table().shard_ids();
+        let telling = fan_out::broadcast(caller, &shards);
+        match command.name {
+            // A client that is closing shouldn't wait for a shard that is down.
+            "endSessions" => {
+                timeout(Duration::from_secs(1), telling).await.unwrap_or(Ok(raw! { "ok" => 1.0 }))
+            }
+            _ => telling.await,
+        }
+    }
+
+    /// Runs for as long as it is polled.
+    pub async fn upkeep(&self) {
+        tokio::join!(
+            self.expire(),
+            self.make_way(),
+            self.cursors.make_way(&self.fence),
+            self.users.stay_fresh(&self.fence)
+        );
+    }
+
+    async fn make_way(&self) {
+        let mut seen = 0;
+        loop {
+            let insists =
+                |table: &Table| table.version > seen && table.holds.iter().any(|hold| hold.record.insists);
+            let table = self.fence.routes.wait_for(insists).await;
+            seen = table.version;
+            self.sessions.make_way(&self.fence, &table).await;
+        }
+    }
+
+    async fn expire(&self) {
+        let mut refreshed = Instant::now();
+        loop {
+            sleep(UPKEEP_PERIOD).await;
+            self.cursors.expire(Duration::from_millis(self.fence.settings.cursor_timeout_ms)).await;
+            self.sessions.expire(&self.fence).await;
+            let is_orphaned = |user: Option<&Arc<User>>, _| user.is_some_and(|user| user.is_dropped());
+            tokio::join!(
+                self.cursors.end_sessions(&is_orphaned),
+                self.sessions.end(&self.fence, &is_orphaned)
+            );
+            if refreshed.elapsed() > REFRESH_PERIOD {
+                refreshed = Instant::now();
+                let _ = timeout(Duration::from_secs(5), self.refresh_cursors()).await;
+            }
+        }
+    }
+
+    /// A sorted merge may leave one shard's cursor untouched for long while its client reads on.
+    async fn refresh_cursors(&self) {
+        let mut sessions = self.cursors.sessions();
+        sessions.sort_by_key(|(user, _)| User::serial_of(user.as_ref()));
+        let table = self.fence.table();
+        let backends = table.shards().iter().filter_map(|shard| self.fence.backend(shard.number).ok());
+        let servers: Vec<_> = backends.flat_map(|backend| backend.servers()).collect();
+        for own in sessions.chunk_by(|a, b| User::serial_of(a.0.as_ref()) == User::serial_of(b.0.as_ref())) {
+            let ids: List = own.iter().map(|(_, id)| raw! { "id" => id }).collect();
+            let (user, command) = (own[0].0.as_ref(), raw! { "refreshSessions" => ids });
+            join_all(servers.iter().map(|server| server.run_as(user, "admin", command.clone()))).await;
+        }
+    }
+
+    /// Whether a client is in the middle of something that only this proxy can finish.
+    pub fn is_engaged(&self) -> bool {
+        self.sessions.has_open_transaction() || self.cursors.is_being_read(Duration::from_secs(1))
+    }
+
+    /// Ends every cursor and transaction.
+    pub async fn close(&self) {
+        tokio::join!(self.cursors.end_sessions(&|_, _| true), self.sessions.end(&self.fence, &|_, _| true));
+    }
+}

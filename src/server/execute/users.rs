@@ -1,0 +1,78 @@
+//! Commands that change users and roles. The oldest shard runs them, and a job copies the result.
+
+use super::Router;
+use super::restore_users::Kept;
+use crate::cluster::fence::{Fence, Pin};
+use crate::cluster::session::Caller;
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, Result, succeeded};
+use crate::core::plan::Forward;
+use crate::core::routing::{Namespace, OWN_DATABASE};
+use crate::core::task::Task;
+use crate::core::wire::DocBuf;
+use crate::server::authorization::Directory;
+
+impl Router {
+    pub(super) async fn change_users(
+        &self,
+        caller: &Caller<'_>,
+        forward: Forward,
+        pin: Option<Pin>,
+    ) -> Result<DocBuf> {
+        check_spares_account(&self.fence, caller.command).await?;
+        let mut kept = Kept::default();
+        let reply = match kept.add(caller).await {
+            Ok(()) => self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await,
+            Err(error) => Err(error),
+        };
+        kept.remove(&self.fence).await;
+        let reply = succeeded(reply?)?;
+        drop(pin);
+        caller.note_effect();
+        self.users.refresh(&self.fence).await?;
+        if self.fence.table().shards().len() > 1 {
+            let copied = self.run_job(caller, Namespace::of_database(OWN_DATABASE), Task::CopyUsers {}).await;
+            copied.and_then(succeeded).map_err(|error| {
+                let cause = format!("the change is made, but has not reached every shard: {error}");
+                Error::new(Code::OPERATION_FAILED, format!("{cause}; the proxies go on trying"))
+            })?;
+        }
+        Ok(reply)
+    }
+}
+
+/// Without its account no proxy could reach the shards, not even to undo the change.
+async fn check_spares_account(fence: &Fence, command: &Command<'_>) -> Result<()> {
+    let Some(account) = fence.account() else { return Ok(()) };
+    let (database, name) = (Some(command.database), command.subject.as_str());
+    let is_harmed = match command.name {
+        "dropAllUsersFromDatabase" => account.database == command.database,
+        "dropUser" | "revokeRolesFromUser" => account.is(database, name),
+        "updateUser" => {
+            let vital = ["pwd", "roles", "mechanisms", "authenticationRestrictions"];
+            account.is(database, name) && vital.iter().any(|field| command.body.has(field))
+        }
+        "dropRole"
+        | "updateRole"
+        | "revokeRolesFromRole"
+        | "revokePrivilegesFromRole"
+        | "dropAllRolesFromDatabase" => {
+            let own = Directory::look_up(fence, &account.database, &account.name).await?.unwrap_or_default();
+            let mut roles =
+                own.doc().array("inheritedRoles").docs().filter(|role| role.str("db") == database);
+            roles.any(|role| {
+                name.map_or(role.str("role") != Some("root"), |name| role.str("role") == Some(name))
+            })
+        }
+        _ => false,
+    };
+    if is_harmed {
+        let cause = format!(
+            "{} could lock out {}@{}, the proxies' own account",
+            command.name, account.name, account.database
+        );
+        let cure = "make a new account, and restart them with that first";
+        return Err(Error::new(Code::ILLEGAL_OPERATION, format!("{cause}; {cure}")));
+    }
+    Ok(())
+}

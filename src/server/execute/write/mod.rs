@@ -1,0 +1,187 @@
+//! Runs a write that is split over shards, or whose shard must be found first.
+
+mod choice;
+mod deferral;
+mod ids;
+mod search;
+mod sender;
+mod stale;
+mod tally;
+mod upsert;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+
+use futures_util::future::join_all;
+
+use crate::cluster::session::{Caller, was_replayed};
+use crate::core::error::{Error, Result};
+use crate::core::plan::{Route, WriteKind, WritePlan};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Doc, DocBuf};
+use crate::support::future::boxed;
+use sender::Sender;
+use tally::Tally;
+
+/// Statements for one shard, each with its position in the client's command.
+type Batch<'a> = Vec<(usize, Doc<'a>)>;
+
+/// Saves a shard's batch from growing step by step, without much waste where shards are many.
+const WAVE_ROOM_MAX: usize = 64;
+
+pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
+    let identified = ids::give(caller, &mut plan).await?;
+    let sender = Sender::new(caller, &plan)?;
+    if plan.kind == WriteKind::FindAndModify {
+        return find_and_modify(&sender).await;
+    }
+    let mut tally = Tally::new(caller.command, &plan);
+    let replayed = replay(&sender, &mut tally).await?;
+    // Statements gather in a wave while it doesn't matter which shard runs its part first.
+    let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
+    let mut window = 0;
+    let room = if plan.is_ordered { 0 } else { plan.statements.len().min(WAVE_ROOM_MAX) };
+    for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
+        if let Some(deferral) = sender.deferral.as_ref().filter(|_| index / deferral::WINDOW > window) {
+            window = index / deferral::WINDOW;
+            flush(&sender, &mut wave, &mut tally).await?;
+            deferral.confirm(caller, &mut tally).await?;
+        }
+        let joins_wave = match &statement.route {
+            Route::Owner(shard) => !plan.is_ordered || wave.keys().eq([shard]),
+            Route::Each(parts) => !plan.is_ordered && parts.iter().all(|part| part.leavers.is_none()),
+            Route::Search(_) => false,
+            Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
+        };
+        if !joins_wave {
+            flush(&sender, &mut wave, &mut tally).await?;
+        }
+        if tally.has_stopped() {
+            break;
+        }
+        match &statement.route {
+            Route::Owner(shard) => {
+                let doc = identified.get(&index).map_or(statement.doc, DocBuf::doc);
+                wave.entry(*shard).or_insert_with(|| Vec::with_capacity(room)).push((index, doc));
+            }
+            Route::Each(parts) => match search::refuse_leavers(&sender, parts).await {
+                Ok(()) => {
+                    parts.iter().for_each(|part| {
+                        wave.entry(part.shard).or_default().push((index, part.statement.doc()))
+                    });
+                    if plan.is_ordered {
+                        flush(&sender, &mut wave, &mut tally).await?;
+                    }
+                }
+                Err(error) => tally.reject(index, &error)?,
+            },
+            Route::Search(search) => match search::run(&sender, index, search).await {
+                Ok(result) => tally.add(vec![(vec![index], result)])?,
+                Err(error) => tally.reject(index, &error)?,
+            },
+            Route::Refused(error) => tally.reject(index, error)?,
+            Route::NeedsId => return Err(Error::internal("an insert was left without an _id")),
+        }
+    }
+    flush(&sender, &mut wave, &mut tally).await?;
+    if let Some(deferral) = &sender.deferral {
+        deferral.confirm(caller, &mut tally).await?;
+    }
+    // Before a move, an earlier attempt may have had more runs than this one. A time limit leaves no
+    // time for the look, and says nothing of which documents are stored.
+    if let Some(failed) = tally.first_error().filter(|_| !tally.has_timed_out())
+        && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, &plan)))
+    {
+        deferral::check_nothing_follows(&sender, failed, &replayed).await?;
+    }
+    if let Some(transaction) = caller.transaction.filter(|_| tally.first_error().is_some()) {
+        // As on one replica set, a write error ends the transaction.
+        transaction.abandon(caller.fence).await;
+    }
+    Ok(tally.into_reply())
+}
+
+async fn flush(
+    sender: &Sender<'_>,
+    wave: &mut BTreeMap<ShardId, Batch<'_>>,
+    tally: &mut Tally,
+) -> Result<()> {
+    let batches = std::mem::take(wave).into_iter();
+    let sending = batches.map(|(shard, batch)| boxed(|| send_batch(sender, shard, batch)));
+    tally.add(join_all(sending).await.into_iter().flatten().collect())
+}
+
+/// Gives each reply with the positions of its statements.
+async fn send_batch(
+    sender: &Sender<'_>,
+    shard: ShardId,
+    batch: Batch<'_>,
+) -> Vec<(Vec<usize>, Result<DocBuf>)> {
+    let mut results = Vec::new();
+    for piece in sender::pieces(&batch) {
+        let mut pending = Cow::Borrowed(piece);
+        // Bounds the retries: each must get past the statement that the last one began with.
+        let mut last_retried = None;
+        while let Some(&(first, _)) = pending.first() {
+            let mut result = sender.send(shard, &pending).await;
+            let is_stuck = !results.is_empty() && last_retried.replace(first) == Some(first);
+            let again =
+                if is_stuck { Vec::new() } else { stale::clear_for_batch(sender, shard, &mut result).await };
+            let has_failed = result.as_ref().map_or(true, |reply| reply.doc().has("writeErrors"));
+            results.push((pending.iter().map(|(index, _)| *index).collect(), result));
+            pending = match again.first() {
+                _ if has_failed && sender.plan.is_ordered => return results,
+                Some(&first) if sender.plan.is_ordered => pending.to_mut().split_off(first).into(),
+                _ => again.iter().filter_map(|&at| pending.get(at).copied()).collect(),
+            };
+        }
+    }
+    results
+}
+
+/// Counts the statements that an earlier attempt ran on a shard which no longer has their keys.
+async fn replay(sender: &Sender<'_>, tally: &mut Tally) -> Result<Vec<bool>> {
+    let statements = &sender.plan.statements;
+    let mut replayed = vec![false; statements.len()];
+    if sender.plan.history.is_empty() {
+        return Ok(replayed);
+    }
+    let probes: Vec<DocBuf> =
+        statements.iter().map(|statement| sender.never_matching(statement.doc)).collect();
+    let probes: Batch = probes.iter().map(DocBuf::doc).enumerate().collect();
+    for shard in sender.plan.history.iter() {
+        for part in sender::pieces(&probes) {
+            let reply = sender.probe(shard, part).await?;
+            let ids: HashSet<i64> =
+                reply.doc().array("retriedStmtIds").values().filter_map(|id| id.as_int()).collect();
+            for (index, _) in
+                part.iter().filter(|(index, _)| ids.contains(&sender.statement_id(*index).into()))
+            {
+                replayed[*index] = true;
+            }
+            tally.add(vec![(
+                part.iter().map(|(index, _)| *index).collect(),
+                Ok(reply.doc().without(&["writeErrors"]).finish()),
+            )])?;
+        }
+    }
+    Ok(replayed)
+}
+
+async fn find_and_modify(sender: &Sender<'_>) -> Result<DocBuf> {
+    let statement = &sender.plan.statements[0];
+    for shard in sender.plan.history.iter() {
+        let reply = sender.probe(shard, &[(0, sender.never_matching(statement.doc).doc())]).await?;
+        if was_replayed(reply.doc()) {
+            return Ok(reply);
+        }
+    }
+    match &statement.route {
+        Route::Owner(shard) => stale::send_one(sender, *shard, 0, statement.doc).await,
+        Route::Search(search) => search::run(sender, 0, search).await?,
+        Route::Refused(error) => Err(error.clone()),
+        Route::NeedsId | Route::Each(_) => {
+            Err(Error::unsupported("findAndModify changes one document; leave out multi"))
+        }
+    }
+}

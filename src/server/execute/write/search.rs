@@ -1,0 +1,179 @@
+//! A write of one document whose shard the filter doesn't tell: ask all, then write on one.
+
+use futures_util::future::{join, join_all};
+
+use super::choice::Choice;
+use super::sender::Sender;
+use super::{stale, upsert};
+use crate::cluster::session::{Answer, Purpose, lenient, was_replayed};
+use crate::core::error::{Code, Error, Result, succeeded};
+use crate::core::plan::{Part, Search, and, place};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Doc, DocBuf, List, Value, kind};
+use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
+
+/// Each failed round means that another write changed the document first.
+const ROUNDS_MAX: usize = 1000;
+
+/// The outer error is the statement's; the inner result is that of the command that carried it.
+pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
+    let statement = sender.plan.statements[index].doc;
+    let (earlier, mut found) = join(history(sender, index, search), look(sender, search)).await;
+    if let Some(reply) = earlier? {
+        return Ok(Ok(reply));
+    }
+    let choice = Choice::new(sender, index)
+        .filter(|_| !search.is_by_id && (search.parts.len() > 1 || search.is_upsert));
+    let write = async |shard: ShardId, statement: DocBuf| -> Result<Result<DocBuf>> {
+        if let Some(choice) = &choice {
+            choice.claim(shard).await?;
+        }
+        Ok(stale::send_one(sender, shard, index, statement.doc()).await)
+    };
+    let mut duplicate = None;
+    for _ in 0..ROUNDS_MAX {
+        // An original that was still in transit may be why nothing matches any more.
+        if matches!(found, Ok(None))
+            && let Some(reply) = history(sender, index, search).await?
+        {
+            return Ok(Ok(reply));
+        }
+        match (found?, duplicate.take()) {
+            (Some((part, document)), _) => {
+                let id = identity(sender, document.doc(), search.names_key);
+                check_stays(sender, part, Some(id.doc())).await?;
+                // Otherwise any match on that shard will do.
+                let is_particular =
+                    part.leavers.is_some() || !search.descending.is_empty() || search.names_key;
+                let statement = if is_particular {
+                    sender.narrowed(part.statement.doc(), id.doc())
+                } else {
+                    part.statement.clone()
+                };
+                let result = write(part.shard, statement).await?;
+                if !result.as_ref().is_ok_and(|reply| has_missed(reply.doc())) {
+                    return Ok(result);
+                }
+            }
+            (None, Some(duplicate)) => return Ok(duplicate),
+            (None, None) if search.is_upsert => {
+                let document = upsert::build(sender, statement, search.parts[0].shard).await?;
+                let (_, shard) = place(&sender.plan.collection, document.doc())?;
+                let result = write(shard, upsert::insertion(sender, statement, &document)).await?;
+                // Another upsert may have made the document first, and then this one updates it.
+                if !is_duplicate(&result) || sender.caller.transaction.is_some() {
+                    return Ok(result);
+                }
+                duplicate = Some(result);
+            }
+            // A shard still checks the update, and waits for the write concern.
+            (None, None) => {
+                return Ok(sender
+                    .send(search.parts[0].shard, &[(index, sender.never_matching(statement).doc())])
+                    .await);
+            }
+        }
+        found = look(sender, search).await;
+    }
+    Err(Error::new(
+        Code::WRITE_CONFLICT,
+        "other writes kept changing the document that this one picked; run it again",
+    ))
+}
+
+/// The reply of an earlier attempt at the statement, on whichever shard it ran.
+async fn history(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Option<DocBuf>> {
+    if !sender.caller.command.is_retryable_write() {
+        return Ok(None);
+    }
+    let shards: Vec<ShardId> = match search.is_upsert {
+        true => sender.plan.collection.chunks.owners().iter().collect(),
+        false => search.parts.iter().map(|part| part.shard).collect(),
+    };
+    let probe = sender.never_matching(sender.plan.statements[index].doc);
+    let batch = [(index, probe.doc())];
+    let replies = join_all(shards.into_iter().map(|shard| sender.probe(shard, &batch))).await;
+    Ok(replies.into_iter().collect::<Result<Vec<_>>>()?.into_iter().find(|reply| was_replayed(reply.doc())))
+}
+
+/// The first match over all shards, as its `_id`, shard key and sort key.
+async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s Part, DocBuf)>> {
+    let command = sender.caller.command;
+    let first_on = async |part: &'s Part| -> Result<_> {
+        let find =
+            raw! { "find" => command.subject, "filter" => &part.filter, "limit" => 1, "singleBatch" => true };
+        let find = command.derive(find).extend(search.look.doc()).extend(part.options.doc()).finish();
+        // An index's keys aren't in the Stable API. The write itself stays strict.
+        let find = if search.index.is_some() && command.is_strict() { lenient(&find) } else { find };
+        let Answer { reply, server } = sender.caller.send(part.shard, find.doc(), &[], Purpose::Look).await?;
+        let reply = succeeded(reply)?;
+        Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document), server)))
+    };
+    let firsts = join_all(search.parts.iter().map(first_on)).await.into_iter().collect::<Result<Vec<_>>>()?;
+    let firsts = Vec::from_iter(firsts.into_iter().flatten());
+    let descending = match (&search.index, &firsts[..]) {
+        (Some(hint), [(.., server), _, ..]) => {
+            let namespace = sender.plan.collection.namespace().as_str();
+            &sender.caller.in_time(index_directions(hint.value(), server, namespace)).await?
+        }
+        _ => &search.descending,
+    };
+    let key = |document: &DocBuf| match search.index {
+        Some(_) => index_key(document.doc()).into_doc(),
+        None => sort_key(document.doc()).unwrap_or_default().into_doc(),
+    };
+    let order = |a: &DocBuf, b: &DocBuf| compare_sort_keys(key(a).doc(), key(b).doc(), descending);
+    let first = firsts.into_iter().min_by(|(_, a, _), (_, b, _)| order(a, b));
+    Ok(first.map(|(part, document, _)| (part, document)))
+}
+
+/// A filter for a document that was read with its `_id` and shard key.
+pub fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
+    let key =
+        sender.plan.collection.pattern.fields().iter().map(|field| field.path.as_str()).filter(|_| with_key);
+    let tests = key.chain(["_id"]).map(|path| {
+        let root = Value { kind: kind::DOCUMENT, bytes: document.bytes() };
+        let value = path.split('.').try_fold(root, |parent, name| parent.as_doc()?.get(name));
+        raw! { path => raw! { "$eq" => value.unwrap_or(Value::NULL) } }
+    });
+    raw! { "$and" => tests.collect::<List>() }
+}
+
+/// Refuses a write of many documents, before it changes any, if one would leave its shard.
+pub async fn refuse_leavers(sender: &Sender<'_>, parts: &[Part]) -> Result<()> {
+    join_all(parts.iter().map(|part| check_stays(sender, part, None))).await.into_iter().collect()
+}
+
+async fn check_stays(sender: &Sender<'_>, part: &Part, id: Option<Doc<'_>>) -> Result<()> {
+    let Some(leavers) = &part.leavers else { return Ok(()) };
+    let command = sender.caller.command;
+    let mut pipeline: List =
+        list![raw! { "$match" => id.map_or(part.filter.clone(), |id| and(part.filter.doc(), id)) }];
+    pipeline.extend(leavers);
+    pipeline.extend([raw! { "$limit" => 1 }, raw! { "$project" => raw! { "_id" => 1 } }]);
+    let aggregate = raw! { "aggregate" => command.subject, "pipeline" => pipeline, "cursor" => raw! {} };
+    let aggregate = command.derive(aggregate).extend(part.options.doc()).finish();
+    let reply = sender.caller.ask(part.shard, aggregate.doc(), Purpose::Look).await?;
+    match reply.doc().cursor_batch().docs().next() {
+        None => Ok(()),
+        Some(leaver) => Err(Error::new(
+            Code::INVALID_OPTIONS,
+            format!(
+                "the update would give the document {leaver:?} a shard key that is an array or belongs on another shard, \
+                 so nothing was changed; insert it under its new key, and once that has succeeded delete the old one by its _id and its old key"
+            ),
+        )),
+    }
+}
+
+fn has_missed(reply: Doc) -> bool {
+    !reply.doc("lastErrorObject").unwrap_or(reply).flag("n") && !reply.has("writeErrors")
+}
+
+fn is_duplicate(result: &Result<DocBuf>) -> bool {
+    let has_code = |error: Doc| error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
+    result.as_ref().map_or_else(
+        |error| error.is(Code::DUPLICATE_KEY),
+        |reply| reply.doc().array("writeErrors").docs().any(has_code),
+    )
+}

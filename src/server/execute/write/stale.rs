@@ -1,0 +1,132 @@
+//! Keeps a stale foreign copy from posing as a duplicate.
+//!
+//! During a move, a shard holds copies of documents that may since have been deleted at their owner.
+//! A client that reuses such an `_id` under a key of this shard must not be told that it exists.
+
+use std::collections::BTreeSet;
+
+use super::search::identity;
+use super::sender::Sender;
+use crate::cluster::backend::ControlSession;
+use crate::cluster::jobs::sweep::save_if_written;
+use crate::cluster::session::Purpose;
+use crate::core::error::{Code, Result};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Doc, DocBuf, List, ValueBuf};
+
+const LOOKUP_IDS_MAX: usize = 1000;
+
+/// Sends one statement, again if a stale copy was in its way.
+pub async fn send_one(
+    sender: &Sender<'_>,
+    shard: ShardId,
+    index: usize,
+    statement: Doc<'_>,
+) -> Result<DocBuf> {
+    let result = sender.send(shard, &[(index, statement)]).await;
+    let reply = result.clone().unwrap_or_else(|error| error.to_reply());
+    let error = reply.doc().array("writeErrors").docs().next().unwrap_or(reply.doc());
+    if clear(sender, shard, error).await { sender.send(shard, &[(index, statement)]).await } else { result }
+}
+
+/// Takes the errors that stale copies caused out of a batch's reply, and gives the positions of
+/// their statements, which may now run again.
+pub async fn clear_for_batch(sender: &Sender<'_>, shard: ShardId, result: &mut Result<DocBuf>) -> Vec<usize> {
+    let Ok(reply) = result else { return Vec::new() };
+    let (mut again, mut kept) = (Vec::new(), List::new());
+    let errors = reply.doc().array("writeErrors").docs();
+    let ids: Vec<_> = errors.clone().filter_map(|error| clashing_id(sender, shard, error)).collect();
+    let own = true_duplicates(sender, shard, &ids).await;
+    for error in errors {
+        let is_own = clashing_id(sender, shard, error).is_some_and(|id| own.contains(&id));
+        match error.int("index") {
+            Some(index) if !is_own && clear(sender, shard, error).await => again.push(index as usize),
+            _ => kept.push(error),
+        }
+    }
+    if !again.is_empty() {
+        *reply = reply.doc().with("writeErrors", Some(kept).filter(|kept| !kept.is_empty()));
+    }
+    again
+}
+
+/// Deletes the document that `error` clashed with, if it is such a copy, and says whether it did.
+async fn clear(sender: &Sender<'_>, shard: ShardId, error: Doc<'_>) -> bool {
+    match clashing_id(sender, shard, error) {
+        // On a failure the client gets the duplicate, as it would have.
+        Some(id) => delete_if_stale(sender, shard, id).await.unwrap_or(false),
+        None => false,
+    }
+}
+
+/// The `_id` of a duplicate that may be a copy.
+fn clashing_id(sender: &Sender, shard: ShardId, error: Doc) -> Option<ValueBuf> {
+    let is_duplicate = error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
+    // The error has already ended a transaction.
+    let may_be_copy = sender.plan.collection.has_foreign_on(shard) && sender.caller.transaction.is_none();
+    let key = error.doc("keyValue").filter(|key| key.iter().map(|field| field.name).eq([b"_id"]));
+    Some(key.filter(|_| is_duplicate && may_be_copy)?.get("_id")?.to_buf())
+}
+
+/// Those of `ids` that are the shard's own documents. An import that is run again has many.
+async fn true_duplicates(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf]) -> BTreeSet<ValueBuf> {
+    let mut own = BTreeSet::new();
+    for ids in ids.chunks(LOOKUP_IDS_MAX) {
+        let found = find(sender, shard, ids, "local").await.unwrap_or_default();
+        let found = found.iter().filter(|found| owner_of_copy(sender, shard, found.doc()).is_none());
+        own.extend(found.filter_map(|found| Some(found.doc().get("_id")?.to_buf())));
+    }
+    own
+}
+
+async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> Result<bool> {
+    let (caller, id) = (sender.caller, &[id]);
+    // The sweep or the mover may have deleted it just now. But under a collation the error gives no
+    // `_id` that can be found.
+    let Some(copy) = find(sender, shard, id, "local").await?.pop() else {
+        return Ok(sender.plan.collection.record.default_collation.is_none());
+    };
+    let Some(owner) = owner_of_copy(sender, shard, copy.doc()) else { return Ok(false) };
+    // A delete that could yet be rolled back would never reach the mover, which would miss the copy.
+    let is_gone = async || find(sender, owner, id, "linearizable").await.map(|found| found.is_empty());
+    if !is_gone().await? {
+        return Ok(false);
+    }
+    // The `_id` may be back at its owner, and copied afresh. So ask again while the copy is locked.
+    let mut session = ControlSession::new(caller.fence.backend(shard)?);
+    let deletes = list![raw! { "q" => identity(sender, copy.doc(), true), "limit" => 1 }];
+    let delete = raw! { "delete" => caller.command.subject, "deletes" => deletes };
+    match session.run(caller.command.database, delete, &[]).await {
+        // The mover or the sweep is at it, and the statement will wait for them.
+        Err(error) if error.is(Code::WRITE_CONFLICT) => return Ok(true),
+        result => drop(result?),
+    }
+    if !is_gone().await? {
+        session.abort().await;
+        return Ok(false);
+    }
+    save_if_written(caller.fence, &sender.plan.collection, shard, &[copy]).await?;
+    session.commit().await.and(Ok(true))
+}
+
+/// `None` unless the document is in a range that a move has brought to the shard, or left there.
+fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
+    let collection = &sender.plan.collection;
+    let key = collection.pattern.key_of(document).ok()?;
+    let mut here = collection.foreign.iter().filter(|foreign| foreign.record.shard == shard);
+    here.any(|foreign| foreign.range.contains(&key)).then(|| collection.chunks.owner(&key))
+}
+
+/// The `_id` and key of those that fit one reply.
+async fn find(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf], level: &str) -> Result<Vec<DocBuf>> {
+    let (caller, pattern) = (sender.caller, &sender.plan.collection.pattern);
+    let find = raw! {
+        "find" => caller.command.subject, "filter" => raw! { "_id" => raw! { "$in" => ids.iter().collect::<List>() } },
+        "projection" => pattern.projection(), "batchSize" => ids.len() as i64, "singleBatch" => true,
+        "readConcern" => raw! { "level" => level },
+    };
+    // The user may have no right but to insert, and sees nothing of this.
+    let reply =
+        caller.elevated().ask(shard, caller.command.derive(find).finish().doc(), Purpose::Look).await?;
+    Ok(reply.doc().cursor_batch().docs().map(|found| reply.share(found)).collect())
+}

@@ -1,0 +1,234 @@
+//! The `failCommand` fail point, with which drivers' and applications' tests make a router misbehave.
+//!
+//! It can't be left to the shards: each would keep its own count, close our connection rather than
+//! the client's, and seem to us to have stepped down.
+
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::cluster::fence::Fence;
+use crate::core::command::{Command, mistyped};
+use crate::core::error::{Code, Error, Result, is_state_change};
+use crate::core::wire::{Doc, DocBuf, Value, kind};
+
+/// The names that drivers' tests look for. Any other code goes without one.
+const NAMED: [Code; 4] =
+    [Code::MAX_TIME_EXPIRED, Code::WRITE_CONFLICT, Code::NO_SUCH_TRANSACTION, Code::INTERRUPTED];
+
+#[derive(Default)]
+pub struct FailPoint {
+    /// All that a request looks at while the fail point is off.
+    is_on: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    data: DocBuf,
+    to_skip: u64,
+    to_fail: u64,
+    failed: i64,
+}
+
+/// What one command is to suffer: the fail point's `data`.
+pub struct Failure(DocBuf);
+
+pub fn is_for_fail_point(command: &Command) -> bool {
+    command.name == "configureFailPoint" && command.subject.as_str() == Some("failCommand")
+}
+
+impl FailPoint {
+    /// Whoever started the first shard with test commands has allowed them here too.
+    pub async fn configure(&self, fence: &Fence, command: &Command<'_>) -> Result<DocBuf> {
+        let ask = raw! { "getParameter" => 1, "enableTestCommands" => 1 };
+        if !fence.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
+            let message = "configureFailPoint is only for tests; start the first shard with \
+                           --setParameter enableTestCommands=1 to allow it";
+            return Err(Error::new(Code::COMMAND_NOT_FOUND, message));
+        }
+        if command.database != "admin" {
+            return Err(Error::new(Code::UNAUTHORIZED, "configureFailPoint runs only on the database admin"));
+        }
+        self.set(command.body)
+    }
+
+    fn set(&self, request: Doc) -> Result<DocBuf> {
+        let (to_skip, to_fail) = parse_mode(request.get("mode").unwrap_or(Value::NULL))?;
+        let data = request.doc("data").unwrap_or(Doc::EMPTY);
+        if to_fail > 0 {
+            check_data(data)?;
+        }
+        let mut state = self.state.lock();
+        *state = State { data: data.to_buf(), to_skip, to_fail, failed: state.failed };
+        self.is_on.store(to_fail > 0, Relaxed);
+        Ok(raw! { "count" => state.failed, "ok" => 1.0 })
+    }
+
+    pub fn failure_for(&self, name: &str, application: Option<&str>) -> Option<Failure> {
+        if !self.is_on.load(Relaxed) || name == "configureFailPoint" {
+            return None;
+        }
+        let mut state = self.state.lock();
+        let data = state.data.doc();
+        // `isMaster` and `findAndModify` also have a spelling in lower case.
+        let is_named =
+            |listed: Value| listed.as_str().is_some_and(|listed| listed.eq_ignore_ascii_case(name));
+        let applies = data.array("failCommands").values().any(is_named)
+            && data.str("appName").is_none_or(|wanted| application == Some(wanted));
+        if !applies || state.to_fail == 0 {
+            return None;
+        }
+        if state.to_skip > 0 {
+            state.to_skip -= 1;
+            return None;
+        }
+        state.to_fail -= 1;
+        state.failed += 1;
+        self.is_on.store(state.to_fail > 0, Relaxed);
+        Some(Failure(state.data.clone()))
+    }
+}
+
+impl Failure {
+    /// A reply to give instead of running the command, or an error that closes the connection.
+    pub async fn before(&self, command: &Command<'_>) -> io::Result<Option<DocBuf>> {
+        let data = self.0.doc();
+        if data.flag("blockConnection") {
+            let millis = data.int("blockTimeMS").unwrap_or(0).max(0);
+            tokio::time::sleep(Duration::from_millis(millis as u64)).await;
+        }
+        if data.flag("closeConnection") {
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        Ok(data.int("errorCode").map(|code| {
+            let reply = raw! {
+                "ok" => 0.0,
+                "errmsg" => "Failing command via 'failCommand' failpoint",
+                "code" => code as i32,
+                "codeName" => NAMED.iter().find(|named| i64::from(named.0) == code).map(|named| named.1),
+                "errorLabels" => is_transient(code, command).then(|| list!["TransientTransactionError"]),
+            };
+            self.labelled(reply)
+        }))
+    }
+
+    pub fn after(&self, reply: DocBuf) -> DocBuf {
+        match self.0.doc().doc("writeConcernError") {
+            Some(error) => self.labelled(reply.doc().with("writeConcernError", error)),
+            None => reply,
+        }
+    }
+
+    /// Given labels replace all others, also when there are none.
+    fn labelled(&self, reply: DocBuf) -> DocBuf {
+        let Some(labels) = self.0.doc().get("errorLabels") else { return reply };
+        reply
+            .doc()
+            .with("errorLabels", Some(labels).filter(|_| !self.0.doc().array("errorLabels").is_empty()))
+    }
+}
+
+/// As mongos labels an injected error. It never calls one a `RetryableWriteError`.
+fn is_transient(code: i64, command: &Command) -> bool {
+    let may_have_ended = matches!(command.name, "commitTransaction" | "abortTransaction");
+    let is_outage = is_state_change(code) || matches!(code, 6 | 7 | 89 | 134 | 262 | 9001);
+    command.in_transaction
+        && (matches!(code, 24 | 112 | 239 | 246 | 250 | 251 | 267) || (is_outage && !may_have_ended))
+}
+
+/// How many matching commands to let pass, and how many to fail after those.
+fn parse_mode(mode: Value) -> Result<(u64, u64)> {
+    let count = |name| u64::try_from(mode.as_doc()?.int(name)?).ok();
+    match (mode.as_str(), count("times"), count("skip")) {
+        (Some("off"), ..) => Ok((0, 0)),
+        (Some("alwaysOn"), ..) => Ok((0, u64::MAX)),
+        (_, Some(times), None) => Ok((0, times)),
+        (_, None, Some(skip)) => Ok((skip, u64::MAX)),
+        _ => Err(Error::new(Code::BAD_VALUE, r#"mode must be "off", "alwaysOn", {times: N} or {skip: N}"#)),
+    }
+}
+
+/// An option that we ignored would fail other commands than the test means to.
+fn check_data(data: Doc) -> Result<()> {
+    for field in data {
+        let name = String::from_utf8_lossy(field.name);
+        let is_well_typed = match &*name {
+            "failCommands" | "errorLabels" => field.value.kind == kind::ARRAY,
+            "appName" => field.value.kind == kind::STRING,
+            "blockConnection" | "closeConnection" => field.value.kind == kind::BOOL,
+            "blockTimeMS" | "errorCode" => field.value.as_int().is_some_and(|n| i32::try_from(n).is_ok()),
+            "writeConcernError" => field.value.kind == kind::DOCUMENT,
+            _ => {
+                let message = format!("failCommand has no option {name} here; set that on a shard itself");
+                return Err(Error::unsupported(message));
+            }
+        };
+        if !is_well_typed {
+            return Err(mistyped(&name));
+        }
+    }
+    match data.has("failCommands") {
+        true => Ok(()),
+        false => Err(Error::new(Code::BAD_VALUE, "failCommand needs data.failCommands, a list of names")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::wire::{Encode, Message};
+
+    fn set(mode: impl Encode, data: DocBuf) -> Result<FailPoint> {
+        let point = FailPoint::default();
+        point.set(raw! { "mode" => mode, "data" => data }.doc()).map(|_| point)
+    }
+
+    fn on_find() -> DocBuf {
+        raw! { "failCommands" => list!["find"] }
+    }
+
+    #[test]
+    fn modes_count_only_matching_commands() {
+        let fails = |point: Result<FailPoint>| {
+            let point = point.unwrap();
+            ["find", "ping", "find", "find"].map(|name| point.failure_for(name, None).is_some())
+        };
+        assert_eq!(fails(set("off", on_find())), [false; 4]);
+        assert_eq!(fails(set("alwaysOn", on_find())), [true, false, true, true]);
+        assert_eq!(fails(set(raw! { "times" => 2 }, on_find())), [true, false, true, false]);
+        assert_eq!(fails(set(raw! { "skip" => 2 }, on_find())), [false, false, false, true]);
+    }
+
+    #[test]
+    fn an_application_name_spares_other_clients() {
+        let point = set(raw! { "times" => 1 }, on_find().doc().with("appName", "shop")).unwrap();
+        let fails = [None, Some("blog"), Some("shop")].map(|name| point.failure_for("find", name).is_some());
+        assert_eq!(fails, [false, false, true]);
+    }
+
+    #[test]
+    fn what_it_would_ignore_is_refused() {
+        let is = |result: Result<FailPoint>, code| result.is_err_and(|error| error.is(code));
+        assert!(is(set(raw! { "times" => -1 }, on_find()), Code::BAD_VALUE));
+        assert!(is(set("alwaysOn", raw! {}), Code::BAD_VALUE));
+        assert!(is(set("alwaysOn", on_find().doc().with("errorCode", "x")), Code::TYPE_MISMATCH));
+        assert!(is(set("alwaysOn", on_find().doc().with("namespace", "a.b")), Code::NOT_SUPPORTED));
+    }
+
+    #[tokio::test]
+    async fn an_outage_is_transient_unless_the_transaction_may_have_committed() {
+        let labels = async |name: &str, data: DocBuf| {
+            let body = raw! { name => 1, "autocommit" => false, "$db" => "admin" };
+            let message = Message { body, sequences: Vec::new() };
+            let reply = Failure(data).before(&Command::parse(&message).unwrap()).await.unwrap().unwrap();
+            reply.doc().array("errorLabels").values().count()
+        };
+        assert_eq!(labels("find", raw! { "errorCode" => 91 }).await, 1);
+        assert_eq!(labels("commitTransaction", raw! { "errorCode" => 91 }).await, 0);
+        assert_eq!(labels("commitTransaction", raw! { "errorCode" => 251 }).await, 1);
+        assert_eq!(labels("find", raw! { "errorCode" => 91, "errorLabels" => list![] }).await, 0);
+    }
+}

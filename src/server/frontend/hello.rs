@@ -1,0 +1,148 @@
+//! The handshake, and the other commands that are about the connection itself.
+
+use std::time::Duration;
+
+use super::Frontend;
+use super::client::Client;
+use super::fail_point::is_for_fail_point;
+use super::transfer::SMALL_BYTES;
+use crate::cluster::auth::needs_login;
+use crate::cluster::session::SESSION_TIMEOUT;
+use crate::core::command::Command;
+use crate::core::error::{Code, Error, Result};
+use crate::core::wire::{
+    Compressor, DOCUMENT_BYTES_MAX, DocBuf, Header, List, MESSAGE_BYTES_MAX, WRITE_BATCH_MAX,
+};
+use crate::server::authorization::Rules;
+use crate::support::future::boxed;
+
+/// mongod 8.0, the newest whose commands the planner knows.
+const WIRE_VERSION_MAX: i32 = 25;
+
+/// Older drivers send these in OP_QUERY too, before they have settled on OP_MSG.
+const LEGACY_HANDSHAKE: [&str; 5] = ["authenticate", "buildInfo", "buildinfo", "saslContinue", "saslStart"];
+
+pub fn is_hello(command: &Command) -> bool {
+    matches!(command.name, "hello" | "isMaster" | "ismaster")
+}
+
+/// Whether the client wants to hear only after a change, or after `maxAwaitTimeMS`.
+pub fn is_awaited(command: &Command) -> bool {
+    is_hello(command) && command.body.has("maxAwaitTimeMS")
+}
+
+impl Client {
+    /// `None` if the command is for the router.
+    pub(super) async fn answer_locally(
+        &mut self,
+        command: &Command<'_>,
+        header: Header,
+    ) -> Option<Result<DocBuf>> {
+        Some(Ok(match command.name {
+            _ if is_hello(command) => return Some(boxed(|| self.hello(command)).await),
+            name if header.is_legacy && !LEGACY_HANDSHAKE.contains(&name) => {
+                let message =
+                    format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
+                return Some(Err(Error::new(Code::UNSUPPORTED_OP_QUERY, message)));
+            }
+            "ping" => raw! { "ok" => 1.0 },
+            "saslStart" | "authenticate" => {
+                return Some(boxed(|| self.start_login(command.database, command.body)).await);
+            }
+            "saslContinue" => return Some(boxed(|| self.continue_login(command.body)).await),
+            "logout" => {
+                self.user = None;
+                raw! { "ok" => 1.0 }
+            }
+            "connectionStatus" if self.is_stranger() => {
+                let nobody = raw! { "authenticatedUsers" => list![], "authenticatedUserRoles" => list![] };
+                raw! { "authInfo" => nobody, "ok" => 1.0 }
+            }
+            "buildInfo" | "buildinfo" if self.is_stranger() => {
+                return Some(boxed(|| self.frontend.public_build_info()).await);
+            }
+            name if self.is_stranger() => return Some(Err(needs_login(name))),
+            _ if is_for_fail_point(command) => {
+                let Frontend { fail_point, router, .. } = &*self.frontend;
+                return Some(boxed(|| fail_point.configure(&router.fence, command)).await);
+            }
+            "serverStatus" => return Some(boxed(|| self.server_status(command)).await),
+            "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
+            "whatsmyuri" => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
+            _ => return None,
+        }))
+    }
+
+    async fn server_status(&self, command: &Command<'_>) -> Result<DocBuf> {
+        if let Some(user) = &self.user {
+            Rules { user, privileges: &user.privileges.load(), command }.on_cluster("serverStatus")?;
+        }
+        Ok(self.frontend.server_status(command.body).await)
+    }
+
+    async fn hello(&mut self, command: &Command<'_>) -> Result<DocBuf> {
+        let body = command.body;
+        // It could wait for days, and keep its room all that time.
+        if body.bytes().len() > SMALL_BYTES || !command.sequences.is_empty() {
+            return Err(Error::new(Code::INVALID_LENGTH, "a hello must fit 16 KiB"));
+        }
+        match (body.doc("topologyVersion"), body.get("maxAwaitTimeMS").map(|wait| wait.as_int())) {
+            (None, None) => {}
+            (Some(seen), Some(Some(wait @ 0..)))
+                if seen.get("processId") == self.topology_version().doc().get("processId") =>
+            {
+                let wait = tokio::time::sleep(Duration::from_millis(wait as u64));
+                self.frontend.leaving.run_until_cancelled(wait).await;
+            }
+            (Some(_), Some(Some(0..))) => {}
+            _ => {
+                return Err(Error::new(
+                    Code::BAD_VALUE,
+                    "an awaitable hello needs a topologyVersion, and a maxAwaitTimeMS of 0 or more",
+                ));
+            }
+        }
+        if self.frontend.leaving.is_cancelled() {
+            let leaving = Error::new(Code::SHUTTING_DOWN, "this proxy is stopping; use another").to_reply();
+            return Ok(leaving.doc().with("topologyVersion", self.topology_version()));
+        }
+        let mechanisms = match body.str("saslSupportedMechs") {
+            Some(user) => self.mechanisms_of(user).await,
+            None => None,
+        };
+        // If it fails, the driver starts again in the ordinary way, and then learns why.
+        let login = match body.doc("speculativeAuthenticate") {
+            Some(start) => self.start_login(start.str("db").unwrap_or(command.database), start).await.ok(),
+            None => None,
+        };
+        let accepted = body
+            .array("compression")
+            .values()
+            .filter(|name| name.as_str().and_then(Compressor::named).is_some());
+        let wire_version =
+            self.frontend.router.fence.wire_version().unwrap_or(WIRE_VERSION_MAX).min(WIRE_VERSION_MAX);
+        Ok(raw! {
+            if command.name == "hello" { "isWritablePrimary" } else { "ismaster" } => true,
+            "helloOk" => body.flag("helloOk").then_some(true),
+            "msg" => "isdbgrid",
+            "topologyVersion" => self.topology_version(),
+            "maxBsonObjectSize" => DOCUMENT_BYTES_MAX as i32,
+            "maxMessageSizeBytes" => MESSAGE_BYTES_MAX as i32,
+            "maxWriteBatchSize" => WRITE_BATCH_MAX as i32,
+            "localTime" => bson::DateTime::now(),
+            "logicalSessionTimeoutMinutes" => (SESSION_TIMEOUT.as_secs() / 60) as i32,
+            "connectionId" => self.id,
+            "minWireVersion" => 0,
+            "maxWireVersion" => wire_version,
+            "compression" => Some(accepted.collect::<List>()).filter(|accepted| !accepted.is_empty()),
+            "saslSupportedMechs" => mechanisms,
+            "speculativeAuthenticate" => login.map(|login| login.doc().without(&["ok"]).finish()),
+            "ok" => 1.0,
+        })
+    }
+
+    /// It changes only when the proxy sends drivers away.
+    pub(super) fn topology_version(&self) -> DocBuf {
+        raw! { "processId" => self.frontend.process, "counter" => i64::from(self.frontend.leaving.is_cancelled()) }
+    }
+}

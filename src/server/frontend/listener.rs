@@ -1,0 +1,96 @@
+//! Lets clients in, up to the limit on connections.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::Frontend;
+use super::client::Client;
+use super::connection::Connection;
+use crate::core::error::{Code, Error};
+use crate::support::socket::Socket;
+use crate::support::worker::Workers;
+
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
+/// So many clients beyond the limit are told why. The rest are only hung up on.
+const REFUSALS_MAX: usize = 64;
+const REFUSAL_WAIT: Duration = Duration::from_secs(1);
+/// Up to so many file descriptors, or half of all, are kept for the connections to shards.
+const FILES_KEPT: u64 = 4096;
+
+impl Frontend {
+    pub async fn accept(self: Arc<Self>, listener: TcpListener, workers: Arc<Workers>) {
+        let (mut id, limit) = (0i32, self.connections_max());
+        while let Some(accepted) = self.leaving.run_until_cancelled(listener.accept()).await {
+            id = id.checked_add(1).unwrap_or(1);
+            let accepted = accepted.and_then(|(stream, peer)| Ok((stream.into_std()?, peer)));
+            match (accepted, self.connections.len()) {
+                (Ok((stream, peer)), open) if open < limit + REFUSALS_MAX => {
+                    let visit = self.clone().visit(stream, peer, id, (open >= limit).then_some(limit));
+                    workers.spawn(self.connections.track_future(visit));
+                }
+                (Ok(_), _) => {}
+                (Err(error), _) => {
+                    tracing::warn!(%error, "can't accept a client");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    fn connections_max(&self) -> usize {
+        let (wanted, files) =
+            (self.settings().max_connections, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
+        let possible = usize::try_from(files - FILES_KEPT.min(files / 2)).unwrap_or(usize::MAX);
+        if possible < wanted {
+            tracing::info!(
+                "the limit of {files} open files allows {possible} connections, fewer than max_connections"
+            );
+        }
+        wanted.min(possible)
+    }
+
+    async fn visit(
+        self: Arc<Self>,
+        stream: std::net::TcpStream,
+        peer: SocketAddr,
+        id: i32,
+        exceeded: Option<usize>,
+    ) {
+        // Boxed, so that an idle connection doesn't carry the state of a handshake.
+        let greeting = Box::pin(async {
+            let stream = TcpStream::from_std(stream)?;
+            let local = stream.local_addr()?.ip();
+            stream.set_nodelay(true)?;
+            let socket = match self.tls.load_full() {
+                Some(config) => Socket::encrypted(TlsAcceptor::from(config).accept(stream).await?),
+                None => Socket::plain(stream),
+            };
+            Ok::<_, io::Error>(Connection::new(socket, Client::new(self.clone(), peer, local, id)))
+        });
+        match (
+            timeout(if exceeded.is_some() { REFUSAL_WAIT } else { HANDSHAKE_WAIT }, greeting).await,
+            exceeded,
+        ) {
+            (Ok(Ok(connection)), None) => connection.serve().await,
+            (Ok(Ok(connection)), Some(limit)) => {
+                let cause = format!("this proxy has {limit} connections, which is its limit");
+                let cure =
+                    "make the drivers' pools smaller, or raise max_connections and the limit on open files";
+                let error = Error::new(Code::OUT_OF_MEMORY, format!("{cause}; {cure}"));
+                let _ = timeout(REFUSAL_WAIT, Box::pin(connection.refuse(error))).await;
+            }
+            (Ok(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => {
+                tracing::info!(client = %peer, %error, "refused a TLS handshake; {}", crate::support::tls::cure(&error.to_string()));
+            }
+            // A connection that fails this early is the client's loss alone.
+            _ => {}
+        }
+    }
+}

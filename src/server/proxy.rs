@@ -1,0 +1,200 @@
+//! Starts and stops a whole proxy.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::cluster::backend::Backend;
+use crate::cluster::balancer;
+use crate::cluster::catalog::Catalog;
+use crate::cluster::fence::Fence;
+use crate::cluster::fence::gate::Gate;
+use crate::cluster::jobs::{self, Hooks};
+use crate::cluster::recovery::check_original;
+use crate::core::routing::ShardId;
+use crate::core::routing::records::ShardRecord;
+use crate::server::cursor::sweep_workspaces;
+use crate::server::execute::Router;
+use crate::server::frontend::{Frontend, read_tls_files};
+use crate::server::web;
+use crate::support::settings::Settings;
+use crate::support::worker::Workers;
+
+/// How long a proxy that stops tries to tidy up after itself.
+const LEAVE_WAIT: Duration = Duration::from_secs(5);
+const KEEPALIVE: Duration = Duration::from_secs(300);
+/// When a proxy goes, all its clients come to the others at once.
+const BACKLOG: u32 = 4096;
+
+/// A running proxy. Dropping it stops it as a crash would; [`Proxy::shutdown`] is the clean way.
+pub struct Proxy {
+    address: SocketAddr,
+    http_address: Option<SocketAddr>,
+    frontend: Arc<Frontend>,
+    resigned: CancellationToken,
+    _workers: Arc<Workers>,
+    #[cfg(feature = "hooks")]
+    hooks: Arc<Hooks>,
+}
+
+impl Proxy {
+    /// Adopts the backend as the first shard unless a proxy has done so before, and starts serving.
+    /// Leases and jobs run on the current tokio runtime, and clients on threads of their own.
+    pub async fn start(settings: Settings) -> Result<Proxy> {
+        settings.validate()?;
+        let tls = read_tls_files(&settings)?;
+        let bind = |address| listen_on(address).with_context(|| format!("can't listen on {address}"));
+        let (listener, http) = (bind(settings.listen)?, settings.http.map(bind).transpose()?);
+        let address = listener.local_addr()?;
+        let workers =
+            Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
+        let fence = join_cluster(settings).await?;
+        let (hooks, resigned) = (Arc::<Hooks>::default(), CancellationToken::new());
+        let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
+        let campaign = resigned.clone().run_until_cancelled_owned(campaign);
+        let leader = fence.clone();
+        fence.spawn(async move {
+            tokio::select! {
+                _ = campaign => {}
+                () = leader.disowned() => {}
+            }
+        });
+        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), address, tls));
+        let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
+        http.into_iter().for_each(|http| fence.spawn(web::serve(frontend.clone(), http)));
+        let keeper = frontend.clone();
+        fence.spawn(async move { keeper.router.upkeep().await });
+        fence.spawn(frontend.clone().stay_listed());
+        fence.spawn(sweep_workspaces(fence.clone()));
+        fence.spawn(frontend.clone().accept(listener, workers.clone()));
+        Ok(Proxy {
+            address,
+            http_address,
+            frontend,
+            resigned,
+            _workers: workers,
+            #[cfg(feature = "hooks")]
+            hooks,
+        })
+    }
+
+    /// Where clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The connection string for clients, less their credentials and their TLS files.
+    pub fn uri(&self) -> String {
+        format!(
+            "mongodb://{}/{}",
+            self.address,
+            if self.frontend.tls.load().is_some() { "?tls=true" } else { "" }
+        )
+    }
+
+    /// Where a browser finds the status page, if `http` is set.
+    pub fn page_url(&self) -> Option<String> {
+        let scheme = if self.frontend.tls.load().is_some() { "https" } else { "http" };
+        Some(format!("{scheme}://{}/", self.http_address?))
+    }
+
+    /// Reads the TLS files again, for new connections to clients and to replica sets. Each side keeps
+    /// what it had if its files are of no use.
+    pub async fn reload_tls(&self) -> Result<()> {
+        let fence = &self.frontend.router.fence;
+        let own = read_tls_files(&fence.settings).map(|config| self.frontend.tls.store(config));
+        let backends = fence.backends();
+        let others = join_all(backends.iter().map(|backend| backend.reload_tls())).await;
+        own.and(others.into_iter().try_for_each(|outcome| Ok(outcome?)))
+    }
+
+    /// Sends drivers to other proxies, lets running requests end, hands over the jobs, and leaves
+    /// the shards' gates.
+    pub async fn shutdown(self) {
+        let (frontend, fence) = (&self.frontend, &self.frontend.router.fence);
+        frontend.drain().await;
+        self.resigned.cancel();
+        let leaving = async {
+            let resigning = fence.catalog.resign(&fence.incarnation);
+            tokio::join!(
+                frontend.router.close(),
+                resigning,
+                frontend.unlist(),
+                jobs::direct::give_back_profilers(fence)
+            )
+        };
+        let _ = timeout(LEAVE_WAIT, leaving).await;
+        fence.stop().await;
+    }
+
+    /// Stops this proxy's next move or rename of `namespace` at `step`, until the result is dropped.
+    #[cfg(feature = "hooks")]
+    pub fn stop_at(&self, namespace: &str, step: jobs::Step) -> jobs::Stop {
+        self.hooks.stop_at(namespace, step)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.frontend.router.fence.abandon();
+    }
+}
+
+async fn beside_jobs(fence: Arc<Fence>) {
+    tokio::join!(balancer::run(fence.clone()), jobs::keep_users_alike(fence));
+}
+
+fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // Clients' sockets inherit these. Without them, those of a machine that died would stay for ever.
+    socket.set_keepalive(true)?;
+    rustix::net::sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
+    let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
+    ensure!(
+        first.account().is_some()
+            || settings.allow_unauthenticated
+            || settings.listen.ip().to_canonical().is_loopback(),
+        "without authentication, whoever can reach {} could read and change all data; put an account in the \
+         backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated",
+        settings.listen
+    );
+    let home = match &settings.catalog {
+        Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
+        None => first.clone(),
+    };
+    let host = jobs::check_backend(&first).await.context("backend")?.host;
+    let gate = Gate::on(&first).await?;
+    match jobs::check_arbiters(&first).await {
+        // A cluster that exists must be able to restart.
+        Err(error) if gate.cluster.is_some() => tracing::warn!("{error}"),
+        result => result.context("backend")?,
+    }
+    let last_seen = gate.counter.as_ref().map(|counter| counter.catalog.as_str());
+    let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
+    let catalog = Catalog::open(home, record, gate.cluster, last_seen).await?;
+    check_original(&catalog, &first).await?;
+    let fence = Fence::start(settings, Arc::new(catalog), first).await?;
+    if let Err(error) = fence.await_witnesses().await {
+        fence.stop().await;
+        return Err(error.into());
+    }
+    Ok(fence)
+}
+
+async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {
+    let backend = Backend::new(uri, settings).await?;
+    backend.check_seeds().await?;
+    Ok(Arc::new(backend))
+}

@@ -1,0 +1,243 @@
+//! Change streams: one on each shard, merged.
+//!
+//! A shard's events keep their order. Between shards, the catalog's junctures say which events must
+//! wait for which, and which shard's word on a collection's definition counted at the time.
+
+mod feed;
+mod merge;
+mod orphans;
+mod start;
+mod tap;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout_at};
+
+use merge::Merge;
+use tap::{Fetched, Request};
+
+use crate::cluster::session::{Caller, Purpose};
+use crate::core::error::{Code, Error, Result};
+use crate::core::plan::watch::SPECIAL;
+use crate::core::routing::{Namespace, ShardId, TEMPORARY_PREFIX};
+use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, Value, cursor_reply};
+
+/// mongod's own, for a `getMore` without `maxTimeMS`.
+const WAIT_DEFAULT: Duration = Duration::from_secs(1);
+/// A shard says how far it has got only when it answers, and another's events may be waiting for that.
+const SHARD_WAIT_MAX: Duration = Duration::from_millis(500);
+const FETCH_EVENTS_MAX: usize = 1000;
+
+/// Reads a document by its `_id`, wherever it is now.
+pub trait Finder: Sync {
+    fn find<'a>(
+        &'a self,
+        caller: &'a Caller<'a>,
+        namespace: &'a Namespace,
+        id: Value<'a>,
+    ) -> BoxFuture<'a, Result<Option<DocBuf>>>;
+}
+
+pub struct Watch {
+    request: Arc<Request>,
+    merge: Merge,
+    /// They outlive a `getMore`: to give one up would cost its connection and its events.
+    fetches: FuturesUnordered<JoinHandle<(ShardId, Result<Fetched>)>>,
+    news: News,
+}
+
+/// What has arrived since the routing was last looked at.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum News {
+    Nothing,
+    Writes,
+    /// Events that only the latest routing can place.
+    Surprise,
+}
+
+impl Watch {
+    /// The reply to the `aggregate`. As on mongos, it has no events.
+    pub fn first_reply(&self, namespace: &str, id: i64) -> DocBuf {
+        self.reply(namespace, id, true, List::new())
+    }
+
+    pub async fn more(
+        &mut self,
+        caller: &Caller<'_>,
+        finder: &dyn Finder,
+        namespace: &str,
+        id: i64,
+    ) -> Result<DocBuf> {
+        let positive = |name| caller.command.body.int(name).filter(|&number| number > 0);
+        let size = positive("batchSize").map_or(usize::MAX, |size| size as usize);
+        let wait = caller.command.max_time_ms.map_or(WAIT_DEFAULT, |wait| Duration::from_millis(wait as u64));
+        let (deadline, mut batch, mut has_asked) = (Instant::now() + wait, List::new(), false);
+        loop {
+            while let Some(fetched) = self.fetches.next().now_or_never().flatten() {
+                self.receive(fetched.map_err(Error::internal)?)?;
+            }
+            self.learn(caller).await?;
+            self.fill(caller, finder, &mut batch, size).await?;
+            if !batch.is_empty() || self.merge.is_invalidated {
+                break;
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if !left.is_zero() || !has_asked {
+                self.ask(caller, size.min(FETCH_EVENTS_MAX), left.min(SHARD_WAIT_MAX));
+                has_asked = true;
+            }
+            match timeout_at(deadline + SHARD_WAIT_MAX, self.fetches.next()).await {
+                Ok(Some(fetched)) => self.receive(fetched.map_err(Error::internal)?)?,
+                _ => break,
+            }
+        }
+        Ok(self.reply(namespace, if self.merge.is_invalidated { 0 } else { id }, false, batch))
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.request.size() + self.merge.feeds.iter().map(|feed| feed.buffered_bytes()).sum::<usize>()
+    }
+
+    fn ask(&mut self, caller: &Caller, size: usize, wait: Duration) {
+        for feed in self.merge.feeds.iter_mut().filter(|feed| feed.is_hungry()) {
+            self.fetches.push(tokio::spawn(feed.fetch(caller.fence, &self.request, size, wait)));
+        }
+    }
+
+    fn receive(&mut self, (shard, result): (ShardId, Result<Fetched>)) -> Result<()> {
+        let is_needed = self.merge.needs(shard);
+        let Some(feed) = self.merge.feeds.iter_mut().find(|feed| feed.shard == shard) else { return Ok(()) };
+        match result {
+            Ok(fetched) => {
+                let is_definition = |event: &DocBuf| {
+                    event.doc().doc(SPECIAL).is_some_and(|event| event.str("operationType") != Some("update"))
+                };
+                self.news = match &fetched.events[..] {
+                    [] => self.news,
+                    events if !is_needed || events.iter().any(is_definition) => News::Surprise,
+                    _ if self.news == News::Nothing => News::Writes,
+                    _ => self.news,
+                };
+                feed.receive(fetched);
+            }
+            // It has nothing that is watched. Should that change, its events will still be there.
+            Err(error) if !is_needed && error.is_transient() => feed.rest(),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Our lease on a shard proves that we know of each move that has begun there, but not that it has ended.
+    async fn learn(&mut self, caller: &Caller<'_>) -> Result<()> {
+        let (fence, scope) = (caller.fence, &self.request.order.scope);
+        let mut table = fence.table();
+        let is_moving = || {
+            let mut watched = table.collections().filter(|own| own.namespace().overlaps(scope));
+            table.holds_on(scope).next().is_some()
+                || watched.any(|own| own.record.foreign.iter().any(|foreign| foreign.job.is_some()))
+        };
+        if self.news == News::Surprise || (self.news == News::Writes && is_moving()) {
+            table = fence.reload().await?;
+        }
+        self.news = News::Nothing;
+        if table.version > self.merge.table.version {
+            let junctures = fence.catalog.junctures(self.merge.table.version, table.version).await?;
+            self.merge.learn(table, junctures);
+        }
+        Ok(())
+    }
+
+    async fn fill(
+        &mut self,
+        caller: &Caller<'_>,
+        finder: &dyn Finder,
+        batch: &mut List,
+        size: usize,
+    ) -> Result<()> {
+        while batch.len() < size
+            && let Some((shard, event)) = self.merge.peek()
+        {
+            if !batch.is_empty() && batch.size() + event.bytes().len() > DOCUMENT_BYTES_MAX / 2 {
+                break;
+            }
+            let shown = match event.doc().doc(SPECIAL) {
+                Some(special) => Box::pin(self.judge(caller, finder, shard, special)).await?,
+                None => Some(event.clone()),
+            };
+            self.merge.advance(shard);
+            batch.extend(shown.map(|shown| shown.doc().with("_id", self.merge.token())));
+        }
+        Ok(())
+    }
+
+    /// What the client sees of an event that went around its pipeline.
+    async fn judge(
+        &mut self,
+        caller: &Caller<'_>,
+        finder: &dyn Finder,
+        shard: ShardId,
+        event: Doc<'_>,
+    ) -> Result<Option<DocBuf>> {
+        let name = |field| event.doc("ns").and_then(|name| name.str(field)).unwrap_or_default();
+        let namespace = Namespace::new(name("db"), name("coll"));
+        let event = match event.str("operationType").unwrap_or_default() {
+            "update" if self.merge.may_have_moved(shard, &namespace) => {
+                let id = event.doc("documentKey").and_then(|key| key.get("_id")).unwrap_or(Value::NULL);
+                let found = finder.find(caller, &namespace, id).await?;
+                found.map_or_else(|| event.to_buf(), |found| event.with("fullDocument", found))
+            }
+            "update" => event.to_buf(),
+            "invalidate" if self.merge.invalidate(shard) => event.to_buf(),
+            "invalidate" => return Ok(None),
+            // A rename or a resharding ends with a `collMod` that changes nothing.
+            "modify"
+                if event.doc("operationDescription").is_none_or(Doc::is_empty)
+                    && self.merge.is_within_job(shard, &namespace) =>
+            {
+                return Ok(None);
+            }
+            kind if is_housekeeping(event, &namespace)
+                || !self.merge.was_primary(shard, namespace.database()) =>
+            {
+                self.merge.hide(shard, kind);
+                return Ok(None);
+            }
+            _ => event.to_buf(),
+        };
+        if event.bytes().len() > DOCUMENT_BYTES_MAX {
+            let cause =
+                format!("an event of {namespace} is over 16 MiB with its document, which has moved since");
+            let cure = "resume with fullDocument: \"whenAvailable\" in place of updateLookup";
+            return Err(Error::new(Code::TOO_LARGE, format!("{cause}; {cure}")));
+        }
+        let Some(command) = self.request.command_for(event.doc()) else { return Ok(Some(event)) };
+        let table = &self.merge.table;
+        let runner = table.shard(shard).map_or(table.default_shard(), |_| shard);
+        let reply = caller.ask(runner, command.doc(), Purpose::Look).await?;
+        match reply.doc().cursor_batch().docs().next() {
+            Some(shown) if shown.get("_id") != event.doc().get("_id") => Err(Error::new(
+                Code::CHANGE_STREAM_FATAL,
+                "the pipeline changes an event's _id, by which a stream resumes; leave that field as it is",
+            )),
+            shown => Ok(shown.map(|shown| reply.share(shown))),
+        }
+    }
+
+    fn reply(&self, namespace: &str, id: i64, is_first: bool, batch: List) -> DocBuf {
+        let reply = cursor_reply(namespace, id, is_first, batch, None);
+        let cursor = reply.doc().doc("cursor").unwrap_or(Doc::EMPTY);
+        reply.doc().with("cursor", cursor.with("postBatchResumeToken", self.merge.token()))
+    }
+}
+
+/// The steps by which a rename or a resharding puts a collection in place.
+fn is_housekeeping(event: Doc, namespace: &Namespace) -> bool {
+    let description = event.doc("operationDescription").unwrap_or(Doc::EMPTY);
+    namespace.collection().starts_with(TEMPORARY_PREFIX)
+        || description.doc("validator").is_some_and(|validator| validator.has("placeholderOfRename"))
+}

@@ -1,0 +1,10 @@
+//! Settings, sockets, TLS, threads, the clock and memory limits. Nothing here knows about sharding.
+
+pub mod clock;
+pub mod future;
+pub mod memory;
+pub mod settings;
+pub mod socket;
+pub mod tls;
+pub mod uri;
+pub mod worker;

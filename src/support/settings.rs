@@ -1,0 +1,321 @@
+//! What an operator can set, from flags or from a TOML file.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer, de};
+use toml::de::DeTable;
+
+/// A year: beyond any real need, and far from overflowing a clock.
+const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
+const THREADS_MAX: usize = 1024;
+const POOL_SIZE_MAX: usize = 65_535;
+const COUNT_MAX: u64 = 10_000_000;
+/// The largest message must fit, compressed and not.
+const BUFFERED_MB_MIN: u64 = 96;
+
+/// The settings of one proxy. Start from [`Settings::new`] and change the fields that you need.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(default = "Settings::without_backend", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where clients connect. Port 0 picks a free one.
+    #[serde(deserialize_with = "address")]
+    pub listen: SocketAddr,
+    /// The URI of the first shard's replica set. Its account and TLS options serve every shard.
+    pub backend: String,
+    /// The URI of the replica set that holds the catalog, if that isn't the backend.
+    pub catalog: Option<String>,
+    /// Holds the password for a URI that names a user and no password.
+    pub password_file: Option<PathBuf>,
+    /// Whether a proxy without an account may listen beyond loopback.
+    pub allow_unauthenticated: bool,
+    /// The proxy's certificate chain and private key, as PEM. With it, clients must use TLS.
+    pub tls_certificate_key_file: Option<PathBuf>,
+    /// With it, each client must show a certificate signed by one of these.
+    pub tls_ca_file: Option<PathBuf>,
+    /// Where to serve the status page, metrics and health checks. Without it, no HTTP port opens.
+    #[serde(deserialize_with = "address")]
+    pub http: Option<SocketAddr>,
+    /// Whether the proxy samples its traffic, for the advisor, the doctor, the page and balancing by load.
+    pub sample_traffic: bool,
+    /// The threads that serve clients.
+    pub threads: usize,
+    /// The most connections to each backend server for clients' ordinary requests.
+    pub pool_size: usize,
+    /// How long a request waits for a free connection.
+    pub pool_wait_ms: u64,
+    /// How long a request waits for a primary or a lease.
+    pub failover_wait_ms: u64,
+    /// How long an idle cursor lives.
+    pub cursor_timeout_ms: u64,
+    /// The longest pause of a range during a move.
+    pub hold_limit_ms: u64,
+    /// The pause between batches when deleting a moved range.
+    pub delete_pause_ms: u64,
+    /// Whether a move compares its copy with the original before the chunk changes owner.
+    pub verify_moves: bool,
+    /// The most client connections.
+    pub max_connections: usize,
+    /// The most requests running at once.
+    pub max_requests: usize,
+    /// The most open cursors.
+    pub max_cursors: usize,
+    /// The most MiB in large messages, as many again in cursors' unread documents, and half as many in running merges.
+    pub max_buffered_mb: usize,
+    /// The most MiB in the temporary file into which cursors are read ahead, so that moves needn't wait for them.
+    pub max_read_ahead_mb: usize,
+    /// A request that takes this long is logged.
+    pub slow_ms: u64,
+    /// How long a proxy that stops waits for its clients to move on.
+    pub drain_ms: u64,
+}
+
+impl Settings {
+    /// The defaults, in front of the replica set at this URI.
+    pub fn new(backend: impl Into<String>) -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 27017).into(),
+            backend: backend.into(),
+            catalog: None,
+            password_file: None,
+            allow_unauthenticated: false,
+            tls_certificate_key_file: None,
+            tls_ca_file: None,
+            http: None,
+            sample_traffic: true,
+            threads: std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX),
+            pool_size: 128,
+            pool_wait_ms: 10_000,
+            failover_wait_ms: 30_000,
+            cursor_timeout_ms: 1_800_000,
+            hold_limit_ms: 500,
+            delete_pause_ms: 0,
+            verify_moves: true,
+            max_connections: 50_000,
+            max_requests: 20_000,
+            max_cursors: 100_000,
+            max_buffered_mb: 1024,
+            max_read_ahead_mb: 2048,
+            slow_ms: 1000,
+            drain_ms: 15_000,
+        }
+    }
+
+    /// Reads a TOML file. A mistake in it is reported with its line. Settings that it leaves out keep
+    /// their defaults, and `backend`, which has none, stays empty.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))?;
+        Self::parse(&text).with_context(|| path.display().to_string())
+    }
+
+    /// Checks that a proxy can run with these settings. The error names the first one that is wrong.
+    pub fn validate(&self) -> Result<()> {
+        self.checks().try_for_each(|(_, outcome)| outcome)?;
+        ensure!(
+            self.listen.port() == 0 || self.http != Some(self.listen),
+            "http and listen are both {}; give them different ports",
+            self.listen
+        );
+        ensure!(
+            self.tls_ca_file.is_none() || self.tls_certificate_key_file.is_some(),
+            "tls_ca_file checks clients' certificates, and needs tls_certificate_key_file; for the replica sets' \
+             authority, put tlsCAFile in the backend's URI"
+        );
+        Ok(())
+    }
+
+    /// What `password_file` holds, less the line end and the mark that editors add.
+    /// For a replica set that an operator has just named, where a wrong address should fail soon.
+    pub(crate) fn impatient(&self) -> Settings {
+        Settings { failover_wait_ms: self.failover_wait_ms.min(10_000), ..self.clone() }
+    }
+
+    pub(crate) fn password(&self) -> Result<Option<String>> {
+        let Some(path) = &self.password_file else { return Ok(None) };
+        let text = fs::read_to_string(path)
+            .with_context(|| format!("can't read password_file {}", path.display()))?;
+        let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        ensure!(
+            !password.is_empty() && !password.contains(['\r', '\n']),
+            "password_file {} must hold the password alone, on one line",
+            path.display()
+        );
+        Ok(Some(password.to_owned()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let settings: Self = toml::from_str(text).map_err(|error| placed(&error, text))?;
+        let written = DeTable::parse(text)?.into_inner();
+        for (key, outcome) in settings.checks() {
+            if let Some(value) = written.get(key) {
+                outcome.with_context(|| format!("line {}", text[..value.span().start].lines().count()))?;
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Each checked setting's key and verdict.
+    fn checks(&self) -> impl Iterator<Item = (&'static str, Result<()>)> {
+        let duration = |key, value, least| (key, within(key, value, least, DURATION_MS_MAX));
+        let count = |key, value: usize, least| (key, within(key, value as u64, least, COUNT_MAX));
+        [
+            ("backend", check_uri("backend", &self.backend)),
+            ("catalog", self.catalog.as_ref().map_or(Ok(()), |uri| check_uri("catalog", uri))),
+            ("threads", within("threads", self.threads as u64, 1, THREADS_MAX as u64)),
+            ("pool_size", within("pool_size", self.pool_size as u64, 1, POOL_SIZE_MAX as u64)),
+            duration("pool_wait_ms", self.pool_wait_ms, 1),
+            duration("failover_wait_ms", self.failover_wait_ms, 1),
+            duration("cursor_timeout_ms", self.cursor_timeout_ms, 1),
+            duration("hold_limit_ms", self.hold_limit_ms, 1),
+            duration("delete_pause_ms", self.delete_pause_ms, 0),
+            count("max_connections", self.max_connections, 1),
+            count("max_requests", self.max_requests, 1),
+            count("max_cursors", self.max_cursors, 1),
+            count("max_buffered_mb", self.max_buffered_mb, BUFFERED_MB_MIN),
+            count("max_read_ahead_mb", self.max_read_ahead_mb, 0),
+            duration("slow_ms", self.slow_ms, 0),
+            duration("drain_ms", self.drain_ms, 0),
+        ]
+        .into_iter()
+    }
+
+    /// A file may leave the backend to a flag.
+    fn without_backend() -> Self {
+        Self::new("")
+    }
+}
+
+/// The URIs may hold passwords.
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("listen", &self.listen).finish_non_exhaustive()
+    }
+}
+
+/// The parser's own text quotes the line, which may hold a password.
+fn placed(error: &toml::de::Error, text: &str) -> anyhow::Error {
+    let before = &text[..error.span().map_or(0, |span| span.start)];
+    let (number, line) =
+        (before.matches('\n').count() + 1, &text[before.rfind('\n').map_or(0, |end| end + 1)..]);
+    let line = line.trim_start_matches(['\u{feff}', ' ', '\t']);
+    let key = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').next().unwrap_or_default();
+    let cause =
+        if error.message().contains('@') { "this setting takes no such text" } else { error.message() };
+    let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+    anyhow!("line {number}, column {column}{}{key}: {cause}", if key.is_empty() { "" } else { ", " })
+}
+
+fn address<'de, D: Deserializer<'de>, T: From<SocketAddr>>(deserializer: D) -> Result<T, D::Error> {
+    let address = String::deserialize(deserializer).ok().and_then(|text| text.parse::<SocketAddr>().ok());
+    address
+        .map(T::from)
+        .ok_or_else(|| de::Error::custom(r#"expected an IP address and a port, like "127.0.0.1:27017""#))
+}
+
+fn within(key: &str, value: u64, least: u64, most: u64) -> Result<()> {
+    ensure!((least..=most).contains(&value), "{key} is {value}, but must be from {least} to {most}");
+    Ok(())
+}
+
+/// The URI itself stays out of the message, since it may hold a password.
+fn check_uri(key: &str, uri: &str) -> Result<()> {
+    let cure = || format!("{key} must be a replica set's URI, like mongodb://HOST:PORT/?replicaSet=NAME");
+    ensure!(!uri.is_empty(), cure());
+    ensure!(uri.trim() == uri, "{key} starts or ends with a space; remove it");
+    crate::support::uri::parse(uri).map(drop).with_context(cure)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BACKEND: &str = "mongodb://localhost:27018/?replicaSet=rs0";
+
+    fn complaint(change: impl FnOnce(&mut Settings)) -> String {
+        let mut settings = Settings::new(BACKEND);
+        change(&mut settings);
+        format!("{:#}", settings.validate().unwrap_err())
+    }
+
+    #[test]
+    fn a_file_with_only_a_backend_gives_the_defaults() {
+        let settings: Settings = toml::from_str(&format!("backend = '{BACKEND}'")).unwrap();
+        assert_eq!(settings, Settings::new(BACKEND));
+        settings.validate().unwrap();
+    }
+
+    #[test]
+    fn a_wrong_value_is_named() {
+        assert!(complaint(|s| s.backend = "localhost:27018".into()).starts_with("backend must be"));
+        assert!(complaint(|s| s.catalog = Some(String::new())).starts_with("catalog must be"));
+        assert!(complaint(|s| s.http = Some(s.listen)).starts_with("http and listen are both"));
+        assert_eq!(complaint(|s| s.pool_size = 0), "pool_size is 0, but must be from 1 to 65535");
+        assert!(complaint(|s| s.hold_limit_ms = u64::MAX).starts_with("hold_limit_ms is 1844"));
+    }
+
+    #[test]
+    fn a_mistake_in_a_file_names_its_line_and_key() {
+        for (line, key) in [
+            ("pool_sise = 4", "pool_sise"),
+            ("pool_size = 'many'", "pool_size"),
+            ("pool_size = 0", "pool_size"),
+            ("hold_limit_ms = -1", "hold_limit_ms"),
+            ("listen = 127.0.0.1:27017", "listen"),
+            ("listen = 27017", "listen"),
+            ("http = 'localhost:9090'", "an IP address and a port"),
+            ("catalog = 'mongodb://h/?replicaSet=rs0 '", "catalog starts or ends with a space"),
+            ("backend = 'localhost'", "backend"),
+        ] {
+            let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());
+            assert!(error.contains("line 3") && error.contains(key), "{error}");
+        }
+    }
+
+    #[test]
+    fn no_message_has_the_password() {
+        for line in [
+            "backend = 'mongodb://u:s3cret@h/",
+            "backend = mongodb://u:s3cret@h/",
+            "backend = 'mongodb://u:s3cret/x@h/'",
+            "backend = 'mongodb://u:s3cret@h/?maxPoolSize=x'",
+            "bakend = 'mongodb://u:s3cret@h/'",
+            "pool_size = 'mongodb://u:s3cret@h/'",
+        ] {
+            let error = format!("{:?}", Settings::parse(line).unwrap_err());
+            assert!(error.contains("line 1") && !error.contains("s3cret"), "{error}");
+        }
+        assert!(!format!("{:?}", Settings::new("mongodb://u:s3cret@h/")).contains("s3cret"));
+    }
+
+    #[test]
+    fn a_password_file_reads_the_same_from_any_editor() {
+        let (file, mut settings) = (tempfile::NamedTempFile::new().unwrap(), Settings::new(BACKEND));
+        settings.password_file = Some(file.path().to_owned());
+        for text in [" pä ss", " pä ss\n", "\u{feff} pä ss\r\n\r\n"] {
+            fs::write(&file, text).unwrap();
+            assert_eq!(settings.password().unwrap().unwrap(), " pä ss");
+        }
+        fs::write(&file, "user\npass\n").unwrap();
+        assert!(settings.password().unwrap_err().to_string().contains("on one line"));
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let text = format!("\u{feff}# A comment.\r\nbackend = '{BACKEND}'\r\n");
+        assert_eq!(Settings::parse(&text).unwrap(), Settings::new(BACKEND));
+    }
+
+    #[test]
+    fn the_examples_load() {
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("config");
+        let paths = fs::read_dir(&examples).unwrap().map(|entry| entry.unwrap().path());
+        for path in paths.filter(|path| path.extension().is_some_and(|kind| kind == "toml")) {
+            Settings::load(&path).unwrap().validate().unwrap();
+        }
+        let defaults = Settings::load(&examples.join("shardgate.toml")).unwrap();
+        assert_eq!(defaults, Settings::new(&defaults.backend), "this example claims to show the defaults");
+    }
+}
