@@ -42,12 +42,12 @@ pub struct Metrics {
 }
 
 /// A request's wait for a hold. It is recorded on drop, so also if its time runs out or its client leaves.
-pub struct HoldWait<'a> {
+pub struct BlockedRequest<'a> {
     metrics: &'a Metrics,
     began: Instant,
 }
 
-impl Drop for HoldWait<'_> {
+impl Drop for BlockedRequest<'_> {
     fn drop(&mut self) {
         self.metrics.held_requests.fetch_sub(1, Relaxed);
         self.metrics.make(|| histogram!("shardgate_hold_wait_seconds").record(self.began.elapsed()));
@@ -109,9 +109,9 @@ impl Metrics {
         self.make(|| histogram!("shardgate_shard_request_seconds", "shard" => shard.to_owned()))
     }
 
-    pub fn held(&self) -> HoldWait<'_> {
+    pub fn held(&self) -> BlockedRequest<'_> {
         self.held_requests.fetch_add(1, Relaxed);
-        HoldWait { metrics: self, began: Instant::now() }
+        BlockedRequest { metrics: self, began: Instant::now() }
     }
 
     pub fn held_requests(&self) -> usize {

@@ -220,17 +220,3 @@ impl From<bson::error::Error> for Error {
         Error::new(Code::INVALID_BSON, error.to_string())
     }
 }
-
-/// Only the catalog is reached through the driver.
-impl From<mongodb::error::Error> for Error {
-    fn from(error: mongodb::error::Error) -> Self {
-        let cause = match *error.kind {
-            // Its own text is a dump of the whole topology.
-            mongodb::error::ErrorKind::ServerSelection { .. } => {
-                "its replica set has no primary in reach".to_owned()
-            }
-            other => other.to_string(),
-        };
-        Error::new(Code::HOST_UNREACHABLE, format!("the catalog failed to answer: {cause}"))
-    }
-}

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::core::key::{KeyRange, RangeMap};
 use crate::core::routing::records::{Bounds, ZoneRecord};
-use crate::core::routing::{Collection, Foreign, Namespace, OWN_DATABASE, ShardId, ShardSet};
+use crate::core::routing::{Collection, Namespace, OWN_DATABASE, OrphanRange, ShardId, ShardSet};
 use crate::core::wire::DocBuf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,7 +163,7 @@ pub struct CollectionOptions {
 
 impl Task {
     /// As they are stored.
-    pub(super) const CANCELLABLE: [&str; 4] = ["move", "reshard", "gather", "movePrimary"];
+    pub const CANCELLABLE: [&str; 4] = ["move", "reshard", "gather", "movePrimary"];
 }
 
 impl MoveSpec {
@@ -196,12 +196,12 @@ impl MoveSpec {
     }
 
     /// The copies that its recipients have in their ranges.
-    pub fn copies_in_the_way<'c>(&self, collection: &'c Collection) -> Vec<&'c Foreign> {
+    pub fn copies_in_the_way<'c>(&self, collection: &'c Collection) -> Vec<&'c OrphanRange> {
         let moving = Vec::from_iter(self.key_ranges(collection));
-        let is_in_the_way = |old: &&Foreign| {
+        let is_in_the_way = |old: &&OrphanRange| {
             moving.iter().any(|(range, to)| old.record.shard == *to && old.range.overlaps(range))
         };
-        collection.foreign.iter().filter(is_in_the_way).collect()
+        collection.orphaned.iter().filter(is_in_the_way).collect()
     }
 
     pub fn recipients(&self) -> ShardSet {

@@ -1,6 +1,6 @@
 //! Explains a cluster to its operator: the shard key advisor, the doctor and the consistency check.
 
 pub mod advisor;
-pub mod audit;
+pub mod check;
 pub mod doctor;
 pub mod sampling;

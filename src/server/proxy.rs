@@ -13,13 +13,13 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::backend::Backend;
 use crate::cluster::balancer;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::jobs::{self, Hooks};
 use crate::cluster::recovery::check_original;
 use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
-use crate::server::cursor::sweep_workspaces;
+use crate::server::cursor::drop_abandoned_workspaces;
 use crate::server::execute::Router;
 use crate::server::frontend::{Frontend, read_tls_files};
 use crate::server::web;
@@ -54,25 +54,25 @@ impl Proxy {
         let address = listener.local_addr()?;
         let workers =
             Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
-        let fence = join_cluster(settings).await?;
+        let cluster = join_cluster(settings).await?;
         let (hooks, resigned) = (Arc::<Hooks>::default(), CancellationToken::new());
-        let campaign = jobs::campaign(fence.clone(), hooks.clone(), beside_jobs).await;
+        let campaign = jobs::campaign(cluster.clone(), hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
-        let leader = fence.clone();
-        fence.spawn(async move {
+        let leader = cluster.clone();
+        cluster.spawn(async move {
             tokio::select! {
                 _ = campaign => {}
                 () = leader.disowned() => {}
             }
         });
-        let frontend = Arc::new(Frontend::new(Router::new(fence.clone()), address, tls));
+        let frontend = Arc::new(Frontend::new(Router::new(cluster.clone()), address, tls));
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
-        http.into_iter().for_each(|http| fence.spawn(web::serve(frontend.clone(), http)));
+        http.into_iter().for_each(|http| cluster.spawn(web::serve(frontend.clone(), http)));
         let keeper = frontend.clone();
-        fence.spawn(async move { keeper.router.upkeep().await });
-        fence.spawn(frontend.clone().stay_listed());
-        fence.spawn(sweep_workspaces(fence.clone()));
-        fence.spawn(frontend.clone().accept(listener, workers.clone()));
+        cluster.spawn(async move { keeper.router.upkeep().await });
+        cluster.spawn(frontend.clone().stay_listed());
+        cluster.spawn(drop_abandoned_workspaces(cluster.clone()));
+        cluster.spawn(frontend.clone().accept(listener, workers.clone()));
         Ok(Proxy {
             address,
             http_address,
@@ -107,9 +107,9 @@ impl Proxy {
     /// Reads the TLS files again, for new connections to clients and to replica sets. Each side keeps
     /// what it had if its files are of no use.
     pub async fn reload_tls(&self) -> Result<()> {
-        let fence = &self.frontend.router.fence;
-        let own = read_tls_files(&fence.settings).map(|config| self.frontend.tls.store(config));
-        let backends = fence.backends();
+        let cluster = &self.frontend.router.cluster;
+        let own = read_tls_files(&cluster.settings).map(|config| self.frontend.tls.store(config));
+        let backends = cluster.backends();
         let others = join_all(backends.iter().map(|backend| backend.reload_tls())).await;
         own.and(others.into_iter().try_for_each(|outcome| Ok(outcome?)))
     }
@@ -117,20 +117,20 @@ impl Proxy {
     /// Sends drivers to other proxies, lets running requests end, hands over the jobs, and leaves
     /// the shards' gates.
     pub async fn shutdown(self) {
-        let (frontend, fence) = (&self.frontend, &self.frontend.router.fence);
+        let (frontend, cluster) = (&self.frontend, &self.frontend.router.cluster);
         frontend.drain().await;
         self.resigned.cancel();
         let leaving = async {
-            let resigning = fence.catalog.resign(&fence.incarnation);
+            let resigning = cluster.catalog.resign(&cluster.incarnation);
             tokio::join!(
                 frontend.router.close(),
                 resigning,
                 frontend.unlist(),
-                jobs::direct::give_back_profilers(fence)
+                jobs::direct::give_back_profilers(cluster)
             )
         };
         let _ = timeout(LEAVE_WAIT, leaving).await;
-        fence.stop().await;
+        cluster.stop().await;
     }
 
     /// Stops this proxy's next move or rename of `namespace` at `step`, until the result is dropped.
@@ -142,12 +142,12 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.frontend.router.fence.abandon();
+        self.frontend.router.cluster.abandon();
     }
 }
 
-async fn beside_jobs(fence: Arc<Fence>) {
-    tokio::join!(balancer::run(fence.clone()), jobs::keep_users_alike(fence));
+async fn beside_jobs(cluster: Arc<Cluster>) {
+    tokio::join!(balancer::run(cluster.clone()), jobs::keep_users_alike(cluster));
 }
 
 fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
@@ -160,7 +160,7 @@ fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
+async fn join_cluster(settings: Settings) -> Result<Arc<Cluster>> {
     let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
     ensure!(
         first.account().is_some()
@@ -170,7 +170,7 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
          backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated",
         settings.listen
     );
-    let home = match &settings.catalog {
+    let catalog_set = match &settings.catalog {
         Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
         None => first.clone(),
     };
@@ -183,14 +183,14 @@ async fn join_cluster(settings: Settings) -> Result<Arc<Fence>> {
     }
     let last_seen = gate.counter.as_ref().map(|counter| counter.catalog.as_str());
     let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
-    let catalog = Catalog::open(home, record, gate.cluster, last_seen).await?;
+    let catalog = Catalog::open(catalog_set, record, gate.cluster, last_seen).await?;
     check_original(&catalog, &first).await?;
-    let fence = Fence::start(settings, Arc::new(catalog), first).await?;
-    if let Err(error) = fence.await_witnesses().await {
-        fence.stop().await;
+    let cluster = Cluster::start(settings, Arc::new(catalog), first).await?;
+    if let Err(error) = cluster.await_witnesses().await {
+        cluster.stop().await;
         return Err(error.into());
     }
-    Ok(fence)
+    Ok(cluster)
 }
 
 async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {

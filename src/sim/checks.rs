@@ -24,17 +24,20 @@ impl World {
 }
 
 /// When a chunk flips, no proxy that may use the donor would still send it the chunk's requests.
-pub fn one_owner(world: &World, before: &Table, flipped: &ChunkRecord) {
+pub fn one_owner(world: &World, before: &Table, committed: &ChunkRecord) {
     let chunk = |table: &Table| {
-        table.collection(&flipped.ns)?.chunks.all().find(|chunk| chunk.id == flipped.id).cloned()
+        table.collection(&committed.ns)?.chunks.all().find(|chunk| chunk.id == committed.id).cloned()
     };
     let old = chunk(before).expect("a flip keeps the chunk's id");
     for proxy in world.proxies.borrow().iter().filter(|proxy| proxy.is_serving()) {
         let table = proxy.table();
-        let is_held = table
-            .holds_on(&flipped.ns)
-            .any(|hold| hold.range.as_ref().is_some_and(|held| held.contains(&old.range.min)));
-        if !is_held && proxy.has_lease(old.shard) && chunk(&table).is_some_and(|own| own.shard == old.shard) {
+        let is_blocked = table
+            .critical_sections_on(&committed.ns)
+            .any(|section| section.range.as_ref().is_some_and(|held| held.contains(&old.range.min)));
+        if !is_blocked
+            && proxy.has_lease(old.shard)
+            && chunk(&table).is_some_and(|own| own.shard == old.shard)
+        {
             let detail =
                 format!("{proxy} still routes {:?} to {:?}, by v{}", old.range, old.shard, table.version);
             world.violate(Violation::TwoOwners, detail);
@@ -92,9 +95,12 @@ fn unfinished(world: &World) -> Option<&'static str> {
     let states = [
         (world.now() < world.faults_end.get(), "a fault goes on"),
         (!latest.data.catalog().jobs.is_empty(), "a job hasn't ended"),
-        (!table.holds.is_empty(), "a range is on hold"),
-        (table.collections().any(|collection| collection.record.unsettled), "a collection is unsettled"),
-        (table.drafts().next().is_some(), "a draft is left"),
+        (!table.critical_sections.is_empty(), "a range is on hold"),
+        (
+            table.collections().any(|collection| collection.record.may_have_orphans),
+            "a collection is unsettled",
+        ),
+        (table.temporary_collections().next().is_some(), "a draft is left"),
         (world.proxies.borrow().iter().any(|proxy| !proxy.is_healthy()), "a proxy has no lease"),
     ];
     states.into_iter().find(|(is_so, _)| *is_so).map(|(_, state)| state)

@@ -36,7 +36,7 @@ const MOVE_STEPS: [&str; 19] = [
     "finish",
     "settle",
 ];
-const STRIKE_STEPS: [&str; 3] = ["strike", "expel", "stamp"];
+const REVOCATION_STEPS: [&str; 3] = ["strike", "expel", "stamp"];
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -56,7 +56,7 @@ enum Fault {
 }
 
 pub fn any_step(world: &World) -> &'static str {
-    let steps: &[&str] = if world.chance(15) { &STRIKE_STEPS } else { &MOVE_STEPS };
+    let steps: &[&str] = if world.chance(15) { &REVOCATION_STEPS } else { &MOVE_STEPS };
     world.pick::<&str>(steps)
 }
 

@@ -135,7 +135,7 @@ fn without_the_lease_check_on_reply_a_write_is_lost() {
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterStrike, Violation::MissingWrite, 134);
+    is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 134);
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn without_linearizable_renewals_a_key_has_two_owners() {
 
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterFlip, Violation::MissingWrite, 7972);
+    is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 7972);
 }
 
 #[test]

@@ -36,13 +36,13 @@ macro_rules! note {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Safeguard {
     LeaseCheckOnReply,
-    WaitAfterStrike,
+    WaitAfterRevocation,
     Token,
     OwnershipFilter,
     RetryRecord,
     Quarantine,
     LinearizableRenewal,
-    RenewalAfterFlip,
+    RenewalAfterCommit,
     DrainBeforeSwitch,
     FreshScanAfterSync,
     ChangesSinceCheckpoint,
@@ -82,7 +82,7 @@ pub struct World {
     pub hold_limit_ms: u64,
     pub rewrites: bool,
     /// Otherwise those reads are lost, and requests wait for a renewal.
-    pub reads_floors: bool,
+    pub reads_min_times: bool,
     pub history: RefCell<History>,
     /// Set once no more faults begin.
     pub is_calm: Cell<bool>,
@@ -130,7 +130,7 @@ impl World {
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
             rewrites: seed >= REWRITING,
-            reads_floors: matches!(seed % 4, 0 | 3),
+            reads_min_times: matches!(seed % 4, 0 | 3),
             history: history.into(),
             is_calm: Cell::new(false),
             faults_end: Cell::new(0),

@@ -129,7 +129,7 @@ impl Settings {
 
     /// What `password_file` holds, less the line end and the mark that editors add.
     /// For a replica set that an operator has just named, where a wrong address should fail soon.
-    pub(crate) fn impatient(&self) -> Settings {
+    pub(crate) fn without_failover_wait(&self) -> Settings {
         Settings { failover_wait_ms: self.failover_wait_ms.min(10_000), ..self.clone() }
     }
 

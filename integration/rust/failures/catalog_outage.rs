@@ -48,7 +48,7 @@ async fn outage(is_separate: bool) {
     traffic.add_strict_clients(&other).await;
     traffic.progress().await;
 
-    let (stop, mover) = (leader.stop_at(&db.ns("held"), Step::BeforeFlip), db.clone());
+    let (stop, mover) = (leader.stop_at(&db.ns("held"), Step::BeforeCommit), db.clone());
     let moving = tokio::spawn(async move {
         mover.admin_reply(doc! { "moveChunk": "app.held", "find": { "k": 100 }, "to": "rs2" }).await
     });

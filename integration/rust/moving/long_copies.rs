@@ -166,7 +166,7 @@ fn a_range_deletion_that_waits_outlasts_the_oplog() {
         let db = cluster.db("iot").await;
         db.shard("c", doc! { "k": 1 }).await;
         db.fill("c", 0..100).await;
-        let stop = cluster.proxy.stop_at("iot.c", Step::Flipped);
+        let stop = cluster.proxy.stop_at("iot.c", Step::Committed);
         let moving =
             db.start(doc! { "moveChunk": "iot.c", "find": { "k": 0 }, "to": "rs1", "_waitForDelete": true });
         stop.reached().await;

@@ -40,7 +40,7 @@ fn delete_many_meets_each_document_once() {
             tokio::spawn(async move { db.move_key("c", doc! { "k": 50 }, to).await })
         };
         for (step, to) in
-            [(Step::Copied, 1), (Step::Before("hold"), 0), (Step::Flipped, 1), (Step::Before("delete"), 0)]
+            [(Step::Copied, 1), (Step::Before("hold"), 0), (Step::Committed, 1), (Step::Before("delete"), 0)]
         {
             let (stop, moving) = (cluster.proxy.stop_at(&db.ns("c"), step), start_move(to));
             stop.reached().await;

@@ -84,14 +84,14 @@ fn a_copy_that_has_expired_first_is_no_difference() {
 #[test]
 fn a_write_around_the_proxy_stops_the_delete() {
     run(async {
-        for (name, step) in [("guard_bypass", Step::Flipped), ("guard_bypass_late", Step::Deleting)] {
+        for (name, step) in [("guard_bypass", Step::Committed), ("guard_bypass_late", Step::Deleting)] {
             let db = fixture(name).await;
             db.insert("c", (0..1500).map(|id| doc! { "_id": id, "k": id / 15 })).await;
             let stop = shared().await.proxy.stop_at(&db.ns("c"), step);
             let moving = ask_move(&db, 0, 1);
             stop.reached().await;
             let left = db.stored(0, "c").await.len();
-            assert!(left > 0 && (left == 1500) == (step == Step::Flipped), "{left} are left");
+            assert!(left > 0 && (left == 1500) == (step == Step::Committed), "{left} are left");
             db.insert("c", [doc! { "_id": -1, "k": -1 }]).await;
             db.direct(0).collection("c").insert_one(doc! { "_id": 4711, "k": 99 }).await.unwrap();
             drop(stop);
@@ -119,7 +119,7 @@ fn an_update_too_large_for_a_change_stream_stops_the_delete_until_it_is_resumed(
             ],
         )
         .await;
-        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Committed);
         let moving = ask_move(&db, 0, 1);
         stop.reached().await;
         let update = vec![doc! { "$set": { format!("{field}.x"): 1 } }];
@@ -184,7 +184,7 @@ fn a_rename_does_not_hide_a_write_around_the_proxy() {
     run(async {
         let db = fixture("guard_rename").await;
         db.insert("c", hundred()).await;
-        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Committed);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 0 }, "to": "rs1" }).await;
         stop.reached().await;
         db.direct(0).collection("c").insert_one(doc! { "_id": 4711, "k": 99 }).await.unwrap();

@@ -43,9 +43,9 @@ fn counts_leave_out_copies_at_every_step() {
         let db = fixture("move_counts").await;
         // More than the mover deletes in one batch, so that some are left when it stops.
         db.insert("c", (0..2500).map(|id| doc! { "_id": id, "k": id % 100, "v": 1 })).await;
-        let steps = [Step::Copied, Step::BeforeFlip, Step::Flipped, Step::Deleting];
+        let steps = [Step::Copied, Step::BeforeCommit, Step::Committed, Step::Deleting];
         for (step, to) in steps.into_iter().zip([1, 0, 1, 0]) {
-            let on_hold = matches!(step, Step::BeforeFlip);
+            let on_hold = matches!(step, Step::BeforeCommit);
             let stop = shared().await.proxy.stop_at(&db.ns("c"), step);
             let moving = start_move(&db, to);
             stop.reached().await;

@@ -75,7 +75,7 @@ fn an_index_that_outgrows_the_dirty_cache_is_worked_on_in_stripes() {
             let metrics = server_status(&cluster, 0).await.get_document("metrics").unwrap().clone();
             number(metrics.get_document("queryExecutor").unwrap(), "scannedObjects")
         };
-        let stop = cluster.proxy.stop_at("iot.whole", Step::Flipped);
+        let stop = cluster.proxy.stop_at("iot.whole", Step::Committed);
         let moving = db.start(
             doc! { "moveChunk": "iot.whole", "find": { "k": "" }, "to": "rs1", "_waitForDelete": true },
         );

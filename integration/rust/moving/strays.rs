@@ -13,7 +13,8 @@ fn an_id_deleted_at_its_owner_is_free_on_a_shard_that_still_has_a_copy() {
     run(async {
         let cluster = shared().await;
         // The copy is first the recipient's, which owns k 200, and then the donor's, which owns k -5.
-        for (name, step, k) in [("stale_incoming", Step::Copied, 200), ("stale_leftover", Step::Flipped, -5)]
+        for (name, step, k) in
+            [("stale_incoming", Step::Copied, 200), ("stale_leftover", Step::Committed, -5)]
         {
             let db = cluster.db(name).await;
             db.ranged("c", "k", &[100]).await;
@@ -88,7 +89,7 @@ fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
         db.insert("c", [doc! { "_id": 1, "k": 1, "n": 0 }]).await;
         let paused = paused_proxy(&cluster).await;
 
-        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Committed);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 1 }, "to": "rs1" }).await;
         let write = doc! {
             "update": "c", "updates": [{ "q": { "_id": 1 }, "u": { "$inc": { "n": 1 } } }],
@@ -118,7 +119,7 @@ fn a_document_that_a_late_update_carries_into_a_moved_range_is_not_swept_away() 
         db.insert("c", [doc! { "_id": 1, "k": 1 }, doc! { "_id": 2, "k": -2 }]).await;
         let paused = paused_proxy(&cluster).await;
 
-        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Committed);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 1 }, "to": "rs1" }).await;
         // As a move of its old range would have.
         db.direct(1).collection("c").insert_one(doc! { "_id": 2, "k": -2 }).await.unwrap();

@@ -143,7 +143,8 @@ fn the_copies_of_a_move_are_no_findings_and_hide_none() {
         db.ranged("c", "k", &[100]).await;
         db.insert("c", (0..1200).map(|id| doc! { "_id": id, "k": id % 100 })).await;
         plant(&db, 0, "c", doc! { "_id": -1, "k": 100 }).await;
-        for (step, to) in [(Step::Copied, 2), (Step::BeforeFlip, 0), (Step::Flipped, 2), (Step::Deleting, 0)]
+        for (step, to) in
+            [(Step::Copied, 2), (Step::BeforeCommit, 0), (Step::Committed, 2), (Step::Deleting, 0)]
         {
             let stop = cluster.proxy.stop_at(&db.ns("c"), step);
             let checking = async {

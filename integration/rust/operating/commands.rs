@@ -94,7 +94,7 @@ fn moves_cancels_a_move_and_resumes_a_delete() {
                 status == 0 && out.starts_with("Cancelled") && code(&reply) == Some(11601),
                 "{out}{reply}"
             );
-            let before_delete = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+            let before_delete = shared().await.proxy.stop_at(&db.ns("c"), Step::Committed);
             drop(stop);
             before_delete.reached().await;
             db.direct(0).collection("c").insert_one(doc! { "_id": "around", "k": 5 }).await.unwrap();

@@ -46,7 +46,7 @@ fn statistics_count_each_document_once_at_every_step_of_a_move() {
     run(async {
         let db = fixture("stats_move").await;
         each_document_counts_once(&db).await;
-        for (step, to) in [(Step::Copied, 2), (Step::Flipped, 0), (Step::Deleting, 2)] {
+        for (step, to) in [(Step::Copied, 2), (Step::Committed, 0), (Step::Deleting, 2)] {
             let (stop, mover) = (shared().await.proxy.stop_at(&db.ns("c"), step), db.clone());
             let moving = tokio::spawn(async move { mover.move_key("c", doc! { "k": 0 }, to).await });
             stop.reached().await;

@@ -108,7 +108,7 @@ fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
 
         // The recipient's secondary lacks the range that it comes to own.
         tokio::join!(donor.stall(), recipient.stall());
-        let [copied, flipped] = [Step::Copied, Step::Flipped].map(|step| proxy.stop_at(&db.ns("c"), step));
+        let [copied, flipped] = [Step::Copied, Step::Committed].map(|step| proxy.stop_at(&db.ns("c"), step));
         let reading = async {
             copied.reached().await;
             read_all(&db, 300).await;

@@ -185,7 +185,7 @@ fn existing_indexes_are_confirmed_in_a_move_and_in_a_transaction() {
 fn stale_copies_do_not_fail_a_unique_index() {
     run(async {
         let db = fixture("ddl_leftovers").await;
-        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Committed);
         db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 101 }, "to": "rs2" }).await;
         stop.reached().await;
         db.ok(doc! { "delete": "c", "deletes": [{ "q": { "_id": 3 }, "limit": 0 }] }).await;

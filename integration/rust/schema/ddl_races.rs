@@ -11,8 +11,8 @@ use crate::operating::audit;
 const STOPS: [(Step, bool); 5] = [
     (Step::Before("announce"), false),
     (Step::Copied, false),
-    (Step::BeforeFlip, false),
-    (Step::Flipped, true),
+    (Step::BeforeCommit, false),
+    (Step::Committed, true),
     (Step::Before("delete"), true),
 ];
 
@@ -47,7 +47,7 @@ fn race(name: &str, ddl: impl Fn(&Db) -> Document, then: impl AsyncFn(&Db), chec
             let queued = doc! { "scope": db.ns("c"), "finished": null, "task.move": null };
             let release = async {
                 // Under a hold, `dropDatabase` waits before it queues anything.
-                let is_held = step == Step::BeforeFlip && name == "drop_database";
+                let is_held = step == Step::BeforeCommit && name == "drop_database";
                 eventually("the DDL is queued", async || {
                     jobs.find_one(queued.clone()).await.unwrap().is_some() || is_held
                 })

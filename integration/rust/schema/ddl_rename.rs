@@ -109,7 +109,7 @@ fn half_deleted_leftovers_stay_uncounted_and_are_swept_under_the_new_name() {
         fill(&db, "a", &[100], 0).await;
         db.insert("a", (2..1500).map(|id| doc! { "_id": id, "k": id % 100 })).await;
         let deleting = cluster.proxy.stop_at(&db.ns("a"), Step::Deleting);
-        let resumed = cluster.proxy.stop_at(&db.ns("b"), Step::Flipped);
+        let resumed = cluster.proxy.stop_at(&db.ns("b"), Step::Committed);
         db.admin(doc! { "moveChunk": db.ns("a"), "find": { "k": 0 }, "to": "rs1" }).await;
         deleting.reached().await;
         db.admin(rename(&db, "a", "b", false)).await;

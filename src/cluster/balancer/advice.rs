@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::load::{Cause, Decision, Heat};
+use super::measurements::Measurements;
 use super::passes::Limit;
 use super::policy::{Move, Reason};
 use super::sizes::Sizes;
-use super::survey::Survey;
 use crate::cluster::catalog::Balancing;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::{KeyIndex, Size, stripes};
 use crate::cluster::traffic::samples::{Window, ago};
 use crate::core::error::{Error, Result};
@@ -61,25 +61,27 @@ impl Memory {
 pub type Job = (Namespace, Task);
 
 pub struct Advisor<'a> {
-    pub fence: &'a Fence,
+    pub cluster: &'a Cluster,
     pub settings: &'a Balancing,
     pub collection: &'a Collection,
-    pub survey: Survey,
+    pub measurements: Measurements,
 }
 
 impl Advisor<'_> {
     /// Cuts at the bounds of zones, and of chunks that have grown too large. One that can't be cut is
     /// marked jumbo, and is tried again each time that it has grown by a chunk size.
     pub async fn splits(&mut self, memory: &mut Memory) -> Result<Vec<Job>> {
-        let (collection, limit, began) = (self.collection, self.survey.picture.limit, Instant::now());
+        let (collection, limit, began) = (self.collection, self.measurements.picture.limit, Instant::now());
         let (mut cuts, mut marks) = (Vec::new(), Vec::new());
-        for (index, range) in self.survey.ranges.iter().enumerate() {
+        for (index, range) in self.measurements.ranges.iter().enumerate() {
             let chunk = collection.chunks.containing(&range.min);
             if chunk.range != *range {
                 cuts.push(range.min.clone());
                 continue;
             }
-            let Some(size) = self.survey.sizes[index].filter(|_| self.settings.splits) else { continue };
+            let Some(size) = self.measurements.sizes[index].filter(|_| self.settings.splits) else {
+                continue;
+            };
             let has_grown = memory.jumbo.get(&range.min).is_none_or(|&old| size.bytes > old + limit);
             let mark = |is_jumbo| Rechunk::Jumbo { bounds: collection.bounds(range), is_jumbo };
             if size.bytes <= limit {
@@ -93,7 +95,7 @@ impl Advisor<'_> {
                     memory.jumbo.insert(range.min.clone(), size.bytes);
                     marks.extend((!chunk.marks.is_jumbo).then(|| mark(true)));
                 }
-                self.survey.picture.pieces[index].is_to_split |= !found.is_empty();
+                self.measurements.picture.pieces[index].is_to_split |= !found.is_empty();
                 cuts.extend(found);
             }
         }
@@ -104,7 +106,7 @@ impl Advisor<'_> {
 
     /// Keys that divide a chunk into halves of the chunk size.
     async fn cuts(&self, chunk: &Chunk, size: Size) -> Result<Vec<Key>> {
-        let (collection, limit) = (self.collection, self.survey.picture.limit);
+        let (collection, limit) = (self.collection, self.measurements.picture.limit);
         if size.bytes >= HUGE * limit {
             let pieces = ((size.bytes * 2 / limit) as usize).min(EDITS_MAX);
             let cuts = hash_cuts_within(&collection.pattern, &chunk.range, pieces);
@@ -113,7 +115,7 @@ impl Advisor<'_> {
             }
         }
         let (index, backend) =
-            (KeyIndex::on(self.fence, collection, chunk.shard).await?, self.fence.backend(chunk.shard)?);
+            (KeyIndex::on(self.cluster, collection, chunk.shard).await?, self.cluster.backend(chunk.shard)?);
         let documents =
             (i128::from(size.documents) * i128::from(limit / 2) / i128::from(size.bytes)).max(1) as i64;
         index.cuts(&backend, &chunk.range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX).await
@@ -121,7 +123,7 @@ impl Advisor<'_> {
 
     /// Adds their shards to `busy`.
     pub async fn moves(&self, memory: &Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
-        let (Survey { picture, ranges, .. }, collection) = (&self.survey, self.collection);
+        let (Measurements { picture, ranges, .. }, collection) = (&self.measurements, self.collection);
         if picture.violation().is_none() {
             return Ok(Vec::new());
         }
@@ -154,14 +156,14 @@ impl Advisor<'_> {
     /// Into how many passes this one is best cut, so that no recipient's inserts range over more of the key's
     /// index than its cache holds.
     async fn stripes_of(&self, pass: &[Move]) -> Result<i64> {
-        let (Survey { picture, sizes, .. }, mut incoming) = (&self.survey, BTreeMap::new());
+        let (Measurements { picture, sizes, .. }, mut incoming) = (&self.measurements, BTreeMap::new());
         for one in pass {
             let route = (picture.pieces[one.piece].shard, one.to);
             *incoming.entry(route).or_default() += sizes[one.piece].map_or(0, |size| size.documents);
         }
         let mut stripes = 1;
         for (&(from, to), &documents) in incoming.iter().filter(|(_, documents)| **documents > STRIPE_MIN) {
-            let entries = stripes::stripe_entries(self.fence, self.collection, from, to).await?;
+            let entries = stripes::stripe_entries(self.cluster, self.collection, from, to).await?;
             stripes = stripes.max(stripes::parts(documents, entries));
         }
         let all: i64 = sizes.iter().flatten().map(|size| size.documents).sum();
@@ -170,12 +172,13 @@ impl Advisor<'_> {
 
     /// A split and the moves that take load off the hottest shard, which are added to `busy`.
     pub async fn cooling(&self, table: &Table, memory: &mut Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
-        let (Survey { picture, ranges, traffic, .. }, collection) = (&self.survey, self.collection);
+        let (Measurements { picture, ranges, traffic, .. }, collection) =
+            (&self.measurements, self.collection);
         let is_current = traffic.samples.last().is_some_and(|last| last.at > ago(Window::PRESENT.least));
         let heat = Heat::new(traffic, ranges)
             .filter(|_| is_current && picture.violation().is_none_or(|reason| reason == Reason::Imbalance));
         let log = async |what, reason: &str| {
-            self.fence.catalog.log_decision(what, collection.namespace(), reason).await
+            self.cluster.catalog.log_decision(what, collection.namespace(), reason).await
         };
         match heat.and_then(|heat| heat.decide(picture, table, |key| shell::key(&collection.pattern, key))) {
             Some(Decision::Move { cuts, ranges, from, to, reason })
@@ -209,7 +212,7 @@ impl Advisor<'_> {
 
     /// For a collection with nothing else to do.
     pub fn tidying(&self) -> Option<Job> {
-        let (Survey { picture, ranges, .. }, collection) = (&self.survey, self.collection);
+        let (Measurements { picture, ranges, .. }, collection) = (&self.measurements, self.collection);
         let may_merge = self.settings.merges
             && collection.record.enable_auto_merge != Some(false)
             && picture.violation().is_none();
@@ -224,7 +227,7 @@ impl Advisor<'_> {
             return (may_merge || picture.is_defragmenting).then(|| self.rechunk(Rechunk::Merge(merges)));
         }
         let is_known =
-            picture.pieces.iter().all(|piece| piece.bytes.is_some()) && collection.foreign.is_empty();
+            picture.pieces.iter().all(|piece| piece.bytes.is_some()) && collection.orphaned.is_empty();
         let is_done = picture.is_defragmenting && is_known && picture.defragment().is_none();
         let options = CollectionOptions { defragments: Some(false), ..CollectionOptions::default() };
         is_done.then(|| Setting::Collection { namespace: collection.namespace().clone(), options }.job())

@@ -1,13 +1,13 @@
 //! Splits, merges and moves chunks by itself, on the leader. It only queues the jobs that an operator could.
 //!
-//! [`policy`] and [`load`] decide, from a picture that [`survey`] draws.
+//! [`policy`] and [`load`] decide, from a picture that [`measurements`] draws.
 
 mod advice;
 mod load;
+mod measurements;
 mod passes;
 pub mod policy;
 mod sizes;
-mod survey;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::catalog::{BalancerState, Balancing, JobRecord, Queue};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::fence::waits::Waits;
 use crate::cluster::jobs::mover::steps::check_may_move;
 use crate::cluster::jobs::shards_of_move;
@@ -30,9 +30,9 @@ use crate::core::routing::{Collection, Namespace, ShardSet, Table};
 use crate::core::task::{MoveSpec, Task};
 use crate::core::wire::DocBuf;
 use advice::{Advisor, Job, Memory};
+use measurements::measurements;
 use policy::{Picture, Reason};
 use sizes::Sizes;
-use survey::survey;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
 const LOOKS_PER_READ: u32 = 10;
@@ -52,14 +52,14 @@ struct Orders {
 }
 
 impl Orders {
-    async fn read(fence: &Fence) -> Result<Self> {
-        let settings = fence.catalog.balancing().await?;
+    async fn read(cluster: &Cluster) -> Result<Self> {
+        let settings = cluster.catalog.balancing().await?;
         Ok(Orders { is_in_window: is_in_window(&settings), settings })
     }
 }
 
 struct Balancer {
-    fence: Arc<Fence>,
+    cluster: Arc<Cluster>,
     state: BalancerState,
     memory: HashMap<Uuid, Memory>,
     /// The jobs that we have queued, until their replies are read.
@@ -74,9 +74,13 @@ struct Balancer {
 }
 
 /// Balances for as long as it is polled.
-pub async fn run(fence: Arc<Fence>) {
+pub async fn run(cluster: Arc<Cluster>) {
     let (sender, orders) = watch::channel(None);
-    tokio::join!(follow_orders(&fence, sender), Box::pin(balance(fence.clone(), orders)), trim_logs(&fence));
+    tokio::join!(
+        follow_orders(&cluster, sender),
+        Box::pin(balance(cluster.clone(), orders)),
+        trim_logs(&cluster)
+    );
 }
 
 /// Whether chunks may move at this time of day, on this machine's clock and in its time zone.
@@ -90,28 +94,30 @@ pub fn is_own(job: &JobRecord) -> bool {
 
 /// As the balancer would see the collection now.
 pub async fn picture(
-    fence: &Fence,
+    cluster: &Cluster,
     table: &Table,
     collection: &Collection,
     jobs: &[JobRecord],
 ) -> Result<Picture> {
-    let (settings, state) = tokio::try_join!(fence.catalog.balancing(), fence.catalog.balancer_state())?;
+    let (settings, state) = tokio::try_join!(cluster.catalog.balancing(), cluster.catalog.balancer_state())?;
     let picture =
-        survey(fence, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection)).await?.picture;
+        measurements(cluster, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection))
+            .await?
+            .picture;
     Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
 }
 
 /// Also cancels the moves that the orders no longer allow.
-async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
-    let (mut changes, mut may_have_jobs) = (fence.catalog.job_changes(), true);
+async fn follow_orders(cluster: &Cluster, sender: watch::Sender<Option<Orders>>) {
+    let (mut changes, mut may_have_jobs) = (cluster.catalog.job_changes(), true);
     for turn in (0..LOOKS_PER_READ).cycle() {
         // Now and then also without news, since that may be lost.
         may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
         let look = async {
-            let orders = Orders::read(fence).await?;
-            let (table, may_move) = (fence.table(), orders.settings.is_on && orders.is_in_window);
+            let orders = Orders::read(cluster).await?;
+            let (table, may_move) = (cluster.table(), orders.settings.is_on && orders.is_in_window);
             may_have_jobs |= sender.send_if_modified(|old| old.replace(orders.clone()) != Some(orders));
-            let jobs = if may_have_jobs { fence.catalog.unfinished_jobs().await? } else { Vec::new() };
+            let jobs = if may_have_jobs { cluster.catalog.unfinished_jobs().await? } else { Vec::new() };
             may_have_jobs = !jobs.is_empty();
             for job in jobs.iter().filter(|job| is_own(job) && !job.cancelled) {
                 if !may_move
@@ -119,7 +125,7 @@ async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
                         .collection(&job.scope)
                         .is_some_and(|own| !own.record.no_balance && own.record.may_move())
                 {
-                    fence.catalog.mark_cancelled(job.id).await?;
+                    cluster.catalog.mark_cancelled(job.id).await?;
                 }
             }
             Ok::<_, Error>(())
@@ -130,24 +136,24 @@ async fn follow_orders(fence: &Fence, sender: watch::Sender<Option<Orders>>) {
     }
 }
 
-async fn trim_logs(fence: &Fence) {
+async fn trim_logs(cluster: &Cluster) {
     loop {
         sleep(TRIM_PERIOD).await;
-        let _ = fence.catalog.trim_logs().await;
+        let _ = cluster.catalog.trim_logs().await;
     }
 }
 
-async fn balance(fence: Arc<Fence>, mut orders: watch::Receiver<Option<Orders>>) {
+async fn balance(cluster: Arc<Cluster>, mut orders: watch::Receiver<Option<Orders>>) {
     let state = loop {
-        match fence.catalog.balancer_state().await {
+        match cluster.catalog.balancer_state().await {
             Ok(state) => break state,
             Err(_) => sleep(LOOK_PERIOD).await,
         }
     };
-    let mut jobs = fence.catalog.job_changes();
+    let mut jobs = cluster.catalog.job_changes();
     let (memory, queued, failed, errors) = Default::default();
     let mut balancer =
-        Balancer { fence, state, memory, queued, failed, is_measuring: false, moved: 0, errors };
+        Balancer { cluster, state, memory, queued, failed, is_measuring: false, moved: 0, errors };
     loop {
         let (present, began) = (orders.borrow_and_update().clone(), Instant::now());
         jobs.mark_unchanged();
@@ -173,28 +179,28 @@ async fn balance(fence: Arc<Fence>, mut orders: watch::Receiver<Option<Orders>>)
 
 impl Balancer {
     async fn round(&mut self, orders: &Orders) -> Result<()> {
-        let (fence, before) = (self.fence.clone(), self.state.clone());
+        let (cluster, before) = (self.cluster.clone(), self.state.clone());
         if !orders.settings.is_on && !self.state.is_in_round {
             return Ok(());
         }
-        let queue = fence.catalog.queue().await?;
+        let queue = cluster.catalog.queue().await?;
         let jobs = &queue.jobs;
         self.read_replies(jobs).await?;
         let mut wanted = Vec::new();
         if orders.settings.is_on {
-            wanted = self.look_over(&*fence.reload().await?, orders, &queue).await;
+            wanted = self.look_over(&*cluster.reload().await?, orders, &queue).await;
             self.state.rounds += 1;
         }
         // `balancerStop` writes the settings and then reads this, so one of the two sees the other.
         let is_in_round = !wanted.is_empty() || !self.queued.is_empty() || jobs.iter().any(is_own);
         let state = BalancerState { is_in_round, at: Some(bson::DateTime::now()), ..self.state.clone() };
         self.state.is_in_round |= is_in_round;
-        fence.catalog.put_balancer_state(&state).await?;
+        cluster.catalog.put_balancer_state(&state).await?;
         self.state = state;
         // The orders may be older than what the round saw, and a small move is over before the next look.
-        if !wanted.is_empty() && Orders::read(&fence).await? == *orders {
+        if !wanted.is_empty() && Orders::read(&cluster).await? == *orders {
             for job in wanted {
-                self.queued.insert(fence.catalog.queue_job(job.0.clone(), job.1.clone()).await?, job);
+                self.queued.insert(cluster.catalog.queue_job(job.0.clone(), job.1.clone()).await?, job);
             }
         }
         if !self.errors.is_empty() || (before.is_in_round && !is_in_round) {
@@ -202,7 +208,7 @@ impl Balancer {
             // mongosh reads the first spelling, and mongos writes the second.
             let mut details = doc! { "errorOccured": !errors.is_empty(), "errorOccurred": !errors.is_empty(), "chunksMoved": moved };
             details.extend(errors.into_iter().next().map(|error| ("errmsg".to_owned(), error.into())));
-            fence.catalog.log_round(details).await?;
+            cluster.catalog.log_round(details).await?;
         }
         Ok(())
     }
@@ -212,7 +218,7 @@ impl Balancer {
         let ended: Vec<_> =
             self.queued.keys().filter(|&&id| !unfinished.iter().any(|job| job.id == id)).copied().collect();
         for id in ended {
-            let reply = self.fence.catalog.reply_of(id).await?;
+            let reply = self.cluster.catalog.reply_of(id).await?;
             match (self.queued.remove(&id), reply.map(succeeded)) {
                 (Some((namespace, Task::Move(spec))), Some(reply)) => self.note_move(namespace, spec, reply),
                 (_, Some(Err(error))) if error.is(Code::INTERRUPTED) => {}
@@ -224,7 +230,7 @@ impl Balancer {
     }
 
     fn note_move(&mut self, namespace: Namespace, spec: MoveSpec, reply: Result<DocBuf>) {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         let chunks = table.collection(&namespace).map_or(0, |collection| {
             spec.key_ranges(collection).map(|(range, _)| collection.chunks.within(&range).count()).sum()
         });
@@ -245,7 +251,7 @@ impl Balancer {
     async fn look_over(&mut self, table: &Table, orders: &Orders, queue: &Queue) -> Vec<Job> {
         let jobs = &queue.jobs;
         // A move that only waits leaves its shards to other collections.
-        let stalled = Waits::read(&self.fence, table).await.stalled(jobs, table);
+        let stalled = Waits::read(&self.cluster, table).await.stalled(jobs, table);
         let mut busy: ShardSet = jobs
             .iter()
             .filter(|job| !stalled.contains(&job.id) && (job.started || !queue.is_reserved(&job.scope)))
@@ -253,8 +259,8 @@ impl Balancer {
             .flat_map(|shards| Vec::from_iter(shards.iter()))
             .collect();
         let is_behind =
-            |shard| self.fence.backend(shard).is_ok_and(|backend| backend.lag() > orders.settings.lag_max);
-        let is_down = |shard| !self.fence.backend(shard).is_ok_and(|backend| backend.has_primary());
+            |shard| self.cluster.backend(shard).is_ok_and(|backend| backend.lag() > orders.settings.lag_max);
+        let is_down = |shard| !self.cluster.backend(shard).is_ok_and(|backend| backend.has_primary());
         let down: ShardSet = table.shard_ids().iter().filter(|&shard| is_down(shard)).collect();
         busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard) || down.contains(shard)));
         let mut collections: Vec<_> =
@@ -286,7 +292,7 @@ impl Balancer {
                 // A failover passes by itself, and DDL makes the collection another.
                 Err(error)
                     if error.is_transient()
-                        || !table.routes_alike(&self.fence.table(), collection.namespace()) => {}
+                        || !table.routes_alike(&self.cluster.table(), collection.namespace()) => {}
                 Err(error) => self.fail(collection.namespace().clone(), None, &error),
             }
         }
@@ -301,29 +307,30 @@ impl Balancer {
         jobs: &[JobRecord],
         busy: &mut ShardSet,
     ) -> Result<Vec<Job>> {
-        let (fence, settings, namespace) = (&*self.fence, &orders.settings, collection.namespace());
+        let (cluster, settings, namespace) = (&*self.cluster, &orders.settings, collection.namespace());
         let memory = self.memory.entry(collection.record.uuid).or_default();
-        let mut survey = survey(fence, table, collection, settings, jobs, &mut memory.sizes).await?;
+        let mut measurements =
+            measurements(cluster, table, collection, settings, jobs, &mut memory.sizes).await?;
         for (scope, spec, _) in &self.failed {
             if let Some(spec) = spec
                 && scope == namespace
                 && spec.others.is_empty()
                 && let Some(index) =
-                    survey.ranges.iter().position(|range| collection.bounds(range) == spec.bounds)
+                    measurements.ranges.iter().position(|range| collection.bounds(range) == spec.bounds)
             {
-                survey.picture.pieces[index].barred.insert(spec.to);
+                measurements.picture.pieces[index].barred.insert(spec.to);
             }
         }
         let is_moving = jobs.iter().any(|job| job.scope == *namespace);
-        survey.picture.is_evening = self.state.evening.contains(namespace);
-        let is_evening =
-            survey.picture.violation() == Some(Reason::Imbalance) || (survey.picture.is_evening && is_moving);
-        survey.picture.is_evening = is_evening;
+        measurements.picture.is_evening = self.state.evening.contains(namespace);
+        let is_evening = measurements.picture.violation() == Some(Reason::Imbalance)
+            || (measurements.picture.is_evening && is_moving);
+        measurements.picture.is_evening = is_evening;
         self.state.evening.retain(|name| name != namespace);
         self.state.evening.extend(is_evening.then(|| namespace.clone()));
 
-        let has_splits = survey.picture.pieces.iter().any(|piece| piece.is_to_split);
-        let mut advisor = Advisor { fence, settings, collection, survey };
+        let has_splits = measurements.picture.pieces.iter().any(|piece| piece.is_to_split);
+        let mut advisor = Advisor { cluster, settings, collection, measurements };
         // A split waits for the collection's moves, and so no new one starts before it.
         let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
         let may_move =
@@ -334,7 +341,7 @@ impl Balancer {
                 return Ok(wanted);
             }
         }
-        let picture = &advisor.survey.picture;
+        let picture = &advisor.measurements.picture;
         let is_measuring = picture.is_unmeasured() && picture.violation().is_some();
         self.is_measuring |= may_move && is_measuring;
         let awaits_splits = (is_moving && has_splits) || (!wanted.is_empty() && picture.is_unsplit());

@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::cluster::fence::Fence;
-use crate::cluster::jobs::{KeyIndex, Size, owned_and_foreign};
+use crate::cluster::fence::Cluster;
+use crate::cluster::jobs::{KeyIndex, Size, owned_and_orphans};
 use crate::core::error::Result;
 use crate::core::key::{Key, KeyRange};
 use crate::core::routing::{Collection, ShardId};
@@ -48,7 +48,7 @@ impl Sizes {
     /// Gives the size of each range as far as it is known, and the bytes that each shard owns.
     pub async fn measure(
         &mut self,
-        fence: &Fence,
+        cluster: &Cluster,
         collection: &Collection,
         ranges: &[(KeyRange, ShardId)],
         limit: i64,
@@ -56,7 +56,7 @@ impl Sizes {
         let on = async |shard| {
             let own: Vec<&KeyRange> =
                 ranges.iter().filter(|(_, owner)| *owner == shard).map(|(range, _)| range).collect();
-            let (whole, measured) = self.measure_on(fence, collection, shard, &own, limit).await?;
+            let (whole, measured) = self.measure_on(cluster, collection, shard, &own, limit).await?;
             Ok::<_, crate::core::error::Error>((shard, whole, own.len() as i64, measured))
         };
         let parts = try_join_all(collection.chunks.owners().iter().map(on)).await?;
@@ -80,18 +80,18 @@ impl Sizes {
 
     async fn measure_on(
         &self,
-        fence: &Fence,
+        cluster: &Cluster,
         collection: &Collection,
         shard: ShardId,
         ranges: &[&KeyRange],
         limit: i64,
     ) -> Result<(Size, Vec<(Key, Measured)>)> {
-        let whole = owned_and_foreign(fence, collection, shard).await?.0;
+        let whole = owned_and_orphans(cluster, collection, shard).await?.0;
         if is_small(whole, limit) {
             return Ok((whole, Vec::new()));
         }
         // A collection that has just been sharded may be one huge chunk.
-        if let ([range], true) = (ranges, collection.foreign.is_empty()) {
+        if let ([range], true) = (ranges, collection.orphaned.is_empty()) {
             let (max, at) = (range.max.clone(), Instant::now());
             let all = Measured { max, size: whole, whole, at, cost: Duration::ZERO, is_growing: true };
             return Ok((whole, vec![(range.min.clone(), all)]));
@@ -111,7 +111,7 @@ impl Sizes {
         due.sort_by_key(|&index| known[index].as_ref().map(|one| one.at));
         if !due.is_empty() && !self.skips_chunks {
             let (index, backend, began) =
-                (KeyIndex::on(fence, collection, shard).await?, fence.backend(shard)?, Instant::now());
+                (KeyIndex::on(cluster, collection, shard).await?, cluster.backend(shard)?, Instant::now());
             for at in due.into_iter().take_while(|_| began.elapsed() < BUDGET) {
                 let start = Instant::now();
                 let size = index

@@ -64,9 +64,9 @@ impl Catalog {
 
     /// Tells the proxies of a change that has been committed.
     pub fn announce(&self, change: &Change) {
-        self.bell.ring_for_routing();
+        self.notifier.ring_for_routing();
         if change.edits.iter().any(|edit| matches!(edit, Edit::Started(..) | Edit::Finished { .. })) {
-            self.bell.ring_for_jobs();
+            self.notifier.ring_for_jobs();
         }
     }
 
@@ -112,8 +112,8 @@ impl Catalog {
                     self.put("sessions", doc! { "_id": &record.id }, &record, session).await?;
                 }
             }
-            Edit::Juncture(juncture) => {
-                let mut record = bson::serialize_to_document(juncture)?;
+            Edit::OrderingPoint(ordering_point) => {
+                let mut record = bson::serialize_to_document(ordering_point)?;
                 record.insert("at", bson::DateTime::now());
                 self.collection("junctures").insert_one(record).session(session).await?;
             }

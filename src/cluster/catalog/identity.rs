@@ -20,7 +20,8 @@ const OWN_BYTES: usize = 4;
 #[serde(default)]
 pub struct IdentityRecord {
     /// The replica set that held the catalog when a proxy last looked.
-    pub home: Option<Membership>,
+    #[serde(rename = "home")]
+    pub members: Option<Membership>,
     /// The id that the last recovery gave the cluster.
     pub cluster: Option<ObjectId>,
     /// A recovery has begun to change the gates.
@@ -55,8 +56,8 @@ impl Catalog {
         Ok(record.await?.unwrap_or_default())
     }
 
-    pub async fn put_home(&self, home: &Membership) -> Result<()> {
-        self.put_identity(doc! { "$set": { "home": bson::serialize_to_document(home)? } }).await
+    pub async fn put_members(&self, members: &Membership) -> Result<()> {
+        self.put_identity(doc! { "$set": { "home": bson::serialize_to_document(members)? } }).await
     }
 
     /// Adds one to each of these counters, if they all still have these values. Without that condition,
@@ -75,24 +76,24 @@ impl Catalog {
     /// Gives the cluster's next id. No proxy starts from now until [`Catalog::end_recovery`].
     pub async fn begin_recovery(&self) -> Result<ObjectId> {
         self.put_identity(doc! { "$set": { "recovering": true } }).await?;
-        let mut id = self.cluster.bytes();
+        let mut id = self.cluster_id.bytes();
         id[..OWN_BYTES].copy_from_slice(&rand::random::<[u8; OWN_BYTES]>());
         Ok(ObjectId::from_bytes(id))
     }
 
     /// Whether this is the cluster's id from before or after some recovery, or that of a copy.
-    pub fn is_related(&self, cluster: ObjectId) -> bool {
-        cluster.bytes()[OWN_BYTES..] == self.cluster.bytes()[OWN_BYTES..]
+    pub fn is_related(&self, cluster_id: ObjectId) -> bool {
+        cluster_id.bytes()[OWN_BYTES..] == self.cluster_id.bytes()[OWN_BYTES..]
     }
 
-    pub async fn end_recovery(&self, cluster: ObjectId, home: &Membership) -> Result<()> {
+    pub async fn end_recovery(&self, cluster_id: ObjectId, members: &Membership) -> Result<()> {
         let version = self.collection("version");
-        version.update_one(doc! { "_id": 1 }, doc! { "$set": { "clusterId": cluster } }).await?;
+        version.update_one(doc! { "_id": 1 }, doc! { "$set": { "clusterId": cluster_id } }).await?;
         // The proxies that the backup lists belong to the old id.
         self.collection("mongos").delete_many(doc! {}).hint(by_id()).await?;
         let vacate = doc! { "$set": { "proxy": null } };
         self.collection("leader").update_one(doc! { "_id": "leader" }, vacate).await?;
-        let fields = doc! { "cluster": cluster, "home": bson::serialize_to_document(home)? };
+        let fields = doc! { "cluster": cluster_id, "home": bson::serialize_to_document(members)? };
         self.put_identity(doc! { "$set": fields, "$unset": { "recovering": 1 } }).await
     }
 

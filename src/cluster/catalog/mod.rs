@@ -1,13 +1,13 @@
 //! Durable metadata, in the database `_shardgate` of the catalog's replica set.
 
 mod ages;
-mod bell;
 mod commit;
 mod identity;
 mod jobs;
-mod junctures;
 mod leader;
+mod notifier;
 mod open;
+mod ordering_points;
 mod profilers;
 mod reports;
 mod saved;
@@ -25,15 +25,15 @@ use tokio::sync::{Notify, watch};
 
 pub use identity::IdentityRecord;
 pub use jobs::{JobRecord, Queue, UnreadableJob};
-pub use junctures::JUNCTURES_KEPT;
 pub use leader::LeaderRecord;
+pub use ordering_points::ORDERING_POINTS_KEPT;
 pub use profilers::ProfilerRecord;
 pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
 pub use saved::{Origin, Saved};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
 
 use crate::cluster::backend::Backend;
-use crate::core::error::{Error, Result};
+use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CATALOG_FORMAT, FORMAT};
 use crate::core::routing::{OWN_DATABASE, ShardId, Snapshot};
 
@@ -42,12 +42,12 @@ const UNLIMITED: Duration = Duration::ZERO;
 
 pub struct Catalog {
     pub backend: Arc<Backend>,
-    pub cluster: ObjectId,
+    pub cluster_id: ObjectId,
     /// Told whenever the routing may have changed.
     pub routing_changed: Notify,
     jobs_changed: watch::Sender<()>,
-    bell: bell::Bell,
-    recent_junctures: junctures::Recent,
+    notifier: notifier::Notifier,
+    recent_ordering_points: ordering_points::Recent,
 }
 
 impl Catalog {
@@ -155,4 +155,18 @@ fn records<T: serde::de::DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) 
             .map_err(|error| Error::internal(format!("a record in the catalog's {name} is damaged: {error}")))
     };
     rows.iter().filter_map(|row| row.get_document(name).ok()).map(read).collect()
+}
+
+/// Only the catalog is reached through the driver.
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        let cause = match *error.kind {
+            // Its own text is a dump of the whole topology.
+            mongodb::error::ErrorKind::ServerSelection { .. } => {
+                "its replica set has no primary in reach".to_owned()
+            }
+            other => other.to_string(),
+        };
+        Error::new(Code::HOST_UNREACHABLE, format!("the catalog failed to answer: {cause}"))
+    }
 }

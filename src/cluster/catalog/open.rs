@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
-use super::{Catalog, UNLIMITED, bell, check_up_to, database_on, schema};
+use super::{Catalog, UNLIMITED, check_up_to, database_on, notifier, schema};
 use crate::cluster::backend::Backend;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CATALOG_FORMAT, RoutingRecord, ShardRecord};
@@ -23,19 +23,19 @@ impl Catalog {
         joined: Option<ObjectId>,
         last_seen: Option<&str>,
     ) -> Result<Catalog> {
-        let (set, home) = (&first.name, &backend.name);
+        let (set, catalog_set) = (&first.name, &backend.name);
         let refuse = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
         if cluster_on(&backend).await?.is_none() {
             if joined.is_some() {
                 let last = last_seen.map(|address| format!(", last seen on {address}"));
                 return refuse(format!(
-                    "{set} is a shard of a cluster, but {home} doesn't have its catalog{}. Give every proxy of a \
+                    "{set} is a shard of a cluster, but {catalog_set} doesn't have its catalog{}. Give every proxy of a \
                      cluster the same --backend and --catalog. If the catalog is lost, restore it from a backup and \
                      run `shardgate recover`; without it, {set} may have only a part of each collection",
                     last.unwrap_or_default()
                 ));
             }
-            schema::furnish(&backend).await?;
+            schema::create_collections(&backend).await?;
             create(&backend, &database_on(&backend), &first).await?;
         }
         let catalog = Catalog::find(backend.clone()).await?;
@@ -44,20 +44,20 @@ impl Catalog {
         let is_first = listed.as_ref().is_some_and(|shard| shard.name == *set)
             || catalog.collection("formerShards").find_one(former).max_time(UNLIMITED).await?.is_some();
         // A first shard that was removed keeps its old gate through a recovery.
-        if !is_first || (listed.is_some() && joined.is_some_and(|joined| joined != catalog.cluster)) {
+        if !is_first || (listed.is_some() && joined.is_some_and(|joined| joined != catalog.cluster_id)) {
             return refuse(format!(
-                "the replica set {set} is not the first shard of the catalog on {home}; give every proxy of a \
+                "the replica set {set} is not the first shard of the catalog on {catalog_set}; give every proxy of a \
                  cluster the same --backend and --catalog, or, after a restore, run `shardgate recover`"
             ));
         }
-        schema::furnish(&backend).await?;
-        bell::install(&backend).await?;
+        schema::create_collections(&backend).await?;
+        notifier::install(&backend).await?;
         Ok(catalog)
     }
 
     /// The catalog on this replica set, whichever its first shard is. This writes nothing.
     pub async fn find(backend: Arc<Backend>) -> Result<Catalog> {
-        let Some(cluster) = cluster_on(&backend).await? else {
+        let Some(cluster_id) = cluster_on(&backend).await? else {
             let cure =
                 format!("give the right --catalog, or restore the database {OWN_DATABASE} from a backup");
             return Err(Error::new(
@@ -67,11 +67,11 @@ impl Catalog {
         };
         Ok(Catalog {
             backend,
-            cluster,
+            cluster_id,
             routing_changed: Notify::new(),
             jobs_changed: watch::Sender::new(()),
-            bell: Default::default(),
-            recent_junctures: Default::default(),
+            notifier: Default::default(),
+            recent_ordering_points: Default::default(),
         })
     }
 

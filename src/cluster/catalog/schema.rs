@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::saved::SAVED;
-use super::{JUNCTURES_KEPT, TRAFFIC_KEPT, settings};
+use super::{ORDERING_POINTS_KEPT, TRAFFIC_KEPT, settings};
 use crate::cluster::backend::Backend;
 use crate::core::command::majority;
 use crate::core::error::{Code, Result};
@@ -17,7 +17,7 @@ const MOVES_VIEW: &str = "migrationCoordinators";
 const LAST: &str = "ages";
 
 /// Makes what is missing. Several proxies may do so at once.
-pub async fn furnish(backend: &Backend) -> Result<()> {
+pub async fn create_collections(backend: &Backend) -> Result<()> {
     let last = raw! { "listCollections" => 1, "filter" => raw! { "name" => LAST } };
     if !backend.read(OWN_DATABASE, last).await?.is_empty() {
         return Ok(());
@@ -35,7 +35,7 @@ pub async fn furnish(backend: &Backend) -> Result<()> {
         ("removals", list![index("version", None)]),
         ("sessions", list![index("version", None)]),
         ("retries", list![index("version", None), index("uuid", None), index("retired.at", Some(HOUR))]),
-        ("junctures", list![index("version", None), index("at", Some(JUNCTURES_KEPT))]),
+        ("junctures", list![index("version", None), index("at", Some(ORDERING_POINTS_KEPT))]),
         ("jobs", list![index("finished", Some(HOUR))]),
         ("progress", list![index("at", Some(HOUR))]),
         (SAVED, list![index("ns", None)]),

@@ -39,25 +39,25 @@ pub enum Awaited {
 }
 
 /// Raise the gate to the barrier's version with a majority write. Then pass the result, and each
-/// later read of the gate, to [`Passage::next`].
-pub struct Passage<'a> {
+/// later read of the gate, to [`BarrierProgress::next`].
+pub struct BarrierProgress<'a> {
     barrier: &'a Barrier,
     suspect: Option<&'a str>,
     /// Since when each proxy in the way has looked the same.
     unchanged: HashMap<String, (Entry, Moment)>,
     /// When each strike was first seen, which is no earlier than it took effect.
-    strikes: HashMap<ObjectId, Moment>,
+    revocations: HashMap<ObjectId, Moment>,
     /// The registrations that have been in the way, listed or struck.
     obstacles: HashSet<String>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum BarrierStep {
     Wait,
     /// Move this registration to the struck ones, with a majority write.
-    Strike(String),
+    Revoke(String),
     /// Its lease is over: kill its operations and transactions, then record that.
-    Expel(String),
+    KillOperations(String),
     /// Raise the gate again. The way is clear by another's write, which a failover could yet roll back.
     Confirm,
     Passed,
@@ -92,19 +92,19 @@ impl Barrier {
     }
 }
 
-impl<'a> Passage<'a> {
+impl<'a> BarrierProgress<'a> {
     pub fn new(barrier: &'a Barrier) -> Self {
-        let (unchanged, strikes, obstacles) = Default::default();
-        Passage { barrier, suspect: None, unchanged, strikes, obstacles }
+        let (unchanged, revocations, obstacles) = Default::default();
+        BarrierProgress { barrier, suspect: None, unchanged, revocations, obstacles }
     }
 
     /// Has less patience with this incarnation.
     pub fn suspecting(self, incarnation: Option<&'a str>) -> Self {
-        Passage { suspect: incarnation, ..self }
+        BarrierProgress { suspect: incarnation, ..self }
     }
 
     /// `now` is from after the gate was read.
-    pub fn next(&mut self, gate: &Gate, now: Moment) -> Step {
+    pub fn next(&mut self, gate: &Gate, now: Moment) -> BarrierStep {
         // A deposed primary may not have the raise, nor the registrations before it.
         let mut is_clear = gate.required >= self.barrier.version;
         for (name, entry) in gate.proxies.iter().filter(|(_, entry)| !self.barrier.is_cleared_by(entry)) {
@@ -113,24 +113,26 @@ impl<'a> Passage<'a> {
             let is_suspect = self.suspect == Some(incarnation_of(name));
             let patience = if is_suspect { SUSPECT_SILENCE_MAX } else { SILENCE_MAX };
             match self.unchanged.get(name).filter(|(seen, _)| seen == entry) {
-                Some((_, since)) if now.since(*since) >= patience => return Step::Strike(name.clone()),
+                Some((_, since)) if now.since(*since) >= patience => {
+                    return BarrierStep::Revoke(name.clone());
+                }
                 Some(_) => {}
                 None => drop(self.unchanged.insert(name.clone(), (entry.clone(), now))),
             }
         }
-        for (name, strike) in gate.struck.iter().filter(|(_, strike)| strike.expelled.is_none()) {
+        for (name, revocation) in gate.revoked.iter().filter(|(_, revocation)| revocation.killed.is_none()) {
             is_clear = false;
             self.obstacles.insert(name.clone());
-            if now.since(*self.strikes.entry(strike.id).or_insert(now)) >= LEASE + LEASE_MARGIN {
-                return Step::Expel(name.clone());
+            if now.since(*self.revocations.entry(revocation.id).or_insert(now)) >= LEASE + LEASE_MARGIN {
+                return BarrierStep::KillOperations(name.clone());
             }
         }
         if !is_clear {
-            return Step::Wait;
+            return BarrierStep::Wait;
         }
         // An acknowledgement is true even if it is rolled back. A strike isn't.
         let have_all_acknowledged = self.obstacles.drain().all(|name| gate.proxies.contains_key(&name));
-        if have_all_acknowledged { Step::Passed } else { Step::Confirm }
+        if have_all_acknowledged { BarrierStep::Passed } else { BarrierStep::Confirm }
     }
 
     /// After the gate couldn't be read: the proxies couldn't write to it either.
@@ -141,7 +143,7 @@ impl<'a> Passage<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::gate::{Acknowledgement, Strike};
+    use super::super::gate::{Acknowledgement, Revocation};
     use super::*;
 
     fn at(milliseconds: u64) -> Moment {
@@ -164,56 +166,60 @@ mod tests {
     #[test]
     fn it_waits_only_for_its_kind_of_pin_on_its_namespaces() {
         let step = |awaited, namespace| {
-            Passage::new(&barrier(awaited)).next(&gate(10, filtered_cursor(namespace), 0), at(0))
+            BarrierProgress::new(&barrier(awaited)).next(&gate(10, filtered_cursor(namespace), 0), at(0))
         };
-        assert_eq!(step(Awaited::Any, Namespace::new("d", "c")), Step::Wait);
-        assert_eq!(step(Awaited::Any, Namespace::of_database("d")), Step::Wait);
-        assert_eq!(step(Awaited::Any, Namespace::new("d", "other")), Step::Passed);
-        assert_eq!(step(Awaited::Writes, Namespace::new("d", "c")), Step::Passed);
-        assert_eq!(step(Awaited::Unfiltered, Namespace::new("d", "c")), Step::Passed);
+        assert_eq!(step(Awaited::Any, Namespace::new("d", "c")), BarrierStep::Wait);
+        assert_eq!(step(Awaited::Any, Namespace::of_database("d")), BarrierStep::Wait);
+        assert_eq!(step(Awaited::Any, Namespace::new("d", "other")), BarrierStep::Passed);
+        assert_eq!(step(Awaited::Writes, Namespace::new("d", "c")), BarrierStep::Passed);
+        assert_eq!(step(Awaited::Unfiltered, Namespace::new("d", "c")), BarrierStep::Passed);
     }
 
     #[test]
     fn a_live_proxy_is_never_struck_for_its_cursor() {
         let barrier = barrier(Awaited::Any);
-        let mut passage = Passage::new(&barrier);
+        let mut progress = BarrierProgress::new(&barrier);
         for beat in 0..100 {
             let gate = gate(10, filtered_cursor(Namespace::new("d", "c")), beat);
-            assert_eq!(passage.next(&gate, at(beat as u64 * 1000)), Step::Wait);
+            assert_eq!(progress.next(&gate, at(beat as u64 * 1000)), BarrierStep::Wait);
         }
     }
 
     #[test]
     fn a_silent_proxy_is_struck_and_then_its_lease_is_waited_out() {
         let barrier = barrier(Awaited::Writes);
-        let mut passage = Passage::new(&barrier);
+        let mut progress = BarrierProgress::new(&barrier);
         let mut gate = gate(9, Vec::new(), 0);
-        assert_eq!(passage.next(&gate, at(0)), Step::Wait);
-        assert_eq!(passage.next(&gate, at(3000)), Step::Strike("p".into()));
+        assert_eq!(progress.next(&gate, at(0)), BarrierStep::Wait);
+        assert_eq!(progress.next(&gate, at(3000)), BarrierStep::Revoke("p".into()));
         let id = ObjectId::new();
         gate.proxies.clear();
-        gate.struck.insert("p".into(), Strike { id, expelled: None, ended: None });
-        assert_eq!(passage.next(&gate, at(3100)), Step::Wait);
-        assert_eq!(passage.next(&gate, at(8100)), Step::Wait);
-        assert_eq!(Passage::new(&barrier).next(&gate, at(60_000)), Step::Wait, "a new leader waits anew");
-        assert_eq!(passage.next(&gate, at(8600)), Step::Expel("p".into()));
-        gate.struck.insert(
-            "p".into(),
-            Strike { id, expelled: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
+        gate.revoked.insert("p".into(), Revocation { id, killed: None, ended: None });
+        assert_eq!(progress.next(&gate, at(3100)), BarrierStep::Wait);
+        assert_eq!(progress.next(&gate, at(8100)), BarrierStep::Wait);
+        assert_eq!(
+            BarrierProgress::new(&barrier).next(&gate, at(60_000)),
+            BarrierStep::Wait,
+            "a new leader waits anew"
         );
-        assert_eq!(passage.next(&gate, at(8700)), Step::Confirm);
-        assert_eq!(passage.next(&gate, at(8700)), Step::Passed);
+        assert_eq!(progress.next(&gate, at(8600)), BarrierStep::KillOperations("p".into()));
+        gate.revoked.insert(
+            "p".into(),
+            Revocation { id, killed: Some(bson::Timestamp { time: 1, increment: 1 }), ended: None },
+        );
+        assert_eq!(progress.next(&gate, at(8700)), BarrierStep::Confirm);
+        assert_eq!(progress.next(&gate, at(8700)), BarrierStep::Passed);
     }
 
     #[test]
     fn a_strike_that_is_rolled_back_opens_no_way() {
         let (barrier, listed) = (barrier(Awaited::Writes), gate(9, Vec::new(), 0));
-        let mut passage = Passage::new(&barrier);
-        assert_eq!(passage.next(&listed, at(0)), Step::Wait);
-        passage.forgive_silence();
-        assert_eq!(passage.next(&Gate { required: 10, ..Gate::default() }, at(9000)), Step::Confirm);
-        assert_eq!(passage.next(&listed, at(12_000)), Step::Wait);
-        assert_eq!(passage.next(&gate(10, Vec::new(), 0), at(12_100)), Step::Passed);
+        let mut progress = BarrierProgress::new(&barrier);
+        assert_eq!(progress.next(&listed, at(0)), BarrierStep::Wait);
+        progress.forgive_silence();
+        assert_eq!(progress.next(&Gate { required: 10, ..Gate::default() }, at(9000)), BarrierStep::Confirm);
+        assert_eq!(progress.next(&listed, at(12_000)), BarrierStep::Wait);
+        assert_eq!(progress.next(&gate(10, Vec::new(), 0), at(12_100)), BarrierStep::Passed);
     }
 
     #[test]
@@ -221,15 +227,19 @@ mod tests {
         let barrier = barrier(Awaited::Writes);
         let mut gate = gate(9, Vec::new(), 0);
         gate.proxies = [("shardgate-a-1".to_owned(), gate.proxies["p"].clone())].into();
-        for (suspect, step) in [("a", Step::Strike("shardgate-a-1".into())), ("b", Step::Wait)] {
-            let mut passage = Passage::new(&barrier).suspecting(Some(suspect));
-            assert_eq!(passage.next(&gate, at(0)), Step::Wait);
-            assert_eq!(passage.next(&gate, at(1000)), step);
+        for (suspect, step) in [("a", BarrierStep::Revoke("shardgate-a-1".into())), ("b", BarrierStep::Wait)]
+        {
+            let mut progress = BarrierProgress::new(&barrier).suspecting(Some(suspect));
+            assert_eq!(progress.next(&gate, at(0)), BarrierStep::Wait);
+            assert_eq!(progress.next(&gate, at(1000)), step);
         }
     }
 
     #[test]
     fn a_gate_from_before_the_raise_proves_nothing() {
-        assert_eq!(Passage::new(&barrier(Awaited::Writes)).next(&Gate::default(), at(0)), Step::Wait);
+        assert_eq!(
+            BarrierProgress::new(&barrier(Awaited::Writes)).next(&Gate::default(), at(0)),
+            BarrierStep::Wait
+        );
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
 
-use super::Fence;
-use super::barrier::{Awaited, Barrier, Passage, Step};
+use super::Cluster;
+use super::barrier::{Awaited, Barrier, BarrierProgress, BarrierStep};
 use super::expiry::limit_after;
 use super::gate::GateStore;
 use super::lease::incarnation_of;
@@ -20,26 +20,26 @@ const EXPIRY_POLL: Duration = Duration::from_millis(250);
 /// Longer than it takes to strike a dead proxy.
 const FIRST_REPORT: Duration = Duration::from_secs(10);
 
-impl Fence {
+impl Cluster {
     /// Waits for live proxies as long as it takes, and fails if a shard stays out of reach.
     pub async fn pass(&self, barriers: &[Barrier]) -> Result<()> {
         let passing = try_join_all(barriers.iter().map(|barrier| self.pass_one(barrier, None)));
         Lane::Barrier.carry(passing).await.map(drop)
     }
 
-    /// Notes that a proxy has fallen silent, for [`Fence::oust_suspects`].
+    /// Notes that a proxy has fallen silent, for [`Cluster::revoke_suspects`].
     pub fn suspect(&self, incarnation: &str) {
         self.suspect.send_replace(Some((incarnation.to_owned(), self.table().version)));
     }
 
     /// Strikes a silent proxy from all gates at once, so that jobs don't wait out its lease on one
     /// shard after another. Only speed depends on it.
-    pub async fn oust_suspects(&self) {
+    pub async fn revoke_suspects(&self) {
         let mut suspects = self.suspect.subscribe();
         loop {
             let suspect = suspects.borrow_and_update().clone();
             if let Some((incarnation, version)) = &suspect {
-                let oust = async |shard| {
+                let revoke = async |shard| {
                     let barrier = Barrier {
                         shard,
                         version: *version,
@@ -48,7 +48,7 @@ impl Fence {
                     };
                     Lane::Barrier.carry(self.pass_one(&barrier, Some(incarnation))).await
                 };
-                join_all(self.table().shards().iter().map(|shard| oust(shard.number))).await;
+                join_all(self.table().shards().iter().map(|shard| revoke(shard.number))).await;
             }
             let _ = suspects.changed().await;
         }
@@ -56,8 +56,8 @@ impl Fence {
 
     async fn pass_one(&self, barrier: &Barrier, suspect: Option<&str>) -> Result<()> {
         let backend = self.backend(barrier.shard)?;
-        let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
-        let mut passage = Passage::new(barrier).suspecting(suspect);
+        let store = GateStore { backend: &backend, cluster_id: self.catalog.cluster_id };
+        let mut progress = BarrierProgress::new(barrier).suspecting(suspect);
         let (began, mut reached, mut next_report) = (Instant::now(), None, FIRST_REPORT);
         let mut must_raise = true;
         loop {
@@ -67,21 +67,21 @@ impl Fence {
                 store.read("local").await.map(|(gate, _)| gate)
             };
             let step = match gate {
-                Ok(gate) => passage.next(&gate, Moment::now()),
+                Ok(gate) => progress.next(&gate, Moment::now()),
                 Err(error)
-                    if error.is_transient() && reached.unwrap_or(began).elapsed() < self.patience() =>
+                    if error.is_transient() && reached.unwrap_or(began).elapsed() < self.failover_wait() =>
                 {
-                    passage.forgive_silence();
+                    progress.forgive_silence();
                     sleep(POLL_PAUSE_MAX).await;
                     continue;
                 }
                 Err(error) => return Err(error),
             };
-            (reached, must_raise) = (Some(Instant::now()), step == Step::Confirm);
+            (reached, must_raise) = (Some(Instant::now()), step == BarrierStep::Confirm);
             match step {
-                Step::Passed => return Ok(()),
-                Step::Confirm => {}
-                Step::Wait => {
+                BarrierStep::Passed => return Ok(()),
+                BarrierStep::Confirm => {}
+                BarrierStep::Wait => {
                     if began.elapsed() >= next_report {
                         next_report *= 4;
                         let (shard, namespaces) = (&backend.name, &barrier.namespaces);
@@ -89,26 +89,26 @@ impl Fence {
                     }
                     sleep((began.elapsed() / 8).min(POLL_PAUSE_MAX)).await;
                 }
-                Step::Strike(name) => {
+                BarrierStep::Revoke(name) => {
                     tracing::warn!(shard = backend.name, proxy = name, "striking a silent proxy");
-                    store.strike(&name).await?;
+                    store.revoke(&name).await?;
                     if suspect.is_none() {
                         self.suspect(incarnation_of(&name));
                     }
                 }
-                Step::Expel(name) => expel(&store, &name).await?,
+                BarrierStep::KillOperations(name) => outlast_and_kill(&store, &name).await?,
             }
         }
     }
 
     /// How long a request waits for a primary or a lease.
-    pub fn patience(&self) -> Duration {
+    pub fn failover_wait(&self) -> Duration {
         Duration::from_millis(self.settings.failover_wait_ms)
     }
 }
 
 /// Ends what a struck proxy is running on a shard, once the shard would refuse its harmful late writes.
-async fn expel(store: &GateStore<'_>, name: &str) -> Result<()> {
+async fn outlast_and_kill(store: &GateStore<'_>, name: &str) -> Result<()> {
     let backend = store.backend;
     let limit = limit_after(backend.latest_time().await?);
     tracing::info!(
@@ -120,7 +120,7 @@ async fn expel(store: &GateStore<'_>, name: &str) -> Result<()> {
     loop {
         // A linearizable read is a write too, and so moves the clock of an idle shard.
         let (gate, now) = store.read("linearizable").await?;
-        if gate.struck.get(name).is_none_or(|strike| strike.expelled.is_some()) {
+        if gate.revoked.get(name).is_none_or(|revocation| revocation.killed.is_some()) {
             return Ok(());
         }
         kill_operations(backend, name).await?;
@@ -129,7 +129,7 @@ async fn expel(store: &GateStore<'_>, name: &str) -> Result<()> {
             return store.forget(name).await;
         }
         match now.filter(|now| *now >= limit) {
-            Some(now) => return store.stamp_strike(name, "expelled", now).await,
+            Some(now) => return store.stamp_revocation(name, "expelled", now).await,
             None => sleep(EXPIRY_POLL).await,
         }
     }

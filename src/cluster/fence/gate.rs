@@ -29,7 +29,8 @@ pub struct Gate {
     pub required: i64,
     /// By registration, which is also the `appName` of its connections.
     pub proxies: BTreeMap<String, Entry>,
-    pub struck: BTreeMap<String, Strike>,
+    #[serde(rename = "struck")]
+    pub revoked: BTreeMap<String, Revocation>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,10 +58,11 @@ pub struct OldPins {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Strike {
+pub struct Revocation {
     pub id: ObjectId,
     /// When its lease had run out. Its operations have since been killed.
-    pub expelled: Option<Timestamp>,
+    #[serde(rename = "expelled")]
+    pub killed: Option<Timestamp>,
     /// When its last connection was gone.
     pub ended: Option<Timestamp>,
 }
@@ -86,7 +88,7 @@ impl Gate {
 
 pub struct GateStore<'a> {
     pub backend: &'a Backend,
-    pub cluster: ObjectId,
+    pub cluster_id: ObjectId,
 }
 
 impl GateStore<'_> {
@@ -121,7 +123,7 @@ impl GateStore<'_> {
     /// Replaces the gate, whosever it is. Every proxy must register again, and load the counter's version.
     pub async fn reset(&self, counter: &Counter) -> Result<()> {
         let gate = raw! {
-            "cluster" => self.cluster, "format" => FORMAT, "required" => counter.version,
+            "cluster" => self.cluster_id, "format" => FORMAT, "required" => counter.version,
             "counter" => DocBuf::from(bson::serialize_to_raw_document_buf(counter)?),
         };
         let replace = raw! { "q" => raw! { "_id" => "gate" }, "u" => gate, "upsert" => true };
@@ -133,7 +135,7 @@ impl GateStore<'_> {
     /// The gate, if it is this cluster's.
     pub(super) async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
         let (gate, time) = self.inspect(level).await?;
-        Ok((if gate.cluster == Some(self.cluster) { gate } else { Gate::default() }, time))
+        Ok((if gate.cluster == Some(self.cluster_id) { gate } else { Gate::default() }, time))
     }
 
     /// A deposed primary answers majority reads for seconds, so a lease needs `linearizable`.
@@ -166,14 +168,14 @@ impl GateStore<'_> {
         self.remove(&format!("proxies.{name}")).await
     }
 
-    pub(super) async fn strike(&self, name: &str) -> Result<()> {
+    pub(super) async fn revoke(&self, name: &str) -> Result<()> {
         let field = format!("proxies.{name}");
-        let strike = raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new() } };
-        self.update(&field, raw! { "$unset" => raw! { &field => 1 }, "$set" => strike }, majority()).await
+        let revocation = raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new() } };
+        self.update(&field, raw! { "$unset" => raw! { &field => 1 }, "$set" => revocation }, majority()).await
     }
 
     /// Sets `expelled` or `ended`. Of two times the earlier stands, as both are true.
-    pub(super) async fn stamp_strike(&self, name: &str, event: &str, time: Timestamp) -> Result<()> {
+    pub(super) async fn stamp_revocation(&self, name: &str, event: &str, time: Timestamp) -> Result<()> {
         let field = format!("struck.{name}");
         self.update(&field, raw! { "$min" => raw! { format!("{field}.{event}") => time } }, majority()).await
     }
@@ -214,7 +216,7 @@ impl GateStore<'_> {
     }
 
     fn filter(&self, existing: Option<&str>) -> DocBuf {
-        let filter = raw! { "_id" => "gate", "cluster" => self.cluster };
+        let filter = raw! { "_id" => "gate", "cluster" => self.cluster_id };
         existing.map_or(filter.clone(), |field| filter.doc().with(field, raw! { "$exists" => true }))
     }
 

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::gate::{Gate, GateStore, OPERATION_TIMEOUT};
 use super::standing::locked_out;
-use super::{Fence, Shard};
+use super::{Cluster, Shard};
 use crate::cluster::backend::Membership;
 use crate::cluster::catalog::IdentityRecord;
 use crate::core::error::{Code, Error, Result};
@@ -64,19 +64,19 @@ impl Witness {
     }
 }
 
-impl Fence {
+impl Cluster {
     /// Reads the gate linearizably, and lets requests and jobs reach the shard only if it is in step
     /// with the catalog. Gives the shard's time too.
     pub(super) async fn examine(&self, shard: &Shard) -> Result<(Gate, Option<Timestamp>)> {
-        let (backend, cluster) = (&shard.backend, self.catalog.cluster);
+        let (backend, cluster_id) = (&shard.backend, self.catalog.cluster_id);
         let refuse = |cause: Error| {
             backend.trust().refuse(cause.clone());
             cause
         };
         self.check_catalog().map_err(refuse)?;
         let (outages, before) = (backend.trust().outages(), self.witness.note(shard.id, Seen::default()));
-        let (gate, time) = GateStore { backend, cluster }.inspect("linearizable").await?;
-        if let Some(objection) = gate.objection(cluster, shard.id, before.in_catalog.max(before.in_gate)) {
+        let (gate, time) = GateStore { backend, cluster_id }.inspect("linearizable").await?;
+        if let Some(objection) = gate.objection(cluster_id, shard.id, before.in_catalog.max(before.in_gate)) {
             return Err(refuse(objection.to_error(self.table().shard_name(shard.id), &gate)));
         }
         let shown = Seen { in_gate: gate.count_for(shard.id), required: gate.required, in_catalog: 0 };
@@ -115,7 +115,7 @@ impl Fence {
         self.witness.fault.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Returns when [`Fence::check_catalog`] begins to fail.
+    /// Returns when [`Cluster::check_catalog`] begins to fail.
     pub async fn disowned(&self) {
         self.witness.disowned.cancelled().await;
     }
@@ -135,7 +135,7 @@ impl Fence {
             {
                 return self.check_catalog();
             }
-            if began.elapsed() >= self.patience() {
+            if began.elapsed() >= self.failover_wait() {
                 tracing::warn!(
                     "starting, though no other shard is in reach to show that the catalog is current"
                 );
@@ -151,7 +151,7 @@ impl Fence {
             while self.check_catalog().is_ok() {
                 sleep(PERIOD).await;
                 // An outage shows elsewhere, and proves nothing.
-                let _ = timeout(self.patience(), self.compare_catalog()).await;
+                let _ = timeout(self.failover_wait(), self.compare_catalog()).await;
             }
         };
         let follow = async {
@@ -175,7 +175,7 @@ impl Fence {
             (record, version) = self.catalog.latest_identity().await?;
         }
         let set = &self.catalog.backend.name;
-        if record.recovering || record.cluster.is_some_and(|id| id != self.catalog.cluster) {
+        if record.recovering || record.cluster.is_some_and(|id| id != self.catalog.cluster_id) {
             self.disown(format!("`shardgate recover` has run on the catalog on {set}; restart this proxy"));
         } else if let Some(shard) = ahead(&record, version) {
             self.disown(format!(

@@ -30,12 +30,12 @@ pub struct Registration {
     /// Our key in the gate. Each attempt has a new one, so a delayed write can't undo a strike.
     pub name: Arc<str>,
     /// What the gate required when we joined. Barriers up to it may have passed without us.
-    pub floor: i64,
+    pub min_routing_version: i64,
     pub valid_until: Moment,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum LeaseStep {
     /// Add this name to the gate, with a majority write.
     Register(Arc<str>),
     /// Load the routing up to this version.
@@ -49,14 +49,16 @@ impl Lease {
         Lease { incarnation: incarnation.into(), attempts: 0, reached: None, registration: None }
     }
 
-    pub fn next(&mut self, loaded: i64) -> Step {
+    pub fn next(&mut self, loaded: i64) -> LeaseStep {
         match &self.registration {
             None => {
                 self.attempts += 1;
-                Step::Register(self.name())
+                LeaseStep::Register(self.name())
             }
-            Some(registration) if loaded < registration.floor => Step::Load(registration.floor),
-            Some(_) => Step::Renew,
+            Some(registration) if loaded < registration.min_routing_version => {
+                LeaseStep::Load(registration.min_routing_version)
+            }
+            Some(_) => LeaseStep::Renew,
         }
     }
 
@@ -65,7 +67,11 @@ impl Lease {
         let name = self.name();
         self.registration = match self.registration.take() {
             _ if !gate.proxies.contains_key(&*name) => None,
-            None => Some(Registration { name, floor: gate.required, valid_until: Moment::default() }),
+            None => Some(Registration {
+                name,
+                min_routing_version: gate.required,
+                valid_until: Moment::default(),
+            }),
             Some(registration) => Some(Registration { valid_until: asked + LEASE, ..registration }),
         };
     }
@@ -85,8 +91,8 @@ impl Lease {
 
     /// A lease outlasts the primary that gave it. Until a renewal has passed `floor`, a request could
     /// go to a deposed primary, which lacks a range that has moved in, or has one that was swept.
-    pub fn has_reached(&self, floor: Option<Timestamp>) -> bool {
-        self.reached >= floor
+    pub fn has_reached(&self, min_cluster_time: Option<Timestamp>) -> bool {
+        self.reached >= min_cluster_time
     }
 
     pub fn registration(&self) -> Option<&Registration> {
@@ -142,13 +148,13 @@ mod tests {
     #[test]
     fn it_starts_only_after_loading_what_the_gate_required() {
         let mut lease = Lease::new("p");
-        assert_eq!(lease.next(3), Step::Register("shardgate-p-1".into()));
+        assert_eq!(lease.next(3), LeaseStep::Register("shardgate-p-1".into()));
         lease.saw(&gate(7, "shardgate-p-1"), at(1));
         assert!(lease.permit(at(1)).is_none());
-        assert_eq!(lease.next(3), Step::Load(7));
-        assert_eq!(lease.next(7), Step::Renew);
+        assert_eq!(lease.next(3), LeaseStep::Load(7));
+        assert_eq!(lease.next(7), LeaseStep::Renew);
         lease.saw(&gate(7, "shardgate-p-1"), at(2));
-        assert_eq!(lease.permit(at(6)).map(|registration| registration.floor), Some(7));
+        assert_eq!(lease.permit(at(6)).map(|registration| registration.min_routing_version), Some(7));
         assert!(lease.permit(at(7)).is_none());
     }
 
@@ -165,7 +171,7 @@ mod tests {
     fn an_answer_from_before_a_strike_is_never_confirmed() {
         let mut lease = renewed_at(10);
         lease.saw(&gate(2, "another"), at(20));
-        assert_eq!(lease.next(2), Step::Register("shardgate-p-2".into()));
+        assert_eq!(lease.next(2), LeaseStep::Register("shardgate-p-2".into()));
         lease.saw(&gate(2, "shardgate-p-2"), at(21));
         lease.saw(&gate(2, "shardgate-p-2"), at(21));
         assert!(lease.permit(at(22)).is_some());

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::gate::{Entry, GateStore};
-use super::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
-use super::{Fence, Pin};
+use super::lease::{BEAT_PERIOD, Lease, LeaseStep, RENEWAL_PERIOD, RETRY_PAUSE};
+use super::{Cluster, Pin};
 use crate::cluster::backend::{Backend, Lane, Shares};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
@@ -42,8 +42,8 @@ pub struct Shard {
     /// Told when a request can't wait for the next regular renewal.
     renewal_wanted: Notify,
     /// The highest floor that a request has waited for, and the highest that a majority read has shown reached.
-    floor_wanted: watch::Sender<Option<Timestamp>>,
-    floor_read: Mutex<Option<Timestamp>>,
+    time_wanted: watch::Sender<Option<Timestamp>>,
+    time_reached: Mutex<Option<Timestamp>>,
     /// The catalog holds no chunks, so reads of it go under this name instead of a lease.
     unfenced_name: Option<Arc<str>>,
 }
@@ -68,8 +68,8 @@ impl Shard {
             has_workspace: OnceCell::new(),
             unacknowledged: Notify::new(),
             renewal_wanted: Notify::new(),
-            floor_wanted: watch::Sender::default(),
-            floor_read: Mutex::default(),
+            time_wanted: watch::Sender::default(),
+            time_reached: Mutex::default(),
             unfenced_name: None,
         }
     }
@@ -82,22 +82,23 @@ impl Shard {
     }
 
     /// Waits for the lease, and gives the name that connections must carry.
-    pub async fn admit(&self, pin: Option<&Pin>, patience: Duration) -> Result<Arc<str>> {
+    pub async fn admit(&self, pin: Option<&Pin>, failover_wait: Duration) -> Result<Arc<str>> {
         if let Some(name) = &self.unfenced_name {
             return Ok(name.clone());
         }
-        let time = pin.and_then(|pin| pin.floor(self.id));
-        let has_reached = |lease: &Lease| lease.has_reached(time) || *self.floor_read.lock() >= time;
+        let time = pin.and_then(|pin| pin.min_cluster_time(self.id));
+        let has_reached = |lease: &Lease| lease.has_reached(time) || *self.time_reached.lock() >= time;
         if time.is_some() && !has_reached(&self.lease.load()) {
             self.renewal_wanted.notify_one();
-            self.floor_wanted.send_modify(|wanted| *wanted = time.max(*wanted));
+            self.time_wanted.send_modify(|wanted| *wanted = time.max(*wanted));
         }
         let permit = |lease: &Lease| match lease.permit(Moment::now()).filter(|_| has_reached(lease)) {
-            Some(permit) => Some(Ok((permit.name.clone(), permit.floor))),
+            Some(permit) => Some(Ok((permit.name.clone(), permit.min_routing_version))),
             None => self.backend.trust().refusal().map(Err),
         };
-        let (name, floor) = self.wait(permit, patience).await.ok_or_else(|| self.unleased(patience))??;
-        if pin.is_some_and(|pin| !pin.is_as_new_as(floor)) {
+        let (name, min_routing_version) =
+            self.wait(permit, failover_wait).await.ok_or_else(|| self.unleased(failover_wait))??;
+        if pin.is_some_and(|pin| !pin.is_as_new_as(min_routing_version)) {
             let cause = format!(
                 "this proxy lost touch with the shard {} while the routing changed",
                 self.backend.name
@@ -108,13 +109,13 @@ impl Shard {
     }
 
     #[cold]
-    fn unleased(&self, patience: Duration) -> Error {
+    fn unleased(&self, failover_wait: Duration) -> Error {
         let name = &self.backend.name;
         let cause = match self.backend.trust().failure().filter(|_| self.backend.has_primary()) {
             Some(failure) => {
-                format!("this proxy has had no lease on the shard {name} for {patience:?} ({failure})")
+                format!("this proxy has had no lease on the shard {name} for {failover_wait:?} ({failure})")
             }
-            None => format!("the shard {name} has had no primary with a majority for {patience:?}"),
+            None => format!("the shard {name} has had no primary with a majority for {failover_wait:?}"),
         };
         Error::new(Code::NO_SUCH_MEMBER, format!("{cause}, so nothing was sent to it"))
     }
@@ -122,9 +123,9 @@ impl Shard {
     /// Whether the lease under `name` has held until now. It must, both before a request goes out
     /// and before its answer is believed: a paused proxy can land a late write, but never
     /// acknowledge one.
-    pub async fn still_holds(&self, name: &str, patience: Duration) -> bool {
+    pub async fn still_holds(&self, name: &str, failover_wait: Duration) -> bool {
         self.unfenced_name.is_some()
-            || self.wait(|lease| lease.confirms(name, Moment::now()), patience).await.unwrap_or(false)
+            || self.wait(|lease| lease.confirms(name, Moment::now()), failover_wait).await.unwrap_or(false)
     }
 
     /// The shard's time at the last renewal of the lease.
@@ -133,10 +134,10 @@ impl Shard {
     }
 
     /// Asks for a renewal after the one at `time`, and waits for it.
-    pub async fn renew_after(&self, time: Timestamp, patience: Duration) -> Result<()> {
+    pub async fn renew_after(&self, time: Timestamp, failover_wait: Duration) -> Result<()> {
         self.renewal_wanted.notify_one();
-        let renewal = self.wait(|lease| (lease.renewed() > Some(time)).then_some(()), patience).await;
-        renewal.ok_or_else(|| self.unleased(patience))
+        let renewal = self.wait(|lease| (lease.renewed() > Some(time)).then_some(()), failover_wait).await;
+        renewal.ok_or_else(|| self.unleased(failover_wait))
     }
 
     /// Returns once the lease has been gone for longer than a slow renewal explains.
@@ -157,7 +158,11 @@ impl Shard {
         self.lease.load().registration().map_or(Duration::ZERO, |own| own.valid_until.since(Moment::now()))
     }
 
-    async fn wait<T>(&self, check: impl Fn(&Lease) -> Option<T> + Sync, patience: Duration) -> Option<T> {
+    async fn wait<T>(
+        &self,
+        check: impl Fn(&Lease) -> Option<T> + Sync,
+        failover_wait: Duration,
+    ) -> Option<T> {
         let check = |lease: &Lease| check(lease).filter(|_| !self.is_given_up.load(Ordering::SeqCst));
         if let Some(found) = check(&self.lease.load()) {
             return Some(found);
@@ -171,38 +176,44 @@ impl Shard {
                 let _ = changes.changed().await;
             }
         };
-        boxed(|| timeout(patience, waiting())).await.ok()
+        boxed(|| timeout(failover_wait, waiting())).await.ok()
     }
 
-    pub(super) async fn keep_lease(&self, fence: &Arc<Fence>) {
-        let gate = GateStore { backend: &self.backend, cluster: fence.catalog.cluster };
+    pub(super) async fn keep_lease(&self, cluster: &Arc<Cluster>) {
+        let gate = GateStore { backend: &self.backend, cluster_id: cluster.catalog.cluster_id };
         let keeping = async {
-            tokio::join!(self.renew(fence, &gate), self.acknowledge(fence, &gate), self.read_floors(&gate))
+            tokio::join!(
+                self.renew(cluster, &gate),
+                self.acknowledge(cluster, &gate),
+                self.read_at_wanted_times(&gate)
+            )
         };
         Lane::Lease.carry(keeping).await;
     }
 
     /// A member whose majority snapshot has a floor is as good as one that renewed after it. This read
     /// writes nothing, and so is quicker than the renewal, which a request otherwise waits for.
-    async fn read_floors(&self, gate: &GateStore<'_>) {
-        let mut wanted = self.floor_wanted.subscribe();
+    async fn read_at_wanted_times(&self, gate: &GateStore<'_>) {
+        let mut wanted = self.time_wanted.subscribe();
         while wanted.changed().await.is_ok() {
-            let floor = wanted.borrow_and_update().filter(|floor| Some(*floor) > *self.floor_read.lock());
-            if let Some(floor) = floor
-                && gate.read_after(floor).await.is_ok()
+            let min_cluster_time = wanted
+                .borrow_and_update()
+                .filter(|min_cluster_time| Some(*min_cluster_time) > *self.time_reached.lock());
+            if let Some(min_cluster_time) = min_cluster_time
+                && gate.read_after(min_cluster_time).await.is_ok()
             {
-                *self.floor_read.lock() = Some(floor);
+                *self.time_reached.lock() = Some(min_cluster_time);
                 self.lease_changed.send_replace(());
             }
         }
     }
 
-    async fn renew(&self, fence: &Arc<Fence>, gate: &GateStore<'_>) {
+    async fn renew(&self, cluster: &Arc<Cluster>, gate: &GateStore<'_>) {
         let mut lease = Lease::clone(&self.lease.load());
         let trust = self.backend.trust();
         loop {
             let was_refused = trust.refusal().is_some();
-            let result = self.step(&mut lease, fence, gate).await;
+            let result = self.step(&mut lease, cluster, gate).await;
             let is_refused = trust.refusal().is_some();
             match &result {
                 Err(error) if is_refused && (!was_refused || lease.registration().is_some()) => {
@@ -228,29 +239,34 @@ impl Shard {
     }
 
     /// Gives the pause before the next step.
-    async fn step(&self, lease: &mut Lease, fence: &Arc<Fence>, gate: &GateStore<'_>) -> Result<Duration> {
+    async fn step(
+        &self,
+        lease: &mut Lease,
+        cluster: &Arc<Cluster>,
+        gate: &GateStore<'_>,
+    ) -> Result<Duration> {
         let asked = Moment::now();
-        match lease.next(fence.table().version) {
-            Step::Register(name) => {
+        match lease.next(cluster.table().version) {
+            LeaseStep::Register(name) => {
                 // Not even a registration is written to a shard that is another catalog's.
-                fence.examine(self).await?;
-                let entry = Entry { acknowledged: fence.routes.acknowledge(self.id), beat: 0 };
+                cluster.examine(self).await?;
+                let entry = Entry { acknowledged: cluster.routes.acknowledge(self.id), beat: 0 };
                 lease.saw(&gate.register(&name, &entry).await?, asked);
             }
-            Step::Load(version) => {
-                fence.check_catalog()?;
-                if fence.reload().await?.version < version {
+            LeaseStep::Load(version) => {
+                cluster.check_catalog()?;
+                if cluster.reload().await?.version < version {
                     return Err(Error::internal(
                         "the catalog has yet to give the routing that the shard requires",
                     ));
                 }
             }
-            Step::Renew => {
+            LeaseStep::Renew => {
                 let learning = timeout(RENEWAL_PERIOD, self.backend.learn_default_read_concern());
-                let (seen, time) = tokio::join!(fence.examine(self), learning).0?;
+                let (seen, time) = tokio::join!(cluster.examine(self), learning).0?;
                 lease.saw(&seen, asked);
                 lease.renewed_at(time);
-                let own = format!("shardgate-{}-", fence.incarnation);
+                let own = format!("shardgate-{}-", cluster.incarnation);
                 let name = lease.registration().map_or("", |registration| &registration.name);
                 // Connections of a struck registration keep its quarantine open.
                 self.backend
@@ -262,10 +278,10 @@ impl Shard {
                     );
                     return Ok(Duration::ZERO);
                 };
-                if seen.required > fence.table().version {
-                    fence.catalog.routing_changed.notify_one();
+                if seen.required > cluster.table().version {
+                    cluster.catalog.routing_changed.notify_one();
                 }
-                if entry.acknowledged != fence.routes.acknowledge(self.id) {
+                if entry.acknowledged != cluster.routes.acknowledge(self.id) {
                     self.unacknowledged.notify_one();
                 }
                 return Ok(RENEWAL_PERIOD);
@@ -274,8 +290,8 @@ impl Shard {
         Ok(Duration::ZERO)
     }
 
-    async fn acknowledge(&self, fence: &Fence, gate: &GateStore<'_>) {
-        let mut changes = fence.routes.changes();
+    async fn acknowledge(&self, cluster: &Cluster, gate: &GateStore<'_>) {
+        let mut changes = cluster.routes.changes();
         let mut entry = Entry::default();
         let mut beats = tokio::time::interval(BEAT_PERIOD);
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -285,7 +301,7 @@ impl Shard {
                 () = self.unacknowledged.notified() => true,
                 _ = beats.tick(), if !entry.acknowledged.pins.is_empty() => true,
             };
-            let acknowledged = fence.routes.acknowledge(self.id);
+            let acknowledged = cluster.routes.acknowledge(self.id);
             let name = self.lease.load().registration().map(|registration| registration.name.clone());
             if let Some(name) = name.filter(|_| is_due || acknowledged != entry.acknowledged) {
                 entry = Entry { acknowledged, beat: entry.beat + 1 };
@@ -301,9 +317,9 @@ impl Shard {
         self.lease.load().registration().map(|registration| registration.name.clone())
     }
 
-    pub(super) async fn leave(&self, cluster: ObjectId, name: Option<&str>) {
+    pub(super) async fn leave(&self, cluster_id: ObjectId, name: Option<&str>) {
         if let Some(name) = name {
-            let _ = Lane::Lease.carry(GateStore { backend: &self.backend, cluster }.leave(name)).await;
+            let _ = Lane::Lease.carry(GateStore { backend: &self.backend, cluster_id }.leave(name)).await;
         }
     }
 }

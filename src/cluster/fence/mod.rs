@@ -48,7 +48,7 @@ use crate::core::routing::{ShardId, Table};
 use crate::support::memory::MergeMemory;
 use crate::support::settings::Settings;
 
-pub struct Fence {
+pub struct Cluster {
     /// Names this run of this proxy.
     pub incarnation: String,
     pub settings: Settings,
@@ -69,12 +69,16 @@ pub struct Fence {
     stopped: CancellationToken,
 }
 
-impl Fence {
-    /// Loads the routing, and keeps it and the leases fresh until [`Fence::stop`].
-    pub async fn start(settings: Settings, catalog: Arc<Catalog>, first: Arc<Backend>) -> Result<Arc<Fence>> {
+impl Cluster {
+    /// Loads the routing, and keeps it and the leases fresh until [`Cluster::stop`].
+    pub async fn start(
+        settings: Settings,
+        catalog: Arc<Catalog>,
+        first: Arc<Backend>,
+    ) -> Result<Arc<Cluster>> {
         let incarnation = format!("{:016x}", rand::random::<u64>());
         let home = Shard::unfenced(catalog.backend.clone(), &incarnation);
-        let fence = Arc::new(Fence {
+        let cluster = Arc::new(Cluster {
             incarnation,
             metrics: Metrics::new(settings.http.is_some()),
             sampler: Sampler::new(&settings),
@@ -91,9 +95,9 @@ impl Fence {
             runtime: Handle::current(),
             stopped: CancellationToken::new(),
         });
-        fence.reload().await?;
-        let follower = fence.clone();
-        fence.spawn(async move {
+        cluster.reload().await?;
+        let follower = cluster.clone();
+        cluster.spawn(async move {
             let (metrics, sampler) = (&follower.metrics, &follower.sampler);
             tokio::join!(
                 follower.catalog.watch(|| follower.table().version),
@@ -104,7 +108,7 @@ impl Fence {
                 sampler.report(&follower.catalog, || follower.table())
             );
         });
-        Ok(fence)
+        Ok(cluster)
     }
 
     pub fn table(&self) -> Arc<Table> {
@@ -176,8 +180,8 @@ impl Fence {
                 ShardId::FIRST => self.first.clone(),
                 _ => {
                     // Its monitors stay on the runtime that starts them, and this may be a client's thread.
-                    let (fence, seed) = (self.clone(), record.host.clone());
-                    let start = async move { Backend::from_seed(&seed, &fence.settings).await };
+                    let (cluster, seed) = (self.clone(), record.host.clone());
+                    let start = async move { Backend::from_seed(&seed, &cluster.settings).await };
                     Arc::new(self.runtime.spawn(start).await.map_err(Error::internal)??)
                 }
             };
@@ -201,9 +205,9 @@ impl Fence {
     }
 
     fn start_leasing(self: &Arc<Self>, shard: Arc<Shard>) {
-        let fence = self.clone();
+        let cluster = self.clone();
         self.spawn(async move {
-            shard.removed.run_until_cancelled(shard.keep_lease(&fence)).await.unwrap_or_default()
+            shard.removed.run_until_cancelled(shard.keep_lease(&cluster)).await.unwrap_or_default()
         });
     }
 
@@ -211,11 +215,11 @@ impl Fence {
     fn let_go(&self, shard: Arc<Shard>) {
         shard.removed.cancel();
         shard.backend.trust().set_guarded(false);
-        let cluster = self.catalog.cluster;
+        let cluster_id = self.catalog.cluster_id;
         self.spawn(async move {
             // For requests that ask every shard, and are under way.
             tokio::time::sleep(lease::LEASE).await;
-            shard.leave(cluster, shard.give_up_lease().as_deref()).await;
+            shard.leave(cluster_id, shard.give_up_lease().as_deref()).await;
             // The first replica set may be the catalog's too.
             if shard.id != ShardId::FIRST {
                 shard.backend.close().await;
@@ -248,7 +252,7 @@ impl Fence {
         // A write that may still be running must be killed by a strike.
         if !has_writes {
             let leaving = join_all(
-                names.iter().map(|(shard, name)| shard.leave(self.catalog.cluster, name.as_deref())),
+                names.iter().map(|(shard, name)| shard.leave(self.catalog.cluster_id, name.as_deref())),
             );
             let _ = tokio::time::timeout(Duration::from_secs(2), leaving).await;
         }

@@ -211,12 +211,12 @@ impl Pin {
     }
 
     /// The time before which the shard's data doesn't agree with this pin's table.
-    pub fn floor(&self, shard: ShardId) -> Option<Timestamp> {
-        let floor = |namespace| match self.table.collection(namespace) {
-            Some(collection) => collection.home(shard)?.floor,
-            None => self.table.retired().floor(namespace, shard),
+    pub fn min_cluster_time(&self, shard: ShardId) -> Option<Timestamp> {
+        let min_cluster_time = |namespace| match self.table.collection(namespace) {
+            Some(collection) => collection.copy_on(shard)?.min_cluster_time,
+            None => self.table.retired().min_cluster_time(namespace, shard),
         };
-        self.pins().lock()[self.slot].access.namespaces.iter().filter_map(floor).max()
+        self.pins().lock()[self.slot].access.namespaces.iter().filter_map(min_cluster_time).max()
     }
 
     /// A sharded collection of this pin that has since been dropped, resharded or renamed, even if only to get
@@ -227,13 +227,13 @@ impl Pin {
             table.collection(name).map(|collection| collection.record.timestamp)
         };
         // One that is about to be unlisted stays the same collection on its shard.
-        let is_home = |name: &Namespace| {
+        let has_listed_copy = |name: &Namespace| {
             self.table.collection(name).and_then(|own| own.placed_on())
                 == Some(self.table.primary(name.database()))
         };
         let is_lost = |name: &Namespace| {
             let is_other = stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name));
-            (is_other && !is_home(name)) || current.is_being_replaced(name)
+            (is_other && !has_listed_copy(name)) || current.is_being_replaced(name)
         };
         let names = (current.version != self.table.version)
             .then(|| self.pins().lock()[self.slot].access.namespaces.clone());

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::Fence;
-use super::gate::{GateStore, Strike};
+use super::Cluster;
+use super::gate::{GateStore, Revocation};
 use crate::cluster::backend::Backend;
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
@@ -17,28 +17,28 @@ use crate::core::wire::Timestamp;
 /// Longer than a driver goes on retrying a write.
 const REMEMBERED: Duration = Duration::from_secs(35 * 60);
 
-impl Fence {
+impl Cluster {
     pub async fn is_quarantined(&self, shard: ShardId) -> Result<bool> {
-        Ok(self.strikes(shard).await?.iter().any(|strike| strike.ended.is_none()))
+        Ok(self.revocations(shard).await?.iter().any(|revocation| revocation.ended.is_none()))
     }
 
     /// The spans of a shard's time in which a write may have been a late one. An open one has no end.
     pub async fn quarantines(&self, shard: ShardId) -> Result<Vec<(Timestamp, Option<Timestamp>)>> {
         Ok(self
-            .strikes(shard)
+            .revocations(shard)
             .await?
             .iter()
-            .filter_map(|strike| Some((strike.expelled?, strike.ended)))
+            .filter_map(|revocation| Some((revocation.killed?, revocation.ended)))
             .collect())
     }
 
     /// Brought up to date.
-    async fn strikes(&self, shard: ShardId) -> Result<Vec<Strike>> {
+    async fn revocations(&self, shard: ShardId) -> Result<Vec<Revocation>> {
         let backend = self.backend(shard)?;
-        let store = GateStore { backend: &backend, cluster: self.catalog.cluster };
-        let mut strikes = Vec::new();
-        for (name, mut strike) in store.read("local").await?.0.struck {
-            match strike.ended {
+        let store = GateStore { backend: &backend, cluster_id: self.catalog.cluster_id };
+        let mut revocations = Vec::new();
+        for (name, mut revocation) in store.read("local").await?.0.revoked {
+            match revocation.ended {
                 Some(ended)
                     if u64::from(backend.latest_time().await?.time)
                         > u64::from(ended.time) + REMEMBERED.as_secs() =>
@@ -46,16 +46,16 @@ impl Fence {
                     store.forget(&name).await?;
                     continue;
                 }
-                None if strike.expelled.is_some() && !is_connected(&backend, &name).await? => {
+                None if revocation.killed.is_some() && !is_connected(&backend, &name).await? => {
                     let now = backend.latest_time().await?;
-                    store.stamp_strike(&name, "ended", now).await?;
-                    strike.ended = Some(now);
+                    store.stamp_revocation(&name, "ended", now).await?;
+                    revocation.ended = Some(now);
                 }
                 _ => {}
             }
-            strikes.push(strike);
+            revocations.push(revocation);
         }
-        Ok(strikes)
+        Ok(revocations)
     }
 }
 

@@ -23,7 +23,8 @@ pub struct Counter {
     pub version: i64,
     pub at: bson::DateTime,
     /// The shard's own replica set, by which a copy of it knows that it is one.
-    pub home: Membership,
+    #[serde(rename = "home")]
+    pub members: Membership,
     /// The address of the catalog that it obeys.
     pub catalog: String,
     /// The cluster's shards at that time. A catalog from the past learns from these which it lacks.
@@ -44,9 +45,9 @@ impl Gate {
     }
 
     /// `reached` is a value of the counter that was known before the gate was read linearizably.
-    pub fn objection(&self, cluster: ObjectId, shard: ShardId, reached: i64) -> Option<Objection> {
+    pub fn objection(&self, cluster_id: ObjectId, shard: ShardId, reached: i64) -> Option<Objection> {
         match self.cluster {
-            Some(own) if own != cluster => Some(Objection::OtherCluster),
+            Some(own) if own != cluster_id => Some(Objection::OtherCluster),
             // Only the first shard gets its gate after the catalog lists it.
             None if shard != ShardId::FIRST => Some(Objection::Behind),
             // The set has been added again, and it is the routing in hand that is old.
@@ -100,9 +101,9 @@ mod tests {
     const CLUSTER: ObjectId = ObjectId::from_bytes([1; 12]);
 
     fn gate(shard: u16, value: i64) -> Gate {
-        let (at, home) = (bson::DateTime::MIN, Membership::at("rs/a:1"));
+        let (at, members) = (bson::DateTime::MIN, Membership::at("rs/a:1"));
         let (catalog, shards) = Default::default();
-        let counter = Counter { shard: ShardId(shard), value, version: 1, at, home, catalog, shards };
+        let counter = Counter { shard: ShardId(shard), value, version: 1, at, members, catalog, shards };
         Gate { cluster: Some(CLUSTER), counter: Some(counter), ..Gate::default() }
     }
 

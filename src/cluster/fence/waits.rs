@@ -14,10 +14,10 @@ use tokio::time::{Instant, sleep};
 
 use super::gate::{Gate, GateStore, OldPins};
 use super::lease::incarnation_of;
-use super::{Awaited, Barrier, Fence};
+use super::{Awaited, Barrier, Cluster};
 use crate::cluster::catalog::JobRecord;
 use crate::core::error::Result;
-use crate::core::routing::{Collection, Foreign, Namespace, OWN_DATABASE, ShardId, Table};
+use crate::core::routing::{Collection, Namespace, OWN_DATABASE, OrphanRange, ShardId, Table};
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
 
@@ -62,14 +62,14 @@ pub enum Obstacle<'a> {
 }
 
 /// A range on a shard that doesn't own it.
-pub type Range<'t> = (&'t Collection, &'t Foreign);
+pub type Range<'t> = (&'t Collection, &'t OrphanRange);
 
 impl Waits {
-    pub async fn read(fence: &Fence, table: &Table) -> Waits {
+    pub async fn read(cluster: &Cluster, table: &Table) -> Waits {
         let shards: BTreeSet<_> = all_barriers(table).iter().map(|barrier| barrier.shard).collect();
         let read = async |shard: ShardId| {
-            let backend = fence.backend(shard).ok().filter(|backend| backend.has_primary())?;
-            let store = GateStore { backend: &backend, cluster: fence.catalog.cluster };
+            let backend = cluster.backend(shard).ok().filter(|backend| backend.has_primary())?;
+            let store = GateStore { backend: &backend, cluster_id: cluster.catalog.cluster_id };
             Some((shard, store.read("local").await.ok()?.0))
         };
         let gates = join_all(shards.into_iter().map(read)).await.into_iter().flatten().collect();
@@ -77,9 +77,9 @@ impl Waits {
     }
 
     /// Without this, every obstacle is a proxy.
-    pub async fn with_holders(mut self, fence: &Fence) -> Result<Waits> {
+    pub async fn with_holders(mut self, cluster: &Cluster) -> Result<Waits> {
         if !self.gates.is_empty() {
-            let found = fence.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
+            let found = cluster.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
             let parse = |report: &DocBuf| bson::deserialize_from_slice(report.bytes()).ok();
             self.reports = found.iter().filter_map(parse).collect();
         }
@@ -145,7 +145,7 @@ pub fn old_copies<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
 }
 
 fn ranges_of(collection: &Collection) -> impl Iterator<Item = Range<'_>> {
-    collection.foreign.iter().map(move |range| (collection, range))
+    collection.orphaned.iter().map(move |range| (collection, range))
 }
 
 fn all_barriers(table: &Table) -> Vec<Barrier> {
@@ -155,7 +155,7 @@ fn all_barriers(table: &Table) -> Vec<Barrier> {
 /// Those that the mover and the sweep pass for these ranges. Of two alike, the later covers the earlier.
 fn barriers<'t>(ranges: impl Iterator<Item = Range<'t>>) -> Vec<Barrier> {
     let mut versions: BTreeMap<(&Namespace, ShardId, Awaited), i64> = BTreeMap::new();
-    for (collection, Foreign { record, range }) in ranges {
+    for (collection, OrphanRange { record, range }) in ranges {
         let due: &[_] = match record.job {
             Some(_) => {
                 &[(record.shard, Awaited::Unfiltered), (collection.chunks.owner(&range.min), Awaited::Writes)]
@@ -177,7 +177,7 @@ fn barriers<'t>(ranges: impl Iterator<Item = Range<'t>>) -> Vec<Barrier> {
     versions.into_iter().map(barrier).collect()
 }
 
-impl Fence {
+impl Cluster {
     /// Keeps this proxy's report current, for as long as it is polled. It writes only while a job waits for it.
     pub(super) async fn report_holders(&self) {
         let (mut reported, mut at) = (Vec::new(), Instant::now());

@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::collections::with_ids;
+use super::fencing_token::{Counts, FencedSession, Role, is_worth_retrying};
 use super::pace::Pace;
 use super::scan::Source;
-use super::token::{Counts, Role, TokenSession, is_worth_retrying};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{DocBuf, Sequence, ValueBuf};
@@ -17,21 +17,21 @@ use crate::core::wire::{DocBuf, Sequence, ValueBuf};
 const TRIES_MAX: u32 = 20;
 
 pub struct Batches {
-    pub token: TokenSession,
+    pub token: FencedSession,
     pub pace: Pace,
 }
 
 impl Batches {
     pub async fn claim(
-        fence: &Fence,
+        cluster: &Cluster,
         collection: &Collection,
         shard: ShardId,
         role: Role,
         token: i64,
     ) -> Result<Self> {
         let (token, pace) = tokio::try_join!(
-            TokenSession::claim(fence.backend(shard)?, collection, role, token),
-            Pace::new(fence, shard, collection.namespace())
+            FencedSession::claim(cluster.backend(shard)?, collection, role, token),
+            Pace::new(cluster, shard, collection.namespace())
         )?;
         Ok(Batches { token, pace })
     }

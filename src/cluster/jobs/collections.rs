@@ -119,7 +119,7 @@ pub async fn replicate(
     source: &Backend,
     target: &Backend,
     namespace: &Namespace,
-    is_home: bool,
+    has_listed_copy: bool,
 ) -> Result<Uuid> {
     let model = Listed::existing(source, namespace).await?;
     let in_the_way = |cause: &str| {
@@ -133,7 +133,7 @@ pub async fn replicate(
         fields
     };
     match Listed::read(target, namespace).await? {
-        Some(_) if is_home => {}
+        Some(_) if has_listed_copy => {}
         Some(_) if !is_empty(target, namespace).await? => {
             return in_the_way(
                 "with documents that didn't come through a proxy; `shardgate check --repair` puts them where they belong",
@@ -151,7 +151,7 @@ pub async fn replicate(
     // A collection that a failed job left there has missed the changes since: an old TTL index would
     // delete what is moved in.
     let is_stale = |index: &mut DocBuf| {
-        !is_home
+        !has_listed_copy
             && index.doc().str("name") != Some("_id_")
             && !wanted.iter().any(|other| sorted(other.doc()) == sorted(index.doc()))
     };

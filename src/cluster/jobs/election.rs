@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::leader::Leader;
 use super::{Hooks, identity, runner};
 use crate::cluster::catalog::LeaderRecord;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::Result;
 use crate::support::clock::Moment;
 use crate::support::future::boxed;
@@ -55,43 +55,43 @@ impl Candidate {
 /// Gives the task that does so for as long as it is polled. A vacant lead is taken before this returns.
 /// `beside` starts other work that only the leader does.
 pub async fn campaign<F: Future<Output = ()> + Send>(
-    fence: Arc<Fence>,
+    cluster: Arc<Cluster>,
     hooks: Arc<Hooks>,
-    beside: fn(Arc<Fence>) -> F,
+    beside: fn(Arc<Cluster>) -> F,
 ) -> impl Future<Output = ()> {
-    let mut candidate = Candidate::new(&fence.incarnation);
-    let mut result = challenge(&fence, &mut candidate).await;
+    let mut candidate = Candidate::new(&cluster.incarnation);
+    let mut result = challenge(&cluster, &mut candidate).await;
     async move {
         loop {
             match result {
                 Ok(Some((epoch, deposed))) => {
-                    lead(&fence, &hooks, epoch, deposed, beside(fence.clone())).await
+                    lead(&cluster, &hooks, epoch, deposed, beside(cluster.clone())).await
                 }
                 Ok(None) => {}
                 Err(_) => candidate.forgive_silence(),
             }
             sleep(BEAT_PERIOD).await;
-            result = challenge(&fence, &mut candidate).await;
+            result = challenge(&cluster, &mut candidate).await;
         }
     }
 }
 
 /// Gives the new epoch, and the proxy that led before.
-async fn challenge(fence: &Fence, candidate: &mut Candidate) -> Result<Option<(i64, Option<String>)>> {
-    let leader = fence.catalog.leader().await?;
+async fn challenge(cluster: &Cluster, candidate: &mut Candidate) -> Result<Option<(i64, Option<String>)>> {
+    let leader = cluster.catalog.leader().await?;
     if !candidate.may_replace(&leader, Moment::now()) {
         match candidate.missed(Moment::now()) {
-            Some(proxy) if fence.catalog.has_hung_up(proxy).await => {}
+            Some(proxy) if cluster.catalog.has_hung_up(proxy).await => {}
             _ => return Ok(None),
         }
     }
-    fence.catalog.abort_stalled().await?;
-    let epoch = fence.catalog.take_lead(&fence.incarnation, &leader).await?;
-    Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| *proxy != fence.incarnation))))
+    cluster.catalog.abort_stalled().await?;
+    let epoch = cluster.catalog.take_lead(&cluster.incarnation, &leader).await?;
+    Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| *proxy != cluster.incarnation))))
 }
 
 async fn lead(
-    fence: &Arc<Fence>,
+    cluster: &Arc<Cluster>,
     hooks: &Arc<Hooks>,
     epoch: i64,
     deposed: Option<String>,
@@ -99,25 +99,25 @@ async fn lead(
 ) {
     tracing::info!(epoch, "leading the jobs");
     let beat = async {
-        while fence.catalog.beat(&fence.incarnation).await.unwrap_or(true) {
+        while cluster.catalog.beat(&cluster.incarnation).await.unwrap_or(true) {
             sleep(BEAT_PERIOD).await;
         }
     };
     let work = || async {
-        fence.catalog.routing_changed.notify_one();
-        fence.routes.wait_for(|table| table.epoch >= epoch).await;
+        cluster.catalog.routing_changed.notify_one();
+        cluster.routes.wait_for(|table| table.epoch >= epoch).await;
         // A proxy that has only lost the catalog goes on serving, unless a job needs it out of the way.
         if let Some(deposed) = deposed
-            && fence.catalog.unfinished_jobs().await.is_ok_and(|jobs| !jobs.is_empty())
+            && cluster.catalog.unfinished_jobs().await.is_ok_and(|jobs| !jobs.is_empty())
         {
-            fence.suspect(&deposed);
+            cluster.suspect(&deposed);
         }
-        let leader = Arc::new(Leader::new(fence.clone(), hooks.clone(), epoch));
-        tokio::join!(runner::run(leader.clone()), identity::run(&leader), fence.oust_suspects(), beside);
+        let leader = Arc::new(Leader::new(cluster.clone(), hooks.clone(), epoch));
+        tokio::join!(runner::run(leader.clone()), identity::run(&leader), cluster.revoke_suspects(), beside);
     };
     tokio::select! {
         () = beat => {}
-        _ = fence.routes.wait_for(|table| table.epoch > epoch) => {}
+        _ = cluster.routes.wait_for(|table| table.epoch > epoch) => {}
         // Each future that wraps this one would otherwise double its size, and the stack that it needs.
         () = boxed(work) => {}
     }

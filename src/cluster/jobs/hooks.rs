@@ -13,9 +13,9 @@ pub enum Step {
     /// The range has been copied, and not caught up.
     Copied,
     /// The range is on hold, and the recipient has all of it.
-    BeforeFlip,
+    BeforeCommit,
     /// The recipient owns the range, and the donor has deleted nothing.
-    Flipped,
+    Committed,
     /// The donor has deleted one batch.
     Deleting,
     /// A rename holds both names, and is about to be sent to a shard.

@@ -10,7 +10,7 @@ use super::leader::Leader;
 use super::restores;
 use crate::cluster::backend::Membership;
 use crate::cluster::fence::gate::OPERATION_TIMEOUT;
-use crate::cluster::fence::{Counter, Fence, GateStore};
+use crate::cluster::fence::{Cluster, Counter, GateStore};
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
@@ -24,12 +24,12 @@ const COUNTER_PAUSE: Duration = Duration::from_millis(250);
 pub async fn run(leader: &Leader) {
     let counting = async {
         loop {
-            let version = leader.fence.table().version;
+            let version = leader.cluster.table().version;
             if let Err(error) = count(leader).await {
                 tracing::debug!(%error, "can't raise the shards' counters");
             }
             sleep(COUNTER_PAUSE).await;
-            let change = leader.fence.routes.wait_for(|table| table.version > version);
+            let change = leader.cluster.routes.wait_for(|table| table.version > version);
             let _ = timeout(COUNTER_PERIOD - COUNTER_PAUSE, change).await;
         }
     };
@@ -37,11 +37,12 @@ pub async fn run(leader: &Leader) {
 }
 
 async fn count(leader: &Leader) -> Result<()> {
-    let (fence, table) = (&leader.fence, leader.fence.table());
-    let (record, home) = tokio::try_join!(fence.catalog.identity(), fence.catalog.backend.membership())?;
+    let (cluster, table) = (&leader.cluster, leader.cluster.table());
+    let (record, catalog) =
+        tokio::try_join!(cluster.catalog.identity(), cluster.catalog.backend.membership())?;
     let advance = async |shard: &ShardRecord| {
         let value = record.counter(shard.number);
-        let members = timeout(OPERATION_TIMEOUT, advance(fence, shard.number, value, &home)).await;
+        let members = timeout(OPERATION_TIMEOUT, advance(cluster, shard.number, value, &catalog)).await;
         Some((shard.number, value, members.ok()?.ok()??))
     };
     let advanced = Vec::from_iter(join_all(table.shards().iter().map(advance)).await.into_iter().flatten());
@@ -49,10 +50,10 @@ async fn count(leader: &Leader) -> Result<()> {
         return Ok(());
     }
     let counters = Vec::from_iter(advanced.iter().map(|&(shard, value, _)| (shard, value)));
-    fence.catalog.advance_counters(&counters).await?;
+    cluster.catalog.advance_counters(&counters).await?;
     // A set with another id is a new one at the old address, which only an operator may accept.
-    if record.home.as_ref().is_none_or(|old| *old != home && old.id == home.id) {
-        fence.catalog.put_home(&home).await?;
+    if record.members.as_ref().is_none_or(|old| *old != catalog && old.id == catalog.id) {
+        cluster.catalog.put_members(&catalog).await?;
     }
     for (id, _, members) in advanced {
         if !members.has_same_hosts(&Membership::at(&table.shard(id)?.host)) {
@@ -63,15 +64,20 @@ async fn count(leader: &Leader) -> Result<()> {
 }
 
 /// Gives the shard's members, if its counter is now one above `value`.
-async fn advance(fence: &Fence, id: ShardId, value: i64, catalog: &Membership) -> Result<Option<Membership>> {
-    let backend = fence.backend(id)?;
+async fn advance(
+    cluster: &Cluster,
+    id: ShardId,
+    value: i64,
+    catalog: &Membership,
+) -> Result<Option<Membership>> {
+    let backend = cluster.backend(id)?;
     // The other shards' counters mustn't wait for one that is down.
     if !backend.has_primary() {
         return Ok(None);
     }
-    let (home, table, at) = (backend.membership().await?, fence.table(), bson::DateTime::now());
+    let (members, table, at) = (backend.membership().await?, cluster.table(), bson::DateTime::now());
     let (version, catalog, shards) = (table.version, catalog.host.clone(), table.shards().to_vec());
-    let counter = Counter { shard: id, value: value + 1, version, at, home, catalog, shards };
-    let store = GateStore { backend: &backend, cluster: fence.catalog.cluster };
-    Ok(store.advance(&counter).await?.then_some(counter.home))
+    let counter = Counter { shard: id, value: value + 1, version, at, members, catalog, shards };
+    let store = GateStore { backend: &backend, cluster_id: cluster.catalog.cluster_id };
+    Ok(store.advance(&counter).await?.then_some(counter.members))
 }

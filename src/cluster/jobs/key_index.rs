@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 use super::collections::{create_indexes, indexes, simple_collation};
 use super::size::{Size, size_of};
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange};
 use crate::core::routing::index::is_key_index;
@@ -41,9 +41,9 @@ impl KeyIndex {
     }
 
     /// Builds it again, on every shard, if a client has dropped it.
-    pub async fn on(fence: &Fence, collection: &Collection, shard: ShardId) -> Result<KeyIndex> {
+    pub async fn on(cluster: &Cluster, collection: &Collection, shard: ShardId) -> Result<KeyIndex> {
         let (namespace, pattern) = (collection.namespace(), &collection.pattern);
-        let backend = fence.backend(shard)?;
+        let backend = cluster.backend(shard)?;
         let existing = indexes(&backend, namespace).await?;
         if let Some(index) = KeyIndex::among(&existing, namespace, pattern) {
             return Ok(index);
@@ -53,8 +53,9 @@ impl KeyIndex {
         }
         tracing::info!(%namespace, "building the shard key's index again");
         let spec = KeyIndex::spec(pattern, false, &existing);
-        let builds = collection.record.homes.iter().map(async |home| {
-            create_indexes(&*fence.backend(home.shard)?, namespace, home.uuid, list![&spec]).await
+        let builds = collection.record.shard_copies.iter().map(async |shard_copy| {
+            create_indexes(&*cluster.backend(shard_copy.shard)?, namespace, shard_copy.uuid, list![&spec])
+                .await
         });
         try_join_all(builds).await?;
         Ok(KeyIndex { namespace: namespace.clone(), pattern: pattern.clone(), index: spec })

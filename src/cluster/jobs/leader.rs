@@ -8,9 +8,9 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::Hooks;
-use super::direct::Lookout;
+use super::direct::DirectClientWatch;
 use super::meter::Meter;
-use crate::cluster::fence::{Awaited, Barrier, Fence};
+use crate::cluster::fence::{Awaited, Barrier, Cluster};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::reached_from;
 use crate::core::routing::{Change, Namespace, ShardId, Table};
@@ -23,22 +23,22 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
 const PROBE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Leader {
-    pub fence: Arc<Fence>,
+    pub cluster: Arc<Cluster>,
     pub hooks: Arc<Hooks>,
     pub meter: Meter,
-    pub lookout: Lookout,
+    pub direct_clients: DirectClientWatch,
     epoch: i64,
     committing: Mutex<()>,
     tokens: AtomicI64,
 }
 
 impl Leader {
-    pub fn new(fence: Arc<Fence>, hooks: Arc<Hooks>, epoch: i64) -> Self {
+    pub fn new(cluster: Arc<Cluster>, hooks: Arc<Hooks>, epoch: i64) -> Self {
         Leader {
-            fence,
+            cluster,
             hooks,
             meter: Meter::default(),
-            lookout: Lookout::default(),
+            direct_clients: DirectClientWatch::default(),
             epoch,
             committing: Mutex::default(),
             tokens: AtomicI64::new(epoch << 32),
@@ -52,7 +52,7 @@ impl Leader {
     /// Only the end of the leadership may cancel it: the next change would take the same version.
     pub async fn commit(&self, build: impl FnOnce(&mut Change) -> Result<()>) -> Result<Arc<Table>> {
         let alone = self.committing.lock().await;
-        let table = self.own(self.fence.table()).await;
+        let table = self.own(self.cluster.table()).await;
         let mut change = Change::new(&table);
         build(&mut change)?;
         let stored = self.store(change).await;
@@ -68,7 +68,7 @@ impl Leader {
     /// catalog takes another write straight after it.
     async fn store(&self, mut change: Change<'_>) -> Result<Arc<Table>> {
         change.check_size()?;
-        let (catalog, mut has_failed, mut refusals) = (&self.fence.catalog, false, 0);
+        let (catalog, mut has_failed, mut refusals) = (&self.cluster.catalog, false, 0);
         loop {
             let failure = catalog.commit(&change).await.err();
             if let Some(error) = &failure {
@@ -77,7 +77,7 @@ impl Leader {
                 let _ = catalog.abort_stalled().await;
             }
             // Nobody else commits in our epoch, so the next version is this change.
-            if let Ok(loaded) = self.fence.reload_unless_at(change.version).await
+            if let Ok(loaded) = self.cluster.reload_unless_at(change.version).await
                 && self.own(loaded.clone()).await.version >= change.version
             {
                 if has_failed {
@@ -108,8 +108,8 @@ impl Leader {
     /// For a command that nothing on the shard can fence. It never returns once a later leader has
     /// passed a barrier there, since that needs our lease to end or our table to show the new epoch.
     pub async fn confirm_lead(&self, shard: ShardId) -> Result<()> {
-        self.fence.shard(shard)?.admit(None, self.fence.patience()).await?;
-        self.own(self.fence.table()).await;
+        self.cluster.shard(shard)?.admit(None, self.cluster.failover_wait()).await?;
+        self.own(self.cluster.table()).await;
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::signals::Signals;
 use super::size::Size;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 
 /// How soon a change of the limit takes effect.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
@@ -26,15 +26,15 @@ struct Account {
 
 impl Meter {
     /// Counts a batch, and waits until the limit allows for it. Never call it under a hold.
-    pub async fn count(&self, fence: &Fence, signals: &Signals, batch: Size) {
+    pub async fn count(&self, cluster: &Cluster, signals: &Signals, batch: Size) {
         {
             let mut progress = signals.progress.lock();
             progress.documents += batch.documents;
             progress.bytes += batch.bytes;
         }
         if batch.bytes > 0 {
-            fence.metrics.copied(batch.bytes);
-            signals.cancelled.run_until_cancelled(self.pay(&fence.catalog, batch.bytes as f64)).await;
+            cluster.metrics.copied(batch.bytes);
+            signals.cancelled.run_until_cancelled(self.pay(&cluster.catalog, batch.bytes as f64)).await;
         }
     }
 

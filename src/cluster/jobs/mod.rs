@@ -10,25 +10,25 @@ pub mod copy;
 mod ddl;
 pub mod direct;
 pub mod election;
+pub mod fencing_token;
 mod hooks;
 mod identity;
 mod key_index;
+pub mod last_writes;
 mod leader;
 mod meter;
 pub mod mover;
 mod pace;
+pub mod range_deletion;
 pub mod reshard;
 mod restores;
 mod retries;
 mod runner;
-pub mod salvage;
 mod scan;
 mod scopes;
 mod signals;
 mod size;
 pub mod stripes;
-pub mod sweep;
-pub mod token;
 mod upkeep;
 mod users;
 
@@ -43,6 +43,7 @@ pub use ddl::{
     Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections, user_databases,
 };
 pub use election::campaign;
+pub use fencing_token::orphan_count_changes;
 pub use hooks::Hooks;
 #[cfg(feature = "hooks")]
 pub use hooks::{Step, Stop};
@@ -50,6 +51,5 @@ pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
 pub use restores::{has_misplaced, is_in_place};
 pub use scopes::shards_of_move;
-pub use size::{Size, foreign_documents, owned_and_foreign, size_of};
-pub use token::foreign_changes;
+pub use size::{Size, orphan_count, owned_and_orphans, size_of};
 pub use users::keep_users_alike;

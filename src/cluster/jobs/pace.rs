@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::collections::indexes;
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, batches};
@@ -69,12 +69,12 @@ struct BatchSize {
 }
 
 impl Pace {
-    pub async fn new(fence: &Fence, shard: ShardId, namespace: &Namespace) -> Result<Pace> {
-        let backend = fence.backend(shard)?;
+    pub async fn new(cluster: &Cluster, shard: ShardId, namespace: &Namespace) -> Result<Pace> {
+        let backend = cluster.backend(shard)?;
         let mut pace = Pace {
             indexes: indexes(&backend, namespace).await?.len(),
             backend,
-            catalog: fence.catalog.clone(),
+            catalog: cluster.catalog.clone(),
             size: BatchSize { size: FIRST, most: MOST, time_limit: TIME_LIMIT },
             gauge: Gauge::default(),
             looked: Instant::now(),

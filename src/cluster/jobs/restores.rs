@@ -12,7 +12,7 @@ use super::leader::Leader;
 use super::{KeyIndex, Listed};
 use crate::cluster::backend::Backend;
 use crate::core::error::Result;
-use crate::core::routing::records::{CollectionRecord, HomeRecord, Incomplete};
+use crate::core::routing::records::{CollectionRecord, Incomplete, ShardCopyRecord};
 use crate::core::routing::{Change, Collection, Namespace, ShardId, Table};
 
 const PERIOD: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ const REST_FACTOR: u32 = 50;
 pub async fn run(leader: &Leader) {
     let reviewing = async {
         loop {
-            let table = leader.fence.table();
+            let table = leader.cluster.table();
             for collection in table.eventful().filter(|collection| collection.record.restored) {
                 if let Err(error) = review(leader, collection).await {
                     tracing::debug!(namespace = %collection.namespace(), %error, "can't look for misplaced documents");
@@ -35,7 +35,7 @@ pub async fn run(leader: &Leader) {
     let comparing = async {
         loop {
             sleep(PERIOD).await;
-            let table = leader.fence.table();
+            let table = leader.cluster.table();
             for ((database, shard), collections) in by_place(&table) {
                 let began = Instant::now();
                 match compare(leader, (database, shard), &collections).await {
@@ -53,11 +53,11 @@ pub async fn has_misplaced(
     backend: &Backend,
     index: &KeyIndex,
     collection: &Collection,
-    home: &HomeRecord,
+    shard_copy: &ShardCopyRecord,
 ) -> Result<bool> {
-    let others = Vec::from_iter(collection.chunks.owners().iter().filter(|&owner| owner != home.shard));
+    let others = Vec::from_iter(collection.chunks.owners().iter().filter(|&owner| owner != shard_copy.shard));
     for range in others.into_iter().flat_map(|owner| collection.chunks.ranges_of(owner)) {
-        if index.first_in(backend, &range, home.uuid).await?.is_some() {
+        if index.first_in(backend, &range, shard_copy.uuid).await?.is_some() {
             return Ok(true);
         }
     }
@@ -66,16 +66,16 @@ pub async fn has_misplaced(
 
 /// The collection may be served, settle and move again once no shard has a misplaced document.
 async fn review(leader: &Leader, collection: &Collection) -> Result<()> {
-    let fence = &leader.fence;
-    for home in &collection.record.homes {
-        let index = KeyIndex::on(fence, collection, home.shard).await?;
-        if has_misplaced(&*fence.backend(home.shard)?, &index, collection, home).await? {
+    let cluster = &leader.cluster;
+    for shard_copy in &collection.record.shard_copies {
+        let index = KeyIndex::on(cluster, collection, shard_copy.shard).await?;
+        if has_misplaced(&*cluster.backend(shard_copy.shard)?, &index, collection, shard_copy).await? {
             return Ok(());
         }
     }
     // A repair takes documents off their shards before it inserts any.
     let is_withheld = collection.record.incomplete == Some(Incomplete::Misplaced);
-    if is_withheld && fence.catalog.has_misplaced_saved(collection.namespace()).await? {
+    if is_withheld && cluster.catalog.has_misplaced_saved(collection.namespace()).await? {
         return Ok(());
     }
     let incomplete = collection.record.incomplete.filter(|_| !is_withheld);
@@ -84,22 +84,30 @@ async fn review(leader: &Leader, collection: &Collection) -> Result<()> {
 }
 
 /// Whether a shard still has the collection that the catalog lists for it.
-pub async fn is_in_place(backend: &Backend, namespace: &Namespace, home: &HomeRecord) -> Result<bool> {
-    Ok(Listed::read(backend, namespace).await?.is_some_and(|listed| listed.uuid().ok() == Some(home.uuid)))
+pub async fn is_in_place(
+    backend: &Backend,
+    namespace: &Namespace,
+    shard_copy: &ShardCopyRecord,
+) -> Result<bool> {
+    Ok(Listed::read(backend, namespace)
+        .await?
+        .is_some_and(|listed| listed.uuid().ok() == Some(shard_copy.uuid)))
 }
 
 /// Those whose loss would make answers partial, or keep a review from ending.
-fn needed_homes(collection: &Collection) -> impl Iterator<Item = &HomeRecord> {
-    let homes = collection.record.homes.iter();
-    homes.filter(|home| collection.record.restored || collection.chunks.owners().contains(home.shard))
+fn needed_copies(collection: &Collection) -> impl Iterator<Item = &ShardCopyRecord> {
+    let shard_copies = collection.record.shard_copies.iter();
+    shard_copies.filter(|shard_copy| {
+        collection.record.restored || collection.chunks.owners().contains(shard_copy.shard)
+    })
 }
 
 /// The collections that each shard must have, by database.
 fn by_place(table: &Table) -> BTreeMap<(&str, ShardId), Vec<&Collection>> {
     let mut places: BTreeMap<_, Vec<&Collection>> = BTreeMap::new();
     for collection in table.collections() {
-        for home in needed_homes(collection) {
-            places.entry((collection.namespace().database(), home.shard)).or_default().push(collection);
+        for shard_copy in needed_copies(collection) {
+            places.entry((collection.namespace().database(), shard_copy.shard)).or_default().push(collection);
         }
     }
     places
@@ -111,7 +119,7 @@ async fn compare(
     (database, shard): (&str, ShardId),
     collections: &[&Collection],
 ) -> Result<()> {
-    let backend = leader.fence.backend(shard)?;
+    let backend = leader.cluster.backend(shard)?;
     if !backend.has_primary() || backend.trust().is_withheld() {
         return Ok(());
     }
@@ -134,19 +142,20 @@ async fn compare(
 /// Looks again, by the latest routing and on every shard, and records what it finds.
 async fn confirm(leader: &Leader, namespace: &Namespace) -> Result<()> {
     // The jobs that drop or replace a collection hold it from before they do until its record changes.
-    let is_held = |table: &Table| table.holds_on(namespace).any(|hold| hold.range.is_none());
-    let table = leader.fence.table();
-    let Some(collection) = table.collection(namespace).filter(|_| !is_held(&table)) else { return Ok(()) };
+    let is_blocked =
+        |table: &Table| table.critical_sections_on(namespace).any(|section| section.range.is_none());
+    let table = leader.cluster.table();
+    let Some(collection) = table.collection(namespace).filter(|_| !is_blocked(&table)) else { return Ok(()) };
     let mut incomplete = match collection.record.incomplete {
         Some(_) if collection.record.restored => Some(Incomplete::Misplaced),
         _ => None,
     };
-    for home in Vec::from_iter(needed_homes(collection)) {
-        let backend = leader.fence.backend(home.shard)?;
+    for shard_copy in Vec::from_iter(needed_copies(collection)) {
+        let backend = leader.cluster.backend(shard_copy.shard)?;
         // A deposed primary may lack a collection that has just moved in, but it stores no marker.
         mark_time(&backend).await?;
-        if !is_in_place(&backend, namespace, home).await? {
-            incomplete = Some(Incomplete::ReplacedOn(home.shard));
+        if !is_in_place(&backend, namespace, shard_copy).await? {
+            incomplete = Some(Incomplete::ReplacedOn(shard_copy.shard));
             break;
         }
     }
@@ -154,8 +163,9 @@ async fn confirm(leader: &Leader, namespace: &Namespace) -> Result<()> {
         return Ok(());
     }
     let record = CollectionRecord { incomplete, ..collection.record.clone() };
-    let put =
-        |change: &mut Change| if is_held(change.table) { Ok(()) } else { put_if_unchanged(change, record) };
+    let put = |change: &mut Change| {
+        if is_blocked(change.table) { Ok(()) } else { put_if_unchanged(change, record) }
+    };
     let changed = leader.commit(put).await?;
     if let Some(Err(error)) = changed.collection(namespace).map(|own| own.check_complete(&changed)) {
         tracing::error!("{error}");

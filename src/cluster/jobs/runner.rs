@@ -13,10 +13,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::leader::Leader;
 use super::scopes::{Claim, Rank};
 use super::signals::Signals;
-use super::{ddl, direct, mover, reshard, sweep, upkeep};
+use super::{ddl, direct, mover, range_deletion, reshard, upkeep};
 use crate::cluster::catalog::{JobRecord, ProgressRecord, Queue, UnreadableJob};
 use crate::core::error::{Code, Error, succeeded};
-use crate::core::routing::records::{CollectionRecord, DraftState};
+use crate::core::routing::records::{CollectionRecord, ReshardingState};
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::task::Task;
 
@@ -25,7 +25,7 @@ const TICK: Duration = Duration::from_millis(250);
 const IDLE_TICK: Duration = Duration::from_secs(2);
 /// A collection stays unsettled this long after its last delete, so that a run of moves waits only
 /// once for unfiltered cursors.
-const SETTLE_DELAY: Duration = Duration::from_secs(1);
+const FILTER_END_DELAY: Duration = Duration::from_secs(1);
 /// How long DDL waits behind a move before the move, if it is only waiting too, makes way.
 const DDL_PATIENCE: Duration = Duration::from_secs(1);
 const TIDY_PAUSE: Duration = Duration::from_secs(5);
@@ -34,10 +34,10 @@ const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
     Job(ObjectId),
-    Sweep(Uuid, ShardId),
-    Vigil(Uuid, ShardId),
-    Lookout(ShardId),
-    Settle(Uuid),
+    RangeDeletion(Uuid, ShardId),
+    DirectWrites(Uuid, ShardId),
+    DirectClientWatch(ShardId),
+    EndFiltering(Uuid),
     Tidy(Uuid),
     Upkeep,
 }
@@ -62,8 +62,8 @@ struct Runner {
 
 /// Dropping this stops all the work at once, as a crash would.
 pub async fn run(leader: Arc<Leader>) {
-    let fence = leader.fence.clone();
-    let mut changes = fence.catalog.job_changes();
+    let cluster = leader.cluster.clone();
+    let mut changes = cluster.catalog.job_changes();
     let mut runner = Runner {
         leader,
         tasks: JoinSet::new(),
@@ -76,21 +76,22 @@ pub async fn run(leader: Arc<Leader>) {
     runner.spawn(Running::aside(Work::Upkeep), async move { upkeep::run(&leader).await });
     loop {
         let (mut is_idle, mut version) = (false, i64::MAX);
-        if let Ok(Ok(mut queue)) = timeout(Duration::from_secs(5), fence.catalog.queue()).await {
-            let (table, jobs) = (fence.table(), std::mem::take(&mut queue.jobs));
+        if let Ok(Ok(mut queue)) = timeout(Duration::from_secs(5), cluster.catalog.queue()).await {
+            let (table, jobs) = (cluster.table(), std::mem::take(&mut queue.jobs));
             runner.pass_over(&queue.unreadable);
-            is_idle = jobs.is_empty() && table.eventful().all(|collection| !collection.record.unsettled);
+            is_idle =
+                jobs.is_empty() && table.eventful().all(|collection| !collection.record.may_have_orphans);
             version = table.version;
-            runner.start_lookouts(&table);
-            runner.start_sweeps(&table);
-            runner.start_settling(&table, &jobs);
+            runner.start_direct_client_watches(&table);
+            runner.start_range_deletions(&table);
+            runner.start_ending_filters(&table, &jobs);
             runner.start_tidying(&table, &jobs);
             runner.start_jobs(jobs, &table, &queue);
         }
         tokio::select! {
             _ = changes.changed() => {}
             () = sleep(if is_idle { IDLE_TICK } else { TICK }) => {}
-            _ = fence.routes.wait_for(|table| table.version > version), if is_idle => {}
+            _ = cluster.routes.wait_for(|table| table.version > version), if is_idle => {}
             Some(ended) = runner.tasks.join_next_with_id() => {
                 runner.running.remove(&ended.map_or_else(|panic| panic.id(), |(id, ())| id));
             }
@@ -156,17 +157,19 @@ impl Runner {
 
     /// Queues the jobs that take out of the catalog what it no longer needs.
     fn start_tidying(&mut self, table: &Table, jobs: &[JobRecord]) {
-        let abandoned = table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Abandoned));
+        let abandoned = table
+            .temporary_collections()
+            .filter(|temporary| temporary.record.temporary == Some(ReshardingState::Abandoned));
         let returned = table.eventful().filter(|collection| ddl::can_untrack(table, collection));
         for (collection, task) in abandoned
-            .map(|draft| (draft, Task::Discard {}))
+            .map(|temporary| (temporary, Task::Discard {}))
             .chain(returned.map(|own| (own, Task::Untrack {})))
         {
             let (work, namespace) = (Work::Tidy(collection.record.uuid), collection.namespace().clone());
             if !self.is_running(work) && !jobs.iter().any(|job| job.scope.overlaps(&namespace)) {
                 let leader = self.leader.clone();
                 self.spawn(Running::aside(work), async move {
-                    if leader.fence.catalog.run_job(namespace, task).await.and_then(succeeded).is_err() {
+                    if leader.cluster.catalog.run_job(namespace, task).await.and_then(succeeded).is_err() {
                         sleep(TIDY_PAUSE).await;
                     }
                 });
@@ -174,61 +177,63 @@ impl Runner {
         }
     }
 
-    fn start_lookouts(&mut self, table: &Table) {
+    fn start_direct_client_watches(&mut self, table: &Table) {
         for shard in table.shard_ids().iter() {
-            if !self.is_running(Work::Lookout(shard)) {
+            if !self.is_running(Work::DirectClientWatch(shard)) {
                 let leader = self.leader.clone();
-                self.spawn(Running::aside(Work::Lookout(shard)), async move {
+                self.spawn(Running::aside(Work::DirectClientWatch(shard)), async move {
                     direct::keep_watch(&leader, shard).await
                 });
             }
         }
     }
 
-    fn start_sweeps(&mut self, table: &Table) {
+    fn start_range_deletions(&mut self, table: &Table) {
         for collection in table.eventful() {
-            for shard in collection.record.foreign.iter().map(|foreign| foreign.shard) {
-                let work = Work::Vigil(collection.record.uuid, shard);
+            for shard in collection.record.orphaned.iter().map(|orphaned| orphaned.shard) {
+                let work = Work::DirectWrites(collection.record.uuid, shard);
                 if !self.is_running(work) {
                     let (leader, namespace) = (self.leader.clone(), collection.namespace().clone());
                     self.spawn(Running::aside(work), async move {
-                        sweep::keep_vigil(&leader, &namespace, shard).await
+                        range_deletion::watch_for_direct_writes(&leader, &namespace, shard).await
                     });
                 }
             }
-            let mut leftovers: Vec<_> =
-                collection.record.foreign.iter().filter(|foreign| foreign.is_due()).collect();
+            let mut due_ranges: Vec<_> =
+                collection.record.orphaned.iter().filter(|orphaned| orphaned.is_due()).collect();
             // In any order, so that one which can't be finished holds up no other.
-            leftovers.shuffle(&mut rand::rng());
+            due_ranges.shuffle(&mut rand::rng());
             // An aborted copy waits for no reader, and its move waits for it.
-            leftovers.sort_by_key(|leftover| leftover.token.is_none());
-            for leftover in leftovers {
-                let work = Work::Sweep(collection.record.uuid, leftover.shard);
+            due_ranges.sort_by_key(|due_range| due_range.token.is_none());
+            for due_range in due_ranges {
+                let work = Work::RangeDeletion(collection.record.uuid, due_range.shard);
                 if !self.is_running(work) {
                     let (leader, namespace, id) =
-                        (self.leader.clone(), collection.namespace().clone(), leftover.id);
-                    self.spawn(Running::aside(work), async move { sweep::run(&leader, namespace, id).await });
+                        (self.leader.clone(), collection.namespace().clone(), due_range.id);
+                    self.spawn(Running::aside(work), async move {
+                        range_deletion::run(&leader, namespace, id).await
+                    });
                 }
             }
         }
     }
 
-    fn start_settling(&mut self, table: &Table, jobs: &[JobRecord]) {
+    fn start_ending_filters(&mut self, table: &Table, jobs: &[JobRecord]) {
         let was_quiet = std::mem::take(&mut self.quiet);
         for record in
-            table.eventful().map(|collection| &collection.record).filter(|record| can_settle(record))
+            table.eventful().map(|collection| &collection.record).filter(|record| is_free_of_orphans(record))
         {
             if jobs.iter().any(|job| job.scope == record.namespace)
-                || self.is_running(Work::Settle(record.uuid))
+                || self.is_running(Work::EndFiltering(record.uuid))
             {
                 continue;
             }
             let since = was_quiet.get(&record.uuid).copied().unwrap_or_else(Instant::now);
             self.quiet.insert(record.uuid, since);
-            if since.elapsed() >= SETTLE_DELAY {
+            if since.elapsed() >= FILTER_END_DELAY {
                 let (leader, namespace) = (self.leader.clone(), record.namespace.clone());
-                self.spawn(Running::aside(Work::Settle(record.uuid)), async move {
-                    settle(&leader, &namespace).await
+                self.spawn(Running::aside(Work::EndFiltering(record.uuid)), async move {
+                    end_filtering(&leader, &namespace).await
                 });
             }
         }
@@ -251,13 +256,13 @@ impl Running {
 }
 
 async fn run_job(leader: &Leader, id: ObjectId, signals: &Signals) {
-    let Ok(Some(job)) = leader.fence.catalog.unfinished_job(id).await else { return sleep(TICK).await };
+    let Ok(Some(job)) = leader.cluster.catalog.unfinished_job(id).await else { return sleep(TICK).await };
     if job.cancelled {
         signals.cancelled.cancel();
     }
     // A copy goes on from its checkpoint, and so does the report of it.
     if job.started
-        && let Ok([reported]) = leader.fence.catalog.progress_of(vec![id]).await.as_deref()
+        && let Ok([reported]) = leader.cluster.catalog.progress_of(vec![id]).await.as_deref()
     {
         *signals.progress.lock() = reported.clone();
     }
@@ -275,7 +280,8 @@ async fn run_job(leader: &Leader, id: ObjectId, signals: &Signals) {
 
 /// Ends a job that can't be read, if it has certainly changed nothing.
 async fn dismiss(leader: &Leader, id: ObjectId) {
-    let Ok(Some(Err(UnreadableJob { is_queued: true, .. }))) = leader.fence.catalog.find_unfinished(id).await
+    let Ok(Some(Err(UnreadableJob { is_queued: true, .. }))) =
+        leader.cluster.catalog.find_unfinished(id).await
     else {
         return sleep(TICK).await;
     };
@@ -294,23 +300,23 @@ async fn publish_progress(leader: &Leader, job: ObjectId, signals: &Signals) {
     loop {
         sleep(PROGRESS_PERIOD).await;
         let progress = ProgressRecord { job, ..signals.progress.lock().clone() };
-        if progress != published && leader.fence.catalog.put_progress(&progress).await.is_ok() {
+        if progress != published && leader.cluster.catalog.put_progress(&progress).await.is_ok() {
             published = progress;
         }
     }
 }
 
-fn can_settle(record: &CollectionRecord) -> bool {
-    record.unsettled && record.foreign.is_empty() && !record.restored
+fn is_free_of_orphans(record: &CollectionRecord) -> bool {
+    record.may_have_orphans && record.orphaned.is_empty() && !record.restored
 }
 
-async fn settle(leader: &Leader, namespace: &Namespace) {
+async fn end_filtering(leader: &Leader, namespace: &Namespace) {
     // It fails only if the collection is gone.
     let _ = leader
         .commit(|change| {
             let record = &change.table.sharded(namespace)?.record;
-            if can_settle(record) {
-                change.put_collection(CollectionRecord { unsettled: false, ..record.clone() });
+            if is_free_of_orphans(record) {
+                change.put_collection(CollectionRecord { may_have_orphans: false, ..record.clone() });
             }
             Ok(())
         })

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::collections::{id_of, key_of, simple_collation, with_ids};
 use super::{KeyIndex, pace};
 use crate::cluster::backend::{Backend, ControlCursor};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::key::{Key, KeyRange, collates, ownership_expr};
 use crate::core::routing::{Collection, ShardId};
@@ -52,14 +52,14 @@ type Fetched = Option<(ControlCursor, Vec<DocBuf>)>;
 impl Source {
     /// It scans by the shard key if `is_by_key`, unless the collection is unsharded and has no such index.
     pub async fn new(
-        fence: &Fence,
+        cluster: &Cluster,
         collection: &Arc<Collection>,
         shard: ShardId,
         ranges: Vec<KeyRange>,
         is_by_key: bool,
     ) -> Result<Source> {
-        let index = if is_by_key { KeyIndex::on(fence, collection, shard).await?.ordered() } else { None };
-        let (backend, uuid) = (fence.backend(shard)?, collection.uuid_on(shard)?);
+        let index = if is_by_key { KeyIndex::on(cluster, collection, shard).await?.ordered() } else { None };
+        let (backend, uuid) = (cluster.backend(shard)?, collection.uuid_on(shard)?);
         Ok(Source { backend, collection: collection.clone(), uuid, ranges, index, session: new_session() })
     }
 

@@ -48,9 +48,10 @@ impl Claim {
                 scopes.push(job.scope.views())
             }
             Task::RemoveShard { shard } => {
-                let all = table.collections().chain(table.drafts());
-                scopes
-                    .extend(all.filter(|own| own.home(*shard).is_some()).map(|own| own.namespace().clone()));
+                let all = table.collections().chain(table.temporary_collections());
+                scopes.extend(
+                    all.filter(|own| own.copy_on(*shard).is_some()).map(|own| own.namespace().clone()),
+                );
             }
             _ => {}
         }

@@ -1,8 +1,8 @@
 //! How much of a collection a shard has.
 
-use super::token::foreign_changes;
+use super::fencing_token::orphan_count_changes;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf};
@@ -47,25 +47,26 @@ impl std::iter::Sum for Size {
 }
 
 /// What a shard owns of a collection, and what else it has. It may be off by a batch of the mover.
-pub async fn owned_and_foreign(
-    fence: &Fence,
+pub async fn owned_and_orphans(
+    cluster: &Cluster,
     collection: &Collection,
     shard: ShardId,
 ) -> Result<(Size, Size)> {
-    let backend = fence.backend(shard)?;
-    let (all, foreign) = tokio::try_join!(
+    let backend = cluster.backend(shard)?;
+    let (all, orphaned) = tokio::try_join!(
         size_of(&backend, collection.namespace()),
-        foreign_documents(fence, collection, shard)
+        orphan_count(cluster, collection, shard)
     )?;
-    let owned = if collection.chunks.owners().contains(shard) { all.documents - foreign } else { 0 };
-    Ok((all.share(owned), all.share(foreign)))
+    let owned = if collection.chunks.owners().contains(shard) { all.documents - orphaned } else { 0 };
+    Ok((all.share(owned), all.share(orphaned)))
 }
 
-pub async fn foreign_documents(fence: &Fence, collection: &Collection, shard: ShardId) -> Result<i64> {
-    let ranges: Vec<_> = collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).collect();
+pub async fn orphan_count(cluster: &Cluster, collection: &Collection, shard: ShardId) -> Result<i64> {
+    let ranges: Vec<_> =
+        collection.record.orphaned.iter().filter(|orphaned| orphaned.shard == shard).collect();
     if ranges.is_empty() {
         return Ok(0);
     }
-    let changes = foreign_changes(&*fence.backend(shard)?, collection.namespace()).await?;
+    let changes = orphan_count_changes(&*cluster.backend(shard)?, collection.namespace()).await?;
     Ok(ranges.iter().map(|range| range.documents + changes.get(&range.id).unwrap_or(&0)).sum())
 }

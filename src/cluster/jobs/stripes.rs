@@ -8,7 +8,7 @@
 use super::KeyIndex;
 use super::pace::pinned_bytes_max;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::Result;
 use crate::core::key::KeyRange;
 use crate::core::routing::{Collection, ShardId};
@@ -21,12 +21,12 @@ const EXPANSION: i64 = 3;
 
 /// How many entries fit a stripe on `writer`, going by the index that `holder` has.
 pub async fn stripe_entries(
-    fence: &Fence,
+    cluster: &Cluster,
     collection: &Collection,
     holder: ShardId,
     writer: ShardId,
 ) -> Result<i64> {
-    let (index, backend) = (KeyIndex::on(fence, collection, holder).await?, fence.backend(holder)?);
+    let (index, backend) = (KeyIndex::on(cluster, collection, holder).await?, cluster.backend(holder)?);
     let stats = raw! { "$collStats" => raw! { "storageStats" => raw! {} } };
     let namespace = collection.namespace();
     let read =
@@ -37,7 +37,7 @@ pub async fn stripe_entries(
     let bytes = |field| file.and_then(|file| file.int(field)).unwrap_or(0);
     let used = bytes("file size in bytes") - bytes("file bytes available for reuse");
     let entry = (used * EXPANSION / stats.int("count").unwrap_or(0).max(1)).max(ENTRY_BYTES_MIN);
-    Ok((pinned_bytes_max(&*fence.backend(writer)?).await as i64 / entry).max(1))
+    Ok((pinned_bytes_max(&*cluster.backend(writer)?).await as i64 / entry).max(1))
 }
 
 /// Cuts ranges, each with its number of documents, into pieces of at most about `entries`.

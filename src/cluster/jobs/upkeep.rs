@@ -32,20 +32,20 @@ pub async fn run(leader: &Leader) {
 
 impl Upkeep<'_> {
     async fn round(&mut self) -> Result<()> {
-        let fence = &self.leader.fence;
-        if fence.table().format < CATALOG_FORMAT {
+        let cluster = &self.leader.cluster;
+        if cluster.table().format < CATALOG_FORMAT {
             // Waiting only keeps such a proxy in service. One that is missed refuses the new format.
-            if fence.catalog.has_older_proxy().await? {
+            if cluster.catalog.has_older_proxy().await? {
                 return Ok(());
             }
             self.upgrade().await?;
         }
-        let version = fence.table().version;
+        let version = cluster.table().version;
         if version > self.noted && Instant::now() >= self.next_note {
-            fence.catalog.note_age(version).await?;
+            cluster.catalog.note_age(version).await?;
             (self.noted, self.next_note) = (version, Instant::now() + NOTE_PERIOD);
         }
-        match fence.catalog.newest_expired().await? {
+        match cluster.catalog.newest_expired().await? {
             Some(expired) => self.expire(expired).await,
             None => Ok(()),
         }
@@ -70,6 +70,6 @@ impl Upkeep<'_> {
         if table.version == self.noted + 1 {
             self.noted = table.version;
         }
-        self.leader.fence.catalog.delete_expired(expired).await
+        self.leader.cluster.catalog.delete_expired(expired).await
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::cluster::auth::scram;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::routing::{Namespace, OWN_DATABASE};
@@ -193,18 +193,18 @@ impl Difference<'_> {
     }
 }
 
-pub async fn copy_to_all(fence: &Fence) -> Result<()> {
-    let (table, roster) = (fence.table(), Roster::read(&*fence.default_backend()?).await?);
-    let copy = async |shard| roster.compare(&*fence.backend(shard)?).await?.apply().await;
+pub async fn copy_to_all(cluster: &Cluster) -> Result<()> {
+    let (table, roster) = (cluster.table(), Roster::read(&*cluster.default_backend()?).await?);
+    let copy = async |shard| roster.compare(&*cluster.backend(shard)?).await?.apply().await;
     join_all(table.shards().iter().skip(1).map(|shard| copy(shard.number))).await.into_iter().collect()
 }
 
 /// A shard that becomes the oldest says who exists, so its own users would get into the whole cluster.
-pub async fn check_may_inherit(fence: &Fence, heir: &Backend) -> Result<()> {
-    let (cluster, own) = (Roster::read(&*fence.default_backend()?).await?, Roster::read(heir).await?);
-    let private = own.0.keys().filter(|name| name.0 == Kind::User && !cluster.0.contains_key(name));
+pub async fn check_may_inherit(cluster: &Cluster, heir: &Backend) -> Result<()> {
+    let (shared, own) = (Roster::read(&*cluster.default_backend()?).await?, Roster::read(heir).await?);
+    let private = own.0.keys().filter(|name| name.0 == Kind::User && !shared.0.contains_key(name));
     match Vec::from_iter(private.map(|name| name.1.as_str())).join(", ") {
-        names if names.is_empty() || fence.account().is_none() => Ok(()),
+        names if names.is_empty() || cluster.account().is_none() => Ok(()),
         names => Err(Error::new(
             Code::ILLEGAL_OPERATION,
             format!(
@@ -217,19 +217,19 @@ pub async fn check_may_inherit(fence: &Fence, heir: &Backend) -> Result<()> {
 }
 
 /// For the leader. Makes up for a proxy that died after a user command, and for commands sent around the proxies.
-pub async fn keep_users_alike(fence: Arc<Fence>) {
+pub async fn keep_users_alike(cluster: Arc<Cluster>) {
     loop {
         sleep(REVIEW_PERIOD).await;
-        if let Err(error) = review(&fence).await {
+        if let Err(error) = review(&cluster).await {
             tracing::warn!(%error, "can't bring the shards' users and roles into line");
         }
     }
 }
 
-async fn review(fence: &Fence) -> Result<()> {
-    let table = fence.table();
+async fn review(cluster: &Cluster) -> Result<()> {
+    let table = cluster.table();
     let backends =
-        table.shards().iter().map(|shard| fence.backend(shard.number)).collect::<Result<Vec<_>>>()?;
+        table.shards().iter().map(|shard| cluster.backend(shard.number)).collect::<Result<Vec<_>>>()?;
     let Some((source, others)) =
         backends.split_first().filter(|(first, others)| first.has_primary() && !others.is_empty())
     else {
@@ -238,7 +238,7 @@ async fn review(fence: &Fence) -> Result<()> {
     let roster = Roster::read(source).await?;
     for target in others.iter().filter(|target| target.has_primary()) {
         if !roster.compare(target).await?.is_empty() {
-            let job = fence.catalog.run_job(Namespace::of_database(OWN_DATABASE), Task::CopyUsers {});
+            let job = cluster.catalog.run_job(Namespace::of_database(OWN_DATABASE), Task::CopyUsers {});
             return succeeded(job.await?).map(drop);
         }
     }

@@ -4,11 +4,11 @@
 //! past. Such a catalog gets a new cluster id, so that from then on no proxy of the original can use its
 //! shards, nor its proxies the original's. After a crash at any step it can run again.
 
-mod homes;
+mod inspection;
 mod resharding;
 mod routing;
+mod shard_copies;
 mod start;
-mod survey;
 mod unlisted;
 
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::sleep;
 
+use inspection::Inspection;
 pub use start::check_original;
-use survey::Survey;
 
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Catalog;
@@ -51,17 +51,17 @@ impl Recovery {
     /// Takes the `backend`, the `catalog` and the account from a proxy's settings. Nothing is written
     /// unless every check has passed.
     pub async fn run(&self, settings: &Settings) -> Result<Recovered> {
-        let settings = &settings.impatient();
+        let settings = &settings.without_failover_wait();
         let first = Arc::new(Backend::new(&settings.backend, settings).await.context("backend")?);
-        let home = match &settings.catalog {
+        let catalog_set = match &settings.catalog {
             Some(uri) => Arc::new(Backend::new(uri, settings).await.context("catalog")?),
             None => first.clone(),
         };
-        let mut opened = vec![first.clone(), home.clone()];
+        let mut opened = vec![first.clone(), catalog_set.clone()];
         let outcome = async {
-            let catalog = Catalog::find(home).await?;
-            let survey = Survey::take(&catalog, first, &self.shards, settings, &mut opened).await?;
-            self.carry_out(&catalog, &survey, settings).await
+            let catalog = Catalog::find(catalog_set).await?;
+            let inspection = Inspection::take(&catalog, first, &self.shards, settings, &mut opened).await?;
+            self.carry_out(&catalog, &inspection, settings).await
         };
         let outcome = outcome.await;
         opened.dedup_by_key(|backend| Arc::as_ptr(backend));
@@ -69,16 +69,21 @@ impl Recovery {
         outcome
     }
 
-    async fn carry_out(&self, catalog: &Catalog, survey: &Survey, settings: &Settings) -> Result<Recovered> {
-        let findings = survey.findings();
-        let is_due = survey.needs_new_id()
-            || survey.has_loss()
-            || survey.shards.iter().any(|shard| shard.needs_work());
+    async fn carry_out(
+        &self,
+        catalog: &Catalog,
+        inspection: &Inspection,
+        settings: &Settings,
+    ) -> Result<Recovered> {
+        let findings = inspection.findings();
+        let is_due = inspection.needs_new_id()
+            || inspection.has_loss()
+            || inspection.shards.iter().any(|shard| shard.needs_work());
         if !is_due {
             let outcome = "Nothing to recover: the catalog and the shards in reach belong together.";
             return Ok(Recovered { findings, outcome: outcome.to_owned() });
         }
-        let checked = self.check(catalog, survey, settings).await;
+        let checked = self.check(catalog, inspection, settings).await;
         checked.map_err(|error| anyhow::anyhow!("{} Nothing was changed: {error:#}", findings.join(" ")))?;
         if self.dry_run {
             return Ok(Recovered {
@@ -86,46 +91,47 @@ impl Recovery {
                 outcome: "It can be recovered. Nothing was changed.".to_owned(),
             });
         }
-        let cluster = if survey.needs_new_id() { catalog.begin_recovery().await? } else { catalog.cluster };
-        let version = routing::adjust(catalog, survey).await?;
-        for shard in survey.shards.iter().filter(|shard| survey.resets(shard)) {
-            let (id, home, at) = (shard.record.number, shard.home.clone(), bson::DateTime::now());
+        let cluster_id =
+            if inspection.needs_new_id() { catalog.begin_recovery().await? } else { catalog.cluster_id };
+        let version = routing::adjust(catalog, inspection).await?;
+        for shard in inspection.shards.iter().filter(|shard| inspection.resets(shard)) {
+            let (id, members, at) = (shard.record.number, shard.members.clone(), bson::DateTime::now());
             // A copy must stay known as one until the end, in case this has to run again.
-            let home = if survey.needs_new_id() { shard.original() } else { home };
-            let (value, catalog) = (survey.identity.counter(id) + 1, survey.home.host.clone());
-            let shards = Vec::from_iter(survey.shards.iter().map(|shard| shard.record.clone()));
-            let counter = Counter { shard: id, value, version, at, home, catalog, shards };
-            GateStore { backend: &shard.backend, cluster }.reset(&counter).await?;
+            let members = if inspection.needs_new_id() { shard.original() } else { members };
+            let (value, catalog) = (inspection.identity.counter(id) + 1, inspection.members.host.clone());
+            let shards = Vec::from_iter(inspection.shards.iter().map(|shard| shard.record.clone()));
+            let counter = Counter { shard: id, value, version, at, members, catalog, shards };
+            GateStore { backend: &shard.backend, cluster_id }.reset(&counter).await?;
         }
         let mut outcome = "Recovered.".to_owned();
-        if survey.needs_new_id() {
-            if survey.shards.iter().any(|shard| !shard.is_copy() && !shard.gate.proxies.is_empty()) {
+        if inspection.needs_new_id() {
+            if inspection.shards.iter().any(|shard| !shard.is_copy() && !shard.gate.proxies.is_empty()) {
                 // A proxy that was left running finds its registration gone, or its lease runs out.
                 sleep(LEASE + RENEWAL_PERIOD).await;
             }
-            catalog.end_recovery(cluster, &survey.home).await?;
+            catalog.end_recovery(cluster_id, &inspection.members).await?;
             outcome += " Start the proxies.";
         }
-        if survey.has_loss() || survey.needs_new_id() {
+        if inspection.has_loss() || inspection.needs_new_id() {
             outcome += " Then run `shardgate check --repair`: what has moved since a backup may be misplaced. Such \
                         documents are kept, and their collection waits for the repair.";
         }
         Ok(Recovered { findings, outcome })
     }
 
-    async fn check(&self, catalog: &Catalog, survey: &Survey, settings: &Settings) -> Result<()> {
-        let kept = Vec::from_iter(survey.shards.iter().filter(|shard| !shard.is_copy()));
-        if survey.needs_new_id() {
-            if let Some(absent) = survey.absent.first() {
+    async fn check(&self, catalog: &Catalog, inspection: &Inspection, settings: &Settings) -> Result<()> {
+        let kept = Vec::from_iter(inspection.shards.iter().filter(|shard| !shard.is_copy()));
+        if inspection.needs_new_id() {
+            if let Some(absent) = inspection.absent.first() {
                 anyhow::bail!(
                     "every shard must be in reach; start {absent}, or give its new address with --shard"
                 );
             }
-            if let Some(original) = survey.moved_from().filter(|_| !kept.is_empty()) {
+            if let Some(original) = inspection.moved_from().filter(|_| !kept.is_empty()) {
                 let names = Vec::from_iter(kept.iter().map(|shard| shard.record.name.as_str())).join(", ");
                 let cure = format!("restore a copy of {names} too, and name each copy with --shard");
                 ensure!(
-                    !survey::is_in_service(&catalog.backend, original, &survey.home).await,
+                    !inspection::is_in_service(&catalog.backend, original, &inspection.members).await,
                     "the original catalog is running at {original}, and the shards are its own. For a second cluster, {cure}"
                 );
                 ensure!(
@@ -134,22 +140,22 @@ impl Recovery {
                      members, add --take-over. For a second cluster, {cure}"
                 );
             }
-            if let Some(shard) = survey.estranged().find(|shard| !shard.is_copy()) {
+            if let Some(shard) = inspection.estranged().find(|shard| !shard.is_copy()) {
                 let (name, master) = (&shard.record.name, shard.gate.master());
                 ensure!(
                     self.take_over,
                     "{name} last served {master}. If that catalog is gone for good, add --take-over"
                 );
             }
-            survey::check_unled(&kept).await?;
+            inspection::check_unled(&kept).await?;
         }
-        if survey.moved_from().is_none() {
-            for shard in survey.shards.iter().filter(|shard| shard.has_moved()) {
-                survey::check_abandoned(shard, catalog, settings).await?;
+        if inspection.moved_from().is_none() {
+            for shard in inspection.shards.iter().filter(|shard| shard.has_moved()) {
+                inspection::check_abandoned(shard, catalog, settings).await?;
             }
         }
         ensure!(
-            self.accept_loss || !survey.has_loss(),
+            self.accept_loss || !inspection.has_loss(),
             "going on loses the writes since the older backup. Restore later data if you can, or add --accept-loss"
         );
         Ok(())

@@ -5,35 +5,39 @@
 
 use anyhow::{Result, bail};
 
-use super::survey::Survey;
+use super::inspection::Inspection;
 use crate::cluster::backend::Backend;
 use crate::cluster::jobs::{KeyIndex, Listed, create_indexes, indexes, replicate};
 use crate::core::command::majority;
-use crate::core::routing::records::DraftState;
+use crate::core::routing::records::ReshardingState;
 use crate::core::routing::{Collection, Namespace};
 
 /// Gives whether any shard had swapped. The collection keeps its old key, by which many documents are then misplaced.
-pub async fn fold(draft: &Collection, original: &Collection, survey: &Survey) -> Result<bool> {
+pub async fn fold(temporary: &Collection, original: &Collection, inspection: &Inspection) -> Result<bool> {
     let (name, mut has_swapped) = (original.namespace(), false);
-    let is_chosen = draft.record.draft == Some(DraftState::Chosen);
-    if let Some(absent) = survey.absent.first().filter(|_| is_chosen) {
+    let is_chosen = temporary.record.temporary == Some(ReshardingState::Chosen);
+    if let Some(absent) = inspection.absent.first().filter(|_| is_chosen) {
         bail!(
             "{name} was in the middle of the swap of resharding, so every shard must be in reach; start {absent}"
         );
     }
     let (mut unswapped, mut holders) = (Vec::new(), Vec::new());
-    for shard in &survey.shards {
+    for shard in &inspection.shards {
         let (id, backend) = (shard.record.number, &*shard.backend);
-        if draft.home(id).or(original.home(id)).is_none() {
+        if temporary.copy_on(id).or(original.copy_on(id)).is_none() {
             continue;
         }
         let uuid = Listed::read(backend, name).await?.and_then(|listed| listed.uuid().ok());
         holders.extend(uuid.map(|uuid| (backend, uuid)));
-        match Listed::read(backend, draft.namespace()).await? {
+        match Listed::read(backend, temporary.namespace()).await? {
             Some(_) => unswapped.push((backend, uuid)),
-            None if uuid.is_some() && uuid == draft.home(id).map(|home| home.uuid) => has_swapped = true,
+            None if uuid.is_some() && uuid == temporary.copy_on(id).map(|shard_copy| shard_copy.uuid) => {
+                has_swapped = true
+            }
             // mongorestore changes every UUID, so the catalog must say whether a swap was possible.
-            None => has_swapped |= is_chosen && uuid != original.home(id).map(|home| home.uuid),
+            None => {
+                has_swapped |= is_chosen && uuid != original.copy_on(id).map(|shard_copy| shard_copy.uuid)
+            }
         }
     }
     if !has_swapped {
@@ -44,13 +48,13 @@ pub async fn fold(draft: &Collection, original: &Collection, survey: &Survey) ->
         if let (None, Some(&(model, _))) = (uuid, holders.first()) {
             holders.push((backend, replicate(model, backend, name, true).await?));
         }
-        merge(backend, draft.namespace(), name).await?;
+        merge(backend, temporary.namespace(), name).await?;
     }
     // The shards that have swapped have the new key's index, and all must have the same.
     for (backend, uuid) in holders {
         let present = indexes(backend, name).await?;
-        if KeyIndex::among(&present, name, &draft.pattern).is_none() {
-            create_indexes(backend, name, uuid, list![KeyIndex::spec(&draft.pattern, false, &present)])
+        if KeyIndex::among(&present, name, &temporary.pattern).is_none() {
+            create_indexes(backend, name, uuid, list![KeyIndex::spec(&temporary.pattern, false, &present)])
                 .await?;
         }
     }

@@ -20,7 +20,7 @@ const RENEWALS_SEEN: usize = 3;
 
 /// Asks no other shard, and so leaves the original's alone.
 pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<()> {
-    let (record, home) = (catalog.identity().await?, catalog.backend.membership().await?);
+    let (record, members) = (catalog.identity().await?, catalog.backend.membership().await?);
     let set = &catalog.backend.name;
     ensure!(
         !record.recovering,
@@ -31,15 +31,18 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
         shards.iter().find(|shard| shard.number == ShardId::FIRST).map(|shard| Membership::at(&shard.host));
     // A copy of this set is then a copy of the whole cluster.
     if is_on_first && listed.is_some() && shards.len() == 1 {
-        return Ok(catalog.put_home(&home).await?);
+        return Ok(catalog.put_members(&members).await?);
     }
     // A catalog of an earlier release knows its set only as the first shard.
-    let recorded = record.home.as_ref().or(listed.as_ref().filter(|_| is_on_first));
-    if let Some(recorded) = recorded.filter(|recorded| !recorded.is_same_set(&home))
+    let recorded = record.members.as_ref().or(listed.as_ref().filter(|_| is_on_first));
+    if let Some(recorded) = recorded.filter(|recorded| !recorded.is_same_set(&members))
         && !is_led(catalog).await?
     {
-        let now =
-            if recorded.has_same_hosts(&home) { "a replica set that was initiated anew" } else { &home.host };
+        let now = if recorded.has_same_hosts(&members) {
+            "a replica set that was initiated anew"
+        } else {
+            &members.host
+        };
         bail!(
             "the catalog was written on {recorded}, and is now on {now}. If it is a copy, a proxy on it would use the \
              original's shards, so this one doesn't start. For a copy of the whole cluster, a restore, or members that \
@@ -54,7 +57,7 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
              correct --backend or --catalog, or, if the shard has moved, run `shardgate recover`"
         );
     }
-    if record.home.is_none() {
+    if record.members.is_none() {
         // An earlier release recorded nothing of a catalog on a set of its own. But if that has no leader
         // while proxies use the shards, they have another.
         if !is_on_first && is_in_use(first).await? && !is_led(catalog).await? {
@@ -64,7 +67,7 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
                 first.name
             );
         }
-        catalog.put_home(&home).await?;
+        catalog.put_members(&members).await?;
     }
     Ok(())
 }

@@ -7,18 +7,18 @@ use anyhow::Result;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
-use super::homes;
-use super::survey::{Found, Survey};
+use super::inspection::{Found, Inspection};
+use super::shard_copies;
 use crate::cluster::jobs::{Listed, is_empty, user_databases};
 use crate::core::key::KeyPattern;
-use crate::core::routing::records::{CollectionRecord, HomeRecord, Incomplete};
+use crate::core::routing::records::{CollectionRecord, Incomplete, ShardCopyRecord};
 use crate::core::routing::{Change, Marks, Namespace};
 use crate::core::wire::Doc;
 
 /// Each such collection is listed as unsharded on its primary shard, to which a repair brings the rest.
-pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
+pub async fn list(change: &mut Change<'_>, inspection: &Inspection) -> Result<()> {
     let mut databases: BTreeMap<String, Vec<(&Found, Vec<Listed>)>> = BTreeMap::new();
-    for shard in &survey.shards {
+    for shard in &inspection.shards {
         for database in user_databases(&shard.backend).await? {
             let mut all = Listed::all(&shard.backend, &database).await?;
             all.retain(Listed::is_data);
@@ -26,7 +26,7 @@ pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
         }
     }
     for (database, holders) in &databases {
-        let Some(primary) = primary_of(change, survey, database, holders) else { continue };
+        let Some(primary) = primary_of(change, inspection, database, holders) else { continue };
         let mut names = BTreeSet::new();
         for (shard, all) in holders.iter().filter(|(shard, _)| shard.record.number != primary.record.number) {
             for listed in all.iter().filter(|listed| listed.immovability().is_none()) {
@@ -35,7 +35,7 @@ pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
                     && !names.contains(&name)
                     && !is_empty(&shard.backend, &name).await?
                 {
-                    list_one(change, survey, primary, &name, listed).await?;
+                    list_one(change, inspection, primary, &name, listed).await?;
                     names.insert(name);
                 }
             }
@@ -50,7 +50,7 @@ pub async fn list(change: &mut Change<'_>, survey: &Survey) -> Result<()> {
 /// A database of which the catalog lists no collection, and its primary shard has none, lives where most of them are.
 fn primary_of<'s>(
     change: &Change,
-    survey: &'s Survey,
+    inspection: &'s Inspection,
     database: &str,
     holders: &[(&'s Found, Vec<Listed>)],
 ) -> Option<&'s Found> {
@@ -58,14 +58,14 @@ fn primary_of<'s>(
     let stays = change.table.collections_in(database).next().is_some()
         || holders.iter().any(|(shard, _)| shard.record.number == listed);
     match stays {
-        true => survey.shards.iter().find(|shard| shard.record.number == listed),
+        true => inspection.shards.iter().find(|shard| shard.record.number == listed),
         false => holders.iter().max_by_key(|(_, all)| all.len()).map(|(shard, _)| *shard),
     }
 }
 
 async fn list_one(
     change: &mut Change<'_>,
-    survey: &Survey,
+    inspection: &Inspection,
     primary: &Found,
     name: &Namespace,
     model: &Listed,
@@ -73,12 +73,12 @@ async fn list_one(
     let (primary, key) = (primary.record.number, raw! { "_id" => 1 });
     let (pattern, all) = (KeyPattern::parse(key.doc())?, change.table.shard_ids());
     // The search gives this home its true UUID.
-    let first = vec![HomeRecord { shard: primary, uuid: Uuid::new(), floor: None }];
+    let first = vec![ShardCopyRecord { shard: primary, uuid: Uuid::new(), min_cluster_time: None }];
     let record = CollectionRecord {
-        homes: homes::find(name, first, survey, &all).await?,
+        shard_copies: shard_copies::find(name, first, inspection, &all).await?,
         default_collation: model.options().doc("collation").map(Doc::to_buf),
         unsplittable: true,
-        unsettled: true,
+        may_have_orphans: true,
         restored: true,
         incomplete: Some(Incomplete::Misplaced),
         ..CollectionRecord::new(name.clone(), key, change.stamp(), ObjectId::new())

@@ -14,7 +14,7 @@ use crate::cluster::auth::User;
 use crate::cluster::backend::{
     ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit,
 };
-use crate::cluster::fence::{Fence, Peer, Pin, Shard, expiry};
+use crate::cluster::fence::{Cluster, Peer, Pin, Shard, expiry};
 use crate::cluster::metrics::Reach;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, is_shed, succeeded};
@@ -28,7 +28,7 @@ const EXPIRIES_MAX: u32 = 30;
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
-    pub fence: &'a Arc<Fence>,
+    pub cluster: &'a Arc<Cluster>,
     pub command: &'a Command<'a>,
     /// `None` for the proxy's own work, and if there is no authentication.
     pub user: Option<&'a Arc<User>>,
@@ -39,7 +39,7 @@ pub struct Caller<'a> {
     /// From the command's `maxTimeMS`: one budget for all that we do for it.
     pub deadline: Option<Instant>,
     /// For each shard, the time before which its data doesn't agree with the routing.
-    pub floors: &'a [(ShardId, Timestamp)],
+    pub min_cluster_times: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
     pub effects: Option<&'a Effects>,
     pub peer: Option<&'a Peer<'a>>,
@@ -68,17 +68,17 @@ pub struct Answer {
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(fence: &'a Arc<Fence>, command: &'a Command<'a>, user: Option<&'a Arc<User>>) -> Self {
+    pub fn new(cluster: &'a Arc<Cluster>, command: &'a Command<'a>, user: Option<&'a Arc<User>>) -> Self {
         let deadline = command.max_time_ms.map(|limit| Instant::now() + Duration::from_millis(limit as u64));
         Caller {
-            fence,
+            cluster,
             command,
             user,
             is_elevated: false,
             pin: None,
             transaction: None,
             deadline,
-            floors: &[],
+            min_cluster_times: &[],
             reach: None,
             effects: None,
             peer: None,
@@ -119,9 +119,9 @@ impl<'a> Caller<'a> {
 
     /// A write can also expire while it waits on the shard, or if the shard's clock jumps. It then goes again.
     async fn relay_expiring(&self, id: ShardId, body: Doc<'_>, sequences: &[Sequence]) -> Result<Answer> {
-        let (shard, patience) = (self.fence.shard(id)?, self.fence.patience());
+        let (shard, failover_wait) = (self.cluster.shard(id)?, self.cluster.failover_wait());
         for _ in 0..EXPIRIES_MAX {
-            self.in_time(shard.admit(self.pin, patience)).await?;
+            self.in_time(shard.admit(self.pin, failover_wait)).await?;
             let renewed = shard.renewed().ok_or_else(|| Error::internal("a lease has no time"))?;
             let limited = expiry::limited(body, renewed);
             let body = limited.as_ref().map_or(body, DocBuf::doc);
@@ -129,7 +129,7 @@ impl<'a> Caller<'a> {
             if !expiry::has_expired(answer.reply.doc(), renewed) {
                 return Ok(answer);
             }
-            self.in_time(shard.renew_after(renewed, patience)).await?;
+            self.in_time(shard.renew_after(renewed, failover_wait)).await?;
         }
         let cause = format!("the shard {} kept beginning this write too late", shard.backend.name);
         Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so it has not run; send it again")))
@@ -142,7 +142,7 @@ impl<'a> Caller<'a> {
         sequences: &[Sequence],
         purpose: Purpose<'_>,
     ) -> Result<Answer> {
-        let shard = self.fence.shard(id)?;
+        let shard = self.cluster.shard(id)?;
         let preference = match purpose {
             Purpose::Read if self.transaction.is_none() => {
                 ReadPreference::parse(self.command.read_preference)?
@@ -170,7 +170,7 @@ impl<'a> Caller<'a> {
         let server = connection.server.clone();
         let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));
         let mut unanswered = Unanswered {
-            fence: self.fence,
+            cluster: self.cluster,
             shard: &shard,
             server: &server,
             name: &name,
@@ -190,7 +190,7 @@ impl<'a> Caller<'a> {
         if let Some(refusal) = room.and_then(Room::refusal) {
             return Err(self.discard(&server, &reply, refusal));
         }
-        if !shard.still_holds(&name, self.fence.patience()).await {
+        if !shard.still_holds(&name, self.cluster.failover_wait()).await {
             let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
             return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
         }
@@ -255,8 +255,13 @@ impl<'a> Caller<'a> {
             }
             _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
         };
-        let floor = self.floors.iter().filter(|(id, _)| *id == shard.id).map(|(_, floor)| *floor).max();
-        translate(given, is_primary, floor, &shard.backend).await
+        let min_cluster_time = self
+            .min_cluster_times
+            .iter()
+            .filter(|(id, _)| *id == shard.id)
+            .map(|(_, min_cluster_time)| *min_cluster_time)
+            .max();
+        translate(given, is_primary, min_cluster_time, &shard.backend).await
     }
 
     async fn connect(
@@ -268,7 +273,7 @@ impl<'a> Caller<'a> {
         command: Doc<'_>,
     ) -> Result<(Pooled, Arc<str>)> {
         loop {
-            let name = shard.admit(self.pin, self.fence.patience()).await?;
+            let name = shard.admit(self.pin, self.cluster.failover_wait()).await?;
             // The catalog's replica set may not know the user at all.
             let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
             let identity = Identity { app_name: &name, user, command };
@@ -276,7 +281,7 @@ impl<'a> Caller<'a> {
                 Purpose::More(server, _) => server.clone().connect(lane, identity, false).await?,
                 _ => shard.backend.connect(preference, lane, identity).await?,
             };
-            if shard.still_holds(&name, self.fence.patience()).await {
+            if shard.still_holds(&name, self.cluster.failover_wait()).await {
                 return Ok((connection, name));
             }
         }
@@ -322,10 +327,11 @@ impl<'a> Caller<'a> {
     fn uuid_on(&self, shard: ShardId, given: Value) -> ValueBuf {
         let collection =
             self.pin.zip(self.command.namespace()).and_then(|(pin, name)| pin.table.collection(&name));
-        let meant = collection.filter(|collection| given.as_uuid() == Some(collection.record.homes[0].uuid));
+        let meant =
+            collection.filter(|collection| given.as_uuid() == Some(collection.record.shard_copies[0].uuid));
         meant
-            .and_then(|collection| collection.home(shard))
-            .map_or(given.to_buf(), |home| ValueBuf::new(home.uuid))
+            .and_then(|collection| collection.copy_on(shard))
+            .map_or(given.to_buf(), |shard_copy| ValueBuf::new(shard_copy.uuid))
     }
 }
 
@@ -348,7 +354,7 @@ fn has_written(reply: Doc) -> bool {
 
 /// A write in flight. Unless its answer comes, its pin outlives the request.
 struct Unanswered<'a> {
-    fence: &'a Fence,
+    cluster: &'a Cluster,
     shard: &'a Arc<Shard>,
     server: &'a Arc<Server>,
     name: &'a Arc<str>,
@@ -359,7 +365,7 @@ struct Unanswered<'a> {
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         if let Some(pin) = self.pin {
-            self.fence.spawn(Lane::Errand.carry(outlast_write(
+            self.cluster.spawn(Lane::Errand.carry(outlast_write(
                 self.shard.clone(),
                 self.server.clone(),
                 self.name.clone(),

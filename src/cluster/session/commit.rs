@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
 use crate::cluster::backend::{Backend, Lane};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result, fully_succeeded, succeeded};
 use crate::core::routing::ShardId;
@@ -71,7 +71,7 @@ impl Transaction {
             let committed =
                 try_join_all(participants.iter().filter(|&shard| shard != decider).map(commit)).await;
             if let Err(error) = committed {
-                self.abandon(caller.fence).await;
+                self.abandon(caller.cluster).await;
                 // Another attempt at this commit may have got further.
                 if self.state.lock().phase != Phase::Aborted {
                     return recover_on(caller, decider).await;
@@ -88,14 +88,14 @@ impl Transaction {
             state.phase = Phase::Committing;
         }
         // After a strike the range may have moved on, and then only a past commit may be reported.
-        let shard = caller.fence.shard(decider)?;
+        let shard = caller.cluster.shard(decider)?;
         for pin in self.pins() {
             if shard
-                .admit(Some(&pin), caller.fence.patience())
+                .admit(Some(&pin), caller.cluster.failover_wait())
                 .await
                 .is_err_and(|error| error.is(Code::HOST_UNREACHABLE))
             {
-                self.abandon(caller.fence).await;
+                self.abandon(caller.cluster).await;
                 return recover_on(caller, decider).await;
             }
         }
@@ -107,7 +107,7 @@ impl Transaction {
     }
 
     /// Aborts it everywhere, unless it has committed. Only a commit in doubt keeps its pins.
-    pub async fn abandon(&self, fence: &Fence) {
+    pub async fn abandon(&self, cluster: &Cluster) {
         let (participants, is_in_doubt) = {
             let mut state = self.state.lock();
             let is_committing = state.phase == Phase::Committing;
@@ -119,7 +119,7 @@ impl Transaction {
             }
             (state.participants.clone(), is_committing)
         };
-        let has_ended = async |shard| match fence.backend(shard) {
+        let has_ended = async |shard| match cluster.backend(shard) {
             Ok(backend) => !self
                 .abort_on(&backend)
                 .await
@@ -153,15 +153,15 @@ impl Transaction {
 
     /// The shards keep the time limit; we only follow, so that a forgotten transaction stops
     /// holding up moves.
-    pub(super) async fn expire(&self, fence: &Fence, now: Moment) {
+    pub(super) async fn expire(&self, cluster: &Cluster, now: Moment) {
         if now.since(self.began) < EXPIRY_CHECK_AGE {
             return;
         }
         let shard =
-            self.state.lock().participants.iter().next().unwrap_or_else(|| fence.table().default_shard());
+            self.state.lock().participants.iter().next().unwrap_or_else(|| cluster.table().default_shard());
         let limit = async {
             let ask = raw! { "getParameter" => 1, "transactionLifetimeLimitSeconds" => 1 };
-            fence
+            cluster
                 .backend(shard)
                 .ok()?
                 .run("admin", ask)
@@ -172,7 +172,7 @@ impl Transaction {
         };
         let seconds = tokio::time::timeout(Duration::from_secs(1), limit).await.ok().flatten().unwrap_or(60);
         if now.since(self.began).as_secs() as i64 > seconds {
-            self.abandon(fence).await;
+            self.abandon(cluster).await;
         }
     }
 
@@ -219,5 +219,5 @@ fn written_shard(caller: &Caller) -> Result<ShardId> {
         return Err(Error::new(Code(50940, "Location50940"), message));
     };
     // One that wrote nothing can safely run again.
-    caller.fence.table().shard_named(token.str("recoveryShardId").ok_or_else(aborted)?)
+    caller.cluster.table().shard_named(token.str("recoveryShardId").ok_or_else(aborted)?)
 }

@@ -18,12 +18,12 @@ pub struct ShardConcern {
 pub async fn translate(
     concern: Option<Doc<'_>>,
     is_primary: bool,
-    floor: Option<Timestamp>,
+    min_cluster_time: Option<Timestamp>,
     shard: &Backend,
 ) -> Result<ShardConcern> {
     let given = concern.unwrap_or(Doc::EMPTY);
     if let Some(time) = given.get("atClusterTime").and_then(|time| time.as_timestamp()) {
-        check_snapshot(time, floor)?;
+        check_snapshot(time, min_cluster_time)?;
         let cluster_time =
             if is_primary { None } else { boxed(|| shard.cluster_time_reaching(time)).await? };
         return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time });
@@ -37,7 +37,7 @@ pub async fn translate(
             return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time: None });
         }
         _ if given.has("afterClusterTime") => Some(boxed(|| shard.latest_time()).await?),
-        _ => floor,
+        _ => min_cluster_time,
     };
     let Some(after) = after else {
         let read_concern = concern.map(|concern| concern.without(&["afterClusterTime"]).finish());
@@ -51,8 +51,8 @@ pub async fn translate(
     })
 }
 
-pub fn check_snapshot(time: Timestamp, floor: Option<Timestamp>) -> Result<()> {
-    if Some(time) < floor {
+pub fn check_snapshot(time: Timestamp, min_cluster_time: Option<Timestamp>) -> Result<()> {
+    if Some(time) < min_cluster_time {
         return Err(Error::new(
             Code::SNAPSHOT_TOO_OLD,
             "a chunk has moved since that time; read a newer snapshot",

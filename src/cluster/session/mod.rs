@@ -28,7 +28,7 @@ pub use transaction::{Transaction, rerouted};
 pub use trial::lenient;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
 use crate::support::clock::Moment;
@@ -95,7 +95,7 @@ impl Sessions {
             transactions.insert(session, transaction.clone())
         };
         if let Some(last) = last {
-            self.forget(caller.fence, last).await;
+            self.forget(caller.cluster, last).await;
         }
         Ok(transaction)
     }
@@ -121,36 +121,36 @@ impl Sessions {
         })
     }
 
-    pub async fn end(&self, fence: &Fence, is_ended: Selection<'_>) {
+    pub async fn end(&self, cluster: &Cluster, is_ended: Selection<'_>) {
         let is_ended =
             |(_, id): &SessionKey, own: &mut Arc<Transaction>| is_ended(own.user.as_ref(), Some(*id));
         let ended: Vec<_> = self.transactions.lock().extract_if(is_ended).collect();
-        join_all(ended.into_iter().map(|(_, transaction)| self.forget(fence, transaction))).await;
+        join_all(ended.into_iter().map(|(_, transaction)| self.forget(cluster, transaction))).await;
     }
 
     pub fn has_open_transaction(&self) -> bool {
         self.transactions.lock().values().any(|transaction| transaction.is_pinning())
     }
 
-    async fn forget(&self, fence: &Fence, transaction: Arc<Transaction>) {
+    async fn forget(&self, cluster: &Cluster, transaction: Arc<Transaction>) {
         if transaction.is_pinning() {
             self.in_doubt.lock().push(transaction.clone());
         }
-        transaction.abandon(fence).await;
+        transaction.abandon(cluster).await;
     }
 
     /// Aborts the open transactions that keep an insisting hold of this table waiting.
-    pub async fn make_way(&self, fence: &Fence, table: &Table) {
+    pub async fn make_way(&self, cluster: &Cluster, table: &Table) {
         let is_in_the_way = |transaction: &&Arc<Transaction>| {
-            let mut insisting = table.holds.iter().filter(|hold| hold.record.insists);
-            insisting.any(|hold| transaction.holds_up(&hold.record.scope, table.version))
+            let mut insisting = table.critical_sections.iter().filter(|section| section.record.insists);
+            insisting.any(|section| transaction.holds_up(&section.record.scope, table.version))
         };
         let in_the_way: Vec<_> = self.transactions.lock().values().filter(is_in_the_way).cloned().collect();
-        join_all(in_the_way.iter().map(|transaction| transaction.abandon(fence))).await;
+        join_all(in_the_way.iter().map(|transaction| transaction.abandon(cluster))).await;
     }
 
     /// Lets go of the transactions that their shards have timed out, and forgets idle sessions.
-    pub async fn expire(&self, fence: &Fence) {
+    pub async fn expire(&self, cluster: &Cluster) {
         let now = Moment::now();
         let open: Vec<_> = {
             let mut transactions = self.transactions.lock();
@@ -159,10 +159,10 @@ impl Sessions {
             });
             transactions.values().filter(|transaction| transaction.is_pinning()).cloned().collect()
         };
-        join_all(open.iter().map(|transaction| transaction.expire(fence, now))).await;
+        join_all(open.iter().map(|transaction| transaction.expire(cluster, now))).await;
         self.in_doubt.lock().retain(|transaction| transaction.is_pinning());
         let in_doubt = self.in_doubt.lock().clone();
-        join_all(in_doubt.iter().map(|transaction| transaction.abandon(fence))).await;
+        join_all(in_doubt.iter().map(|transaction| transaction.abandon(cluster))).await;
     }
 }
 

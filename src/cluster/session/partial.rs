@@ -25,7 +25,7 @@ impl Caller<'_> {
         if !is_optional {
             return read.await;
         }
-        let shard = self.fence.shard(shard)?;
+        let shard = self.cluster.shard(shard)?;
         let preference =
             ReadPreference::parse(self.command.read_preference.filter(|_| self.transaction.is_none()))?;
         let racing = || async {

@@ -16,12 +16,12 @@ pub async fn check(caller: &Caller<'_>, shard: ShardId, reply: Doc<'_>) -> Resul
     let namespace = caller.command.namespace();
     let is_sharded =
         caller.pin.zip(namespace).is_some_and(|(pin, namespace)| pin.table.collection(&namespace).is_some());
-    let quarantines = if is_sharded { caller.fence.quarantines(shard).await? } else { Vec::new() };
+    let quarantines = if is_sharded { caller.cluster.quarantines(shard).await? } else { Vec::new() };
     if quarantines.is_empty() {
         return Ok(());
     }
     let find = raw! { "find" => "transactions", "filter" => raw! { "_id.id" => caller.command.session() } };
-    let sessions = caller.fence.backend(shard)?.read("config", find).await?;
+    let sessions = caller.cluster.backend(shard)?.read("config", find).await?;
     let last = sessions
         .iter()
         .filter_map(|session| session.doc().doc("lastWriteOpTime")?.get("ts")?.as_timestamp())

@@ -23,6 +23,7 @@ impl Caller<'_> {
         let own = body.doc("filter").or(body.doc("query")).or(first_match);
         let collection =
             self.pin.zip(self.command.namespace()).and_then(|(pin, name)| pin.table.collection(&name));
-        own.is_none_or(Doc::is_empty) && collection.is_some_and(|collection| collection.record.unsettled)
+        own.is_none_or(Doc::is_empty)
+            && collection.is_some_and(|collection| collection.record.may_have_orphans)
     }
 }

@@ -11,13 +11,13 @@ use crate::core::wire::{Doc, DocBuf, Value};
 
 /// Call with the reply to a snapshot read outside a transaction, before the client gets it.
 pub async fn keep_on_shard(caller: &Caller<'_>, shard: ShardId, reply: Doc<'_>) -> Result<()> {
-    let Some(session) = caller.command.session().filter(|_| caller.fence.table().shards().len() > 1) else {
+    let Some(session) = caller.command.session().filter(|_| caller.cluster.table().shards().len() > 1) else {
         return Ok(());
     };
     let id = |time: Value| -> DocBuf {
         raw! { "session" => session, "snapshot" => time }
     };
-    let first = caller.fence.shard(caller.fence.table().default_shard())?;
+    let first = caller.cluster.shard(caller.cluster.table().default_shard())?;
     if let Some(time) = caller.command.read_concern.and_then(|concern| concern.get("atClusterTime")) {
         // Without a note the client chose the time itself, for this shard.
         let notes = first

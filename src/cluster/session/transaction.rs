@@ -100,8 +100,10 @@ impl Transaction {
             if at == state.pins.len() {
                 // A later statement may write anywhere, and read without a filter.
                 let namespaces = [namespace.clone()].into();
-                let is_unfiltered =
-                    state.table.collection(namespace).is_none_or(|collection| !collection.record.unsettled);
+                let is_unfiltered = state
+                    .table
+                    .collection(namespace)
+                    .is_none_or(|collection| !collection.record.may_have_orphans);
                 let whole = Access {
                     namespaces,
                     shards: state.table.shard_ids(),
@@ -187,13 +189,15 @@ impl Transaction {
             self.read_concern.as_ref().and_then(|concern| concern.doc().get("atClusterTime")?.as_timestamp());
         let Some(time) = time else { return Ok(()) };
         let table = self.table();
-        let homes = access
+        let shard_copies = access
             .namespaces
             .iter()
             .filter_map(|name| table.collection(name))
-            .flat_map(|own| &own.record.homes);
-        let floors = homes.filter(|home| access.shards.contains(home.shard)).filter_map(|home| home.floor);
-        super::concern::check_snapshot(time, floors.max())
+            .flat_map(|own| &own.record.shard_copies);
+        let min_cluster_times = shard_copies
+            .filter(|shard_copy| access.shards.contains(shard_copy.shard))
+            .filter_map(|shard_copy| shard_copy.min_cluster_time);
+        super::concern::check_snapshot(time, min_cluster_times.max())
     }
 
     pub(super) fn is_pinning(&self) -> bool {

@@ -1,7 +1,7 @@
 //! `config.*`. A read of it is the same read of the catalog, and so is a write of its settings.
 
-use super::aggregate::references;
 use super::rare::is_among;
+use super::references::references;
 use super::{Forward, Plan, Planner, and};
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};

@@ -17,7 +17,7 @@ pub struct Count {
     pub limit: Option<u64>,
     /// For a count from metadata, which can't be filtered: the foreign ranges to subtract, each
     /// with the number of documents that it began with.
-    pub foreign: Vec<(ShardId, ObjectId, i64)>,
+    pub orphaned: Vec<(ShardId, ObjectId, i64)>,
     /// For a pipeline: the document that the count goes into, and under which name.
     pub row: Option<(DocBuf, String)>,
 }
@@ -48,17 +48,17 @@ impl<'a> Planner<'a, '_> {
             }
             Ok((shard, part.finish()))
         };
-        let foreign = collection
+        let orphaned = collection
             .record
-            .foreign
+            .orphaned
             .iter()
-            .filter(|foreign| is_estimate && targets.shards.contains(foreign.shard));
+            .filter(|orphaned| is_estimate && targets.shards.contains(orphaned.shard));
         Ok(Plan::Count(Count {
             namespace,
             parts: targets.shards.iter().map(part).collect::<Result<_>>()?,
             skip,
             limit,
-            foreign: foreign.map(|foreign| (foreign.shard, foreign.id, foreign.documents)).collect(),
+            orphaned: orphaned.map(|orphaned| (orphaned.shard, orphaned.id, orphaned.documents)).collect(),
             row: None,
         }))
     }

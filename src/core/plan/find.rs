@@ -62,7 +62,7 @@ impl<'a> Planner<'a, '_> {
         }
         // mongod refuses `$expr` beside a positional projection, so the shards only mark what they own.
         let mut marks =
-            targets.collection.record.unsettled && is_positional(projection.as_ref().map(DocBuf::doc));
+            targets.collection.record.may_have_orphans && is_positional(projection.as_ref().map(DocBuf::doc));
         // `returnKey` overrides every field of a projection but a sort key, and would lose the mark.
         if marks && body.flag("returnKey") {
             let kept = projection.iter().flat_map(DocBuf::doc).filter(|field| !field.name.ends_with(b".$"));
@@ -98,7 +98,7 @@ impl<'a> Planner<'a, '_> {
 
 /// Whether the proxy can do the ownership filter's work on what a shard gives for this `find`. Each
 /// document must show its key, and none that is dropped may have used up a limit.
-pub fn can_be_sifted(find: Doc, pattern: &KeyPattern) -> bool {
+pub fn can_be_filtered_by_proxy(find: Doc, pattern: &KeyPattern) -> bool {
     let projection = find.doc("projection").unwrap_or(Doc::EMPTY);
     !find.has("limit")
         && !find.has("returnKey")
@@ -169,8 +169,9 @@ mod tests {
 
     #[test]
     fn only_a_find_that_shows_the_whole_key_and_has_no_limit_is_sifted() {
-        let is_sifted =
-            |key, find: &str| can_be_sifted(json(find).doc(), &KeyPattern::parse(json(key).doc()).unwrap());
+        let is_filtered_by_proxy = |key, find: &str| {
+            can_be_filtered_by_proxy(json(find).doc(), &KeyPattern::parse(json(key).doc()).unwrap())
+        };
         let (k, dotted, id) = (r#"{"k": 1}"#, r#"{"a.b": 1, "k": "hashed"}"#, r#"{"_id": 1}"#);
         for (key, projection, expected) in [
             (k, "{}", true),
@@ -193,11 +194,14 @@ mod tests {
             (id, r#"{"v": 1, "_id": 0}"#, false),
         ] {
             assert_eq!(
-                is_sifted(key, &format!(r#"{{"projection": {projection}}}"#)),
+                is_filtered_by_proxy(key, &format!(r#"{{"projection": {projection}}}"#)),
                 expected,
                 "{key} {projection}"
             );
         }
-        assert!(!is_sifted(k, r#"{"limit": 500}"#) && !is_sifted(k, r#"{"returnKey": true}"#));
+        assert!(
+            !is_filtered_by_proxy(k, r#"{"limit": 500}"#)
+                && !is_filtered_by_proxy(k, r#"{"returnKey": true}"#)
+        );
     }
 }

@@ -12,7 +12,7 @@ use bson::oid::ObjectId;
 use super::{Planned, plan};
 use crate::core::command::Command;
 use crate::core::routing::fixture::{MemoryCatalog, json};
-use crate::core::routing::records::{Bounds, ForeignRecord, ViewRecord};
+use crate::core::routing::records::{Bounds, OrphanRangeRecord, ViewRecord};
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::wire::Message;
 
@@ -32,9 +32,9 @@ pub fn cluster() -> MemoryCatalog {
     let id = ObjectId::from_bytes([0; 12]);
     // Its upper chunk has just come from rs0, where session 0 had got to number 5.
     catalog.shard("db.moving", ranged, &cut, |record| {
-        record.unsettled = true;
+        record.may_have_orphans = true;
         let bounds = upper.clone();
-        record.foreign.push(ForeignRecord {
+        record.orphaned.push(OrphanRangeRecord {
             untouched: record.timestamp,
             problem: None,
             doubted: false,
@@ -53,7 +53,7 @@ pub fn cluster() -> MemoryCatalog {
     catalog.commit(|change| {
         let moving = change.table.sharded(&Namespace::new("db", "moving")).unwrap().record.uuid;
         change.put_retries(moving, ShardId(0), &[(Uuid::from_bytes([0; 16]), 5)]);
-        change.hold(id, &Namespace::new("db", "held"), Some(upper));
+        change.block(id, &Namespace::new("db", "held"), Some(upper));
         let view = |name: &str, options| ViewRecord { name: name.to_owned(), options: json(options) };
         let over_sharded = view("view", r#"{"viewOn": "ranged", "pipeline": [{"$project": {"k": 0}}]}"#);
         change
@@ -69,9 +69,9 @@ fn describe(line: &str, table: &Table) -> String {
     let message = Message { body, sequences: Vec::new() };
     match Command::parse(&message).and_then(|command| plan(&command, table, &|| Some(25))) {
         Err(error) => format!("{error:?}"),
-        Ok(Planned { plan, access, is_held, .. }) => {
+        Ok(Planned { plan, access, is_blocked, .. }) => {
             let kind = if access.writes { "writes" } else { "reads" };
-            let held = if is_held { "; waits for a hold" } else { "" };
+            let held = if is_blocked { "; waits for a hold" } else { "" };
             let expires = if access.must_expire { "; expires" } else { "" };
             format!("{plan:?}\n  {kind} {:?} on {:?}{held}{expires}", access.namespaces, access.shards)
         }

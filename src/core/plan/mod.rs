@@ -20,8 +20,9 @@ mod key_change;
 mod operations;
 mod planner;
 mod rare;
+mod references;
 mod reports;
-mod survey;
+mod statistics;
 mod view;
 pub mod watch;
 mod write;
@@ -29,19 +30,19 @@ mod write;
 pub use access::Access;
 pub use aggregate::{
     Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
-    reached_from, references,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 pub use distinct::Distinct;
 pub use explain::Explain;
-pub use find::can_be_sifted;
+pub use find::can_be_filtered_by_proxy;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
 pub use planner::{REPAIR_COMMENT, and, snapshot_across_shards};
-pub use reports::{FOREIGN_CHANGES, ROWS, Rows};
-pub use survey::{Summary, Survey};
+pub use references::{reached_from, references};
+pub use reports::{ORPHAN_COUNT_CHANGES, ROWS, Rows};
+pub use statistics::{Statistics, Summary};
 pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
 
 use crate::core::command::Command;
@@ -65,9 +66,9 @@ pub struct Planned<'a> {
     /// What to pin while the plan runs.
     pub access: Access,
     /// It could touch something on hold: wait for the next table, and plan again.
-    pub is_held: bool,
+    pub is_blocked: bool,
     /// For reads that may lag: the time, per shard, from which its data agrees with the table.
-    pub floors: Vec<(ShardId, Timestamp)>,
+    pub min_cluster_times: Vec<(ShardId, Timestamp)>,
 }
 
 #[derive(Debug)]
@@ -82,9 +83,9 @@ pub enum Plan<'a> {
     Explain(Explain),
     /// The command as it is, on each of these shards; the first one's reply stands for all.
     Broadcast(ShardSet),
-    Survey(Survey),
+    Statistics(Statistics),
     /// Read the counts of its foreign ranges from the shards, then plan again with them.
-    CountForeign(Namespace),
+    CountOrphans(Namespace),
     /// For the leader. A job waits for older pins, so this plan runs without one.
     Job(Namespace, Task),
     /// Drop these collections by jobs, then plan again.

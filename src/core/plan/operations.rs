@@ -1,6 +1,6 @@
 //! `currentOp` and `killOp`. An operation's id is its shard's name and its id there: `rs0:123`.
 
-use super::{Plan, Planner, ROWS, Rows, Summary, Survey};
+use super::{Plan, Planner, ROWS, Rows, Statistics, Summary};
 use crate::core::command::mistyped;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{OWN_DATABASE, ShardId, ShardSet, Table};
@@ -61,7 +61,7 @@ impl<'a> Planner<'a, '_> {
                     .finish(),
             )
         };
-        Ok(Plan::Survey(Survey { summary: Summary::Operations, parts: sources.map(part).collect() }))
+        Ok(Plan::Statistics(Statistics { summary: Summary::Operations, parts: sources.map(part).collect() }))
     }
 
     pub(super) fn kill_op(&mut self) -> Result<Plan<'a>> {
@@ -86,7 +86,7 @@ impl<'a> Planner<'a, '_> {
             Error::new(Code(28625, "Location28625"), message)
         })?;
         let shard = ShardSet::from_iter([self.table.shard_named(name)?]);
-        Ok(self.survey(Summary::Kill(id), &shard, body.with("op", id).doc()))
+        Ok(self.statistics(Summary::Kill(id), &shard, body.with("op", id).doc()))
     }
 
     pub(super) fn require_admin(&self) -> Result<()> {

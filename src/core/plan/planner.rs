@@ -18,10 +18,10 @@ pub struct Planner<'a, 't> {
     pub table: &'t Table,
     pub wire_version: WireVersion<'t>,
     access: Access,
-    is_held: bool,
+    is_blocked: bool,
     /// Set if one of its collections can't be read or written whole.
     incomplete: Option<Error>,
-    floors: Vec<(ShardId, Timestamp)>,
+    min_cluster_times: Vec<(ShardId, Timestamp)>,
 }
 
 /// The shards that own a key which a filter can match.
@@ -40,9 +40,9 @@ impl<'a, 't> Planner<'a, 't> {
             table,
             wire_version,
             access: Access::default(),
-            is_held: false,
+            is_blocked: false,
             incomplete: None,
-            floors: Vec::new(),
+            min_cluster_times: Vec::new(),
         }
     }
 
@@ -51,7 +51,7 @@ impl<'a, 't> Planner<'a, 't> {
         let is_merged =
             || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
         let loses_time = self.is_snapshot_read() && is_merged();
-        let Planner { command, access, is_held, incomplete, floors, .. } = self;
+        let Planner { command, access, is_blocked, incomplete, min_cluster_times, .. } = self;
         if loses_time || (command.read_level() == Some("snapshot") && access.shards.len() > 1) {
             return Err(snapshot_across_shards());
         }
@@ -72,12 +72,13 @@ impl<'a, 't> Planner<'a, 't> {
             let message = format!("this {} can't run in a transaction; run it outside of one", command.name);
             return Err(Error::new(Code::NOT_IN_TRANSACTION, message));
         }
-        Ok(Planned { plan, access, is_held, floors })
+        Ok(Planned { plan, access, is_blocked, min_cluster_times })
     }
 
     /// Plans a command that this one carries, and counts what it touches as our own.
     pub fn nested<'n>(&mut self, command: &Command<'n>) -> Result<Plan<'n>> {
-        let Planned { plan, access, is_held, floors } = super::plan(command, self.table, self.wire_version)?;
+        let Planned { plan, access, is_blocked, min_cluster_times } =
+            super::plan(command, self.table, self.wire_version)?;
         for namespace in access.namespaces {
             if !self.access.namespaces.contains(&namespace) {
                 self.access.namespaces.push(namespace);
@@ -87,8 +88,8 @@ impl<'a, 't> Planner<'a, 't> {
         self.access.writes |= access.writes;
         self.access.is_unfiltered |= access.is_unfiltered;
         self.access.must_expire |= access.must_expire;
-        self.is_held |= is_held;
-        self.floors.extend(floors);
+        self.is_blocked |= is_blocked;
+        self.min_cluster_times.extend(min_cluster_times);
         Ok(plan)
     }
 
@@ -117,13 +118,14 @@ impl<'a, 't> Planner<'a, 't> {
             _ => {}
         }
         // A transaction's later statements may touch the range, and mustn't wait while it pins.
-        let holds_all = self.command.in_transaction || namespace.is_database();
-        self.is_held |= self.table.holds_on(namespace).any(|hold| hold.range.is_none() || holds_all);
+        let blocks_all = self.command.in_transaction || namespace.is_database();
+        self.is_blocked |=
+            self.table.critical_sections_on(namespace).any(|section| section.range.is_none() || blocks_all);
         if !self.access.namespaces.contains(namespace) {
             self.access.namespaces.push(namespace.clone());
         }
         let location = self.table.locate(namespace);
-        if matches!(location, Location::Sharded(collection) if collection.record.draft.is_some()) {
+        if matches!(location, Location::Sharded(collection) if collection.record.temporary.is_some()) {
             return Err(Error::new(
                 Code::UNAUTHORIZED,
                 format!("{namespace} belongs to a running reshardCollection"),
@@ -143,9 +145,11 @@ impl<'a, 't> Planner<'a, 't> {
         if let Location::Whole(shard) = location {
             self.access.is_unfiltered = true;
             if self.may_lag() {
-                let floor = |name: &Namespace| self.table.retired().floor(name, shard);
-                let floor = floor(namespace).max(floor(&Namespace::of_database(namespace.database())));
-                self.floors.extend(floor.map(|floor| (shard, floor)));
+                let min_cluster_time = |name: &Namespace| self.table.retired().min_cluster_time(name, shard);
+                let min_cluster_time = min_cluster_time(namespace)
+                    .max(min_cluster_time(&Namespace::of_database(namespace.database())));
+                self.min_cluster_times
+                    .extend(min_cluster_time.map(|min_cluster_time| (shard, min_cluster_time)));
             }
         }
         Ok(location)
@@ -181,13 +185,14 @@ impl<'a, 't> Planner<'a, 't> {
     pub fn target(&mut self, collection: &'t Collection, filter: Doc, collation: Option<Doc>) -> Targets<'t> {
         let is_simple = collection.is_simple(collation);
         let keys = KeySet::of_filter(filter, &collection.pattern, is_simple);
-        self.wait_if_held(collection, |range| keys.overlaps(range));
+        self.wait_if_blocked(collection, |range| keys.overlaps(range));
         let shards = collection.chunks.owners_of(&keys);
-        self.access.is_unfiltered |= shards.len() > 1 && !collection.record.unsettled;
+        self.access.is_unfiltered |= shards.len() > 1 && !collection.record.may_have_orphans;
         self.uses(&shards);
         if self.may_lag() {
-            self.floors
-                .extend(shards.iter().filter_map(|shard| Some((shard, collection.home(shard)?.floor?))));
+            self.min_cluster_times.extend(
+                shards.iter().filter_map(|shard| Some((shard, collection.copy_on(shard)?.min_cluster_time?))),
+            );
         }
         Targets { collection, shards, key: keys.single().cloned(), is_simple }
     }
@@ -201,9 +206,11 @@ impl<'a, 't> Planner<'a, 't> {
         self.command.read_preference.is_some() || self.command.read_concern.is_some()
     }
 
-    pub fn wait_if_held(&mut self, collection: &Collection, touches: impl Fn(&KeyRange) -> bool) {
-        self.is_held |=
-            self.table.holds_on(collection.namespace()).any(|hold| hold.range.as_ref().is_none_or(&touches));
+    pub fn wait_if_blocked(&mut self, collection: &Collection, touches: impl Fn(&KeyRange) -> bool) {
+        self.is_blocked |= self
+            .table
+            .critical_sections_on(collection.namespace())
+            .any(|section| section.range.as_ref().is_none_or(&touches));
     }
 
     pub fn uses(&mut self, shards: &ShardSet) {
@@ -236,7 +243,7 @@ impl Targets<'_> {
     ///
     /// A sole target needs no narrowing: it owns every key that can match.
     pub fn filter_for(&self, shard: ShardId, filter: Doc) -> Result<DocBuf> {
-        if !self.collection.record.unsettled || self.shards.len() == 1 {
+        if !self.collection.record.may_have_orphans || self.shards.len() == 1 {
             return Ok(filter.to_buf());
         }
         Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))

@@ -19,7 +19,7 @@ const FOR_EVERY_SHARD: &str = "autoCompact configureFailPoint fsync fsyncUnlock 
     rotateCertificates setClusterParameter setDefaultRWConcern setFeatureCompatibilityVersion setParameter \
     setProfilingFilterGlobally setQuerySettings";
 
-const FOR_EVERY_HOME: &str = "compact planCacheClear planCacheClearFilters planCacheListFilters planCacheSetFilter setIndexCommitQuorum";
+const FOR_EVERY_COPY: &str = "compact planCacheClear planCacheClearFilters planCacheListFilters planCacheSetFilter setIndexCommitQuorum";
 
 const FOR_ONE_SERVER: &str = "shutdown applyOps appendOplogNote top connPoolSync dbCheck \
     dropConnections listDatabasesForAllTenants rotateFTDC startRecordingTraffic stopRecordingTraffic \
@@ -52,7 +52,7 @@ impl<'a> Planner<'a, '_> {
                 Ok(Plan::Forward(self.forward(self.table.default_shard(), false)))
             }
             _ if is_among(FOR_EVERY_SHARD, name) => Ok(Plan::Broadcast(self.every_shard())),
-            _ if is_among(FOR_EVERY_HOME, name) => self.on_every_home(Summary::ByShard),
+            _ if is_among(FOR_EVERY_COPY, name) => self.on_every_copy(Summary::ByShard),
             _ => self.unknown(),
         }
     }

@@ -1,14 +1,14 @@
 //! Pipelines that start with a stage by which each shard, or the proxy, reports on itself.
 
-use super::aggregate::references;
 use super::operations::operation_stages;
+use super::references::references;
 use super::{Forward, Plan, Planner};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, Location, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf, List};
 
-/// The variable in which [`Plan::CountForeign`] returns: by how much each foreign range has grown.
-pub const FOREIGN_CHANGES: &str = "shardgateForeignChanges";
+/// The variable in which [`Plan::CountOrphans`] returns: by how much each foreign range has grown.
+pub const ORPHAN_COUNT_CHANGES: &str = "shardgateForeignChanges";
 
 /// The field in which [`Plan::GatherRows`] returns. No shard gets it.
 pub const ROWS: &str = "$shardgateRows";
@@ -43,14 +43,14 @@ impl<'a> Planner<'a, '_> {
             }
             Location::Whole(shard) => vec![(shard, vec![first.to_buf(), label(shard)])],
             Location::Sharded(collection) => {
-                let options = first.doc("$collStats").filter(|_| !collection.foreign.is_empty());
-                let changes = self.option("let")?.and_then(|variables| variables.doc(FOREIGN_CHANGES));
+                let options = first.doc("$collStats").filter(|_| !collection.orphaned.is_empty());
+                let changes = self.option("let")?.and_then(|variables| variables.doc(ORPHAN_COUNT_CHANGES));
                 if options.is_some() && changes.is_none() {
-                    return Ok(Some(Plan::CountForeign(namespace.clone())));
+                    return Ok(Some(Plan::CountOrphans(namespace.clone())));
                 }
                 let part = |shard| {
                     let owned = options.zip(changes).and_then(|(options, changes)| {
-                        count_as_orphans(foreign_documents(collection, shard, changes), options)
+                        count_as_orphans(orphan_count(collection, shard, changes), options)
                     });
                     (shard, [first.to_buf(), label(shard)].into_iter().chain(owned).collect())
                 };
@@ -107,8 +107,8 @@ fn wanted_rows(first: Doc, namespace: &Namespace) -> Result<Option<Rows>> {
     }
 }
 
-fn foreign_documents(collection: &Collection, shard: ShardId, changes: Doc) -> i64 {
-    let ranges = collection.record.foreign.iter().filter(|foreign| foreign.shard == shard);
+fn orphan_count(collection: &Collection, shard: ShardId, changes: Doc) -> i64 {
+    let ranges = collection.record.orphaned.iter().filter(|orphaned| orphaned.shard == shard);
     ranges
         .map(|range| range.documents.saturating_add(changes.int(&range.id.to_hex()).unwrap_or(0)))
         .fold(0, i64::saturating_add)

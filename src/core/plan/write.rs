@@ -123,7 +123,7 @@ impl<'a, 't> Planner<'a, 't> {
         for doc in docs {
             check_form(kind, doc)?;
             let route = if let Some(shard) = collection.placed_on() {
-                self.wait_if_held(collection, |_| true);
+                self.wait_if_blocked(collection, |_| true);
                 Ok(Route::Owner(shard))
             } else if kind == WriteKind::Insert {
                 self.insertion(collection, doc, needs_id)
@@ -149,12 +149,12 @@ impl<'a, 't> Planner<'a, 't> {
         if inserts
             && owners
                 .as_ref()
-                .is_some_and(|owners| owners.iter().any(|shard| collection.has_foreign_on(shard)))
+                .is_some_and(|owners| owners.iter().any(|shard| collection.has_orphans_on(shard)))
         {
             owners = None;
         }
-        if owners.is_none() && !collection.foreign.is_empty() {
-            self.wait_if_held(collection, |_| true);
+        if owners.is_none() && !collection.orphaned.is_empty() {
+            self.wait_if_blocked(collection, |_| true);
         }
         if let Some(shard) =
             owners.as_ref().and_then(ShardSet::only).filter(|&shard| history.iter().all(|past| past == shard))
@@ -194,11 +194,11 @@ impl<'a, 't> Planner<'a, 't> {
 
     fn insertion(&mut self, collection: &Collection, doc: Doc, needs_id: bool) -> Result<Route> {
         if needs_id && !doc.has("_id") {
-            self.wait_if_held(collection, |_| true);
+            self.wait_if_blocked(collection, |_| true);
             return Ok(Route::NeedsId);
         }
         let (key, shard) = place(collection, doc)?;
-        self.wait_if_held(collection, |range| range.contains(&key));
+        self.wait_if_blocked(collection, |range| range.contains(&key));
         Ok(Route::Owner(shard))
     }
 
@@ -224,7 +224,7 @@ impl<'a, 't> Planner<'a, 't> {
         };
         let on_insert = is_upsert.then(|| change(true)).transpose()?;
         if is_upsert || !matches!(on_match, KeyChange::None) {
-            self.wait_if_held(collection, |_| true);
+            self.wait_if_blocked(collection, |_| true);
         }
         let inserts_on = |shard| {
             on_insert

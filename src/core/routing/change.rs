@@ -5,11 +5,11 @@ use bson::{Timestamp, Uuid};
 
 use super::layout::Layout;
 use super::records::{
-    Bounds, CATALOG_FORMAT, ChunkRecord, CollectionRecord, DatabaseRecord, HoldRecord, RemovalRecord,
-    RetriesRecord, RoutingRecord, ShardRecord, ViewRecord, ZoneRecord, binary,
+    Bounds, CATALOG_FORMAT, ChunkRecord, CollectionRecord, CriticalSectionRecord, DatabaseRecord,
+    RemovalRecord, RetriesRecord, RoutingRecord, ShardRecord, ViewRecord, ZoneRecord, binary,
 };
-use super::{Juncture, Passage};
 use super::{Marks, Namespace, Sessions, ShardId, Table};
+use super::{OrderingEvent, OrderingPoint};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::wire::{Builder, DOCUMENT_BYTES_MAX, DocBuf};
@@ -26,7 +26,7 @@ pub struct Change<'a> {
     pub epoch: i64,
     pub format: i32,
     pub expired: i64,
-    pub holds: Vec<HoldRecord>,
+    pub critical_sections: Vec<CriticalSectionRecord>,
     pub edits: Vec<Edit>,
 }
 
@@ -50,7 +50,7 @@ pub enum Edit {
     Retries(RetriesRecord),
     /// All that are now recorded for the shard.
     Sessions(ShardId, Sessions),
-    Juncture(Juncture),
+    OrderingPoint(OrderingPoint),
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
     Finished {
@@ -66,14 +66,15 @@ pub enum Edit {
 
 impl<'a> Change<'a> {
     pub fn new(table: &'a Table) -> Self {
-        let holds = table.holds.iter().map(|hold| hold.record.clone()).collect();
+        let critical_sections =
+            table.critical_sections.iter().map(|section| section.record.clone()).collect();
         Change {
             table,
             version: table.version + 1,
             epoch: table.epoch,
             format: table.format,
             expired: table.expired,
-            holds,
+            critical_sections,
             edits: Vec::new(),
         }
     }
@@ -108,7 +109,14 @@ impl<'a> Change<'a> {
     pub fn routing(&self) -> RoutingRecord {
         let Change { table, format, version, epoch, expired, .. } = *self;
         let upgraded = if format == table.format { table.upgraded } else { version };
-        RoutingRecord { format, version, epoch, holds: self.holds.clone(), upgraded, expired }
+        RoutingRecord {
+            format,
+            version,
+            epoch,
+            critical_sections: self.critical_sections.clone(),
+            upgraded,
+            expired,
+        }
     }
 
     /// What it takes out of the catalog, if anything.
@@ -150,18 +158,18 @@ impl<'a> Change<'a> {
         self.edits.push(Edit::Finished { job, reply: storable(reply) });
     }
 
-    pub fn hold(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
-        self.put_hold(HoldRecord { job, scope: scope.clone(), range, insists: false });
+    pub fn block(&mut self, job: ObjectId, scope: &Namespace, range: Option<Bounds>) {
+        self.put_critical_section(CriticalSectionRecord { job, scope: scope.clone(), range, insists: false });
     }
 
-    pub fn put_hold(&mut self, hold: HoldRecord) {
-        if !self.holds.contains(&hold) {
-            self.holds.push(hold);
+    pub fn put_critical_section(&mut self, section: CriticalSectionRecord) {
+        if !self.critical_sections.contains(&section) {
+            self.critical_sections.push(section);
         }
     }
 
     pub fn release(&mut self, job: ObjectId) {
-        self.holds.retain(|hold| hold.job != job);
+        self.critical_sections.retain(|section| section.job != job);
     }
 
     pub fn put_shard(&mut self, record: ShardRecord) {
@@ -297,8 +305,13 @@ impl<'a> Change<'a> {
         self.edits.push(Edit::Retries(record));
     }
 
-    pub fn put_juncture(&mut self, scope: &Namespace, times: Vec<(ShardId, Timestamp)>, event: Passage) {
-        self.edits.push(Edit::Juncture(Juncture {
+    pub fn put_ordering_point(
+        &mut self,
+        scope: &Namespace,
+        times: Vec<(ShardId, Timestamp)>,
+        event: OrderingEvent,
+    ) {
+        self.edits.push(Edit::OrderingPoint(OrderingPoint {
             version: self.version,
             scope: scope.clone(),
             times,
@@ -308,8 +321,8 @@ impl<'a> Change<'a> {
 
     /// The database's primary shard is about to be another.
     pub fn put_handover(&mut self, database: &str, times: Vec<(ShardId, Timestamp)>) {
-        let event = Passage::Primary { from: self.table.primary(database), except: Vec::new() };
-        self.put_juncture(&Namespace::of_database(database), times, event);
+        let event = OrderingEvent::Primary { from: self.table.primary(database), except: Vec::new() };
+        self.put_ordering_point(&Namespace::of_database(database), times, event);
     }
 
     pub fn log(&mut self, what: &'static str, namespace: &str, details: DocBuf) {

@@ -8,7 +8,7 @@ use bson::Uuid;
 use super::chunks::{Chunk, ChunkMap};
 use super::index::unenforceable;
 use super::records::{
-    Bounds, CollectionRecord, DirectClient, ForeignRecord, HomeRecord, Incomplete, RetriesRecord,
+    Bounds, CollectionRecord, DirectClient, Incomplete, OrphanRangeRecord, RetriesRecord, ShardCopyRecord,
 };
 use super::{Namespace, ShardId, ShardSet, Table};
 use crate::core::error::{Code, Error, Result};
@@ -20,7 +20,7 @@ pub struct Collection {
     pub record: CollectionRecord,
     pub pattern: KeyPattern,
     pub chunks: Arc<ChunkMap>,
-    pub foreign: Vec<Foreign>,
+    pub orphaned: Vec<OrphanRange>,
     /// Each shard that a range has left, with the routing version at which one last did.
     pub(super) donors: HashMap<ShardId, i64>,
     /// Built on first use, for each shard, with and without simple collation.
@@ -28,8 +28,8 @@ pub struct Collection {
 }
 
 #[derive(Clone, Debug)]
-pub struct Foreign {
-    pub record: ForeignRecord,
+pub struct OrphanRange {
+    pub record: OrphanRangeRecord,
     pub range: KeyRange,
 }
 
@@ -52,48 +52,55 @@ impl Collection {
                 Arc::new(map.ok_or_else(gap)?)
             }
         };
-        let foreign = record
-            .foreign
+        let orphaned = record
+            .orphaned
             .iter()
-            .map(|record| Ok(Foreign { range: record.bounds.range(&pattern)?, record: record.clone() }));
-        let foreign = foreign.collect::<Result<_>>()?;
+            .map(|record| Ok(OrphanRange { range: record.bounds.range(&pattern)?, record: record.clone() }));
+        let orphaned = orphaned.collect::<Result<_>>()?;
         let mut donors = old.map(|old| old.donors.clone()).unwrap_or_default();
         donors.extend(retries.iter().map(|record| (record.shard, record.version)));
         let ownership = chunks.owners().iter().map(|shard| (shard, Default::default())).collect();
-        Ok(Collection { record, pattern, chunks, foreign, donors, ownership })
+        Ok(Collection { record, pattern, chunks, orphaned, donors, ownership })
     }
 
     pub fn namespace(&self) -> &Namespace {
         &self.record.namespace
     }
 
-    pub fn homes(&self) -> ShardSet {
-        self.record.homes.iter().map(|home| home.shard).collect()
+    pub fn shards_with_copy(&self) -> ShardSet {
+        self.record.shard_copies.iter().map(|shard_copy| shard_copy.shard).collect()
     }
 
     /// The shards that may have documents of it, their own or not.
     pub fn holders(&self) -> ShardSet {
-        self.chunks.owners().iter().chain(self.record.foreign.iter().map(|foreign| foreign.shard)).collect()
+        self.chunks
+            .owners()
+            .iter()
+            .chain(self.record.orphaned.iter().map(|orphaned| orphaned.shard))
+            .collect()
     }
 
     /// The shards that a move is bringing documents to.
     pub fn recipients(&self) -> impl Iterator<Item = ShardId> {
-        self.record.foreign.iter().filter(|foreign| foreign.job.is_some()).map(|foreign| foreign.shard)
+        self.record.orphaned.iter().filter(|orphaned| orphaned.job.is_some()).map(|orphaned| orphaned.shard)
     }
 
     /// The homes that it can't do without: its holders, and its database's primary shard.
-    pub fn needed_homes(&self) -> ShardSet {
-        self.holders().iter().chain(self.record.homes.first().map(|home| home.shard)).collect()
+    pub fn needed_copies(&self) -> ShardSet {
+        self.holders()
+            .iter()
+            .chain(self.record.shard_copies.first().map(|shard_copy| shard_copy.shard))
+            .collect()
     }
 
-    pub fn home(&self, shard: ShardId) -> Option<&HomeRecord> {
-        self.record.homes.iter().find(|home| home.shard == shard)
+    pub fn copy_on(&self, shard: ShardId) -> Option<&ShardCopyRecord> {
+        self.record.shard_copies.iter().find(|shard_copy| shard_copy.shard == shard)
     }
 
     /// Whether the shard may hold a document with the same `_id` as one that it owns.
-    pub fn has_foreign_on(&self, shard: ShardId) -> bool {
+    pub fn has_orphans_on(&self, shard: ShardId) -> bool {
         let is_keyed_by_id = self.pattern.fields().iter().all(|field| field.path == "_id");
-        !is_keyed_by_id && self.record.foreign.iter().any(|foreign| foreign.shard == shard)
+        !is_keyed_by_id && self.record.orphaned.iter().any(|orphaned| orphaned.shard == shard)
     }
 
     /// Whether a request compares strings as bytes, given its own `collation`.
@@ -153,7 +160,9 @@ impl Collection {
 
     /// Its UUID on a shard that must have it.
     pub fn uuid_on(&self, shard: ShardId) -> Result<Uuid> {
-        self.home(shard).map(|home| home.uuid).ok_or_else(|| Error::internal("a shard lacks the collection"))
+        self.copy_on(shard)
+            .map(|shard_copy| shard_copy.uuid)
+            .ok_or_else(|| Error::internal("a shard lacks the collection"))
     }
 
     pub fn bounds(&self, range: &KeyRange) -> Bounds {

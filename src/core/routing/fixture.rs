@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bson::Uuid;
 use bson::oid::ObjectId;
 
-use super::records::{Bounds, CollectionRecord, HomeRecord, RoutingRecord, ShardRecord};
+use super::records::{Bounds, CollectionRecord, RoutingRecord, ShardCopyRecord, ShardRecord};
 use super::{Change, Edit};
 use super::{Marks, Namespace, ShardId, Snapshot, Table};
 use crate::core::key::KeyPattern;
@@ -72,7 +72,7 @@ impl MemoryCatalog {
                 Edit::Retries(retries) => stored.retries.push(retries),
                 Edit::Finished { reply, .. } => self.replies.push(reply),
                 Edit::Started(..)
-                | Edit::Juncture(_)
+                | Edit::OrderingPoint(_)
                 | Edit::Log { .. }
                 | Edit::ForgetCollection(_)
                 | Edit::RenameCollection(..)
@@ -106,14 +106,14 @@ impl MemoryCatalog {
             .chain([pattern.bound_doc(&whole.max)])
             .collect();
         self.commit(|change| {
-            let home = |n| HomeRecord {
+            let shard_copy = |n| ShardCopyRecord {
                 shard: ShardId(n as u16),
                 uuid: Uuid::from_bytes([n as u8; 16]),
-                floor: None,
+                min_cluster_time: None,
             };
             let namespace = Namespace::parse(namespace).unwrap();
             let mut record = CollectionRecord::new(namespace, json(key), change.stamp(), ObjectId::new());
-            record.homes = (0..3.min(bounds.len() - 1)).map(home).collect();
+            record.shard_copies = (0..3.min(bounds.len() - 1)).map(shard_copy).collect();
             adjust(&mut record);
             for (index, pair) in bounds.windows(2).enumerate() {
                 let bounds = Bounds { min: pair[0].clone(), max: pair[1].clone() };

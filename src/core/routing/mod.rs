@@ -6,9 +6,9 @@ mod collection;
 #[cfg(test)]
 pub mod fixture;
 pub mod index;
-mod junctures;
 pub mod layout;
 mod names;
+mod ordering_points;
 mod paged;
 pub mod records;
 mod retired;
@@ -19,11 +19,11 @@ pub mod zones;
 
 pub use change::{Change, Edit};
 pub use chunks::{Chunk, Marks};
-pub use collection::{Collection, Foreign};
-pub use junctures::{Juncture, Passage};
+pub use collection::{Collection, OrphanRange};
 pub use names::{
     Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
 };
+pub use ordering_points::{OrderingEvent, OrderingPoint};
 pub use sessions::Sessions;
 pub use snapshot::Snapshot;
 pub use table::{Location, Table};

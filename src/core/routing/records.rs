@@ -37,7 +37,8 @@ pub struct RoutingRecord {
     pub version: i64,
     /// Rises with each new leader, and so fences the last one.
     pub epoch: i64,
-    pub holds: Vec<HoldRecord>,
+    #[serde(rename = "holds")]
+    pub critical_sections: Vec<CriticalSectionRecord>,
     /// The version at which the catalog got its format.
     #[serde(default)]
     pub upgraded: i64,
@@ -53,7 +54,7 @@ impl RoutingRecord {
             format: CATALOG_FORMAT,
             version: 1,
             epoch,
-            holds: Vec::new(),
+            critical_sections: Vec::new(),
             upgraded: 1,
             expired: 0,
         }
@@ -76,7 +77,7 @@ pub struct RemovalRecord {
 
 /// New operations on `scope` wait until the job releases it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct HoldRecord {
+pub struct CriticalSectionRecord {
     pub job: ObjectId,
     pub scope: Namespace,
     /// Only these keys are held.
@@ -152,10 +153,13 @@ pub struct CollectionRecord {
     /// The `shardCollection` job that made it.
     pub made_by: ObjectId,
     /// Every shard on which the collection exists, with or without a chunk.
-    pub homes: Vec<HomeRecord>,
+    #[serde(rename = "homes")]
+    pub shard_copies: Vec<ShardCopyRecord>,
     /// While set, requests for several shards carry an ownership filter.
-    pub unsettled: bool,
-    pub foreign: Vec<ForeignRecord>,
+    #[serde(rename = "unsettled")]
+    pub may_have_orphans: bool,
+    #[serde(rename = "foreign")]
+    pub orphaned: Vec<OrphanRangeRecord>,
     /// The routing version of the last change of any kind.
     #[serde(default)]
     pub revision: i64,
@@ -180,7 +184,8 @@ pub struct CollectionRecord {
     pub incomplete: Option<Incomplete>,
     /// Set on the hidden copy that resharding fills.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub draft: Option<DraftState>,
+    #[serde(rename = "draft")]
+    pub temporary: Option<ReshardingState>,
     /// On a chosen draft, the time until which it has the writes of each of the original's shards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied: Vec<(ShardId, Timestamp)>,
@@ -214,7 +219,7 @@ pub struct DirectClient {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum DraftState {
+pub enum ReshardingState {
     Filling,
     /// It is complete, and takes the place of its original, which is on hold.
     Chosen,
@@ -222,17 +227,18 @@ pub enum DraftState {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct HomeRecord {
+pub struct ShardCopyRecord {
     pub shard: ShardId,
     /// Each replica set gives the collection a UUID of its own.
     pub uuid: Uuid,
     /// A read of this shard from before this time would not agree with the routing.
-    pub floor: Option<Timestamp>,
+    #[serde(rename = "floor")]
+    pub min_cluster_time: Option<Timestamp>,
 }
 
 /// A range of which a shard holds documents without owning them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ForeignRecord {
+pub struct OrphanRangeRecord {
     pub id: ObjectId,
     pub shard: ShardId,
     pub bounds: Bounds,
@@ -311,7 +317,8 @@ pub struct Retirement {
     /// The record expires by this.
     pub at: bson::DateTime,
     /// Before this time, the shard had its part of the collection under that name.
-    pub floor: Timestamp,
+    #[serde(rename = "floor")]
+    pub min_cluster_time: Timestamp,
 }
 
 impl RetriesRecord {
@@ -339,7 +346,7 @@ impl RetriesRecord {
     }
 }
 
-impl ForeignRecord {
+impl OrphanRangeRecord {
     /// Whether it is a leftover whose delete isn't blocked.
     pub fn is_due(&self) -> bool {
         self.job.is_none() && self.problem.is_none()
@@ -391,9 +398,9 @@ impl CollectionRecord {
             default_collation: None,
             version: 0,
             made_by,
-            homes: Vec::new(),
-            unsettled: false,
-            foreign: Vec::new(),
+            shard_copies: Vec::new(),
+            may_have_orphans: false,
+            orphaned: Vec::new(),
             revision: 0,
             unsplittable: false,
             permit_migrations: None,
@@ -403,7 +410,7 @@ impl CollectionRecord {
             balance_by_load: false,
             restored: false,
             incomplete: None,
-            draft: None,
+            temporary: None,
             copied: Vec::new(),
             direct_clients: Vec::new(),
             allow_direct_clients: false,
@@ -414,9 +421,9 @@ impl CollectionRecord {
         self.permit_migrations != Some(false)
     }
 
-    pub fn raise_floor(&mut self, shard: ShardId, time: Timestamp) {
-        for home in self.homes.iter_mut().filter(|home| home.shard == shard) {
-            home.floor = home.floor.max(Some(time));
+    pub fn raise_min_cluster_time(&mut self, shard: ShardId, time: Timestamp) {
+        for shard_copy in self.shard_copies.iter_mut().filter(|shard_copy| shard_copy.shard == shard) {
+            shard_copy.min_cluster_time = shard_copy.min_cluster_time.max(Some(time));
         }
     }
 }

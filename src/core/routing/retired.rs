@@ -13,14 +13,14 @@ use super::{Namespace, ShardId};
 pub struct Retired {
     names: Paged<Namespace, Arc<Name>>,
     /// When the names were last searched for expired ones.
-    swept_ms: i64,
+    cleaned_ms: i64,
 }
 
 #[derive(Clone, Debug)]
 struct Name {
     name: Namespace,
     at_ms: i64,
-    floors: HashMap<ShardId, Timestamp>,
+    min_cluster_times: HashMap<ShardId, Timestamp>,
     /// The routing version at which each shard's sessions were last recorded for it.
     donors: HashMap<ShardId, i64>,
 }
@@ -31,21 +31,25 @@ impl Retired {
         for (record, retired) in records.iter().filter_map(|record| Some((record, record.retired.as_ref()?)))
         {
             let at_ms = retired.at.timestamp_millis();
-            if at_ms - self.swept_ms >= RETRY_WINDOW_MS {
+            if at_ms - self.cleaned_ms >= RETRY_WINDOW_MS {
                 let old = self.names.clone();
                 let expired = old.values().filter(|own| at_ms - own.at_ms >= RETRY_WINDOW_MS);
                 expired.for_each(|own| self.names.remove(own.name.as_str()));
-                self.swept_ms = at_ms;
+                self.cleaned_ms = at_ms;
             }
             let mut name = match self.names.get(retired.name.as_str()) {
                 Some(name) => Name::clone(name),
-                None => {
-                    Name { name: retired.name.clone(), at_ms, floors: HashMap::new(), donors: HashMap::new() }
-                }
+                None => Name {
+                    name: retired.name.clone(),
+                    at_ms,
+                    min_cluster_times: HashMap::new(),
+                    donors: HashMap::new(),
+                },
             };
             name.at_ms = name.at_ms.max(at_ms);
-            let floor = name.floors.entry(record.shard).or_insert(retired.floor);
-            *floor = retired.floor.max(*floor);
+            let min_cluster_time =
+                name.min_cluster_times.entry(record.shard).or_insert(retired.min_cluster_time);
+            *min_cluster_time = retired.min_cluster_time.max(*min_cluster_time);
             if record.has_sessions() {
                 let version = name.donors.entry(record.shard).or_default();
                 *version = record.version.max(*version);
@@ -60,7 +64,7 @@ impl Retired {
     }
 
     /// A read of the shard from before this time would take its part for the whole.
-    pub fn floor(&self, namespace: &Namespace, shard: ShardId) -> Option<Timestamp> {
-        self.names.get(namespace.as_str())?.floors.get(&shard).copied()
+    pub fn min_cluster_time(&self, namespace: &Namespace, shard: ShardId) -> Option<Timestamp> {
+        self.names.get(namespace.as_str())?.min_cluster_times.get(&shard).copied()
     }
 }

@@ -114,7 +114,7 @@ mod tests {
         Uuid::from_bytes([number; 16])
     }
 
-    fn flip(catalog: &mut MemoryCatalog, name: &str, sessions: &[(Uuid, i64)]) {
+    fn commit_migration(catalog: &mut MemoryCatalog, name: &str, sessions: &[(Uuid, i64)]) {
         let uuid = catalog.table.collection(&Namespace::new("d", name)).unwrap().record.uuid;
         catalog.commit(|change| change.put_retries(uuid, DONOR, sessions));
     }
@@ -127,9 +127,9 @@ mod tests {
     fn an_older_reading_takes_nothing_away_and_each_write_expires_by_its_own_age() {
         let mut catalog = MemoryCatalog::new();
         ["d.a", "d.b", "d.c"].iter().for_each(|name| catalog.shard(name, r#"{"k": 1}"#, &[], |_| {}));
-        flip(&mut catalog, "a", &[(session(1), 5), (session(2), 5)]);
+        commit_migration(&mut catalog, "a", &[(session(1), 5), (session(2), 5)]);
         let first = catalog.table.version;
-        flip(&mut catalog, "b", &[(session(1), 4), (session(3), 1)]);
+        commit_migration(&mut catalog, "b", &[(session(1), 4), (session(3), 1)]);
         assert!([1, 2].iter().all(|&own| asks_donor(&catalog.table, "a", session(own), 5)));
         assert!(!asks_donor(&catalog.table, "a", session(1), 6));
         assert!(!asks_donor(&catalog.table, "c", session(1), 5));
@@ -143,11 +143,11 @@ mod tests {
     fn a_dropped_name_refuses_only_the_writes_from_before_the_drop() {
         let (mut catalog, name) = (MemoryCatalog::new(), Namespace::new("d", "gone"));
         catalog.shard("d.a", r#"{"k": 1}"#, &[], |_| {});
-        let floor = bson::Timestamp { time: 1, increment: 0 };
-        let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), floor });
+        let min_cluster_time = bson::Timestamp { time: 1, increment: 0 };
+        let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), min_cluster_time });
         let record = RetriesRecord::new(Uuid::new(), DONOR, 0, &[(session(1), 5), (session(2), 5)]);
         catalog.commit(|change| change.retire(vec![RetriesRecord { retired, ..record }]));
-        flip(&mut catalog, "a", &[(session(1), 5), (session(2), 6), (session(3), 1)]);
+        commit_migration(&mut catalog, "a", &[(session(1), 5), (session(2), 6), (session(3), 1)]);
         let refused = [(1, 5), (2, 5), (2, 6), (3, 1)]
             .map(|(own, number)| catalog.table.may_have_run_before(&name, session(own), number));
         assert_eq!(refused, [true, true, false, false]);

@@ -9,7 +9,7 @@ use super::records::{
     Bounds, ChunkRecord, CollectionRecord, DatabaseRecord, RemovalRecord, RetriesRecord, RoutingRecord,
     SessionsRecord, ShardRecord, ZoneRecord,
 };
-use super::table::Hold;
+use super::table::CriticalSection;
 use super::{Chunk, Collection, Marks, Table};
 use crate::core::error::Result;
 use crate::core::key::KeyPattern;
@@ -34,7 +34,7 @@ type Parts = HashMap<Uuid, (Vec<ChunkRecord>, Vec<RetriesRecord>)>;
 
 impl Table {
     pub fn advanced(&self, mut snapshot: Snapshot) -> Result<Table> {
-        let RoutingRecord { format, version, epoch, upgraded, expired, holds } = snapshot.routing;
+        let RoutingRecord { format, version, epoch, upgraded, expired, critical_sections } = snapshot.routing;
         snapshot.shards.sort_by_key(|shard| shard.number);
         let (retired, donors) = (self.retired.clone(), self.donors.clone());
         let shards = snapshot.shards;
@@ -88,10 +88,10 @@ impl Table {
             };
             table.list(collection);
         }
-        for record in holds {
+        for record in critical_sections {
             let bounded = record.range.as_ref().zip(table.collection(&record.scope));
             let range = bounded.map(|(bounds, collection)| bounds.range(&collection.pattern)).transpose()?;
-            table.holds.push(Hold { record, range });
+            table.critical_sections.push(CriticalSection { record, range });
         }
         Ok(table)
     }
@@ -129,7 +129,10 @@ impl Table {
 
     fn list(&mut self, collection: Arc<Collection>) {
         let (name, record) = (collection.namespace().clone(), &collection.record);
-        match record.unsettled || record.unsplittable || record.draft.is_some() || !record.foreign.is_empty()
+        match record.may_have_orphans
+            || record.unsplittable
+            || record.temporary.is_some()
+            || !record.orphaned.is_empty()
         {
             true => self.eventful.insert(name.clone(), collection.clone()),
             false => self.eventful.remove(name.as_str()),

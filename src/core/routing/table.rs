@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bson::Uuid;
 
 use super::paged::Paged;
-use super::records::{DatabaseRecord, DraftState, HoldRecord, ShardRecord, ZoneRecord};
+use super::records::{CriticalSectionRecord, DatabaseRecord, ReshardingState, ShardRecord, ZoneRecord};
 use super::retired::Retired;
 use super::sessions::{Donors, Last, Sessions};
 use super::{Collection, Namespace, ShardId, ShardSet};
@@ -21,7 +21,7 @@ pub struct Table {
     pub epoch: i64,
     pub upgraded: i64,
     pub expired: i64,
-    pub holds: Vec<Hold>,
+    pub critical_sections: Vec<CriticalSection>,
     pub(super) shards: Vec<ShardRecord>,
     pub(super) databases: Paged<String, Arc<(DatabaseRecord, ShardId)>>,
     pub(super) collections: Paged<Namespace, Arc<Collection>>,
@@ -33,8 +33,8 @@ pub struct Table {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Hold {
-    pub record: HoldRecord,
+pub struct CriticalSection {
+    pub record: CriticalSectionRecord,
     pub range: Option<KeyRange>,
 }
 
@@ -125,24 +125,27 @@ impl Table {
 
     /// Those that clients know.
     pub fn collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
-        self.collections.values().filter(|collection| collection.record.draft.is_none())
+        self.collections.values().filter(|collection| collection.record.temporary.is_none())
     }
 
     /// The few that a job may concern: unsettled, unsplittable, or with foreign ranges.
     pub fn eventful(&self) -> impl Iterator<Item = &Arc<Collection>> {
-        self.eventful.values().filter(|collection| collection.record.draft.is_none())
+        self.eventful.values().filter(|collection| collection.record.temporary.is_none())
     }
 
-    pub fn drafts(&self) -> impl Iterator<Item = &Arc<Collection>> {
-        self.eventful.values().filter(|collection| collection.record.draft.is_some())
+    pub fn temporary_collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
+        self.eventful.values().filter(|collection| collection.record.temporary.is_some())
     }
 
     /// Whether resharding may by now have replaced the collection on some shard.
     pub fn is_being_replaced(&self, namespace: &Namespace) -> bool {
         let has_chosen = |job| {
-            self.drafts().any(|own| own.record.made_by == job && own.record.draft == Some(DraftState::Chosen))
+            self.temporary_collections()
+                .any(|own| own.record.made_by == job && own.record.temporary == Some(ReshardingState::Chosen))
         };
-        self.holds.iter().any(|hold| hold.record.scope == *namespace && has_chosen(hold.record.job))
+        self.critical_sections
+            .iter()
+            .any(|section| section.record.scope == *namespace && has_chosen(section.record.job))
     }
 
     /// A collection can have zones before it is sharded.
@@ -197,7 +200,7 @@ impl Table {
 
     /// The sessions of the past donors that no longer have the collection.
     pub fn sessions_elsewhere(&self, collection: &Collection) -> Vec<(ShardId, Vec<(Uuid, i64)>)> {
-        let elsewhere = self.donors_of(collection).filter(|&shard| collection.home(shard).is_none());
+        let elsewhere = self.donors_of(collection).filter(|&shard| collection.copy_on(shard).is_none());
         elsewhere.map(|shard| (shard, self.sessions_of(shard).numbers().collect())).collect()
     }
 
@@ -215,8 +218,11 @@ impl Table {
         self.donors.of(shard)?.last(session)
     }
 
-    pub fn holds_on<'a>(&'a self, namespace: &Namespace) -> impl Iterator<Item = &'a Hold> {
-        self.holds.iter().filter(|hold| hold.record.scope.overlaps(namespace))
+    pub fn critical_sections_on<'a>(
+        &'a self,
+        namespace: &Namespace,
+    ) -> impl Iterator<Item = &'a CriticalSection> {
+        self.critical_sections.iter().filter(|section| section.record.scope.overlaps(namespace))
     }
 
     /// Whether a plan for `namespace` made from one table is as good under the other.
@@ -239,6 +245,7 @@ impl Table {
             (primary, database.map(|record| record.version), collection)
         };
         self.version == other.version
-            || (versions(self) == versions(other) && self.holds_on(namespace).eq(other.holds_on(namespace)))
+            || (versions(self) == versions(other)
+                && self.critical_sections_on(namespace).eq(other.critical_sections_on(namespace)))
     }
 }

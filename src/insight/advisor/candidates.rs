@@ -7,7 +7,7 @@ use crate::cluster::traffic::samples::by_shape;
 use crate::cluster::traffic::shape::equalities;
 use crate::core::key::KeyPattern;
 use crate::core::wire::{Builder, Doc, DocBuf, Value, ValueBuf};
-use crate::insight::sampling::census::value_at;
+use crate::insight::sampling::histogram::value_at;
 
 const FIELDS_MAX: usize = 5;
 const PAIRS_MAX: usize = 4;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes};
 use crate::cluster::traffic::evidence::{Trend, worth};
 use crate::cluster::traffic::samples::{Kind, Sample, Traffic, Window, ago, written_beside};
@@ -11,8 +11,8 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, hash};
 use crate::core::routing::{Namespace, Table, is_internal};
 use crate::core::wire::{DocBuf, ValueBuf};
-use crate::insight::sampling::census::{DOCUMENTS_MIN, value_at};
 use crate::insight::sampling::documents::Source;
+use crate::insight::sampling::histogram::{DOCUMENTS_MIN, value_at};
 
 const DOCUMENTS: usize = 3000;
 /// Of each kind.
@@ -43,12 +43,12 @@ pub struct Operation {
 
 impl Facts {
     pub async fn gather(
-        fence: &Fence,
+        cluster: &Cluster,
         table: &Table,
         namespace: &Namespace,
         span: Duration,
     ) -> Result<Facts> {
-        let backend = fence.backend(table.primary(namespace.database()))?;
+        let backend = cluster.backend(table.primary(namespace.database()))?;
         let listed = Listed::read(&backend, namespace).await?;
         let listed = listed
             .ok_or_else(|| Error::new(Code::NAMESPACE_NOT_FOUND, format!("{namespace} does not exist")))?;
@@ -60,7 +60,7 @@ impl Facts {
                 format!("{namespace} can't be sharded: it is {what}"),
             ));
         }
-        let source = Source::new(fence, table, namespace).await?;
+        let source = Source::new(cluster, table, namespace).await?;
         let documents = source.sample(source.affordable(DOCUMENTS), None).await?;
         if documents.is_empty() {
             let cure = "load some typical documents, and run the application through a proxy";
@@ -69,15 +69,15 @@ impl Facts {
                 format!("{namespace} is empty, so there is nothing to judge by; {cure}"),
             ));
         }
-        fence.sampler.store(&fence.catalog, &fence.table()).await?;
+        cluster.sampler.store(&cluster.catalog, &cluster.table()).await?;
         let collection = table.collection(namespace).filter(|own| !own.record.unsplittable);
         let (window, since) = (Window { most: span, ..Window::USUAL }, ago(span));
         let mut traffic =
-            Traffic::read(&fence.catalog, namespace, collection.map(|own| &**own), window).await?;
+            Traffic::read(&cluster.catalog, namespace, collection.map(|own| &**own), window).await?;
         traffic.samples.retain(|sample| sample.at >= since);
         let operations = with_documents(&source, thinned(traffic.samples)).await?;
         let transactions = operations.iter().filter_map(|operation| operation.sample.transaction);
-        let neighbours = written_beside(&fence.catalog, namespace, transactions.collect()).await?;
+        let neighbours = written_beside(&cluster.catalog, namespace, transactions.collect()).await?;
         Ok(Facts {
             namespace: namespace.clone(),
             present: collection.map(|own| own.pattern.clone()),

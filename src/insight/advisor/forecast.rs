@@ -10,7 +10,7 @@ use crate::cluster::traffic::samples::Kind;
 use crate::cluster::traffic::shape::equalities;
 use crate::core::key::{Key, KeyPattern, KeySet, hash};
 use crate::core::wire::{Doc, DocBuf, Value};
-use crate::insight::sampling::census::{value_at, values_of};
+use crate::insight::sampling::histogram::{value_at, values_of};
 
 /// Spreads are shares, the largest first. What wasn't seen is `None` or empty.
 #[derive(Default, Serialize)]

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::traffic::samples::{Kind, by_shape, weight_of};
 use crate::core::error::{Error, Result};
 use crate::core::key::KeyPattern;
@@ -55,14 +55,14 @@ struct ShapeShare {
 
 /// Without `keys`, it proposes some. It goes by the traffic of the last `span`.
 pub async fn advise(
-    fence: &Arc<Fence>,
+    cluster: &Arc<Cluster>,
     table: &Table,
     namespace: &Namespace,
     keys: Vec<KeyPattern>,
     shards: usize,
     span: Duration,
 ) -> Result<DocBuf> {
-    let facts = Facts::gather(fence, table, namespace, span).await?;
+    let facts = Facts::gather(cluster, table, namespace, span).await?;
     let advice = tokio::task::spawn_blocking(move || Advice::new(&facts, keys, shards))
         .await
         .map_err(Error::internal)?;

@@ -9,7 +9,7 @@ use crate::cluster::traffic::evidence::Trend;
 use crate::cluster::traffic::percent;
 use crate::core::key::KeyPattern;
 use crate::core::shell;
-use crate::insight::sampling::census::{Census, MISSING_MAX};
+use crate::insight::sampling::histogram::{KeyHistogram, MISSING_MAX};
 
 /// With fewer of the reads or writes on one shard, more shards bring little.
 const SINGLE_SHARD_MIN: f64 = 0.5;
@@ -40,7 +40,8 @@ pub struct Rating {
     /// Of its first field, before any hashing.
     trend: Trend,
     #[serde(flatten)]
-    census: Census,
+    #[serde(rename = "census")]
+    histogram: KeyHistogram,
     #[serde(flatten)]
     forecast: Forecast,
     faults: Vec<String>,
@@ -52,12 +53,13 @@ pub struct Rating {
 
 impl Rating {
     pub fn new(facts: &Facts, pattern: KeyPattern, shards: usize) -> Rating {
-        let (census, forecast) = (
-            Census::of(&pattern, &facts.documents, facts.size.documents),
+        let (histogram, forecast) = (
+            KeyHistogram::of(&pattern, &facts.documents, facts.size.documents),
             Forecast::new(facts, &pattern, shards),
         );
         let trend = facts.trend_of(&pattern.fields()[0].path);
-        let faults = faults(&census, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
+        let faults =
+            faults(&histogram, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
         let (blocks, refused) =
             (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern, &forecast));
         let verdicts =
@@ -78,7 +80,7 @@ impl Rating {
             pattern,
             verdict,
             trend,
-            census,
+            histogram,
             forecast,
             faults: faults.into_iter().map(|(_, text)| text).collect(),
             refusals: [blocks, refused].concat(),
@@ -88,30 +90,30 @@ impl Rating {
 
 /// `trend` is `None` under a hash.
 fn faults(
-    census: &Census,
+    histogram: &KeyHistogram,
     forecast: &Forecast,
     trend: Option<Trend>,
     shards: usize,
 ) -> Vec<(Verdict, String)> {
     let mut faults = Vec::new();
-    if census.arrays > 0.0 {
+    if histogram.arrays > 0.0 {
         faults.push((
             Verdict::Impossible,
             "Some documents have an array there, and a key is one value.".to_owned(),
         ));
     }
-    if census.missing >= MISSING_MAX {
+    if histogram.missing >= MISSING_MAX {
         faults.push((
             Verdict::Poor,
-            format!("{} of the documents lack it, and would pile up under null.", percent(census.missing)),
+            format!("{} of the documents lack it, and would pile up under null.", percent(histogram.missing)),
         ));
     }
-    if census.has_too_few_values(shards) {
+    if histogram.has_too_few_values(shards) {
         faults.push((
             Verdict::Poor,
-            format!("It has only {} values, so there can be no more chunks than that.", census.values),
+            format!("It has only {} values, so there can be no more chunks than that.", histogram.values),
         ));
-    } else if let Some(huge) = census.huge_value(shards) {
+    } else if let Some(huge) = histogram.huge_value(shards) {
         faults.push((
             Verdict::Poor,
             format!("{} has {} of the documents, and can never be split.", huge.value, percent(huge.share)),

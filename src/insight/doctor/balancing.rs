@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 
-use super::{Finding, Patient, capitalized};
+use super::{Examined, Finding, capitalized};
 use crate::cluster::balancer::{self, policy::Reason, policy::START_GAP};
-use crate::cluster::fence::Fence;
-use crate::cluster::jobs::foreign_changes;
+use crate::cluster::fence::Cluster;
+use crate::cluster::jobs::orphan_count_changes;
 use crate::cluster::traffic::samples::ago;
 use crate::core::error::Result;
 use crate::core::routing::Table;
-use crate::core::routing::records::ForeignRecord;
+use crate::core::routing::records::OrphanRangeRecord;
 use crate::core::routing::zones::Zones;
 use crate::core::shell;
 use crate::core::task::Task;
@@ -22,7 +22,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(120);
 const MOVE_WAIT_MAX: Duration = Duration::from_secs(60);
 const DELETE_WAIT_MAX: Duration = Duration::from_secs(10);
 
-pub async fn of_cluster(fence: &Fence, table: &Table, sharded: usize) -> Result<Vec<Finding>> {
+pub async fn of_cluster(cluster: &Cluster, table: &Table, sharded: usize) -> Result<Vec<Finding>> {
     let finding = |kind, problem: &str, evidence: String, cure: &str| Finding {
         kind,
         ns: None,
@@ -34,7 +34,7 @@ pub async fn of_cluster(fence: &Fence, table: &Table, sharded: usize) -> Result<
     for shard in table
         .shards()
         .iter()
-        .filter(|shard| !fence.backend(shard.number).is_ok_and(|backend| backend.has_primary()))
+        .filter(|shard| !cluster.backend(shard.number).is_ok_and(|backend| backend.has_primary()))
     {
         let evidence = format!("This proxy finds no primary in {}.", shard.host);
         findings.push(finding(
@@ -44,11 +44,11 @@ pub async fn of_cluster(fence: &Fence, table: &Table, sharded: usize) -> Result<
             "Bring back a majority of its members.",
         ));
     }
-    findings.extend(super::shards::check(fence, table).await);
+    findings.extend(super::shards::check(cluster, table).await);
     if sharded == 0 || table.shards().len() < 2 {
         return Ok(findings);
     }
-    if !fence.catalog.balancing().await?.is_on {
+    if !cluster.catalog.balancing().await?.is_on {
         let problem = "The balancer is stopped, so chunks neither split nor move.";
         findings.push(finding(
             "balancer-stopped",
@@ -56,14 +56,14 @@ pub async fn of_cluster(fence: &Fence, table: &Table, sharded: usize) -> Result<
             "It is off in config.settings.".to_owned(),
             "Unless that is meant, run `shardgate balancer start`.",
         ));
-    } else if let Some((evidence, cure)) = obstacle(fence).await? {
+    } else if let Some((evidence, cure)) = obstacle(cluster).await? {
         findings.push(finding("balancer-stuck", "The balancer is on, but gets nowhere.", evidence, cure));
     }
     Ok(findings)
 }
 
-async fn obstacle(fence: &Fence) -> Result<Option<(String, &'static str)>> {
-    let catalog = &fence.catalog;
+async fn obstacle(cluster: &Cluster) -> Result<Option<(String, &'static str)>> {
+    let catalog = &cluster.catalog;
     if let Some(error) = catalog.balancer_failure(ago(SILENCE_MAX)).await? {
         return Ok(Some((
             format!("Its last try failed on {error}."),
@@ -98,12 +98,12 @@ async fn obstacle(fence: &Fence) -> Result<Option<(String, &'static str)>> {
 }
 
 pub async fn uneven_shards(
-    patient: &Patient<'_>,
-    fence: &Fence,
+    examined: &Examined<'_>,
+    cluster: &Cluster,
     source: &Source<'_>,
 ) -> Result<Option<Finding>> {
     let (table, record, settings) =
-        (patient.table, &patient.collection.record, fence.catalog.balancing().await?);
+        (examined.table, &examined.collection.record, cluster.catalog.balancing().await?);
     let bytes =
         |number| source.parts.iter().find(|(shard, _)| *shard == number).map_or(0, |(_, size)| size.bytes);
     let sizes =
@@ -115,14 +115,14 @@ pub async fn uneven_shards(
     if most - least < START_GAP * limit {
         return Ok(None);
     }
-    let can_even = balancer::picture(fence, table, patient.collection, &[]).await?.violation()
+    let can_even = balancer::picture(cluster, table, examined.collection, &[]).await?.violation()
         == Some(Reason::Imbalance);
     let cure = match () {
         // Zones, or the load, want it so.
         () if !can_even && (record.balance_by_load || table.zones_of(&record.namespace).next().is_some()) => {
             return Ok(None);
         }
-        () if !can_even => format!("Its large chunks can't be split. {}", patient.advise()),
+        () if !can_even => format!("Its large chunks can't be split. {}", examined.advise()),
         () if record.no_balance || !record.may_move() => {
             "Balancing or moves are disabled for it; run sh.enableBalancing and sh.enableMigrations."
                 .to_owned()
@@ -135,11 +135,11 @@ pub async fn uneven_shards(
     };
     let [most, least, limit] = [most, least, limit].map(|bytes| HumanBytes(bytes.unsigned_abs()));
     let evidence = format!("{fullest} has {most} and {emptiest} {least}, with a chunk size of {limit}.");
-    Ok(Some(patient.finding("uneven-shards", "Its data is spread unevenly.", evidence, cure)))
+    Ok(Some(examined.finding("uneven-shards", "Its data is spread unevenly.", evidence, cure)))
 }
 
-pub fn zone_violations(patient: &Patient) -> Result<Option<Finding>> {
-    let (table, collection) = (patient.table, patient.collection);
+pub fn zone_violations(examined: &Examined) -> Result<Option<Finding>> {
+    let (table, collection) = (examined.table, examined.collection);
     let zones = Zones::new(table.zones_of(collection.namespace()), &collection.pattern)?;
     let mut misplaced = collection.chunks.all().filter_map(|chunk| {
         let (shard, cuts) = (table.shard(chunk.shard).ok()?, zones.cuts_in(&chunk.range));
@@ -155,7 +155,7 @@ pub fn zone_violations(patient: &Patient) -> Result<Option<Finding>> {
     let Some((start, zone, shard)) = misplaced.next() else { return Ok(None) };
     let (start, zone, count) =
         (shell::key(&collection.pattern, &start), shell::string(zone), misplaced.count() + 1);
-    Ok(Some(patient.finding(
+    Ok(Some(examined.finding(
         "zone-violation",
         "Some of its data is outside its zone.",
         format!("The keys from {start} belong in {zone}, but are on {}; {count} of {} chunks are so.", shard.name, collection.chunks.count()),
@@ -163,14 +163,14 @@ pub fn zone_violations(patient: &Patient) -> Result<Option<Finding>> {
     )))
 }
 
-pub async fn orphans(patient: &Patient<'_>, fence: &Fence) -> Result<Vec<Finding>> {
-    let (record, mut findings) = (&patient.collection.record, Vec::new());
-    for shard in patient.collection.holders().iter() {
-        let left: Vec<&ForeignRecord> =
-            record.foreign.iter().filter(|range| range.shard == shard && range.job.is_none()).collect();
+pub async fn orphans(examined: &Examined<'_>, cluster: &Cluster) -> Result<Vec<Finding>> {
+    let (record, mut findings) = (&examined.collection.record, Vec::new());
+    for shard in examined.collection.holders().iter() {
+        let left: Vec<&OrphanRangeRecord> =
+            record.orphaned.iter().filter(|range| range.shard == shard && range.job.is_none()).collect();
         let Some(oldest) = left.iter().map(|range| range.id.timestamp()).min() else { continue };
-        let changes = foreign_changes(&*fence.backend(shard)?, &record.namespace).await?;
-        let change = |range: &ForeignRecord| changes.get(&range.id).copied().unwrap_or(0);
+        let changes = orphan_count_changes(&*cluster.backend(shard)?, &record.namespace).await?;
+        let change = |range: &OrphanRangeRecord| changes.get(&range.id).copied().unwrap_or(0);
         // An aborted copy waits for no reader.
         let is_waiting = oldest < ago(DELETE_WAIT_MAX)
             && left.iter().all(|range| range.token.is_none() && change(range) == 0);
@@ -181,11 +181,11 @@ pub async fn orphans(patient: &Patient<'_>, fence: &Fence) -> Result<Vec<Finding
         };
         let (documents, name) = (
             left.iter().map(|range| range.documents + change(range)).sum::<i64>(),
-            patient.table.shard_name(shard),
+            examined.table.shard_name(shard),
         );
         let evidence =
             format!("{name} has kept {documents} documents that it no longer owns, since {oldest}.");
-        findings.push(patient.finding(
+        findings.push(examined.finding(
             "waiting-orphans",
             "Moved documents aren't being deleted, so queries pay for a filter.",
             evidence,

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Diagnosis, Finding};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::direct::{blindness, connections};
 use crate::core::error::Result;
 use crate::core::routing::{ShardId, Table};
@@ -15,7 +15,7 @@ use crate::core::shell;
 
 const SHARD_WAIT: Duration = Duration::from_secs(5);
 
-pub async fn clients(fence: &Fence, table: &Table, diagnosis: &mut Diagnosis) {
+pub async fn clients(cluster: &Cluster, table: &Table, diagnosis: &mut Diagnosis) {
     let mut used = Vec::from_iter(table.collections().filter(|own| !own.record.direct_clients.is_empty()));
     used.sort_by_key(|own| own.namespace());
     for collection in used {
@@ -34,24 +34,24 @@ pub async fn clients(fence: &Fence, table: &Table, diagnosis: &mut Diagnosis) {
     }
     // A shard that doesn't answer has a finding of its own.
     let up = table.shard_ids();
-    let up = up.iter().filter(|&shard| fence.backend(shard).is_ok_and(|backend| backend.has_primary()));
+    let up = up.iter().filter(|&shard| cluster.backend(shard).is_ok_and(|backend| backend.has_primary()));
     let notes = join_all(
-        Vec::from_iter(up).into_iter().map(|shard| timeout(SHARD_WAIT, unseen(fence, table, shard))),
+        Vec::from_iter(up).into_iter().map(|shard| timeout(SHARD_WAIT, unseen(cluster, table, shard))),
     );
     diagnosis.unchecked.extend(notes.await.into_iter().flatten().flatten().flatten());
 }
 
 /// A note for each database of which the leader can't tell who uses it on this shard.
-async fn unseen(fence: &Fence, table: &Table, shard: ShardId) -> Result<Vec<String>> {
+async fn unseen(cluster: &Cluster, table: &Table, shard: ShardId) -> Result<Vec<String>> {
     let here =
-        table.collections().filter(|own| own.home(shard).is_some() && !own.record.allow_direct_clients);
+        table.collections().filter(|own| own.copy_on(shard).is_some() && !own.record.allow_direct_clients);
     let (databases, mut notes) =
         (BTreeSet::from_iter(here.map(|own| own.namespace().database())), Vec::new());
-    if databases.is_empty() || connections(&*fence.backend(shard)?).await?.is_empty() {
+    if databases.is_empty() || connections(&*cluster.backend(shard)?).await?.is_empty() {
         return Ok(notes);
     }
     for database in databases {
-        if let Some(cause) = blindness(fence, shard, database).await? {
+        if let Some(cause) = blindness(cluster, shard, database).await? {
             let shard = table.shard_name(shard);
             notes.push(format!(
                 "{database}: {cause} on {shard}, so the clients connected there may use it unseen"
@@ -61,9 +61,9 @@ async fn unseen(fence: &Fence, table: &Table, shard: ShardId) -> Result<Vec<Stri
     Ok(notes)
 }
 
-pub async fn saved_documents(fence: &Fence) -> Result<Vec<Finding>> {
+pub async fn saved_documents(cluster: &Cluster) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    for (namespace, count) in fence.catalog.saved_counts().await? {
+    for (namespace, count) in cluster.catalog.saved_counts().await? {
         let name = shell::argument(namespace.as_str());
         findings.push(Finding {
             kind: "saved-documents",

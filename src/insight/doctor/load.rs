@@ -1,6 +1,6 @@
 //! Faults that show in the traffic.
 
-use super::{Finding, Patient};
+use super::{Examined, Finding};
 use crate::cluster::traffic::evidence::{Load, Trend, worth};
 use crate::cluster::traffic::percent;
 use crate::cluster::traffic::samples::{Kind, Sample, Traffic, by_shape, weight_of};
@@ -14,20 +14,20 @@ const HOT: f64 = 1.5;
 const HOT_SHARE_MIN: f64 = 0.1;
 const SCATTER_MAX: f64 = 0.5;
 
-pub fn check(patient: &Patient, traffic: &Traffic) -> Vec<Finding> {
-    let rising = rising_key(patient, traffic);
+pub fn check(examined: &Examined, traffic: &Traffic) -> Vec<Finding> {
+    let rising = rising_key(examined, traffic);
     let others: Vec<_> = traffic.samples.iter().filter(|sample| sample.kind != Kind::Insert).collect();
-    let of_all = || heat(patient, traffic, &Vec::from_iter(&traffic.samples), "statements");
+    let of_all = || heat(examined, traffic, &Vec::from_iter(&traffic.samples), "statements");
     // An import mustn't hide what the application does, and a rising key explains the inserts' heat.
     let heat = rising
         .is_none()
         .then(of_all)
         .flatten()
-        .or_else(|| heat(patient, traffic, &others, "reads, updates and deletes"));
-    rising.into_iter().chain(heat).chain(scatter(patient, &others)).collect()
+        .or_else(|| heat(examined, traffic, &others, "reads, updates and deletes"));
+    rising.into_iter().chain(heat).chain(scatter(examined, &others)).collect()
 }
 
-fn rising_key(patient: &Patient, traffic: &Traffic) -> Option<Finding> {
+fn rising_key(examined: &Examined, traffic: &Traffic) -> Option<Finding> {
     let trend = Some(Trend::of_inserts(&traffic.samples)).filter(|trend| trend.is_steady())?;
     let inserts: Vec<_> = traffic
         .samples
@@ -37,66 +37,67 @@ fn rising_key(patient: &Patient, traffic: &Traffic) -> Option<Finding> {
         .collect();
     let (first, last, way) =
         (inserts.first()?, inserts.last()?, if trend == Trend::Rises { "rises" } else { "falls" });
-    let shard = patient.table.shard_name(patient.collection.chunks.owner(last));
-    Some(patient.finding(
+    let shard = examined.table.shard_name(examined.collection.chunks.owner(last));
+    Some(examined.finding(
         "rising-key",
-        format!("The key {} {way} with time, so one shard takes all inserts.", patient.key()),
+        format!("The key {} {way} with time, so one shard takes all inserts.", examined.key()),
         format!(
             "{} sampled inserts went from {} to {}, which is on {shard}.",
             inserts.len(),
-            patient.show(first),
-            patient.show(last)
+            examined.show(first),
+            examined.show(last)
         ),
         format!(
             "No move can help. Reshard by a hash, or by a key that starts with another field. {}",
-            patient.advise()
+            examined.advise()
         ),
     ))
 }
 
-fn heat(patient: &Patient, traffic: &Traffic, samples: &[&Sample], what: &str) -> Option<Finding> {
+fn heat(examined: &Examined, traffic: &Traffic, samples: &[&Sample], what: &str) -> Option<Finding> {
     let (load, all) = (Load::of(samples.iter().copied()), weight_of(samples.iter().copied()));
     let rate = traffic.rate(samples.iter().copied());
-    let limit = (HOT / patient.shards as f64).max(HOT_SHARE_MIN);
+    let limit = (HOT / examined.shards as f64).max(HOT_SHARE_MIN);
     // Where most statements scatter, the few others decide nothing.
     if load.worth < SAMPLES_MIN || rate < RATE_MIN || load.total < all / 3.0 {
         return None;
     }
-    let (shard, share) = load.by_shard(patient.collection).into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let (shard, share) = load.by_shard(examined.collection).into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
     let (key, key_share) = load.hottest_key()?;
-    let name = |shard| patient.table.shard_name(shard);
+    let name = |shard| examined.table.shard_name(shard);
     let among = format!("of the {what} that name a key ({:.0} a second)", rate * load.total / all);
     if key_share - load.noise(key_share) / 2.0 >= limit * 2.0 / 3.0 {
         let is_exact = samples.iter().any(|sample| sample.is_exact && sample.key.as_ref() == Some(key));
-        let value = if is_exact { patient.show(key) } else { format!("The keys from {}", patient.show(key)) };
-        return Some(patient.finding(
+        let value =
+            if is_exact { examined.show(key) } else { format!("The keys from {}", examined.show(key)) };
+        return Some(examined.finding(
             "hot-value",
             "One value of the key has much of the load, and no split can divide it.",
-            format!("{value}, on {}, has {} {among}.", name(patient.collection.chunks.owner(key)), percent(key_share)),
-            format!("No move can help. If many documents share it, add a field to the key; if it is one document, cache it or split it up. {}", patient.advise()),
+            format!("{value}, on {}, has {} {among}.", name(examined.collection.chunks.owner(key)), percent(key_share)),
+            format!("No move can help. If many documents share it, add a field to the key; if it is one document, cache it or split it up. {}", examined.advise()),
         ));
     }
     if share - load.noise(share) / 2.0 < limit {
         return None;
     }
     let own = samples.iter().copied().filter(|sample| {
-        sample.key.as_ref().is_some_and(|key| patient.collection.chunks.owner(key) == shard)
+        sample.key.as_ref().is_some_and(|key| examined.collection.chunks.owner(key) == shard)
     });
     let (first, last, part) = Load::of(own).densest(0.8)?;
-    let cure = match patient.collection.record.balance_by_load {
+    let cure = match examined.collection.record.balance_by_load {
         true => "Balancing by load is on; if this lasts, config.changelog says what stops it.".to_owned(),
         false => format!(
             "Let the balancer spread it: `shardgate balancer --by-load {}`",
-            shell::argument(patient.collection.namespace().as_str())
+            shell::argument(examined.collection.namespace().as_str())
         ),
     };
     let range = format!(
         "the keys from {} to {} have {}",
-        patient.show(first),
-        patient.show(last),
+        examined.show(first),
+        examined.show(last),
         percent(part * share)
     );
-    Some(patient.finding(
+    Some(examined.finding(
         "hot-range",
         format!("A range of keys keeps {} much busier than the other shards.", name(shard)),
         format!("{} has {} {among}; {range}.", name(shard), percent(share)),
@@ -104,7 +105,7 @@ fn heat(patient: &Patient, traffic: &Traffic, samples: &[&Sample], what: &str) -
     ))
 }
 
-fn scatter(patient: &Patient, samples: &[&Sample]) -> Option<Finding> {
+fn scatter(examined: &Examined, samples: &[&Sample]) -> Option<Finding> {
     let (scattered, all) =
         (samples.iter().copied().filter(|sample| sample.shards > 1), weight_of(samples.iter().copied()));
     let share = weight_of(scattered.clone()) / all;
@@ -116,14 +117,14 @@ fn scatter(patient: &Patient, samples: &[&Sample]) -> Option<Finding> {
         .take(3)
         .map(|own| format!("`{}` ({})", own.shape.text(), percent(own.weight / all)))
         .collect();
-    Some(patient.finding(
+    Some(examined.finding(
         "scatter",
-        format!("Most queries don't name the key {}, so each shard works on each of them.", patient.key()),
+        format!("Most queries don't name the key {}, so each shard works on each of them.", examined.key()),
         format!(
             "{} of the reads, updates and deletes went to several shards, above all {}.",
             percent(share),
             shapes.join(", ")
         ),
-        format!("Add the key to those filters, or reshard by a field that they have. {}", patient.advise()),
+        format!("Add the key to those filters, or reshard by a field that they have. {}", examined.advise()),
     ))
 }

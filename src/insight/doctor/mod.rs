@@ -12,13 +12,13 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::traffic::samples::{Traffic, Window};
 use crate::core::error::Result;
 use crate::core::key::Key;
 use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::shell;
-use crate::insight::audit::finding::Report;
+use crate::insight::check::finding::Report;
 use crate::insight::sampling::documents::Source;
 
 const COLLECTIONS_AT_ONCE: usize = 4;
@@ -45,16 +45,16 @@ pub struct Finding {
 }
 
 /// One sharded collection.
-struct Patient<'a> {
+struct Examined<'a> {
     table: &'a Table,
     collection: &'a Collection,
     /// Those that take data.
     shards: usize,
 }
 
-pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
-    fence.sampler.store(&fence.catalog, &fence.table()).await?;
-    let table = fence.reload().await?;
+pub async fn diagnose(cluster: &Arc<Cluster>) -> Result<Diagnosis> {
+    cluster.sampler.store(&cluster.catalog, &cluster.table()).await?;
+    let table = cluster.reload().await?;
     let mut collections: Vec<_> = table.collections().cloned().collect();
     collections.sort_by(|a, b| a.namespace().cmp(b.namespace()));
     let sharded = collections.iter().filter(|collection| !collection.record.unsplittable).count();
@@ -63,11 +63,12 @@ pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
         collections: sharded as i64,
         ..Diagnosis::default()
     };
-    all.findings.extend(balancing::of_cluster(fence, &table, sharded).await?);
-    all.findings.extend(restored::check(fence, &table).await?);
-    all.findings.extend(direct::saved_documents(fence).await?);
-    direct::clients(fence, &table, &mut all).await;
-    let each = stream::iter(collections).map(|collection| examine(fence.clone(), table.clone(), collection));
+    all.findings.extend(balancing::of_cluster(cluster, &table, sharded).await?);
+    all.findings.extend(restored::check(cluster, &table).await?);
+    all.findings.extend(direct::saved_documents(cluster).await?);
+    direct::clients(cluster, &table, &mut all).await;
+    let each =
+        stream::iter(collections).map(|collection| examine(cluster.clone(), table.clone(), collection));
     for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
         all.findings.extend(own.findings);
         all.unchecked.extend(own.unchecked);
@@ -76,29 +77,29 @@ pub async fn diagnose(fence: &Arc<Fence>) -> Result<Diagnosis> {
     Ok(all)
 }
 
-async fn examine(fence: Arc<Fence>, table: Arc<Table>, collection: Arc<Collection>) -> Diagnosis {
+async fn examine(cluster: Arc<Cluster>, table: Arc<Table>, collection: Arc<Collection>) -> Diagnosis {
     let shards = table.shards().iter().filter(|shard| !shard.draining).count();
-    let (patient, mut found) =
-        (Patient { table: &table, collection: &collection, shards }, Diagnosis::default());
+    let (examined, mut found) =
+        (Examined { table: &table, collection: &collection, shards }, Diagnosis::default());
     // Asking a shard that is down would take as long as a failover may.
     let down = collection
-        .homes()
+        .shards_with_copy()
         .iter()
-        .find(|&shard| !fence.backend(shard).is_ok_and(|backend| backend.has_primary()));
+        .find(|&shard| !cluster.backend(shard).is_ok_and(|backend| backend.has_primary()));
     let outcome = match down {
         Some(shard) => Err(format!("{} is down", table.shard_name(shard))),
-        None => patient.examine(&fence, &mut found).await.map_err(|error| error.to_string()),
+        None => examined.examine(&cluster, &mut found).await.map_err(|error| error.to_string()),
     };
     found.unchecked.extend(outcome.err().map(|cause| format!("{}: {cause}", collection.namespace())));
     found
 }
 
-impl Patient<'_> {
-    async fn examine(&self, fence: &Arc<Fence>, found: &mut Diagnosis) -> Result<()> {
+impl Examined<'_> {
+    async fn examine(&self, cluster: &Arc<Cluster>, found: &mut Diagnosis) -> Result<()> {
         let namespace = self.collection.namespace();
         if !self.collection.record.unsplittable && self.shards > 1 {
             let traffic =
-                Traffic::read(&fence.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
+                Traffic::read(&cluster.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
             found.sampled_statements = traffic.samples.len() as i64;
             found.findings.extend(load::check(self, &traffic));
             if traffic.samples.len() < load::SAMPLES_MIN as usize {
@@ -106,14 +107,14 @@ impl Patient<'_> {
                     "{namespace}: too little traffic in the last 10 minutes to judge its load"
                 ));
             }
-            let source = Source::new(fence, self.table, namespace).await?;
+            let source = Source::new(cluster, self.table, namespace).await?;
             found.findings.extend(data::check(self, &source).await?);
-            found.findings.extend(balancing::uneven_shards(self, fence, &source).await?);
+            found.findings.extend(balancing::uneven_shards(self, cluster, &source).await?);
             found.findings.extend(balancing::zone_violations(self)?);
         }
-        found.findings.extend(balancing::orphans(self, fence).await?);
+        found.findings.extend(balancing::orphans(self, cluster).await?);
         let mut report = Report::default();
-        crate::insight::audit::schema::check(fence, namespace, &mut report).await?;
+        crate::insight::check::schema::check(cluster, namespace, &mut report).await?;
         found.unchecked.extend(
             report
                 .unchecked

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::Finding;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::Listed;
 use crate::core::error::{Error, Result};
 use crate::core::key::KeyPattern;
@@ -14,7 +14,7 @@ use crate::core::wire::Doc;
 /// After this, the collection is taken to be meant as it is.
 const REMEMBERED: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub async fn check(fence: &Fence, table: &Table) -> Result<Vec<Finding>> {
+pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
     let recent = raw! {
         "time" => raw! { "$gt" => bson::DateTime::from_system_time(SystemTime::now() - REMEMBERED) },
         "what" => raw! { "$in" => list!["dropCollection", "shardCollection.end"] },
@@ -29,9 +29,9 @@ pub async fn check(fence: &Fence, table: &Table) -> Result<Vec<Finding>> {
     ];
     let read = raw! { "aggregate" => "changelog", "pipeline" => pipeline, "cursor" => raw! {} };
     let mut findings = Vec::new();
-    for dropped in fence.catalog.backend.read(OWN_DATABASE, read).await? {
+    for dropped in cluster.catalog.backend.read(OWN_DATABASE, read).await? {
         let namespace = Namespace::parse(dropped.doc().str("_id").unwrap_or_default())?;
-        let primary = fence.backend(table.primary(namespace.database()))?;
+        let primary = cluster.backend(table.primary(namespace.database()))?;
         if table.collection(&namespace).is_none()
             && primary.has_primary()
             && Listed::read(&primary, &namespace).await?.is_some_and(|listed| listed.immovability().is_none())

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Finding, capitalized};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::check_arbiters;
 use crate::core::error::{Code, Error};
 use crate::core::routing::Table;
@@ -14,8 +14,8 @@ use crate::core::routing::records::ShardRecord;
 
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn check(fence: &Fence, table: &Table) -> Vec<Finding> {
-    let shards = join_all(table.shards().iter().map(|shard| check_shard(fence, shard))).await;
+pub async fn check(cluster: &Cluster, table: &Table) -> Vec<Finding> {
+    let shards = join_all(table.shards().iter().map(|shard| check_shard(cluster, shard))).await;
     let restored = table.eventful().filter(|own| own.record.restored && own.record.incomplete.is_none()).map(|collection| Finding {
         kind: "restored",
         ns: Some(collection.namespace().clone()),
@@ -31,8 +31,8 @@ pub async fn check(fence: &Fence, table: &Table) -> Vec<Finding> {
     shards.into_iter().flatten().chain(incomplete).chain(restored).collect()
 }
 
-async fn check_shard(fence: &Fence, shard: &ShardRecord) -> Option<Finding> {
-    let backend = fence.backend(shard.number).ok().filter(|backend| backend.has_primary())?;
+async fn check_shard(cluster: &Cluster, shard: &ShardRecord) -> Option<Finding> {
+    let backend = cluster.backend(shard.number).ok().filter(|backend| backend.has_primary())?;
     let (kind, problem, error) = match backend.trust().refusal() {
         Some(refusal) => ("shard-locked-out", "is up, but this proxy doesn't use it", refusal),
         None => {

@@ -2,8 +2,8 @@
 
 use futures_util::future::try_join_all;
 
-use crate::cluster::fence::Fence;
-use crate::cluster::jobs::{Size, owned_and_foreign, size_of, with_ids};
+use crate::cluster::fence::Cluster;
+use crate::cluster::jobs::{Size, owned_and_orphans, size_of, with_ids};
 use crate::core::error::Result;
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::wire::{Doc, DocBuf, List, ValueBuf, kind};
@@ -16,27 +16,27 @@ const IDS_AT_ONCE: usize = 500;
 
 /// A collection, sharded or not, and what each of its shards owns.
 pub struct Source<'a> {
-    fence: &'a Fence,
+    cluster: &'a Cluster,
     table: &'a Table,
     namespace: &'a Namespace,
     pub parts: Vec<(ShardId, Size)>,
 }
 
 impl<'a> Source<'a> {
-    pub async fn new(fence: &'a Fence, table: &'a Table, namespace: &'a Namespace) -> Result<Self> {
+    pub async fn new(cluster: &'a Cluster, table: &'a Table, namespace: &'a Namespace) -> Result<Self> {
         let parts = match table.collection(namespace) {
             Some(collection) => {
                 let part = async |shard| {
-                    owned_and_foreign(fence, collection, shard).await.map(|(owned, _)| (shard, owned))
+                    owned_and_orphans(cluster, collection, shard).await.map(|(owned, _)| (shard, owned))
                 };
                 try_join_all(collection.chunks.owners().iter().map(part)).await?
             }
             None => {
                 let primary = table.primary(namespace.database());
-                vec![(primary, size_of(&*fence.backend(primary)?, namespace).await?)]
+                vec![(primary, size_of(&*cluster.backend(primary)?, namespace).await?)]
             }
         };
-        Ok(Source { fence, table, namespace, parts })
+        Ok(Source { cluster, table, namespace, parts })
     }
 
     pub fn size(&self) -> Size {
@@ -101,7 +101,8 @@ impl<'a> Source<'a> {
     async fn read(&self, command: impl Fn(Size) -> DocBuf) -> Result<Vec<DocBuf>> {
         let collection = self.table.collection(self.namespace);
         let part = async |&(shard, size): &(ShardId, Size)| {
-            let mut found = self.fence.backend(shard)?.read(self.namespace.database(), command(size)).await?;
+            let mut found =
+                self.cluster.backend(shard)?.read(self.namespace.database(), command(size)).await?;
             found.retain(|document| {
                 collection.is_none_or(|own| {
                     own.pattern.key_of(document.doc()).is_ok_and(|key| own.chunks.owner(&key) == shard)

@@ -1,4 +1,4 @@
 //! Samples of a collection's documents, and how a key's values are spread among them.
 
-pub mod census;
 pub mod documents;
+pub mod histogram;

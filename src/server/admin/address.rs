@@ -11,7 +11,7 @@ use crate::core::wire::DocBuf;
 impl Request<'_> {
     /// Needs nothing of the shard at its old address.
     pub(super) async fn correct_address(&self, shard: &ShardRecord, seed: &str) -> Result<DocBuf> {
-        let backend = Backend::from_seed(seed, &self.fence.settings.impatient()).await?;
+        let backend = Backend::from_seed(seed, &self.cluster.settings.without_failover_wait()).await?;
         let found = self.identify(shard, &backend).await;
         backend.close().await;
         let (listed, name) = (Membership::at(&shard.host), &shard.name);
@@ -42,7 +42,7 @@ impl Request<'_> {
 
     /// The members of `backend`, if it is the shard. `None` if both it and the shard are down.
     async fn identify(&self, shard: &ShardRecord, backend: &Backend) -> Result<Option<Membership>> {
-        let (catalog, present) = (&self.fence.catalog, self.fence.shard(shard.number)?);
+        let (catalog, present) = (&self.cluster.catalog, self.cluster.shard(shard.number)?);
         let is_serving = !present.lease_left().is_zero() && present.backend.has_primary();
         let refuse = |cause: String| {
             let message = format!("the shard {} stays at {}: {cause}", shard.name, shard.host);
@@ -54,8 +54,8 @@ impl Request<'_> {
             None => {}
         }
         let (found, reached) = (backend.membership().await?, catalog.identity().await?.counter(shard.number));
-        let gate = GateStore { backend, cluster: catalog.cluster }.inspect("linearizable").await?.0;
-        match gate.objection(catalog.cluster, shard.number, reached) {
+        let gate = GateStore { backend, cluster_id: catalog.cluster_id }.inspect("linearizable").await?.0;
+        match gate.objection(catalog.cluster_id, shard.number, reached) {
             Some(Objection::OtherCluster) => refuse(format!("{found} belongs to {}", gate.master())),
             _ if is_serving && !found.is_same_set(&present.backend.membership().await?) => refuse(format!(
                 "it is in service there, and {found} is another replica set of the same name; each shard needs a \

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Request;
 use crate::cluster::catalog::TRAFFIC_KEPT;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::wire::{DocBuf, Value};
@@ -44,11 +44,11 @@ impl Request<'_> {
             Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs()).min(TRAFFIC_KEPT),
             Some(_) => return Err(Error::new(Code::BAD_VALUE, "lastSeconds must be 1 or more")),
         };
-        advisor::advise(self.fence, &self.table, &self.namespace()?, keys, shards, span).await
+        advisor::advise(self.cluster, &self.table, &self.namespace()?, keys, shards, span).await
     }
 }
 
-pub async fn diagnose(fence: &Arc<Fence>) -> Result<DocBuf> {
-    let diagnosis = Box::pin(doctor::diagnose(fence)).await?;
+pub async fn diagnose(cluster: &Arc<Cluster>) -> Result<DocBuf> {
+    let diagnosis = Box::pin(doctor::diagnose(cluster)).await?;
     Ok(DocBuf::from(bson::serialize_to_raw_document_buf(&diagnosis)?).doc().with("ok", 1.0))
 }

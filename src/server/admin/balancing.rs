@@ -21,12 +21,12 @@ impl Request<'_> {
         if self.is_dry_run() {
             return Ok(self.preview_balancing(|_| {}).await?.reply());
         }
-        self.fence.catalog.set_balancer(true).await.and(Ok(ok()))
+        self.cluster.catalog.set_balancer(true).await.and(Ok(ok()))
     }
 
     /// Replies once the balancer's last job has ended, or been rolled back.
     pub(super) async fn stop_balancer(&self) -> Result<DocBuf> {
-        let (catalog, began) = (&self.fence.catalog, Instant::now());
+        let (catalog, began) = (&self.cluster.catalog, Instant::now());
         catalog.set_balancer(false).await?;
         while catalog.balancer_state().await?.is_in_round && !catalog.balancing().await?.is_on {
             if self.command.max_time_ms.is_none() && began.elapsed() > STOP_WAIT {
@@ -42,7 +42,7 @@ impl Request<'_> {
 
     pub(super) async fn balancer_status(&self) -> Result<DocBuf> {
         let (settings, state) =
-            tokio::try_join!(self.fence.catalog.balancing(), self.fence.catalog.balancer_state())?;
+            tokio::try_join!(self.cluster.catalog.balancing(), self.cluster.catalog.balancer_state())?;
         Ok(raw! {
             "mode" => if settings.is_on { "full" } else { "off" }, "inBalancerRound" => state.is_in_round,
             "numBalancerRounds" => state.rounds, "ok" => 1.0,
@@ -52,9 +52,9 @@ impl Request<'_> {
     pub(super) async fn compliance(&self) -> Result<DocBuf> {
         let namespace = self.sharded()?.namespace();
         // In this order, a move that ends in between is counted.
-        let jobs = self.fence.catalog.unfinished_jobs().await?;
-        let table = self.fence.reload().await?;
-        let picture = balancer::picture(self.fence, &table, table.sharded(namespace)?, &[]).await?;
+        let jobs = self.cluster.catalog.unfinished_jobs().await?;
+        let table = self.cluster.reload().await?;
+        let picture = balancer::picture(self.cluster, &table, table.sharded(namespace)?, &[]).await?;
         let is_balancing = |job: &JobRecord| job.scope == *namespace && balancer::is_own(job);
         let violation = picture.violation().or(jobs.iter().any(is_balancing).then_some(Reason::Imbalance));
         Ok(raw! {
@@ -104,7 +104,7 @@ impl Request<'_> {
         let (mut matched, mut modified) = (0, 0);
         for (statement, wish) in statements.iter().zip(wishes) {
             let find = raw! { "find" => "collections", "filter" => statement.get("q"), "limit" => (!statement.flag("multi")).then_some(1) };
-            for found in self.fence.catalog.backend.read(OWN_DATABASE, find).await? {
+            for found in self.cluster.catalog.backend.read(OWN_DATABASE, find).await? {
                 matched += 1;
                 if found.doc().flag("noBalance") != wish {
                     let namespace = Namespace::parse(found.doc().str("_id").unwrap_or_default())?;

@@ -127,13 +127,13 @@ impl Request<'_> {
         count: usize,
     ) -> Result<Vec<Key>> {
         let (index, backend) =
-            (KeyIndex::on(self.fence, collection, shard).await?, self.fence.backend(shard)?);
+            (KeyIndex::on(self.cluster, collection, shard).await?, self.cluster.backend(shard)?);
         let each = size_of(&backend, collection.namespace()).await?.share(1).bytes.max(1);
         index.cuts(&backend, range, collection.uuid_on(shard)?, (bytes / each).max(1), count).await
     }
 
     async fn median(&self, collection: &Collection, shard: ShardId, range: &KeyRange) -> Result<Key> {
-        let index = KeyIndex::on(self.fence, collection, shard).await?;
-        index.median(&*self.fence.backend(shard)?, range, collection.uuid_on(shard)?).await
+        let index = KeyIndex::on(self.cluster, collection, shard).await?;
+        index.median(&*self.cluster.backend(shard)?, range, collection.uuid_on(shard)?).await
     }
 }

@@ -85,11 +85,11 @@ impl Request<'_> {
                 ));
             }
         };
-        let backend = self.fence.backend(shard)?;
+        let backend = self.cluster.backend(shard)?;
         check_keyable(&backend, namespace, pattern, is_unique).await?;
         let bytes = size_of(&backend, namespace).await?.bytes;
         let picture = Picture {
-            limit: self.fence.catalog.balancing().await?.chunk_bytes,
+            limit: self.cluster.catalog.balancing().await?.chunk_bytes,
             shards: self
                 .table
                 .shards()

@@ -3,16 +3,16 @@
 use futures_util::future::try_join_all;
 
 use super::Request;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::direct::connections;
 use crate::core::error::{Code, Error, Result};
 use crate::core::task::{CollectionOptions, Setting};
 use crate::core::wire::{DocBuf, List, Value};
 
 /// `listDirectClients`: who is connected to a shard, whatever it uses there.
-pub async fn list(fence: &Fence) -> Result<DocBuf> {
-    let table = fence.table();
-    let on = async |shard| Ok::<_, Error>((shard, connections(&*fence.backend(shard)?).await?));
+pub async fn list(cluster: &Cluster) -> Result<DocBuf> {
+    let table = cluster.table();
+    let on = async |shard| Ok::<_, Error>((shard, connections(&*cluster.backend(shard)?).await?));
     let mut clients = List::new();
     for (shard, mut connections) in try_join_all(table.shard_ids().iter().map(on)).await? {
         connections.sort();

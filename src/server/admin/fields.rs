@@ -22,7 +22,7 @@ impl Request<'_> {
         pattern: &KeyPattern,
         force: &str,
     ) -> Result<()> {
-        let source = Source::new(self.fence, &self.table, namespace).await?;
+        let source = Source::new(self.cluster, &self.table, namespace).await?;
         let sample = source.sample(source.affordable(SAMPLED), None).await?;
         let is_absent = |path: &&str| {
             !sample.is_empty()

@@ -8,7 +8,7 @@ use super::waits::Namer;
 use super::{Request, ok};
 use crate::cluster::auth::User;
 use crate::cluster::catalog::{JobRecord, Queue, UnreadableJob};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::fence::waits::{incoming, old_copies};
 use crate::cluster::jobs::direct;
 use crate::core::command::Command;
@@ -22,24 +22,24 @@ const DIRECT_CLIENTS: &str = "clients that use the collection directly, which `s
 const OLDER_WORK: &str = "cursors, transactions or commands from before the move";
 
 /// The moves that haven't ended, and the copies that are yet to be deleted.
-pub async fn list_moves(fence: &Arc<Fence>, user: Option<&User>) -> Result<DocBuf> {
-    let Queue { jobs, unreadable } = fence.catalog.queue().await?;
+pub async fn list_moves(cluster: &Arc<Cluster>, user: Option<&User>) -> Result<DocBuf> {
+    let Queue { jobs, unreadable } = cluster.catalog.queue().await?;
     // After the jobs, so that a move which flips in between shows as its delete.
-    let table = fence.reload().await?;
-    let mut namer = Namer::new(fence, &table, user).await?;
+    let table = cluster.reload().await?;
+    let mut namer = Namer::new(cluster, &table, user).await?;
     let mut moves: List = jobs.iter().filter_map(|job| describe_with_wait(job, &table, &mut namer)).collect();
     moves.extend(unreadable.iter().map(describe_unreadable));
     let mut collections: Vec<_> = table.eventful().collect();
     collections.sort_by_key(|collection| collection.namespace());
     for collection in collections {
-        for range in collection.foreign.iter().filter(|foreign| foreign.record.job.is_none()) {
-            let (leftover, held_up_by) = (&range.record, namer.held_up_by(&[(collection, range)]));
+        for range in collection.orphaned.iter().filter(|orphaned| orphaned.record.job.is_none()) {
+            let (due_range, held_up_by) = (&range.record, namer.held_up_by(&[(collection, range)]));
             moves.push(raw! {
-                "id" => leftover.id, "ns" => collection.namespace().as_str(),
-                "min" => &leftover.bounds.min, "max" => &leftover.bounds.max,
-                "from" => table.shard_name(leftover.shard),
-                "state" => if leftover.problem.is_some() { "blocked" } else { "deleting" },
-                "cancelled" => false, "problem" => &leftover.problem,
+                "id" => due_range.id, "ns" => collection.namespace().as_str(),
+                "min" => &due_range.bounds.min, "max" => &due_range.bounds.max,
+                "from" => table.shard_name(due_range.shard),
+                "state" => if due_range.problem.is_some() { "blocked" } else { "deleting" },
+                "cancelled" => false, "problem" => &due_range.problem,
                 "waitsFor" => held_up_by.as_ref().map(|_| OLDER_WORK), "heldUpBy" => held_up_by,
             });
         }
@@ -93,7 +93,7 @@ fn unreadable_operation(job: &UnreadableJob) -> DocBuf {
 fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {
     let Task::Move(spec) = &job.task else { return None };
     let state = match job.started {
-        _ if table.holds.iter().any(|hold| hold.record.job == job.id) => "holding",
+        _ if table.critical_sections.iter().any(|section| section.record.job == job.id) => "holding",
         true => "copying",
         false => "queued",
     };
@@ -112,7 +112,7 @@ impl Request<'_> {
     /// Replies when the move has ended. It may have flipped, or failed, before the leader heard of this.
     pub(super) async fn cancel_move(&self) -> Result<DocBuf> {
         let id = self.id()?;
-        let reply = self.fence.catalog.cancel_job(id).await?.ok_or_else(|| {
+        let reply = self.cluster.catalog.cancel_job(id).await?.ok_or_else(|| {
             Error::new(
                 Code::BAD_VALUE,
                 format!("there is no move {id}, or it has flipped; take the id of a queued or running one from listMoves"),
@@ -127,13 +127,13 @@ impl Request<'_> {
         let id = id.map_err(|_| {
             Error::new(Code::BAD_VALUE, format!("{op:?} names no job; give the opid as currentOp shows it"))
         })?;
-        self.fence.catalog.mark_cancelled(id).await?;
+        self.cluster.catalog.mark_cancelled(id).await?;
         Ok(raw! { "info" => "attempting to kill op", "ok" => 1.0 })
     }
 
     /// The job that is resharding, unsharding or moving the collection. It commits as soon as it can.
     pub(super) async fn rewrite(&self) -> Result<JobRecord> {
-        let (namespace, jobs) = (self.namespace()?, self.fence.catalog.unfinished_jobs().await?);
+        let (namespace, jobs) = (self.namespace()?, self.cluster.catalog.unfinished_jobs().await?);
         jobs.into_iter()
             .find(|job| job.scope == namespace && is_rewrite(job))
             .ok_or_else(|| no_rewrite(&namespace))
@@ -141,7 +141,7 @@ impl Request<'_> {
 
     pub(super) async fn abort(&self) -> Result<DocBuf> {
         let JobRecord { id, scope: namespace, .. } = self.rewrite().await?;
-        match self.fence.catalog.cancel_job(id).await?.ok_or_else(|| no_rewrite(&namespace))? {
+        match self.cluster.catalog.cancel_job(id).await?.ok_or_else(|| no_rewrite(&namespace))? {
             reply if reply.doc().flag("ok") => Err(Error::new(
                 Code(345, "ReshardCollectionCommitted"),
                 format!("it is too late: the work on {namespace} is done"),
@@ -153,7 +153,7 @@ impl Request<'_> {
     /// A second one would only undo the first.
     pub(super) async fn check_no_rewrite(&self, namespace: &Namespace) -> Result<()> {
         if self
-            .fence
+            .cluster
             .catalog
             .unfinished_jobs()
             .await?
@@ -172,9 +172,9 @@ impl Request<'_> {
     pub(super) async fn resume_delete(&self) -> Result<DocBuf> {
         let id = self.id()?;
         let blocked = |collection: &Arc<Collection>| {
-            let leftover =
-                collection.record.foreign.iter().find(|left| left.id == id && left.problem.is_some())?;
-            Some((collection.namespace().clone(), leftover.shard))
+            let due_range =
+                collection.record.orphaned.iter().find(|left| left.id == id && left.problem.is_some())?;
+            Some((collection.namespace().clone(), due_range.shard))
         };
         let (namespace, shard) = self.table.collections().find_map(blocked).ok_or_else(|| {
             Error::new(
@@ -182,7 +182,7 @@ impl Request<'_> {
                 format!("there is no blocked delete {id}; take the id of one from listMoves"),
             )
         })?;
-        let accepted = self.fence.backend(shard)?.latest_time().await?;
+        let accepted = self.cluster.backend(shard)?.latest_time().await?;
         self.job(namespace, Task::ResumeDelete { range: id, accepted }).await
     }
 
@@ -211,9 +211,9 @@ fn was_cancelled(reply: &DocBuf) -> bool {
 }
 
 /// The unfinished jobs that copy documents, as `currentOp` shows them.
-pub async fn operations(fence: &Fence) -> Result<List> {
-    let (Queue { jobs, unreadable }, table) = (fence.catalog.queue().await?, fence.table());
-    let reports = fence.catalog.progress_of(jobs.iter().map(|job| job.id).collect()).await?;
+pub async fn operations(cluster: &Cluster) -> Result<List> {
+    let (Queue { jobs, unreadable }, table) = (cluster.catalog.queue().await?, cluster.table());
+    let reports = cluster.catalog.progress_of(jobs.iter().map(|job| job.id).collect()).await?;
     let row = |job: &JobRecord| {
         let (command, progress) =
             (command_of(job, &table)?, reports.iter().find(|report| report.job == job.id));

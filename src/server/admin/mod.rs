@@ -24,39 +24,39 @@ pub use reports::rows;
 use request::Request;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
-use crate::insight::audit;
+use crate::insight::check;
 
 /// A repair inserts as `client`.
 pub async fn run(
-    fence: &Arc<Fence>,
+    cluster: &Arc<Cluster>,
     command: &Command<'_>,
     user: Option<&Arc<User>>,
-    client: Option<&dyn audit::Client>,
+    client: Option<&dyn check::Client>,
 ) -> Result<DocBuf> {
     match command.name {
         "update" | "splitVector" => {}
-        "checkMetadataConsistency" => return crate::insight::audit::metadata::run(fence, command).await,
+        "checkMetadataConsistency" => return crate::insight::check::metadata::run(cluster, command).await,
         _ if command.database != "admin" => {
             return Err(Error::new(
                 Code::UNAUTHORIZED,
                 format!("{} may only be run against the admin database", command.name),
             ));
         }
-        "checkCluster" => return audit::run(fence, command, None).await,
-        "repairCluster" => return audit::run(fence, command, client).await,
-        "listDirectClients" => return direct::list(fence).await,
-        "diagnoseCluster" => return advice::diagnose(fence).await,
-        "listMoves" => return jobs::list_moves(fence, user.map(Arc::as_ref)).await,
+        "checkCluster" => return check::run(cluster, command, None).await,
+        "repairCluster" => return check::run(cluster, command, client).await,
+        "listDirectClients" => return direct::list(cluster).await,
+        "diagnoseCluster" => return advice::diagnose(cluster).await,
+        "listMoves" => return jobs::list_moves(cluster, user.map(Arc::as_ref)).await,
         _ => {}
     }
     // What another proxy has just reported done must be seen here.
-    let request = Request { fence, command, body: command.body, table: fence.reload().await? };
+    let request = Request { cluster, command, body: command.body, table: cluster.reload().await? };
     request.check_dry_run()?;
     match command.name {
         "addShard" | "addshard" => request.add_shard().await,
@@ -109,10 +109,10 @@ pub async fn run(
 }
 
 /// The job's reply, once this proxy routes by what the job did.
-pub async fn run_job(fence: &Arc<Fence>, scope: Namespace, task: Task) -> Result<DocBuf> {
-    fence.check_catalog()?;
-    let reply = fence.catalog.run_job(scope, task).await?;
-    fence.reload().await.and(Ok(reply))
+pub async fn run_job(cluster: &Arc<Cluster>, scope: Namespace, task: Task) -> Result<DocBuf> {
+    cluster.check_catalog()?;
+    let reply = cluster.catalog.run_job(scope, task).await?;
+    cluster.reload().await.and(Ok(reply))
 }
 
 fn ok() -> DocBuf {

@@ -6,7 +6,7 @@ use crate::cluster::jobs::mover::steps::check_may_move;
 use crate::cluster::jobs::{KeyIndex, size_of};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyRange;
-use crate::core::routing::records::ForeignRecord;
+use crate::core::routing::records::OrphanRangeRecord;
 use crate::core::routing::{Collection, Namespace, ShardId, Table};
 use crate::core::task::{MoveSpec, Rechunk, Task};
 use crate::core::wire::{DocBuf, Value};
@@ -53,7 +53,7 @@ impl Request<'_> {
                 format!("the range spans several chunks; end it at {end:?}, or merge them first"),
             ));
         }
-        let limit = self.fence.catalog.balancing().await?.chunk_bytes_of(&collection.record);
+        let limit = self.cluster.catalog.balancing().await?.chunk_bytes_of(&collection.record);
         if max.is_none() {
             range.max =
                 self.cuts(collection, chunk.shard, &range, limit, 1).await?.pop().unwrap_or(range.max);
@@ -96,14 +96,14 @@ impl Request<'_> {
     /// Gives the range's bytes, unless its shard has too few for that to matter.
     async fn check_size(&self, collection: &Collection, range: &KeyRange) -> Result<Option<i64>> {
         let chunk = collection.chunks.containing(&range.min);
-        let backend = self.fence.backend(chunk.shard)?;
+        let backend = self.cluster.backend(chunk.shard)?;
         let (settings, whole) =
-            tokio::try_join!(self.fence.catalog.balancing(), size_of(&backend, collection.namespace()))?;
+            tokio::try_join!(self.cluster.catalog.balancing(), size_of(&backend, collection.namespace()))?;
         let limit = 2 * settings.chunk_bytes_of(&collection.record);
         if whole.bytes <= limit / 128 && !self.is_dry_run() {
             return Ok(None);
         }
-        let bytes = KeyIndex::on(self.fence, collection, chunk.shard)
+        let bytes = KeyIndex::on(self.cluster, collection, chunk.shard)
             .await?
             .measure(&backend, range, collection.uuid_on(chunk.shard)?, true)
             .await?
@@ -129,10 +129,11 @@ impl Request<'_> {
         range: Option<&KeyRange>,
         preamble: &str,
     ) -> Result<()> {
-        let now = self.fence.table().version;
-        let left = |table: &Table| -> Vec<ForeignRecord> {
-            let foreign = table.collection(namespace).into_iter().flat_map(|collection| &collection.foreign);
-            let ours = foreign.filter(|left| {
+        let now = self.cluster.table().version;
+        let left = |table: &Table| -> Vec<OrphanRangeRecord> {
+            let orphaned =
+                table.collection(namespace).into_iter().flat_map(|collection| &collection.orphaned);
+            let ours = orphaned.filter(|left| {
                 left.record.job.is_none()
                     && left.record.since <= now
                     && range.is_none_or(|range| left.range.overlaps(range))
@@ -140,8 +141,8 @@ impl Request<'_> {
             ours.map(|left| left.record.clone()).collect()
         };
         let table =
-            self.fence.routes.wait_for(|table| left(table).iter().all(|left| left.problem.is_some())).await;
-        match left(&table).iter().find_map(ForeignRecord::blockage) {
+            self.cluster.routes.wait_for(|table| left(table).iter().all(|left| left.problem.is_some())).await;
+        match left(&table).iter().find_map(OrphanRangeRecord::blockage) {
             Some(blockage) => Err(Error::new(Code::OPERATION_FAILED, format!("{preamble}{blockage}"))),
             None => Ok(()),
         }

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::preview::Preview;
 use super::request::check_user_database;
 use super::{Request, ok};
-use crate::cluster::jobs::{Listed, check_movable, movable_collections, owned_and_foreign, size_of};
+use crate::cluster::jobs::{Listed, check_movable, movable_collections, owned_and_orphans, size_of};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::task::Task;
@@ -42,7 +42,7 @@ impl Request<'_> {
             ));
         }
         let to = self.recipient("toShard")?;
-        check_movable(&*self.fence.backend(self.table.primary(namespace.database()))?, &namespace).await?;
+        check_movable(&*self.cluster.backend(self.table.primary(namespace.database()))?, &namespace).await?;
         self.gather(namespace, to, false).await
     }
 
@@ -53,7 +53,7 @@ impl Request<'_> {
             .map_err(|error| Error::new(Code::INVALID_OPTIONS, error.to_string()))?;
         let (from, to) = (self.table.primary(database), self.recipient("to")?);
         if self.table.database(database).is_none()
-            && Listed::all(&*self.fence.backend(from)?, database).await?.is_empty()
+            && Listed::all(&*self.cluster.backend(from)?, database).await?.is_empty()
         {
             return Err(Error::new(
                 Code::NAMESPACE_NOT_FOUND,
@@ -62,7 +62,7 @@ impl Request<'_> {
         }
         let mut preview = Preview::default();
         if from != to {
-            let namespaces = movable_collections(self.fence, &self.table, database, to).await?;
+            let namespaces = movable_collections(self.cluster, &self.table, database, to).await?;
             if !self.is_dry_run() {
                 let scope = Namespace::of_database(database);
                 self.job(scope.clone(), Task::MovePrimary { from, to }).await?;
@@ -100,7 +100,7 @@ impl Request<'_> {
                 &self.table,
                 namespace,
                 (from, to),
-                size_of(&*self.fence.backend(from)?, namespace).await?.bytes,
+                size_of(&*self.cluster.backend(from)?, namespace).await?.bytes,
             );
             return Ok(());
         };
@@ -109,7 +109,7 @@ impl Request<'_> {
                 &self.table,
                 namespace,
                 (from, to),
-                owned_and_foreign(self.fence, collection, from).await?.0.bytes,
+                owned_and_orphans(self.cluster, collection, from).await?.0.bytes,
             );
         }
         Ok(())
@@ -120,9 +120,10 @@ impl Request<'_> {
         let is_tidy = |table: &Table| {
             let mut placed =
                 table.collections().filter(|own| own.record.unsplittable && own.namespace().overlaps(scope));
-            placed
-                .all(|own| own.foreign.is_empty() && own.placed_on() != Some(table.primary(scope.database())))
+            placed.all(|own| {
+                own.orphaned.is_empty() && own.placed_on() != Some(table.primary(scope.database()))
+            })
         };
-        let _ = timeout(TIDY_WAIT, self.fence.routes.wait_for(is_tidy)).await;
+        let _ = timeout(TIDY_WAIT, self.cluster.routes.wait_for(is_tidy)).await;
     }
 }

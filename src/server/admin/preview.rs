@@ -56,7 +56,7 @@ impl Request<'_> {
             .collections()
             .filter(|own| !own.record.unsplittable && !own.record.no_balance && own.record.may_move())
         {
-            let mut picture = balancer::picture(self.fence, &self.table, collection, &[]).await?;
+            let mut picture = balancer::picture(self.cluster, &self.table, collection, &[]).await?;
             adjust(&mut picture);
             preview.forecast(collection.namespace(), picture).await?;
         }

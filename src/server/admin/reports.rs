@@ -8,8 +8,8 @@ use tokio::time::timeout;
 
 use super::{Request, jobs};
 use crate::cluster::balancer;
-use crate::cluster::fence::Fence;
-use crate::cluster::jobs::{Listed, owned_and_foreign, user_databases};
+use crate::cluster::fence::Cluster;
+use crate::cluster::jobs::{Listed, owned_and_orphans, user_databases};
 use crate::core::command::Command;
 use crate::core::error::{Error, Result};
 use crate::core::plan::Rows;
@@ -21,14 +21,14 @@ use crate::core::wire::{Doc, DocBuf, List};
 const OUTAGE_WAIT: Duration = Duration::from_secs(2);
 
 /// What a pipeline's first stage stands for.
-pub async fn rows(fence: &Arc<Fence>, command: &Command<'_>, wanted: Rows) -> Result<List> {
+pub async fn rows(cluster: &Arc<Cluster>, command: &Command<'_>, wanted: Rows) -> Result<List> {
     match wanted {
-        Rows::Jobs => Ok(timeout(OUTAGE_WAIT, jobs::operations(fence))
+        Rows::Jobs => Ok(timeout(OUTAGE_WAIT, jobs::operations(cluster))
             .await
             .ok()
             .and_then(Result::ok)
             .unwrap_or_default()),
-        Rows::Distribution => distribution(fence, &*fence.reload().await?).await,
+        Rows::Distribution => distribution(cluster, &*cluster.reload().await?).await,
         Rows::Catalog => {
             let first = command
                 .body
@@ -36,19 +36,19 @@ pub async fn rows(fence: &Arc<Fence>, command: &Command<'_>, wanted: Rows) -> Re
                 .docs()
                 .next()
                 .and_then(|first| first.doc("$listClusterCatalog"));
-            catalog(fence, &*fence.reload().await?, command.database, first.unwrap_or(Doc::EMPTY)).await
+            catalog(cluster, &*cluster.reload().await?, command.database, first.unwrap_or(Doc::EMPTY)).await
         }
     }
 }
 
-async fn distribution(fence: &Fence, table: &Table) -> Result<List> {
+async fn distribution(cluster: &Cluster, table: &Table) -> Result<List> {
     let mut rows = List::new();
     for collection in sorted(table).into_iter().filter(|own| !own.record.unsplittable) {
         let part = async |shard| {
-            let (owned, foreign) = owned_and_foreign(fence, collection, shard).await?;
+            let (owned, orphaned) = owned_and_orphans(cluster, collection, shard).await?;
             Ok::<_, Error>(raw! {
-                "shardName" => table.shard_name(shard), "numOrphanedDocs" => foreign.documents, "numOwnedDocuments" => owned.documents,
-                "ownedSizeBytes" => owned.bytes, "orphanedSizeBytes" => foreign.bytes,
+                "shardName" => table.shard_name(shard), "numOrphanedDocs" => orphaned.documents, "numOwnedDocuments" => owned.documents,
+                "ownedSizeBytes" => owned.bytes, "orphanedSizeBytes" => orphaned.bytes,
             })
         };
         let parts = try_join_all(collection.holders().iter().map(part)).await?;
@@ -60,18 +60,18 @@ async fn distribution(fence: &Fence, table: &Table) -> Result<List> {
 }
 
 /// On `admin`, of every database.
-async fn catalog(fence: &Fence, table: &Table, database: &str, options: Doc<'_>) -> Result<List> {
+async fn catalog(cluster: &Cluster, table: &Table, database: &str, options: Doc<'_>) -> Result<List> {
     let mut databases = vec![database.to_owned()];
     if database == "admin" {
-        databases.extend(user_databases(&*fence.default_backend()?).await?);
+        databases.extend(user_databases(&*cluster.default_backend()?).await?);
         databases.extend(table.databases().map(|listed| listed.name.clone()));
         databases.sort();
         databases.dedup();
     }
-    let (settings, mut rows) = (fence.catalog.balancing().await?, List::new());
+    let (settings, mut rows) = (cluster.catalog.balancing().await?, List::new());
     for database in &databases {
         let primary = table.primary(database);
-        for listed in Listed::all(&*fence.backend(primary)?, database).await? {
+        for listed in Listed::all(&*cluster.backend(primary)?, database).await? {
             let namespace = Namespace::new(database, listed.name());
             let collection = table.collection(&namespace);
             let owners =
@@ -103,13 +103,13 @@ async fn catalog(fence: &Fence, table: &Table, database: &str, options: Doc<'_>)
 impl Request<'_> {
     /// For `shardgate status`. A shard that is down shows without its sizes.
     pub(super) async fn cluster_status(&self) -> Result<DocBuf> {
-        let (fence, table) = (&**self.fence, &*self.table);
-        let problems = join_all(table.shards().iter().map(|shard| fence.problem_of(shard.number))).await;
+        let (cluster, table) = (&**self.cluster, &*self.table);
+        let problems = join_all(table.shards().iter().map(|shard| cluster.problem_of(shard.number))).await;
         let states = table.shards().iter().zip(&problems);
         let up: ShardSet =
             states.clone().filter(|(_, problem)| problem.is_none()).map(|(shard, _)| shard.number).collect();
         let shard = |(shard, problem): (&ShardRecord, &Option<String>)| {
-            let backend = fence.backend(shard.number).ok();
+            let backend = cluster.backend(shard.number).ok();
             raw! {
                 "name" => &shard.name, "host" => &shard.host, "up" => problem.is_none(), "draining" => shard.draining,
                 "lockedOut" => backend.as_ref().is_some_and(|own| own.trust().refusal().is_some()), "problem" => problem,
@@ -121,7 +121,8 @@ impl Request<'_> {
         for collection in sorted(table) {
             collections.push(self.describe(collection, &up).await?);
         }
-        let (settings, state) = tokio::try_join!(fence.catalog.balancing(), fence.catalog.balancer_state())?;
+        let (settings, state) =
+            tokio::try_join!(cluster.catalog.balancing(), cluster.catalog.balancer_state())?;
         let clock = |minute: u32| format!("{:02}:{:02}", minute / 60, minute % 60);
         let balancer = raw! {
             "on" => settings.is_on, "working" => state.is_in_round, "chunkBytes" => settings.chunk_bytes,
@@ -130,7 +131,7 @@ impl Request<'_> {
         };
         Ok(raw! {
             "shards" => states.map(shard).collect::<List>(), "balancer" => balancer,
-            "collections" => collections, "jobs" => jobs::operations(fence).await?,
+            "collections" => collections, "jobs" => jobs::operations(cluster).await?,
             "savedDocuments" => self.saved_counts().await?, "ok" => 1.0,
         })
     }
@@ -138,7 +139,7 @@ impl Request<'_> {
     async fn describe(&self, collection: &Collection, up: &ShardSet) -> Result<DocBuf> {
         let part = async |shard| {
             let sizes = if up.contains(shard) {
-                owned_and_foreign(self.fence, collection, shard).await.ok()
+                owned_and_orphans(self.cluster, collection, shard).await.ok()
             } else {
                 None
             };
@@ -147,7 +148,7 @@ impl Request<'_> {
                 "shard" => self.table.shard_name(shard), "chunks" => chunks.clone().count() as i64,
                 "jumbo" => chunks.filter(|chunk| chunk.marks.is_jumbo).count() as i64,
                 "documents" => sizes.map(|(owned, _)| owned.documents), "bytes" => sizes.map(|(owned, _)| owned.bytes),
-                "orphans" => sizes.map(|(_, foreign)| foreign.documents),
+                "orphans" => sizes.map(|(_, orphaned)| orphaned.documents),
             }
         };
         let (record, parts) = (&collection.record, join_all(collection.holders().iter().map(part)).await);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::{Key, KeyPattern, KeyRange, equality};
@@ -25,7 +25,7 @@ const WITH_DRY_RUN: [&str; 10] = [
 ];
 
 pub struct Request<'a> {
-    pub fence: &'a Arc<Fence>,
+    pub cluster: &'a Arc<Cluster>,
     pub command: &'a Command<'a>,
     pub body: Doc<'a>,
     pub table: Arc<Table>,
@@ -34,7 +34,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// A job that fails is an error.
     pub async fn job(&self, scope: Namespace, task: Task) -> Result<DocBuf> {
-        succeeded(super::run_job(self.fence, scope, task).await?)
+        succeeded(super::run_job(self.cluster, scope, task).await?)
     }
 
     pub async fn configure(&self, setting: Setting) -> Result<DocBuf> {

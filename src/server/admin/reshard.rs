@@ -38,7 +38,7 @@ impl Request<'_> {
             (false, false) => return self.job(order.namespace, Task::Reshard(spec)).await,
             (true, true) => {}
             (false, true) => {
-                let plan = reshard::plan(self.fence, &self.table, original, &spec).await?;
+                let plan = reshard::plan(self.cluster, &self.table, original, &spec).await?;
                 for key in &plan.sample {
                     let (_, to) = plan.layout
                         [plan.layout.partition_point(|(range, _)| range.min <= *key).saturating_sub(1)];

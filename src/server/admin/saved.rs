@@ -13,7 +13,7 @@ impl Request<'_> {
     /// One page. The next starts `after` the id of its last entry, and an empty one ends the list.
     pub(super) async fn list_saved(&self) -> Result<DocBuf> {
         let after = self.optional("after", Value::as_str)?.unwrap_or_default();
-        let page = self.fence.catalog.saved(&self.scope()?, after).await?;
+        let page = self.cluster.catalog.saved(&self.scope()?, after).await?;
         let fitting = batches(&page, REPLY_BYTES_MAX, |saved| saved.document.bytes().len()).next();
         let row = |saved: &Saved| {
             raw! {
@@ -29,18 +29,18 @@ impl Request<'_> {
         let (ids, scope) = (ids.collect::<Option<Vec<_>>>().ok_or_else(|| mistyped("ids"))?, self.scope()?);
         let mut discarded = 0;
         for id in ids {
-            discarded += i32::from(self.fence.catalog.forget_saved(&scope, id).await?);
+            discarded += i32::from(self.cluster.catalog.forget_saved(&scope, id).await?);
         }
         Ok(raw! { "discarded" => discarded, "ok" => 1.0 })
     }
 
     /// For `clusterStatus`.
     pub(super) async fn saved_counts(&self) -> Result<List> {
-        let counts = self.fence.catalog.saved_counts().await?;
+        let counts = self.cluster.catalog.saved_counts().await?;
         Ok(counts.iter().map(|(name, count)| raw! { "ns" => name.as_str(), "documents" => count }).collect())
     }
 
     fn scope(&self) -> Result<Namespace> {
-        Ok(crate::insight::audit::scope(self.command)?.unwrap_or_else(Namespace::everything))
+        Ok(crate::insight::check::scope(self.command)?.unwrap_or_else(Namespace::everything))
     }
 }

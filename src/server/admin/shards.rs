@@ -24,7 +24,7 @@ impl Request<'_> {
             }
             return self.job(Namespace::of_database(OWN_DATABASE), Task::AddShard { seed, name }).await;
         }
-        let backend = Backend::from_seed(&seed, &self.fence.settings).await?;
+        let backend = Backend::from_seed(&seed, &self.cluster.settings).await?;
         let host = check_backend(&backend).await;
         backend.close().await;
         let new = ShardRecord::new(name.as_deref().unwrap_or(&backend.name), host?.host, ShardId::CATALOG);
@@ -56,10 +56,10 @@ impl Request<'_> {
         }
         if !shard.draining {
             self.set_draining(true).await?;
-            let remains = Remains::on(self.fence, &self.fence.table(), shard.number).await?;
+            let remains = Remains::on(self.cluster, &self.cluster.table(), shard.number).await?;
             return self.draining_report(shard, "started", "draining started successfully", &remains).await;
         }
-        let remains = Remains::on(self.fence, &self.table, shard.number).await?;
+        let remains = Remains::on(self.cluster, &self.table, shard.number).await?;
         if !remains.is_empty() {
             return self.draining_report(shard, "ongoing", "draining ongoing", &remains).await;
         }
@@ -75,7 +75,7 @@ impl Request<'_> {
 
     pub(super) async fn draining_status(&self) -> Result<DocBuf> {
         let shard = self.draining_shard()?;
-        let remains = Remains::on(self.fence, &self.table, shard.number).await?;
+        let remains = Remains::on(self.cluster, &self.table, shard.number).await?;
         let (state, message) = if remains.is_empty() {
             ("drainingComplete", "draining completed successfully")
         } else {
@@ -86,7 +86,7 @@ impl Request<'_> {
 
     pub(super) async fn commit_removal(&self) -> Result<DocBuf> {
         let shard = self.draining_shard()?;
-        if !Remains::on(self.fence, &self.table, shard.number).await?.is_empty() {
+        if !Remains::on(self.cluster, &self.table, shard.number).await?.is_empty() {
             return Err(Error::new(
                 Code::CONFLICTING_OPERATION,
                 format!("{} isn't drained yet; see shardDrainingStatus", shard.name),
@@ -149,7 +149,7 @@ impl Request<'_> {
 
     /// What won't leave the shard by itself.
     async fn obstacles(&self, shard: ShardId, remains: &Remains) -> Result<Vec<String>> {
-        let (settings, mut notes) = (self.fence.catalog.balancing().await?, Vec::new());
+        let (settings, mut notes) = (self.cluster.catalog.balancing().await?, Vec::new());
         let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.to_owned()));
         note(!remains.databases.is_empty(), "run movePrimary on each database in dbsToMove");
         note(!remains.collections.is_empty(), "run moveCollection on each collection in collectionsToMove");
@@ -167,7 +167,7 @@ impl Request<'_> {
                 format!("balancing or migrations are disabled for {}; enable them", record.namespace);
             note(has_chunks && (record.no_balance || !record.may_move()), &disabled);
             record
-                .foreign
+                .orphaned
                 .iter()
                 .filter(|left| left.shard == shard)
                 .filter_map(|left| left.blockage())
@@ -183,7 +183,7 @@ impl Request<'_> {
             picture.shards.iter_mut().for_each(|(own, _)| own.draining |= own.number == shard)
         };
         let (mut preview, remains) =
-            (self.preview_balancing(drain).await?, Remains::on(self.fence, &self.table, shard).await?);
+            (self.preview_balancing(drain).await?, Remains::on(self.cluster, &self.table, shard).await?);
         let staying = self
             .table
             .shards()
@@ -193,7 +193,7 @@ impl Request<'_> {
         let to = if self.optional("to", Some)?.is_some() { self.recipient("to")? } else { staying };
         let mut namespaces = remains.collections;
         for database in &remains.databases {
-            namespaces.extend(movable_collections(self.fence, &self.table, database, to).await?);
+            namespaces.extend(movable_collections(self.cluster, &self.table, database, to).await?);
         }
         for namespace in &namespaces {
             self.preview_gathering(&mut preview, namespace, to).await?;

@@ -1,7 +1,7 @@
 //! What `listMoves` says about the cursors and transactions that are in the way.
 
 use crate::cluster::auth::{Resource, User};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::fence::waits::{Obstacle, Range, Waits};
 use crate::core::error::Result;
 use crate::core::routing::Table;
@@ -20,9 +20,9 @@ pub struct Namer {
 }
 
 impl Namer {
-    pub async fn new(fence: &Fence, table: &Table, user: Option<&User>) -> Result<Namer> {
+    pub async fn new(cluster: &Cluster, table: &Table, user: Option<&User>) -> Result<Namer> {
         Ok(Namer {
-            waits: Waits::read(fence, table).await.with_holders(fence).await?,
+            waits: Waits::read(cluster, table).await.with_holders(cluster).await?,
             shows_clients: user.is_none_or(|user| user.privileges.load().allow("inprog", Resource::Cluster)),
             room: OBSTACLES_MAX,
         })

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use crate::cluster::auth::scram::{Keys, Mechanism};
 use crate::cluster::auth::{Privileges, User, needs_login};
 use crate::cluster::backend::Lane;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::Result;
 use crate::core::wire::{Doc, DocBuf, List};
 
@@ -30,10 +30,10 @@ pub struct Directory {
 
 impl Directory {
     /// Those that the oldest shard was started with.
-    pub async fn mechanisms(&self, fence: &Fence) -> Result<&Vec<Mechanism>> {
+    pub async fn mechanisms(&self, cluster: &Cluster) -> Result<&Vec<Mechanism>> {
         let read = async || {
             let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
-            let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+            let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
             Ok(reply
                 .doc()
                 .array("authenticationMechanisms")
@@ -45,19 +45,19 @@ impl Directory {
     }
 
     /// With credentials, privileges and restrictions.
-    pub async fn look_up(fence: &Fence, database: &str, name: &str) -> Result<Option<DocBuf>> {
+    pub async fn look_up(cluster: &Cluster, database: &str, name: &str) -> Result<Option<DocBuf>> {
         let command = raw! {
             "usersInfo" => raw! { "user" => name, "db" => database },
             "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
         };
-        let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+        let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
         Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
     }
 
     /// For a client that has proved to be the user whom [`Directory::look_up`] found.
-    pub fn admit(&self, fence: &Fence, found: Doc, keys: Keys) -> Arc<User> {
+    pub fn admit(&self, cluster: &Cluster, found: Doc, keys: Keys) -> Arc<User> {
         let text = |field| found.str(field).unwrap_or_default().to_owned();
-        let (database, name, id) = (text("db"), text("user"), id_of(fence, found));
+        let (database, name, id) = (text("db"), text("user"), id_of(cluster, found));
         let mut users = self.users.lock();
         let entry = users.entry((database.clone(), name.clone())).or_default();
         if let Some(known) = entry.upgrade() {
@@ -80,23 +80,23 @@ impl Directory {
         user
     }
 
-    pub async fn refresh(&self, fence: &Fence) -> Result<()> {
+    pub async fn refresh(&self, cluster: &Cluster) -> Result<()> {
         let users: Vec<_> = {
             let mut users = self.users.lock();
             users.retain(|_, user| user.strong_count() > 0);
             users.values().filter_map(Weak::upgrade).filter(|user| !user.is_dropped()).collect()
         };
         for users in users.chunks(100) {
-            refresh(fence, users).await?;
+            refresh(cluster, users).await?;
         }
         Ok(())
     }
 
     /// Follows changes that came through other proxies, for as long as it is polled.
-    pub async fn stay_fresh(&self, fence: &Fence) {
+    pub async fn stay_fresh(&self, cluster: &Cluster) {
         loop {
             sleep(REFRESH_PERIOD).await;
-            if let Err(error) = self.refresh(fence).await {
+            if let Err(error) = self.refresh(cluster).await {
                 tracing::debug!(%error, "can't read the users' privileges");
             }
         }
@@ -104,22 +104,23 @@ impl Directory {
 }
 
 /// The user's privileges as they are now, unless the shard that would know is down.
-pub async fn fresh_privileges(user: &Arc<User>, fence: &Fence, command: &str) -> Result<Arc<Privileges>> {
-    if fence.default_backend()?.has_primary() {
-        refresh(fence, std::slice::from_ref(user)).await?;
+pub async fn fresh_privileges(user: &Arc<User>, cluster: &Cluster, command: &str) -> Result<Arc<Privileges>> {
+    if cluster.default_backend()?.has_primary() {
+        refresh(cluster, std::slice::from_ref(user)).await?;
     }
     if user.is_dropped() { Err(needs_login(command)) } else { Ok(user.privileges.load_full()) }
 }
 
-async fn refresh(fence: &Fence, users: &[Arc<User>]) -> Result<()> {
+async fn refresh(cluster: &Cluster, users: &[Arc<User>]) -> Result<()> {
     let names: List =
         users.iter().map(|user| raw! { "user" => &user.name, "db" => &user.database }).collect();
     let command = raw! { "usersInfo" => names, "showPrivileges" => true };
-    let reply = fence.default_backend()?.run_in(Lane::Login, None, command).await?;
+    let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
     for user in users {
         let is_it =
             |found: &Doc| found.str("user") == Some(&user.name) && found.str("db") == Some(&user.database);
-        match reply.doc().array("users").docs().find(is_it).filter(|&found| id_of(fence, found) == user.id) {
+        match reply.doc().array("users").docs().find(is_it).filter(|&found| id_of(cluster, found) == user.id)
+        {
             Some(found) => {
                 user.privileges.store(Arc::new(Privileges::new(found.array("inheritedPrivileges"))))
             }
@@ -133,7 +134,7 @@ async fn refresh(fence: &Fence, users: &[Arc<User>]) -> Result<()> {
 }
 
 /// The proxy's own account has another id on each shard.
-fn id_of(fence: &Fence, found: Doc) -> Option<Uuid> {
-    let is_own = fence.account().is_some_and(|own| own.is(found.str("db"), found.str("user")));
+fn id_of(cluster: &Cluster, found: Doc) -> Option<Uuid> {
+    let is_own = cluster.account().is_some_and(|own| own.is(found.str("db"), found.str("user")));
     found.get("userId")?.as_uuid().filter(|_| !is_own)
 }

@@ -73,7 +73,7 @@ impl Rules<'_> {
             // Older servers have no action for it.
             "checkMetadataConsistency" => {
                 let scope =
-                    &crate::insight::audit::metadata::scope(command).unwrap_or_else(Namespace::everything);
+                    &crate::insight::check::metadata::scope(command).unwrap_or_else(Namespace::everything);
                 self.on_cluster(command.name)
                     .or_else(|_| self.on(command.name, scope))
                     .or_else(|_| self.on("moveChunk", scope))

@@ -18,7 +18,7 @@ use super::spool::{Page, Spool};
 use super::stream::{FETCH_BYTES, FETCH_DOCUMENTS_MIN};
 use crate::cluster::auth::User;
 use crate::cluster::backend::Lane;
-use crate::cluster::fence::{Fence, Pin};
+use crate::cluster::fence::{Cluster, Pin};
 use crate::cluster::metrics::Reach;
 use crate::cluster::session::Caller;
 use crate::core::command::Command;
@@ -41,7 +41,7 @@ pub struct ReadAhead {
 #[derive(Clone)]
 pub struct Reader {
     pub common: Arc<ReadAhead>,
-    pub fence: Arc<Fence>,
+    pub cluster: Arc<Cluster>,
     pub user: Option<Arc<User>>,
     /// A `getMore` with the session and the API version in which the cursor was opened.
     pub envelope: DocBuf,
@@ -108,9 +108,9 @@ impl ReadAhead {
 impl Ahead {
     pub fn start(reader: Reader, remote: Remote, pin: Pin) -> Ahead {
         let shared = Arc::new(Shared { queue: Mutex::default(), rest: Rest::Open(remote, pin).into() });
-        let (stop, fence, theirs) = (CancellationToken::new(), reader.fence.clone(), shared.clone());
+        let (stop, cluster, theirs) = (CancellationToken::new(), reader.cluster.clone(), shared.clone());
         let reading = stop.clone().run_until_cancelled_owned(async move { reader.run(&theirs).await });
-        fence.spawn(async move { reading.await.unwrap_or_default() });
+        cluster.spawn(async move { reading.await.unwrap_or_default() });
         Ahead { shared, taken: 0, stop: stop.drop_guard() }
     }
 
@@ -207,7 +207,7 @@ impl Reader {
             Err(error) => Err(error),
         };
         // A full pool is no reason to end a cursor. A member that stays away has lost it anyway.
-        let is_patient = pace.answered.elapsed() < self.fence.patience();
+        let is_patient = pace.answered.elapsed() < self.cluster.failover_wait();
         let pause = match result {
             Ok(document_bytes) => {
                 *pace = Pace { size: (FETCH_BYTES / document_bytes).max(1), answered: Instant::now() };
@@ -230,14 +230,14 @@ impl Reader {
     async fn spool_for(&self, shared: &Shared) -> Option<Arc<Spool>> {
         let common = self.common.clone();
         let spool = spawn_blocking(move || common.spool()).await.ok()??;
-        let room = spool.room(self.fence.settings.max_read_ahead_mb << 20);
+        let room = spool.room(self.cluster.settings.max_read_ahead_mb << 20);
         (shared.queue.lock().bytes < room).then_some(spool)
     }
 
     async fn fetch(&self, remote: &mut Remote, pin: &Pin, size: usize, reach: &Reach) -> Result<DocBuf> {
         let message = Message { body: self.envelope.clone(), sequences: Vec::new() };
         let command = Command::parse(&message)?;
-        let caller = Caller::new(&self.fence, &command, self.user.as_ref());
+        let caller = Caller::new(&self.cluster, &command, self.user.as_ref());
         let caller = Caller { pin: Some(pin), reach: Some(reach), ..caller };
         succeeded(remote.ask(&caller, raw! { "batchSize" => size as i64 }.doc(), Lane::Client).await?)
     }

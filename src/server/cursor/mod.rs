@@ -3,8 +3,8 @@
 mod ahead;
 mod index_order;
 mod merge;
+mod ownership_filter;
 mod remote;
-mod sieve;
 mod spool;
 mod stream;
 mod table;
@@ -12,11 +12,11 @@ mod workspace;
 
 pub use index_order::{index_directions, index_key};
 pub use merge::{compare_sort_keys, sort_key};
+pub use ownership_filter::OwnershipFilter;
 pub use remote::Remote;
-pub use sieve::Sieve;
 pub use stream::Stream;
 pub use table::Cursors;
-pub use workspace::{Workspace, sweep_workspaces};
+pub use workspace::{Workspace, drop_abandoned_workspaces};
 
 use crate::cluster::backend::Lane;
 use crate::cluster::fence::Pin;
@@ -76,7 +76,7 @@ impl Cursor {
             Source::Changes(watch) => Box::pin(watch.more(caller, finder, &self.namespace, id)).await,
             Source::Merged(stream) => {
                 let size = body.int("batchSize").filter(|&size| size > 0).map(|size| size as usize);
-                let room = caller.fence.merge_memory.room(None);
+                let room = caller.cluster.merge_memory.room(None);
                 let (batch, is_last) = match stream.more(&Caller { room: Some(&room), ..*caller }, size).await
                 {
                     Err(error) if error.is_shed() => return Ok(error.to_reply()),

@@ -5,7 +5,7 @@ use std::pin::pin;
 use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge};
-use super::{Remote, Sieve, Workspace, index_directions};
+use super::{OwnershipFilter, Remote, Workspace, index_directions};
 use crate::cluster::backend::Lane;
 use crate::cluster::session::{Caller, is_left_out, lenient};
 use crate::core::error::{Error, Result, succeeded};
@@ -23,7 +23,7 @@ pub struct Stream {
     merge: Merge,
     remotes: Vec<Remote>,
     /// With one, moves may bring documents to the shards while they are read.
-    pub sieve: Option<Sieve>,
+    pub ownership_filter: Option<OwnershipFilter>,
     /// The average in the last batch.
     document_bytes: usize,
     /// The latest that any shard reported.
@@ -74,7 +74,7 @@ impl Stream {
         let mut stream = Stream {
             merge,
             remotes: Vec::new(),
-            sieve: None,
+            ownership_filter: None,
             document_bytes: 1024,
             operation_time: None,
             allows_partial,
@@ -96,7 +96,7 @@ impl Stream {
         Ok(Stream {
             merge,
             remotes: Vec::new(),
-            sieve: None,
+            ownership_filter: None,
             document_bytes: 1,
             operation_time: None,
             allows_partial: false,
@@ -181,7 +181,10 @@ impl Stream {
                 batch.bytes().len().checked_div(batch.iter().count()).unwrap_or(self.document_bytes);
         }
         self.operation_time = self.operation_time.max(reply.doc().operation_time());
-        let sifted = self.sieve.as_ref().and_then(|sieve| sieve.sift(self.remotes[index].shard, batch));
+        let sifted = self
+            .ownership_filter
+            .as_ref()
+            .and_then(|ownership_filter| ownership_filter.sift(self.remotes[index].shard, batch));
         self.merge.feed(index, &sifted.unwrap_or_else(|| reply.share(batch)), !self.remotes[index].is_open())
     }
 

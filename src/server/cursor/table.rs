@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::ahead::{ReadAhead, Reader};
 use super::{Cursor, Source};
 use crate::cluster::auth::{Privileges, Resource, User};
-use crate::cluster::fence::{Fence, Holder, Subject};
+use crate::cluster::fence::{Cluster, Holder, Subject};
 use crate::cluster::session::{Caller, Selection};
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result, is_shed};
@@ -101,14 +101,14 @@ impl Cursors {
             charge,
             killed: CancellationToken::new(),
         };
-        entry.make_way(caller.fence, &self.read_ahead);
+        entry.make_way(caller.cluster, &self.read_ahead);
         cursors.insert(id, entry);
         Ok(id)
     }
 
     /// For one more cursor, with this many bytes.
     pub fn check_room(&self, caller: &Caller, bytes: usize) -> Result<()> {
-        let limit = caller.fence.settings.max_cursors;
+        let limit = caller.cluster.settings.max_cursors;
         if self.entries.lock().len() >= limit {
             return Err(full(format!("this proxy has {limit} open cursors, which is its max_cursors")));
         }
@@ -116,7 +116,7 @@ impl Cursors {
     }
 
     fn check_memory(&self, caller: &Caller, bytes: usize) -> Result<()> {
-        let limit = caller.fence.settings.max_buffered_mb;
+        let limit = caller.cluster.settings.max_buffered_mb;
         let is_small = bytes <= SMALL_BYTES && caller.command.name != "bulkWrite";
         if !is_small && self.buffered.load(Relaxed) + bytes > limit << 20 {
             return Err(full(format!(
@@ -157,7 +157,7 @@ impl Cursors {
             entry.charge = self.charge(bytes);
             (entry.cursor, entry.used) = (Some(cursor), Moment::now());
             entry.holder.note_use();
-            entry.make_way(caller.fence, &self.read_ahead);
+            entry.make_way(caller.cluster, &self.read_ahead);
         }
         Ok(reply)
     }
@@ -179,13 +179,13 @@ impl Cursors {
 
     /// Reads ahead for the cursors that a move waits for, for as long as it is polled. One that is being
     /// opened or read at the announcement is seen to when it comes into the table.
-    pub async fn make_way(&self, fence: &Arc<Fence>) {
+    pub async fn make_way(&self, cluster: &Arc<Cluster>) {
         let mut seen = 0;
         loop {
-            let table = fence.routes.wait_for(|table| table.version > seen).await;
+            let table = cluster.routes.wait_for(|table| table.version > seen).await;
             seen = table.version;
             if table.eventful().any(|collection| collection.recipients().next().is_some()) {
-                self.entries.lock().values_mut().for_each(|entry| entry.make_way(fence, &self.read_ahead));
+                self.entries.lock().values_mut().for_each(|entry| entry.make_way(cluster, &self.read_ahead));
             }
         }
     }
@@ -251,7 +251,7 @@ impl Cursors {
             others.map(|entry| Namespace::of_database(&entry.namespace)).collect()
         };
         let Some(user) = caller.user.filter(|_| !others.is_empty()) else { return Ok(()) };
-        let privileges = &*fresh_privileges(user, caller.fence, caller.command.name).await?;
+        let privileges = &*fresh_privileges(user, caller.cluster, caller.command.name).await?;
         let rules = Rules { user, privileges, command: caller.command };
         match privileges.allow("killAnyCursor", Resource::Cluster) {
             true => Ok(()),
@@ -308,11 +308,11 @@ impl Cursors {
 }
 
 impl Entry {
-    fn make_way(&mut self, fence: &Arc<Fence>, common: &Arc<ReadAhead>) {
-        if let Some(cursor) = self.cursor.as_mut().filter(|_| fence.settings.max_read_ahead_mb > 0) {
+    fn make_way(&mut self, cluster: &Arc<Cluster>, common: &Arc<ReadAhead>) {
+        if let Some(cursor) = self.cursor.as_mut().filter(|_| cluster.settings.max_read_ahead_mb > 0) {
             cursor.make_way(|| Reader {
                 common: common.clone(),
-                fence: fence.clone(),
+                cluster: cluster.clone(),
                 user: self.owner.as_ref().map(|(user, _)| user.clone()),
                 envelope: self.envelope.clone(),
             });

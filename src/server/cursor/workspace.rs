@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::cluster::backend::{Backend, Lane};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX, starting_with};
@@ -29,7 +29,7 @@ const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 const TRUSTED: Duration = Duration::from_secs(30);
 /// By the shard's clock.
 const STALE_MS: i32 = 60_000;
-const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+const CLEANUP_PERIOD: Duration = Duration::from_secs(30);
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
 /// Dropping it drops the collections soon; [`Workspace::close`] waits for that.
@@ -51,8 +51,8 @@ struct Record {
 }
 
 impl Workspace {
-    pub async fn open(fence: &Fence, shard: ShardId, database: &str) -> Result<Workspace> {
-        let (backend, id) = (fence.backend(shard)?, ObjectId::new().to_hex());
+    pub async fn open(cluster: &Cluster, shard: ShardId, database: &str) -> Result<Workspace> {
+        let (backend, id) = (cluster.backend(shard)?, ObjectId::new().to_hex());
         let record = Arc::new(Record {
             backend,
             id,
@@ -66,7 +66,7 @@ impl Workspace {
         let insert = raw! { "q" => raw! { "_id" => &record.id }, "u" => update, "upsert" => true };
         update_record(&record.backend, insert, raw! { "w" => 1 }).await?;
         let (unused, removed) = (CancellationToken::new(), CancellationToken::new());
-        fence.spawn(Lane::Errand.carry(record.clone().keep(unused.clone(), removed.clone().drop_guard())));
+        cluster.spawn(Lane::Errand.carry(record.clone().keep(unused.clone(), removed.clone().drop_guard())));
         Ok(Workspace {
             shard,
             record,
@@ -136,19 +136,19 @@ impl Record {
 }
 
 /// Drops what crashed proxies have left, for as long as it is polled.
-pub async fn sweep_workspaces(fence: Arc<Fence>) {
+pub async fn drop_abandoned_workspaces(cluster: Arc<Cluster>) {
     loop {
-        let shards = fence.table().shard_ids();
-        let sweeps = shards.iter().map(|shard| timeout(SWEEP_PERIOD, sweep(&fence, shard)));
+        let shards = cluster.table().shard_ids();
+        let sweeps = shards.iter().map(|shard| timeout(CLEANUP_PERIOD, range_deletion(&cluster, shard)));
         for error in join_all(sweeps).await.into_iter().flatten().filter_map(Result::err) {
             tracing::debug!(%error, "can't look for abandoned temporary collections");
         }
-        sleep(SWEEP_PERIOD).await;
+        sleep(CLEANUP_PERIOD).await;
     }
 }
 
-async fn sweep(fence: &Fence, shard: ShardId) -> Result<()> {
-    let backend = fence.backend(shard)?;
+async fn range_deletion(cluster: &Cluster, shard: ShardId) -> Result<()> {
+    let backend = cluster.backend(shard)?;
     let limit = raw! { "$subtract" => list!["$$NOW", STALE_MS] };
     let stale = raw! { "$expr" => raw! { "$lt" => list!["$renewed", limit] } };
     for record in backend.read(OWN_DATABASE, raw! { "find" => RECORDS, "filter" => &stale }).await? {

@@ -32,8 +32,8 @@ pub fn is_about_server(name: &str) -> bool {
 impl Router {
     /// The oldest shard answers. They concern no data, so another can stand in while it is silent.
     pub(super) async fn about_server(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        let table = self.fence.table();
-        let oldest = self.fence.shard(table.default_shard())?;
+        let table = self.cluster.table();
+        let oldest = self.cluster.shard(table.default_shard())?;
         let from_another = async {
             let _ = timeout(OLDEST_SHARD_WAIT, oldest.absence()).await;
             let mut answers = FuturesUnordered::new();

@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 
 use super::Router;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes, simple_collation, size_of};
 use crate::cluster::session::Caller;
 use crate::core::command::{Command, mistyped};
@@ -22,8 +22,8 @@ impl Router {
     pub(super) fn analyze_key<'a>(&'a self, caller: &'a Caller<'a>) -> BoxFuture<'a, Result<DocBuf>> {
         Box::pin(async move {
             let (namespace, pattern) = parse(caller.command)?;
-            let (shard, total) = largest_part(&self.fence, &namespace).await?;
-            let backend = self.fence.backend(shard)?;
+            let (shard, total) = largest_part(&self.cluster, &namespace).await?;
+            let backend = self.cluster.backend(shard)?;
             let existing = indexes(&backend, &namespace).await?;
             let Some(index) = supporting_index(&existing, &namespace, &pattern) else {
                 let cure = format!(
@@ -55,7 +55,7 @@ impl Router {
                 "avgDocSizeBytes" => total.share(1).bytes, "numDocsSampled" => sampled, "isUnique" => is_unique,
                 "numDistinctValues" => totals.int("values").unwrap_or(0),
                 "mostCommonValues" => found.doc().array("common").docs().map(|row| common_value(row, &pattern)).collect::<List>(),
-                "monotonicity" => monotonicity(&self.fence, shard, &namespace, &pattern, &index).await?,
+                "monotonicity" => monotonicity(&self.cluster, shard, &namespace, &pattern, &index).await?,
             };
             Ok(raw! { "keyCharacteristics" => characteristics, "ok" => 1.0 })
         })
@@ -127,10 +127,10 @@ fn sample_size(body: Doc, documents: i64) -> Result<Option<i64>> {
 }
 
 /// The shard with the most documents, and the size of the whole.
-async fn largest_part(fence: &Fence, namespace: &Namespace) -> Result<(ShardId, Size)> {
-    let (table, mut parts) = (fence.table(), Vec::new());
+async fn largest_part(cluster: &Cluster, namespace: &Namespace) -> Result<(ShardId, Size)> {
+    let (table, mut parts) = (cluster.table(), Vec::new());
     let primary = table.primary(namespace.database());
-    if Listed::read(&*fence.backend(primary)?, namespace)
+    if Listed::read(&*cluster.backend(primary)?, namespace)
         .await?
         .map(|listed| listed.uuid())
         .transpose()?
@@ -139,12 +139,12 @@ async fn largest_part(fence: &Fence, namespace: &Namespace) -> Result<(ShardId, 
         return Err(Error::new(Code::NAMESPACE_NOT_FOUND, format!("{namespace} does not exist")));
     }
     match table.collection(namespace) {
-        None => parts.push((primary, size_of(&*fence.backend(primary)?, namespace).await?)),
+        None => parts.push((primary, size_of(&*cluster.backend(primary)?, namespace).await?)),
         Some(collection) => {
             for shard in collection.chunks.owners().iter() {
                 parts.push((
                     shard,
-                    crate::cluster::jobs::owned_and_foreign(fence, collection, shard).await?.0,
+                    crate::cluster::jobs::owned_and_orphans(cluster, collection, shard).await?.0,
                 ));
             }
         }
@@ -179,7 +179,7 @@ fn common_value(row: Doc, pattern: &KeyPattern) -> DocBuf {
 /// Correlates the order of the index with that of the records, which is the order of insertion until
 /// chunks have moved.
 async fn monotonicity(
-    fence: &Fence,
+    cluster: &Cluster,
     shard: ShardId,
     namespace: &Namespace,
     pattern: &KeyPattern,
@@ -192,7 +192,7 @@ async fn monotonicity(
         "find" => namespace.collection(), "hint" => index.name(), "projection" => pattern.projection(), "showRecordId" => true,
         "limit" => ORDER_SAMPLE, "collation" => simple_collation(),
     };
-    let entries = fence.backend(shard)?.read(namespace.database(), find).await?;
+    let entries = cluster.backend(shard)?.read(namespace.database(), find).await?;
     let records: Vec<f64> =
         entries.iter().filter_map(|entry| entry.doc().get("$recordId")?.as_f64()).collect();
     let key = |entry: &DocBuf| pattern.key_of(entry.doc()).ok();

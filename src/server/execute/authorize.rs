@@ -42,7 +42,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
         Plan::GatherRows(Rows::Distribution | Rows::Catalog) => {}
         _ => return Ok(()),
     }
-    let privileges = &*fresh_privileges(user, caller.fence, command.name).await?;
+    let privileges = &*fresh_privileges(user, caller.cluster, command.name).await?;
     let rules = Rules { user, privileges, command };
     match plan {
         _ if reads_catalog => {

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::cluster::jobs::foreign_changes;
+use crate::cluster::jobs::orphan_count_changes;
 use crate::cluster::session::Caller;
 use crate::core::error::{Result, succeeded};
 use crate::core::plan::Count;
@@ -14,11 +14,11 @@ pub async fn run(caller: &Caller<'_>, count: Count) -> Result<DocBuf> {
         let reply = succeeded(caller.read_part(*shard, body.doc()).await?.reply)?;
         let row = reply.doc().cursor_batch().docs().next().unwrap_or(reply.doc());
         let mut documents = row.int("n").unwrap_or(0);
-        let foreign: Vec<_> = count.foreign.iter().filter(|(holder, ..)| holder == shard).collect();
-        if !foreign.is_empty() {
-            let changes = foreign_changes(&*caller.fence.backend(*shard)?, &count.namespace).await?;
+        let orphaned: Vec<_> = count.orphaned.iter().filter(|(holder, ..)| holder == shard).collect();
+        if !orphaned.is_empty() {
+            let changes = orphan_count_changes(&*caller.cluster.backend(*shard)?, &count.namespace).await?;
             documents -=
-                foreign.iter().map(|(_, id, initial)| initial + changes.get(id).unwrap_or(&0)).sum::<i64>();
+                orphaned.iter().map(|(_, id, initial)| initial + changes.get(id).unwrap_or(&0)).sum::<i64>();
         }
         Ok((documents.max(0) as u64, reply.doc().operation_time()))
     };

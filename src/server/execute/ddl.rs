@@ -5,7 +5,7 @@ use futures_util::future::{join_all, try_join_all};
 use crate::cluster::backend::ControlSession;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::records::HomeRecord;
+use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Collection, Namespace, OWN_DATABASE, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::core::task::Task;
 use crate::core::wire::{Doc, DocBuf};
@@ -19,7 +19,7 @@ pub async fn run_job(
     task: Task,
 ) -> Result<Option<DocBuf>> {
     let collection = table.collection(&scope);
-    let mut shards = collection.map(|collection| collection.needed_homes()).unwrap_or_default();
+    let mut shards = collection.map(|collection| collection.needed_copies()).unwrap_or_default();
     shards.insert(table.primary(scope.database()));
     if let Task::Alter { command } = &task
         && caller.command.is_strict()
@@ -36,7 +36,7 @@ pub async fn run_job(
         Some(reply) => reply,
         None => {
             caller.note_effect();
-            caller.in_time(admin::run_job(caller.fence, scope, task)).await?
+            caller.in_time(admin::run_job(caller.cluster, scope, task)).await?
         }
     };
     if !reply.doc().flag("ok") {
@@ -52,7 +52,7 @@ pub async fn run_job(
 async fn check_strictness(caller: &Caller<'_>, table: &Table, command: Doc<'_>) -> Result<()> {
     let (name, database) = (caller.command.name, caller.command.database);
     let (backend, absent) =
-        (caller.fence.backend(table.primary(database))?, format!("{TEMPORARY_PREFIX}absent"));
+        (caller.cluster.backend(table.primary(database))?, format!("{TEMPORARY_PREFIX}absent"));
     let judge = |result: Result<DocBuf>| match result {
         Err(error) if error.is(Code::API_STRICT) || !error.is_from_shard() || error.is_shed() => Err(error),
         _ => Ok(()),
@@ -75,20 +75,20 @@ async fn existing_indexes(
     collection: &Collection,
     command: Doc<'_>,
 ) -> Result<Option<DocBuf>> {
-    let homes = &collection.record.homes;
-    if command.get("collectionUUID").is_some_and(|uuid| uuid.as_uuid() != Some(homes[0].uuid)) {
+    let shard_copies = &collection.record.shard_copies;
+    if command.get("collectionUUID").is_some_and(|uuid| uuid.as_uuid() != Some(shard_copies[0].uuid)) {
         return Ok(None);
     }
     let command = command.without(&["apiVersion", "apiStrict", "apiDeprecationErrors"]).finish();
-    let try_out = async |home: &HomeRecord| {
-        let mut session = ControlSession::new(caller.fence.backend(home.shard)?);
-        let command = command.doc().with("collectionUUID", home.uuid);
+    let try_out = async |shard_copy: &ShardCopyRecord| {
+        let mut session = ControlSession::new(caller.cluster.backend(shard_copy.shard)?);
+        let command = command.doc().with("collectionUUID", shard_copy.uuid);
         let reply = session.run(collection.namespace().database(), command, &[]).await;
         session.abort().await;
         reply
     };
-    let needed = collection.needed_homes();
-    let trials = Vec::from_iter(homes.iter().filter(|home| needed.contains(home.shard)));
+    let needed = collection.needed_copies();
+    let trials = Vec::from_iter(shard_copies.iter().filter(|shard_copy| needed.contains(shard_copy.shard)));
     let replies: Result<Vec<DocBuf>> = join_all(trials.into_iter().map(try_out)).await.into_iter().collect();
     let reply = match replies {
         Ok(replies) => replies.into_iter().next().filter(|reply| reply.doc().has("note")),

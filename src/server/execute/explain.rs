@@ -14,7 +14,7 @@ struct Explained<'a> {
 }
 
 pub async fn run(caller: &Caller<'_>, explain: Explain) -> Result<DocBuf> {
-    let table = caller.fence.table();
+    let table = caller.cluster.table();
     let began = tokio::time::Instant::now();
     let replies = ask_parts(caller, &explain.parts).await?;
     let shards: Vec<Explained> = explain

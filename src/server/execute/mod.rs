@@ -16,7 +16,7 @@ mod repair;
 mod reply;
 mod restore_users;
 mod sessions;
-mod survey;
+mod statistics;
 mod users;
 mod watch;
 mod write;
@@ -26,7 +26,7 @@ use std::sync::Arc;
 pub use reply::of_error;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::{Fence, Peer, Pin};
+use crate::cluster::fence::{Cluster, Peer, Pin};
 use crate::cluster::metrics::Reach;
 use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
 use crate::core::command::Command;
@@ -42,16 +42,16 @@ use crate::server::cursor::Cursors;
 use crate::support::future::boxed;
 
 pub struct Router {
-    pub fence: Arc<Fence>,
+    pub cluster: Arc<Cluster>,
     pub cursors: Cursors,
     pub users: Directory,
     sessions: Sessions,
 }
 
 impl Router {
-    pub fn new(fence: Arc<Fence>) -> Self {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
         Router {
-            fence,
+            cluster,
             cursors: Cursors::default(),
             users: Directory::default(),
             sessions: Sessions::default(),
@@ -71,7 +71,7 @@ impl Router {
             reach: Some(reach),
             effects: Some(&effects),
             peer: Some(peer),
-            ..Caller::new(&self.fence, command, user)
+            ..Caller::new(&self.cluster, command, user)
         };
         let result = match command.name {
             _ if command.session().is_some_and(own_session::is_reserved) => Err(Error::new(
@@ -97,7 +97,8 @@ impl Router {
 
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         loop {
-            let (table, Planned { plan, access, floors, .. }) = self.plan_unheld(caller).await?;
+            let (table, Planned { plan, access, min_cluster_times, .. }) =
+                self.plan_unblocked(caller).await?;
             let mut is_elevated = caller.is_elevated;
             if authorize::is_needed(caller, &plan, &access) {
                 boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
@@ -110,7 +111,7 @@ impl Router {
                     let operator = &repair::Operator { router: self, caller };
                     return caller
                         .in_time(boxed(|| {
-                            admin::run(&self.fence, caller.command, caller.user, Some(operator))
+                            admin::run(&self.cluster, caller.command, caller.user, Some(operator))
                         }))
                         .await;
                 }
@@ -121,9 +122,9 @@ impl Router {
                 Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
                 Plan::FileDigest(chunks) => return self.file_digest(caller, chunks).await,
                 Plan::GatherRows(rows) => return boxed(|| self.with_rows(caller, rows)).await,
-                Plan::CountForeign(namespace) => {
+                Plan::CountOrphans(namespace) => {
                     let collection = table.sharded(&namespace)?;
-                    return boxed(|| self.with_foreign_changes(caller, collection)).await;
+                    return boxed(|| self.with_orphan_counts(caller, collection)).await;
                 }
                 Plan::DropFirst(collections) => {
                     for namespace in collections {
@@ -136,25 +137,31 @@ impl Router {
                 }
                 _ => {
                     self.sample(caller, &plan, &access, &table);
-                    self.fence.routes.pin(table, access)
+                    self.cluster.routes.pin(table, access)
                 }
             };
             if pin.is_some() {
-                return self.execute(&Caller { floors: &floors, is_elevated, ..*caller }, plan, pin).await;
+                return self
+                    .execute(
+                        &Caller { min_cluster_times: &min_cluster_times, is_elevated, ..*caller },
+                        plan,
+                        pin,
+                    )
+                    .await;
             }
         }
     }
 
     /// Waits before pinning, so that a hold never waits for the requests that it holds.
-    async fn plan_unheld<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
-        let (mut table, mut held) = (self.fence.table(), None);
+    async fn plan_unblocked<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
+        let (mut table, mut held) = (self.cluster.table(), None);
         loop {
-            let planned = plan(caller.command, &table, &|| self.fence.wire_version())?;
-            if !planned.is_held {
+            let planned = plan(caller.command, &table, &|| self.cluster.wire_version())?;
+            if !planned.is_blocked {
                 return Ok((table, planned));
             }
-            held.get_or_insert_with(|| self.fence.metrics.held());
-            let next = async { Ok(self.fence.routes.wait_for(|next| next.version > table.version).await) };
+            held.get_or_insert_with(|| self.cluster.metrics.held());
+            let next = async { Ok(self.cluster.routes.wait_for(|next| next.version > table.version).await) };
             table = caller.in_time(boxed(|| next)).await?;
         }
     }
@@ -170,7 +177,7 @@ impl Router {
         // Some shard may have done its part of a failed statement. A first one that was shed may be
         // sent again to any proxy, so this one lets go of it.
         if result.as_ref().map_or(true, |reply| command.starts_transaction && is_shed(reply.doc())) {
-            transaction.abandon(&self.fence).await;
+            transaction.abandon(&self.cluster).await;
             if !(command.starts_transaction && transaction.has_reached_no_shard()) {
                 caller.note_effect();
             }
@@ -183,12 +190,12 @@ impl Router {
         let transaction = self.sessions.begin(caller).await?;
         // Nothing has been read yet, so it may take whichever table lets its first statement run.
         loop {
-            let result = self.plan_unheld(caller).await;
+            let result = self.plan_unblocked(caller).await;
             if result.is_err() {
-                transaction.abandon(&self.fence).await;
+                transaction.abandon(&self.cluster).await;
             }
             let (table, planned) = result?;
-            if transaction.adopt(&self.fence.routes, table, &planned.access) {
+            if transaction.adopt(&self.cluster.routes, table, &planned.access) {
                 return Ok(transaction);
             }
         }
@@ -198,9 +205,9 @@ impl Router {
         if caller.command.name == "getMore" {
             return self.cursors.get_more(caller, self).await;
         }
-        let Planned { plan, access, is_held, .. } =
-            plan(caller.command, &transaction.table(), &|| self.fence.wire_version())?;
-        if is_held {
+        let Planned { plan, access, is_blocked, .. } =
+            plan(caller.command, &transaction.table(), &|| self.cluster.wire_version())?;
+        if is_blocked {
             return Err(rerouted(&access.namespaces));
         }
         if authorize::is_needed(caller, &plan, &access) {
@@ -209,7 +216,7 @@ impl Router {
         }
         transaction.check_snapshot(&access)?;
         self.sample(caller, &plan, &access, &transaction.table());
-        let pin = transaction.pin(&self.fence.routes, &access)?;
+        let pin = transaction.pin(&self.cluster.routes, &access)?;
         self.execute(caller, plan, pin).await
     }
 
@@ -221,7 +228,7 @@ impl Router {
                 || (name.database(), Some(name.collection())) == (command.database, command.subject.as_str())
         });
         if !matches!(plan, Plan::BulkWrite(_)) {
-            self.fence.sampler.see(command, caller.user.map(Arc::as_ref), named, table);
+            self.cluster.sampler.see(command, caller.user.map(Arc::as_ref), named, table);
         }
     }
 
@@ -240,7 +247,7 @@ impl Router {
             }
             Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
             Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
-            Plan::Survey(survey) => boxed(|| survey::run(pinned, survey)).await,
+            Plan::Statistics(statistics) => boxed(|| statistics::run(pinned, statistics)).await,
             Plan::DropListedDatabase(forward) => {
                 let reply = succeeded(boxed(|| self.forward(pinned, forward)).await?)?;
                 drop(pin);
@@ -254,14 +261,14 @@ impl Router {
             | Plan::FileDigest(_)
             | Plan::GatherRows(_)
             | Plan::Job(..)
-            | Plan::CountForeign(_)
+            | Plan::CountOrphans(_)
             | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
         }
     }
 
     /// Runs a plan that holds several shards' replies at once.
     async fn merge(&self, caller: &Caller<'_>, plan: Plan<'_>) -> Result<DocBuf> {
-        let room = self.fence.merge_memory.room(caller.deadline);
+        let room = self.cluster.merge_memory.room(caller.deadline);
         let caller = &Caller { room: Some(&room), ..*caller };
         match plan {
             Plan::Scatter(scatter) => self.scatter(caller, scatter).await,
@@ -274,6 +281,6 @@ impl Router {
 
     async fn run_job(&self, caller: &Caller<'_>, scope: Namespace, task: Task) -> Result<DocBuf> {
         caller.note_effect();
-        caller.in_time(boxed(|| admin::run_job(&self.fence, scope, task))).await
+        caller.in_time(boxed(|| admin::run_job(&self.cluster, scope, task))).await
     }
 }

@@ -5,10 +5,10 @@ use crate::cluster::backend::around_notablescan;
 use crate::cluster::fence::Pin;
 use crate::cluster::session::{Caller, Purpose, keep_on_shard};
 use crate::core::error::{Error, Result};
-use crate::core::plan::{Forward, Scatter, can_be_sifted};
+use crate::core::plan::{Forward, Scatter, can_be_filtered_by_proxy};
 use crate::core::routing::{Namespace, ShardId, ShardSet};
 use crate::core::wire::DocBuf;
-use crate::server::cursor::{Cursor, Remote, Sieve, Source, Stream, relabel};
+use crate::server::cursor::{Cursor, OwnershipFilter, Remote, Source, Stream, relabel};
 use crate::support::future::boxed;
 
 impl Router {
@@ -53,8 +53,10 @@ impl Router {
         let opener = if scatter.allows_partial { &caller.with_time_to_merge() } else { caller };
         let mut stream = Stream::open(opener, &scatter.parts, scatter.merge, scatter.allows_partial).await?;
         if !stream.open_shards().is_empty() {
-            stream.sieve =
-                scatter.parts.first().and_then(|(_, find)| sieve(caller, &scatter.namespace, find));
+            stream.ownership_filter = scatter
+                .parts
+                .first()
+                .and_then(|(_, find)| ownership_filter(caller, &scatter.namespace, find));
         }
         self.serve(caller, stream, scatter.namespace.as_str(), scatter.first_batch, scatter.is_single_batch)
             .await
@@ -78,7 +80,7 @@ impl Router {
         let wanted = rand::random_range(1..i64::MAX);
         let (reply, pin) =
             (stream.reply(namespace, wanted, true, batch), cursor_pin(caller, stream.open_shards()));
-        if let (Some(pin), Some(_)) = (&pin, &stream.sieve) {
+        if let (Some(pin), Some(_)) = (&pin, &stream.ownership_filter) {
             pin.shield(&stream.open_shards());
         }
         let cursor =
@@ -88,11 +90,11 @@ impl Router {
 }
 
 /// `find` is what the shards were sent. In an unsettled collection it has its own filter.
-fn sieve(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Option<Sieve> {
+fn ownership_filter(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Option<OwnershipFilter> {
     let table = &caller.pin?.table;
-    let collection = table.collection(namespace).filter(|own| !own.record.unsettled)?;
-    can_be_sifted(find.doc(), &collection.pattern).then(|| Sieve {
-        routes: caller.fence.routes.clone(),
+    let collection = table.collection(namespace).filter(|own| !own.record.may_have_orphans)?;
+    can_be_filtered_by_proxy(find.doc(), &collection.pattern).then(|| OwnershipFilter {
+        routes: caller.cluster.routes.clone(),
         table: table.clone(),
         collection: collection.clone(),
     })

@@ -9,7 +9,7 @@ use crate::core::error::{Result, fully_succeeded};
 use crate::core::plan::REPAIR_COMMENT;
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, Message, Sequence};
-use crate::insight::audit::Client;
+use crate::insight::check::Client;
 
 pub struct Operator<'a> {
     pub router: &'a Router,

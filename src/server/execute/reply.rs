@@ -47,7 +47,7 @@ impl Router {
         if reply.doc().has("$clusterTime") {
             return reply;
         }
-        let known = self.fence.default_backend().ok().and_then(|first| first.cluster_time());
+        let known = self.cluster.default_backend().ok().and_then(|first| first.cluster_time());
         let Some(known) = known else { return reply };
         let latest: Option<Timestamp> = known.doc().get("clusterTime").and_then(|time| time.as_timestamp());
         let own = reply.doc().operation_time();

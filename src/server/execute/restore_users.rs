@@ -4,7 +4,7 @@
 //! the stored ones equal to those. A dump that lacks the account, or has an older password or role, would lock
 //! out every proxy. So the present account and its roles are put among them while the command runs.
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
@@ -18,24 +18,24 @@ pub struct Kept(Vec<(Namespace, DocBuf)>);
 impl Kept {
     /// Adds nothing for any other command. [`Kept::remove`] must follow, also after an error.
     pub async fn add(&mut self, caller: &Caller<'_>) -> Result<()> {
-        let Caller { fence, command, .. } = *caller;
+        let Caller { cluster, command, .. } = *caller;
         if command.name != "_mergeAuthzCollections" {
             return Ok(());
         }
         let (users, roles) = (source(caller, "tempUsersCollection")?, source(caller, "tempRolesCollection")?);
-        let (Some(account), Some(user), true) = (fence.account(), caller.user, command.body.flag("drop"))
+        let (Some(account), Some(user), true) = (cluster.account(), caller.user, command.body.flag("drop"))
         else {
             return Ok(());
         };
         // mongod asks for these too, but only after the account's credentials are where this user can read them.
-        let privileges = &*fresh_privileges(user, fence, command.name).await?;
+        let privileges = &*fresh_privileges(user, cluster, command.name).await?;
         Rules { user, privileges, command }.on("createUser dropUser grantRole", &Namespace::everything())?;
-        let own = Directory::look_up(fence, &account.database, &account.name).await?.unwrap_or_default();
+        let own = Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
         let inherited = own.doc().array("inheritedRoles").docs();
         let role_ids =
             inherited.filter_map(|role| Some(format!("{}.{}", role.str("db")?, role.str("role")?)));
         let user_ids = list![format!("{}.{}", account.database, account.name)];
-        let backend = fence.default_backend()?;
+        let backend = cluster.default_backend()?;
         for (target, stored, ids) in
             [(users, "system.users", user_ids), (roles, "system.roles", role_ids.collect())]
         {
@@ -55,16 +55,16 @@ impl Kept {
     }
 
     /// mongorestore drops the collections in the end, so a failure here needn't fail the restore.
-    pub async fn remove(self, fence: &Fence) {
-        if let Err(error) = self.delete(fence).await {
+    pub async fn remove(self, cluster: &Cluster) {
+        if let Err(error) = self.delete(cluster).await {
             tracing::error!(%error, "can't take the proxy's account out of a restore's temporary collections; drop them");
         }
     }
 
-    async fn delete(self, fence: &Fence) -> Result<()> {
+    async fn delete(self, cluster: &Cluster) -> Result<()> {
         for (target, filter) in self.0 {
             let deletes = list![raw! { "q" => filter, "limit" => 0 }];
-            fence
+            cluster
                 .default_backend()?
                 .run("admin", raw! { "delete" => target.collection(), "deletes" => deletes })
                 .await?;

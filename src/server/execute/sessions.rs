@@ -42,7 +42,7 @@ impl Router {
         let named: Vec<Uuid> = entries.docs().filter_map(id).collect();
         let is_any = command.name.starts_with("killAll");
         if let Some(user) = caller.user.filter(|_| is_any) {
-            let privileges = &*fresh_privileges(user, &self.fence, command.name).await?;
+            let privileges = &*fresh_privileges(user, &self.cluster, command.name).await?;
             Rules { user, privileges, command }.on_cluster("killAnySession")?;
         }
         let means_all =
@@ -59,9 +59,9 @@ impl Router {
         if command.name == "refreshSessions" {
             self.cursors.refresh_sessions(&is_meant);
         } else {
-            tokio::join!(self.cursors.end_sessions(&is_meant), self.sessions.end(&self.fence, &is_meant));
+            tokio::join!(self.cursors.end_sessions(&is_meant), self.sessions.end(&self.cluster, &is_meant));
         }
-        let shards = self.fence.table().shard_ids();
+        let shards = self.cluster.table().shard_ids();
         let telling = fan_out::broadcast(caller, &shards);
         match command.name {
             // A client that is closing shouldn't wait for a shard that is down.
@@ -77,19 +77,20 @@ impl Router {
         tokio::join!(
             self.expire(),
             self.make_way(),
-            self.cursors.make_way(&self.fence),
-            self.users.stay_fresh(&self.fence)
+            self.cursors.make_way(&self.cluster),
+            self.users.stay_fresh(&self.cluster)
         );
     }
 
     async fn make_way(&self) {
         let mut seen = 0;
         loop {
-            let insists =
-                |table: &Table| table.version > seen && table.holds.iter().any(|hold| hold.record.insists);
-            let table = self.fence.routes.wait_for(insists).await;
+            let insists = |table: &Table| {
+                table.version > seen && table.critical_sections.iter().any(|section| section.record.insists)
+            };
+            let table = self.cluster.routes.wait_for(insists).await;
             seen = table.version;
-            self.sessions.make_way(&self.fence, &table).await;
+            self.sessions.make_way(&self.cluster, &table).await;
         }
     }
 
@@ -97,12 +98,12 @@ impl Router {
         let mut refreshed = Instant::now();
         loop {
             sleep(UPKEEP_PERIOD).await;
-            self.cursors.expire(Duration::from_millis(self.fence.settings.cursor_timeout_ms)).await;
-            self.sessions.expire(&self.fence).await;
+            self.cursors.expire(Duration::from_millis(self.cluster.settings.cursor_timeout_ms)).await;
+            self.sessions.expire(&self.cluster).await;
             let is_orphaned = |user: Option<&Arc<User>>, _| user.is_some_and(|user| user.is_dropped());
             tokio::join!(
                 self.cursors.end_sessions(&is_orphaned),
-                self.sessions.end(&self.fence, &is_orphaned)
+                self.sessions.end(&self.cluster, &is_orphaned)
             );
             if refreshed.elapsed() > REFRESH_PERIOD {
                 refreshed = Instant::now();
@@ -115,8 +116,8 @@ impl Router {
     async fn refresh_cursors(&self) {
         let mut sessions = self.cursors.sessions();
         sessions.sort_by_key(|(user, _)| User::serial_of(user.as_ref()));
-        let table = self.fence.table();
-        let backends = table.shards().iter().filter_map(|shard| self.fence.backend(shard.number).ok());
+        let table = self.cluster.table();
+        let backends = table.shards().iter().filter_map(|shard| self.cluster.backend(shard.number).ok());
         let servers: Vec<_> = backends.flat_map(|backend| backend.servers()).collect();
         for own in sessions.chunk_by(|a, b| User::serial_of(a.0.as_ref()) == User::serial_of(b.0.as_ref())) {
             let ids: List = own.iter().map(|(_, id)| raw! { "id" => id }).collect();
@@ -132,6 +133,6 @@ impl Router {
 
     /// Ends every cursor and transaction.
     pub async fn close(&self) {
-        tokio::join!(self.cursors.end_sessions(&|_, _| true), self.sessions.end(&self.fence, &|_, _| true));
+        tokio::join!(self.cursors.end_sessions(&|_, _| true), self.sessions.end(&self.cluster, &|_, _| true));
     }
 }

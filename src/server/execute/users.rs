@@ -2,7 +2,7 @@
 
 use super::Router;
 use super::restore_users::Kept;
-use crate::cluster::fence::{Fence, Pin};
+use crate::cluster::fence::{Cluster, Pin};
 use crate::cluster::session::Caller;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, succeeded};
@@ -19,18 +19,18 @@ impl Router {
         forward: Forward,
         pin: Option<Pin>,
     ) -> Result<DocBuf> {
-        check_spares_account(&self.fence, caller.command).await?;
+        check_spares_account(&self.cluster, caller.command).await?;
         let mut kept = Kept::default();
         let reply = match kept.add(caller).await {
             Ok(()) => self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await,
             Err(error) => Err(error),
         };
-        kept.remove(&self.fence).await;
+        kept.remove(&self.cluster).await;
         let reply = succeeded(reply?)?;
         drop(pin);
         caller.note_effect();
-        self.users.refresh(&self.fence).await?;
-        if self.fence.table().shards().len() > 1 {
+        self.users.refresh(&self.cluster).await?;
+        if self.cluster.table().shards().len() > 1 {
             let copied = self.run_job(caller, Namespace::of_database(OWN_DATABASE), Task::CopyUsers {}).await;
             copied.and_then(succeeded).map_err(|error| {
                 let cause = format!("the change is made, but has not reached every shard: {error}");
@@ -42,8 +42,8 @@ impl Router {
 }
 
 /// Without its account no proxy could reach the shards, not even to undo the change.
-async fn check_spares_account(fence: &Fence, command: &Command<'_>) -> Result<()> {
-    let Some(account) = fence.account() else { return Ok(()) };
+async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Result<()> {
+    let Some(account) = cluster.account() else { return Ok(()) };
     let (database, name) = (Some(command.database), command.subject.as_str());
     let is_harmed = match command.name {
         "dropAllUsersFromDatabase" => account.database == command.database,
@@ -57,7 +57,8 @@ async fn check_spares_account(fence: &Fence, command: &Command<'_>) -> Result<()
         | "revokeRolesFromRole"
         | "revokePrivilegesFromRole"
         | "dropAllRolesFromDatabase" => {
-            let own = Directory::look_up(fence, &account.database, &account.name).await?.unwrap_or_default();
+            let own =
+                Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
             let mut roles =
                 own.doc().array("inheritedRoles").docs().filter(|role| role.str("db") == database);
             roles.any(|role| {

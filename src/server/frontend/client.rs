@@ -35,8 +35,8 @@ impl Client {
     }
 
     /// Whether it must log in before it does anything.
-    pub fn is_stranger(&self) -> bool {
-        self.user.as_ref().map_or(self.frontend.router.fence.account().is_some(), |user| user.is_dropped())
+    pub fn is_unauthenticated(&self) -> bool {
+        self.user.as_ref().map_or(self.frontend.router.cluster.account().is_some(), |user| user.is_dropped())
     }
 
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
@@ -79,7 +79,7 @@ impl Client {
                 Code::EXCEEDED_TIME_LIMIT,
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
-            router.fence.metrics.request(command.name, &reach, Duration::ZERO, false);
+            router.cluster.metrics.request(command.name, &reach, Duration::ZERO, false);
             return router.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());
@@ -94,7 +94,7 @@ impl Client {
                 _ => {}
             }
         }
-        router.fence.metrics.request(command.name, &reach, time, is_ok);
+        router.cluster.metrics.request(command.name, &reach, time, is_ok);
         self.log_if_slow(command, &reply, time);
         if has_error { self.as_own_topology(reply) } else { reply }
     }

@@ -72,7 +72,7 @@ impl Connection {
     }
 
     async fn serve_request(&mut self, frontend: &Frontend, size: usize) -> io::Result<()> {
-        match frontend.budget.receive(&mut self.socket, size, self.client.is_stranger()).await? {
+        match frontend.budget.receive(&mut self.socket, size, self.client.is_unauthenticated()).await? {
             // Nothing in a broken frame can be trusted, not even that it wants a reply.
             Received::Frame(frame, _room) => self.answer(Frame::decode(frame).map_err(broken)?).await,
             Received::Refused(header, error) => {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result, is_state_change};
 use crate::core::wire::{Doc, DocBuf, Value, kind};
@@ -42,9 +42,9 @@ pub fn is_for_fail_point(command: &Command) -> bool {
 
 impl FailPoint {
     /// Whoever started the first shard with test commands has allowed them here too.
-    pub async fn configure(&self, fence: &Fence, command: &Command<'_>) -> Result<DocBuf> {
+    pub async fn configure(&self, cluster: &Cluster, command: &Command<'_>) -> Result<DocBuf> {
         let ask = raw! { "getParameter" => 1, "enableTestCommands" => 1 };
-        if !fence.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
+        if !cluster.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
             let message = "configureFailPoint is only for tests; start the first shard with \
                            --setParameter enableTestCommands=1 to allow it";
             return Err(Error::new(Code::COMMAND_NOT_FOUND, message));

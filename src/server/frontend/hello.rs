@@ -54,17 +54,17 @@ impl Client {
                 self.user = None;
                 raw! { "ok" => 1.0 }
             }
-            "connectionStatus" if self.is_stranger() => {
+            "connectionStatus" if self.is_unauthenticated() => {
                 let nobody = raw! { "authenticatedUsers" => list![], "authenticatedUserRoles" => list![] };
                 raw! { "authInfo" => nobody, "ok" => 1.0 }
             }
-            "buildInfo" | "buildinfo" if self.is_stranger() => {
+            "buildInfo" | "buildinfo" if self.is_unauthenticated() => {
                 return Some(boxed(|| self.frontend.public_build_info()).await);
             }
-            name if self.is_stranger() => return Some(Err(needs_login(name))),
+            name if self.is_unauthenticated() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {
                 let Frontend { fail_point, router, .. } = &*self.frontend;
-                return Some(boxed(|| fail_point.configure(&router.fence, command)).await);
+                return Some(boxed(|| fail_point.configure(&router.cluster, command)).await);
             }
             "serverStatus" => return Some(boxed(|| self.server_status(command)).await),
             "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
@@ -120,7 +120,7 @@ impl Client {
             .values()
             .filter(|name| name.as_str().and_then(Compressor::named).is_some());
         let wire_version =
-            self.frontend.router.fence.wire_version().unwrap_or(WIRE_VERSION_MAX).min(WIRE_VERSION_MAX);
+            self.frontend.router.cluster.wire_version().unwrap_or(WIRE_VERSION_MAX).min(WIRE_VERSION_MAX);
         Ok(raw! {
             if command.name == "hello" { "isWritablePrimary" } else { "ismaster" } => true,
             "helloOk" => body.flag("helloOk").then_some(true),

@@ -25,9 +25,9 @@ enum Step {
 
 impl Client {
     pub(super) async fn start_login(&mut self, database: &str, request: Doc<'_>) -> Result<DocBuf> {
-        let fence = &self.frontend.router.fence;
+        let cluster = &self.frontend.router.cluster;
         self.exchange = None;
-        if fence.account().is_none() {
+        if cluster.account().is_none() {
             let cause = "this proxy has no account, and so authenticates no clients";
             let cure =
                 "leave the credentials out of the client's URI, or put an account in the proxy's --backend";
@@ -39,14 +39,14 @@ impl Client {
                 format!("the mechanism {name:?} is not supported; use SCRAM-SHA-256 or SCRAM-SHA-1");
             Error::new(Code::NO_SUCH_MECHANISM, message)
         })?;
-        if !self.frontend.router.users.mechanisms(fence).await?.contains(&mechanism) {
+        if !self.frontend.router.users.mechanisms(cluster).await?.contains(&mechanism) {
             let message =
                 format!("the mechanism {name:?} is not among the replica set's authenticationMechanisms");
             return Err(Error::new(Code::NO_SUCH_MECHANISM, message));
         }
         let greeting =
             payload(request).and_then(Greeting::parse).ok_or_else(|| self.failed(None, "malformed"))?;
-        let found = Directory::look_up(fence, database, &greeting.user).await?;
+        let found = Directory::look_up(cluster, database, &greeting.user).await?;
         let found = found.ok_or_else(|| self.failed(None, "no such user"))?;
         let credentials = found.doc().doc("credentials").unwrap_or(Doc::EMPTY);
         let (verifier, challenge) =
@@ -77,14 +77,14 @@ impl Client {
         };
         // A client may take its time, and an old password must neither let it in nor replace the user's keys.
         let (router, text) = (&self.frontend.router, |field| found.doc().str(field).unwrap_or_default());
-        let current = Directory::look_up(&router.fence, text("db"), text("user")).await?;
+        let current = Directory::look_up(&router.cluster, text("db"), text("user")).await?;
         let current =
             current.filter(|current| current.doc().get("credentials") == found.doc().get("credentials"));
         let current = current.ok_or_else(|| self.failed(Some(&found), "changed meanwhile"))?;
         if !admits(current.doc(), self.peer.ip(), self.local) {
             return Err(self.failed(Some(&found), "authenticationRestrictions"));
         }
-        let user = router.users.admit(&router.fence, current.doc(), keys);
+        let user = router.users.admit(&router.cluster, current.doc(), keys);
         if self.user.as_ref().is_some_and(|first| first.serial != user.serial && !first.is_dropped()) {
             let message = "a connection can be logged in as only one user; log out first, or open another";
             return Err(Error::new(Code::AUTHENTICATION_FAILED, message));
@@ -95,11 +95,11 @@ impl Client {
 
     /// For `saslSupportedMechs`, which names a user as `database.name`.
     pub(super) async fn mechanisms_of(&self, user: &str) -> Option<List> {
-        let (fence, (database, name)) = (&self.frontend.router.fence, user.split_once('.')?);
-        fence.account()?;
-        let found = Directory::look_up(fence, database, name).await.ok()??;
+        let (cluster, (database, name)) = (&self.frontend.router.cluster, user.split_once('.')?);
+        cluster.account()?;
+        let found = Directory::look_up(cluster, database, name).await.ok()??;
         let credentials = found.doc().doc("credentials")?;
-        let enabled = self.frontend.router.users.mechanisms(fence).await.ok()?;
+        let enabled = self.frontend.router.users.mechanisms(cluster).await.ok()?;
         Some(enabled.iter().map(|mechanism| mechanism.name()).filter(|name| credentials.has(name)).collect())
     }
 

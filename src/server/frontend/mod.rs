@@ -63,7 +63,7 @@ impl Frontend {
     pub fn new(router: Router, address: SocketAddr, tls: Option<Arc<ServerConfig>>) -> Self {
         Frontend {
             requests: AtomicUsize::new(0),
-            budget: Budget::new(router.fence.settings.max_buffered_mb),
+            budget: Budget::new(router.cluster.settings.max_buffered_mb),
             router,
             totals: Totals::new(),
             fail_point: FailPoint::default(),
@@ -116,7 +116,7 @@ impl Frontend {
     }
 
     fn settings(&self) -> &Settings {
-        &self.router.fence.settings
+        &self.router.cluster.settings
     }
 }
 

@@ -23,7 +23,7 @@ impl Frontend {
                     "shardgate": env!("CARGO_PKG_VERSION"),
                 };
                 // The next ping makes up for it.
-                let _ = self.router.fence.catalog.put_proxy(&self.listed_name(), fields).await;
+                let _ = self.router.cluster.catalog.put_proxy(&self.listed_name(), fields).await;
                 sleep(PING_PERIOD).await;
             }
         };
@@ -31,7 +31,7 @@ impl Frontend {
     }
 
     pub async fn unlist(&self) -> Result<()> {
-        self.router.fence.catalog.forget_proxy(&self.listed_name()).await
+        self.router.cluster.catalog.forget_proxy(&self.listed_name()).await
     }
 
     /// Proxies on different machines often listen on the same address.
@@ -73,7 +73,7 @@ impl Frontend {
 
     /// The oldest shard's, as `buildInfo` gives it: clients choose features by it.
     async fn read_version(&self) -> Result<String> {
-        let info = self.router.fence.default_backend()?.run("admin", raw! { "buildInfo" => 1 }).await?;
+        let info = self.router.cluster.default_backend()?.run("admin", raw! { "buildInfo" => 1 }).await?;
         Ok(info.doc().str("version").unwrap_or_default().to_owned())
     }
 }

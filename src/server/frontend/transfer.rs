@@ -51,7 +51,7 @@ impl Budget {
         &self,
         socket: &mut Socket,
         size: usize,
-        is_stranger: bool,
+        is_unauthenticated: bool,
     ) -> io::Result<Received<'_>> {
         if socket.buffered().len() < size.min(SMALL_BYTES) {
             boxed(|| async { self.in_time(pin!(socket.fill_to(size.min(SMALL_BYTES)))).await }).await?;
@@ -59,7 +59,7 @@ impl Budget {
         let preview = Preview::of(&socket.buffered()[..size.min(SMALL_BYTES)]);
         match size + preview.unpacked_bytes {
             0..=SMALL_BYTES => Ok(Received::Frame(socket.take(size), None)),
-            _ => boxed(|| self.receive_large(socket, size, preview, is_stranger)).await,
+            _ => boxed(|| self.receive_large(socket, size, preview, is_unauthenticated)).await,
         }
     }
 
@@ -68,9 +68,9 @@ impl Budget {
         socket: &mut Socket,
         size: usize,
         preview: Preview,
-        is_stranger: bool,
+        is_unauthenticated: bool,
     ) -> io::Result<Received<'_>> {
-        let room = match is_stranger {
+        let room = match is_unauthenticated {
             true => Err(Error::new(Code::UNAUTHORIZED, "a message over 16 KiB requires authentication")),
             false => self.room_for(size + preview.unpacked_bytes).await,
         };

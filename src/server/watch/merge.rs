@@ -3,19 +3,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::feed::Feed;
+use super::shard_events::ShardEvents;
 use crate::core::plan::watch::token::{Position, Token};
-use crate::core::routing::{Juncture, Namespace, Passage, ShardId, Table};
+use crate::core::routing::{Namespace, OrderingEvent, OrderingPoint, ShardId, Table};
 use crate::core::wire::{DocBuf, Timestamp};
 
 pub struct Merge {
     scope: Namespace,
     pub table: Arc<Table>,
     /// In the order of their shards.
-    pub feeds: Vec<Feed>,
+    pub sources: Vec<ShardEvents>,
     /// Up to the table's version, from the first that some feed hasn't passed.
-    junctures: VecDeque<Juncture>,
-    pub junctures_seen: usize,
+    ordering_points: VecDeque<OrderingPoint>,
+    pub ordering_points_seen: usize,
     /// The cluster has only ever been its first replica set, whose own tokens then serve, with or
     /// without a proxy.
     pub is_plain: bool,
@@ -25,49 +25,54 @@ pub struct Merge {
 }
 
 impl Merge {
-    pub fn new(scope: Namespace, table: Arc<Table>, feeds: Vec<Feed>) -> Merge {
-        let (junctures, time) = (VecDeque::new(), Timestamp { time: 0, increment: 0 });
+    pub fn new(scope: Namespace, table: Arc<Table>, sources: Vec<ShardEvents>) -> Merge {
+        let (ordering_points, time) = (VecDeque::new(), Timestamp { time: 0, increment: 0 });
         Merge {
             scope,
             table,
-            feeds,
-            junctures,
-            junctures_seen: 0,
+            sources,
+            ordering_points,
+            ordering_points_seen: 0,
             is_plain: false,
             is_invalidated: false,
             time,
         }
     }
 
-    pub fn learn(&mut self, table: Arc<Table>, junctures: Vec<Juncture>) {
+    pub fn learn(&mut self, table: Arc<Table>, ordering_points: Vec<OrderingPoint>) {
         self.table = table;
-        for juncture in junctures.into_iter().filter(|juncture| juncture.scope.overlaps(&self.scope)) {
+        for ordering_point in
+            ordering_points.into_iter().filter(|ordering_point| ordering_point.scope.overlaps(&self.scope))
+        {
             self.is_plain = false;
-            self.junctures_seen += 1;
+            self.ordering_points_seen += 1;
             let place = |shard: &ShardId| {
-                (self.feeds.binary_search_by_key(shard, |feed| feed.shard), juncture.time_on(*shard))
+                (
+                    self.sources.binary_search_by_key(shard, |shard_events| shard_events.shard),
+                    ordering_point.time_on(*shard),
+                )
             };
-            match &juncture.event {
-                Passage::Join { shard } => match place(shard) {
+            match &ordering_point.event {
+                OrderingEvent::Join { shard } => match place(shard) {
                     (Err(at), Some(time)) => {
-                        self.feeds.insert(at, Feed::new(*shard, Some(Position::just_after(time))))
+                        self.sources.insert(at, ShardEvents::new(*shard, Some(Position::just_after(time))))
                     }
                     // What the set did before it joined is not the cluster's.
                     (Ok(at), Some(time))
-                        if self.feeds[at].position.is_some() && !self.feeds[at].has_passed(time) =>
+                        if self.sources[at].position.is_some() && !self.sources[at].has_passed(time) =>
                     {
-                        self.feeds[at].position = Some(Position::just_after(time))
+                        self.sources[at].position = Some(Position::just_after(time))
                     }
                     _ => {}
                 },
-                Passage::Leave { shard, host } => {
+                OrderingEvent::Leave { shard, host } => {
                     if let (Ok(at), Some(time)) = place(shard) {
-                        self.feeds[at].left = Some((host.clone(), time));
+                        self.sources[at].left = Some((host.clone(), time));
                     }
                 }
                 _ => {}
             }
-            self.junctures.push_back(juncture);
+            self.ordering_points.push_back(ordering_point);
         }
     }
 
@@ -76,9 +81,10 @@ impl Merge {
         if self.is_invalidated {
             return None;
         }
-        self.feeds.iter_mut().for_each(Feed::settle);
+        self.sources.iter_mut().for_each(ShardEvents::settle);
         self.forget_passed();
-        let heads = self.feeds.iter().filter_map(|feed| Some((feed.shard, feed.head()?)));
+        let heads =
+            self.sources.iter().filter_map(|shard_events| Some((shard_events.shard, shard_events.head()?)));
         let free = heads.filter(|&(shard, (time, _))| !self.must_wait(shard, time));
         free.min_by_key(|(_, (time, _))| *time).map(|(shard, (_, event))| (shard, event.clone()))
     }
@@ -86,25 +92,29 @@ impl Merge {
     /// It waits for all junctures up to its shard's last, since a document may have come by way of another
     /// shard. An event from before a juncture never waits for a later one, so no two feeds wait for each other.
     fn must_wait(&self, shard: ShardId, time: Timestamp) -> bool {
-        let own = self.junctures.iter().enumerate().filter_map(|(at, own)| Some((at, own.time_on(shard)?)));
-        let open = self.junctures.iter().position(|juncture| !self.is_passed(juncture));
+        let own =
+            self.ordering_points.iter().enumerate().filter_map(|(at, own)| Some((at, own.time_on(shard)?)));
+        let open = self.ordering_points.iter().position(|ordering_point| !self.is_passed(ordering_point));
         open.is_some_and(|open| own.take_while(|(_, own)| *own < time).any(|(at, _)| at >= open))
     }
 
-    fn is_passed(&self, juncture: &Juncture) -> bool {
-        self.feeds.iter().all(|feed| juncture.time_on(feed.shard).is_none_or(|time| feed.has_passed(time)))
+    fn is_passed(&self, ordering_point: &OrderingPoint) -> bool {
+        self.sources.iter().all(|shard_events| {
+            ordering_point.time_on(shard_events.shard).is_none_or(|time| shard_events.has_passed(time))
+        })
     }
 
     /// A whole version at a time, as a token counts them.
     fn forget_passed(&mut self) {
-        while let Some(version) = self.junctures.front().map(|first| first.version) {
-            let group = self.junctures.iter().take_while(|juncture| juncture.version == version);
-            if !group.clone().all(|juncture| self.is_passed(juncture)) {
+        while let Some(version) = self.ordering_points.front().map(|first| first.version) {
+            let group =
+                self.ordering_points.iter().take_while(|ordering_point| ordering_point.version == version);
+            if !group.clone().all(|ordering_point| self.is_passed(ordering_point)) {
                 return;
             }
-            for juncture in self.junctures.drain(..group.count()) {
-                if let Passage::Leave { shard, .. } = juncture.event {
-                    self.feeds.retain(|feed| feed.shard != shard);
+            for ordering_point in self.ordering_points.drain(..group.count()) {
+                if let OrderingEvent::Leave { shard, .. } = ordering_point.event {
+                    self.sources.retain(|shard_events| shard_events.shard != shard);
                 }
             }
         }
@@ -112,7 +122,7 @@ impl Merge {
 
     pub fn advance(&mut self, shard: ShardId) {
         self.time = self.head_time(shard).unwrap_or(self.time);
-        self.feed(shard).into_iter().for_each(Feed::advance);
+        self.shard_events(shard).into_iter().for_each(ShardEvents::advance);
     }
 
     /// Whether the shard was the database's primary shard at its next event. The other shards' copies
@@ -120,9 +130,11 @@ impl Merge {
     pub fn was_primary(&self, shard: ShardId, database: &str) -> bool {
         let (time, name) = (self.head_time(shard), Namespace::of_database(database));
         let later =
-            self.junctures.iter().filter(|own| own.scope.overlaps(&name) && own.time_on(shard) >= time);
-        let mut former = later.filter_map(|juncture| match &juncture.event {
-            Passage::Primary { from, except } if !except.iter().any(|other| other == database) => Some(*from),
+            self.ordering_points.iter().filter(|own| own.scope.overlaps(&name) && own.time_on(shard) >= time);
+        let mut former = later.filter_map(|ordering_point| match &ordering_point.event {
+            OrderingEvent::Primary { from, except } if !except.iter().any(|other| other == database) => {
+                Some(*from)
+            }
             _ => None,
         });
         former.next().unwrap_or_else(|| self.table.primary(database)) == shard
@@ -131,8 +143,11 @@ impl Merge {
     /// Whether the shard's next event may be from a job that still holds the collection, or has ended since.
     pub fn is_within_job(&self, shard: ShardId, namespace: &Namespace) -> bool {
         let time = self.head_time(shard);
-        self.table.holds_on(namespace).next().is_some()
-            || self.junctures.iter().any(|own| own.scope.overlaps(namespace) && own.time_on(shard) >= time)
+        self.table.critical_sections_on(namespace).next().is_some()
+            || self
+                .ordering_points
+                .iter()
+                .any(|own| own.scope.overlaps(namespace) && own.time_on(shard) >= time)
     }
 
     /// Call before advancing past a hidden event of this type.
@@ -142,13 +157,14 @@ impl Merge {
             kind => kind == "dropDatabase" && self.scope != Namespace::everything(),
         };
         let time = self.head_time(shard).filter(|_| invalidates);
-        self.feed(shard).into_iter().for_each(|feed| feed.muted = time);
+        self.shard_events(shard).into_iter().for_each(|shard_events| shard_events.muted = time);
     }
 
     /// Call before advancing past an invalidation. Gives whether it ends the stream.
     pub fn invalidate(&mut self, shard: ShardId) -> bool {
         let time = self.head_time(shard);
-        self.is_invalidated = self.feed(shard).is_some_and(|feed| feed.muted.take() != time);
+        self.is_invalidated =
+            self.shard_events(shard).is_some_and(|shard_events| shard_events.muted.take() != time);
         self.is_plain &= self.is_invalidated;
         self.is_invalidated
     }
@@ -157,7 +173,7 @@ impl Merge {
     pub fn may_have_moved(&self, shard: ShardId, namespace: &Namespace) -> bool {
         self.table.collection(namespace).is_some()
             || self.table.primary(namespace.database()) != shard
-            || !self.junctures.is_empty()
+            || !self.ordering_points.is_empty()
     }
 
     /// Whether the stream can't go on without this shard.
@@ -165,28 +181,31 @@ impl Merge {
         let mut watched = self.table.collections().filter(|own| own.namespace().overlaps(&self.scope));
         self.scope == Namespace::everything()
             || self.table.primary(self.scope.database()) == shard
-            || watched.any(|own| own.home(shard).is_some())
-            || self.junctures.iter().any(|juncture| juncture.time_on(shard).is_some())
+            || watched.any(|own| own.copy_on(shard).is_some())
+            || self.ordering_points.iter().any(|ordering_point| ordering_point.time_on(shard).is_some())
     }
 
     pub fn token(&self) -> DocBuf {
-        let positions: Vec<_> =
-            self.feeds.iter().filter_map(|feed| Some((feed.shard, feed.position.clone()?))).collect();
+        let positions: Vec<_> = self
+            .sources
+            .iter()
+            .filter_map(|shard_events| Some((shard_events.shard, shard_events.position.clone()?)))
+            .collect();
         if let ([(_, Position::After(token))], true) = (&positions[..], self.is_plain) {
             return token.clone();
         }
         let time =
             positions.iter().map(|(_, position)| position.time()).min().unwrap_or(self.time).max(self.time);
-        let version = self.junctures.front().map_or(self.table.version, |first| first.version - 1);
+        let version = self.ordering_points.front().map_or(self.table.version, |first| first.version - 1);
         Token { version, positions, is_invalidation: self.is_invalidated }.encode(time)
     }
 
     fn head_time(&self, shard: ShardId) -> Option<Timestamp> {
-        Some(self.feeds.iter().find(|feed| feed.shard == shard)?.head()?.0)
+        Some(self.sources.iter().find(|shard_events| shard_events.shard == shard)?.head()?.0)
     }
 
-    fn feed(&mut self, shard: ShardId) -> Option<&mut Feed> {
-        self.feeds.iter_mut().find(|feed| feed.shard == shard)
+    fn shard_events(&mut self, shard: ShardId) -> Option<&mut ShardEvents> {
+        self.sources.iter_mut().find(|shard_events| shard_events.shard == shard)
     }
 }
 
@@ -195,7 +214,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::tap::Fetched;
+    use super::super::reader::Fetched;
     use super::*;
 
     const SHARDS: usize = 3;
@@ -220,7 +239,7 @@ mod tests {
             answers in prop::collection::vec((0..SHARDS, 0usize..4), 0..60),
         ) {
             let (mut owners, mut writes) = ([0; DOCUMENTS], [0; DOCUMENTS]);
-            let (mut logs, mut junctures) = (vec![VecDeque::new(); SHARDS], Vec::new());
+            let (mut logs, mut ordering_points) = (vec![VecDeque::new(); SHARDS], Vec::new());
             for (document, moved) in steps {
                 let from = owners[document];
                 clocks[from] += 1;
@@ -228,8 +247,8 @@ mod tests {
                     Some((to, age)) => {
                         let times = [(from, clocks[from]), (to, clocks[to].saturating_sub(age))];
                         let times = times.map(|(shard, time)| (ShardId(shard as u16), at(time))).to_vec();
-                        let version = junctures.len() as i64 + 1;
-                        junctures.push(Juncture { version, scope: Namespace::everything(), times, event: Passage::Data {} });
+                        let version = ordering_points.len() as i64 + 1;
+                        ordering_points.push(OrderingPoint { version, scope: Namespace::everything(), times, event: OrderingEvent::Data {} });
                         owners[document] = to;
                     }
                     None => {
@@ -239,16 +258,16 @@ mod tests {
                     }
                 }
             }
-            let feeds = (0..SHARDS).map(|shard| Feed::new(ShardId(shard as u16), Some(Position::From(at(0)))));
-            let mut merge = Merge::new(Namespace::everything(), Arc::default(), feeds.collect());
-            merge.learn(Arc::default(), junctures);
+            let sources = (0..SHARDS).map(|shard| ShardEvents::new(ShardId(shard as u16), Some(Position::From(at(0)))));
+            let mut merge = Merge::new(Namespace::everything(), Arc::default(), sources.collect());
+            merge.learn(Arc::default(), ordering_points);
             let mut seen = [0; DOCUMENTS];
             for (shard, size) in answers.into_iter().chain((0..SHARDS).cycle().take(600).map(|shard| (shard, 2))) {
-                if merge.feeds[shard].is_hungry() {
+                if merge.sources[shard].is_hungry() {
                     let log = &mut logs[shard];
                     let events = log.drain(..size.min(log.len())).map(|(_, event)| event).collect();
                     let reached = log.front().map_or(clocks[shard], |(next, _)| next - 1);
-                    merge.feeds[shard].receive(Fetched { tap: None, events, token: token(reached) });
+                    merge.sources[shard].receive(Fetched { reader: None, events, token: token(reached) });
                 }
                 while let Some((shard, event)) = merge.peek() {
                     let count = &mut seen[event.doc().int("d").unwrap() as usize];

@@ -3,11 +3,11 @@
 //! A shard's events keep their order. Between shards, the catalog's junctures say which events must
 //! wait for which, and which shard's word on a collection's definition counted at the time.
 
-mod feed;
 mod merge;
 mod orphans;
+mod reader;
+mod shard_events;
 mod start;
-mod tap;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
 use merge::Merge;
-use tap::{Fetched, Request};
+use reader::{Fetched, Request};
 
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result};
@@ -100,18 +100,23 @@ impl Watch {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.request.size() + self.merge.feeds.iter().map(|feed| feed.buffered_bytes()).sum::<usize>()
+        self.request.size()
+            + self.merge.sources.iter().map(|shard_events| shard_events.buffered_bytes()).sum::<usize>()
     }
 
     fn ask(&mut self, caller: &Caller, size: usize, wait: Duration) {
-        for feed in self.merge.feeds.iter_mut().filter(|feed| feed.is_hungry()) {
-            self.fetches.push(tokio::spawn(feed.fetch(caller.fence, &self.request, size, wait)));
+        for shard_events in self.merge.sources.iter_mut().filter(|shard_events| shard_events.is_hungry()) {
+            self.fetches.push(tokio::spawn(shard_events.fetch(caller.cluster, &self.request, size, wait)));
         }
     }
 
     fn receive(&mut self, (shard, result): (ShardId, Result<Fetched>)) -> Result<()> {
         let is_needed = self.merge.needs(shard);
-        let Some(feed) = self.merge.feeds.iter_mut().find(|feed| feed.shard == shard) else { return Ok(()) };
+        let Some(shard_events) =
+            self.merge.sources.iter_mut().find(|shard_events| shard_events.shard == shard)
+        else {
+            return Ok(());
+        };
         match result {
             Ok(fetched) => {
                 let is_definition = |event: &DocBuf| {
@@ -123,10 +128,10 @@ impl Watch {
                     _ if self.news == News::Nothing => News::Writes,
                     _ => self.news,
                 };
-                feed.receive(fetched);
+                shard_events.receive(fetched);
             }
             // It has nothing that is watched. Should that change, its events will still be there.
-            Err(error) if !is_needed && error.is_transient() => feed.rest(),
+            Err(error) if !is_needed && error.is_transient() => shard_events.rest(),
             Err(error) => return Err(error),
         }
         Ok(())
@@ -134,20 +139,21 @@ impl Watch {
 
     /// Our lease on a shard proves that we know of each move that has begun there, but not that it has ended.
     async fn learn(&mut self, caller: &Caller<'_>) -> Result<()> {
-        let (fence, scope) = (caller.fence, &self.request.order.scope);
-        let mut table = fence.table();
+        let (cluster, scope) = (caller.cluster, &self.request.order.scope);
+        let mut table = cluster.table();
         let is_moving = || {
             let mut watched = table.collections().filter(|own| own.namespace().overlaps(scope));
-            table.holds_on(scope).next().is_some()
-                || watched.any(|own| own.record.foreign.iter().any(|foreign| foreign.job.is_some()))
+            table.critical_sections_on(scope).next().is_some()
+                || watched.any(|own| own.record.orphaned.iter().any(|orphaned| orphaned.job.is_some()))
         };
         if self.news == News::Surprise || (self.news == News::Writes && is_moving()) {
-            table = fence.reload().await?;
+            table = cluster.reload().await?;
         }
         self.news = News::Nothing;
         if table.version > self.merge.table.version {
-            let junctures = fence.catalog.junctures(self.merge.table.version, table.version).await?;
-            self.merge.learn(table, junctures);
+            let ordering_points =
+                cluster.catalog.ordering_points(self.merge.table.version, table.version).await?;
+            self.merge.learn(table, ordering_points);
         }
         Ok(())
     }

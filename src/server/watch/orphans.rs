@@ -11,7 +11,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, timeout};
 
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::jobs::{expired_on, indexes, named, with_ids};
 use crate::core::error::{Code, Error, Result};
 use crate::core::own_session;
@@ -37,7 +37,7 @@ pub struct Expiring {
 
 /// One batch of one shard's stream.
 pub struct Check<'a> {
-    pub fence: &'a Arc<Fence>,
+    pub cluster: &'a Arc<Cluster>,
     pub shard: ShardId,
     pub scope: &'a Namespace,
 }
@@ -76,10 +76,12 @@ impl Check<'_> {
 
     /// A shard's floor rises when the last of its orphans has gone.
     async fn refresh(&self, expiring: &mut Expiring, since: Timestamp) -> Result<()> {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         let had_orphans = |collection: &Collection| {
-            collection.record.foreign.iter().any(|foreign| foreign.shard == self.shard)
-                || collection.home(self.shard).is_some_and(|home| home.floor >= Some(since))
+            collection.record.orphaned.iter().any(|orphaned| orphaned.shard == self.shard)
+                || collection
+                    .copy_on(self.shard)
+                    .is_some_and(|shard_copy| shard_copy.min_cluster_time >= Some(since))
         };
         if expiring.version == Some(table.version) {
             expiring.collections.retain(|(collection, _)| had_orphans(collection));
@@ -89,7 +91,8 @@ impl Check<'_> {
             table.collections().filter(|own| own.namespace().overlaps(self.scope) && had_orphans(own));
         let mut collections = Vec::new();
         for collection in Vec::from_iter(watched) {
-            let mut listed = match indexes(&*self.fence.backend(self.shard)?, collection.namespace()).await {
+            let mut listed = match indexes(&*self.cluster.backend(self.shard)?, collection.namespace()).await
+            {
                 Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => continue,
                 result => result?,
             };
@@ -107,7 +110,8 @@ impl Check<'_> {
         indexes: &[DocBuf],
     ) -> Result<Vec<Place>> {
         // An older table could take the copy that a move has just left behind for the document.
-        let Some(collection) = self.in_time(self.fence.reload()).await?.collection(namespace).cloned() else {
+        let Some(collection) = self.in_time(self.cluster.reload()).await?.collection(namespace).cloned()
+        else {
             return Ok(Vec::new());
         };
         let ids = Vec::from_iter(deletes.iter().map(|delete| delete.id.clone()));
@@ -117,13 +121,15 @@ impl Check<'_> {
         let living = BTreeSet::from_iter(self.in_time(living).await?.concat());
         let suspects = Vec::from_iter(deletes.iter().filter(|delete| living.contains(&delete.id)));
         let Some(earliest) = suspects.first().map(|delete| delete.place.0) else { return Ok(Vec::new()) };
-        let (living, homes) = (Vec::from_iter(living), Vec::from_iter(collection.homes().iter()));
-        let inserts =
-            try_join_all(homes.iter().map(|&home| self.inserts_on(home, namespace, &living, earliest)));
+        let (living, shard_copies) =
+            (Vec::from_iter(living), Vec::from_iter(collection.shards_with_copy().iter()));
+        let inserts = try_join_all(
+            shard_copies.iter().map(|&shard_copy| self.inserts_on(shard_copy, namespace, &living, earliest)),
+        );
         let inserts = inserts.await?;
         let is_inserted_after = |delete: &Delete| {
-            homes.iter().zip(&inserts).any(|(&home, inserts)| {
-                inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(home, delete.place.0))
+            shard_copies.iter().zip(&inserts).any(|(&shard_copy, inserts)| {
+                inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(shard_copy, delete.place.0))
             })
         };
         Ok(suspects
@@ -141,7 +147,7 @@ impl Check<'_> {
         ids: &[ValueBuf],
         indexes: &[DocBuf],
     ) -> Result<Vec<ValueBuf>> {
-        let (backend, namespace) = (self.fence.backend(owner)?, collection.namespace());
+        let (backend, namespace) = (self.cluster.backend(owner)?, collection.namespace());
         let find = async |filter: DocBuf| {
             let projection = collection.pattern.projection();
             let find =
@@ -156,13 +162,13 @@ impl Check<'_> {
         found.retain(|_, key| collection.chunks.owner(key) == owner);
         // An original that is due too isn't copied again, so the move may end with no other event for it.
         let incoming = collection
-            .foreign
+            .orphaned
             .iter()
             .filter(|own| own.record.shard == self.shard && own.record.job.is_some());
         let incoming = Vec::from_iter(incoming);
         let is_incoming = |key: &_| incoming.iter().any(|own| own.range.contains(key));
         if found.values().any(is_incoming) {
-            let expired = expired_on(&*self.fence.backend(self.shard)?, indexes).await?;
+            let expired = expired_on(&*self.cluster.backend(self.shard)?, indexes).await?;
             let due = find(with_ids(ids).doc().with("$or", expired)).await?;
             found.retain(|id, key| !(due.contains_key(id) && is_incoming(key)));
         }
@@ -172,7 +178,7 @@ impl Check<'_> {
     /// When clients last inserted each of `ids` there, from the time `since` of this shard on.
     async fn inserts_on(
         &self,
-        home: ShardId,
+        shard_copy: ShardId,
         namespace: &Namespace,
         ids: &[ValueBuf],
         since: Timestamp,
@@ -182,10 +188,12 @@ impl Check<'_> {
             "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
         };
         let filter = raw! { "$or" => list![inserted, named("to", namespace)] };
-        let (since, now) =
-            (self.time_on(home, since), self.in_time(self.fence.backend(home)?.latest_time()).await?);
+        let (since, now) = (
+            self.time_on(shard_copy, since),
+            self.in_time(self.cluster.backend(shard_copy)?.latest_time()).await?,
+        );
         let events =
-            if since > now { Vec::new() } else { self.read_events(home, filter, since, now).await? };
+            if since > now { Vec::new() } else { self.read_events(shard_copy, filter, since, now).await? };
         let mut inserts = BTreeMap::new();
         for Event { place: (time, _), id, .. } in events {
             // A rename onto the collection may have brought any of them.
@@ -212,7 +220,7 @@ impl Check<'_> {
         ];
         let size = raw! { "batchSize" => BATCH_EVENTS as i32 };
         let command = raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => &size };
-        let mut cursor = self.fence.backend(shard)?.open("admin", command).await?;
+        let mut cursor = self.cluster.backend(shard)?.open("admin", command).await?;
         let (options, mut events) = (size.doc().with("maxTimeMS", 10), Vec::new());
         let mut progress = (None, Instant::now());
         while let Some(batch) = cursor.next(options.doc()).await? {
@@ -229,7 +237,7 @@ impl Check<'_> {
             }
             if reached > progress.0 {
                 progress = (reached, Instant::now());
-            } else if progress.1.elapsed() >= self.fence.patience() {
+            } else if progress.1.elapsed() >= self.cluster.failover_wait() {
                 return Err(undecided());
             }
         }
@@ -246,7 +254,7 @@ impl Check<'_> {
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        timeout(self.fence.patience(), work).await.map_err(|_| undecided())?
+        timeout(self.cluster.failover_wait(), work).await.map_err(|_| undecided())?
     }
 }
 

@@ -31,7 +31,7 @@ pub fn chunk_map(table: &Table, collection: &Collection) -> Markup {
     let (width, height) = (WIDTH / columns.len() as f64, LANE * table.shards().len() as f64);
     let (gap, show) = (if width > 6.0 { 1.5 } else { 0.0 }, |key| shell::key(&collection.pattern, key));
     let is_incoming = |chunk: &Chunk, shard| {
-        collection.foreign.iter().any(|own| {
+        collection.orphaned.iter().any(|own| {
             own.record.job.is_some() && own.record.shard == shard && own.range.contains(&chunk.range.min)
         })
     };
@@ -130,13 +130,13 @@ mod tests {
     use super::*;
     use crate::core::routing::Namespace;
     use crate::core::routing::fixture::{MemoryCatalog, json};
-    use crate::core::routing::records::{Bounds, ForeignRecord};
+    use crate::core::routing::records::{Bounds, OrphanRangeRecord};
 
     #[test]
     fn each_chunk_of_a_moving_range_is_marked_and_no_neighbour() {
         let (mut catalog, cuts) = (MemoryCatalog::new(), [r#"{"k": 1}"#, r#"{"k": 2}"#, r#"{"k": 3}"#]);
         catalog.shard("db.c", r#"{"k": 1}"#, &cuts, |record| {
-            record.foreign.push(ForeignRecord {
+            record.orphaned.push(OrphanRangeRecord {
                 id: ObjectId::new(),
                 shard: ShardId(0),
                 bounds: Bounds { min: json(cuts[0]), max: json(cuts[2]) },

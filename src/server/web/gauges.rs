@@ -5,21 +5,21 @@ use metrics::gauge;
 use crate::server::execute::Router;
 
 pub fn set(router: &Router, connections: usize) {
-    let (fence, table) = (&router.fence, router.fence.table());
+    let (cluster, table) = (&router.cluster, router.cluster.table());
     let (cursors, buffered) = router.cursors.usage();
-    let foreign = || table.collections().flat_map(|collection| &collection.record.foreign);
+    let orphaned = || table.collections().flat_map(|collection| &collection.record.orphaned);
     for (name, value) in [
         ("shardgate_client_connections", connections),
-        ("shardgate_client_connections_max", fence.settings.max_connections),
-        ("shardgate_pool_connections_max", fence.settings.pool_size),
+        ("shardgate_client_connections_max", cluster.settings.max_connections),
+        ("shardgate_pool_connections_max", cluster.settings.pool_size),
         ("shardgate_cursors", cursors),
         ("shardgate_cursor_bytes", buffered),
         ("shardgate_routing_version", table.version as usize),
-        ("shardgate_holds", table.holds.len()),
-        ("shardgate_held_requests", fence.metrics.held_requests()),
-        ("shardgate_moves_running", foreign().filter(|range| range.job.is_some()).count()),
-        ("shardgate_deletes_waiting", foreign().filter(|range| range.job.is_none()).count()),
-        ("shardgate_deletes_blocked", foreign().filter(|range| range.problem.is_some()).count()),
+        ("shardgate_holds", table.critical_sections.len()),
+        ("shardgate_held_requests", cluster.metrics.held_requests()),
+        ("shardgate_moves_running", orphaned().filter(|range| range.job.is_some()).count()),
+        ("shardgate_deletes_waiting", orphaned().filter(|range| range.job.is_none()).count()),
+        ("shardgate_deletes_blocked", orphaned().filter(|range| range.problem.is_some()).count()),
     ] {
         gauge!(name).set(value as f64);
     }
@@ -34,7 +34,7 @@ pub fn set(router: &Router, connections: usize) {
     for record in table.shards() {
         // The series must exist while there is no such client.
         direct(record.number, "", "").set(0);
-        let Ok(shard) = fence.shard(record.number) else { continue };
+        let Ok(shard) = cluster.shard(record.number) else { continue };
         let (busy, idle) = shard.backend.pool_usage();
         for (name, value) in [
             ("shardgate_shard_has_primary", f64::from(shard.backend.has_primary())),

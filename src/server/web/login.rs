@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::listener::Ends;
 use crate::cluster::auth::{Privileges, Resource, admits, scram};
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf};
@@ -23,16 +23,20 @@ pub enum Refusal {
 }
 
 /// Gives the viewer's privileges, if there are logins.
-pub async fn admit(fence: &Fence, headers: &HeaderMap, ends: Ends) -> Result<Option<Privileges>, Refusal> {
-    if fence.account().is_none() {
-        let is_open = fence.settings.allow_unauthenticated
+pub async fn admit(
+    cluster: &Cluster,
+    headers: &HeaderMap,
+    ends: Ends,
+) -> Result<Option<Privileges>, Refusal> {
+    if cluster.account().is_none() {
+        let is_open = cluster.settings.allow_unauthenticated
             || (ends.peer.to_canonical().is_loopback() && names_no_site(headers));
         let cure = "Without authentication, this page is only for this machine, by its IP address or as localhost. \
                     Give the proxy an account, or pass --allow-unauthenticated.\n";
         return is_open.then_some(None).ok_or(Refusal::Forbidden(cure));
     }
     let (name, password) = credentials(headers).ok_or(Refusal::NeedsLogin)?;
-    let user = log_in(fence, &name, password).await.map_err(Refusal::Unavailable)?;
+    let user = log_in(cluster, &name, password).await.map_err(Refusal::Unavailable)?;
     let Some(user) = user.filter(|user| admits(user.doc(), ends.peer, ends.local)) else {
         tracing::info!(client = %ends.peer, "a login to the status page failed");
         return Err(Refusal::NeedsLogin);
@@ -46,12 +50,12 @@ pub async fn admit(fence: &Fence, headers: &HeaderMap, ends: Ends) -> Result<Opt
 }
 
 /// `name` is that of a user in `admin`, or else `user@database`.
-async fn log_in(fence: &Fence, name: &str, password: String) -> Result<Option<DocBuf>> {
-    let mut found = Directory::look_up(fence, "admin", name).await?;
+async fn log_in(cluster: &Cluster, name: &str, password: String) -> Result<Option<DocBuf>> {
+    let mut found = Directory::look_up(cluster, "admin", name).await?;
     if let (None, Some((name, database))) =
         (&found, name.rsplit_once('@').filter(|(_, database)| Namespace::check_database(database).is_ok()))
     {
-        found = Directory::look_up(fence, database, name).await?;
+        found = Directory::look_up(cluster, database, name).await?;
     }
     let is_right = move |user: &DocBuf| {
         scram::is_password(

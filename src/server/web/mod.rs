@@ -58,14 +58,14 @@ async fn page(
     headers: HeaderMap,
     Query(choice): Query<Choice>,
 ) -> Response {
-    let (turn, fence) = (site.logins.acquire().await, &site.frontend.router.fence);
-    let viewer = match login::admit(fence, &headers, ends).await {
+    let (turn, cluster) = (site.logins.acquire().await, &site.frontend.router.cluster);
+    let viewer = match login::admit(cluster, &headers, ends).await {
         Ok(viewer) => viewer,
         Err(refusal) => return refusal.into_response(),
     };
     drop(turn);
     let _turn = site.viewers.acquire().await;
-    let overview = Overview::read(fence, &site.memory, choice.ns.as_deref(), viewer.as_ref()).await;
+    let overview = Overview::read(cluster, &site.memory, choice.ns.as_deref(), viewer.as_ref()).await;
     let page = page::render(&overview, choice.paused.is_some());
     ([(CONTENT_SECURITY_POLICY, POLICY), (CACHE_CONTROL, "no-store")], Html(page)).into_response()
 }
@@ -74,16 +74,18 @@ async fn metrics(State(site): State<Arc<Site>>) -> impl IntoResponse {
     let (router, connections) = (&site.frontend.router, site.frontend.open_connections());
     (
         [(CONTENT_TYPE, "text/plain; version=0.0.4")],
-        router.fence.metrics.render(|| gauges::set(router, connections)),
+        router.cluster.metrics.render(|| gauges::set(router, connections)),
     )
 }
 
 /// One shard that is down would make every proxy unready, and take the others' data offline too.
 async fn readiness(State(site): State<Arc<Site>>) -> (StatusCode, String) {
-    let fence = &site.frontend.router.fence;
-    let shards = fence.table().shard_ids();
-    let leased =
-        shards.iter().filter(|&id| fence.shard(id).is_ok_and(|shard| !shard.lease_left().is_zero())).count();
+    let cluster = &site.frontend.router.cluster;
+    let shards = cluster.table().shard_ids();
+    let leased = shards
+        .iter()
+        .filter(|&id| cluster.shard(id).is_ok_and(|shard| !shard.lease_left().is_zero()))
+        .count();
     match leased {
         _ if site.frontend.is_stopping() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".to_owned()),
         0 => (StatusCode::SERVICE_UNAVAILABLE, "no shard is in reach\n".to_owned()),

@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::cluster::auth::Privileges;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::cluster::traffic::samples::{Traffic, Window, busiest};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
@@ -64,19 +64,19 @@ type Dated<T> = (Instant, T);
 
 impl Overview {
     pub async fn read(
-        fence: &Arc<Fence>,
+        cluster: &Arc<Cluster>,
         memory: &Memory,
         wanted: Option<&str>,
         viewer: Option<&Privileges>,
     ) -> Overview {
-        let table = fence.table();
+        let table = cluster.table();
         let chosen = async {
             let busy = in_time(async {
-                fence
+                cluster
                     .sampler
-                    .store(&fence.catalog, &fence.table())
+                    .store(&cluster.catalog, &cluster.table())
                     .await
-                    .and(busiest(&fence.catalog, HEAT_SPAN).await)
+                    .and(busiest(&cluster.catalog, HEAT_SPAN).await)
             })
             .await;
             let mut names = Vec::from_iter(busy.unwrap_or_default().into_iter().take(BUSIEST_LISTED));
@@ -88,18 +88,18 @@ impl Overview {
             names.extend(listed);
             let name = names.iter().find(|name| Some(name.as_str()) == wanted).or(names.first()).cloned();
             let chosen = match name {
-                Some(name) => Chosen::read(fence, memory, &table, name, viewer).await,
+                Some(name) => Chosen::read(cluster, memory, &table, name, viewer).await,
                 None => None,
             };
             (names, chosen)
         };
         let message =
             Message { body: raw! { "clusterStatus" => 1, "$db" => "admin" }, sequences: Vec::new() };
-        let status = in_time(async { admin::run(fence, &Command::parse(&message)?, None, None).await });
+        let status = in_time(async { admin::run(cluster, &Command::parse(&message)?, None, None).await });
         let (status, diagnosis, (collections, chosen)) =
-            tokio::join!(status, in_time(memory.diagnosis(fence)), Box::pin(chosen));
+            tokio::join!(status, in_time(memory.diagnosis(cluster)), Box::pin(chosen));
         let has_lease = |id| {
-            fence.shard(id).is_ok_and(|shard| shard.backend.has_primary() && !shard.lease_left().is_zero())
+            cluster.shard(id).is_ok_and(|shard| shard.backend.has_primary() && !shard.lease_left().is_zero())
         };
         let leases = table.shards().iter().map(|shard| has_lease(shard.number)).collect();
         Overview { table, leases, status, diagnosis, collections, chosen }
@@ -108,7 +108,7 @@ impl Overview {
 
 impl Chosen {
     async fn read(
-        fence: &Fence,
+        cluster: &Cluster,
         memory: &Memory,
         table: &Table,
         namespace: Namespace,
@@ -120,8 +120,9 @@ impl Chosen {
             .map(|own| own.pattern.clone())
             .or_else(|| KeyPattern::parse(raw! { "_id" => 1 }.doc()).ok())?;
         let window = Window { least: HEAT_SPAN, most: HEAT_SPAN, ..Window::PRESENT };
-        let traffic = in_time(Traffic::read(&fence.catalog, &namespace, collection.as_deref(), window));
-        let (traffic, cuts) = tokio::join!(traffic, in_time(memory.cuts(fence, table, &namespace, &pattern)));
+        let traffic = in_time(Traffic::read(&cluster.catalog, &namespace, collection.as_deref(), window));
+        let (traffic, cuts) =
+            tokio::join!(traffic, in_time(memory.cuts(cluster, table, &namespace, &pattern)));
         let mut rows = [vec![pattern.full_range().min], cuts.unwrap_or_default()].concat();
         rows.dedup();
         let shows_keys = collection.is_some() || viewer.is_none_or(|own| own.allow_on("find", &namespace));
@@ -130,17 +131,17 @@ impl Chosen {
 }
 
 impl Memory {
-    async fn diagnosis(&self, fence: &Arc<Fence>) -> Result<Arc<Diagnosis>> {
+    async fn diagnosis(&self, cluster: &Arc<Cluster>) -> Result<Arc<Diagnosis>> {
         let mut last = self.diagnosis.lock().await;
         match last.as_ref().filter(|(at, _)| at.elapsed() < REMEMBERED) {
             Some((_, diagnosis)) => Ok(diagnosis.clone()),
-            None => Ok(last.insert((Instant::now(), Arc::new(diagnose(fence).await?))).1.clone()),
+            None => Ok(last.insert((Instant::now(), Arc::new(diagnose(cluster).await?))).1.clone()),
         }
     }
 
     async fn cuts(
         &self,
-        fence: &Fence,
+        cluster: &Cluster,
         table: &Table,
         namespace: &Namespace,
         pattern: &KeyPattern,
@@ -150,7 +151,7 @@ impl Memory {
         if let Some((_, cuts)) = all.get(&name) {
             return Ok(cuts.clone());
         }
-        let sample = Source::new(fence, table, namespace)
+        let sample = Source::new(cluster, table, namespace)
             .await?
             .sample(ROW_DOCUMENTS, Some(pattern.projection().doc()))
             .await?;

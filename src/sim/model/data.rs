@@ -10,7 +10,7 @@ use crate::cluster::fence::gate::Gate;
 use crate::core::error::{Code, Result};
 use crate::core::key::{Key, KeyRange};
 use crate::core::routing::fixture::MemoryCatalog;
-use crate::core::routing::records::HoldRecord;
+use crate::core::routing::records::CriticalSectionRecord;
 use crate::core::routing::{Edit, Namespace, ShardId, Table};
 use crate::core::wire::{Timestamp, ValueBuf};
 
@@ -29,7 +29,7 @@ pub struct Data {
     pub gate: Rc<Gate>,
     pub documents: Rc<BTreeMap<Id, Marks>>,
     /// The copies that resharding fills, by the routing version that named each.
-    pub drafts: Rc<BTreeMap<i64, BTreeMap<Id, Marks>>>,
+    pub temporary_collections: Rc<BTreeMap<i64, BTreeMap<Id, Marks>>>,
     /// For each collection, the last draft that took its place. It stands for the collection's UUID.
     pub generations: Rc<BTreeMap<Id, i64>>,
     /// By collection.
@@ -44,7 +44,7 @@ pub struct Data {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Copy,
-    Sweep,
+    RangeDeletion,
 }
 
 /// How far a copy has come: for each donor, the first `_id` to scan and the time of its changes.
@@ -79,9 +79,9 @@ impl Data {
     }
 
     /// The documents of this draft, or without one those of the clients' collections.
-    pub fn holding(&self, draft: Option<i64>) -> Result<&BTreeMap<Id, Marks>> {
-        let Some(draft) = draft else { return Ok(&self.documents) };
-        self.drafts.get(&draft).ok_or_else(|| refusal(Code::UUID_MISMATCH))
+    pub fn holding(&self, temporary: Option<i64>) -> Result<&BTreeMap<Id, Marks>> {
+        let Some(temporary) = temporary else { return Ok(&self.documents) };
+        self.temporary_collections.get(&temporary).ok_or_else(|| refusal(Code::UUID_MISMATCH))
     }
 
     pub fn documents_in(&self, ids: Range<Id>) -> impl Iterator<Item = (Id, Marks)> {
@@ -90,7 +90,7 @@ impl Data {
 }
 
 impl Catalog {
-    pub fn apply(&mut self, holds: Vec<HoldRecord>, edits: Vec<Edit>) {
+    pub fn apply(&mut self, critical_sections: Vec<CriticalSectionRecord>, edits: Vec<Edit>) {
         for edit in &edits {
             match edit {
                 Edit::Finished { job, .. } => Rc::make_mut(&mut self.jobs).retain(|other| other.id != *job),
@@ -101,7 +101,8 @@ impl Catalog {
                 _ => {}
             }
         }
-        Rc::make_mut(&mut self.routing).commit(|change| (change.holds, change.edits) = (holds, edits));
+        Rc::make_mut(&mut self.routing)
+            .commit(|change| (change.critical_sections, change.edits) = (critical_sections, edits));
     }
 }
 

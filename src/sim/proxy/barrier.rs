@@ -8,8 +8,8 @@ use futures_util::future::try_join_all;
 
 use super::{PATIENCE, Proxy};
 use crate::cluster::fence::Barrier;
-use crate::cluster::fence::barrier::{Passage, Step};
-use crate::cluster::fence::gate::{Gate, Strike};
+use crate::cluster::fence::barrier::{BarrierProgress, BarrierStep};
+use crate::cluster::fence::gate::{Gate, Revocation};
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
 use crate::core::wire::Timestamp;
@@ -25,7 +25,7 @@ impl Proxy {
 
     async fn pass_one(self: &Rc<Self>, barrier: &Barrier) -> Result<()> {
         let (shard, version, clock) = (barrier.shard, barrier.version, &self.process);
-        let mut passage = Passage::new(barrier);
+        let mut progress = BarrierProgress::new(barrier);
         let (began, mut reached, mut must_raise) = (clock.now(), None, true);
         loop {
             let gate = if must_raise {
@@ -35,18 +35,18 @@ impl Proxy {
                 self.read_gate(shard, Concern::Local).await
             };
             let step = match gate {
-                Ok(gate) => passage.next(&gate, clock.now()),
+                Ok(gate) => progress.next(&gate, clock.now()),
                 Err(error)
                     if error.is_transient() && clock.now().since(reached.unwrap_or(began)) < PATIENCE =>
                 {
-                    passage.forgive_silence();
+                    progress.forgive_silence();
                     clock.sleep(POLL_PAUSE_MAX).await;
                     continue;
                 }
                 Err(error) => return Err(error),
             };
-            (reached, must_raise) = (Some(clock.now()), step == Step::Confirm);
-            if step != Step::Wait {
+            (reached, must_raise) = (Some(clock.now()), step == BarrierStep::Confirm);
+            if step != BarrierStep::Wait {
                 note!(
                     self.world,
                     "{self} barrier v{version} for {:?} on {shard:?}: {step:?}",
@@ -54,37 +54,37 @@ impl Proxy {
                 );
             }
             match step {
-                Step::Passed => return Ok(()),
-                Step::Confirm => {}
-                Step::Wait => {
+                BarrierStep::Passed => return Ok(()),
+                BarrierStep::Confirm => {}
+                BarrierStep::Wait => {
                     // Tokio's timers count whole milliseconds.
                     let pause = clock.now().since(began) / 8;
                     clock.sleep(pause.clamp(Duration::from_millis(1), POLL_PAUSE_MAX)).await;
                 }
-                Step::Strike(name) => {
-                    self.strike(shard, name.clone()).await?;
-                    if !self.world.has(Safeguard::WaitAfterStrike) {
-                        self.expel(shard, name).await?;
+                BarrierStep::Revoke(name) => {
+                    self.revoke(shard, name.clone()).await?;
+                    if !self.world.has(Safeguard::WaitAfterRevocation) {
+                        self.outlast_and_kill(shard, name).await?;
                     }
                 }
-                Step::Expel(name) => self.expel(shard, name).await?,
+                BarrierStep::KillOperations(name) => self.outlast_and_kill(shard, name).await?,
             }
         }
     }
 
-    async fn strike(self: &Rc<Self>, shard: ShardId, name: String) -> Result<()> {
+    async fn revoke(self: &Rc<Self>, shard: ShardId, name: String) -> Result<()> {
         self.reach("strike", shard).await;
         let world = self.world.clone();
-        let strike = move |gate: &mut Gate| {
+        let revocation = move |gate: &mut Gate| {
             if gate.proxies.remove(&name).is_some() {
                 world.count("strikes");
-                gate.struck.insert(name, Strike { id: ObjectId::new(), expelled: None, ended: None });
+                gate.revoked.insert(name, Revocation { id: ObjectId::new(), killed: None, ended: None });
             }
         };
-        self.update_gate(shard, Concern::Majority, strike).await.map(drop)
+        self.update_gate(shard, Concern::Majority, revocation).await.map(drop)
     }
 
-    async fn expel(self: &Rc<Self>, shard: ShardId, name: String) -> Result<()> {
+    async fn outlast_and_kill(self: &Rc<Self>, shard: ShardId, name: String) -> Result<()> {
         self.reach("expel", shard).await;
         let since = self.latest_time(shard).await?;
         let killed = name.clone();
@@ -96,38 +96,40 @@ impl Proxy {
             .await?;
         if self.is_connected(shard, &name).await? && self.world.has(Safeguard::Quarantine) {
             self.world.count("quarantines");
-            return self.stamp_strike(shard, name, |strike| &mut strike.expelled, since).await;
+            return self.stamp_revocation(shard, name, |revocation| &mut revocation.killed, since).await;
         }
         self.reach("stamp", shard).await;
         note!(self.world, "{self} forgets the strike of {name} on {shard:?}");
-        self.update_gate(shard, Concern::Majority, move |gate| _ = gate.struck.remove(&name)).await.map(drop)
+        self.update_gate(shard, Concern::Majority, move |gate| _ = gate.revoked.remove(&name)).await.map(drop)
     }
 
-    pub(super) async fn strikes(self: &Rc<Self>, shard: ShardId) -> Result<Vec<Strike>> {
-        let mut strikes = Vec::new();
-        for (name, mut strike) in self.read_gate(shard, Concern::Local).await?.struck.clone() {
-            if strike.ended.is_none() && strike.expelled.is_some() && !self.is_connected(shard, &name).await?
+    pub(super) async fn revocations(self: &Rc<Self>, shard: ShardId) -> Result<Vec<Revocation>> {
+        let mut revocations = Vec::new();
+        for (name, mut revocation) in self.read_gate(shard, Concern::Local).await?.revoked.clone() {
+            if revocation.ended.is_none()
+                && revocation.killed.is_some()
+                && !self.is_connected(shard, &name).await?
             {
                 let now = self.latest_time(shard).await?;
-                self.stamp_strike(shard, name, |strike| &mut strike.ended, now).await?;
-                strike.ended = Some(now);
+                self.stamp_revocation(shard, name, |revocation| &mut revocation.ended, now).await?;
+                revocation.ended = Some(now);
             }
-            strikes.push(strike);
+            revocations.push(revocation);
         }
-        Ok(strikes)
+        Ok(revocations)
     }
 
-    async fn stamp_strike(
+    async fn stamp_revocation(
         self: &Rc<Self>,
         shard: ShardId,
         name: String,
-        event: fn(&mut Strike) -> &mut Option<Timestamp>,
+        event: fn(&mut Revocation) -> &mut Option<Timestamp>,
         time: Timestamp,
     ) -> Result<()> {
         self.reach("stamp", shard).await;
         note!(self.world, "{self} stamps the strike of {name} on {shard:?} with {time}");
         let stamp = move |gate: &mut Gate| {
-            if let Some(stamp) = gate.struck.get_mut(&name).map(event) {
+            if let Some(stamp) = gate.revoked.get_mut(&name).map(event) {
                 *stamp = Some(stamp.map_or(time, |old| old.min(time)));
             }
         };

@@ -9,9 +9,9 @@ use futures_util::future::{join_all, try_join_all};
 
 use super::Proxy;
 use super::stream::{Stream, numbers};
-use super::token::TokenSession;
+use super::token::FencedSession;
 use crate::cluster::jobs::copy::work::{Conclusion, Outcome, Work};
-use crate::cluster::jobs::token::is_worth_retrying;
+use crate::cluster::jobs::fencing_token::is_worth_retrying;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{ShardId, ShardSet};
 use crate::core::wire::{Timestamp, ValueBuf};
@@ -26,7 +26,7 @@ pub struct Plan {
     pub donors: ShardSet,
     pub destinations: Vec<(Range<Id>, ShardId)>,
     /// The number of the draft that it fills, if it is for resharding.
-    pub draft: Option<i64>,
+    pub temporary: Option<i64>,
     /// Names the copy in its checkpoints.
     pub id: i64,
     pub token: i64,
@@ -51,7 +51,7 @@ struct Donor {
 }
 
 struct Recipient {
-    session: TokenSession,
+    session: FencedSession,
     /// The time of our last write there.
     time: Timestamp,
 }
@@ -61,9 +61,9 @@ type Documents = Vec<(Id, Marks)>;
 impl Plan {
     pub async fn begin(self, proxy: &Rc<Proxy>, resumes: bool) -> Result<Copy> {
         // A draft has a name, and so a token, of its own.
-        let key = (self.draft.map_or(self.collection, |draft| -(draft as Id)), Role::Copy);
+        let key = (self.temporary.map_or(self.collection, |temporary| -(temporary as Id)), Role::Copy);
         let claim = async |shard| {
-            let session = TokenSession::claim(proxy, shard, key, self.token).await?;
+            let session = FencedSession::claim(proxy, shard, key, self.token).await?;
             Ok::<_, Error>((shard, Recipient { time: session.claimed, session }))
         };
         let shards: ShardSet = self.destinations.iter().map(|(_, to)| *to).collect();
@@ -136,12 +136,12 @@ impl Copy {
                 let first = self.recipients.values_mut().next().expect("a copy has a recipient");
                 first.time = first.session.save(checkpoint).await?;
             }
-            Work::Conclude if self.plan.draft.is_some() => {}
+            Work::Conclude if self.plan.temporary.is_some() => {}
             Work::Conclude => {
                 let changes = &self.donors[0].changes;
                 return Ok(Outcome::Concluded(Conclusion {
                     documents: BTreeMap::new(),
-                    floors: self.recipients.iter().map(|(shard, to)| (*shard, to.time)).collect(),
+                    min_cluster_times: self.recipients.iter().map(|(shard, to)| (*shard, to.time)).collect(),
                     marked: changes.time,
                     sessions: self.proxy.sessions_on(changes.donor).await?,
                 }));
@@ -224,7 +224,7 @@ impl Copy {
         for (&shard, &Recipient { time, .. }) in &self.recipients {
             let read = move |member: &Rc<Member>| member.majority(Some(time), 0);
             let (entry, _) = self.proxy.link(shard).run(Concern::Local, read).await?;
-            let own = self.plan.moving(entry.data.holding(self.plan.draft)?).into_iter();
+            let own = self.plan.moving(entry.data.holding(self.plan.temporary)?).into_iter();
             copies.extend(own.filter(|(id, _)| self.plan.destination(*id) == Some(shard)));
         }
         let originals = BTreeMap::from_iter(self.originals().await?.concat());
@@ -241,7 +241,7 @@ impl Copy {
             let documents = Vec::from_iter(documents.iter().filter(|(id, _)| is_own(id)).cloned());
             let mut tries = 1;
             loop {
-                match recipient.transact(plan.draft, &stale, &documents).await {
+                match recipient.transact(plan.temporary, &stale, &documents).await {
                     Err(error) if is_worth_retrying(&error) && tries < BATCH_TRIES_MAX => {
                         proxy.process.sleep(Duration::from_millis(1 << tries.min(7))).await;
                     }
@@ -267,12 +267,17 @@ impl Donor {
 }
 
 impl Recipient {
-    async fn transact(&mut self, draft: Option<i64>, stale: &[Id], documents: &[(Id, Marks)]) -> Result<()> {
+    async fn transact(
+        &mut self,
+        temporary: Option<i64>,
+        stale: &[Id],
+        documents: &[(Id, Marks)],
+    ) -> Result<()> {
         if stale.is_empty() && documents.is_empty() {
             return Ok(());
         }
-        let batch = self.session.begin(draft).await?;
-        let stored = batch.snapshot.holding(draft)?;
+        let batch = self.session.begin(temporary).await?;
+        let stored = batch.snapshot.holding(temporary)?;
         if documents.iter().any(|(id, _)| stored.contains_key(id) && !stale.contains(id)) {
             return Err(refusal(Code::DUPLICATE_KEY));
         }

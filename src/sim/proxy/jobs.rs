@@ -8,12 +8,12 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use tokio::sync::Mutex;
 
-use super::{Proxy, mover, reshard, sweep};
+use super::{Proxy, mover, range_deletion, reshard};
 use crate::cluster::catalog::{JobRecord, LeaderRecord};
 use crate::cluster::jobs::election::{BEAT_PERIOD, Candidate};
 use crate::cluster::jobs::mover::steps::Move;
 use crate::core::error::Result;
-use crate::core::routing::records::{CollectionRecord, DraftState, HoldRecord};
+use crate::core::routing::records::{CollectionRecord, CriticalSectionRecord, ReshardingState};
 use crate::core::routing::{Change, Edit, ShardId, Table};
 use crate::core::task::Task;
 use crate::sim::checks;
@@ -23,7 +23,7 @@ use crate::sim::world::World;
 use crate::support::clock::Moment;
 
 const TICK: Duration = Duration::from_millis(250);
-const SETTLE_DELAY: Duration = Duration::from_secs(1);
+const FILTER_END_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Leader {
     pub proxy: Rc<Proxy>,
@@ -36,8 +36,8 @@ pub struct Leader {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Work {
     Job(Id),
-    Sweep(Id, ShardId),
-    Settle(Id),
+    RangeDeletion(Id, ShardId),
+    EndFiltering(Id),
     Discard(i64),
 }
 
@@ -140,9 +140,9 @@ impl Leader {
         build(&mut change)?;
         loop {
             let (world, from) = (proxy.world.clone(), table.clone());
-            let (holds, edits) = (change.holds.clone(), change.edits.clone());
+            let (critical_sections, edits) = (change.critical_sections.clone(), change.edits.clone());
             let commit = move |member: &Rc<Member>| {
-                world.commit(member, &from, holds, edits);
+                world.commit(member, &from, critical_sections, edits);
                 Ok(())
             };
             let _ = proxy.catalog().run(Concern::Majority, commit).await;
@@ -163,7 +163,7 @@ impl Leader {
     }
 
     /// `mover::within_hold`.
-    pub async fn within_hold<T>(
+    pub async fn within_critical_section<T>(
         &self,
         job: ObjectId,
         release: Option<Moment>,
@@ -189,7 +189,13 @@ impl Leader {
 }
 
 impl World {
-    fn commit(&self, member: &Member, from: &Table, holds: Vec<HoldRecord>, edits: Vec<Edit>) {
+    fn commit(
+        &self,
+        member: &Member,
+        from: &Table,
+        critical_sections: Vec<CriticalSectionRecord>,
+        edits: Vec<Edit>,
+    ) {
         let stored = member.latest().data.catalog().routing.table.clone();
         if (stored.version, stored.epoch) != (from.version, from.epoch) {
             return;
@@ -204,7 +210,7 @@ impl World {
                 checks::one_owner(self, from, chunk);
             }
         }
-        member.write(Event::Nothing, |data| data.catalog_mut().apply(holds, edits));
+        member.write(Event::Nothing, |data| data.catalog_mut().apply(critical_sections, edits));
         self.announce_change(member);
     }
 
@@ -225,15 +231,17 @@ impl Runner {
                 for collection in 0..proxy.world.collections {
                     let record = &table.sharded(&namespace_of(collection)).unwrap().record;
                     let jobs: Vec<_> = jobs.iter().filter(|job| job.scope == record.namespace).collect();
-                    self.start_sweeps(record);
-                    self.start_settling(record, &jobs);
+                    self.start_range_deletions(record);
+                    self.start_ending_filters(record, &jobs);
                     self.start_job(&jobs);
                 }
-                let abandoned =
-                    table.drafts().filter(|draft| draft.record.draft == Some(DraftState::Abandoned));
-                if let Some(draft) = abandoned.min_by_key(|draft| reshard::number(draft)).cloned() {
-                    self.spawn(Work::Discard(reshard::number(&draft)), async move |leader| {
-                        reshard::discard(&leader, &draft).await
+                let abandoned = table
+                    .temporary_collections()
+                    .filter(|temporary| temporary.record.temporary == Some(ReshardingState::Abandoned));
+                if let Some(temporary) = abandoned.min_by_key(|temporary| reshard::number(temporary)).cloned()
+                {
+                    self.spawn(Work::Discard(reshard::number(&temporary)), async move |leader| {
+                        reshard::discard(&leader, &temporary).await
                     });
                 }
             }
@@ -264,34 +272,39 @@ impl Runner {
         }
     }
 
-    fn start_sweeps(&mut self, record: &CollectionRecord) {
-        let mut leftovers: Vec<_> = record.foreign.iter().filter(|foreign| foreign.job.is_none()).collect();
-        while !leftovers.is_empty() {
-            let any = self.leader.proxy.world.roll(0..leftovers.len() as u64);
-            let (leftover, namespace) = (leftovers.swap_remove(any as usize), record.namespace.clone());
-            let (work, id) = (Work::Sweep(collection_of(&namespace), leftover.shard), leftover.id);
-            self.spawn(work, async move |leader| sweep::run(&leader, namespace, id).await);
+    fn start_range_deletions(&mut self, record: &CollectionRecord) {
+        let mut due_ranges: Vec<_> =
+            record.orphaned.iter().filter(|orphaned| orphaned.job.is_none()).collect();
+        while !due_ranges.is_empty() {
+            let any = self.leader.proxy.world.roll(0..due_ranges.len() as u64);
+            let (due_range, namespace) = (due_ranges.swap_remove(any as usize), record.namespace.clone());
+            let (work, id) = (Work::RangeDeletion(collection_of(&namespace), due_range.shard), due_range.id);
+            self.spawn(work, async move |leader| range_deletion::run(&leader, namespace, id).await);
         }
     }
 
-    fn start_settling(&mut self, record: &CollectionRecord, jobs: &[&JobRecord]) {
-        let can_settle = |record: &CollectionRecord| record.unsettled && record.foreign.is_empty();
+    fn start_ending_filters(&mut self, record: &CollectionRecord, jobs: &[&JobRecord]) {
+        let is_free_of_orphans =
+            |record: &CollectionRecord| record.may_have_orphans && record.orphaned.is_empty();
         let (collection, now) = (collection_of(&record.namespace), self.leader.proxy.process.now());
         let since = self.quiet.remove(&collection).unwrap_or(now);
-        if !can_settle(record) || !jobs.is_empty() || self.running.contains_key(&Work::Settle(collection)) {
+        if !is_free_of_orphans(record)
+            || !jobs.is_empty()
+            || self.running.contains_key(&Work::EndFiltering(collection))
+        {
             return;
         }
         self.quiet.insert(collection, since);
-        if now.since(since) < SETTLE_DELAY {
+        if now.since(since) < FILTER_END_DELAY {
             return;
         }
-        self.spawn(Work::Settle(collection), async move |leader| {
+        self.spawn(Work::EndFiltering(collection), async move |leader| {
             note!(leader.proxy.world, "{} settles db.{collection}", leader.proxy);
             leader.proxy.reach("settle", ShardId::FIRST).await;
             let settle = |change: &mut Change| {
                 let record = &change.table.sharded(&namespace_of(collection))?.record;
-                if can_settle(record) {
-                    change.put_collection(CollectionRecord { unsettled: false, ..record.clone() });
+                if is_free_of_orphans(record) {
+                    change.put_collection(CollectionRecord { may_have_orphans: false, ..record.clone() });
                 }
                 Ok(())
             };

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::{PATIENCE, Proxy};
 use crate::cluster::fence::Pin;
 use crate::cluster::fence::gate::{Entry, Gate, OPERATION_TIMEOUT};
-use crate::cluster::fence::lease::{BEAT_PERIOD, Lease, RENEWAL_PERIOD, RETRY_PAUSE, Step};
+use crate::cluster::fence::lease::{BEAT_PERIOD, Lease, LeaseStep, RENEWAL_PERIOD, RETRY_PAUSE};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::Timestamp;
@@ -23,7 +23,7 @@ pub struct Shard {
     is_given_up: Cell<bool>,
     unacknowledged: Notify,
     renewal_wanted: Notify,
-    floor_read: Cell<Option<Timestamp>>,
+    time_reached: Cell<Option<Timestamp>>,
 }
 
 impl Shard {
@@ -34,7 +34,7 @@ impl Shard {
             is_given_up: Cell::new(false),
             unacknowledged: Notify::new(),
             renewal_wanted: Notify::new(),
-            floor_read: Cell::default(),
+            time_reached: Cell::default(),
         }
     }
 
@@ -63,23 +63,23 @@ impl Proxy {
     }
 
     pub(super) async fn admit(&self, shard: ShardId, pin: &Pin) -> Result<Arc<str>> {
-        let time = pin.floor(shard).filter(|_| self.world.has(Safeguard::RenewalAfterFlip));
+        let time = pin.min_cluster_time(shard).filter(|_| self.world.has(Safeguard::RenewalAfterCommit));
         if !self.shard(shard).lease.borrow().has_reached(time) {
             self.shard(shard).renewal_wanted.notify_one();
-            if self.world.reads_floors && self.shard(shard).floor_read.get() < time {
+            if self.world.reads_min_times && self.shard(shard).time_reached.get() < time {
                 let read = move |member: &Rc<Member>| member.majority(time, 0).map(drop);
                 if self.link(shard).run(Concern::Local, read).await.is_ok() {
                     self.world.count("floors read");
-                    self.shard(shard).floor_read.update(|old| old.max(time));
+                    self.shard(shard).time_reached.update(|old| old.max(time));
                 }
             }
         }
         let has_reached =
-            |lease: &Lease| lease.has_reached(time) || self.shard(shard).floor_read.get() >= time;
+            |lease: &Lease| lease.has_reached(time) || self.shard(shard).time_reached.get() >= time;
         let permit = |lease: &Lease| lease.permit(self.process.now()).filter(|_| has_reached(lease)).cloned();
         let permit =
             self.wait(shard, permit).await.ok_or_else(|| Error::new(Code::NO_SUCH_MEMBER, "no lease"))?;
-        if !pin.is_as_new_as(permit.floor) {
+        if !pin.is_as_new_as(permit.min_routing_version) {
             return Err(Error::new(Code::HOST_UNREACHABLE, "the pin is older than the registration"));
         }
         Ok(permit.name)
@@ -119,18 +119,18 @@ impl Proxy {
     async fn step(&self, id: ShardId, lease: &mut Lease) -> Result<Duration> {
         let asked = self.process.now();
         match lease.next(self.table().version) {
-            Step::Register(name) => {
+            LeaseStep::Register(name) => {
                 note!(self.world, "{self} registers on {id:?} as {name}");
                 let entry = Entry { acknowledged: self.routes.acknowledge(id), beat: 0 };
                 let register = move |gate: &mut Gate| drop(gate.proxies.insert(name.to_string(), entry));
                 lease.saw(&*self.update_gate(id, Concern::Majority, register).await?, asked);
             }
-            Step::Load(version) => {
+            LeaseStep::Load(version) => {
                 if self.reload().await?.version < version {
                     return Err(Error::internal("the gate is ahead of the catalog"));
                 }
             }
-            Step::Renew => {
+            LeaseStep::Renew => {
                 let is_careful = self.world.has(Safeguard::LinearizableRenewal);
                 let concern = if is_careful { Concern::Majority } else { Concern::Local };
                 // A linearizable read is followed by an empty write, for which it waits.

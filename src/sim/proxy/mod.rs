@@ -7,10 +7,10 @@ mod copy;
 mod jobs;
 mod lease;
 mod mover;
+mod range_deletion;
 mod requests;
 mod reshard;
 mod stream;
-mod sweep;
 mod token;
 
 use std::cell::{Cell, RefCell};

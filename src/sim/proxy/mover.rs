@@ -12,7 +12,7 @@ use super::jobs::Leader;
 use crate::cluster::catalog::JobRecord;
 use crate::cluster::jobs::copy::work::Outcome;
 use crate::cluster::jobs::mover::machine::{Action, Mover};
-use crate::cluster::jobs::mover::steps::{Move, Step, abandon_copies};
+use crate::cluster::jobs::mover::steps::{Move, MoveStep, abandon_copies};
 use crate::cluster::jobs::next_part;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Change, ShardId};
@@ -38,12 +38,13 @@ pub async fn run(leader: &Leader, order: Move) -> bool {
     let (hold_limit, verifies) = (Duration::from_millis(proxy.world.hold_limit_ms), proxy.world.chance(50));
     let mut mover = Mover::new(order.clone(), hold_limit, verifies, clock.now());
     let mut driver = Driver { leader, order: &order, destinations: destinations.clone(), copy: None };
-    let (mut outcome, mut has_flipped) = (Ok(Outcome::Done), false);
+    let (mut outcome, mut has_committed) = (Ok(Outcome::Done), false);
     while let Some(action) = mover.next(outcome, &proxy.table(), clock.now()) {
         note!(proxy.world, "{proxy} move of {destinations:?}: {}", action.name());
         proxy.reach(action.name(), *proxy.world.pick(&[shards[0], *proxy.world.pick(&shards), to])).await;
-        has_flipped = matches!(action, Action::Commit(Step::Flip { .. }));
-        outcome = leader.within_hold(order.job, mover.release_at(&action), driver.act(action)).await;
+        has_committed = matches!(action, Action::Commit(MoveStep::CommitMigration { .. }));
+        outcome =
+            leader.within_critical_section(order.job, mover.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             note!(proxy.world, "{proxy} move of {destinations:?}: {error}");
         }
@@ -52,10 +53,10 @@ pub async fn run(leader: &Leader, order: Move) -> bool {
             mover.cancel();
         }
     }
-    if has_flipped && shards.len() > 2 {
+    if has_committed && shards.len() > 2 {
         proxy.world.count("moves to several shards");
     }
-    has_flipped
+    has_committed
 }
 
 /// The moves of `jobs/ddl/gather.rs`, which unshards and moves collections and databases.
@@ -89,10 +90,12 @@ impl Driver<'_> {
         let proxy = &self.leader.proxy;
         match action {
             Action::Commit(step) => {
-                if matches!(step, Step::RollBack { .. }) && !self.order.incoming(&proxy.table()).is_empty() {
+                if matches!(step, MoveStep::RollBack { .. })
+                    && !self.order.incoming(&proxy.table()).is_empty()
+                {
                     proxy.world.count("roll-backs");
                 }
-                if let Step::RollBack { reply: Some(reply) } = &step
+                if let MoveStep::RollBack { reply: Some(reply) } = &step
                     && reply.doc().str("errmsg").is_some_and(|message| message.contains("differs"))
                 {
                     proxy.world.count("copies found faulty");
@@ -117,7 +120,7 @@ impl Driver<'_> {
                     collection: collection_of(&self.order.namespace),
                     donors: [from].into_iter().collect(),
                     destinations: self.destinations.clone(),
-                    draft: None,
+                    temporary: None,
                     id: self.order.incoming(&proxy.table())[0].record.since,
                     token,
                 };

@@ -50,7 +50,7 @@ struct Part {
     shard: ShardId,
     /// The ranges that the ownership filter passes, if there is one.
     owned: Option<Vec<Range<Id>>>,
-    floor: Option<Timestamp>,
+    min_cluster_time: Option<Timestamp>,
 }
 
 /// A cursor on a shard.
@@ -122,7 +122,7 @@ impl Proxy {
         let mut table = self.table();
         let planned = loop {
             let planned = plan(&command, &table, &|| None)?;
-            if !planned.is_held {
+            if !planned.is_blocked {
                 break planned;
             }
             self.world.count("held requests");
@@ -134,8 +134,12 @@ impl Proxy {
             let is_filtered = filter.is_some_and(|filter| filter.has("$and"));
             let owned = (is_filtered && self.world.has(Safeguard::OwnershipFilter))
                 .then(|| chunks.ranges_of(shard).iter().map(|range| ids_of(collection, range)).collect());
-            let floor = planned.floors.iter().find(|(id, _)| *id == shard).map(|(_, floor)| *floor);
-            Part { shard, owned, floor }
+            let min_cluster_time = planned
+                .min_cluster_times
+                .iter()
+                .find(|(id, _)| *id == shard)
+                .map(|(_, min_cluster_time)| *min_cluster_time);
+            Part { shard, owned, min_cluster_time }
         };
         let mut history = ShardSet::default();
         let parts = match &planned.plan {
@@ -165,14 +169,15 @@ impl Proxy {
         pin: &Pin,
         level: Level,
     ) -> Result<(Vec<(Id, Marks)>, Time)> {
-        let (rest, owned, floor) = (remote.rest.clone(), remote.part.owned.clone(), remote.part.floor);
+        let (rest, owned, min_cluster_time) =
+            (remote.rest.clone(), remote.part.owned.clone(), remote.part.min_cluster_time);
         let (lag, opened_on) = (self.world.roll(0..2 * SECOND), remote.generation);
         if opened_on.is_some() && pin.lost_collection().is_some() {
             return Err(Error::new(Code::PLAN_KILLED, "the collection was resharded under the cursor"));
         }
         let read = move |member: &Rc<Member>| {
             let (entry, as_of) = match level {
-                Level::Lagging => member.majority(floor, lag)?,
+                Level::Lagging => member.majority(min_cluster_time, lag)?,
                 Level::Local => (member.latest(), member.deposed.get()),
                 Level::Linearizable => (member.latest(), Time::MAX),
             };
@@ -268,9 +273,11 @@ impl Proxy {
 
     /// `replay::check`, for a write of one statement.
     async fn check_replay(self: &Rc<Self>, shard: ShardId, retry: Retry) -> Result<()> {
-        let strikes = self.strikes(shard).await?;
-        let quarantines: Vec<_> =
-            strikes.iter().filter_map(|strike| Some((strike.expelled?, strike.ended))).collect();
+        let revocations = self.revocations(shard).await?;
+        let quarantines: Vec<_> = revocations
+            .iter()
+            .filter_map(|revocation| Some((revocation.killed?, revocation.ended)))
+            .collect();
         if quarantines.is_empty() {
             return Ok(());
         }

@@ -12,7 +12,7 @@ use crate::cluster::catalog::JobRecord;
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::cluster::jobs::copy::work::Outcome;
 use crate::cluster::jobs::reshard::machine::{Action, Resharder};
-use crate::cluster::jobs::reshard::steps::{Reshard, Step};
+use crate::cluster::jobs::reshard::steps::{Reshard, ReshardStep};
 use crate::core::error::Result;
 use crate::core::routing::{Change, Collection, Marks as ChunkMarks, ShardId};
 use crate::core::task::ReshardSpec;
@@ -38,7 +38,8 @@ pub async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec) {
     while let Some(action) = machine.next(outcome, &proxy.table(), proxy.process.now()) {
         note!(proxy.world, "{proxy} resharding of {}: {}", job.scope, action.name());
         proxy.reach(action.name(), ShardId(proxy.world.roll(0..SHARDS as u64) as u16)).await;
-        outcome = leader.within_hold(job.id, machine.release_at(&action), driver.act(action)).await;
+        outcome =
+            leader.within_critical_section(job.id, machine.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             note!(proxy.world, "{proxy} resharding of {}: {error}", job.scope);
         }
@@ -48,17 +49,18 @@ pub async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec) {
     }
 }
 
-pub async fn discard(leader: &Leader, draft: &Collection) {
-    let (number, owners) = (number(draft), draft.chunks.owners());
+pub async fn discard(leader: &Leader, temporary: &Collection) {
+    let (number, owners) = (number(temporary), temporary.chunks.owners());
     let drop = move |member: &Rc<Member>| {
-        Ok(member.write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.drafts).remove(&number)))
+        Ok(member
+            .write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.temporary_collections).remove(&number)))
     };
     if try_join_all(owners.iter().map(|shard| leader.proxy.link(shard).run(Concern::Majority, drop)))
         .await
         .is_ok()
     {
         let forget = |change: &mut Change| {
-            change.forget_collection(draft.record.uuid);
+            change.forget_collection(temporary.record.uuid);
             Ok(())
         };
         leader.commit(forget).await.unwrap();
@@ -66,8 +68,8 @@ pub async fn discard(leader: &Leader, draft: &Collection) {
     }
 }
 
-pub fn number(draft: &Collection) -> i64 {
-    draft
+pub fn number(temporary: &Collection) -> i64 {
+    temporary
         .namespace()
         .as_str()
         .rsplit('.')
@@ -86,7 +88,7 @@ impl Driver<'_> {
             }
             Action::Pause(duration) => proxy.process.sleep(duration).await,
             Action::Reach(_) => {}
-            Action::Draft => {
+            Action::ListTemporary => {
                 let pattern = self.order.original(&table)?.pattern.clone();
                 let cuts: Vec<_> = self.spec.ranges[1..]
                     .iter()
@@ -98,21 +100,24 @@ impl Driver<'_> {
                     .into_iter()
                     .zip(self.spec.ranges.iter().map(|(_, shard)| *shard))
                     .collect();
-                self.commit(Step::Draft { pattern, layout, marks: ChunkMarks::default() }).await?;
+                self.commit(ReshardStep::ListTemporary { pattern, layout, marks: ChunkMarks::default() })
+                    .await?;
             }
             Action::Place => {
-                let draft = self.order.draft(&table)?;
-                let (number, mut homes) = (number(draft), draft.chunks.owners().clone());
+                let temporary = self.order.temporary(&table)?;
+                let (number, mut shard_copies) = (number(temporary), temporary.chunks.owners().clone());
                 let create = move |member: &Rc<Member>| {
                     Ok(member.write(Event::Nothing, |data| {
-                        _ = Rc::make_mut(&mut data.drafts).entry(number).or_default()
+                        _ = Rc::make_mut(&mut data.temporary_collections).entry(number).or_default()
                     }))
                 };
-                try_join_all(homes.iter().map(|shard| proxy.link(shard).run(Concern::Majority, create)))
-                    .await?;
-                homes.insert(ShardId::FIRST);
-                self.commit(Step::Place(
-                    homes.iter().map(|shard| (shard, Uuid::from_bytes([shard.0 as u8; 16]))).collect(),
+                try_join_all(
+                    shard_copies.iter().map(|shard| proxy.link(shard).run(Concern::Majority, create)),
+                )
+                .await?;
+                shard_copies.insert(ShardId::FIRST);
+                self.commit(ReshardStep::Place(
+                    shard_copies.iter().map(|shard| (shard, Uuid::from_bytes([shard.0 as u8; 16]))).collect(),
                 ))
                 .await?;
             }
@@ -120,18 +125,19 @@ impl Driver<'_> {
             Action::Drain { barriers, grace } => self.drain(barriers, grace).await?,
             Action::Begin { resumes } => {
                 self.copy = None;
-                let (draft, collection) = (self.order.draft(&table)?, collection_of(&self.order.namespace));
+                let (temporary, collection) =
+                    (self.order.temporary(&table)?, collection_of(&self.order.namespace));
                 let plan = Plan {
                     collection,
-                    donors: self.order.original(&table)?.homes(),
-                    destinations: draft
+                    donors: self.order.original(&table)?.shards_with_copy(),
+                    destinations: temporary
                         .chunks
                         .all()
                         .map(|chunk| (ids_of(collection, &chunk.range), chunk.shard))
                         .collect(),
-                    draft: Some(number(draft)),
-                    id: number(draft),
-                    token: draft.record.version,
+                    temporary: Some(number(temporary)),
+                    id: number(temporary),
+                    token: temporary.record.version,
                 };
                 self.copy = Some(plan.begin(proxy, resumes).await?);
             }
@@ -143,18 +149,18 @@ impl Driver<'_> {
         Ok(Outcome::Done)
     }
 
-    async fn commit(&self, step: Step) -> Result<()> {
+    async fn commit(&self, step: ReshardStep) -> Result<()> {
         self.leader.commit(|change| self.order.apply(step, change)).await
     }
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
         let proxy = &self.leader.proxy;
         proxy.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| proxy.strikes(barrier.shard)))
+        while try_join_all(barriers.iter().map(|barrier| proxy.revocations(barrier.shard)))
             .await?
             .concat()
             .iter()
-            .any(|strike| strike.ended.is_none())
+            .any(|revocation| revocation.ended.is_none())
         {
             proxy.process.sleep(Duration::from_millis(250)).await;
             proxy.pass(&barriers).await?;
@@ -169,14 +175,16 @@ impl Driver<'_> {
     /// A shard without the draft drops the original.
     async fn switch(&self) -> Result<()> {
         let (proxy, table) = (&self.leader.proxy, self.leader.proxy.table());
-        let (draft, original) = (self.order.draft(&table)?, table.sharded(&self.order.namespace)?);
+        let (temporary, original) = (self.order.temporary(&table)?, table.sharded(&self.order.namespace)?);
         let (number, collection, mut record) =
-            (number(draft), collection_of(&self.order.namespace), draft.record.clone());
+            (number(temporary), collection_of(&self.order.namespace), temporary.record.clone());
         let rename = move |member: &Rc<Member>| {
             Ok(member.write(Event::Nothing, |data| {
                 if data.generations.get(&collection) < Some(&number) {
-                    let (documents, copies) =
-                        (Rc::make_mut(&mut data.documents), Rc::make_mut(&mut data.drafts).remove(&number));
+                    let (documents, copies) = (
+                        Rc::make_mut(&mut data.documents),
+                        Rc::make_mut(&mut data.temporary_collections).remove(&number),
+                    );
                     documents.retain(|id, _| id / KEYS != collection);
                     documents.extend(copies.unwrap_or_default());
                     Rc::make_mut(&mut data.generations).insert(collection, number);
@@ -189,14 +197,14 @@ impl Driver<'_> {
             namespaces: vec![self.order.namespace.clone()],
             awaited: Awaited::Commands,
         };
-        proxy.pass(&original.homes().iter().map(on).collect::<Vec<_>>()).await?;
-        let (mut shards, mut sessions) = (original.homes(), table.sessions_elsewhere(original));
-        shards.extend(draft.homes().iter());
+        proxy.pass(&original.shards_with_copy().iter().map(on).collect::<Vec<_>>()).await?;
+        let (mut shards, mut sessions) = (original.shards_with_copy(), table.sessions_elsewhere(original));
+        shards.extend(temporary.shards_with_copy().iter());
         for shard in shards.iter() {
             proxy.reach("batch", shard).await;
-            record.raise_floor(shard, proxy.link(shard).run(Concern::Majority, rename).await?);
+            record.raise_min_cluster_time(shard, proxy.link(shard).run(Concern::Majority, rename).await?);
         }
-        for shard in original.homes().iter() {
+        for shard in original.shards_with_copy().iter() {
             sessions.push((shard, proxy.sessions_on(shard).await?));
         }
         let finish = |change: &mut Change| {

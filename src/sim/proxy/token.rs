@@ -12,7 +12,7 @@ use crate::core::wire::Timestamp;
 use crate::sim::model::{Checkpoint, Concern, Data, Event, Id, Marks, Member, Role, refusal};
 use crate::sim::world::Safeguard;
 
-pub struct TokenSession {
+pub struct FencedSession {
     proxy: Rc<Proxy>,
     shard: ShardId,
     key: (Id, Role),
@@ -23,11 +23,11 @@ pub struct TokenSession {
 pub struct Batch {
     pub snapshot: Data,
     term: usize,
-    draft: Option<i64>,
+    temporary: Option<i64>,
     checkpoint: Option<Checkpoint>,
 }
 
-impl TokenSession {
+impl FencedSession {
     pub async fn claim(proxy: &Rc<Proxy>, shard: ShardId, key: (Id, Role), token: i64) -> Result<Self> {
         let raise = move |member: &Rc<Member>| {
             if member.latest().data.tokens.get(&key) < Some(&token) {
@@ -36,7 +36,7 @@ impl TokenSession {
             Ok(member.latest().time)
         };
         let claimed = proxy.link(shard).run(Concern::Majority, raise).await?;
-        Ok(TokenSession { proxy: proxy.clone(), shard, key, token, claimed })
+        Ok(FencedSession { proxy: proxy.clone(), shard, key, token, claimed })
     }
 
     pub async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
@@ -51,10 +51,15 @@ impl TokenSession {
         self.commit(Batch { checkpoint: Some(checkpoint), ..self.begin(None).await? }, Vec::new()).await
     }
 
-    pub async fn begin(&self, draft: Option<i64>) -> Result<Batch> {
+    pub async fn begin(&self, temporary: Option<i64>) -> Result<Batch> {
         self.proxy.reach("batch", self.shard).await;
         let begin = move |member: &Rc<Member>| {
-            Ok(Batch { snapshot: member.latest().data.clone(), term: member.term, draft, checkpoint: None })
+            Ok(Batch {
+                snapshot: member.latest().data.clone(),
+                term: member.term,
+                temporary,
+                checkpoint: None,
+            })
         };
         self.proxy.link(self.shard).run(Concern::Local, begin).await
     }
@@ -64,10 +69,10 @@ impl TokenSession {
         let is_fenced = world.has(Safeguard::Token);
         let ids: Vec<Id> = writes.iter().map(|(id, _)| *id).collect();
         let is_ours = batch.snapshot.tokens.get(&key) == Some(&self.token);
-        let (draft, checkpoint) = (batch.draft, batch.checkpoint.clone());
+        let (temporary, checkpoint) = (batch.temporary, batch.checkpoint.clone());
         let check = Rc::new(move |member: &Rc<Member>| {
             let (old, new) = (&batch.snapshot, &member.latest().data);
-            let (before, after) = (old.holding(draft)?, new.holding(draft)?);
+            let (before, after) = (old.holding(temporary)?, new.holding(temporary)?);
             let is_untouched = ids.iter().all(|id| before.get(id) == after.get(id))
                 && (!is_fenced || old.tokens.get(&key) == new.tokens.get(&key));
             if member.term == batch.term && is_untouched { Ok(()) } else { Err(conflict()) }
@@ -81,12 +86,12 @@ impl TokenSession {
         let commit = move |member: &Rc<Member>| {
             check(member)?;
             note!(world, "{member} commits the batch {writes:?}");
-            let Some(draft) = draft else {
+            let Some(temporary) = temporary else {
                 let saved = checkpoint.map(|checkpoint| (key, checkpoint));
                 return Ok(member.put(writes, |data| Rc::make_mut(&mut data.checkpoints).extend(saved)));
             };
             Ok(member.write(Event::Nothing, |data| {
-                let copies = Rc::make_mut(&mut data.drafts).entry(draft).or_default();
+                let copies = Rc::make_mut(&mut data.temporary_collections).entry(temporary).or_default();
                 for (id, marks) in writes {
                     copies.remove(&id);
                     copies.extend(marks.map(|marks| (id, marks)));

@@ -63,7 +63,7 @@ fn an_old_copy_is_not_deleted_while_its_owner_is_from_before_the_move() {
         let (cluster, db) = start().await;
         let member = &cluster.shards.sets[1].members()[0];
         let old = Backup::of(member).await;
-        let stop = cluster.proxy.stop_at("app.c", Step::Flipped);
+        let stop = cluster.proxy.stop_at("app.c", Step::Committed);
         db.admin(doc! { "moveChunk": "app.c", "find": { "k": 1 }, "to": "rs1" }).await;
         stop.reached().await;
         await_counting(&cluster.shards).await;

@@ -40,7 +40,7 @@ fn entry(origin: &str, document: Document) -> (String, Document) {
 async fn just_moved(name: &str) -> (Db, Stop) {
     let db = fixture(name).await;
     db.insert("c", hundred()).await;
-    let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Flipped);
+    let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Committed);
     db.admin(doc! { "moveChunk": db.ns("c"), "find": { "k": 0 }, "to": "rs1" }).await;
     stop.reached().await;
     (db, stop)

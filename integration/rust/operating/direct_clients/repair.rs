@@ -110,7 +110,7 @@ fn what_is_written_where_an_unsharded_collection_was_is_found_and_put_back() {
         let db = cluster.db("repair_unsharded").await;
         db.insert("c", hundred()).await;
         db.insert("plain", [doc! { "_id": 0 }]).await;
-        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Flipped);
+        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Committed);
         let moved = db.admin_reply(doc! { "moveCollection": db.ns("c"), "toShard": "rs1" }).await;
         assert_eq!(code(&moved), None);
         stop.reached().await;

@@ -36,7 +36,7 @@ fn metrics_and_checks_follow_requests_a_move_and_an_outage() {
         }
         let _cursor =
             db.collection("c").find(doc! { "k": { "$gt": 2500, "$lt": 2900 } }).batch_size(1).await.unwrap();
-        let stop = proxy.stop_at("app.c", Step::BeforeFlip);
+        let stop = proxy.stop_at("app.c", Step::BeforeCommit);
         let moving = db.start(doc! { "moveChunk": "app.c", "find": { "k": 0 }, "to": "rs1" });
         stop.reached().await;
         let during = metrics(proxy).await;

@@ -222,7 +222,7 @@ fn pipelines_meet_each_document_once_in_the_middle_of_a_move() {
     run(async {
         let twins = Twins::new("agg_move").await;
         twins.insert("c", thirty()).await;
-        for (step, to) in [(Step::Copied, 1), (Step::Flipped, 0)] {
+        for (step, to) in [(Step::Copied, 1), (Step::Committed, 0)] {
             let stop = shared().await.proxy.stop_at(&twins.db.ns("c"), step);
             let db = twins.db.clone();
             let moving = tokio::spawn(async move { db.move_key("c", doc! { "k": 0 }, to).await });

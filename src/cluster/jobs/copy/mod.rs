@@ -193,12 +193,17 @@ impl Copy {
 
     async fn conclude(&self) -> Result<Outcome> {
         // The switch to a draft reads what it must record.
-        let Some(donor) = self.donors.values().next().filter(|_| self.target.record.draft.is_none()) else {
+        let Some(donor) = self.donors.values().next().filter(|_| self.target.record.temporary.is_none())
+        else {
             return Ok(Outcome::Done);
         };
         Ok(Outcome::Concluded(Conclusion {
             documents: self.recipients.values().flat_map(|to| to.documents.clone()).collect(),
-            floors: self.recipients.iter().map(|(shard, to)| (*shard, to.batches.token.time)).collect(),
+            min_cluster_times: self
+                .recipients
+                .iter()
+                .map(|(shard, to)| (*shard, to.batches.token.time))
+                .collect(),
             marked: donor.changes.marked,
             sessions: sessions_to_record(&donor.source.backend).await?,
         }))

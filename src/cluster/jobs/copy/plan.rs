@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::super::batches::Batches;
 use super::super::changes::Changes;
+use super::super::fencing_token::{Counts, Role};
+use super::super::range_deletion::Incoming;
 use super::super::scan::{PAGE_RECORDS, Source, WHOLE_SCAN_SHARE};
 use super::super::size_of;
-use super::super::sweep::Incoming;
-use super::super::token::{Counts, Role};
 use super::Copy;
 use super::donor::{Donor, Frontier};
 use super::recipient::Recipient;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyRange, RangeMap};
 use crate::core::routing::{Collection, ShardId, ShardSet};
@@ -57,13 +57,13 @@ pub struct Checkpoint {
 
 impl Plan {
     /// Takes the tokens, and notes the donors' times. If it `resumes`, those of its checkpoint stand.
-    pub async fn begin(self, fence: &Arc<Fence>, resumes: bool) -> Result<Copy> {
-        let claim = |&shard| Batches::claim(fence, &self.target, shard, Role::Copy, self.token);
+    pub async fn begin(self, cluster: &Arc<Cluster>, resumes: bool) -> Result<Copy> {
+        let claim = |&shard| Batches::claim(cluster, &self.target, shard, Role::Copy, self.token);
         let mut claimed = Vec::new();
         for (shard, batches) in self.incoming.keys().zip(try_join_all(self.incoming.keys().map(claim)).await?)
         {
             let stored = if resumes {
-                batches.token.stored(&*fence.backend(*shard)?).await?
+                batches.token.stored(&*cluster.backend(*shard)?).await?
             } else {
                 raw! {}
             };
@@ -71,22 +71,23 @@ impl Plan {
         }
         let checkpoint = match claimed.first().filter(|_| resumes) {
             Some((_, stored)) => self.checkpoint_in(stored.doc())?,
-            None => self.first_checkpoint(fence).await?,
+            None => self.first_checkpoint(cluster).await?,
         };
         let (mut donors, mut recipients) = (BTreeMap::new(), BTreeMap::new());
         for (shard, frontier, time) in checkpoint.donors {
             let source =
-                Source::new(fence, &self.original, shard, self.ranges.clone(), checkpoint.is_by_key).await?;
+                Source::new(cluster, &self.original, shard, self.ranges.clone(), checkpoint.is_by_key)
+                    .await?;
             let changes = Changes::since(source.backend.clone(), self.original.namespace().clone(), time);
             donors.insert(shard, Donor::new(source, changes, frontier));
         }
         for ((shard, ranges), (batches, stored)) in self.incoming.into_iter().zip(claimed) {
             let source =
-                Source::new(fence, &self.target, shard, ranges.joined(), checkpoint.is_by_key).await?;
+                Source::new(cluster, &self.target, shard, ranges.joined(), checkpoint.is_by_key).await?;
             let count = |id: &ObjectId| stored.doc().doc("counts")?.int(&id.to_hex());
             let documents: Counts = ranges.iter().map(|(_, id)| (*id, count(id).unwrap_or(0))).collect();
-            let watch = || Incoming::new(fence, self.target.namespace(), shard, &ranges);
-            let incoming = self.target.record.draft.is_none().then(watch);
+            let watch = || Incoming::new(cluster, self.target.namespace(), shard, &ranges);
+            let incoming = self.target.record.temporary.is_none().then(watch);
             recipients.insert(shard, Recipient { source, batches, ranges, documents, incoming });
         }
         Ok(Copy {
@@ -107,15 +108,15 @@ impl Plan {
         own.ok_or_else(|| Error::new(Code::HISTORY_LOST, "the copy stopped before its first checkpoint"))
     }
 
-    async fn first_checkpoint(&self, fence: &Fence) -> Result<Checkpoint> {
+    async fn first_checkpoint(&self, cluster: &Cluster) -> Result<Checkpoint> {
         let start = async |shard| {
-            let changes = Changes::start(fence.backend(shard)?, self.original.namespace().clone()).await?;
+            let changes = Changes::start(cluster.backend(shard)?, self.original.namespace().clone()).await?;
             Ok::<_, Error>((shard, Frontier::Start, changes.time))
         };
         let donors = try_join_all(self.donors.iter().map(start)).await?;
         let is_by_key = match donors[..] {
-            [(donor, _, time)] if self.target.record.draft.is_none() => {
-                self.prefers_key(fence, donor, time).await?
+            [(donor, _, time)] if self.target.record.temporary.is_none() => {
+                self.prefers_key(cluster, donor, time).await?
             }
             // Only `_id` gives the original and its draft one order, which the verification needs.
             _ => false,
@@ -125,9 +126,9 @@ impl Plan {
 
     /// The key's index gives only the wanted documents. But by a hashed key each is on a page of its own,
     /// so a large share of a collection is read faster by `_id`, which mostly follows the stored order.
-    async fn prefers_key(&self, fence: &Fence, donor: ShardId, time: Timestamp) -> Result<bool> {
+    async fn prefers_key(&self, cluster: &Cluster, donor: ShardId, time: Timestamp) -> Result<bool> {
         let Some(bytes) = self.bytes.filter(|&bytes| bytes >= SMALL_BYTES) else { return Ok(true) };
-        let size = async |shard| size_of(&*fence.backend(shard)?, self.original.namespace()).await;
+        let size = async |shard| size_of(&*cluster.backend(shard)?, self.original.namespace()).await;
         let sizes = try_join_all(self.incoming.keys().copied().chain([donor]).map(size)).await?;
         if bytes * WHOLE_SCAN_SHARE < sizes.iter().map(|size| size.bytes).sum() {
             return Ok(true);
@@ -138,7 +139,7 @@ impl Plan {
             return Ok(false);
         }
         let stride = async |ranges, is_by_key| {
-            Source::new(fence, &self.original, donor, ranges, is_by_key).await?.stride(time).await
+            Source::new(cluster, &self.original, donor, ranges, is_by_key).await?.stride(time).await
         };
         let whole = vec![self.original.pattern.full_range()];
         let (by_key, by_id) = tokio::try_join!(stride(self.ranges.clone(), true), stride(whole, false))?;

@@ -7,9 +7,9 @@ use bson::oid::ObjectId;
 
 use super::super::batches::Batches;
 use super::super::collections::{id_of, key_of, key_with_size, size_in, with_ids};
+use super::super::fencing_token::Counts;
+use super::super::range_deletion::Incoming;
 use super::super::scan::Source;
-use super::super::sweep::Incoming;
-use super::super::token::Counts;
 use crate::core::error::{Code, Result};
 use crate::core::key::RangeMap;
 use crate::core::wire::{Doc, DocBuf, Sequence, ValueBuf, batches, kind};

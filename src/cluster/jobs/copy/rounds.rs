@@ -13,7 +13,7 @@ use crate::core::error::Error;
 use crate::core::wire::ValueBuf;
 use crate::support::clock::Moment;
 
-pub(super) const HOLDS_MAX: u32 = 30;
+pub(super) const CRITICAL_SECTIONS_MAX: u32 = 30;
 /// After this many holds have run out waiting for clients, their transactions are aborted.
 const PATIENT_DRAINS: u32 = 3;
 /// A round with no more changes than this is as close as a round gets.
@@ -60,11 +60,11 @@ pub struct Rounds {
     round_size: usize,
     last_round: Option<Duration>,
     verification: Verification,
-    holds: u32,
+    critical_sections: u32,
     overrun_drains: u32,
     /// Whether the last hold went mostly to waiting for clients.
     was_kept_waiting: bool,
-    held_since: Option<Moment>,
+    blocking_since: Option<Moment>,
     /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
     is_final_round: bool,
     /// While it is set, rounds go on, and no hold is taken.
@@ -76,7 +76,7 @@ pub enum Next {
     Work(Work),
     Pause(Duration),
     Reach(hooks::Step),
-    Hold {
+    EnterCriticalSection {
         insists: bool,
     },
     /// Pass a barrier for the writes from before the hold.
@@ -100,7 +100,7 @@ enum State {
     /// The pause before a hold in mid-round, with what comes after that hold.
     Easing(Box<(State, Next)>),
     Braking(Box<(State, Next)>),
-    Holding,
+    Blocking,
     Draining,
     Concluding,
 }
@@ -126,18 +126,23 @@ impl Rounds {
             round_size: 0,
             last_round: None,
             verification: if verifies { Verification::Due } else { Verification::Passed },
-            holds: 0,
+            critical_sections: 0,
             overrun_drains: 0,
             was_kept_waiting: false,
-            held_since: None,
+            blocking_since: None,
             is_final_round: false,
             is_paused: false,
         }
     }
 
     /// `is_holding` is whether the catalog has the job's hold.
-    pub fn next(&mut self, outcome: Outcome, is_holding: bool, now: Moment) -> Result<Next, Failure> {
-        self.held_since = self.held_since.filter(|_| is_holding);
+    pub fn next(
+        &mut self,
+        outcome: Outcome,
+        is_in_critical_section: bool,
+        now: Moment,
+    ) -> Result<Next, Failure> {
+        self.blocking_since = self.blocking_since.filter(|_| is_in_critical_section);
         let state = std::mem::replace(&mut self.state, State::Copying);
         let turn = self.advance(state, outcome, now)?;
         let (state, next) = self.brake(turn);
@@ -147,7 +152,7 @@ impl Rounds {
 
     /// When the present hold must be released.
     pub fn release_at(&self) -> Option<Moment> {
-        self.held_since.map(|since| since + self.hold_limit)
+        self.blocking_since.map(|since| since + self.hold_limit)
     }
 
     /// Whether clients have made so many holds run out that the next won't wait for them.
@@ -163,7 +168,7 @@ impl Rounds {
     fn advance(&mut self, state: State, outcome: Outcome, now: Moment) -> Turn {
         Ok(match (state, outcome) {
             (State::Copying, Outcome::Copied { dirty, is_last, may_pause, logged }) => {
-                self.soil(dirty)?;
+                self.mark_dirty(dirty)?;
                 (self.is_scanned, self.stretch.1) = (is_last, self.stretch.1 + logged);
                 if is_last {
                     (State::BeforeRound, Next::Reach(hooks::Step::Copied))
@@ -175,9 +180,9 @@ impl Rounds {
             }
             (State::BeforeRound, _) => self.begin_round(now),
             (State::Draining, _) => {
-                self.overrun_drains += u32::from(self.held_since.is_none());
+                self.overrun_drains += u32::from(self.blocking_since.is_none());
                 self.was_kept_waiting =
-                    self.held_since.is_none_or(|since| now.since(since) > self.hold_limit / 2);
+                    self.blocking_since.is_none_or(|since| now.since(since) > self.hold_limit / 2);
                 self.begin_round(now)
             }
             (State::Verifying, Outcome::Differing(ids)) => match self.verification.found(ids) {
@@ -195,7 +200,7 @@ impl Rounds {
             }
             (State::Marking, _) => (State::Reading, Next::Work(Work::ReadChanges)),
             (State::Reading, Outcome::Changed { dirty, has_marker }) => {
-                self.soil(dirty)?;
+                self.mark_dirty(dirty)?;
                 self.has_marker = has_marker;
                 if !has_marker && (self.has_collided || self.dirty.len() < DIRTY_ENOUGH) {
                     return Ok((State::Reading, Next::Work(Work::ReadChanges)));
@@ -211,16 +216,16 @@ impl Rounds {
                 (State::Marking, Next::Work(Work::Mark))
             }
             (State::Syncing(_) | State::Evicting, _) => self.catch_up(now)?,
-            (State::Easing(next), _) => (State::Braking(next), self.hold()?),
+            (State::Easing(next), _) => (State::Braking(next), self.block()?),
             (State::Braking(next), _) => {
-                (self.held_since, self.is_final_round) = (Some(now), false);
+                (self.blocking_since, self.is_final_round) = (Some(now), false);
                 *next
             }
-            (State::Holding, _) => {
-                self.held_since = Some(now);
+            (State::Blocking, _) => {
+                self.blocking_since = Some(now);
                 self.final_round()
             }
-            (State::Concluding, _) if self.held_since.is_none() => self.after_round(now)?,
+            (State::Concluding, _) if self.blocking_since.is_none() => self.after_round(now)?,
             (State::Concluding, outcome) => (State::Concluding, Next::Ready(outcome)),
             (state, outcome) => return Err(Failure::Unexpected(format!("{outcome:?} while {state:?}"))),
         })
@@ -231,7 +236,12 @@ impl Rounds {
     fn brake(&self, next: (State, Next)) -> (State, Next) {
         let is_catching_up = matches!(next.1, Next::Work(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
         let is_behind = self.round_size + self.dirty.len() > CLOSE_ENOUGH;
-        if is_catching_up && is_behind && self.holds > 0 && self.held_since.is_none() && !self.is_paused {
+        if is_catching_up
+            && is_behind
+            && self.critical_sections > 0
+            && self.blocking_since.is_none()
+            && !self.is_paused
+        {
             return (State::Easing(Box::new(next)), Next::Pause(self.hold_limit / 10));
         }
         next
@@ -283,7 +293,7 @@ impl Rounds {
             self.stretch = (now, 0);
             return Ok((State::Verifying, Next::Work(work)));
         }
-        match (self.held_since, self.is_final_round) {
+        match (self.blocking_since, self.is_final_round) {
             (Some(_), true) => return Ok((State::Concluding, Next::Work(Work::Conclude))),
             (Some(_), false) => return Ok(self.final_round()),
             (None, _) if self.is_paused => return Ok((State::BeforeRound, Next::Pause(PAUSED_REST))),
@@ -296,15 +306,19 @@ impl Rounds {
         let round = now.since(self.round_began);
         let is_close = self.round_size <= CLOSE_ENOUGH || round <= self.hold_limit / 4;
         let is_gaining = self.last_round.replace(round).is_none_or(|last| round < last * 3 / 4);
-        if self.holds == 0 && !is_close && is_gaining {
+        if self.critical_sections == 0 && !is_close && is_gaining {
             return Ok((State::BeforeRound, Next::Pause(Duration::ZERO)));
         }
-        Ok((State::Holding, self.hold()?))
+        Ok((State::Blocking, self.block()?))
     }
 
-    fn hold(&mut self) -> Result<Next, Failure> {
-        self.holds += 1;
-        if self.holds <= HOLDS_MAX { Ok(Next::Hold { insists: self.insists() }) } else { Err(Failure::Busy) }
+    fn block(&mut self) -> Result<Next, Failure> {
+        self.critical_sections += 1;
+        if self.critical_sections <= CRITICAL_SECTIONS_MAX {
+            Ok(Next::EnterCriticalSection { insists: self.insists() })
+        } else {
+            Err(Failure::Busy)
+        }
     }
 
     fn final_round(&mut self) -> (State, Next) {
@@ -312,7 +326,7 @@ impl Rounds {
         (State::Draining, Next::Drain)
     }
 
-    fn soil(&mut self, ids: Vec<ValueBuf>) -> Result<(), Failure> {
+    fn mark_dirty(&mut self, ids: Vec<ValueBuf>) -> Result<(), Failure> {
         self.verification.excuse(&ids);
         self.dirty.extend(ids);
         if self.dirty.len() > DIRTY_MAX { Err(Failure::Flooded) } else { Ok(()) }
@@ -325,7 +339,7 @@ impl Rounds {
             return Err(Failure::Clash(error));
         }
         self.has_collided = true;
-        self.soil(ids)
+        self.mark_dirty(ids)
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bson::Uuid;
 
 use super::super::collections::naming;
-use super::super::token::Counts;
-use super::rounds::HOLDS_MAX;
+use super::super::fencing_token::Counts;
+use super::rounds::CRITICAL_SECTIONS_MAX;
 use crate::core::error::{Code, Error};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Timestamp, ValueBuf};
@@ -74,7 +74,7 @@ pub struct Conclusion {
     /// Of each incoming range.
     pub documents: Counts,
     /// The time of the last write on each recipient.
-    pub floors: Vec<(ShardId, Timestamp)>,
+    pub min_cluster_times: Vec<(ShardId, Timestamp)>,
     /// The time of the donor's last marker.
     pub marked: Timestamp,
     pub sessions: Vec<(Uuid, i64)>,
@@ -94,7 +94,7 @@ impl Failure {
             Failure::Busy => (
                 Code::OPERATION_FAILED,
                 format!(
-                    "its writes couldn't be drained and copied within {hold_limit:?} in any of {HOLDS_MAX} holds; \
+                    "its writes couldn't be drained and copied within {hold_limit:?} in any of {CRITICAL_SECTIONS_MAX} holds; \
                      raise hold_limit_ms, or move it when writes are fewer and transactions shorter"
                 ),
             ),

@@ -12,35 +12,35 @@ use crate::cluster::session::lenient;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::index::{is_key_index, unenforceable};
-use crate::core::routing::records::HomeRecord;
-use crate::core::routing::{Collection, Passage, Table};
+use crate::core::routing::records::ShardCopyRecord;
+use crate::core::routing::{Collection, OrderingEvent, Table};
 use crate::core::wire::{Doc, DocBuf, List, Value};
 
 impl Script<'_> {
     pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         let collection = table.collection(self.namespace).ok_or_else(|| self.no_longer_sharded())?;
         self.check_uuid(self.namespace, command.get("collectionUUID")).await?;
         // The database's primary shard is the first home, and its reply stands for all.
-        let homes = &collection.record.homes;
-        let before = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+        let shard_copies = &collection.record.shard_copies;
+        let before = try_join_all(shard_copies.iter().map(|shard_copy| self.indexes_on(shard_copy))).await?;
         let is_keyed = !collection.record.unsplittable;
         let command =
             if is_keyed { keep_key_index(collection, command, &before[0])? } else { command.to_buf() };
         let command = command.doc();
         // A shard with duplicates refuses, and the others couldn't take their conversion back.
         if command.doc("index").is_some_and(|index| index.flag("unique")) && !command.flag("dryRun") {
-            let results = self.run_past_leftovers(homes, command.with("dryRun", true).doc()).await;
+            let results = self.run_despite_orphans(shard_copies, command.with("dryRun", true).doc()).await;
             results.into_iter().try_for_each(|result| result.map(drop))?;
         }
         let is_resumed = self.is_started();
         // A stream's consumer may need the writes that make a unique index possible, and then that index, in turn.
-        self.order_events(self.namespace, &collection.homes()).await?;
+        self.order_events(self.namespace, &collection.shards_with_copy()).await?;
         if is_resumed {
-            self.outlast_old_leader(homes).await?;
+            self.outlast_old_leader(shard_copies).await?;
         }
         self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
-        let running = self.run_past_leftovers(homes, command);
+        let running = self.run_despite_orphans(shard_copies, command);
         let (mut results, ender) = match command.has("createIndexes") {
             true => self.unless_dropped(collection, command, running).await,
             false => (running.await, None),
@@ -60,15 +60,15 @@ impl Script<'_> {
         let reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
             // Also for a build that was killed, which must not start again.
             Some(error) if !error.is_transient() && command.has("createIndexes") => {
-                self.undo_indexes(homes, command).await?;
+                self.undo_indexes(shard_copies, command).await?;
                 error.to_reply()
             }
             Some(error) => return Err(error.clone()),
             None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
         };
-        let times = self.mark(Vec::from_iter(collection.homes().iter())).await?;
+        let times = self.mark(Vec::from_iter(collection.shards_with_copy().iter())).await?;
         self.finish(reply, |change| {
-            change.put_juncture(self.namespace, times, Passage::Data {});
+            change.put_ordering_point(self.namespace, times, OrderingEvent::Data {});
             // Its work has begun, so it takes an index that is gone for dropped.
             if let Some(Ender::DropIndexes(job)) = ender {
                 change.start(job);
@@ -79,44 +79,51 @@ impl Script<'_> {
     }
 
     /// If it was only paused, it could send this command after a later one has changed the same thing.
-    async fn outlast_old_leader(&self, homes: &[HomeRecord]) -> Result<()> {
-        let version = self.fence.table().version;
-        let on = |home: &HomeRecord| Barrier {
-            shard: home.shard,
+    async fn outlast_old_leader(&self, shard_copies: &[ShardCopyRecord]) -> Result<()> {
+        let version = self.cluster.table().version;
+        let on = |shard_copy: &ShardCopyRecord| Barrier {
+            shard: shard_copy.shard,
             version,
             namespaces: Vec::new(),
             awaited: Awaited::Writes,
         };
-        self.fence.pass(&Vec::from_iter(homes.iter().map(on))).await
+        self.cluster.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
     }
 
     /// A moved range's stale copies can fail an index that the real documents allow, so a shard
     /// that alone refuses, and has such copies, is asked again once they are gone.
-    async fn run_past_leftovers(&self, homes: &[HomeRecord], command: Doc<'_>) -> Vec<Result<DocBuf>> {
-        let has_leftovers = |table: &Table, home: &HomeRecord| {
+    async fn run_despite_orphans(
+        &self,
+        shard_copies: &[ShardCopyRecord],
+        command: Doc<'_>,
+    ) -> Vec<Result<DocBuf>> {
+        let has_orphans = |table: &Table, shard_copy: &ShardCopyRecord| {
             let collection = table.collection(self.namespace);
-            collection.is_some_and(|own| own.record.foreign.iter().any(|foreign| foreign.shard == home.shard))
+            collection.is_some_and(|own| {
+                own.record.orphaned.iter().any(|orphaned| orphaned.shard == shard_copy.shard)
+            })
         };
-        let before = self.fence.table();
-        let mut results = join_all(homes.iter().map(|home| self.run_on(home, command))).await;
-        let is_in_doubt = |(home, result): (&HomeRecord, &Result<DocBuf>)| match result {
+        let before = self.cluster.table();
+        let mut results =
+            join_all(shard_copies.iter().map(|shard_copy| self.run_on(shard_copy, command))).await;
+        let is_in_doubt = |(shard_copy, result): (&ShardCopyRecord, &Result<DocBuf>)| match result {
             Ok(_) => true,
-            Err(error) => has_leftovers(&before, home) && !error.is_transient() && !is_killed(error),
+            Err(error) => has_orphans(&before, shard_copy) && !error.is_transient() && !is_killed(error),
         };
-        if !results.iter().any(Result::is_ok) || !homes.iter().zip(&results).all(is_in_doubt) {
+        if !results.iter().any(Result::is_ok) || !shard_copies.iter().zip(&results).all(is_in_doubt) {
             return results;
         }
-        for (home, result) in homes.iter().zip(&mut results) {
+        for (shard_copy, result) in shard_copies.iter().zip(&mut results) {
             let Err(error) = &result else { continue };
-            let swept = self.fence.routes.wait_for(|table| !has_leftovers(table, home));
-            *result = match timeout(self.fence.patience(), swept).await {
-                Ok(_) => self.run_on(home, command).await,
+            let without_orphans = self.cluster.routes.wait_for(|table| !has_orphans(table, shard_copy));
+            *result = match timeout(self.cluster.failover_wait(), without_orphans).await {
+                Ok(_) => self.run_on(shard_copy, command).await,
                 Err(_) => Err(Error::new(
                     Code::CONFLICTING_OPERATION,
                     format!(
                         "the shard {} still has copies of moved documents, which may be the cause of this; \
                          try again when they are deleted: {error}",
-                        before.shard_name(home.shard)
+                        before.shard_name(shard_copy.shard)
                     ),
                 )),
             };
@@ -125,16 +132,18 @@ impl Script<'_> {
     }
 
     /// One replica set would have built none of them, so drop those that some shard couldn't build.
-    async fn undo_indexes(&self, homes: &[HomeRecord], command: Doc<'_>) -> Result<()> {
-        let after = try_join_all(homes.iter().map(|home| self.indexes_on(home))).await?;
+    async fn undo_indexes(&self, shard_copies: &[ShardCopyRecord], command: Doc<'_>) -> Result<()> {
+        let after = try_join_all(shard_copies.iter().map(|shard_copy| self.indexes_on(shard_copy))).await?;
         for name in command.array("indexes").docs().filter_map(|index| index.get("name")) {
             let has_it =
                 |indexes: &Vec<DocBuf>| indexes.iter().any(|index| index.doc().get("name") == Some(name));
-            for (home, _) in
-                homes.iter().zip(&after).filter(|(_, indexes)| has_it(indexes) && !after.iter().all(has_it))
+            for (shard_copy, _) in shard_copies
+                .iter()
+                .zip(&after)
+                .filter(|(_, indexes)| has_it(indexes) && !after.iter().all(has_it))
             {
                 self.run_on(
-                    home,
+                    shard_copy,
                     raw! { "dropIndexes" => self.namespace.collection(), "index" => name }.doc(),
                 )
                 .await?;
@@ -143,16 +152,16 @@ impl Script<'_> {
         Ok(())
     }
 
-    pub(super) async fn run_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<DocBuf> {
+    pub(super) async fn run_on(&self, shard_copy: &ShardCopyRecord, command: Doc<'_>) -> Result<DocBuf> {
         // The UUID isn't in the Stable API. The proxy that queued the job has checked the client's own fields.
         let command =
-            lenient(&command.with("collectionUUID", home.uuid)).doc().with("writeConcern", majority());
-        self.leader.confirm_lead(home.shard).await?;
-        self.fence.backend(home.shard)?.run(self.namespace.database(), command).await
+            lenient(&command.with("collectionUUID", shard_copy.uuid)).doc().with("writeConcern", majority());
+        self.leader.confirm_lead(shard_copy.shard).await?;
+        self.cluster.backend(shard_copy.shard)?.run(self.namespace.database(), command).await
     }
 
-    async fn indexes_on(&self, home: &HomeRecord) -> Result<Vec<DocBuf>> {
-        indexes(&*self.fence.backend(home.shard)?, self.namespace).await
+    async fn indexes_on(&self, shard_copy: &ShardCopyRecord) -> Result<Vec<DocBuf>> {
+        indexes(&*self.cluster.backend(shard_copy.shard)?, self.namespace).await
     }
 }
 

@@ -14,7 +14,7 @@ use crate::cluster::catalog::JobRecord;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::compare;
 use crate::core::routing::index::is_key_index;
-use crate::core::routing::records::HomeRecord;
+use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Collection, Table};
 use crate::core::task::Task;
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
@@ -84,7 +84,7 @@ impl Script<'_> {
         };
         // Only the waits are cut short: a command that was given up could land after the job.
         let watch = async {
-            let mut changes = self.fence.catalog.job_changes();
+            let mut changes = self.cluster.catalog.job_changes();
             over.run_until_cancelled(sleep(PAUSE)).await?;
             let ender = loop {
                 if let Ok(Some(ender)) = self.find_ender(collection, command, &over).await {
@@ -94,7 +94,14 @@ impl Script<'_> {
             };
             // Again and again, since a shard may not have begun yet.
             while !over.is_cancelled() {
-                join_all(collection.record.homes.iter().map(|home| self.abort_on(home, command))).await;
+                join_all(
+                    collection
+                        .record
+                        .shard_copies
+                        .iter()
+                        .map(|shard_copy| self.abort_on(shard_copy, command)),
+                )
+                .await;
                 over.run_until_cancelled(sleep(PAUSE)).await;
             }
             Some(ender)
@@ -108,7 +115,7 @@ impl Script<'_> {
         command: Doc<'_>,
         over: &CancellationToken,
     ) -> Result<Option<Ender>> {
-        let (catalog, homes) = (&self.fence.catalog, &collection.record.homes);
+        let (catalog, shard_copies) = (&self.cluster.catalog, &collection.record.shard_copies);
         let Some(jobs) = over.run_until_cancelled(catalog.unfinished_jobs()).await else { return Ok(None) };
         for job in jobs?.into_iter().filter(|job| job.scope == *self.namespace && !job.cancelled) {
             let (uuid, wish) = match &job.task {
@@ -121,7 +128,7 @@ impl Script<'_> {
                 }
                 _ => continue,
             };
-            if uuid.is_some_and(|uuid| uuid != Some(homes[0].uuid))
+            if uuid.is_some_and(|uuid| uuid != Some(shard_copies[0].uuid))
                 || catalog.unfinished_job(job.id).await?.is_none()
             {
                 continue;
@@ -130,7 +137,9 @@ impl Script<'_> {
             if wish.as_str() == Some("*") {
                 return Ok(Some(Ender::DropIndexes(job.id)));
             }
-            let building = try_join_all(homes.iter().map(|home| self.building_on(home, command))).await?;
+            let building =
+                try_join_all(shard_copies.iter().map(|shard_copy| self.building_on(shard_copy, command)))
+                    .await?;
             let building = building.into_iter().max_by_key(Vec::len).unwrap_or_default();
             let named = building.iter().filter(|index| is_named(index.doc(), wish)).count();
             if named == 0 {
@@ -158,20 +167,23 @@ impl Script<'_> {
         refuse.await.map(drop)
     }
 
-    async fn abort_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<()> {
-        let building = self.building_on(home, command).await?;
+    async fn abort_on(&self, shard_copy: &ShardCopyRecord, command: Doc<'_>) -> Result<()> {
+        let building = self.building_on(shard_copy, command).await?;
         let names: List = building.iter().map(|index| index.doc().get("name")).collect();
         if !names.is_empty() {
-            self.run_on(home, raw! { "dropIndexes" => self.namespace.collection(), "index" => names }.doc())
-                .await?;
+            self.run_on(
+                shard_copy,
+                raw! { "dropIndexes" => self.namespace.collection(), "index" => names }.doc(),
+            )
+            .await?;
         }
         Ok(())
     }
 
     /// Those of the command's indexes that the shard is building.
-    async fn building_on(&self, home: &HomeRecord, command: Doc<'_>) -> Result<Vec<DocBuf>> {
+    async fn building_on(&self, shard_copy: &ShardCopyRecord, command: Doc<'_>) -> Result<Vec<DocBuf>> {
         let list = raw! { "listIndexes" => self.namespace.collection(), "includeBuildUUIDs" => true };
-        let listed = self.fence.backend(home.shard)?.read(self.namespace.database(), list).await?;
+        let listed = self.cluster.backend(shard_copy.shard)?.read(self.namespace.database(), list).await?;
         let is_own =
             |index: &Doc| command.array("indexes").docs().any(|own| own.get("name") == index.get("name"));
         let building = listed.iter().filter(|row| row.doc().has("buildUUID"));

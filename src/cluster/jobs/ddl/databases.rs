@@ -9,15 +9,15 @@ use tokio::time::timeout;
 
 use super::super::changes::mark_time;
 use super::super::users::Roster;
-use super::homes::{check_no_leftover, leftovers_on};
 use super::joining::{check_arbiters, check_free, copy_default_concerns};
+use super::shard_copies::{check_no_unlisted_collection, unlisted_collections_on};
 use super::{Script, ok};
 use crate::cluster::backend::{Backend, Membership, check_account};
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::fence::{Awaited, GateStore};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ShardRecord;
-use crate::core::routing::{Namespace, Passage, ShardId, ShardSet, is_internal};
+use crate::core::routing::{Namespace, OrderingEvent, ShardId, ShardSet, is_internal};
 
 /// mongod 6.0.
 const WIRE_VERSION_MIN: i64 = 17;
@@ -25,14 +25,14 @@ const MARK_WAIT: Duration = Duration::from_secs(5);
 
 impl Script<'_> {
     pub(super) async fn add_shard(&self, seed: &str, name: Option<&str>) -> Result<()> {
-        let backend = Backend::from_seed(seed, &self.fence.settings.impatient()).await?;
+        let backend = Backend::from_seed(seed, &self.cluster.settings.without_failover_wait()).await?;
         let result = self.adopt(&backend, name.unwrap_or(&backend.name)).await;
         backend.close().await;
         result
     }
 
     async fn adopt(&self, backend: &Backend, name: &str) -> Result<()> {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         let reply = raw! { "shardAdded" => name, "ok" => 1.0 };
         let illegal = |message: String| Err(Error::new(Code::ILLEGAL_OPERATION, message));
         let host = check_backend(backend).await?.host;
@@ -41,7 +41,9 @@ impl Script<'_> {
         let has_set = |shard: &ShardRecord| shard.set() == backend.name;
         match table.shards().iter().find(|shard| shard.name == name || has_set(shard)) {
             Some(shard)
-                if shard.name == name && has_set(shard) && joined == Some(self.fence.catalog.cluster) =>
+                if shard.name == name
+                    && has_set(shard)
+                    && joined == Some(self.cluster.catalog.cluster_id) =>
             {
                 return self.finish(reply, |_| Ok(())).await;
             }
@@ -56,15 +58,15 @@ impl Script<'_> {
             }
             None => {}
         }
-        check_free(self.fence, backend, &gate).await?;
+        check_free(self.cluster, backend, &gate).await?;
         check_arbiters(backend).await?;
         let databases = user_databases(backend).await?;
         let scopes: Vec<Namespace> =
             databases.iter().map(|database| Namespace::of_database(database)).collect();
         self.check_unused(&databases, backend).await?;
-        copy_default_concerns(&*self.fence.default_backend()?, backend).await?;
-        GateStore { backend, cluster: self.fence.catalog.cluster }.raise(table.version).await?;
-        let roster = Roster::read(&*self.fence.default_backend()?).await?;
+        copy_default_concerns(&*self.cluster.default_backend()?, backend).await?;
+        GateStore { backend, cluster_id: self.cluster.catalog.cluster_id }.raise(table.version).await?;
+        let roster = Roster::read(&*self.cluster.default_backend()?).await?;
         let users = roster.compare(backend).await?;
         users.apply().await?;
         let reply = reply.doc().without(&[]).extend(users.replaced().doc()).finish();
@@ -72,7 +74,7 @@ impl Script<'_> {
             self.freeze(&scopes, &ShardSet::from_iter([table.default_shard()]), Awaited::Writes).await?;
             self.check_unused(&databases, backend).await?;
         }
-        let former = self.fence.catalog.last_former_shard().await?;
+        let former = self.cluster.catalog.last_former_shard().await?;
         let (joined, oldest) = (mark_time(backend).await?, self.mark([table.default_shard()]).await?);
         self.finish(reply, |change| {
             if let Some(database) =
@@ -85,7 +87,7 @@ impl Script<'_> {
             change.log("addShard", "", raw! { "name" => name, "host" => &host });
             change.put_shard(ShardRecord::new(name, host, ShardId(number)));
             let (shard, times) = (ShardId(number), [&oldest[..], &[(ShardId(number), joined)]].concat());
-            change.put_juncture(&Namespace::everything(), times.clone(), Passage::Join { shard });
+            change.put_ordering_point(&Namespace::everything(), times.clone(), OrderingEvent::Join { shard });
             for database in &databases {
                 change.put_handover(database, times.clone());
                 change.put_database(database, name.to_owned(), Vec::new());
@@ -96,14 +98,14 @@ impl Script<'_> {
     }
 
     async fn check_unused(&self, databases: &[String], backend: &Backend) -> Result<()> {
-        let (table, used) = (self.fence.table(), user_databases(&*self.fence.default_backend()?).await?);
+        let (table, used) = (self.cluster.table(), user_databases(&*self.cluster.default_backend()?).await?);
         let clashing =
             databases.iter().find(|database| used.contains(database) || table.database(database).is_some());
         clashing.map_or(Ok(()), |database| Err(clash(database, backend)))
     }
 
     pub(super) async fn place_database(&self, wanted: Option<ShardId>) -> Result<()> {
-        let (table, database) = (self.fence.table(), self.namespace.database());
+        let (table, database) = (self.cluster.table(), self.namespace.database());
         let (present, is_listed) = (table.primary(database), table.database(database).is_some());
         let Some(wanted) = wanted.filter(|&wanted| wanted != present) else {
             return self
@@ -116,7 +118,7 @@ impl Script<'_> {
                 .await;
         };
         if !is_listed {
-            check_no_leftover(&*self.fence.backend(wanted)?, &table, database).await?;
+            check_no_unlisted_collection(&*self.cluster.backend(wanted)?, &table, database).await?;
         }
         let is_vacant = !is_listed && self.vacate(present).await?;
         let times = self.mark(Vec::from_iter([present, wanted].into_iter().filter(|_| is_vacant))).await;
@@ -141,13 +143,13 @@ impl Script<'_> {
 
     /// It stays listed if it has been used again since the drop.
     pub(super) async fn forget_database(&self) -> Result<()> {
-        let (table, database) = (self.fence.table(), self.namespace.database());
+        let (table, database) = (self.cluster.table(), self.namespace.database());
         let primary = table.primary(database);
         let (oldest, is_empty) = (table.default_shard(), table.collections_in(database).next().is_none());
         let is_vacant = primary != oldest
             && is_empty
-            && self.fence.backend(oldest)?.has_primary()
-            && leftovers_on(&*self.fence.backend(oldest)?, &table, database).await?.is_empty()
+            && self.cluster.backend(oldest)?.has_primary()
+            && unlisted_collections_on(&*self.cluster.backend(oldest)?, &table, database).await?.is_empty()
             && self.vacate(primary).await?;
         // Staying listed does no harm, and a hold that waits for a shard does.
         let times =
@@ -168,7 +170,7 @@ impl Script<'_> {
 
     /// Whether the database has nothing on `shard`. If so, it is on hold and stays that way.
     async fn vacate(&self, shard: ShardId) -> Result<bool> {
-        let backend = self.fence.backend(shard)?;
+        let backend = self.cluster.backend(shard)?;
         let list = raw! { "listCollections" => 1, "nameOnly" => true };
         if !backend.read(self.namespace.database(), list.clone()).await?.is_empty() {
             return Ok(false);

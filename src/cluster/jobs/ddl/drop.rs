@@ -4,30 +4,34 @@ use bson::Uuid;
 use futures_util::future::{join_all, try_join_all};
 
 use super::super::collections::indexes;
+use super::super::fencing_token::{self, Role};
 use super::super::retries::{SESSIONS_MAX, recent_sessions};
-use super::super::token::{self, Role};
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::records::{HomeRecord, Retirement, RetriesRecord};
+use crate::core::routing::records::{Retirement, RetriesRecord, ShardCopyRecord};
 use crate::core::routing::{Change, Collection, Namespace, ShardId, Table};
 use crate::core::wire::{DocBuf, List, Timestamp, ValueBuf};
 
 impl Script<'_> {
     pub(super) async fn drop_collection(&self, expected: Option<Uuid>) -> Result<()> {
-        let (table, namespace) = (self.fence.table(), self.namespace);
+        let (table, namespace) = (self.cluster.table(), self.namespace);
         let collection = table.collection(namespace).ok_or_else(|| self.no_longer_sharded())?;
-        if let Some(expected) = expected.filter(|&uuid| uuid != collection.record.homes[0].uuid) {
+        if let Some(expected) = expected.filter(|&uuid| uuid != collection.record.shard_copies[0].uuid) {
             self.check_uuid(namespace, Some(ValueBuf::new(expected).value())).await?;
         }
-        self.freeze(std::slice::from_ref(namespace), &collection.homes(), Awaited::Writes).await?;
-        self.order_events(namespace, &collection.homes()).await?;
-        let primary = self.fence.backend(table.primary(namespace.database()))?;
+        self.freeze(std::slice::from_ref(namespace), &collection.shards_with_copy(), Awaited::Writes).await?;
+        self.order_events(namespace, &collection.shards_with_copy()).await?;
+        let primary = self.cluster.backend(table.primary(namespace.database()))?;
         let index_count = indexes(&primary, namespace).await.ok().map(|indexes| indexes.len() as i32);
-        let drops = collection.record.homes.iter().map(|home| self.drop_home(namespace, home));
+        let drops = collection
+            .record
+            .shard_copies
+            .iter()
+            .map(|shard_copy| self.drop_shard_copy(namespace, shard_copy));
         join_all(drops).await.into_iter().collect::<Result<()>>()?;
-        self.fence.catalog.doubt_saved(namespace).await?;
+        self.cluster.catalog.doubt_saved(namespace).await?;
         let retired = self.retirement(collection).await?;
         self.finish(
             raw! { "nIndexesWas" => index_count, "ns" => namespace.as_str(), "ok" => 1.0 },
@@ -44,14 +48,14 @@ impl Script<'_> {
 
     /// Only the job that abandoned it ever uses a draft's name, so that needs no UUID.
     pub(super) async fn discard(&self) -> Result<()> {
-        let (table, name) = (self.fence.table(), self.namespace);
-        let Some(draft) = table.collection(name) else { return self.finish(ok(), |_| Ok(())).await };
-        let mut shards = draft.homes();
-        shards.extend(draft.chunks.owners().iter().chain([table.primary(name.database())]));
+        let (table, name) = (self.cluster.table(), self.namespace);
+        let Some(temporary) = table.collection(name) else { return self.finish(ok(), |_| Ok(())).await };
+        let mut shards = temporary.shards_with_copy();
+        shards.extend(temporary.chunks.owners().iter().chain([table.primary(name.database())]));
         for shard in shards.iter() {
-            let backend = self.fence.backend(shard)?;
+            let backend = self.cluster.backend(shard)?;
             // A paused mover's open batch would block the drop.
-            token::raise(&backend, draft, Role::Copy, draft.record.version, None).await?;
+            fencing_token::raise(&backend, temporary, Role::Copy, temporary.record.version, None).await?;
             match backend
                 .run(name.database(), raw! { "drop" => name.collection(), "writeConcern" => majority() })
                 .await
@@ -61,7 +65,7 @@ impl Script<'_> {
             }
         }
         self.finish(ok(), |change| {
-            change.forget_collection(draft.record.uuid);
+            change.forget_collection(temporary.record.uuid);
             Ok(())
         })
         .await
@@ -79,38 +83,43 @@ impl Script<'_> {
     /// The records that outlast a collection's name, once every shard has let go of it.
     pub(super) async fn retirement(&self, collection: &Collection) -> Result<Vec<RetriesRecord>> {
         let on = async |shard| {
-            let backend = self.fence.backend(shard)?;
-            let (sessions, floor) = tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
-            Ok::<_, Error>((shard, sessions, floor))
+            let backend = self.cluster.backend(shard)?;
+            let (sessions, min_cluster_time) =
+                tokio::try_join!(recent_sessions(&backend), backend.latest_time())?;
+            Ok::<_, Error>((shard, sessions, min_cluster_time))
         };
-        let mut shards = try_join_all(collection.homes().iter().map(on)).await?;
-        let elsewhere = self.fence.table().sessions_elsewhere(collection);
+        let mut shards = try_join_all(collection.shards_with_copy().iter().map(on)).await?;
+        let elsewhere = self.cluster.table().sessions_elsewhere(collection);
         shards.extend(
             elsewhere
                 .into_iter()
                 .map(|(shard, sessions)| (shard, sessions, Timestamp { time: 0, increment: 0 })),
         );
         let mut records = Vec::new();
-        for (shard, sessions, floor) in shards {
+        for (shard, sessions, min_cluster_time) in shards {
             let parts = sessions.chunks(SESSIONS_MAX).chain(sessions.is_empty().then_some(&[][..]));
-            records.extend(parts.map(|part| retired(collection.namespace(), shard, part, floor)));
+            records.extend(parts.map(|part| retired(collection.namespace(), shard, part, min_cluster_time)));
         }
         Ok(records)
     }
 
     /// For lagging reads through a view that isn't listed, which name no collection that has a floor.
-    pub(super) async fn database_floor(&self, shard: ShardId) -> Result<RetriesRecord> {
-        let floor = self.fence.backend(shard)?.latest_time().await?;
-        Ok(retired(&Namespace::of_database(self.namespace.database()), shard, &[], floor))
+    pub(super) async fn database_min_cluster_time(&self, shard: ShardId) -> Result<RetriesRecord> {
+        let min_cluster_time = self.cluster.backend(shard)?.latest_time().await?;
+        Ok(retired(&Namespace::of_database(self.namespace.database()), shard, &[], min_cluster_time))
     }
 
     /// The UUID keeps a paused leader from dropping a later collection of this name.
-    pub(super) async fn drop_home(&self, namespace: &Namespace, home: &HomeRecord) -> Result<()> {
-        let command = raw! { "drop" => namespace.collection(), "collectionUUID" => home.uuid, "writeConcern" => majority() };
-        match self.fence.backend(home.shard)?.run(namespace.database(), command).await {
+    pub(super) async fn drop_shard_copy(
+        &self,
+        namespace: &Namespace,
+        shard_copy: &ShardCopyRecord,
+    ) -> Result<()> {
+        let command = raw! { "drop" => namespace.collection(), "collectionUUID" => shard_copy.uuid, "writeConcern" => majority() };
+        match self.cluster.backend(shard_copy.shard)?.run(namespace.database(), command).await {
             // It is gone, but perhaps not yet on a majority.
             Err(error) if error.is(Code::UUID_MISMATCH) || error.is(Code::NAMESPACE_NOT_FOUND) => {
-                let shard = [home.shard].into_iter().collect();
+                let shard = [shard_copy.shard].into_iter().collect();
                 self.drain(std::slice::from_ref(namespace), &shard, Awaited::Writes).await
             }
             result => result.map(drop),
@@ -129,7 +138,12 @@ fn how_sharded(table: &Table, collection: &Collection) -> DocBuf {
     }
 }
 
-fn retired(name: &Namespace, shard: ShardId, sessions: &[(Uuid, i64)], floor: Timestamp) -> RetriesRecord {
-    let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), floor });
+fn retired(
+    name: &Namespace,
+    shard: ShardId,
+    sessions: &[(Uuid, i64)],
+    min_cluster_time: Timestamp,
+) -> RetriesRecord {
+    let retired = Some(Retirement { name: name.clone(), at: bson::DateTime::now(), min_cluster_time });
     RetriesRecord { retired, ..RetriesRecord::new(Uuid::new(), shard, 0, sessions) }
 }

@@ -10,10 +10,10 @@ use tokio::time::timeout;
 
 use super::super::collections::{Listed, is_empty, views};
 use super::super::hooks::Step;
+use super::super::last_writes::{announce_drop, forget_drop, save_last_writes};
 use super::super::mover::announce;
 use super::super::mover::steps::{Move, check_may_move};
 use super::super::reshard::machine::aborted;
-use super::super::salvage::{announce_drop, forget_drop, save_last_writes};
 use super::super::signals::Signals;
 use super::super::{mover, size_of};
 use super::views::check_views_fit;
@@ -22,7 +22,7 @@ use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::KeyPattern;
-use crate::core::routing::records::{CollectionRecord, HomeRecord};
+use crate::core::routing::records::{CollectionRecord, ShardCopyRecord};
 use crate::core::routing::{Collection, Marks, Namespace, ShardId, Table};
 use crate::core::task::MoveSpec;
 
@@ -30,7 +30,7 @@ const CURSOR_WAIT: Duration = Duration::from_secs(1);
 
 impl Script<'_> {
     pub(super) async fn gather(&self, to: ShardId, is_sharded: bool) -> Result<()> {
-        let (table, namespace) = (self.fence.table(), self.namespace);
+        let (table, namespace) = (self.cluster.table(), self.namespace);
         if table.collection(namespace).is_some_and(|own| !own.record.unsplittable) != is_sharded {
             let cause = format!("{namespace} was sharded, unsharded or dropped meanwhile; try again");
             return Err(Error::new(Code::CONFLICTING_OPERATION, cause));
@@ -40,7 +40,7 @@ impl Script<'_> {
         self.bring(namespace, to).await?;
         if is_sharded {
             // Leftovers are known by the old key.
-            self.swept(namespace).await?;
+            self.without_orphans(namespace).await?;
             announce(self.leader, namespace, self.signals, "rekey").await;
         }
         self.finish(ok(), |change| {
@@ -64,11 +64,11 @@ impl Script<'_> {
 
     /// Completes the listing at which an earlier leader stopped, and releases its holds.
     pub(super) async fn resume_parts(&self) -> Result<()> {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         if table
-            .holds
+            .critical_sections
             .iter()
-            .any(|hold| hold.record.job == self.id && hold.record.scope == self.namespace.views())
+            .any(|section| section.record.job == self.id && section.record.scope == self.namespace.views())
         {
             let own = table.collections().filter(|own| own.record.made_by == self.id);
             if let Some(last) = own.max_by_key(|own| own.record.timestamp) {
@@ -84,12 +84,12 @@ impl Script<'_> {
     }
 
     pub(super) async fn expect_to_copy(&self, namespaces: &[Namespace], to: ShardId) -> Result<()> {
-        let (table, mut total) = (self.fence.table(), 0);
+        let (table, mut total) = (self.cluster.table(), 0);
         for namespace in namespaces {
             let owners =
                 table.collection(namespace).map_or_else(|| self.primary(), |own| own.chunks.owners().clone());
             for shard in owners.iter().filter(|&shard| shard != to) {
-                total += size_of(&*self.fence.backend(shard)?, namespace).await?.bytes;
+                total += size_of(&*self.cluster.backend(shard)?, namespace).await?.bytes;
             }
         }
         let mut progress = self.signals.progress.lock();
@@ -102,7 +102,7 @@ impl Script<'_> {
         // The job has no place in the queue to go back to.
         let signals = Signals { make_way: Default::default(), ..self.signals.clone() };
         while !signals.cancelled.is_cancelled() {
-            let table = self.fence.table();
+            let table = self.cluster.table();
             let Some(collection) = table.collection(namespace) else {
                 if table.primary(namespace.database()) == to {
                     return Ok(());
@@ -113,7 +113,7 @@ impl Script<'_> {
             let Some((from, mut spec)) = next_part(collection, to) else { return Ok(()) };
             check_may_move(collection)?;
             let held = collection.chunks.all().filter(|chunk| chunk.shard == from).count();
-            let bytes = size_of(&*self.fence.backend(from)?, namespace).await?.bytes;
+            let bytes = size_of(&*self.cluster.backend(from)?, namespace).await?.bytes;
             spec.bytes = Some(bytes / held.div_ceil(MoveSpec::CHUNKS_MAX) as i64);
             let order = Move { job: self.id, namespace: namespace.clone(), spec, is_part: true };
             let reply = Box::pin(mover::run(self.leader, order, &signals)).await;
@@ -128,8 +128,8 @@ impl Script<'_> {
     }
 
     async fn list(&self, namespace: &Namespace) -> Result<()> {
-        let primary = self.fence.table().primary(namespace.database());
-        let listed = check_movable(&*self.fence.backend(primary)?, namespace).await?;
+        let primary = self.cluster.table().primary(namespace.database());
+        let listed = check_movable(&*self.cluster.backend(primary)?, namespace).await?;
         let table = self
             .commit(|change| {
                 let record = CollectionRecord::new(
@@ -146,17 +146,17 @@ impl Script<'_> {
 
     /// Until every proxy knew of it, the collection could be dropped or replaced. It is then unlisted.
     async fn confirm_listing(&self, collection: &Collection) -> Result<()> {
-        let (namespace, home) = (collection.namespace(), &collection.record.homes[0]);
+        let (namespace, shard_copy) = (collection.namespace(), &collection.record.shard_copies[0]);
         announce(self.leader, namespace, self.signals, "confirm").await;
         self.drain(&[namespace.clone(), namespace.views()], &self.primary(), Awaited::Writes).await?;
-        let backend = self.fence.backend(home.shard)?;
+        let backend = self.cluster.backend(shard_copy.shard)?;
         let listed = Listed::read(&backend, namespace).await?;
         let is_same = listed.is_some_and(|listed| {
-            listed.uuid().is_ok_and(|uuid| uuid == home.uuid) && listed.immovability().is_none()
+            listed.uuid().is_ok_and(|uuid| uuid == shard_copy.uuid) && listed.immovability().is_none()
         });
         let views = views(&backend, namespace.database()).await?;
         // Unless the catalog has its views, it mustn't stay listed, or it could later leave them behind.
-        let room = check_views_fit(&self.fence.table(), namespace.database(), &views);
+        let room = check_views_fit(&self.cluster.table(), namespace.database(), &views);
         self.commit(|change| {
             match is_same && room.is_ok() {
                 true => change.put_views(namespace.database(), views),
@@ -170,7 +170,7 @@ impl Script<'_> {
     }
 
     pub(super) async fn untrack(&self) -> Result<()> {
-        let (table, namespace) = (self.fence.table(), self.namespace);
+        let (table, namespace) = (self.cluster.table(), self.namespace);
         let Some(collection) = table.collection(namespace).filter(|own| can_untrack(&table, own)) else {
             return self.finish(ok(), |_| Ok(())).await;
         };
@@ -184,15 +184,19 @@ impl Script<'_> {
         }
         let mut retired = self.retirement(collection).await?;
         self.commit(|_| Ok(())).await?;
-        try_join_all(collection.record.homes[1..].iter().map(|home| self.drop_if_empty(namespace, home)))
-            .await?;
+        try_join_all(
+            collection.record.shard_copies[1..]
+                .iter()
+                .map(|shard_copy| self.drop_if_empty(namespace, shard_copy)),
+        )
+        .await?;
         // The primary shard goes on answering retries from its own history.
-        let primary = collection.record.homes[0].shard;
+        let primary = collection.record.shard_copies[0].shard;
         retired
             .iter_mut()
             .filter(|record| record.shard == primary)
             .for_each(|record| record.sessions.bytes.clear());
-        retired.push(self.database_floor(primary).await?);
+        retired.push(self.database_min_cluster_time(primary).await?);
         self.finish(ok(), |change| {
             self.forget(change, collection);
             change.retire(retired);
@@ -202,18 +206,22 @@ impl Script<'_> {
     }
 
     /// What a shard without a chunk still has was written around the proxy, and stays.
-    pub(super) async fn drop_if_empty(&self, namespace: &Namespace, home: &HomeRecord) -> Result<()> {
-        let backend = self.fence.backend(home.shard)?;
-        let since = announce_drop(&backend, self.id, namespace, home.uuid).await?;
+    pub(super) async fn drop_if_empty(
+        &self,
+        namespace: &Namespace,
+        shard_copy: &ShardCopyRecord,
+    ) -> Result<()> {
+        let backend = self.cluster.backend(shard_copy.shard)?;
+        let since = announce_drop(&backend, self.id, namespace, shard_copy.uuid).await?;
         let listed = Listed::read(&backend, namespace).await?;
-        let is_gone = listed.is_none_or(|listed| listed.uuid().ok() != Some(home.uuid));
+        let is_gone = listed.is_none_or(|listed| listed.uuid().ok() != Some(shard_copy.uuid));
         if is_gone || is_empty(&backend, namespace).await? {
             self.leader.hooks.reach(namespace, Step::Before("drop empty")).await;
-            self.drop_home(namespace, home).await?;
+            self.drop_shard_copy(namespace, shard_copy).await?;
             self.leader.hooks.reach(namespace, Step::Before("save last writes")).await;
-            save_last_writes(self.fence, namespace, home.shard, since).await?;
+            save_last_writes(self.cluster, namespace, shard_copy.shard, since).await?;
         }
-        forget_drop(&backend, self.id, home.uuid).await
+        forget_drop(&backend, self.id, shard_copy.uuid).await
     }
 }
 
@@ -226,7 +234,7 @@ pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveS
 
 pub fn can_untrack(table: &Table, collection: &Collection) -> bool {
     collection.placed_on() == Some(table.primary(collection.namespace().database()))
-        && collection.foreign.is_empty()
+        && collection.orphaned.is_empty()
         && !collection.record.restored
 }
 

@@ -3,10 +3,10 @@
 use super::databases::user_databases;
 use crate::cluster::backend::{Backend, Membership};
 use crate::cluster::fence::gate::Gate;
-use crate::cluster::fence::{Fence, NOTES, SCRATCH};
+use crate::cluster::fence::{Cluster, NOTES, SCRATCH};
 use crate::cluster::jobs::Listed;
-use crate::cluster::jobs::salvage::DROPS;
-use crate::cluster::jobs::sweep::DIRECT_WRITES;
+use crate::cluster::jobs::last_writes::DROPS;
+use crate::cluster::jobs::range_deletion::DIRECT_WRITES;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
@@ -17,19 +17,18 @@ const BOOKKEEPING: [&str; 9] =
     ["gate", "tokens", "markers", DIRECT_WRITES, DROPS, "copiedUsers", "workspaces", NOTES, SCRATCH];
 
 /// Refuses a set that may hold a part of some cluster's collections.
-pub async fn check_free(fence: &Fence, backend: &Backend, gate: &Gate) -> Result<()> {
-    let (cluster, set) = (fence.catalog.cluster, &backend.name);
-    let former = fence.catalog.last_former_shard().await?;
-    let was_removed = |shard| Some(shard) <= former && fence.table().shard(shard).is_err();
+pub async fn check_free(cluster: &Cluster, backend: &Backend, gate: &Gate) -> Result<()> {
+    let (cluster_id, set) = (cluster.catalog.cluster_id, &backend.name);
+    let former = cluster.catalog.last_former_shard().await?;
+    let was_removed = |shard| Some(shard) <= former && cluster.table().shard(shard).is_err();
     // A copy of a cluster of one shard keeps its id, so the catalog's address must tell the two apart.
-    let home = fence.catalog.backend.membership().await?;
-    let obeys_another = gate
-        .counter
-        .as_ref()
-        .is_some_and(|own| !Membership::at(&own.catalog).is_same_set(&home) && own.home.id != home.id);
+    let members = cluster.catalog.backend.membership().await?;
+    let obeys_another = gate.counter.as_ref().is_some_and(|own| {
+        !Membership::at(&own.catalog).is_same_set(&members) && own.members.id != members.id
+    });
     let message = match gate.cluster {
         None => return Ok(()),
-        Some(own) if own != cluster || obeys_another => {
+        Some(own) if own != cluster_id || obeys_another => {
             let cure = match has_only_bookkeeping(backend).await? {
                 true => format!(
                     "it holds no data, so if that cluster no longer lists it, drop the database {OWN_DATABASE} on it"

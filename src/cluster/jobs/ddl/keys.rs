@@ -20,7 +20,7 @@ use crate::core::wire::{Doc, DocBuf, Value};
 impl Script<'_> {
     /// `refineCollectionShardKey`. Every document keeps its owner.
     pub(super) async fn refine(&self, key: Doc<'_>) -> Result<()> {
-        let (table, namespace) = (self.fence.table(), self.namespace);
+        let (table, namespace) = (self.cluster.table(), self.namespace);
         let (collection, pattern) =
             (table.sharded(namespace)?, KeyPattern::parse(key).map_err(Error::internal)?);
         if collection.record.unsplittable {
@@ -36,12 +36,12 @@ impl Script<'_> {
                 format!("{cause}; add fields at its end, or run reshardCollection"),
             ));
         }
-        self.hold_for_key(collection, &pattern, collection.record.unique).await?;
+        self.block_for_key(collection, &pattern, collection.record.unique).await?;
         self.finish(ok(), |change| extend_bounds(change, change.table.sharded(namespace)?, &pattern)).await
     }
 
     /// Holds the collection until the job ends, once every shard is known to be fit for the key.
-    pub(super) async fn hold_for_key(
+    pub(super) async fn block_for_key(
         &self,
         collection: &Collection,
         pattern: &KeyPattern,
@@ -51,13 +51,14 @@ impl Script<'_> {
         if self.is_started() {
             self.release().await?;
         }
-        let (namespace, homes) = (self.namespace, collection.homes());
-        let backends = homes.iter().map(|shard| self.fence.backend(shard)).collect::<Result<Vec<_>>>()?;
+        let (namespace, shard_copies) = (self.namespace, collection.shards_with_copy());
+        let backends =
+            shard_copies.iter().map(|shard| self.cluster.backend(shard)).collect::<Result<Vec<_>>>()?;
         let existing = indexes(&backends[0], namespace).await?;
         check_unique_indexes(&existing, pattern)?;
         let are_empty = try_join_all(backends.iter().map(|backend| is_empty(backend, namespace))).await?;
         if !are_empty.contains(&false) {
-            for (shard, backend) in homes.iter().zip(&backends) {
+            for (shard, backend) in shard_copies.iter().zip(&backends) {
                 add_key_index(backend, namespace, collection.uuid_on(shard)?, pattern, is_unique).await?;
             }
         }
@@ -65,18 +66,18 @@ impl Script<'_> {
             try_join_all(backends.iter().map(|backend| check_indexes(backend, namespace, pattern, is_unique)))
         };
         check().await?;
-        self.freeze(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
+        self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
         // A late write could change a field that is about to be part of the key.
         let is_quarantined =
-            async || try_join_all(homes.iter().map(|shard| self.fence.is_quarantined(shard))).await;
+            async || try_join_all(shard_copies.iter().map(|shard| self.cluster.is_quarantined(shard))).await;
         while is_quarantined().await?.contains(&true) {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {
                 sleep(QUARANTINE_POLL).await;
                 // Only a barrier follows up a strike.
-                self.drain(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
+                self.drain(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
             }
-            self.freeze(std::slice::from_ref(namespace), &homes, Awaited::Writes).await?;
+            self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
         }
         announce(self.leader, namespace, self.signals, "rekey").await;
         check().await.map(drop)
@@ -90,8 +91,8 @@ fn extend_bounds(change: &mut Change, collection: &Collection, pattern: &KeyPatt
         Ok::<_, Error>(pattern.bound_doc(&key))
     };
     let mut record = CollectionRecord { key: pattern.doc().to_buf(), ..collection.record.clone() };
-    for (foreign, known) in record.foreign.iter_mut().zip(&collection.foreign) {
-        foreign.bounds = Bounds { min: extend(&known.range.min)?, max: extend(&known.range.max)? };
+    for (orphaned, known) in record.orphaned.iter_mut().zip(&collection.orphaned) {
+        orphaned.bounds = Bounds { min: extend(&known.range.min)?, max: extend(&known.range.max)? };
     }
     for chunk in collection.chunks.all() {
         let bounds = Bounds { min: extend(&chunk.range.min)?, max: extend(&chunk.range.max)? };

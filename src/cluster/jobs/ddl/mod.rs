@@ -8,13 +8,13 @@ mod configure;
 mod databases;
 mod drop;
 mod gather;
-mod homes;
 mod joining;
 mod keys;
 mod primary;
 mod removal;
 mod rename;
 mod shard;
+mod shard_copies;
 mod views;
 
 pub use databases::{check_backend, user_databases};
@@ -40,21 +40,21 @@ use super::mover::steps::abandon_copies;
 use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
 use super::signals::Signals;
-use super::{sweep, users};
+use super::{range_deletion, users};
 use crate::cluster::catalog::JobRecord;
-use crate::cluster::fence::{Awaited, Fence};
+use crate::cluster::fence::{Awaited, Cluster};
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, fully_succeeded};
 use crate::core::plan::Access;
-use crate::core::routing::records::ForeignRecord;
-use crate::core::routing::{Change, Collection, Namespace, Passage, ShardId, ShardSet, Table};
+use crate::core::routing::records::OrphanRangeRecord;
+use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardId, ShardSet, Table};
 use crate::core::task::{ReshardSpec, Task};
 use crate::core::wire::{DocBuf, Message, Timestamp, Value};
 
 struct Script<'a> {
     leader: &'a Leader,
-    fence: &'a Fence,
+    cluster: &'a Cluster,
     id: ObjectId,
     namespace: &'a Namespace,
     signals: &'a Signals,
@@ -96,7 +96,7 @@ impl<'a> Script<'a> {
     fn new(leader: &'a Leader, job: &'a JobRecord, signals: &'a Signals) -> Self {
         Script {
             leader,
-            fence: &leader.fence,
+            cluster: &leader.cluster,
             id: job.id,
             namespace: &job.scope,
             signals,
@@ -109,11 +109,11 @@ impl<'a> Script<'a> {
         if self.signals.cancelled.is_cancelled() && !self.is_started() {
             return Err(aborted(self.namespace.as_str()));
         }
-        self.leave_absent_homes(task).await?;
+        self.leave_absent_shards(task).await?;
         match task {
             Task::AddShard { seed, name } => self.add_shard(seed, name.as_deref()).await,
             Task::CopyUsers {} => {
-                users::copy_to_all(self.fence).await?;
+                users::copy_to_all(self.cluster).await?;
                 self.finish(ok(), |_| Ok(())).await
             }
             Task::PlaceDatabase { primary } => self.place_database(*primary).await,
@@ -131,8 +131,8 @@ impl<'a> Script<'a> {
             Task::MovePrimary { from, to } => self.move_primary(*from, *to).await,
             Task::RemoveShard { shard } => self.remove_shard(*shard).await,
             Task::ResumeDelete { range, accepted } => {
-                sweep::accept(self.leader, self.namespace, *range, *accepted).await?;
-                self.finish(ok(), |change| sweep::resume(change, self.namespace, *range)).await
+                range_deletion::accept(self.leader, self.namespace, *range, *accepted).await?;
+                self.finish(ok(), |change| range_deletion::resume(change, self.namespace, *range)).await
             }
             Task::Drop { uuid } => self.drop_collection(*uuid).await,
             Task::Rename { to, command } => self.rename(to, command.doc()).await,
@@ -180,7 +180,7 @@ impl<'a> Script<'a> {
 
     /// Passes a barrier at the present version.
     async fn drain(&self, scopes: &[Namespace], shards: &ShardSet, awaited: Awaited) -> Result<()> {
-        let table = self.fence.table();
+        let table = self.cluster.table();
         let on = |shard| {
             let mut barriers =
                 scopes.iter().map(|scope| barrier(&table, table.version, scope, shard, awaited));
@@ -188,7 +188,7 @@ impl<'a> Script<'a> {
             first.namespaces.extend(barriers.flat_map(|other| other.namespaces));
             Some(first)
         };
-        self.fence.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
+        self.cluster.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
     }
 
     /// Holds the scopes until the job ends, and returns when nothing older can act on them.
@@ -198,7 +198,7 @@ impl<'a> Script<'a> {
             self.drain(scopes, shards, awaited).await?;
         }
         self.commit(|change| {
-            scopes.iter().for_each(|scope| change.hold(self.id, scope, None));
+            scopes.iter().for_each(|scope| change.block(self.id, scope, None));
             Ok(())
         })
         .await?;
@@ -207,7 +207,7 @@ impl<'a> Script<'a> {
 
     /// The times for a juncture.
     async fn mark(&self, shards: impl IntoIterator<Item = ShardId>) -> Result<Vec<(ShardId, Timestamp)>> {
-        let on = async |shard| Ok::<_, Error>((shard, mark_time(&*self.fence.backend(shard)?).await?));
+        let on = async |shard| Ok::<_, Error>((shard, mark_time(&*self.cluster.backend(shard)?).await?));
         try_join_all(Vec::from_iter(shards.into_iter().map(on))).await
     }
 
@@ -215,14 +215,14 @@ impl<'a> Script<'a> {
     async fn order_events(&self, scope: &Namespace, shards: &ShardSet) -> Result<()> {
         let times = self.mark(Vec::from_iter(shards.iter())).await?;
         let record = |change: &mut Change| {
-            change.put_juncture(scope, times, Passage::Data {});
+            change.put_ordering_point(scope, times, OrderingEvent::Data {});
             Ok(())
         };
         self.commit(record).await.map(std::mem::drop)
     }
 
     fn primary(&self) -> ShardSet {
-        [self.fence.table().primary(self.namespace.database())].into_iter().collect()
+        [self.cluster.table().primary(self.namespace.database())].into_iter().collect()
     }
 
     /// The proxy that queued the job plans its command again.
@@ -231,15 +231,15 @@ impl<'a> Script<'a> {
     }
 
     /// The collection, once no shard has a document of it that it doesn't own.
-    async fn swept(&self, namespace: &Namespace) -> Result<Arc<Collection>> {
+    async fn without_orphans(&self, namespace: &Namespace) -> Result<Arc<Collection>> {
         self.signals.report("await delete");
         let has_ended = |table: &Table| {
-            let mut foreign = table.collection(namespace).into_iter().flat_map(|own| &own.record.foreign);
-            foreign.all(|foreign| foreign.problem.is_some())
+            let mut orphaned = table.collection(namespace).into_iter().flat_map(|own| &own.record.orphaned);
+            orphaned.all(|orphaned| orphaned.problem.is_some())
         };
-        let table = self.signals.cancelled.run_until_cancelled(self.fence.routes.wait_for(has_ended)).await;
+        let table = self.signals.cancelled.run_until_cancelled(self.cluster.routes.wait_for(has_ended)).await;
         let collection = table.ok_or_else(|| aborted(namespace.as_str()))?.sharded(namespace)?.clone();
-        match collection.record.foreign.iter().find_map(ForeignRecord::blockage) {
+        match collection.record.orphaned.iter().find_map(OrphanRangeRecord::blockage) {
             Some(blockage) => Err(Error::new(
                 Code::OPERATION_FAILED,
                 format!("{namespace} keeps its key, since {blockage}"),
@@ -252,7 +252,7 @@ impl<'a> Script<'a> {
     async fn check_uuid(&self, namespace: &Namespace, expected: Option<Value<'_>>) -> Result<()> {
         if let Some(uuid) = expected {
             let find = raw! { "find" => namespace.collection(), "filter" => with_ids(&[]), "collectionUUID" => uuid };
-            let primary = self.fence.backend(self.fence.table().primary(namespace.database()))?;
+            let primary = self.cluster.backend(self.cluster.table().primary(namespace.database()))?;
             primary.run(namespace.database(), find).await?;
         }
         Ok(())
@@ -261,21 +261,21 @@ impl<'a> Script<'a> {
     /// For a command that no UUID can tie to its object. Like a client's, it runs only under the
     /// lease, and while our hold stands, so a leader that was paused and replaced doesn't send it.
     async fn run_leased(&self, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
-        let (fence, table) = (&self.leader.fence, self.fence.table());
-        let is_held = table.holds.iter().any(|hold| hold.record.job == self.id);
+        let (cluster, table) = (&self.leader.cluster, self.cluster.table());
+        let is_blocked = table.critical_sections.iter().any(|section| section.record.job == self.id);
         let access = Access {
             namespaces: [self.namespace.clone()].into(),
             shards: ShardSet::from_iter([shard]),
             writes: true,
             ..Access::default()
         };
-        let pin = fence.routes.pin(table, access).filter(|_| is_held);
+        let pin = cluster.routes.pin(table, access).filter(|_| is_blocked);
         let pin =
             pin.ok_or_else(|| Error::new(Code::HOST_UNREACHABLE, "the routing changed under the job"))?;
         let message =
             Message { body: command.doc().with("$db", self.namespace.database()), sequences: Vec::new() };
         let command = &Command::parse(&message)?;
-        let caller = Caller { pin: Some(&pin), ..Caller::new(fence, command, None) };
+        let caller = Caller { pin: Some(&pin), ..Caller::new(cluster, command, None) };
         fully_succeeded(caller.ask(shard, command.body, Purpose::Write).await?)
     }
 }

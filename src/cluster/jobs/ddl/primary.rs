@@ -8,12 +8,12 @@ use tokio::time::timeout;
 use super::super::collections::{Listed, is_empty, replicate, views};
 use super::super::hooks::Step;
 use super::super::reshard::machine::aborted;
-use super::homes::leftovers_on;
+use super::shard_copies::unlisted_collections_on;
 use super::{Script, ok};
-use crate::cluster::fence::{Awaited, Fence};
+use crate::cluster::fence::{Awaited, Cluster};
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::records::{HomeRecord, ViewRecord};
+use crate::core::routing::records::{ShardCopyRecord, ViewRecord};
 use crate::core::routing::{Change, Namespace, ShardId, ShardSet, Table};
 
 /// Clients may make new collections as fast as the old ones move.
@@ -23,7 +23,7 @@ const TIDY_WAIT: Duration = Duration::from_secs(5);
 impl Script<'_> {
     pub(super) async fn move_primary(&self, from: ShardId, to: ShardId) -> Result<()> {
         let database = self.namespace.database();
-        match self.fence.table().primary(database) {
+        match self.cluster.table().primary(database) {
             primary if primary == from => self.hand_over(from, to).await?,
             primary if primary == to && self.is_started() => {}
             _ => {
@@ -51,14 +51,16 @@ impl Script<'_> {
             let shards = ShardSet::from_iter([from, to]);
             self.drain(std::slice::from_ref(self.namespace), &shards, Awaited::Commands).await?;
             self.freeze(std::slice::from_ref(self.namespace), &shards, Awaited::Commands).await?;
-            if movable_collections(self.fence, &self.fence.table(), database, to).await?.is_empty() {
-                let views = views(&*self.fence.backend(from)?, database).await?;
+            if movable_collections(self.cluster, &self.cluster.table(), database, to).await?.is_empty() {
+                let views = views(&*self.cluster.backend(from)?, database).await?;
                 self.put_views_on(to, &views).await?;
                 self.leader.hooks.reach(self.namespace, Step::Before("flip")).await;
-                let (floor, times) = (self.database_floor(to).await?, self.mark([from, to]).await?);
+                let (min_cluster_time, times) =
+                    (self.database_min_cluster_time(to).await?, self.mark([from, to]).await?);
                 let record = |change: &mut Change| {
                     change.put_handover(database, times);
-                    flip(change, database, to, views).map(|()| change.retire(vec![floor]))
+                    commit_migration(change, database, to, views)
+                        .map(|()| change.retire(vec![min_cluster_time]))
                 };
                 return self.commit(record).await.map(drop);
             }
@@ -70,11 +72,11 @@ impl Script<'_> {
 
     async fn move_collections(&self, from: ShardId, to: ShardId) -> Result<()> {
         let database = self.namespace.database();
-        let namespaces = movable_collections(self.fence, &self.fence.table(), database, to).await?;
+        let namespaces = movable_collections(self.cluster, &self.cluster.table(), database, to).await?;
         self.expect_to_copy(&namespaces, to).await?;
         for (at, namespace) in namespaces.iter().enumerate() {
             // They share one first look.
-            self.leader.lookout.want(&namespaces[at..]);
+            self.leader.direct_clients.want(&namespaces[at..]);
             match self.bring(namespace, to).await {
                 // It was dropped before its turn.
                 Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => {}
@@ -83,13 +85,13 @@ impl Script<'_> {
         }
         // The primary shard has every collection of its database, if only empty.
         let (table, source, target) =
-            (self.fence.table(), self.fence.backend(from)?, self.fence.backend(to)?);
-        for collection in table.collections_in(database).filter(|own| own.home(to).is_none()) {
+            (self.cluster.table(), self.cluster.backend(from)?, self.cluster.backend(to)?);
+        for collection in table.collections_in(database).filter(|own| own.copy_on(to).is_none()) {
             let uuid = replicate(&source, &target, collection.namespace(), false).await?;
             self.commit(|change| {
                 change.table.check_open(to)?;
                 let mut record = change.table.sharded(collection.namespace())?.record.clone();
-                record.homes.push(HomeRecord { shard: to, uuid, floor: None });
+                record.shard_copies.push(ShardCopyRecord { shard: to, uuid, min_cluster_time: None });
                 change.put_collection(record);
                 Ok(())
             })
@@ -100,7 +102,7 @@ impl Script<'_> {
 
     /// Leaves a shard with just these views.
     async fn put_views_on(&self, shard: ShardId, wanted: &[ViewRecord]) -> Result<()> {
-        let present = views(&*self.fence.backend(shard)?, self.namespace.database()).await?;
+        let present = views(&*self.cluster.backend(shard)?, self.namespace.database()).await?;
         let drops =
             present.iter().filter(|view| !wanted.contains(view)).map(|view| raw! { "drop" => &view.name });
         let create = |view: &ViewRecord| {
@@ -115,12 +117,12 @@ impl Script<'_> {
     }
 }
 
-fn flip(change: &mut Change, database: &str, to: ShardId, views: Vec<ViewRecord>) -> Result<()> {
+fn commit_migration(change: &mut Change, database: &str, to: ShardId, views: Vec<ViewRecord>) -> Result<()> {
     let table = change.table;
     table.check_open(to)?;
     for collection in table.collections_in(database) {
         let mut record = collection.record.clone();
-        record.homes.sort_by_key(|home| home.shard != to);
+        record.shard_copies.sort_by_key(|shard_copy| shard_copy.shard != to);
         change.put_collection(record);
     }
     let views = if table.collections_in(database).next().is_some() { views } else { Vec::new() };
@@ -133,15 +135,15 @@ fn flip(change: &mut Change, database: &str, to: ShardId, views: Vec<ViewRecord>
 /// The unsharded collections on a database's primary shard. It fails, and names them all, if some
 /// couldn't move to `to`.
 pub async fn movable_collections(
-    fence: &Fence,
+    cluster: &Cluster,
     table: &Table,
     database: &str,
     to: ShardId,
 ) -> Result<Vec<Namespace>> {
-    let (from, target) = (table.primary(database), fence.backend(to)?);
+    let (from, target) = (table.primary(database), cluster.backend(to)?);
     let (mut movable, mut obstacles) = (Vec::new(), Vec::new());
     for listed in
-        Listed::all(&*fence.backend(from)?, database).await?.iter().filter(|listed| listed.is_data())
+        Listed::all(&*cluster.backend(from)?, database).await?.iter().filter(|listed| listed.is_data())
     {
         let namespace = Namespace::new(database, listed.name());
         match (table.collection(&namespace), listed.immovability()) {
@@ -150,7 +152,7 @@ pub async fn movable_collections(
             _ => movable.push(namespace),
         }
     }
-    for namespace in leftovers_on(&target, table, database).await? {
+    for namespace in unlisted_collections_on(&target, table, database).await? {
         if !is_empty(&target, &namespace).await? {
             let cure = "run `shardgate check --repair` first";
             obstacles
@@ -161,12 +163,12 @@ pub async fn movable_collections(
         }
     }
     if !obstacles.is_empty() {
-        let (home, obstacles) = (table.shard_name(from), obstacles.join("; "));
+        let (shard_copy, obstacles) = (table.shard_name(from), obstacles.join("; "));
         let cure = "stop the writers of what is named, and dump it from the shard that has it. Once you have checked the dump, \
                     drop it on that shard, move the database, and restore what is wanted";
         return Err(Error::new(
             Code::ILLEGAL_OPERATION,
-            format!("{database} stays on {home}, whole: {obstacles}; {cure}"),
+            format!("{database} stays on {shard_copy}, whole: {obstacles}; {cure}"),
         ));
     }
     movable.sort();

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use super::super::collections::{Listed, is_empty};
 use super::super::hooks::Step;
-use super::super::salvage::announced_drops;
+use super::super::last_writes::announced_drops;
 use super::super::{direct, users};
 use super::configure::check_may_leave;
 use super::databases::user_databases;
-use super::homes::check_no_leftover;
+use super::shard_copies::check_no_unlisted_collection;
 use super::{Script, ok};
-use crate::cluster::fence::{Awaited, Fence};
+use crate::cluster::fence::{Awaited, Cluster};
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::records::HomeRecord;
-use crate::core::routing::{Change, Namespace, Passage, ShardId, ShardSet, Table};
+use crate::core::routing::records::ShardCopyRecord;
+use crate::core::routing::{Change, Namespace, OrderingEvent, ShardId, ShardSet, Table};
 
 /// What must leave a shard before it can.
 #[derive(Default)]
@@ -29,10 +29,10 @@ pub struct Remains {
 }
 
 impl Remains {
-    pub async fn on(fence: &Fence, table: &Table, shard: ShardId) -> Result<Remains> {
+    pub async fn on(cluster: &Cluster, table: &Table, shard: ShardId) -> Result<Remains> {
         let mut remains = Remains::listed(table, shard);
         if shard == table.default_shard() {
-            let backend = fence.backend(shard)?;
+            let backend = cluster.backend(shard)?;
             for database in
                 user_databases(&backend).await?.into_iter().filter(|name| table.database(name).is_none())
             {
@@ -50,12 +50,12 @@ impl Remains {
 
     fn listed(table: &Table, shard: ShardId) -> Remains {
         let mut remains = Remains::default();
-        let homed =
+        let primary_of =
             table.databases().map(|database| &database.name).filter(|name| table.primary(name) == shard);
-        remains.databases.extend(homed.cloned());
+        remains.databases.extend(primary_of.cloned());
         for collection in table.collections() {
             remains.copies +=
-                collection.record.foreign.iter().filter(|foreign| foreign.shard == shard).count() as i64;
+                collection.record.orphaned.iter().filter(|orphaned| orphaned.shard == shard).count() as i64;
             match collection.placed_on() {
                 None => {
                     for chunk in collection.chunks.all().filter(|chunk| chunk.shard == shard) {
@@ -63,16 +63,18 @@ impl Remains {
                         remains.jumbo_chunks += i64::from(chunk.marks.is_jumbo);
                     }
                 }
-                Some(home) if home == shard && table.primary(collection.namespace().database()) != shard => {
+                Some(shard_copy)
+                    if shard_copy == shard && table.primary(collection.namespace().database()) != shard =>
+                {
                     remains.collections.push(collection.namespace().clone());
                 }
                 Some(_) => {}
             }
         }
-        let drafts = table
-            .drafts()
-            .filter(|draft| draft.home(shard).is_some() || draft.chunks.owners().contains(shard));
-        remains.copies += drafts.count() as i64;
+        let temporary_collections = table.temporary_collections().filter(|temporary| {
+            temporary.copy_on(shard).is_some() || temporary.chunks.owners().contains(shard)
+        });
+        remains.copies += temporary_collections.count() as i64;
         remains
     }
 
@@ -88,7 +90,7 @@ impl Remains {
 
 impl Script<'_> {
     pub(super) async fn remove_shard(&self, shard: ShardId) -> Result<()> {
-        if self.fence.table().shard(shard).is_err() {
+        if self.cluster.table().shard(shard).is_err() {
             return self.finish(ok(), |_| Ok(())).await;
         }
         if self.is_started() {
@@ -103,43 +105,43 @@ impl Script<'_> {
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
         let heir = self
-            .fence
+            .cluster
             .table()
             .shard_ids()
             .iter()
             .nth(1)
-            .filter(|_| shard == self.fence.table().default_shard());
+            .filter(|_| shard == self.cluster.table().default_shard());
         if let Some(heir) = heir {
             // The next oldest shard is about to be the one that says who exists.
-            users::copy_to_all(self.fence).await?;
-            users::check_may_inherit(self.fence, &*self.fence.backend(heir)?).await?;
-            let (table, backend) = (self.fence.table(), self.fence.backend(heir)?);
+            users::copy_to_all(self.cluster).await?;
+            users::check_may_inherit(self.cluster, &*self.cluster.backend(heir)?).await?;
+            let (table, backend) = (self.cluster.table(), self.cluster.backend(heir)?);
             for database in
                 user_databases(&backend).await?.iter().filter(|name| table.database(name).is_none())
             {
-                check_no_leftover(&backend, &table, database).await?;
+                check_no_unlisted_collection(&backend, &table, database).await?;
             }
             // Until now, a write to any new database would make it on this shard.
             let (everything, only) = ([Namespace::everything()], ShardSet::from_iter([shard]));
             self.drain(&everything, &only, Awaited::Writes).await?;
             self.freeze(&everything, &only, Awaited::Writes).await?;
-            if !Remains::on(self.fence, &self.fence.table(), shard).await?.is_empty() {
+            if !Remains::on(self.cluster, &self.cluster.table(), shard).await?.is_empty() {
                 return Err(not_drained());
             }
-            users::copy_to_all(self.fence).await?;
+            users::copy_to_all(self.cluster).await?;
         }
         self.leader.hooks.reach(self.namespace, Step::Before("unlist")).await;
         let times = self.mark(Vec::from_iter([shard].into_iter().chain(heir))).await?;
         self.finish(ok(), |change| {
             let record = check_drained(change, shard)?.shard(shard)?;
-            if change.table.collections().any(|own| own.home(shard).is_some()) {
+            if change.table.collections().any(|own| own.copy_on(shard).is_some()) {
                 return Err(not_drained());
             }
             let (everything, host) = (Namespace::everything(), record.host.clone());
-            change.put_juncture(&everything, times[..1].to_vec(), Passage::Leave { shard, host });
+            change.put_ordering_point(&everything, times[..1].to_vec(), OrderingEvent::Leave { shard, host });
             if heir.is_some() {
                 let except = change.table.databases().map(|database| database.name.clone()).collect();
-                change.put_juncture(&everything, times, Passage::Primary { from: shard, except });
+                change.put_ordering_point(&everything, times, OrderingEvent::Primary { from: shard, except });
             }
             change.log("removeShard", "", raw! { "shard" => &record.name });
             change.remove_shard(record.clone());
@@ -149,10 +151,10 @@ impl Script<'_> {
     }
 
     async fn leave_collections(&self, shard: ShardId) -> Result<()> {
-        let (table, backend) = (self.fence.table(), self.fence.backend(shard)?);
-        for collection in table.collections().filter(|own| own.home(shard).is_some()) {
+        let (table, backend) = (self.cluster.table(), self.cluster.backend(shard)?);
+        for collection in table.collections().filter(|own| own.copy_on(shard).is_some()) {
             if collection.chunks.owners().contains(shard)
-                || !collection.foreign.iter().all(|own| own.record.shard != shard)
+                || !collection.orphaned.iter().all(|own| own.record.shard != shard)
             {
                 return Err(not_drained());
             }
@@ -170,10 +172,10 @@ impl Script<'_> {
         }
         self.commit(|change| {
             for collection in
-                check_drained(change, shard)?.collections().filter(|own| own.home(shard).is_some())
+                check_drained(change, shard)?.collections().filter(|own| own.copy_on(shard).is_some())
             {
                 let mut record = collection.record.clone();
-                record.homes.retain(|home| home.shard != shard);
+                record.shard_copies.retain(|shard_copy| shard_copy.shard != shard);
                 change.put_collection(record);
             }
             Ok(())
@@ -185,27 +187,30 @@ impl Script<'_> {
     /// So that the replica set can be added again. The commit proves that these UUIDs are from while
     /// the job was ours, and it doesn't end before they are gone.
     async fn drop_empty_copies(&self, shard: ShardId) -> Result<()> {
-        let (backend, mut copies) = (self.fence.backend(shard)?, Vec::new());
-        let table = self.fence.table();
+        let (backend, mut copies) = (self.cluster.backend(shard)?, Vec::new());
+        let table = self.cluster.table();
         for database in user_databases(&backend).await?.iter().filter(|name| table.primary(name) != shard) {
             for listed in
                 Listed::all(&backend, database).await?.iter().filter(|listed| listed.kind() == "collection")
             {
                 let namespace = Namespace::new(database, listed.name());
-                if table.collection(&namespace).is_none_or(|own| own.home(shard).is_none()) {
-                    copies.push((namespace, HomeRecord { shard, uuid: listed.uuid()?, floor: None }));
+                if table.collection(&namespace).is_none_or(|own| own.copy_on(shard).is_none()) {
+                    copies.push((
+                        namespace,
+                        ShardCopyRecord { shard, uuid: listed.uuid()?, min_cluster_time: None },
+                    ));
                 }
             }
         }
         // An earlier leader may have dropped these without saving their last writes.
         for (namespace, uuid) in announced_drops(&backend, self.id).await? {
-            if copies.iter().all(|(_, home)| home.uuid != uuid) {
-                copies.push((namespace, HomeRecord { shard, uuid, floor: None }));
+            if copies.iter().all(|(_, shard_copy)| shard_copy.uuid != uuid) {
+                copies.push((namespace, ShardCopyRecord { shard, uuid, min_cluster_time: None }));
             }
         }
         self.commit(|_| Ok(())).await?;
-        for (namespace, home) in copies {
-            match self.drop_if_empty(&namespace, &home).await {
+        for (namespace, shard_copy) in copies {
+            match self.drop_if_empty(&namespace, &shard_copy).await {
                 // mongod refuses some of its own, such as a profile in use.
                 Err(error) if !error.is_transient() => {
                     tracing::warn!(%namespace, %error, "can't drop it on a drained shard")

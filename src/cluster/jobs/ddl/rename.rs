@@ -14,18 +14,18 @@ use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, is_empty};
+use super::super::fencing_token::{self, FencedSession, Role, orphan_count_changes};
 use super::super::hooks::Step;
+use super::super::last_writes::save_last_writes;
+use super::super::range_deletion::{self, machine::Problem};
 use super::super::reshard::steps::Reshard;
-use super::super::reshard::steps::Step::Abandon;
-use super::super::salvage::save_last_writes;
-use super::super::sweep::{self, machine::Problem};
-use super::super::token::{self, Role, TokenSession, foreign_changes};
+use super::super::reshard::steps::ReshardStep::Abandon;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CollectionRecord, ZoneRecord};
-use crate::core::routing::{Change, Collection, Namespace, Passage, ShardId, ShardSet, zones};
+use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardId, ShardSet, zones};
 use crate::core::task::ReshardSpec;
 use crate::core::wire::{Doc, DocBuf, Timestamp, kind};
 
@@ -52,7 +52,7 @@ struct Renamed {
 
 impl Script<'_> {
     pub(super) async fn rename(&self, to: &Namespace, command: Doc<'_>) -> Result<()> {
-        let (table, from) = (self.fence.table(), self.namespace);
+        let (table, from) = (self.cluster.table(), self.namespace);
         let (source, target) = (table.collection(from), table.collection(to));
         let sharded = source.or(target).ok_or_else(|| self.no_longer_sharded())?;
         let primary = table.primary(from.database());
@@ -66,10 +66,10 @@ impl Script<'_> {
 
     /// The original has been on hold since before the draft was chosen.
     pub(super) async fn switch(&self, order: &Reshard, spec: &ReshardSpec) -> Result<()> {
-        let (table, to, command) = (self.fence.table(), self.namespace, raw! { "dropTarget" => true });
-        let (draft, original) = (order.draft(&table)?, table.sharded(to)?);
-        let (from, primary) = (draft.namespace(), table.primary(to.database()));
-        let (source, target) = (Some(draft), Some(original));
+        let (table, to, command) = (self.cluster.table(), self.namespace, raw! { "dropTarget" => true });
+        let (temporary, original) = (order.temporary(&table)?, table.sharded(to)?);
+        let (from, primary) = (temporary.namespace(), table.primary(to.database()));
+        let (source, target) = (Some(temporary), Some(original));
         let rename = Rename {
             script: self,
             from,
@@ -77,11 +77,11 @@ impl Script<'_> {
             command: command.doc(),
             source,
             target,
-            sharded: draft,
+            sharded: temporary,
             primary,
         };
         // From here, each proxy ends the cursors that might read across the swap.
-        self.drain(std::slice::from_ref(to), &original.homes(), Awaited::Commands).await?;
+        self.drain(std::slice::from_ref(to), &original.shards_with_copy(), Awaited::Commands).await?;
         let renamed = match rename.everywhere().await? {
             Ok(renamed) => renamed,
             Err(refusal) => {
@@ -92,12 +92,15 @@ impl Script<'_> {
                     .map(drop);
             }
         };
-        let saves =
-            draft.record.copied.iter().map(|&(shard, since)| save_last_writes(self.fence, to, shard, since));
+        let saves = temporary
+            .record
+            .copied
+            .iter()
+            .map(|&(shard, since)| save_last_writes(self.cluster, to, shard, since));
         let (records, _) = tokio::try_join!(self.retirement(original), try_join_all(Vec::from_iter(saves)))?;
         let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
         self.finish(ok(), |change| {
-            change.put_juncture(to, times, Passage::Data {});
+            change.put_ordering_point(to, times, OrderingEvent::Data {});
             // Sessions beyond a shard's first record are refused their retries, as after a drop.
             let (mut sessions, mut surplus): (Vec<(ShardId, _)>, _) = (Vec::new(), Vec::new());
             for record in records {
@@ -111,9 +114,9 @@ impl Script<'_> {
             // One that was defined for the old key meanwhile goes with that key.
             change.put_zones(
                 to,
-                zones.iter().filter_map(|zone| zones::completed(zone, &draft.pattern).ok()).collect(),
+                zones.iter().filter_map(|zone| zones::completed(zone, &temporary.pattern).ok()).collect(),
             );
-            order.replace(change, after(draft.record.clone(), &renamed), &sessions)
+            order.replace(change, after(temporary.record.clone(), &renamed), &sessions)
         })
         .await
     }
@@ -122,18 +125,18 @@ impl Script<'_> {
 /// A collection's record, once the shards have renamed it.
 fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
     for Renamed { shard, time, changes, problems } in renamed {
-        time.iter().for_each(|&time| record.raise_floor(*shard, time));
-        for foreign in record.foreign.iter_mut().filter(|foreign| foreign.shard == *shard) {
-            foreign.documents += changes.get(&foreign.id).unwrap_or(&0);
-            let id = foreign.id;
+        time.iter().for_each(|&time| record.raise_min_cluster_time(*shard, time));
+        for orphaned in record.orphaned.iter_mut().filter(|orphaned| orphaned.shard == *shard) {
+            orphaned.documents += changes.get(&orphaned.id).unwrap_or(&0);
+            let id = orphaned.id;
             problems
                 .iter()
                 .filter(|own| own.range == id)
-                .for_each(|own| own.block(&record.namespace, foreign));
-            (foreign.former, foreign.id) = (Some(foreign.first_id()), ObjectId::new());
+                .for_each(|own| own.block(&record.namespace, orphaned));
+            (orphaned.former, orphaned.id) = (Some(orphaned.first_id()), ObjectId::new());
             // Earlier writes under the new name were to another collection.
-            foreign.untouched = time.unwrap_or(foreign.untouched);
-            foreign.left = foreign.left.and(*time);
+            orphaned.untouched = time.unwrap_or(orphaned.untouched);
+            orphaned.left = orphaned.left.and(*time);
         }
     }
     record
@@ -152,11 +155,11 @@ impl Rename<'_> {
         let retired =
             try_join_all(self.source.iter().chain(&self.target).map(|own| script.retirement(own))).await?;
         let times = script.mark(Vec::from_iter(self.shards().iter())).await?;
-        script.fence.catalog.doubt_saved(self.to).await?;
-        script.fence.catalog.rename_saved(self.from, self.to).await?;
+        script.cluster.catalog.doubt_saved(self.to).await?;
+        script.cluster.catalog.rename_saved(self.from, self.to).await?;
         script
             .finish(ok(), |change| {
-                change.put_juncture(&database, times, Passage::Data {});
+                change.put_ordering_point(&database, times, OrderingEvent::Data {});
                 self.record(change, &renamed).map(|()| change.retire(retired.concat()))
             })
             .await
@@ -166,8 +169,8 @@ impl Rename<'_> {
         self.source
             .iter()
             .chain(&self.target)
-            .flat_map(|own| &own.record.homes)
-            .map(|home| home.shard)
+            .flat_map(|own| &own.record.shard_copies)
+            .map(|shard_copy| shard_copy.shard)
             .collect()
     }
 
@@ -182,13 +185,16 @@ impl Rename<'_> {
         script.leader.hooks.reach(script.namespace, Step::HalfRenamed).await;
         script.leader.hooks.reach(script.namespace, Step::Before("rename the rest")).await;
         let others = shards.iter().filter(|&shard| shard != self.primary);
-        try_join_all(others.map(async |shard| match self.target.and_then(|target| target.home(shard)) {
-            Some(home) if self.source_uuid(shard).is_none() => script.drop_home(self.to, home).await,
+        try_join_all(others.map(async |shard| match self.target.and_then(|target| target.copy_on(shard)) {
+            Some(shard_copy) if self.source_uuid(shard).is_none() => {
+                script.drop_shard_copy(self.to, shard_copy).await
+            }
             _ => self.rename_on(shard).await,
         }))
         .await?;
-        let holders = self.source.map_or(&[][..], |source| &source.record.homes[1..]);
-        let mut renamed = try_join_all(holders.iter().map(|home| self.conclude(home.shard))).await?;
+        let holders = self.source.map_or(&[][..], |source| &source.record.shard_copies[1..]);
+        let mut renamed =
+            try_join_all(holders.iter().map(|shard_copy| self.conclude(shard_copy.shard))).await?;
         renamed.push(first);
         script.leader.hooks.reach(script.namespace, Step::Renamed).await;
         script.leader.hooks.reach(script.namespace, Step::Before("record")).await;
@@ -222,13 +228,13 @@ impl Rename<'_> {
             self.run_on(self.primary, self.to.database(), drop).await?;
         }
         // Without the draft, a paused leader's rename can't land after the refusal.
-        if let Some(draft) = self.source.filter(|source| source.record.draft.is_some()) {
-            self.script.drop_home(self.from, &draft.record.homes[0]).await?;
+        if let Some(temporary) = self.source.filter(|source| source.record.temporary.is_some()) {
+            self.script.drop_shard_copy(self.from, &temporary.record.shard_copies[0]).await?;
         }
         // An earlier leader's rename may have landed in the meantime. The write rules out that a
         // deposed primary, which hasn't seen it, is the one to say.
-        let (backend, token) = (self.script.fence.backend(self.primary)?, self.script.leader.draw_token());
-        token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
+        let (backend, token) = (self.script.cluster.backend(self.primary)?, self.script.leader.draw_token());
+        fencing_token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
         Ok((!self.is_done(self.primary, self.found(self.primary).await?.as_ref())).then_some(refusal))
     }
 
@@ -237,7 +243,7 @@ impl Rename<'_> {
         let exists = |message: String| Err(Error::new(Code::NAMESPACE_EXISTS, message));
         script.check_uuid(from, self.command.get("collectionUUID")).await?;
         script.check_uuid(to, self.command.get("dropTarget").filter(|uuid| uuid.kind != kind::BOOL)).await?;
-        let source = Listed::read(&*script.fence.backend(self.primary)?, from).await?;
+        let source = Listed::read(&*script.cluster.backend(self.primary)?, from).await?;
         source
             .ok_or_else(|| Error::new(Code::NAMESPACE_NOT_FOUND, format!("{from} does not exist")))?
             .uuid()?;
@@ -250,15 +256,15 @@ impl Rename<'_> {
             }
             _ => {}
         }
-        for home in self.source.iter().flat_map(|source| &source.record.homes[1..]) {
-            let backend = script.fence.backend(home.shard)?;
-            if Listed::existing(&backend, from).await?.uuid()? != home.uuid {
+        for shard_copy in self.source.iter().flat_map(|source| &source.record.shard_copies[1..]) {
+            let backend = script.cluster.backend(shard_copy.shard)?;
+            if Listed::existing(&backend, from).await?.uuid()? != shard_copy.uuid {
                 let message = format!("{from} was replaced on the shard {}, around the proxy", backend.name);
                 return Err(Error::new(Code::OPERATION_FAILED, message));
             }
-            if self.target.is_none_or(|target| target.home(home.shard).is_none())
-                && let Some(stray) = self.found(home.shard).await?
-                && (stray.kind() != "collection" || !is_empty(&backend, to).await?)
+            if self.target.is_none_or(|target| target.copy_on(shard_copy.shard).is_none())
+                && let Some(misplaced_one) = self.found(shard_copy.shard).await?
+                && (misplaced_one.kind() != "collection" || !is_empty(&backend, to).await?)
             {
                 return exists(format!(
                     "the shard {} has a {to} that didn't come through a proxy; rename it there, which keeps what it holds",
@@ -270,10 +276,10 @@ impl Rename<'_> {
     }
 
     async fn rename_on(&self, shard: ShardId) -> Result<()> {
-        let Script { leader, fence, .. } = self.script;
-        let backend = fence.backend(shard)?;
+        let Script { leader, cluster, .. } = self.script;
+        let backend = cluster.backend(shard)?;
         let mut session =
-            TokenSession::claim(backend.clone(), self.sharded, Role::Rename, leader.draw_token()).await?;
+            FencedSession::claim(backend.clone(), self.sharded, Role::Rename, leader.draw_token()).await?;
         let replaced = match self.found(shard).await? {
             Some(found) if self.is_done(shard, Some(&found)) => return Ok(()),
             Some(found) => found,
@@ -303,24 +309,33 @@ impl Rename<'_> {
 
     /// Waits until a majority has the rename, whoever ran it, and winds up the old name's tokens.
     async fn conclude(&self, shard: ShardId) -> Result<Renamed> {
-        let backend = self.script.fence.backend(shard)?;
-        token::raise(&backend, self.sharded, Role::Rename, self.script.leader.draw_token(), None).await?;
+        let backend = self.script.cluster.backend(shard)?;
+        fencing_token::raise(&backend, self.sharded, Role::Rename, self.script.leader.draw_token(), None)
+            .await?;
         let found = self.found(shard).await?.filter(|found| self.is_done(shard, Some(found)));
         let uuid = found.ok_or_else(|| Error::internal("a shard has rolled the rename back"))?.uuid()?;
         let no_change = raw! { "collMod" => self.to.collection(), "collectionUUID" => uuid };
         let time = self.run_on(shard, self.to.database(), no_change).await?.doc().operation_time();
         let mut problems = Vec::new();
         if let Some(source) = self.source {
-            problems = sweep::problems_before_rename(self.script.fence, source, shard, self.to).await?;
-            let leftovers = source.record.foreign.iter().filter(|foreign| foreign.shard == shard);
+            problems =
+                range_deletion::problems_before_rename(self.script.cluster, source, shard, self.to).await?;
+            let due_ranges = source.record.orphaned.iter().filter(|orphaned| orphaned.shard == shard);
             // The sweep would end an aborted mover's token under the new name only.
-            if let Some(token) = leftovers.filter_map(|leftover| leftover.token).max() {
-                token::raise(&backend, source, Role::Copy, token + 1, None).await?;
+            if let Some(token) = due_ranges.filter_map(|due_range| due_range.token).max() {
+                fencing_token::raise(&backend, source, Role::Copy, token + 1, None).await?;
             }
             // Or a paused sweep could go on if the collection got its old name back.
-            token::raise(&backend, source, Role::Sweep, self.script.leader.draw_token(), None).await?;
+            fencing_token::raise(
+                &backend,
+                source,
+                Role::RangeDeletion,
+                self.script.leader.draw_token(),
+                None,
+            )
+            .await?;
         }
-        Ok(Renamed { shard, time, changes: foreign_changes(&backend, self.from).await?, problems })
+        Ok(Renamed { shard, time, changes: orphan_count_changes(&backend, self.from).await?, problems })
     }
 
     fn record(&self, change: &mut Change, renamed: &[Renamed]) -> Result<()> {
@@ -344,19 +359,19 @@ impl Rename<'_> {
 
     /// What a shard has under the new name.
     async fn found(&self, shard: ShardId) -> Result<Option<Listed>> {
-        Listed::read(&*self.script.fence.backend(shard)?, self.to).await
+        Listed::read(&*self.script.cluster.backend(shard)?, self.to).await
     }
 
     fn is_done(&self, shard: ShardId, found: Option<&Listed>) -> bool {
         let Some(found) = found.filter(|found| !self.is_placeholder(found)) else { return false };
         found.uuid().is_ok_and(|uuid| match self.source_uuid(shard) {
             Some(source) => uuid == source,
-            None => self.sharded.home(shard).is_some_and(|target| uuid != target.uuid),
+            None => self.sharded.copy_on(shard).is_some_and(|target| uuid != target.uuid),
         })
     }
 
     fn source_uuid(&self, shard: ShardId) -> Option<Uuid> {
-        Some(self.source?.home(shard)?.uuid)
+        Some(self.source?.copy_on(shard)?.uuid)
     }
 
     /// The validator by which this job knows its placeholders.
@@ -369,6 +384,10 @@ impl Rename<'_> {
     }
 
     async fn run_on(&self, shard: ShardId, database: &str, command: DocBuf) -> Result<DocBuf> {
-        self.script.fence.backend(shard)?.run(database, command.doc().with("writeConcern", majority())).await
+        self.script
+            .cluster
+            .backend(shard)?
+            .run(database, command.doc().with("writeConcern", majority()))
+            .await
     }
 }

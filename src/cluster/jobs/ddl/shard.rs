@@ -12,18 +12,18 @@ use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyPattern, KeyRange};
 use crate::core::routing::layout::{self, Layout};
-use crate::core::routing::records::{CollectionRecord, HomeRecord, ViewRecord};
+use crate::core::routing::records::{CollectionRecord, ShardCopyRecord, ViewRecord};
 use crate::core::routing::zones::{self, Zones};
-use crate::core::routing::{Change, Collection, Marks, Passage, ShardId, ShardSet, Table};
+use crate::core::routing::{Change, Collection, Marks, OrderingEvent, ShardId, ShardSet, Table};
 use crate::core::task::ShardSpec;
 use crate::core::wire::{Doc, DocBuf};
 
 impl Script<'_> {
     pub(super) async fn shard(&self, spec: &ShardSpec) -> Result<()> {
-        let (table, namespace) = (self.fence.table(), self.namespace);
+        let (table, namespace) = (self.cluster.table(), self.namespace);
         let pattern = KeyPattern::parse(spec.key.doc()).map_err(Error::internal)?;
         let primary = table.primary(namespace.database());
-        let backend = self.fence.backend(primary)?;
+        let backend = self.cluster.backend(primary)?;
         match table.collection(namespace) {
             Some(collection) if collection.record.made_by == self.id => {}
             Some(collection) if collection.record.unsplittable => {
@@ -88,8 +88,8 @@ impl Script<'_> {
 
     /// For one that `moveCollection` has taken from its primary shard. It stays where it is.
     async fn shard_placed(&self, spec: &ShardSpec, pattern: &KeyPattern) -> Result<()> {
-        let collection = self.swept(self.namespace).await?;
-        self.hold_for_key(&collection, pattern, spec.unique).await?;
+        let collection = self.without_orphans(self.namespace).await?;
+        self.block_for_key(&collection, pattern, spec.unique).await?;
         self.finish(self.sharded(), |change| {
             let record = change.table.sharded(self.namespace)?.record.clone();
             let layout = unmoved(pattern, spec, collection.chunks.first().shard);
@@ -118,12 +118,18 @@ impl Script<'_> {
             (record.namespace.clone(), KeyPattern::parse(record.key.doc()).map_err(Error::internal)?);
         let record = CollectionRecord {
             default_collation: listed.options().doc("collation").map(Doc::to_buf),
-            homes: vec![HomeRecord { shard: primary, uuid: listed.uuid()?, floor: None }],
+            shard_copies: vec![ShardCopyRecord {
+                shard: primary,
+                uuid: listed.uuid()?,
+                min_cluster_time: None,
+            }],
             ..record
         };
         // `addShard` may be about to give the database's name to another set.
-        let is_contested =
-            change.holds.iter().any(|hold| hold.scope.is_database() && hold.scope.overlaps(&namespace));
+        let is_contested = change
+            .critical_sections
+            .iter()
+            .any(|section| section.scope.is_database() && section.scope.overlaps(&namespace));
         if is_contested || change.table.primary(namespace.database()) != primary {
             return Err(Error::new(
                 Code::CONFLICTING_OPERATION,
@@ -131,7 +137,7 @@ impl Script<'_> {
             ));
         }
         change.lay_out(record, &pattern, &vec![(pattern.full_range(), primary)], Marks::default());
-        change.hold(self.id, &namespace.views(), None);
+        change.block(self.id, &namespace.views(), None);
         Ok(())
     }
 
@@ -140,16 +146,16 @@ impl Script<'_> {
     async fn complete(&self, backend: &Backend, spec: &ShardSpec) -> Result<()> {
         let namespace = self.namespace;
         self.drain(&[namespace.clone(), namespace.views()], &self.primary(), Awaited::Writes).await?;
-        let collection = self.fence.table().sharded(namespace)?.clone();
-        if Listed::existing(backend, namespace).await?.uuid()? != collection.record.homes[0].uuid {
+        let collection = self.cluster.table().sharded(namespace)?.clone();
+        if Listed::existing(backend, namespace).await?.uuid()? != collection.record.shard_copies[0].uuid {
             return Err(Error::new(
                 Code::CONFLICTING_OPERATION,
                 format!("{namespace} was replaced while being sharded; try again"),
             ));
         }
         // A write that was planned for the unsharded collection doesn't expire.
-        let primary = collection.record.homes[0].shard;
-        if self.fence.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
+        let primary = collection.record.shard_copies[0].shard;
+        if self.cluster.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
             let cause = format!(
                 "a proxy that has lost its lease is still connected to {}, and could yet change {namespace} as if it \
                  weren't sharded; end that proxy or let it run again, and then shard the collection",
@@ -160,23 +166,29 @@ impl Script<'_> {
         let pattern = &collection.pattern;
         check_indexes(backend, namespace, pattern, spec.unique).await?;
         let views = views(backend, namespace.database()).await?;
-        let wanted = spread(&self.fence.table(), &collection, spec)?;
-        let others = self.homes_to_spread_over(backend, &collection, &wanted, &views).await?;
+        let wanted = spread(&self.cluster.table(), &collection, spec)?;
+        let others = self.copies_to_spread_over(backend, &collection, &wanted, &views).await?;
         // An earlier collection of this name may have had its last events on the primary shard.
         let is_spread = others.as_ref().is_some_and(|others| !others.is_empty());
-        let shards = others.iter().flatten().chain(&collection.record.homes[..1]).map(|home| home.shard);
+        let shards = others
+            .iter()
+            .flatten()
+            .chain(&collection.record.shard_copies[..1])
+            .map(|shard_copy| shard_copy.shard);
         let times = self.mark(Vec::from_iter(shards.filter(|_| is_spread))).await?;
         self.finish(self.sharded(), |change| {
             if is_spread {
-                change.put_juncture(namespace, times, Passage::Data {});
+                change.put_ordering_point(namespace, times, OrderingEvent::Data {});
             }
             let mut record = change.table.sharded(namespace)?.record.clone();
             let layout =
-                if others.is_some() { wanted } else { unmoved(pattern, spec, record.homes[0].shard) };
-            record.homes.extend(others.into_iter().flatten());
-            record.homes[1..].iter().try_for_each(|home| change.table.check_open(home.shard))?;
+                if others.is_some() { wanted } else { unmoved(pattern, spec, record.shard_copies[0].shard) };
+            record.shard_copies.extend(others.into_iter().flatten());
+            record.shard_copies[1..]
+                .iter()
+                .try_for_each(|shard_copy| change.table.check_open(shard_copy.shard))?;
             change.put_views(namespace.database(), views);
-            if layout.len() > 1 || record.homes.len() > 1 {
+            if layout.len() > 1 || record.shard_copies.len() > 1 {
                 change.lay_out(record, pattern, &layout, Marks::chosen());
             }
             self.conclude(change, pattern)
@@ -195,14 +207,14 @@ impl Script<'_> {
 
     /// The layout's other shards, each with the collection made, if it is empty and stays so until the
     /// job ends.
-    async fn homes_to_spread_over(
+    async fn copies_to_spread_over(
         &self,
         backend: &Backend,
         collection: &Collection,
         layout: &Layout,
         views: &[ViewRecord],
-    ) -> Result<Option<Vec<HomeRecord>>> {
-        let (namespace, primary) = (self.namespace, collection.record.homes[0].shard);
+    ) -> Result<Option<Vec<ShardCopyRecord>>> {
+        let (namespace, primary) = (self.namespace, collection.record.shard_copies[0].shard);
         let others: ShardSet =
             layout.iter().map(|(_, shard)| *shard).filter(|&shard| shard != primary).collect();
         if others.is_empty() {
@@ -213,10 +225,10 @@ impl Script<'_> {
         }
         // Before the hold, so that a shard that is down keeps no request waiting.
         let make = async |shard| {
-            let uuid = replicate(backend, &*self.fence.backend(shard)?, namespace, false).await?;
-            Ok::<_, Error>(HomeRecord { shard, uuid, floor: None })
+            let uuid = replicate(backend, &*self.cluster.backend(shard)?, namespace, false).await?;
+            Ok::<_, Error>(ShardCopyRecord { shard, uuid, min_cluster_time: None })
         };
-        let homes = try_join_all(others.iter().map(make)).await.map_err(|error| {
+        let shard_copies = try_join_all(others.iter().map(make)).await.map_err(|error| {
             if error.is_transient() {
                 Error::new(Code::OPERATION_FAILED, format!("can't spread {namespace}: {error}"))
             } else {
@@ -225,15 +237,15 @@ impl Script<'_> {
         })?;
         self.commit(|change| {
             change.put_views(namespace.database(), views.to_vec());
-            change.hold(self.id, namespace, None);
+            change.block(self.id, namespace, None);
             Ok(())
         })
         .await?;
         self.drain(std::slice::from_ref(namespace), &self.primary(), Awaited::Writes).await?;
         // A struck proxy could yet insert on the primary shard, under any key.
         let is_still_empty =
-            !self.fence.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
-        Ok(is_still_empty.then_some(homes))
+            !self.cluster.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
+        Ok(is_still_empty.then_some(shard_copies))
     }
 
     fn sharded(&self) -> DocBuf {
@@ -262,7 +274,7 @@ fn spread(table: &Table, collection: &Collection, spec: &ShardSpec) -> Result<La
     } else if pattern.fields()[0].hashed {
         layout::hash_cuts(pattern, &whole.min, count(None))
     } else if zones.all().is_empty() {
-        return Ok(vec![(whole, collection.record.homes[0].shard)]);
+        return Ok(vec![(whole, collection.record.shard_copies[0].shard)]);
     } else {
         Vec::new()
     };

@@ -24,8 +24,8 @@ impl Script<'_> {
             self.check_room(command).await?;
         }
         self.freeze(std::slice::from_ref(self.namespace), &self.primary(), Awaited::Commands).await?;
-        let primary = self.fence.table().primary(database);
-        let backend = self.fence.backend(primary)?;
+        let primary = self.cluster.table().primary(database);
+        let backend = self.cluster.backend(primary)?;
         let reply = match self.run_leased(primary, command.with("writeConcern", majority())).await {
             Err(error) if error.is_transient() => return Err(error),
             Err(error)
@@ -55,8 +55,8 @@ impl Script<'_> {
 
     async fn check_room(&self, command: Doc<'_>) -> Result<()> {
         let (table, database, name) =
-            (self.fence.table(), self.namespace.database(), self.namespace.collection());
-        let mut listed = views(&*self.fence.backend(table.primary(database))?, database).await?;
+            (self.cluster.table(), self.namespace.database(), self.namespace.collection());
+        let mut listed = views(&*self.cluster.backend(table.primary(database))?, database).await?;
         if command.has("drop") {
             return Ok(());
         }

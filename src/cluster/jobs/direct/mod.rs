@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::leader::{Leader, views_over};
 use super::signals::Signals;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Result};
 use crate::core::routing::records::{CollectionRecord, DirectClient};
 use crate::core::routing::{Change, Collection, Namespace, ShardId, ShardSet, Table};
@@ -43,7 +43,7 @@ const WATCHED_WHILE_NEW_SECONDS: i64 = 600;
 const SAMPLE_SECONDS: (u64, u64) = (20, 300);
 
 #[derive(Default)]
-pub struct Lookout {
+pub struct DirectClientWatch {
     posts: Mutex<HashMap<ShardId, Arc<tokio::sync::Mutex<Post>>>>,
     /// When a job last had a use for each collection.
     wanted: Mutex<HashMap<Namespace, Moment>>,
@@ -51,7 +51,7 @@ pub struct Lookout {
     early: Mutex<HashMap<ShardId, (Vec<Namespace>, Moment)>>,
 }
 
-impl Lookout {
+impl DirectClientWatch {
     /// Has these collections watched for a while, listed or not.
     pub fn want(&self, namespaces: &[Namespace]) {
         self.wanted.lock().extend(namespaces.iter().map(|name| (name.clone(), Moment::now())));
@@ -69,8 +69,9 @@ impl Lookout {
     fn watched(&self, table: &Table, shard: ShardId) -> Watched {
         let (mut wanted, mut watched) = (self.wanted.lock(), Watched::new());
         wanted.retain(|_, at| Moment::now().since(*at) < WATCHED_AFTER_JOB);
-        let here =
-            table.collections().filter(|own| own.home(shard).is_some() && !own.record.allow_direct_clients);
+        let here = table
+            .collections()
+            .filter(|own| own.copy_on(shard).is_some() && !own.record.allow_direct_clients);
         let listed =
             here.filter(|own| wanted.contains_key(own.namespace()) || is_due(own)).map(|own| own.namespace());
         // Turning a profiler on would bring back a database that has been dropped.
@@ -96,7 +97,7 @@ pub fn is_used(table: &Table, namespace: &Namespace) -> bool {
 
 /// Runs for as long as the cluster has the shard.
 pub async fn keep_watch(leader: &Leader, shard: ShardId) {
-    while leader.fence.table().shard(shard).is_ok() {
+    while leader.cluster.table().shard(shard).is_ok() {
         look(leader, shard, CONNECTIONS_AGE_MAX).await;
         sleep(TICK).await;
     }
@@ -104,54 +105,54 @@ pub async fn keep_watch(leader: &Leader, shard: ShardId) {
 
 /// For a job that is about to take a collection's data from these shards. Like a commit, it must not be cancelled.
 pub async fn first_look(leader: &Leader, namespace: &Namespace, shards: &ShardSet) {
-    leader.lookout.want(std::slice::from_ref(namespace));
+    leader.direct_clients.want(std::slice::from_ref(namespace));
     join_all(shards.iter().map(|shard| look(leader, shard, Duration::ZERO))).await;
 }
 
 /// Returns once no client is named for the collection.
-pub async fn await_absence(fence: &Fence, namespace: &Namespace, signals: &Signals) -> Result<()> {
-    if is_used(&fence.table(), namespace) {
+pub async fn await_absence(cluster: &Cluster, namespace: &Namespace, signals: &Signals) -> Result<()> {
+    if is_used(&cluster.table(), namespace) {
         signals.report(AWAITING);
-        fence.routes.wait_for(|table| !is_used(table, namespace)).await;
+        cluster.routes.wait_for(|table| !is_used(table, namespace)).await;
     }
     Ok(())
 }
 
 /// Like a commit, it must not be cancelled.
 pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration) {
-    let (fence, lookout) = (&*leader.fence, &leader.lookout);
-    let new = || Arc::new(tokio::sync::Mutex::new(Post::new(fence, shard)));
-    let post = lookout.posts.lock().entry(shard).or_insert_with(new).clone();
+    let (cluster, direct_clients) = (&*leader.cluster, &leader.direct_clients);
+    let new = || Arc::new(tokio::sync::Mutex::new(Post::new(cluster, shard)));
+    let post = direct_clients.posts.lock().entry(shard).or_insert_with(new).clone();
     let mut post = post.lock().await;
-    let (watched, mut early) = (lookout.watched(&fence.table(), shard), None);
-    if fence.backend(shard).is_ok_and(|backend| backend.has_primary()) {
-        match timeout(LOOK_WAIT, post.look(fence, &watched, connections_age_max)).await {
+    let (watched, mut early) = (direct_clients.watched(&cluster.table(), shard), None);
+    if cluster.backend(shard).is_ok_and(|backend| backend.has_primary()) {
+        match timeout(LOOK_WAIT, post.look(cluster, &watched, connections_age_max)).await {
             Ok(Ok(names)) => early = Some(names),
             failure => tracing::debug!(?shard, ?failure, "can't look for direct clients just now"),
         }
     }
     post.expire();
     // The names come first, so that no job finds the first look over and its result missing.
-    if !changed_records(&fence.table(), shard, &post).is_empty() {
+    if !changed_records(&cluster.table(), shard, &post).is_empty() {
         // The next look tries again if this fails.
         let _ = leader.commit(|change| name_clients(change, shard, &post)).await;
     }
     if let Some(names) = early {
-        lookout.early.lock().insert(shard, (names, Moment::now()));
-        post.tidy(fence, &watched).await;
+        direct_clients.early.lock().insert(shard, (names, Moment::now()));
+        post.tidy(cluster, &watched).await;
     }
 }
 
 /// For a proxy that stops. If it was the last, no later leader would do this.
-pub async fn give_back_profilers(fence: &Fence) {
-    let records = fence.catalog.profilers().await.unwrap_or_default();
-    let own = records.iter().filter(|record| record.proxy == fence.incarnation);
-    join_all(own.map(|record| profiler::give_back(fence, record))).await;
+pub async fn give_back_profilers(cluster: &Cluster) {
+    let records = cluster.catalog.profilers().await.unwrap_or_default();
+    let own = records.iter().filter(|record| record.proxy == cluster.incarnation);
+    join_all(own.map(|record| profiler::give_back(cluster, record))).await;
 }
 
 /// Why the leader can't see the direct clients of a database on a shard, if it can't.
-pub async fn blindness(fence: &Fence, shard: ShardId, database: &str) -> Result<Option<&'static str>> {
-    let member = fence.backend(shard)?.primary().await?;
+pub async fn blindness(cluster: &Cluster, shard: ShardId, database: &str) -> Result<Option<&'static str>> {
+    let member = cluster.backend(shard)?.primary().await?;
     let look = async {
         profiler::uses(&member, database, Duration::ZERO).await?;
         Setting::read(&member, database).await
@@ -177,7 +178,7 @@ fn is_due(collection: &Collection) -> bool {
     let mut turn = DefaultHasher::new();
     record.namespace.database().hash(&mut turn);
     let is_sampled = turn.finish().wrapping_add(now.unsigned_abs()) % SAMPLE_SECONDS.1 < SAMPLE_SECONDS.0;
-    is_new || is_sampled || !record.foreign.is_empty() || collection.has_direct_clients()
+    is_new || is_sampled || !record.orphaned.is_empty() || collection.has_direct_clients()
 }
 
 fn name_clients(change: &mut Change, shard: ShardId, post: &Post) -> Result<()> {

@@ -11,7 +11,7 @@ use super::profiler::{self, Setting};
 use super::sightings::{QUIET_MIN, Sightings, Use};
 use crate::cluster::backend::Server;
 use crate::cluster::catalog::ProfilerRecord;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::support::clock::Moment;
@@ -55,8 +55,8 @@ struct Loan {
 
 impl Post {
     /// It goes on from the clients that an earlier leader has named.
-    pub fn new(fence: &Fence, shard: ShardId) -> Post {
-        let (table, mut sightings) = (fence.table(), Sightings::default());
+    pub fn new(cluster: &Cluster, shard: ShardId) -> Post {
+        let (table, mut sightings) = (cluster.table(), Sightings::default());
         for collection in table.collections() {
             for client in collection.record.direct_clients.iter().filter(|client| client.shard == shard) {
                 let (host, app_name) = (client.host.clone(), client.app_name.clone());
@@ -72,13 +72,13 @@ impl Post {
     /// The connections are listed again if the last list is older than `age_max`.
     pub async fn look(
         &mut self,
-        fence: &Fence,
+        cluster: &Cluster,
         watched: &Watched,
         age_max: Duration,
     ) -> Result<Vec<Namespace>> {
         if !self.is_loaded {
             let shard = self.shard;
-            for record in fence.catalog.profilers().await?.into_iter().filter(|own| own.shard == shard) {
+            for record in cluster.catalog.profilers().await?.into_iter().filter(|own| own.shard == shard) {
                 self.lend(record);
             }
             self.is_loaded = true;
@@ -87,7 +87,7 @@ impl Post {
         if watched.is_empty() {
             return Ok(Vec::new());
         }
-        let (backend, now) = (fence.backend(self.shard)?, Moment::now());
+        let (backend, now) = (cluster.backend(self.shard)?, Moment::now());
         if self.connections.1.is_none_or(|listed| now.since(listed) >= age_max) {
             self.connections = (connections(&backend).await?, Some(now));
         }
@@ -97,10 +97,10 @@ impl Post {
             return Ok(Vec::new());
         }
         let primary = backend.primary().await?;
-        let mut early = self.look_on(fence, &primary, watched).await?;
+        let mut early = self.look_on(cluster, &primary, watched).await?;
         for member in backend.servers().iter().filter(|member| member.address != primary.address) {
             // Secondaries take no writes, so a job needn't wait for one that doesn't answer.
-            let look = timeout(SECONDARY_WAIT, self.look_on(fence, member, watched)).await;
+            let look = timeout(SECONDARY_WAIT, self.look_on(cluster, member, watched)).await;
             early.extend(look.into_iter().flatten().flatten());
         }
         Ok(early)
@@ -108,7 +108,7 @@ impl Post {
 
     async fn look_on(
         &mut self,
-        fence: &Fence,
+        cluster: &Cluster,
         member: &Arc<Server>,
         watched: &Watched,
     ) -> Result<Vec<Namespace>> {
@@ -117,9 +117,9 @@ impl Post {
             if !self.connections.0.is_empty()
                 || self.read.contains_key(&(member.address.clone(), database.clone()))
             {
-                match self.look_at(fence, member, database, names).await {
+                match self.look_at(cluster, member, database, names).await {
                     Err(error) if error.is(Code::UNAUTHORIZED) => {
-                        self.warn(fence, database, &error.to_string())
+                        self.warn(cluster, database, &error.to_string())
                     }
                     names => early.extend(names?),
                 }
@@ -133,7 +133,7 @@ impl Post {
     }
 
     /// Gives back the profilers that are no longer needed.
-    pub async fn tidy(&mut self, fence: &Fence, watched: &Watched) {
+    pub async fn tidy(&mut self, cluster: &Cluster, watched: &Watched) {
         let mut given = Vec::new();
         for (place @ (_, database), loan) in &mut self.loans {
             let is_needed = self.read.contains_key(place) && watched.contains_key(database);
@@ -141,7 +141,7 @@ impl Post {
                 continue;
             }
             loan.covers.clear();
-            match timeout(GIVE_BACK_WAIT, profiler::give_back(fence, &loan.record)).await {
+            match timeout(GIVE_BACK_WAIT, profiler::give_back(cluster, &loan.record)).await {
                 Ok(Ok(())) => given.push(place.clone()),
                 _ => loan.failed = Some(Moment::now()),
             }
@@ -151,7 +151,7 @@ impl Post {
 
     async fn look_at(
         &mut self,
-        fence: &Fence,
+        cluster: &Cluster,
         member: &Arc<Server>,
         database: &str,
         names: &[Namespace],
@@ -172,14 +172,14 @@ impl Post {
             .for_each(|own| self.sightings.note(own, now));
         if setting.is_taken() {
             if let Some(loan) = self.loans.get(&place) {
-                profiler::give_back(fence, &loan.record).await?;
+                profiler::give_back(cluster, &loan.record).await?;
                 self.loans.remove(&place);
             }
-            self.warn(fence, database, "its profiler is in use");
+            self.warn(cluster, database, "its profiler is in use");
             return Ok(Vec::new());
         }
         let wanted = Vec::from_iter(names.iter().filter(|&name| !self.resting.contains_key(name)));
-        let covers = self.borrow(fence, member, database, &setting, wanted).await?;
+        let covers = self.borrow(cluster, member, database, &setting, wanted).await?;
         let early = covers.iter().filter(|(_, since)| now.since(**since) < FIRST_LOOK);
         Ok(early.map(|(name, _)| name.clone()).collect())
     }
@@ -187,7 +187,7 @@ impl Post {
     /// Has the profiler record just these collections, which are in order.
     async fn borrow(
         &mut self,
-        fence: &Fence,
+        cluster: &Cluster,
         member: &Arc<Server>,
         database: &str,
         setting: &Setting,
@@ -196,16 +196,16 @@ impl Post {
         let known =
             self.loans.get(&(member.address.clone(), database.to_owned())).map(|loan| loan.record.clone());
         let record = match known {
-            Some(record) if record.proxy == fence.incarnation && setting.is_ours() => record,
+            Some(record) if record.proxy == cluster.incarnation && setting.is_ours() => record,
             known => {
                 let had_collection = match known {
                     Some(record) => record.had_collection,
                     None => profiler::has_collection(member, database).await?,
                 };
                 let (member, database, proxy) =
-                    (member.address.clone(), database.to_owned(), fence.incarnation.clone());
+                    (member.address.clone(), database.to_owned(), cluster.incarnation.clone());
                 let record = ProfilerRecord { shard: self.shard, member, database, had_collection, proxy };
-                fence.catalog.put_profiler(&record).await?;
+                cluster.catalog.put_profiler(&record).await?;
                 record
             }
         };
@@ -229,9 +229,9 @@ impl Post {
         loan
     }
 
-    fn warn(&mut self, fence: &Fence, database: &str, cause: &str) {
+    fn warn(&mut self, cluster: &Cluster, database: &str, cause: &str) {
         if self.warned.insert(database.to_owned()) {
-            let shard = fence.table().shard_name(self.shard).to_owned();
+            let shard = cluster.table().shard_name(self.shard).to_owned();
             tracing::warn!(shard, database, "can't tell which collections the direct clients use: {cause}");
         }
     }

@@ -7,7 +7,7 @@ use super::connections::not_ours;
 use super::sightings::Use;
 use crate::cluster::backend::Server;
 use crate::cluster::catalog::ProfilerRecord;
-use crate::cluster::fence::Fence;
+use crate::cluster::fence::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, List};
@@ -76,8 +76,8 @@ pub async fn turn_on(
 }
 
 /// Leaves the profiler as it was found, or as an operator has set it since, and forgets the record.
-pub async fn give_back(fence: &Fence, record: &ProfilerRecord) -> Result<()> {
-    let (members, database) = (fence.backend(record.shard)?.servers(), &record.database);
+pub async fn give_back(cluster: &Cluster, record: &ProfilerRecord) -> Result<()> {
+    let (members, database) = (cluster.backend(record.shard)?.servers(), &record.database);
     let member = members.iter().find(|member| member.address == record.member);
     let member =
         member.ok_or_else(|| Error::new(Code::HOST_UNREACHABLE, format!("{} is down", record.member)))?;
@@ -90,7 +90,7 @@ pub async fn give_back(fence: &Fence, record: &ProfilerRecord) -> Result<()> {
         // A secondary refuses this, and keeps a collection of at most 1 MB that nothing writes.
         let _ = member.run(database, raw! { "drop" => PROFILE, "writeConcern" => raw! { "w" => 1 } }).await;
     }
-    fence.catalog.forget_profiler(record).await
+    cluster.catalog.forget_profiler(record).await
 }
 
 /// The latest reads and writes of documents by direct clients, up to this age.

@@ -7,7 +7,7 @@ use super::super::copy::rounds::{Next, Rounds};
 use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
 use super::super::leader::barrier;
-use super::steps::{Move, Step};
+use super::steps::{Move, MoveStep};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{ShardId, Table};
@@ -28,7 +28,7 @@ pub struct Mover {
 
 #[derive(Debug)]
 pub enum Action {
-    Commit(Step),
+    Commit(MoveStep),
     Pass(Vec<Barrier>),
     /// A wait that may be long, and before which nothing was copied.
     PassOrMakeWay(Vec<Barrier>),
@@ -61,7 +61,7 @@ enum State {
     BeforeReopening,
     Reopening,
     InRounds,
-    BeforeFlip(Step),
+    BeforeCommit(MoveStep),
     RollingBack,
     Ending,
 }
@@ -90,7 +90,7 @@ impl Mover {
         if self.is_cancelled {
             let reply =
                 Error::new(Code::INTERRUPTED, "the move was cancelled, and the chunk stays where it was");
-            return Some(Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }));
+            return Some(Action::Commit(MoveStep::RollBack { reply: Some(reply.to_reply()) }));
         }
         let is_reopening = matches!(state, State::Reopening);
         let (state, action) = outcome
@@ -128,13 +128,13 @@ impl Mover {
             (State::InRounds, Outcome::Interrupted) if !self.rounds.is_paused => {
                 let reply =
                     Error::new(Code::INTERRUPTED, "the move made way for another job on its collection");
-                (State::Ending, Action::Commit(Step::RollBack { reply: Some(reply.to_reply()) }))
+                (State::Ending, Action::Commit(MoveStep::RollBack { reply: Some(reply.to_reply()) }))
             }
-            (_, Outcome::Interrupted) => (State::Ending, Action::Commit(Step::RollBack { reply: None })),
+            (_, Outcome::Interrupted) => (State::Ending, Action::Commit(MoveStep::RollBack { reply: None })),
             (State::Starting, _) => self.start(table)?,
             (State::RollingBack, _) => (State::Starting, Action::Pause(self.attempts.pause())),
             (State::Preparing, Outcome::Prepared(recipients)) => {
-                (State::Announcing, Action::Commit(Step::Announce(recipients)))
+                (State::Announcing, Action::Commit(MoveStep::Announce(recipients)))
             }
             (State::Announcing, _) => {
                 let recipients = self.order.spec.recipients();
@@ -152,7 +152,7 @@ impl Mover {
                 (State::InRounds, Action::Transfer(Work::Copy))
             }
             (State::InRounds, outcome) => self.go_round(outcome, table, now)?,
-            (State::BeforeFlip(flip), _) => (State::Ending, Action::Commit(flip)),
+            (State::BeforeCommit(commit_migration), _) => (State::Ending, Action::Commit(commit_migration)),
             (state, outcome) => {
                 return Err(Error::internal(format!("the mover got {outcome:?} while {state:?}")));
             }
@@ -161,11 +161,12 @@ impl Mover {
 
     fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
         let from = self.donor()?;
-        let next = self.rounds.next(outcome, self.order.is_holding(table), now).map_err(|failure| {
-            let stays = format!("the chunk stays on {}", table.shard_name(from));
-            let to = Vec::from_iter(self.order.spec.recipients().iter().map(|to| table.shard_name(to)));
-            failure.into_error(&stays, &to.join(" or "), self.hold_limit)
-        })?;
+        let next =
+            self.rounds.next(outcome, self.order.is_in_critical_section(table), now).map_err(|failure| {
+                let stays = format!("the chunk stays on {}", table.shard_name(from));
+                let to = Vec::from_iter(self.order.spec.recipients().iter().map(|to| table.shard_name(to)));
+                failure.into_error(&stays, &to.join(" or "), self.hold_limit)
+            })?;
         if self.rounds.take_gain() {
             self.attempts.note_gain();
         }
@@ -173,12 +174,14 @@ impl Mover {
             Next::Work(work) => Action::Transfer(work),
             Next::Pause(duration) => Action::Pause(duration),
             Next::Reach(step) => Action::Reach(step),
-            Next::Hold { insists } => Action::Commit(Step::Hold { insists }),
+            Next::EnterCriticalSection { insists } => {
+                Action::Commit(MoveStep::EnterCriticalSection { insists })
+            }
             Next::Drain => Action::Pass(vec![self.drain(table)?]),
             Next::Ready(Outcome::Concluded(conclusion)) => {
                 let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
-                let flip = Step::Flip { from, conclusion, reply };
-                return Ok((State::BeforeFlip(flip), Action::Reach(hooks::Step::BeforeFlip)));
+                let commit_migration = MoveStep::CommitMigration { from, conclusion, reply };
+                return Ok((State::BeforeCommit(commit_migration), Action::Reach(hooks::Step::BeforeCommit)));
             }
             Next::Ready(outcome) => return Err(Error::internal(format!("the mover concluded {outcome:?}"))),
         };
@@ -189,15 +192,15 @@ impl Mover {
         let (collection, chunks) = self.order.chunks(table)?;
         let from = *self.from.insert(chunks[0].0.shard);
         if self.order.is_announced(table) {
-            return Ok((State::Resuming, Action::Commit(Step::Resume)));
+            return Ok((State::Resuming, Action::Commit(MoveStep::Resume)));
         }
         if !self.order.incoming(table).is_empty() {
-            return Ok((State::Starting, Action::Commit(Step::RollBack { reply: None })));
+            return Ok((State::Starting, Action::Commit(MoveStep::RollBack { reply: None })));
         }
         if chunks.iter().all(|(_, to)| *to == from) {
             return Ok((
                 State::Ending,
-                Action::Commit(Step::RollBack { reply: Some(raw! { "millis" => 0, "ok" => 1.0 }) }),
+                Action::Commit(MoveStep::RollBack { reply: Some(raw! { "millis" => 0, "ok" => 1.0 }) }),
             ));
         }
         if chunks.iter().any(|(_, to)| *to == from) {
@@ -225,8 +228,10 @@ impl Mover {
 
     fn fail(&mut self, error: &Error, is_reopening: bool, table: &Table) -> (State, Action) {
         match self.attempts.after(error, self.order.is_announced(table), is_reopening) {
-            Recovery::Resume => return (State::Resuming, Action::Commit(Step::Resume)),
-            Recovery::Restart => return (State::RollingBack, Action::Commit(Step::RollBack { reply: None })),
+            Recovery::Resume => return (State::Resuming, Action::Commit(MoveStep::Resume)),
+            Recovery::Restart => {
+                return (State::RollingBack, Action::Commit(MoveStep::RollBack { reply: None }));
+            }
             Recovery::GiveUp => {}
         }
         // The shard's own code would tell a driver something about the proxy.
@@ -235,7 +240,7 @@ impl Mover {
         } else {
             error
         };
-        (State::Ending, Action::Commit(Step::RollBack { reply: Some(error.to_reply()) }))
+        (State::Ending, Action::Commit(MoveStep::RollBack { reply: Some(error.to_reply()) }))
     }
 
     fn donor(&self) -> Result<ShardId> {
@@ -255,12 +260,12 @@ impl Mover {
 impl Action {
     pub fn name(&self) -> &'static str {
         match self {
-            Action::Commit(Step::Announce(_)) => "announce",
-            Action::Commit(Step::Resume) => "resume",
-            Action::Commit(Step::Hold { .. }) => "hold",
-            Action::Commit(Step::Flip { .. }) => "flip",
-            Action::Commit(Step::RollBack { reply: None }) => "roll back",
-            Action::Commit(Step::RollBack { .. }) => "end",
+            Action::Commit(MoveStep::Announce(_)) => "announce",
+            Action::Commit(MoveStep::Resume) => "resume",
+            Action::Commit(MoveStep::EnterCriticalSection { .. }) => "hold",
+            Action::Commit(MoveStep::CommitMigration { .. }) => "flip",
+            Action::Commit(MoveStep::RollBack { reply: None }) => "roll back",
+            Action::Commit(MoveStep::RollBack { .. }) => "end",
             Action::Pass(_) | Action::PassOrMakeWay(_) => "barrier",
             Action::AwaitRouting(_) => "await delete",
             Action::Pause(_) => "pause",

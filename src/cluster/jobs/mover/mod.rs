@@ -27,7 +27,7 @@ use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{DocBuf, Timestamp};
 use crate::support::clock::Moment;
 use machine::{Action, Mover};
-use steps::{Move, Step};
+use steps::{Move, MoveStep};
 
 /// For how long the balancer's move goes on copying while a user's job waits for it.
 const COURTESY: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ struct Driver<'a> {
 
 /// Gives the move's reply, or none if it has gone back into the queue to make way.
 pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocBuf> {
-    let settings = &leader.fence.settings;
+    let settings = &leader.cluster.settings;
     let hold_limit = Duration::from_millis(settings.hold_limit_ms);
     let mut mover = Mover::new(order.clone(), hold_limit, settings.verify_moves, Moment::now());
     let mut driver = Driver { leader, order: &order, copy: None, signals, asked_to_make_way: None };
@@ -51,24 +51,25 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
         if signals.cancelled.is_cancelled() {
             mover.cancel();
         }
-        let table = leader.fence.table();
-        mover.set_paused(leader.lookout.objects(&table, &order.namespace));
+        let table = leader.cluster.table();
+        mover.set_paused(leader.direct_clients.objects(&table, &order.namespace));
         let Some(action) = mover.next(outcome, &table, Moment::now()) else {
             let outcome = last_reply.as_ref().map(|reply: &DocBuf| reply.doc().int("code"));
             // One that was cancelled has neither moved nor failed.
             if let Some(code) = outcome.filter(|code| *code != Some(Code::INTERRUPTED.0.into())) {
-                leader.fence.metrics.move_ended(code.is_none());
+                leader.cluster.metrics.move_ended(code.is_none());
             }
             return last_reply;
         };
         announce(leader, &order.namespace, signals, action.name()).await;
         last_reply = match &action {
-            Action::Commit(Step::Flip { reply, .. } | Step::RollBack { reply: Some(reply) }) => {
-                Some(reply.clone())
-            }
+            Action::Commit(
+                MoveStep::CommitMigration { reply, .. } | MoveStep::RollBack { reply: Some(reply) },
+            ) => Some(reply.clone()),
             _ => None,
         };
-        outcome = within_hold(leader, order.job, mover.release_at(&action), driver.act(action)).await;
+        outcome =
+            within_critical_section(leader, order.job, mover.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             tracing::warn!(namespace = %order.namespace, %error, "a step of a move failed");
         }
@@ -79,13 +80,17 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
 pub async fn announce(leader: &Leader, namespace: &Namespace, signals: &Signals, action: &'static str) {
     // The manual names this target for `RUST_LOG`.
     tracing::debug!(target: "shardgate::jobs::mover", %namespace, action, "moving");
-    signals.report(if direct::is_used(&leader.fence.table(), namespace) { direct::AWAITING } else { action });
+    signals.report(if direct::is_used(&leader.cluster.table(), namespace) {
+        direct::AWAITING
+    } else {
+        action
+    });
     leader.hooks.reach(namespace, hooks::Step::Before(action)).await;
 }
 
 /// Releases the job's hold if the action is still under way at `release`. The action is left to
 /// finish, since a batch cut short would spoil the whole copy.
-pub async fn within_hold<T>(
+pub async fn within_critical_section<T>(
     leader: &Leader,
     job: ObjectId,
     release: Option<Moment>,
@@ -114,17 +119,17 @@ pub async fn perform(
 ) -> Result<Outcome> {
     let copy = copy.ok_or_else(|| Error::internal("the copy hasn't begun"))?;
     let outcome = copy.perform(work).await;
-    leader.meter.count(&leader.fence, signals, std::mem::take(&mut copy.copied)).await;
+    leader.meter.count(&leader.cluster, signals, std::mem::take(&mut copy.copied)).await;
     outcome
 }
 
 impl Driver<'_> {
     async fn act(&mut self, action: Action) -> Result<Outcome> {
-        let fence = &self.leader.fence;
+        let cluster = &self.leader.cluster;
         match action {
             Action::Commit(step) => {
-                if let Step::Flip { from, conclusion, .. } = &step {
-                    let (table, Move { namespace, spec, .. }) = (fence.table(), self.order);
+                if let MoveStep::CommitMigration { from, conclusion, .. } = &step {
+                    let (table, Move { namespace, spec, .. }) = (cluster.table(), self.order);
                     let (from, to) = (table.shard_name(*from), table.shard_name(spec.to));
                     let (ranges, documents) =
                         (spec.ranges().count(), conclusion.documents.values().sum::<i64>());
@@ -133,26 +138,26 @@ impl Driver<'_> {
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
             Action::Pass(barriers) => {
-                match self.signals.cancelled.run_until_cancelled(fence.pass(&barriers)).await {
+                match self.signals.cancelled.run_until_cancelled(cluster.pass(&barriers)).await {
                     Some(passed) => passed?,
                     None => return Ok(Outcome::Interrupted),
                 }
             }
-            Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
+            Action::PassOrMakeWay(barriers) => return self.or_make_way(cluster.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
                 // The delete that we wait for can't end while a recipient is away.
                 let next = async {
-                    let changed = || fence.routes.wait_for(|table| table.version > version);
+                    let changed = || cluster.routes.wait_for(|table| table.version > version);
                     while timeout(Duration::from_secs(1), changed()).await.is_err() {
                         for to in self.order.spec.recipients().iter() {
-                            fence.backend(to)?.latest_time().await?;
+                            cluster.backend(to)?.latest_time().await?;
                         }
                     }
                     Ok(())
                 };
                 return self.or_make_way(next).await;
             }
-            Action::Pause(duration) if direct::is_used(&fence.table(), &self.order.namespace) => {
+            Action::Pause(duration) if direct::is_used(&cluster.table(), &self.order.namespace) => {
                 return self.or_make_way(sleep(duration).map(Ok)).await;
             }
             Action::Pause(duration) => sleep(duration).await,
@@ -160,9 +165,9 @@ impl Driver<'_> {
             Action::Prepare { from } => {
                 let namespace = &self.order.namespace;
                 direct::first_look(self.leader, namespace, &[from].into_iter().collect()).await;
-                if direct::is_used(&fence.table(), namespace)
+                if direct::is_used(&cluster.table(), namespace)
                     && let Outcome::Interrupted =
-                        self.or_make_way(direct::await_absence(fence, namespace, self.signals)).await?
+                        self.or_make_way(direct::await_absence(cluster, namespace, self.signals)).await?
                 {
                     return Ok(Outcome::Interrupted);
                 }
@@ -170,7 +175,7 @@ impl Driver<'_> {
             }
             Action::Begin { from, token, resumes } => {
                 self.copy = None;
-                self.copy = Some(self.plan(from, token)?.begin(fence, resumes).await?);
+                self.copy = Some(self.plan(from, token)?.begin(cluster, resumes).await?);
             }
             Action::Transfer(work) => return self.transfer(work).await,
         }
@@ -210,7 +215,7 @@ impl Driver<'_> {
     }
 
     fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {
-        let table = self.leader.fence.table();
+        let table = self.leader.cluster.table();
         let (collection, copies) = (table.sharded(&self.order.namespace)?, self.order.incoming(&table));
         let on = |to| {
             let own = copies.iter().filter(|copy| copy.record.shard == to);
@@ -232,9 +237,9 @@ impl Driver<'_> {
     }
 
     async fn prepare(&self, from: ShardId) -> Result<Outcome> {
-        let (table, recipients) = (self.leader.fence.table(), self.order.spec.recipients());
+        let (table, recipients) = (self.leader.cluster.table(), self.order.spec.recipients());
         let collection = table.sharded(&self.order.namespace)?;
-        KeyIndex::on(&self.leader.fence, collection, from).await?;
+        KeyIndex::on(&self.leader.cluster, collection, from).await?;
         let prepared = try_join_all(recipients.iter().map(|to| self.prepare_on(collection, from, to)));
         prepared.await.map(Outcome::Prepared)
     }
@@ -247,15 +252,16 @@ impl Driver<'_> {
         from: ShardId,
         to: ShardId,
     ) -> Result<(ShardId, Uuid, Timestamp)> {
-        let (fence, Move { namespace, spec, .. }) = (&self.leader.fence, self.order);
-        let (donor, recipient) = (fence.backend(from)?, fence.backend(to)?);
-        let uuid = replicate(&donor, &recipient, namespace, collection.home(to).is_some()).await?;
-        let (index, time) = (KeyIndex::on(fence, collection, to).await?, recipient.latest_time().await?);
+        let (cluster, Move { namespace, spec, .. }) = (&self.leader.cluster, self.order);
+        let (donor, recipient) = (cluster.backend(from)?, cluster.backend(to)?);
+        let uuid = replicate(&donor, &recipient, namespace, collection.copy_on(to).is_some()).await?;
+        let (index, time) = (KeyIndex::on(cluster, collection, to).await?, recipient.latest_time().await?);
         for (bounds, _) in spec.ranges().filter(|(_, own)| *own == to) {
-            if let Some(stray) = index.first_in(&recipient, &bounds.range(&collection.pattern)?, uuid).await?
+            if let Some(misplaced_one) =
+                index.first_in(&recipient, &bounds.range(&collection.pattern)?, uuid).await?
             {
                 let message = format!(
-                    "the shard {} already has {stray:?} in this range, and no move put it there; \
+                    "the shard {} already has {misplaced_one:?} in this range, and no move put it there; \
                      `shardgate check --repair` puts it where it belongs",
                     recipient.name
                 );

@@ -6,9 +6,11 @@ use bson::oid::ObjectId;
 use super::super::copy::work::Conclusion;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{
-    Bounds, CollectionRecord, ForeignRecord, HoldRecord, HomeRecord, Incomplete,
+    Bounds, CollectionRecord, CriticalSectionRecord, Incomplete, OrphanRangeRecord, ShardCopyRecord,
 };
-use crate::core::routing::{Change, Chunk, Collection, Foreign, Namespace, Passage, ShardId, Table};
+use crate::core::routing::{
+    Change, Chunk, Collection, Namespace, OrderingEvent, OrphanRange, ShardId, Table,
+};
 use crate::core::task::MoveSpec;
 use crate::core::wire::{DocBuf, Timestamp};
 
@@ -22,17 +24,17 @@ pub struct Move {
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum MoveStep {
     /// Unsettles the collection, and records each range as foreign on its recipient. For each
     /// recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
     Announce(Vec<(ShardId, Uuid, Timestamp)>),
     /// Releases the hold, and draws a new token under which the copy goes on.
     Resume,
-    Hold {
+    EnterCriticalSection {
         insists: bool,
     },
     /// Changes the owners, makes the donor's copies leftovers, and finishes the job.
-    Flip {
+    CommitMigration {
         from: ShardId,
         conclusion: Conclusion,
         reply: DocBuf,
@@ -76,9 +78,9 @@ impl Move {
     }
 
     /// What this job is copying into the collection, in the order of its ranges.
-    pub fn incoming<'t>(&self, table: &'t Table) -> Vec<&'t Foreign> {
-        let foreign = table.collection(&self.namespace).into_iter().flat_map(|own| &own.foreign);
-        foreign.filter(|foreign| foreign.record.job == Some(self.job)).collect()
+    pub fn incoming<'t>(&self, table: &'t Table) -> Vec<&'t OrphanRange> {
+        let orphaned = table.collection(&self.namespace).into_iter().flat_map(|own| &own.orphaned);
+        orphaned.filter(|orphaned| orphaned.record.job == Some(self.job)).collect()
     }
 
     /// Whether an earlier attempt has announced just these ranges.
@@ -87,50 +89,56 @@ impl Move {
         incoming.iter().map(|own| (&own.record.bounds, own.record.shard)).eq(self.spec.ranges())
     }
 
-    pub fn is_holding(&self, table: &Table) -> bool {
-        table.holds.iter().any(|hold| hold.record.job == self.job)
+    pub fn is_in_critical_section(&self, table: &Table) -> bool {
+        table.critical_sections.iter().any(|section| section.record.job == self.job)
     }
 
-    pub fn apply(&self, step: Step, change: &mut Change) -> Result<()> {
+    pub fn apply(&self, step: MoveStep, change: &mut Change) -> Result<()> {
         match step {
-            Step::Announce(recipients) => self.announce(change, &recipients)?,
-            Step::Resume => {
+            MoveStep::Announce(recipients) => self.announce(change, &recipients)?,
+            MoveStep::Resume => {
                 let mut record = change.table.sharded(&self.namespace)?.record.clone();
-                for foreign in record.foreign.iter_mut().filter(|foreign| foreign.job == Some(self.job)) {
-                    foreign.token = Some(change.version);
+                for orphaned in record.orphaned.iter_mut().filter(|orphaned| orphaned.job == Some(self.job)) {
+                    orphaned.token = Some(change.version);
                 }
                 change.adjust_collection(record);
                 change.release(self.job);
             }
-            Step::Hold { insists } => {
+            MoveStep::EnterCriticalSection { insists } => {
                 for (bounds, _) in self.spec.ranges() {
                     let (scope, range) = (self.namespace.clone(), Some(bounds.clone()));
-                    change.put_hold(HoldRecord { job: self.job, scope, range, insists });
+                    change.put_critical_section(CriticalSectionRecord {
+                        job: self.job,
+                        scope,
+                        range,
+                        insists,
+                    });
                 }
             }
-            Step::Flip { from, conclusion, reply } => {
-                self.flip(change, from, conclusion)?;
+            MoveStep::CommitMigration { from, conclusion, reply } => {
+                self.commit_migration(change, from, conclusion)?;
                 self.end(change, Some(reply));
             }
-            Step::RollBack { reply } => self.roll_back(change, reply),
+            MoveStep::RollBack { reply } => self.roll_back(change, reply),
         }
         Ok(())
     }
 
     fn announce(&self, change: &mut Change, recipients: &[(ShardId, Uuid, Timestamp)]) -> Result<()> {
         self.check_allowed(change.table)?;
-        let mut record = CollectionRecord { unsettled: true, ..self.chunks(change.table)?.0.record.clone() };
+        let mut record =
+            CollectionRecord { may_have_orphans: true, ..self.chunks(change.table)?.0.record.clone() };
         for (bounds, to) in self.spec.ranges() {
             let prepared = recipients.iter().find(|(shard, ..)| *shard == to);
             let &(_, uuid, time) = prepared.ok_or_else(|| Error::internal("a recipient isn't prepared"))?;
-            if !record.homes.iter().any(|home| home.shard == to) {
-                record.homes.push(HomeRecord { shard: to, uuid, floor: None });
+            if !record.shard_copies.iter().any(|shard_copy| shard_copy.shard == to) {
+                record.shard_copies.push(ShardCopyRecord { shard: to, uuid, min_cluster_time: None });
             }
             // Versions rise across leaders, and by at least two between copies onto one shard.
-            record.foreign.push(ForeignRecord {
+            record.orphaned.push(OrphanRangeRecord {
                 job: Some(self.job),
                 token: Some(change.version),
-                ..leftover(bounds, to, change.version, time)
+                ..due_range(bounds, to, change.version, time)
             });
         }
         change.put_collection(record);
@@ -138,9 +146,10 @@ impl Move {
         Ok(())
     }
 
-    fn flip(&self, change: &mut Change, from: ShardId, conclusion: Conclusion) -> Result<()> {
-        let (Conclusion { documents, floors, marked, sessions }, table) = (conclusion, change.table);
-        if !self.is_holding(table) {
+    fn commit_migration(&self, change: &mut Change, from: ShardId, conclusion: Conclusion) -> Result<()> {
+        let (Conclusion { documents, min_cluster_times, marked, sessions }, table) =
+            (conclusion, change.table);
+        if !self.is_in_critical_section(table) {
             return Err(Error::internal("a range that isn't on hold can't flip"));
         }
         self.check_allowed(table)?;
@@ -149,23 +158,25 @@ impl Move {
         for (chunk, to) in chunks {
             change.put_chunk(&record, chunk.id, collection.bounds(&chunk.range), to, chunk.marks);
         }
-        record.foreign.retain(|foreign| foreign.job != Some(self.job));
-        for Foreign { record: copy, range } in self.incoming(table) {
+        record.orphaned.retain(|orphaned| orphaned.job != Some(self.job));
+        for OrphanRange { record: copy, range } in self.incoming(table) {
             let documents = documents.get(&copy.id).copied().unwrap_or(0);
-            record.foreign.push(ForeignRecord {
+            record.orphaned.push(OrphanRangeRecord {
                 documents,
                 left: Some(marked),
-                ..leftover(&copy.bounds, from, change.version, marked)
+                ..due_range(&copy.bounds, from, change.version, marked)
             });
             let chunks = collection.chunks.within(range).count() as i64;
             let outcome = raw! { "note" => "success", "documents" => documents, "chunks" => chunks };
             self.log(change, (&copy.bounds, from, copy.shard), outcome);
         }
-        floors.iter().for_each(|&(to, floor)| record.raise_floor(to, floor));
-        change.put_juncture(
+        min_cluster_times
+            .iter()
+            .for_each(|&(to, min_cluster_time)| record.raise_min_cluster_time(to, min_cluster_time));
+        change.put_ordering_point(
             &self.namespace,
-            [(from, marked)].into_iter().chain(floors).collect(),
-            Passage::Data {},
+            [(from, marked)].into_iter().chain(min_cluster_times).collect(),
+            OrderingEvent::Data {},
         );
         change.put_retries(record.uuid, from, &sessions);
         change.put_collection(record);
@@ -201,9 +212,9 @@ impl Move {
     }
 }
 
-fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> ForeignRecord {
+fn due_range(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> OrphanRangeRecord {
     let (id, bounds) = (ObjectId::new(), bounds.clone());
-    ForeignRecord {
+    OrphanRangeRecord {
         id,
         shard,
         bounds,
@@ -221,11 +232,11 @@ fn leftover(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -
 
 /// Makes a leftover of what a job was copying in.
 pub fn abandon_copies(change: &mut Change, job: ObjectId) {
-    let is_own = |foreign: &ForeignRecord| foreign.job == Some(job);
-    for collection in change.table.collections().filter(|own| own.record.foreign.iter().any(is_own)) {
+    let is_own = |orphaned: &OrphanRangeRecord| orphaned.job == Some(job);
+    for collection in change.table.collections().filter(|own| own.record.orphaned.iter().any(is_own)) {
         let mut record = collection.record.clone();
-        for foreign in record.foreign.iter_mut().filter(|foreign| is_own(foreign)) {
-            (foreign.job, foreign.since) = (None, change.version);
+        for orphaned in record.orphaned.iter_mut().filter(|orphaned| is_own(orphaned)) {
+            (orphaned.job, orphaned.since) = (None, change.version);
         }
         change.put_collection(record);
     }

@@ -7,11 +7,11 @@ use super::super::copy::rounds::{Next, Rounds};
 use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
 use super::super::leader::barrier;
-use super::steps::{Reshard, Step};
+use super::steps::{Reshard, ReshardStep};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
-use crate::core::routing::records::{DraftState, ForeignRecord};
+use crate::core::routing::records::{OrphanRangeRecord, ReshardingState};
 use crate::support::clock::Moment;
 
 /// Call [`Resharder::next`] with `Done` first, and then with the outcome of each action that it gives.
@@ -27,14 +27,14 @@ pub struct Resharder {
 
 #[derive(Debug)]
 pub enum Action {
-    Commit(Step),
+    Commit(ReshardStep),
     /// Wait for a table newer than this version.
     AwaitRouting(i64),
     Pause(Duration),
     Reach(hooks::Step),
-    /// Choose the chunks, and commit [`Step::Draft`].
-    Draft,
-    /// Make the draft's collections, and commit [`Step::Place`].
+    /// Choose the chunks, and commit [`ReshardStep::ListTemporary`].
+    ListTemporary,
+    /// Make the draft's collections, and commit [`ReshardStep::Place`].
     Place,
     /// Pass these, and wait until none of their shards is in quarantine: a late write would land in
     /// the new collection by the old key. Then give older cursors up to `grace` to end.
@@ -55,7 +55,7 @@ pub enum Action {
 #[derive(Clone, Copy)]
 enum State {
     Starting,
-    Drafting,
+    ListingTemporary,
     Placing,
     Fencing,
     Beginning,
@@ -84,8 +84,10 @@ impl Resharder {
 
     /// `None` once the job has ended.
     pub fn next(&mut self, outcome: Result<Outcome>, table: &Table, now: Moment) -> Option<Action> {
-        let is_chosen =
-            self.order.draft(table).is_ok_and(|draft| draft.record.draft == Some(DraftState::Chosen));
+        let is_chosen = self
+            .order
+            .temporary(table)
+            .is_ok_and(|temporary| temporary.record.temporary == Some(ReshardingState::Chosen));
         let (state, action) = match outcome {
             Ok(_) if matches!(self.state, State::Ending) => return None,
             Err(_) if is_chosen => (State::Starting, Action::Pause(Duration::from_millis(500))),
@@ -120,7 +122,7 @@ impl Resharder {
         Ok(match self.state {
             State::Starting | State::Ending => self.start(table)?,
             State::RollingBack => (State::Starting, Action::Pause(self.attempts.pause())),
-            State::Drafting => (State::Placing, Action::Place),
+            State::ListingTemporary => (State::Placing, Action::Place),
             // Strikes dead proxies now, rather than while the collection is on hold.
             State::Placing => (State::Fencing, self.drain(table, Duration::ZERO)?),
             State::Fencing => (State::Beginning, Action::Begin { resumes: false }),
@@ -132,30 +134,30 @@ impl Resharder {
                 (State::InRounds, Action::Transfer(Work::Copy))
             }
             State::InRounds => self.go_round(outcome, table, now)?,
-            State::BeforeChoice => (State::Starting, Action::Commit(Step::Choose)),
+            State::BeforeChoice => (State::Starting, Action::Commit(ReshardStep::Choose)),
         })
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
         if self.order.is_placed(table) {
-            return Ok((State::Resuming, Action::Commit(Step::Resume)));
+            return Ok((State::Resuming, Action::Commit(ReshardStep::Resume)));
         }
-        if self.order.draft(table).is_ok() {
-            return Ok((State::Starting, Action::Commit(Step::Abandon { reply: None })));
+        if self.order.temporary(table).is_ok() {
+            return Ok((State::Starting, Action::Commit(ReshardStep::Abandon { reply: None })));
         }
         // With no leftovers, each shard owns all that it has.
-        let foreign = &self.order.original(table)?.record.foreign;
-        if let Some(blockage) = foreign.iter().find_map(ForeignRecord::blockage) {
+        let orphaned = &self.order.original(table)?.record.orphaned;
+        if let Some(blockage) = orphaned.iter().find_map(OrphanRangeRecord::blockage) {
             return Err(Error::new(Code::OPERATION_FAILED, format!("{}, since {blockage}", self.stays())));
         }
-        if !foreign.is_empty() {
+        if !orphaned.is_empty() {
             return Ok((State::Starting, Action::AwaitRouting(table.version)));
         }
-        Ok((State::Drafting, Action::Draft))
+        Ok((State::ListingTemporary, Action::ListTemporary))
     }
 
     fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
-        let next = self.rounds.next(outcome, self.order.is_holding(table), now);
+        let next = self.rounds.next(outcome, self.order.is_in_critical_section(table), now);
         if self.rounds.take_gain() {
             self.attempts.note_gain();
         }
@@ -164,26 +166,30 @@ impl Resharder {
                 Next::Work(work) => Action::Transfer(work),
                 Next::Pause(duration) => Action::Pause(duration),
                 Next::Reach(step) => Action::Reach(step),
-                Next::Hold { insists } => Action::Commit(Step::Hold { insists }),
+                Next::EnterCriticalSection { insists } => {
+                    Action::Commit(ReshardStep::EnterCriticalSection { insists })
+                }
                 // The switch ends open cursors, so at first they may make the hold run out.
                 Next::Drain if self.rounds.insists() => self.drain(table, self.hold_limit / 4)?,
                 Next::Drain => self.drain(table, self.hold_limit * 2)?,
-                Next::Ready(_) => return Ok((State::BeforeChoice, Action::Reach(hooks::Step::BeforeFlip))),
+                Next::Ready(_) => return Ok((State::BeforeChoice, Action::Reach(hooks::Step::BeforeCommit))),
             };
         Ok((State::InRounds, action))
     }
 
     fn drain(&self, table: &Table, grace: Duration) -> Result<Action> {
-        let homes = self.order.original(table)?.homes();
+        let shard_copies = self.order.original(table)?.shards_with_copy();
         let on = |shard| barrier(table, table.version, &self.order.namespace, shard, Awaited::Commands);
-        Ok(Action::Drain { barriers: homes.iter().map(on).collect(), grace })
+        Ok(Action::Drain { barriers: shard_copies.iter().map(on).collect(), grace })
     }
 
     fn fail(&mut self, error: &Error, table: &Table) -> (State, Action) {
         match self.attempts.after(error, self.order.is_placed(table), matches!(self.state, State::Reopening))
         {
-            Recovery::Resume => return (State::Resuming, Action::Commit(Step::Resume)),
-            Recovery::Restart => return (State::RollingBack, Action::Commit(Step::Abandon { reply: None })),
+            Recovery::Resume => return (State::Resuming, Action::Commit(ReshardStep::Resume)),
+            Recovery::Restart => {
+                return (State::RollingBack, Action::Commit(ReshardStep::Abandon { reply: None }));
+            }
             Recovery::GiveUp => {}
         }
         // The shard's own code would tell a driver something about the proxy.
@@ -194,7 +200,7 @@ impl Resharder {
     }
 
     fn end(&self, error: &Error) -> (State, Action) {
-        (State::Ending, Action::Commit(Step::Abandon { reply: Some(error.to_reply()) }))
+        (State::Ending, Action::Commit(ReshardStep::Abandon { reply: Some(error.to_reply()) }))
     }
 
     fn stays(&self) -> String {
@@ -205,13 +211,13 @@ impl Resharder {
 impl Action {
     pub fn name(&self) -> &'static str {
         match self {
-            Action::Draft | Action::Commit(Step::Draft { .. }) => "prepare",
-            Action::Place | Action::Commit(Step::Place(_)) => "announce",
-            Action::Commit(Step::Resume) => "resume",
-            Action::Commit(Step::Hold { .. }) => "hold",
-            Action::Commit(Step::Choose) => "flip",
-            Action::Commit(Step::Abandon { reply: None }) => "roll back",
-            Action::Commit(Step::Abandon { .. }) => "end",
+            Action::ListTemporary | Action::Commit(ReshardStep::ListTemporary { .. }) => "prepare",
+            Action::Place | Action::Commit(ReshardStep::Place(_)) => "announce",
+            Action::Commit(ReshardStep::Resume) => "resume",
+            Action::Commit(ReshardStep::EnterCriticalSection { .. }) => "hold",
+            Action::Commit(ReshardStep::Choose) => "flip",
+            Action::Commit(ReshardStep::Abandon { reply: None }) => "roll back",
+            Action::Commit(ReshardStep::Abandon { .. }) => "end",
             Action::AwaitRouting(_) => "await delete",
             Action::Pause(_) => "pause",
             Action::Reach(_) => "hook",

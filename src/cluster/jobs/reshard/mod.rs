@@ -3,9 +3,9 @@
 //!
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and the other files do the I/O.
 
-mod draft;
 pub mod machine;
 pub mod steps;
+mod temporary;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::copy::work::Outcome;
 use super::copy::{Copy, Plan};
 use super::leader::Leader;
-use super::mover::{announce, perform, within_hold};
+use super::mover::{announce, perform, within_critical_section};
 use super::signals::Signals;
 use super::{ddl, direct};
 use crate::cluster::catalog::JobRecord;
@@ -25,9 +25,9 @@ use crate::core::error::Result;
 use crate::core::routing::Collection;
 use crate::core::task::ReshardSpec;
 use crate::support::clock::Moment;
-pub use draft::plan;
 use machine::{Action, Resharder};
-use steps::{Reshard, Step};
+use steps::{Reshard, ReshardStep};
+pub use temporary::plan;
 
 pub(super) const QUARANTINE_POLL: Duration = Duration::from_millis(250);
 
@@ -41,7 +41,7 @@ struct Driver<'a> {
 }
 
 pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, signals: &Signals) {
-    let (order, settings) = (Reshard { job: job.id, namespace: job.scope.clone() }, &leader.fence.settings);
+    let (order, settings) = (Reshard { job: job.id, namespace: job.scope.clone() }, &leader.cluster.settings);
     let mut machine =
         Resharder::new(order.clone(), Duration::from_millis(settings.hold_limit_ms), settings.verify_moves);
     let mut driver = Driver { leader, job, order: &order, spec, signals, copy: None };
@@ -50,11 +50,12 @@ pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, si
         if signals.cancelled.is_cancelled() {
             machine.cancel();
         }
-        let table = leader.fence.table();
-        machine.set_paused(leader.lookout.objects(&table, &job.scope));
+        let table = leader.cluster.table();
+        machine.set_paused(leader.direct_clients.objects(&table, &job.scope));
         let Some(action) = machine.next(outcome, &table, Moment::now()) else { return };
         announce(leader, &job.scope, signals, action.name()).await;
-        outcome = within_hold(leader, job.id, machine.release_at(&action), driver.act(action)).await;
+        outcome =
+            within_critical_section(leader, job.id, machine.release_at(&action), driver.act(action)).await;
         if let Err(error) = &outcome {
             tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
         }
@@ -63,43 +64,49 @@ pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, si
 
 impl Driver<'_> {
     async fn act(&mut self, action: Action) -> Result<Outcome> {
-        let (fence, table, cancelled) =
-            (&self.leader.fence, self.leader.fence.table(), &self.signals.cancelled);
+        let (cluster, table, cancelled) =
+            (&self.leader.cluster, self.leader.cluster.table(), &self.signals.cancelled);
         match action {
-            Action::Commit(Step::Choose) => {
+            Action::Commit(ReshardStep::Choose) => {
                 let copied = self.copy.iter().flat_map(Copy::marked).collect();
                 self.leader.commit(|change| self.order.choose(change, copied)).await?;
             }
             Action::Commit(step) => self.commit(step).await?,
             Action::AwaitRouting(version) => {
-                cancelled.run_until_cancelled(fence.routes.wait_for(|table| table.version > version)).await;
+                cancelled.run_until_cancelled(cluster.routes.wait_for(|table| table.version > version)).await;
             }
             Action::Pause(duration) => sleep(duration).await,
             Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
-            Action::Draft => {
+            Action::ListTemporary => {
                 let namespace = &self.order.namespace;
-                direct::first_look(self.leader, namespace, &self.order.original(&table)?.homes()).await;
+                direct::first_look(self.leader, namespace, &self.order.original(&table)?.shards_with_copy())
+                    .await;
                 // The machine hears of the cancellation before it hears of this outcome.
                 if cancelled
-                    .run_until_cancelled(direct::await_absence(fence, namespace, self.signals))
+                    .run_until_cancelled(direct::await_absence(cluster, namespace, self.signals))
                     .await
                     .is_none()
                 {
                     return Ok(Outcome::Done);
                 }
-                let table = fence.table();
-                let plan = plan(fence, &table, self.order.original(&table)?, self.spec).await?;
+                let table = cluster.table();
+                let plan = plan(cluster, &table, self.order.original(&table)?, self.spec).await?;
                 *self.signals.progress.lock() = crate::cluster::catalog::ProgressRecord {
                     total: Some(plan.size.bytes),
                     ..Default::default()
                 };
-                self.commit(Step::Draft { pattern: plan.pattern, layout: plan.layout, marks: plan.marks })
-                    .await?;
+                self.commit(ReshardStep::ListTemporary {
+                    pattern: plan.pattern,
+                    layout: plan.layout,
+                    marks: plan.marks,
+                })
+                .await?;
             }
             Action::Place => {
-                let homes =
-                    draft::create(fence, self.order.original(&table)?, self.order.draft(&table)?).await?;
-                self.commit(Step::Place(homes)).await?;
+                let shard_copies =
+                    temporary::create(cluster, self.order.original(&table)?, self.order.temporary(&table)?)
+                        .await?;
+                self.commit(ReshardStep::Place(shard_copies)).await?;
             }
             Action::Drain { barriers, grace } => {
                 // The machine hears of the cancellation before it hears of this outcome.
@@ -107,8 +114,8 @@ impl Driver<'_> {
             }
             Action::Begin { resumes } => {
                 self.copy = None;
-                let plan = copy_plan(self.order.original(&table)?, self.order.draft(&table)?);
-                self.copy = Some(plan.begin(fence, resumes).await?);
+                let plan = copy_plan(self.order.original(&table)?, self.order.temporary(&table)?);
+                self.copy = Some(plan.begin(cluster, resumes).await?);
             }
             Action::Transfer(work) => {
                 return perform(self.leader, self.signals, self.copy.as_mut(), work).await;
@@ -121,43 +128,43 @@ impl Driver<'_> {
         Ok(Outcome::Done)
     }
 
-    async fn commit(&self, step: Step) -> Result<()> {
+    async fn commit(&self, step: ReshardStep) -> Result<()> {
         self.leader.commit(|change| self.order.apply(step, change)).await.map(drop)
     }
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
-        let fence = &self.leader.fence;
-        fence.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| fence.is_quarantined(barrier.shard)))
+        let cluster = &self.leader.cluster;
+        cluster.pass(&barriers).await?;
+        while try_join_all(barriers.iter().map(|barrier| cluster.is_quarantined(barrier.shard)))
             .await?
             .contains(&true)
         {
             self.signals.report("await a struck proxy");
             sleep(QUARANTINE_POLL).await;
             // Only a barrier follows up a strike, and a deposed leader may have made one since.
-            fence.pass(&barriers).await?;
+            cluster.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
-            let _ = timeout(grace, fence.pass(&barriers)).await;
+            let _ = timeout(grace, cluster.pass(&barriers)).await;
         }
         Ok(())
     }
 }
 
 /// It reads even the shards without a chunk: whatever they have would be lost in the switch.
-fn copy_plan(original: &Arc<Collection>, draft: &Arc<Collection>) -> Plan {
-    let id = draft.record.made_by;
-    let whole = |shard| (shard, [(draft.pattern.full_range(), id)].into_iter().collect());
+fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>) -> Plan {
+    let id = temporary.record.made_by;
+    let whole = |shard| (shard, [(temporary.pattern.full_range(), id)].into_iter().collect());
     Plan {
         original: original.clone(),
-        donors: original.homes(),
+        donors: original.shards_with_copy(),
         ranges: vec![original.pattern.full_range()],
-        target: draft.clone(),
-        destinations: draft.chunks.all().map(|chunk| (chunk.range.clone(), chunk.shard)).collect(),
-        incoming: draft.chunks.owners().iter().map(whole).collect(),
+        target: temporary.clone(),
+        destinations: temporary.chunks.all().map(|chunk| (chunk.range.clone(), chunk.shard)).collect(),
+        incoming: temporary.chunks.owners().iter().map(whole).collect(),
         id,
-        token: draft.record.version,
+        token: temporary.record.version,
         bytes: None,
     }
 }

@@ -9,7 +9,9 @@ use super::super::mover::steps::check_may_move;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::routing::layout::Layout;
-use crate::core::routing::records::{CollectionRecord, DraftState, HoldRecord, HomeRecord};
+use crate::core::routing::records::{
+    CollectionRecord, CriticalSectionRecord, ReshardingState, ShardCopyRecord,
+};
 use crate::core::routing::{Change, Collection, Marks, Namespace, ShardId, TEMPORARY_PREFIX, Table};
 use crate::core::wire::{DocBuf, Timestamp};
 
@@ -20,9 +22,9 @@ pub struct Reshard {
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum ReshardStep {
     /// Lists the draft before any shard has it, so that nothing is left behind unknown.
-    Draft {
+    ListTemporary {
         pattern: KeyPattern,
         layout: Layout,
         marks: Marks,
@@ -31,7 +33,7 @@ pub enum Step {
     Place(Vec<(ShardId, Uuid)>),
     /// Releases the hold, and raises the draft's version, which is the token of its copy.
     Resume,
-    Hold {
+    EnterCriticalSection {
         insists: bool,
     },
     /// From here the job only goes on.
@@ -44,20 +46,20 @@ pub enum Step {
 
 impl Reshard {
     /// The draft of the present attempt.
-    pub fn draft<'t>(&self, table: &'t Table) -> Result<&'t Arc<Collection>> {
+    pub fn temporary<'t>(&self, table: &'t Table) -> Result<&'t Arc<Collection>> {
         let is_own = |own: &&Arc<Collection>| {
-            own.record.made_by == self.job && own.record.draft != Some(DraftState::Abandoned)
+            own.record.made_by == self.job && own.record.temporary != Some(ReshardingState::Abandoned)
         };
-        table.drafts().find(is_own).ok_or_else(|| Error::internal("resharding has no draft"))
+        table.temporary_collections().find(is_own).ok_or_else(|| Error::internal("resharding has no draft"))
     }
 
     /// Whether the shards have the draft, and so perhaps a checkpoint of its copy.
     pub fn is_placed(&self, table: &Table) -> bool {
-        self.draft(table).is_ok_and(|draft| !draft.record.homes.is_empty())
+        self.temporary(table).is_ok_and(|temporary| !temporary.record.shard_copies.is_empty())
     }
 
-    pub fn is_holding(&self, table: &Table) -> bool {
-        table.holds.iter().any(|hold| hold.record.job == self.job)
+    pub fn is_in_critical_section(&self, table: &Table) -> bool {
+        table.critical_sections.iter().any(|section| section.record.job == self.job)
     }
 
     /// The collection, if it is still one to reshard.
@@ -70,16 +72,16 @@ impl Reshard {
         check_may_move(original).and(Ok(original))
     }
 
-    pub fn apply(&self, step: Step, change: &mut Change) -> Result<()> {
+    pub fn apply(&self, step: ReshardStep, change: &mut Change) -> Result<()> {
         let table = change.table;
         match step {
-            Step::Draft { pattern, layout, marks } => {
+            ReshardStep::ListTemporary { pattern, layout, marks } => {
                 layout.iter().try_for_each(|(_, shard)| table.check_open(*shard))?;
                 // No name is used twice, so a paused leader can't harm a later attempt.
                 let name = format!("{TEMPORARY_PREFIX}draft.{}.{}", self.job, change.version);
                 let name = Namespace::new(self.namespace.database(), &name);
                 let record = CollectionRecord {
-                    draft: Some(DraftState::Filling),
+                    temporary: Some(ReshardingState::Filling),
                     default_collation: self.original(table)?.record.default_collation.clone(),
                     ..CollectionRecord::new(name, pattern.doc().to_buf(), change.stamp(), self.job)
                 };
@@ -91,42 +93,51 @@ impl Reshard {
                 );
                 change.start(self.job);
             }
-            Step::Place(homes) => {
-                let homes =
-                    homes.into_iter().map(|(shard, uuid)| HomeRecord { shard, uuid, floor: None }).collect();
-                change.put_collection(CollectionRecord { homes, ..self.draft(table)?.record.clone() });
+            ReshardStep::Place(shard_copies) => {
+                let shard_copies = shard_copies
+                    .into_iter()
+                    .map(|(shard, uuid)| ShardCopyRecord { shard, uuid, min_cluster_time: None })
+                    .collect();
+                change.put_collection(CollectionRecord {
+                    shard_copies,
+                    ..self.temporary(table)?.record.clone()
+                });
             }
-            Step::Resume => {
-                self.mark(change, DraftState::Filling)?;
+            ReshardStep::Resume => {
+                self.mark(change, ReshardingState::Filling)?;
                 change.release(self.job);
             }
-            Step::Hold { insists } => {
-                change.put_hold(HoldRecord {
+            ReshardStep::EnterCriticalSection { insists } => {
+                change.put_critical_section(CriticalSectionRecord {
                     job: self.job,
                     scope: self.namespace.clone(),
                     range: None,
                     insists,
                 });
             }
-            Step::Choose => self.choose(change, Vec::new())?,
-            Step::Abandon { reply } => self.abandon(change, reply),
+            ReshardStep::Choose => self.choose(change, Vec::new())?,
+            ReshardStep::Abandon { reply } => self.abandon(change, reply),
         }
         Ok(())
     }
 
     /// `copied` has the time of the last marker on each of the original's shards.
     pub fn choose(&self, change: &mut Change, copied: Vec<(ShardId, Timestamp)>) -> Result<()> {
-        if !self.is_holding(change.table) {
+        if !self.is_in_critical_section(change.table) {
             return Err(Error::internal("a collection that isn't on hold can't be replaced"));
         }
-        let draft = self.original(change.table).and(self.draft(change.table))?.record.clone();
-        change.put_collection(CollectionRecord { draft: Some(DraftState::Chosen), copied, ..draft });
+        let temporary = self.original(change.table).and(self.temporary(change.table))?.record.clone();
+        change.put_collection(CollectionRecord {
+            temporary: Some(ReshardingState::Chosen),
+            copied,
+            ..temporary
+        });
         Ok(())
     }
 
     pub fn abandon(&self, change: &mut Change, reply: Option<DocBuf>) {
         // It may not have got as far as a draft.
-        let _ = self.mark(change, DraftState::Abandoned);
+        let _ = self.mark(change, ReshardingState::Abandoned);
         let Some(reply) = reply else { return change.release(self.job) };
         change.log(
             "reshardCollection.error",
@@ -153,7 +164,7 @@ impl Reshard {
             raw! { "oldKey" => &old.key, "key" => &record.key },
         );
         let record = CollectionRecord {
-            draft: None,
+            temporary: None,
             copied: Vec::new(),
             no_balance: old.no_balance,
             allow_direct_clients: old.allow_direct_clients,
@@ -167,10 +178,10 @@ impl Reshard {
         Ok(())
     }
 
-    fn mark(&self, change: &mut Change, state: DraftState) -> Result<()> {
+    fn mark(&self, change: &mut Change, state: ReshardingState) -> Result<()> {
         change.put_collection(CollectionRecord {
-            draft: Some(state),
-            ..self.draft(change.table)?.record.clone()
+            temporary: Some(state),
+            ..self.temporary(change.table)?.record.clone()
         });
         Ok(())
     }

@@ -36,7 +36,7 @@ impl Planner<'_, '_> {
         };
         let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
         let namespace = request.namespace.clone();
-        Ok(Some(Count { namespace, parts, skip, limit: kept, foreign: Vec::new(), row: Some(row) }))
+        Ok(Some(Count { namespace, parts, skip, limit: kept, orphaned: Vec::new(), row: Some(row) }))
     }
 }
 

@@ -45,7 +45,7 @@ struct Known {
     /// The key fields of the document that is owned, and where.
     owned: Option<(ShardId, DocBuf)>,
     /// Shards with a copy that they don't own.
-    foreign: Vec<ShardId>,
+    orphaned: Vec<ShardId>,
     last: Option<Delivery>,
 }
 
@@ -104,7 +104,7 @@ impl MergeInto {
         for (shard, document) in found {
             let entry = known.entry(identity(document.doc().get("_id").unwrap_or(Value::NULL))).or_default();
             if place(&self.collection, document.doc())?.1 != *shard {
-                entry.foreign.push(*shard);
+                entry.orphaned.push(*shard);
             } else if entry.owned.replace((*shard, document.clone())).is_some() {
                 let message =
                     format!("several shards have a document like {document:?}; merge on the shard key");
@@ -168,7 +168,7 @@ impl MergeInto {
             Some((shard, _)) => *shard,
             None => own.clone()?,
         };
-        if known.foreign.contains(&shard) {
+        if known.orphaned.contains(&shard) {
             let message = format!("a chunk that is moving has a document with the _id {id:?}");
             return Err(Error::new(Code::DUPLICATE_KEY, format!("{message}; merge again after the move")));
         }

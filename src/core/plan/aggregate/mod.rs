@@ -12,16 +12,15 @@ mod group;
 mod hidden;
 mod joins;
 mod merge_into;
-mod references;
 mod reorder;
 mod request;
 mod split;
 mod stage;
 
+use super::references::references;
 pub use compose::NOW;
 pub use flow::{Aggregation, Ending, Flow, Held, MergePart, Narrowing, Preparation, ROW_FIELD};
 pub use merge_into::MergeInto;
-pub use references::{reached_from, references};
 pub use request::Request;
 
 use super::find::FIRST_BATCH;
@@ -100,17 +99,17 @@ impl<'a> Planner<'a, '_> {
         let Some(shard) = shard else { return Ok(None) };
         let mut has_all = composer.has_all_for(shard, reading)?;
         if let Some(written) = &written {
-            has_all &= self.sole_home(written, output)? == Some(shard);
+            has_all &= self.sole_shard(written, output)? == Some(shard);
         }
         Ok(has_all.then(|| self.forward(shard, written.is_some())))
     }
 
     /// The shard on which `$out` or `$merge` can run as it is.
-    fn sole_home(&mut self, written: &Namespace, stage: Option<&DocBuf>) -> Result<Option<ShardId>> {
+    fn sole_shard(&mut self, written: &Namespace, stage: Option<&DocBuf>) -> Result<Option<ShardId>> {
         Ok(match self.locate(written)? {
             Location::Whole(shard) => Some(shard),
             Location::Sharded(collection) if stage.is_some_and(|stage| stage.doc().has("$merge")) => {
-                self.wait_if_held(collection, |_| true);
+                self.wait_if_blocked(collection, |_| true);
                 collection.placed_on()
             }
             Location::Sharded(_) => None,

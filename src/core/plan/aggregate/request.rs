@@ -1,11 +1,11 @@
 //! The whole plan of a pipeline: its options, its flow, and where the documents end up.
 
 use super::compose::{Composer, simple};
-use super::references::references;
 use super::stage::{is_output, is_random, name, operand, pipeline};
 use super::{Aggregation, Ending, Flow, MergeInto, MergePart, Preparation};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::planner::optional_doc;
+use crate::core::plan::references::references;
 use crate::core::plan::{Forward, MergeSpec, Plan, Planner};
 use crate::core::routing::{Location, Namespace, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf};
@@ -131,7 +131,7 @@ impl Composer<'_, '_, '_> {
         let written = written.ok_or_else(|| Error::internal("an output stage names no collection"))?;
         self.planner.writes();
         let location = self.planner.locate(&written)?;
-        match self.planner.sole_home(&written, Some(stage))?.map_or(location, Location::Whole) {
+        match self.planner.sole_shard(&written, Some(stage))?.map_or(location, Location::Whole) {
             Location::Sharded(collection) if collection.record.unsplittable => {
                 Err(self.planner.away_from_primary("$out", &written))
             }

@@ -69,7 +69,7 @@ impl<'a> Holder<'a> {
         let at = at.unwrap_or(run.workspaces.len());
         if at == run.workspaces.len() {
             run.workspaces
-                .push(caller.in_time(Workspace::open(caller.fence, shard, &self.part.database)).await?);
+                .push(caller.in_time(Workspace::open(caller.cluster, shard, &self.part.database)).await?);
         }
         let name = run.workspaces[at].next_name();
         // Its indexes serve a query only under the same collation.

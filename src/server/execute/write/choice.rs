@@ -50,7 +50,7 @@ impl<'a> Choice<'a> {
 
 /// Makes or updates a note that all attempts at a write see, and gives it as it then stands.
 pub async fn amend_note(caller: &Caller<'_>, id: &DocBuf, update: impl Encode) -> Result<DocBuf> {
-    let home = caller.fence.shard(caller.fence.table().primary(caller.command.database))?;
+    let home = caller.cluster.shard(caller.cluster.table().primary(caller.command.database))?;
     let backend = caller.in_time(home.with_workspace()).await?;
     let command = raw! {
         "findAndModify" => NOTES, "query" => raw! { "_id" => id }, "update" => update,

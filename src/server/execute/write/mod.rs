@@ -96,7 +96,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     }
     if let Some(transaction) = caller.transaction.filter(|_| tally.first_error().is_some()) {
         // As on one replica set, a write error ends the transaction.
-        transaction.abandon(caller.fence).await;
+        transaction.abandon(caller.cluster).await;
     }
     Ok(tally.into_reply())
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::search::identity;
 use super::sender::Sender;
 use crate::cluster::backend::ControlSession;
-use crate::cluster::jobs::sweep::save_if_written;
+use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::session::Purpose;
 use crate::core::error::{Code, Result};
 use crate::core::routing::ShardId;
@@ -63,7 +63,7 @@ async fn clear(sender: &Sender<'_>, shard: ShardId, error: Doc<'_>) -> bool {
 fn clashing_id(sender: &Sender, shard: ShardId, error: Doc) -> Option<ValueBuf> {
     let is_duplicate = error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
     // The error has already ended a transaction.
-    let may_be_copy = sender.plan.collection.has_foreign_on(shard) && sender.caller.transaction.is_none();
+    let may_be_copy = sender.plan.collection.has_orphans_on(shard) && sender.caller.transaction.is_none();
     let key = error.doc("keyValue").filter(|key| key.iter().map(|field| field.name).eq([b"_id"]));
     Some(key.filter(|_| is_duplicate && may_be_copy)?.get("_id")?.to_buf())
 }
@@ -93,7 +93,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
         return Ok(false);
     }
     // The `_id` may be back at its owner, and copied afresh. So ask again while the copy is locked.
-    let mut session = ControlSession::new(caller.fence.backend(shard)?);
+    let mut session = ControlSession::new(caller.cluster.backend(shard)?);
     let deletes = list![raw! { "q" => identity(sender, copy.doc(), true), "limit" => 1 }];
     let delete = raw! { "delete" => caller.command.subject, "deletes" => deletes };
     match session.run(caller.command.database, delete, &[]).await {
@@ -105,7 +105,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
         session.abort().await;
         return Ok(false);
     }
-    save_if_written(caller.fence, &sender.plan.collection, shard, &[copy]).await?;
+    save_if_written(caller.cluster, &sender.plan.collection, shard, &[copy]).await?;
     session.commit().await.and(Ok(true))
 }
 
@@ -113,8 +113,8 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
 fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
     let collection = &sender.plan.collection;
     let key = collection.pattern.key_of(document).ok()?;
-    let mut here = collection.foreign.iter().filter(|foreign| foreign.record.shard == shard);
-    here.any(|foreign| foreign.range.contains(&key)).then(|| collection.chunks.owner(&key))
+    let mut here = collection.orphaned.iter().filter(|orphaned| orphaned.record.shard == shard);
+    here.any(|orphaned| orphaned.range.contains(&key)).then(|| collection.chunks.owner(&key))
 }
 
 /// The `_id` and key of those that fit one reply.

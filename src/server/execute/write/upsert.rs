@@ -17,7 +17,7 @@ const TRIALS_MAX: usize = 3;
 const TRIALS_OF_COLLECTION_MAX: usize = 2;
 
 pub async fn build(sender: &Sender<'_>, statement: Doc<'_>, shard: ShardId) -> Result<DocBuf> {
-    let shard = sender.caller.fence.shard(shard)?;
+    let shard = sender.caller.cluster.shard(shard)?;
     let backend = shard.with_workspace().await?.clone();
     let kind = sender.plan.kind;
     let default_collation = sender.plan.collection.record.default_collation.as_ref().map(DocBuf::doc);

@@ -81,7 +81,7 @@ impl Rig {
             Action::Commit(step) => self.catalog.commit(|change| self.order.apply(step, change).unwrap()),
             // The sweep has deleted the leftovers.
             Action::AwaitRouting(_) => {
-                let record = CollectionRecord { foreign: Vec::new(), ..self.record().clone() };
+                let record = CollectionRecord { orphaned: Vec::new(), ..self.record().clone() };
                 self.catalog.commit(|change| change.put_collection(record));
             }
             Action::Prepare { .. } => {
@@ -103,7 +103,7 @@ impl Rig {
                         .iter()
                         .map(|own| (own.record.id, 3))
                         .collect(),
-                    floors: self.order.spec.recipients().iter().map(|to| (to, TIME)).collect(),
+                    min_cluster_times: self.order.spec.recipients().iter().map(|to| (to, TIME)).collect(),
                     marked: TIME,
                     sessions: Vec::new(),
                 }));
@@ -129,10 +129,10 @@ impl Rig {
             [code]
         );
         assert_eq!(self.order.donor(&self.catalog.table).unwrap(), ShardId(owner));
-        assert!(self.catalog.table.holds.is_empty() && self.record().unsettled);
-        let foreign: Vec<_> =
-            self.record().foreign.iter().map(|foreign| (foreign.shard, foreign.job)).collect();
-        assert_eq!(foreign, [(ShardId(other), None)]);
+        assert!(self.catalog.table.critical_sections.is_empty() && self.record().may_have_orphans);
+        let orphaned: Vec<_> =
+            self.record().orphaned.iter().map(|orphaned| (orphaned.shard, orphaned.job)).collect();
+        assert_eq!(orphaned, [(ShardId(other), None)]);
     }
 }
 
@@ -157,7 +157,10 @@ fn a_quiet_move_takes_each_step_once() {
         "prepare, announce, barrier, begin, copy, mark, read changes, hold, barrier, mark, read changes, conclude, flip"
     );
     rig.assert_ended(None);
-    assert_eq!((rig.record().homes[1].floor, rig.record().foreign[0].documents), (Some(TIME), 3));
+    assert_eq!(
+        (rig.record().shard_copies[1].min_cluster_time, rig.record().orphaned[0].documents),
+        (Some(TIME), 3)
+    );
 }
 
 #[test]
@@ -184,9 +187,12 @@ fn a_flip_follows_a_barrier_and_a_marker_under_one_unbroken_hold() {
     for late in [("barrier", 1), ("mark", 1), ("read changes", 1), ("conclude", 0)] {
         let mut rig = Rig::new();
         rig.run(|action, before| ((action.name(), before) == late).then_some(Twist::Overrun));
-        let holds: Vec<_> = rig.trace.split(|&name| name == "hold").collect();
-        assert_eq!(holds.len(), 3, "{late:?}");
-        assert!(holds[2].ends_with(&["barrier", "mark", "read changes", "conclude", "flip"]), "{late:?}");
+        let critical_sections: Vec<_> = rig.trace.split(|&name| name == "hold").collect();
+        assert_eq!(critical_sections.len(), 3, "{late:?}");
+        assert!(
+            critical_sections[2].ends_with(&["barrier", "mark", "read changes", "conclude", "flip"]),
+            "{late:?}"
+        );
         rig.assert_ended(None);
     }
 }
@@ -325,14 +331,14 @@ fn a_move_can_be_cancelled_until_its_flip() {
 
 #[test]
 fn a_hold_insists_only_after_several_have_waited_for_clients_in_vain() {
-    let (mut rig, mut holds) = (Rig::new(), Vec::new());
+    let (mut rig, mut critical_sections) = (Rig::new(), Vec::new());
     rig.run(|action, before| {
-        if let Action::Commit(Step::Hold { insists }) = action {
-            holds.push(*insists);
+        if let Action::Commit(MoveStep::EnterCriticalSection { insists }) = action {
+            critical_sections.push(*insists);
         }
         (action.name() == "barrier" && (1..=3).contains(&before)).then_some(Twist::Overrun)
     });
-    assert_eq!(holds, [false, false, false, true]);
+    assert_eq!(critical_sections, [false, false, false, true]);
 }
 
 /// Each action takes 100 ms, so a round falls due after 20 batches.
@@ -397,10 +403,10 @@ fn several_ranges_are_held_and_flipped_together() {
         .map(|(chunk, to)| (chunk.range.clone(), ShardId(to)));
     rig.order.spec = MoveSpec::of_chunks(collection, chunks.collect()).unwrap();
     rig.run(|action, _| (action.name() == "flip").then_some(Twist::Crash));
-    assert_eq!((rig.catalog.table.holds.len(), owners(&rig)), (3, vec![0, 1, 2, 0, 1, 2, 0]));
+    assert_eq!((rig.catalog.table.critical_sections.len(), owners(&rig)), (3, vec![0, 1, 2, 0, 1, 2, 0]));
     rig.run(|_, _| None);
-    assert_eq!((rig.catalog.table.holds.len(), owners(&rig)), (0, vec![1, 1, 2, 2, 1, 2, 1]));
-    assert!(rig.record().foreign.iter().map(|own| (own.shard.0, own.documents)).eq([(0, 3); 3]));
+    assert_eq!((rig.catalog.table.critical_sections.len(), owners(&rig)), (0, vec![1, 1, 2, 2, 1, 2, 1]));
+    assert!(rig.record().orphaned.iter().map(|own| (own.shard.0, own.documents)).eq([(0, 3); 3]));
 }
 
 #[test]

@@ -1,0 +1,297 @@
+//! Finds out which of a cluster's replica sets are copies, and which are from the past. It writes nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::time::sleep;
+
+use super::start::is_in_use;
+use crate::cluster::backend::{Backend, Membership};
+use crate::cluster::catalog::{Catalog, IdentityRecord};
+use crate::cluster::fence::gate::Gate;
+use crate::cluster::fence::{GateStore, Objection};
+use crate::cluster::jobs::{COUNTER_PERIOD, check_backend, is_in_place};
+use crate::core::routing::records::{Incomplete, ShardRecord};
+use crate::core::routing::{Collection, Namespace, ShardId, Table};
+use crate::support::settings::Settings;
+
+/// A leader raises every counter within this time.
+const LEADER_WAIT: Duration = COUNTER_PERIOD.saturating_mul(3);
+
+pub struct Inspection {
+    pub identity: IdentityRecord,
+    /// The catalog's replica set as it is, and as it was recorded.
+    pub members: Membership,
+    recorded: Option<Membership>,
+    /// The shards that have seen a later catalog.
+    ahead: Vec<String>,
+    pub shards: Vec<Found>,
+    /// The addresses of the shards that are out of reach.
+    pub absent: Vec<String>,
+    /// The collections that were replaced on a shard, each with that shard.
+    pub replaced: Vec<(Namespace, ShardId)>,
+}
+
+pub struct Found {
+    pub record: ShardRecord,
+    pub backend: Arc<Backend>,
+    pub members: Membership,
+    pub gate: Gate,
+    /// It was added after the time of this catalog.
+    pub is_unlisted: bool,
+    objection: Option<Objection>,
+    /// Whether it answered at the address that the catalog has, whatever its members call themselves.
+    is_where_listed: bool,
+}
+
+impl Inspection {
+    /// The caller closes the replica sets that this adds to `opened`.
+    pub async fn take(
+        catalog: &Catalog,
+        first: Arc<Backend>,
+        seeds: &[String],
+        settings: &Settings,
+        opened: &mut Vec<Arc<Backend>>,
+    ) -> Result<Inspection> {
+        let table = Table::default().advanced(catalog.load(0).await?)?;
+        let (identity, members) = (catalog.identity().await?, catalog.backend.membership().await?);
+        let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&first, &catalog.backend));
+        let recorded = identity.members.clone().or(as_first.map(|shard| Membership::at(&shard.host)));
+        let (ahead, shards, absent, replaced) = Default::default();
+        let mut inspection = Inspection { identity, members, recorded, ahead, shards, absent, replaced };
+        let (mut records, former) = (table.shards().to_vec(), catalog.last_former_shard().await?);
+        let mut visited = 0;
+        while let Some(record) = records.get(visited).cloned() {
+            let given = seeds.iter().find(|seed| seed.split('/').next() == Some(record.set()));
+            let seed = given.unwrap_or(&record.host);
+            let backend = match record.number {
+                ShardId::FIRST => first.clone(),
+                _ => Arc::new(Backend::from_seed(seed, settings).await?),
+            };
+            ensure!(backend.name == record.set(), "--backend must be the first shard, {}", record.set());
+            opened.extend((record.number != ShardId::FIRST).then(|| backend.clone()));
+            // An address that the operator has given must be right.
+            if given.is_none() && !matches!(backend.check_seeds().await, Ok(None)) {
+                inspection.absent.push(seed.clone());
+            } else {
+                let found = inspection.examine(catalog, &record, backend).await?;
+                let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
+                let is_unlisted = table.shard(record.number).is_err();
+                inspection.shards.push(Found { is_where_listed, is_unlisted, ..found });
+            }
+            visited += 1;
+            if visited == records.len() {
+                records.extend(inspection.added_since(&records, former));
+            }
+        }
+        for seed in seeds {
+            let set = Backend::split_seed(seed).context("--shard")?.0;
+            ensure!(
+                records.iter().any(|shard| shard.set() == set && shard.number != ShardId::FIRST),
+                "--shard names {set}, which is the first shard or none at all; the first one's address is --backend"
+            );
+        }
+        for collection in table.collections() {
+            if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
+                inspection.find_replaced(collection).await?;
+            }
+        }
+        let (latest, version) = catalog.latest_identity().await?;
+        for Found { record, gate, objection, is_unlisted, .. } in &inspection.shards {
+            let has_seen_more =
+                gate.count_for(record.number) > latest.counter(record.number) + 1 || gate.required > version;
+            // A running leader may have added one just now, but then the catalog has changed too.
+            if (objection.is_none() && has_seen_more) || (*is_unlisted && version == table.version) {
+                inspection.ahead.push(record.name.clone());
+            }
+        }
+        Ok(inspection)
+    }
+
+    /// The catalog names only the first shard on which the leader has missed the collection.
+    async fn find_replaced(&mut self, collection: &Collection) -> Result<()> {
+        for shard in &self.shards {
+            if let Some(shard_copy) = collection.copy_on(shard.record.number)
+                && !is_in_place(&shard.backend, collection.namespace(), shard_copy).await?
+            {
+                self.replaced.push((collection.namespace().clone(), shard_copy.shard));
+            }
+        }
+        Ok(())
+    }
+
+    /// The shards that the latest gate names, and that joined after all those which the catalog has known.
+    fn added_since(&self, known: &[ShardRecord], former: Option<ShardId>) -> Vec<ShardRecord> {
+        let counters = self.shards.iter().filter_map(|shard| shard.gate.counter.as_ref());
+        let latest = counters.max_by_key(|counter| counter.version).map_or(&[][..], |own| &own.shards);
+        let last = known.iter().map(|shard| shard.number).max().max(former);
+        let is_new = |shard: &&ShardRecord| {
+            Some(shard.number) > last
+                && known.iter().all(|own| own.name != shard.name && own.set() != shard.set())
+        };
+        latest.iter().filter(is_new).cloned().collect()
+    }
+
+    async fn examine(&self, catalog: &Catalog, record: &ShardRecord, backend: Arc<Backend>) -> Result<Found> {
+        let members = check_backend(&backend).await?;
+        // A linearizable read writes to the oplog, which a copy mustn't do to the original's shards.
+        let level = if self.moved_from().is_some() { "local" } else { "linearizable" };
+        let gate = GateStore { backend: &backend, cluster_id: catalog.cluster_id }.inspect(level).await?.0;
+        let objection =
+            gate.objection(catalog.cluster_id, record.number, self.identity.counter(record.number));
+        ensure!(
+            gate.cluster.is_none_or(|cluster_id| catalog.is_related(cluster_id)),
+            "{members} belongs to {}, so nothing was changed; give the address of this cluster's {} with --shard",
+            gate.master(),
+            record.name
+        );
+        Ok(Found {
+            record: record.clone(),
+            backend,
+            members,
+            gate,
+            objection,
+            is_unlisted: false,
+            is_where_listed: false,
+        })
+    }
+
+    /// Where the catalog was, if it is now on another replica set.
+    pub fn moved_from(&self) -> Option<&Membership> {
+        self.recorded.as_ref().filter(|recorded| !recorded.is_same_set(&self.members))
+    }
+
+    pub fn needs_new_id(&self) -> bool {
+        self.moved_from().is_some()
+            || !self.ahead.is_empty()
+            || self.identity.recovering
+            || self.estranged().next().is_some()
+    }
+
+    /// The shards that have another id of this cluster's line: one of the two is from before a recovery.
+    pub fn estranged(&self) -> impl Iterator<Item = &Found> {
+        let is_estranged = |shard: &&Found| shard.objection == Some(Objection::OtherCluster);
+        self.shards.iter().filter(is_estranged).filter(|_| !self.identity.recovering)
+    }
+
+    /// Whether collections may have been made, sharded or moved without the catalog knowing.
+    pub fn may_be_outdated(&self) -> bool {
+        !self.ahead.is_empty() || self.identity.recovering
+    }
+
+    pub fn has_loss(&self) -> bool {
+        !self.ahead.is_empty()
+            || !self.replaced.is_empty()
+            || self.shards.iter().any(Found::is_behind)
+            || self.estranged().next().is_some()
+    }
+
+    /// Whether the shard gets a new gate, and what it holds may disagree with the routing.
+    pub fn resets(&self, shard: &Found) -> bool {
+        self.needs_new_id() || shard.is_behind()
+    }
+
+    pub fn findings(&self) -> Vec<String> {
+        let mut findings = Vec::new();
+        findings.extend(self.moved_from().map(|old| {
+            format!("The catalog was written on {old}, and is now on another replica set, {}.", self.members)
+        }));
+        findings.extend((!self.ahead.is_empty()).then(|| {
+            format!("The catalog is from the past: a later one was seen by {}.", self.ahead.join(", "))
+        }));
+        for shard in &self.shards {
+            let name = &shard.record.name;
+            findings.extend(shard.is_unlisted.then(|| format!("The shard {name} has been added since.")));
+            let replaced = self.replaced.iter().filter(|(_, on)| *on == shard.record.number);
+            findings.extend(replaced.map(|(lost, _)| format!("{lost} was dropped or replaced on {name}.")));
+            findings
+                .extend(shard.has_moved().then(|| format!("The shard {name} is now at {}.", shard.members)));
+            findings.extend(
+                shard
+                    .is_behind()
+                    .then(|| format!("The shard {name} is from the past: {}.", shard.gate.age())),
+            );
+        }
+        findings.extend(self.estranged().map(|shard| {
+            format!("The shard {} and the catalog are from either side of a recovery.", shard.record.name)
+        }));
+        findings.extend(self.absent.iter().map(|address| format!("Nothing answers at {address}.")));
+        findings
+    }
+}
+
+impl Found {
+    /// The replica set on which the gate was written.
+    pub fn original(&self) -> Membership {
+        self.gate
+            .counter
+            .as_ref()
+            .map_or_else(|| Membership::at(&self.record.host), |own| own.members.clone())
+    }
+
+    fn is_behind(&self) -> bool {
+        self.objection == Some(Objection::Behind)
+    }
+
+    pub fn is_copy(&self) -> bool {
+        // Without a counter, the listed address may have old names for the very same members.
+        !(self.original().is_same_set(&self.members) || (self.is_where_listed && self.gate.counter.is_none()))
+    }
+
+    pub fn has_moved(&self) -> bool {
+        !Membership::at(&self.record.host).is_same_set(&self.members)
+    }
+
+    pub fn needs_work(&self) -> bool {
+        self.is_behind() || self.has_moved()
+    }
+}
+
+/// Whether a host of `original` that isn't one of `present` still answers as a member of the set.
+pub async fn is_in_service(backend: &Backend, original: &Membership, present: &Membership) -> bool {
+    let others = original.hosts().filter(|host| present.hosts().all(|own| own != *host));
+    !backend.greet_all(others).await.is_empty()
+}
+
+/// Fails if some leader is raising these shards' counters. It then has a catalog that is in step with
+/// them, whether or not that is in reach from here.
+pub async fn check_unled(shards: &[&Found]) -> Result<()> {
+    if shards.is_empty() {
+        return Ok(());
+    }
+    sleep(LEADER_WAIT).await;
+    for shard in shards {
+        let gate = Gate::on(&shard.backend).await?;
+        // A leader of format 1 raises no counter.
+        let is_used = gate.counter != shard.gate.counter
+            || (gate.counter.is_none() && is_in_use(&shard.backend).await?);
+        ensure!(
+            !is_used,
+            "the shard {} is in use by the running proxies of {}. For a second cluster, restore a copy of each shard, \
+             and name them with --shard",
+            shard.record.name,
+            gate.master()
+        );
+    }
+    Ok(())
+}
+
+/// Fails if the shard's latest data is still at the address that the catalog has.
+pub async fn check_abandoned(shard: &Found, catalog: &Catalog, settings: &Settings) -> Result<()> {
+    let ShardRecord { name, host, number, .. } = &shard.record;
+    if !is_in_service(&shard.backend, &Membership::at(host), &shard.members).await {
+        return Ok(());
+    }
+    let (old, reached) =
+        (Backend::from_seed(host, settings).await?, catalog.identity().await?.counter(*number));
+    let gate = GateStore { backend: &old, cluster_id: catalog.cluster_id }.inspect("linearizable").await;
+    old.close().await;
+    ensure!(
+        gate.is_ok_and(|(gate, _)| gate.objection(catalog.cluster_id, *number, reached).is_some()),
+        "the shard {name} is still running at {host}, and {} may be only a copy of it; correct the address, or stop \
+         the old members first",
+        shard.members
+    );
+    Ok(())
+}
