@@ -1,4 +1,4 @@
-//! One error type, from a shard's refusal to our own, and its form on the wire.
+//! The one error type, for a shard's errors and the proxy's own, and its form on the wire.
 
 use std::fmt;
 
@@ -95,7 +95,7 @@ impl Error {
         Error(Box::new(Details { code, message: message.into(), reply: None }))
     }
 
-    /// What we can't answer exactly. The message names the cause and the cure.
+    /// Refuses a request that the proxy can't answer exactly. The message names the cause and the cure.
     #[cold]
     pub fn unsupported(message: impl Into<String>) -> Self {
         Error::new(Code::NOT_SUPPORTED, message)
@@ -106,7 +106,7 @@ impl Error {
         Error::new(Code::INTERNAL, message.to_string())
     }
 
-    /// From a failed reply, or from one of a reply's write errors.
+    /// Wraps a shard's failed reply, or one of a reply's write errors.
     #[cold]
     pub fn from_shard(reply: DocBuf) -> Self {
         let code = Code(reply.doc().int("code").unwrap_or(8) as i32, "");
@@ -136,7 +136,8 @@ impl Error {
         self.0.reply.as_ref().is_some_and(|reply| is_shed(reply.doc()))
     }
 
-    /// A shard finds its reply too large only after the statements have run, and some may have succeeded.
+    /// Whether this error leaves it unknown which statements of a batch succeeded. A shard finds its reply
+    /// too large only after the statements have run.
     pub(crate) fn hides_outcomes_of(&self, statements: usize) -> bool {
         statements > 1 && self.is(Code::TOO_LARGE)
     }
@@ -145,7 +146,8 @@ impl Error {
         self.0.reply.as_ref().is_some_and(|reply| has_label(reply.doc(), label))
     }
 
-    /// For an error from a command of our own, whose labels would mislead the client.
+    /// Drops the labels from the error of one of the proxy's own commands, since they would mislead the
+    /// client.
     pub fn without_labels(mut self) -> Self {
         self.0.reply = self.0.reply.map(|reply| reply.doc().without(&["errorLabels"]).finish());
         self
@@ -159,7 +161,7 @@ impl Error {
         }
     }
 
-    /// As an entry of `writeErrors`.
+    /// Formats the error as an entry of `writeErrors`.
     pub fn to_write_error(&self, index: usize) -> DocBuf {
         let left_out =
             ["index", "ok", "codeName", "errorLabels", "topologyVersion", "$clusterTime", "operationTime"];
@@ -175,7 +177,7 @@ impl Error {
     }
 }
 
-/// The codes by which a member says that it is not, or no longer, the one to ask.
+/// Whether a member says by this code that it is not the primary, is recovering or is shutting down.
 pub fn is_state_change(code: i64) -> bool {
     matches!(code, 91 | 189 | 10107 | 11600 | 11602 | 13435 | 13436)
 }

@@ -12,14 +12,14 @@ pub fn is_reserved(id: Uuid) -> bool {
     id.bytes().starts_with(&SESSION_MARK)
 }
 
-/// An expression that is true if `id`, another one, gives the id of such a session.
+/// An expression that is true if the expression `id` gives the id of one of the proxy's own sessions.
 pub fn is_own(id: &str) -> DocBuf {
     let (low, high) =
         (raw! { "$gte" => list![id, marked([0; 16])] }, raw! { "$lte" => list![id, marked([0xff; 16])] });
     raw! { "$and" => list![low, high] }
 }
 
-/// Makes the id of such a session from any bytes.
+/// Makes an id for one of the proxy's own sessions from any bytes.
 pub fn marked(mut bytes: [u8; 16]) -> Uuid {
     bytes[..SESSION_MARK.len()].copy_from_slice(&SESSION_MARK);
     Uuid::from_bytes(bytes)

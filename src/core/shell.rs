@@ -27,18 +27,18 @@ pub fn run(database: &str, command: Doc) -> Option<String> {
     Some(format!("{database}.runCommand({})", document(command)?))
 }
 
-/// For a sentence, which must name even a value that can't be typed.
+/// Shows a value in a message. One that the shell can't express is shown in its debug form.
 pub fn show(given: Value) -> String {
     value(given).unwrap_or_else(|| format!("{given:?}"))
 }
 
-/// A chunk's bound, or a value of the key, for a sentence.
+/// Shows a chunk's bound, or a value of the key, in a message.
 pub fn key(pattern: &KeyPattern, key: &Key) -> String {
     let bound = pattern.bound_doc(key);
     document(bound.doc()).unwrap_or_else(|| format!("{bound:?}"))
 }
 
-/// With 1 where the shell has sent 1.0.
+/// Shows a key pattern, with 1 even where mongosh has sent 1.0.
 pub fn pattern(pattern: &KeyPattern) -> String {
     let kinds = pattern
         .fields()
@@ -47,7 +47,7 @@ pub fn pattern(pattern: &KeyPattern) -> String {
     key(pattern, &Vec::from_iter(kinds).iter().map(ValueBuf::value).collect())
 }
 
-/// For a POSIX shell.
+/// Quotes text as one argument for a POSIX shell.
 pub fn argument(text: &str) -> String {
     match text.chars().all(|character| character.is_ascii_alphanumeric() || "._".contains(character)) {
         true => text.to_owned(),
@@ -62,7 +62,7 @@ pub fn string(text: &str) -> String {
             '"' | '\\' => quoted.extend(['\\', character]),
             ' '..='~' => quoted.push(character),
             _ if character.is_alphanumeric() => quoted.push(character),
-            // Line breaks, and whatever a terminal would hide or act on.
+            // Line breaks are escaped, and so is whatever a terminal would hide or act on.
             _ => drop(write!(quoted, "\\u{{{:x}}}", u32::from(character))),
         }
     }
@@ -74,11 +74,11 @@ pub fn shell_literal(given: &bson::Document) -> Option<String> {
     document(DocBuf::try_from(given).ok()?.doc())
 }
 
-/// `None` if it holds something that the shell can't express.
+/// A document as mongosh reads it. `None` if it holds something that the shell can't express.
 pub fn document(doc: Doc) -> Option<String> {
     let fields = doc.iter().map(|field| Some((str::from_utf8(field.name).ok()?, value(field.value)?)));
     let fields: Vec<(&str, String)> = fields.collect::<Option<_>>()?;
-    // An object puts numeric names first, and gives a meaning to some others.
+    // A JavaScript object puts numeric names first and treats some others specially, so those need a `Map`.
     let is_special =
         |name: &str| name.parse::<u32>().is_ok() || ["__proto__", "_bsontype", "toBSON"].contains(&name);
     if fields.iter().any(|(name, _)| is_special(name)) {

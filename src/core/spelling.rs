@@ -1,6 +1,6 @@
 //! What a misspelt name was likely meant to be.
 
-/// The name that is `typed`, or else the nearest that is a slip or two away from it.
+/// Finds `typed` among the names, or else the nearest name that is one or two typing errors away.
 pub fn closest<'n>(typed: &str, names: impl IntoIterator<Item = &'n String>) -> Option<&'n str> {
     let slips_max = if typed.rsplit('.').next().unwrap_or_default().chars().count() < 6 { 1 } else { 2 };
     let lowered = typed.to_lowercase();

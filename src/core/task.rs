@@ -38,7 +38,7 @@ pub enum Task {
         key: DocBuf,
     },
     Reshard(ReshardSpec),
-    /// Drops an abandoned draft.
+    /// Drops the temporary collection of an abandoned resharding.
     Discard {},
     /// Brings all of a collection to one shard, and leaves it unsharded.
     Gather {
@@ -55,7 +55,7 @@ pub enum Task {
     RemoveShard {
         shard: ShardId,
     },
-    /// Lets a blocked sweep go on, and save and delete what was written until `accepted`.
+    /// Resumes a blocked range deletion, which saves and then deletes what clients wrote until `accepted`.
     ResumeDelete {
         range: ObjectId,
         accepted: bson::Timestamp,
@@ -103,7 +103,7 @@ pub struct MoveSpec {
     pub is_by_balancer: bool,
     /// The size of all its ranges, if they were measured.
     pub bytes: Option<i64>,
-    /// The balancer's, for the changelog.
+    /// Why the balancer chose this move, for the changelog.
     pub reason: Option<String>,
 }
 
@@ -111,7 +111,7 @@ pub struct MoveSpec {
 pub struct ReshardSpec {
     pub key: DocBuf,
     pub chunks: Option<u32>,
-    /// Without them, the collection's own stay.
+    /// The zones under the new key. With `None`, the collection keeps its own.
     pub zones: Option<Vec<ZoneRecord>>,
     /// The shards to use, if not all.
     pub shards: Vec<ShardId>,
@@ -123,7 +123,7 @@ pub struct ReshardSpec {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Rechunk {
-    /// Keys that are bounds already are passed over.
+    /// Splits chunks at these keys. A key that is already a bound is skipped.
     Cut {
         at: Vec<DocBuf>,
         is_by_hand: bool,
@@ -148,12 +148,12 @@ pub enum Setting {
     Address { shard: ShardId, host: String },
 }
 
-/// What is `None` stays as it is.
+/// Changes to a collection's options. An option that is `None` stays as it is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CollectionOptions {
     pub no_balance: Option<bool>,
     pub may_move: Option<bool>,
-    /// 0 stands for the cluster's.
+    /// The chunk size, where 0 stands for the cluster's default.
     pub chunk_bytes: Option<i64>,
     pub defragments: Option<bool>,
     pub merges: Option<bool>,
@@ -162,12 +162,12 @@ pub struct CollectionOptions {
 }
 
 impl Task {
-    /// As they are stored.
+    /// The tasks that can be cancelled, by their stored names.
     pub const CANCELLABLE: [&str; 4] = ["move", "reshard", "gather", "movePrimary"];
 }
 
 impl MoveSpec {
-    /// Clients wait while one transaction gives them all their new owners.
+    /// The most chunks in one move, since clients wait while one transaction gives them all their new owners.
     pub const CHUNKS_MAX: usize = 512;
 
     pub fn new(uuid: bson::Uuid, bounds: Bounds, to: ShardId) -> Self {
@@ -190,12 +190,12 @@ impl MoveSpec {
         [(&self.bounds, self.to)].into_iter().chain(self.others.iter().map(|(bounds, to)| (bounds, *to)))
     }
 
-    /// The same as keys, less the ranges that no longer fit the collection's key.
+    /// Like [`Self::ranges`] but as keys, leaving out the ranges that no longer fit the collection's key.
     pub fn key_ranges(&self, collection: &Collection) -> impl Iterator<Item = (KeyRange, ShardId)> {
         self.ranges().filter_map(|(bounds, to)| Some((bounds.range(&collection.pattern).ok()?, to)))
     }
 
-    /// The copies that its recipients have in their ranges.
+    /// The orphan ranges on the recipients that overlap what each is to receive.
     pub fn copies_in_the_way<'c>(&self, collection: &'c Collection) -> Vec<&'c OrphanRange> {
         let moving = Vec::from_iter(self.key_ranges(collection));
         let is_in_the_way = |old: &&OrphanRange| {
@@ -210,9 +210,9 @@ impl MoveSpec {
 }
 
 impl Setting {
-    /// With the scope of its job.
+    /// The task that applies this setting, and the scope of its job.
     pub fn job(self) -> (Namespace, Task) {
-        // A shard can't stop draining in the middle of its removal.
+        // Draining shares its scope with the removal of a shard, so that it can't stop in the middle of one.
         let scope = if matches!(self, Setting::Draining { .. }) { OWN_DATABASE } else { "config" };
         (Namespace::of_database(scope), Task::Configure(self))
     }

@@ -13,7 +13,7 @@ use super::pattern::KeyField;
 use super::span::{End, Span};
 use crate::core::wire::{Doc, Element, Value, kind};
 
-/// The most combinations that multiplying two lists may give.
+/// The most combinations that the product of two lists of alternatives may have.
 pub(super) const PRODUCT_MAX: usize = 4096;
 
 /// The most spans that combining one filter's conditions may copy or compare.
@@ -58,7 +58,7 @@ pub fn equality<'a>(filter: Doc<'a>, path: &str) -> Option<Value<'a>> {
     let mut values = SmallVec::new();
     collect_equalities(filter, path, &mut values)?;
     let (&first, others) = values.split_first().filter(|_| !may_fold_to_false(filter))?;
-    // By bytes: equal numbers of two types can hash apart, and the server may keep either.
+    // Bytes are compared, since equal numbers of two types can hash apart, and the server may keep either.
     others.iter().all(|&other| other == first).then_some(first)
 }
 
@@ -79,7 +79,7 @@ impl<'a> Case<'a> {
     }
 }
 
-/// The value of a field in a filter.
+/// What a filter requires of one field.
 enum Condition<'a> {
     Equals(Value<'a>),
     Operators(Doc<'a>),
@@ -176,7 +176,7 @@ impl Reader<'_> {
         }
     }
 
-    /// `None` if some branch leaves the key free.
+    /// The cases of all branches of an `$or`. `None` if some branch leaves the key free.
     fn union<'a>(&mut self, branches: Doc<'a>) -> Option<Cases<'a>> {
         let mut union = Cases::new();
         for branch in branches.values() {
@@ -195,7 +195,7 @@ impl Reader<'_> {
             *cases = others;
             return;
         }
-        // Measuring the cases is work too.
+        // Measuring the cases takes time too, so it counts against the budget of steps.
         if !can_multiply(cases.len(), others.len(), PRODUCT_MAX) || !self.spend(cases.len()) {
             return;
         }
@@ -219,7 +219,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Gives false if nothing can fit the case any more.
+    /// Narrows one field of the case to `spans`. Gives false if nothing can fit the case any more.
     fn restrict<'a>(&mut self, case: &mut Case<'a>, field: usize, spans: &[Span<'a>]) -> bool {
         let Some((_, known)) = case.0.iter_mut().find(|(index, _)| *index == field) else {
             case.0.push((field, Spans::from_slice(spans)));
@@ -236,7 +236,7 @@ impl Reader<'_> {
     }
 }
 
-/// A list of any length may be taken once; only true products are capped.
+/// Whether two lists may be combined pairwise. A list of one adds no combinations, so no cap applies to it.
 pub(super) fn can_multiply(a: usize, b: usize, product_max: usize) -> bool {
     a.min(b) <= 1 || a.saturating_mul(b) <= product_max
 }

@@ -19,7 +19,7 @@ pub fn compare(a: Value, b: Value) -> Ordering {
     rank(a.kind).cmp(&rank(b.kind)).then_with(|| compare_within_rank(a, b))
 }
 
-/// A type's place in the order. The hash covers these very numbers.
+/// A type's place in the order. These numbers also go into the hash, so they must stay as mongod has them.
 #[inline]
 pub(super) fn rank(tag: u8) -> i32 {
     match tag {
@@ -111,7 +111,7 @@ fn compare_within_rank(a: Value, b: Value) -> Ordering {
     }
 }
 
-/// Field by field: the type first, then the name, then the value.
+/// Compares documents or arrays field by field: the type first, then the name, then the value.
 fn compare_fields(a: Value, b: Value) -> Ordering {
     let has_names = a.kind != kind::ARRAY;
     let mut others = nested(b).unwrap_or(Doc::EMPTY).iter();

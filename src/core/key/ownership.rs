@@ -24,8 +24,8 @@ pub fn ownership_expr(
     ownership_expr_over(pattern, &paths, ranges, simple_collation)
 }
 
-/// The same for a key whose fields are computed by `values`, one expression each, before hashing.
-/// The result means nothing where an expression gives an array.
+/// Like [`ownership_expr`], for a key whose fields are computed by `values`, one expression each, before
+/// hashing. The result means nothing where an expression gives an array.
 pub fn ownership_expr_over(
     pattern: &KeyPattern,
     values: &[ValueBuf],
@@ -98,8 +98,10 @@ fn edge_value(edge: &Key, proofed: &[bool]) -> ValueBuf {
     tuple(&edge.values().zip(proofed).map(part).collect::<Vec<_>>())
 }
 
-/// No collation applies to field names, so a string becomes one. The leading empty string keeps its
-/// place among the other types, and the escapes, needed because names can't hold NUL, keep the order.
+/// Encodes a bound so that no collation affects how it compares.
+///
+/// No collation applies to field names, so a string becomes one. The leading empty string keeps its place
+/// among the other types, and the escapes, needed because names can't hold NUL, keep the order.
 fn proofed_value(value: Value) -> ValueBuf {
     let Some(text) = value.as_text().filter(|_| value.kind != kind::CODE) else {
         return ValueBuf::new(list![value]);
@@ -122,7 +124,7 @@ fn tuple(parts: &[ValueBuf]) -> ValueBuf {
     }
 }
 
-/// The search, unrolled. `starts_inside` is the answer for keys below the first edge.
+/// The binary search as a tree of `$cond`. `starts_inside` is the answer for keys below the first edge.
 fn tree(edges: &[ValueBuf], starts_inside: bool) -> DocBuf {
     let (lower, upper) = edges.split_at(edges.len() / 2);
     let Some((middle, upper)) = upper.split_first() else { return literal(starts_inside) };
@@ -134,7 +136,7 @@ fn tree(edges: &[ValueBuf], starts_inside: bool) -> DocBuf {
     raw! { "$cond" => list![test("$lt"), tree(lower, starts_inside), tree(upper, upper_starts_inside)] }
 }
 
-/// The search as a loop, which counts the edges at or below the key.
+/// The binary search as a `$reduce`, which counts the edges at or below the key.
 fn reduce(edges: &[ValueBuf], starts_inside: bool) -> DocBuf {
     let mut strides = List::new();
     let mut candidates = edges.len() + 1;

@@ -30,7 +30,7 @@ pub fn find<'a>(mut doc: Doc<'a>, mut path: &str) -> Found<'a> {
     }
 }
 
-/// Follows what [`below`] gave from the value of the parent.
+/// Follows `rest`, the remainder of a path as [`below`] gives it, into the value of the parent field.
 pub(super) fn descend<'a>(parent: Value<'a>, rest: &str) -> Found<'a> {
     if rest.is_empty() {
         return Found::Value(parent);

@@ -168,7 +168,8 @@ pub(super) fn hash_part(hash: i64) -> ValueBuf {
     Value { kind: kind::INT64, bytes: &hash.to_le_bytes() }.to_buf()
 }
 
-/// Expressions order two of these differently from indexes, so no range could be tested exactly.
+/// Whether the value has a DBPointer at any depth. Expressions order DBPointers differently from indexes, so
+/// no range of them could be tested exactly.
 pub(super) fn holds_db_pointer(value: Value) -> bool {
     value.kind == kind::DB_POINTER || nested(value).is_some_and(|inner| inner.values().any(holds_db_pointer))
 }

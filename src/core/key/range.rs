@@ -24,7 +24,7 @@ pub struct KeyRange {
 pub struct RangeMap<T>(Vec<(KeyRange, T)>);
 
 impl Key {
-    /// One value, to be compared in MongoDB's order.
+    /// Makes a key of a single value, so that the value can be compared in MongoDB's order.
     pub fn of(value: Value) -> Key {
         Key([value.to_buf()].into_iter().collect())
     }
@@ -54,7 +54,7 @@ impl Key {
     }
 }
 
-/// From values that are already hashed where the pattern says so.
+/// The values of hashed fields must be hashes already.
 impl<'a> FromIterator<Value<'a>> for Key {
     fn from_iter<I: IntoIterator<Item = Value<'a>>>(values: I) -> Key {
         Key(values.into_iter().map(Value::to_buf).collect())
@@ -118,7 +118,7 @@ impl<T> RangeMap<T> {
         range.ends_above(key).then_some(value)
     }
 
-    /// In key order.
+    /// The entries, in key order.
     pub fn iter(&self) -> impl Iterator<Item = &(KeyRange, T)> {
         self.0.iter()
     }

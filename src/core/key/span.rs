@@ -71,7 +71,8 @@ impl<'a> Span<'a> {
         (is_closed && (low == high || compare(low, high).is_eq())).then_some(low)
     }
 
-    /// `None` for arrays and for MinKey and MaxKey, which match across types, and for the rare types.
+    /// All values of this one's type. `None` for arrays and for MinKey and MaxKey, which match across types,
+    /// and for the rare types.
     fn of_type(value: Value) -> Option<Span<'static>> {
         let index = LEAST.iter().position(|least| rank(least.kind) == rank(value.kind))?;
         let low = End { value: LEAST[index], inclusive: true };

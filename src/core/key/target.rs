@@ -53,7 +53,7 @@ impl KeySet {
         KeySet(smallvec![Interval { low: key.clone(), high: key, high_inclusive: true }])
     }
 
-    /// In no order, and they may overlap. There are none if the filter matches nothing.
+    /// The intervals are in no order, and may overlap. There are none if the filter matches nothing.
     pub fn intervals(&self) -> &[Interval] {
         &self.0
     }
@@ -80,7 +80,7 @@ impl Interval {
         range.ends_above(&self.low) && self.reaches(&range.min)
     }
 
-    /// Whether it ends after this key.
+    /// Whether the key lies below the interval's upper end, or on it if that end is inclusive.
     pub fn reaches(&self, key: &Key) -> bool {
         if self.high_inclusive { *key <= self.high } else { *key < self.high }
     }

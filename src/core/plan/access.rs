@@ -10,10 +10,10 @@ pub struct Access {
     pub namespaces: SmallVec<[Namespace; 1]>,
     pub shards: ShardSet,
     pub writes: bool,
-    /// It would meet documents that a later move brings to one of its shards.
+    /// The request has no ownership filter, so it would see documents that a later move brings to its shards.
     pub is_unfiltered: bool,
-    /// If it reached its shard after a move, it could harm documents that the shard still owns.
+    /// The write needs a deadline, since after a move it could harm documents that its shard still owns.
     pub must_expire: bool,
-    /// Its command has ended, and only a cursor is left.
+    /// The command has ended, and only its cursor is still open.
     pub is_cursor: bool,
 }

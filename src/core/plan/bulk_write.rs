@@ -10,7 +10,7 @@ use crate::core::wire::{Builder, Doc, DocBuf, List, Message, Sequence, WRITE_BAT
 
 /// A `bulkWrite` gives its errors by a cursor, but those of a plain command must fit its one reply.
 const ERROR_BYTES_MAX: usize = 15 * 1024 * 1024;
-/// Of a duplicate's error, without the key, which it gives twice.
+/// The estimated size of a duplicate key error, apart from the key, which the error gives twice.
 const ERROR_BYTES: usize = 512;
 
 #[derive(Debug)]
@@ -90,7 +90,7 @@ impl<'a> Planner<'a, '_> {
         {
             let (start, at) = (runs.last().map_or(0, |last| last.operations.end), alike[0].namespace);
             let run = self.run_of(alike, start, &namespaces[at], infos[at])?;
-            // Finds what would fail the whole command before any of it has run.
+            // Planning each run now finds what would fail the whole command, before any of it has run.
             self.nested(&Command::parse(&run.command)?)?;
             runs.push(run);
         }

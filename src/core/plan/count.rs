@@ -8,15 +8,15 @@ use crate::core::error::Result;
 use crate::core::routing::{Location, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf};
 
-/// Each shard counts, and we add up.
+/// A count in which each shard counts its part, and the proxy adds them up.
 #[derive(Debug)]
 pub struct Count {
     pub namespace: Namespace,
     pub parts: Vec<(ShardId, DocBuf)>,
     pub skip: u64,
     pub limit: Option<u64>,
-    /// For a count from metadata, which can't be filtered: the foreign ranges to subtract, each
-    /// with the number of documents that it began with.
+    /// A count from metadata can't be filtered, so the orphans in these ranges are subtracted. Each entry has
+    /// the shard, the range's id, and the number of documents that the range began with.
     pub orphaned: Vec<(ShardId, ObjectId, i64)>,
     /// For a pipeline: the document that the count goes into, and under which name.
     pub row: Option<(DocBuf, String)>,

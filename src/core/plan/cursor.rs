@@ -28,6 +28,6 @@ pub struct MergeSpec {
 pub enum Lifetime {
     #[default]
     Finite,
-    /// On a capped collection.
+    /// The cursor is tailable, on a capped collection.
     Tailing,
 }

@@ -11,7 +11,7 @@ use crate::core::wire::DocBuf;
 const NAMESPACE_BYTES_MAX: usize = 255;
 
 impl<'a> Planner<'a, '_> {
-    /// On a sharded collection, the primary shard has it too, and answers for all.
+    /// A sharded collection also exists on its database's primary shard, so that shard answers for all.
     pub(super) fn create(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
         self.locate(&namespace)?;
@@ -42,7 +42,8 @@ impl<'a> Planner<'a, '_> {
             Location::Sharded(collection) => {
                 collection.check_new_indexes(self.command.body)?;
                 if self.command.in_transaction {
-                    // There mongod changes no existing collection, and only confirms existing indexes.
+                    // In a transaction, mongod changes no existing collection, and only confirms existing
+                    // indexes.
                     return Ok(Plan::Forward(self.forward(self.table.primary(namespace.database()), false)));
                 }
                 Ok(Plan::Job(namespace, Task::Alter { command: self.bare() }))

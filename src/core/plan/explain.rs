@@ -8,7 +8,7 @@ use crate::core::wire::{Doc, DocBuf, Message, Value};
 
 #[derive(Debug)]
 pub struct Explain {
-    /// Whole `explain` commands.
+    /// The complete `explain` command for each shard.
     pub parts: Vec<(ShardId, DocBuf)>,
     /// How the parts come together, in mongos's words.
     pub stage: &'static str,

@@ -9,7 +9,7 @@ use crate::core::key::{KeyPattern, compare, equality};
 use crate::core::routing::{Location, Namespace};
 use crate::core::wire::{Builder, Doc, DocBuf, Element, Value, kind};
 
-/// mongod's default.
+/// mongod's default for the number of documents in a first batch.
 pub const FIRST_BATCH: u64 = 101;
 
 /// The fields of a scattered `find` that don't go to the shards as they are.
@@ -17,7 +17,7 @@ const OURS: [&str; 7] =
     ["filter", "projection", "skip", "limit", "batchSize", "singleBatch", "allowPartialResults"];
 
 impl<'a> Planner<'a, '_> {
-    // Apart from the other commands' code, it lies on fewer pages.
+    // Kept out of line, this hot path spans fewer pages of code than it would among the other commands.
     #[inline(never)]
     pub(super) fn find(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
@@ -151,7 +151,7 @@ pub fn is_positional(projection: Option<Doc>) -> bool {
     projection.is_some_and(|fields| fields.iter().any(|field| field.name.ends_with(b".$")))
 }
 
-/// Such a filter sorts by distance.
+/// Whether the filter has `$near` or one of its variants, and so sorts by distance.
 pub fn is_near(filter: Doc) -> bool {
     filter.iter().any(|field| match field.name {
         b"$and" => field.value.as_array().is_some_and(|clauses| clauses.docs().any(is_near)),

@@ -25,7 +25,7 @@ static COMMANDS: LazyLock<Vec<DocBuf>> = LazyLock::new(|| {
     commands.map(|own| own.doc().with("$db", own.doc().str("$db").unwrap_or("db"))).collect()
 });
 
-/// At every depth, each before those within it.
+/// The fields at every depth, each before those within it.
 fn fields(doc: Doc<'_>) -> Vec<Element<'_>> {
     doc.iter()
         .flat_map(|field| [field].into_iter().chain(inner(field.value).map(fields).unwrap_or_default()))

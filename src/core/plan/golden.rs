@@ -30,7 +30,7 @@ pub fn cluster() -> MemoryCatalog {
     });
     let upper = Bounds { min: json(cut[0]), max: json(r#"{"k": {"$maxKey": 1}}"#) };
     let id = ObjectId::from_bytes([0; 12]);
-    // Its upper chunk has just come from rs0, where session 0 had got to number 5.
+    // The upper chunk has just moved from rs0, where session 0 had reached transaction number 5.
     catalog.shard("db.moving", ranged, &cut, |record| {
         record.may_have_orphans = true;
         let bounds = upper.clone();

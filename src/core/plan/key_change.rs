@@ -10,9 +10,9 @@ use crate::core::wire::{Doc, DocBuf, Element, List, Value, ValueBuf, kind};
 
 pub enum KeyChange {
     None,
-    /// One for each field of the key.
+    /// The new value of each field of the key.
     Fields(Vec<NewValue>),
-    /// Known only by running it.
+    /// The update is a pipeline, whose new key is known only by running it.
     Pipeline,
 }
 
@@ -24,7 +24,7 @@ pub enum NewValue {
 }
 
 impl KeyChange {
-    /// With `is_insert`, for the document that an upsert makes.
+    /// Analyzes an update: for an existing document, or with `is_insert` for the one that an upsert makes.
     pub fn of(update: Value, pattern: &KeyPattern, is_insert: bool) -> Result<KeyChange> {
         if let Some(stages) = update.as_array() {
             return Ok(of_pipeline(stages, pattern, is_insert));
@@ -108,7 +108,7 @@ pub fn is_replacement(update: Doc) -> bool {
     update.first().is_none_or(|first| !first.name.starts_with(b"$"))
 }
 
-/// mongod refuses an update in which two operators touch one path, so the first that does decides.
+/// What an update's operators do to `path`. mongod refuses two operators on one path, so the first decides.
 fn modified(update: Doc, path: &str, is_insert: bool) -> Result<NewValue> {
     for operator in update.iter().filter(|operator| is_insert || operator.name != b"$setOnInsert") {
         for change in operator.value.as_doc().unwrap_or(Doc::EMPTY) {

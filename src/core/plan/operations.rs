@@ -98,8 +98,8 @@ impl<'a> Planner<'a, '_> {
     }
 }
 
-/// What follows `$currentOp` on a shard. Of the proxy's own work, only that on users' collections
-/// shows: index builds and moves.
+/// The stages that follow `$currentOp` on a shard. They hide the proxy's own operations, except those on
+/// users' collections, such as index builds and moves.
 pub fn operation_stages(table: &Table, shard: ShardId) -> [DocBuf; 3] {
     let name = raw! { "$literal" => table.shard_name(shard) };
     let internal = raw! { "$regex" => format!(r"^(({OWN_DATABASE}|admin|config|local)(\.|$)|$)") };

@@ -72,7 +72,7 @@ fn collect_stage(stage: Doc, database: &str, found: &mut References) -> Result<(
     Ok(())
 }
 
-/// From `"name"` or `{db, coll}`.
+/// Reads a namespace that is given as `"name"` or as `{db, coll}`.
 fn name_in(value: Value, database: &str) -> Option<Namespace> {
     match value.as_doc() {
         Some(spec) => Some(Namespace::new(spec.str("db").unwrap_or(database), spec.str("coll")?)),

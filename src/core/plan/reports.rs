@@ -7,10 +7,11 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, Location, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf, List};
 
-/// The variable in which [`Plan::CountOrphans`] returns: by how much each foreign range has grown.
+/// The `let` variable that carries the result of [`Plan::CountOrphans`] back to the planner: by how many
+/// documents each orphan range has changed.
 pub const ORPHAN_COUNT_CHANGES: &str = "shardgateForeignChanges";
 
-/// The field in which [`Plan::GatherRows`] returns. No shard gets it.
+/// The field that carries the result of [`Plan::GatherRows`] back to the planner. No shard gets it.
 pub const ROWS: &str = "$shardgateRows";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +22,7 @@ pub enum Rows {
 }
 
 impl<'a> Planner<'a, '_> {
-    /// `None` for any other pipeline.
+    /// Plans a pipeline that starts with a reporting stage, such as `$collStats`. `None` for any other.
     pub(super) fn report(&mut self, namespace: &Namespace, stages: &[Doc]) -> Result<Option<Plan<'a>>> {
         let Some((&first, rest)) = stages.split_first() else { return Ok(None) };
         let table = self.table;
@@ -82,7 +83,7 @@ impl<'a> Planner<'a, '_> {
         self.aggregate_rows(namespace, parts, rest)
     }
 
-    /// As the first stage of a pipeline.
+    /// The rows that the proxy has gathered, as a `$documents` stage to start a pipeline with.
     pub(super) fn gathered_rows(&self) -> Option<DocBuf> {
         Some(raw! { "$documents" => raw! { "$literal" => self.command.body.get(ROWS)? } })
     }
@@ -114,8 +115,8 @@ fn orphan_count(collection: &Collection, shard: ShardId, changes: Doc) -> i64 {
         .fold(0, i64::saturating_add)
 }
 
-/// Takes foreign documents out of the counts. `size` keeps them, since mongosh takes off
-/// `numOrphanDocs` times `avgObjSize` itself.
+/// A stage that takes orphans out of the counts. `size` keeps them, since mongosh subtracts `numOrphanDocs`
+/// times `avgObjSize` itself.
 fn count_as_orphans(documents: i64, options: Doc) -> Option<DocBuf> {
     let less = |count: &str| raw! { "$max" => list![0, raw! { "$subtract" => list![count, documents] }] };
     let has_storage = options.has("storageStats");

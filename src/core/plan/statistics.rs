@@ -7,7 +7,7 @@ use crate::core::key::{KeyRange, compare, ownership_expr};
 use crate::core::routing::{Collection, Location, Namespace, ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf, Element};
 
-/// Each shard answers for itself, and we sum up.
+/// A command that each shard answers for itself, and whose replies the proxy combines.
 #[derive(Debug)]
 pub struct Statistics {
     pub summary: Summary,
@@ -33,7 +33,7 @@ pub enum Summary {
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn list_databases(&mut self) -> Result<Plan<'a>> {
-        // The filter is for the totals.
+        // The filter applies to the totals over all shards, so here only its type is checked.
         self.option("filter")?;
         let body = self.command.body.without(&["filter"]).finish();
         Ok(self.statistics(Summary::Databases, &self.table.shard_ids(), body.doc()))
@@ -75,7 +75,7 @@ impl<'a> Planner<'a, '_> {
         self.on_every_copy(Summary::Validation(self.namespace()?))
     }
 
-    /// For a command that each shard runs on its own copy of a collection.
+    /// Plans a command that each shard runs on its own copy of a collection.
     pub(super) fn on_every_copy(&mut self, summary: Summary) -> Result<Plan<'a>> {
         Ok(match self.locate(&self.namespace()?)? {
             Location::Whole(shard) => Plan::Forward(self.forward(shard, false)),

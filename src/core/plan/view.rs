@@ -10,7 +10,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, Value};
 
-/// Options of `find` that a pipeline has no words for.
+/// Options of `find` that have no equivalent in a pipeline.
 const FIND_ONLY: [&str; 8] = [
     "min",
     "max",

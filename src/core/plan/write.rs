@@ -39,13 +39,13 @@ pub struct Statement<'a> {
 
 #[derive(Debug)]
 pub enum Route {
-    /// As it is, to this shard.
+    /// The statement goes unchanged to this shard.
     Owner(ShardId),
     /// An insert whose key depends on the `_id` that it is yet to be given.
     NeedsId,
-    /// For every match, on each of these shards.
+    /// The statement writes to every match, on each of these shards.
     Each(Vec<Part>),
-    /// For one document, whose shard must be found first.
+    /// The statement writes to one document, whose shard must be found first.
     Search(Box<Search>),
     Refused(Error),
 }
@@ -56,9 +56,10 @@ pub struct Part {
     pub shard: ShardId,
     /// The client's filter, narrowed to what the shard owns.
     pub filter: DocBuf,
-    /// With that filter, any guard on the key, and no upsert.
+    /// The statement with that filter, with any guard on the key, and without `upsert`.
     pub statement: DocBuf,
-    /// Stages that pass the matches whose key would leave the shard. One is enough to refuse.
+    /// Stages that find the matches whose new key would belong to another shard. One such match refuses the
+    /// write.
     pub leavers: Option<Vec<DocBuf>>,
     /// The statement's `collation`, `hint` and `let`, for the reads that precede it.
     pub options: DocBuf,
@@ -70,10 +71,11 @@ pub struct Search {
     /// The `sort` and `projection` of the search.
     pub look: DocBuf,
     pub descending: Vec<bool>,
-    /// As in a [`MergeSpec`](crate::core::plan::MergeSpec).
+    /// The hinted index in whose order matches are merged, as in a
+    /// [`MergeSpec`](crate::core::plan::MergeSpec).
     pub index: Option<ValueBuf>,
     pub is_upsert: bool,
-    /// All attempts at it mean the same document, so a retry can't pick another.
+    /// An `_id` in the filter fixes the document, so a retry can't pick another.
     pub is_by_id: bool,
     /// The statements lack the ownership filter, and must be narrowed to the key that was found.
     pub names_key: bool,
@@ -98,7 +100,7 @@ impl WriteKind {
 }
 
 impl<'a, 't> Planner<'a, 't> {
-    // Apart from the other commands' code, it lies on fewer pages.
+    // Kept out of line, this hot path spans fewer pages of code than it would among the other commands.
     #[inline(never)]
     pub(super) fn write(&mut self, kind: WriteKind) -> Result<Plan<'a>> {
         let (command, namespace) = (self.command, self.namespace()?);
@@ -143,7 +145,8 @@ impl<'a, 't> Planner<'a, 't> {
             if let Route::Owner(shard) = statement.route { Some(shard) } else { None }
         };
         let mut owners: Option<ShardSet> = statements.iter().map(owner).collect();
-        // A new document may clash with a stale foreign copy, and then we must ask that copy's owner.
+        // A new document may clash with a stale orphan of the same `_id`, and then we must ask that orphan's
+        // owner.
         let inserts =
             kind == WriteKind::Insert || statements.iter().any(|statement| statement.doc.flag("upsert"));
         if inserts
@@ -212,7 +215,8 @@ impl<'a, 't> Planner<'a, 't> {
             update.map_or(Ok(KeyChange::None), |update| KeyChange::of(update, &collection.pattern, is_insert))
         };
         let (on_match, is_upsert) = (change(false)?, doc.flag("upsert"));
-        // A late write that names its documents and keeps their key meets only orphans if they have moved.
+        // A write that arrives after a move is harmless if it names the whole key or an `_id`, and keeps the
+        // key: it can then only hit orphans. Any other write needs a deadline.
         if (targets.key.is_none() && equality(filter, "_id").is_none())
             || !matches!(on_match, KeyChange::None)
         {

@@ -33,22 +33,22 @@ pub struct Change<'a> {
 #[derive(Clone, Debug)]
 pub enum Edit {
     Shard(ShardRecord),
-    /// Moves it to the former shards.
+    /// Moves the shard's record to `formerShards`.
     RemoveShard(ShardRecord),
     Zone(ZoneRecord),
     ForgetZones(Vec<ObjectId>),
     Database(DatabaseRecord),
     ForgetDatabase(String),
     Collection(CollectionRecord),
-    /// With its chunks and retries.
+    /// Removes the collection with its chunks and its retry records.
     ForgetCollection(Uuid),
     /// Removes the record under the old name, and gives the chunks the new one.
     RenameCollection(Uuid, Namespace),
     Chunk(ChunkRecord),
-    /// Others of the same change must cover their keys.
+    /// Removes these chunks. Other chunks of the same change must cover their keys.
     ForgetChunks(Vec<ObjectId>),
     Retries(RetriesRecord),
-    /// All that are now recorded for the shard.
+    /// Stores the shard's sessions: all of them, not only the new ones.
     Sessions(ShardId, Sessions),
     OrderingPoint(OrderingPoint),
     /// Whether the job has changed something, and so goes before any other on its namespace.
@@ -84,14 +84,17 @@ impl<'a> Change<'a> {
         Timestamp { time: self.version as u32, increment: (self.version >> 32) as u32 }
     }
 
-    /// The catalog would refuse a larger record however often it is asked.
+    /// Fails if a record is too large for the catalog, since no retry could then commit the change.
     pub fn check_size(&self) -> Result<()> {
-        check_record("the bounds of the ranges on hold", &bson::serialize_to_vec(&self.routing())?)?;
+        check_record(
+            "the bounds of the ranges in critical sections",
+            &bson::serialize_to_vec(&self.routing())?,
+        )?;
         for edit in &self.edits {
             let (what, record) = match edit {
                 Edit::Database(record) => ("the views of the database", bson::serialize_to_vec(record)?),
                 Edit::Collection(record) => {
-                    ("the bounds of the ranges in transit", bson::serialize_to_vec(record)?)
+                    ("the bounds of the moving and orphaned ranges", bson::serialize_to_vec(record)?)
                 }
                 Edit::Chunk(record) => ("the bounds of a chunk", bson::serialize_to_vec(record)?),
                 Edit::Zone(record) => ("the name and bounds of a zone", bson::serialize_to_vec(record)?),
@@ -119,7 +122,7 @@ impl<'a> Change<'a> {
         }
     }
 
-    /// What it takes out of the catalog, if anything.
+    /// What this change removes from the catalog, if anything.
     pub fn removal(&self) -> Option<RemovalRecord> {
         let mut removal = RemovalRecord::default();
         for edit in &self.edits {
@@ -146,13 +149,13 @@ impl<'a> Change<'a> {
         self.edits.push(Edit::Started(job, true));
     }
 
-    /// The job has undone its work, and starts again in its turn.
+    /// Puts a job that has undone its work back in the queue, and releases its critical sections.
     pub fn requeue(&mut self, job: ObjectId) {
         self.release(job);
         self.edits.push(Edit::Started(job, false));
     }
 
-    /// Also releases the job's holds.
+    /// Ends the job with this reply, and releases its critical sections.
     pub fn finish(&mut self, job: ObjectId, reply: DocBuf) {
         self.release(job);
         self.edits.push(Edit::Finished { job, reply: storable(reply) });
@@ -227,7 +230,7 @@ impl<'a> Change<'a> {
         self.adjust_collection(CollectionRecord { version: self.version, ..record });
     }
 
-    /// For a change that no request depends on.
+    /// Stores a change that no request depends on, so the collection's `version` stays as it is.
     pub fn adjust_collection(&mut self, record: CollectionRecord) {
         self.edits.push(Edit::Collection(CollectionRecord { revision: self.version, ..record }));
     }
@@ -319,7 +322,7 @@ impl<'a> Change<'a> {
         }));
     }
 
-    /// The database's primary shard is about to be another.
+    /// Records the ordering point at which the database gets another primary shard.
     pub fn put_handover(&mut self, database: &str, times: Vec<(ShardId, Timestamp)>) {
         let event = OrderingEvent::Primary { from: self.table.primary(database), except: Vec::new() };
         self.put_ordering_point(&Namespace::of_database(database), times, event);

@@ -25,7 +25,7 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// For bounds that a user has just chosen.
+    /// The marks of a chunk whose bounds a user has just chosen.
     pub fn chosen() -> Self {
         Marks { is_jumbo: false, split_at: Some(bson::DateTime::now()) }
     }
@@ -39,11 +39,11 @@ pub struct ChunkMap {
     owners: ShardSet,
 }
 
-/// Never empty.
+/// A run of adjacent chunks, which is never empty.
 #[derive(Debug)]
 struct Page {
     chunks: Vec<Chunk>,
-    /// Where the owner changes. Splits thus cost a request nothing.
+    /// The keys at which the owner changes. Requests search only these, so splits don't slow them.
     runs: Vec<(Key, ShardId)>,
     owners: ShardSet,
 }
@@ -118,7 +118,8 @@ impl ChunkMap {
         page.runs[page.run_at(key)].1
     }
 
-    /// Never empty: a query that can match nothing still needs a shard to check it and answer.
+    /// The shards that own any of the keys. There is always one, since a query that can match nothing still
+    /// needs a shard to check it and answer.
     pub fn owners_of(&self, keys: &KeySet) -> ShardSet {
         let mut shards = ShardSet::default();
         for interval in keys.intervals() {
@@ -138,7 +139,7 @@ impl ChunkMap {
         shards
     }
 
-    /// With adjacent chunks joined.
+    /// The ranges that the shard owns, with adjacent chunks joined.
     pub fn ranges_of(&self, shard: ShardId) -> Vec<KeyRange> {
         let (mut ranges, mut start) = (Vec::new(), None);
         for (min, owner) in self.pages.iter().flat_map(|page| &page.runs) {

@@ -23,7 +23,7 @@ pub struct Collection {
     pub orphaned: Vec<OrphanRange>,
     /// Each shard that a range has left, with the routing version at which one last did.
     pub(super) donors: HashMap<ShardId, i64>,
-    /// Built on first use, for each shard, with and without simple collation.
+    /// Each shard's ownership expression, with and without the simple collation, built on first use.
     ownership: HashMap<ShardId, [OnceLock<Result<DocBuf>>; 2]>,
 }
 
@@ -71,7 +71,7 @@ impl Collection {
         self.record.shard_copies.iter().map(|shard_copy| shard_copy.shard).collect()
     }
 
-    /// The shards that may have documents of it, their own or not.
+    /// The shards that may have documents of the collection, whether they own them or not.
     pub fn holders(&self) -> ShardSet {
         self.chunks
             .owners()
@@ -85,7 +85,8 @@ impl Collection {
         self.record.orphaned.iter().filter(|orphaned| orphaned.job.is_some()).map(|orphaned| orphaned.shard)
     }
 
-    /// The homes that it can't do without: its holders, and its database's primary shard.
+    /// The shards whose copies of the collection can't be spared: its holders, and its database's primary
+    /// shard.
     pub fn needed_copies(&self) -> ShardSet {
         self.holders()
             .iter()
@@ -130,17 +131,17 @@ impl Collection {
         }
     }
 
-    /// Its shard, if it isn't sharded but only away from its database's primary shard.
+    /// The shard of an unsplittable collection: one that isn't sharded, but is away from its primary shard.
     pub fn placed_on(&self) -> Option<ShardId> {
         self.chunks.owners().only().filter(|_| self.record.unsplittable)
     }
 
-    /// While it has any, none of its data changes owner.
+    /// Whether clients use the collection around the proxy. While they do, none of its data changes owner.
     pub fn has_direct_clients(&self) -> bool {
         !self.record.direct_clients.is_empty()
     }
 
-    /// Fails while answers from it could be partial.
+    /// Fails while the owners of the chunks may lack documents, since answers could then be partial.
     pub fn check_complete(&self, table: &Table) -> Result<()> {
         let namespace = self.namespace();
         let message = match self.record.incomplete {
@@ -158,7 +159,7 @@ impl Collection {
         Err(Error::new(Code::OPERATION_FAILED, message))
     }
 
-    /// Its UUID on a shard that must have it.
+    /// The collection's UUID on a shard that must have a copy of it.
     pub fn uuid_on(&self, shard: ShardId) -> Result<Uuid> {
         self.copy_on(shard)
             .map(|shard_copy| shard_copy.uuid)
@@ -178,7 +179,7 @@ impl Bounds {
 }
 
 impl DirectClient {
-    /// For a sentence.
+    /// Describes the client for a message, as in `"app" at host writes on rs0`.
     pub fn describe(&self, table: &Table) -> String {
         let name = self
             .app_name

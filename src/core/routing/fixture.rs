@@ -11,13 +11,13 @@ use super::{Marks, Namespace, ShardId, Snapshot, Table};
 use crate::core::key::KeyPattern;
 use crate::core::wire::DocBuf;
 
-/// Starts with the shards rs0, rs1 and rs2.
+/// A catalog that starts with the shards rs0, rs1 and rs2.
 #[derive(Clone)]
 pub struct MemoryCatalog {
     pub table: Arc<Table>,
-    /// What a proxy with the table before this one loads.
+    /// The snapshot that a proxy with the previous table would load.
     stored: Snapshot,
-    /// Of the jobs that have finished.
+    /// The replies of the jobs that have finished.
     pub replies: Vec<DocBuf>,
 }
 
@@ -83,7 +83,7 @@ impl MemoryCatalog {
         self.table = Arc::new(table.advanced(stored.clone()).unwrap());
     }
 
-    /// As a new leader does.
+    /// Raises the epoch, as a new leader does.
     pub fn raise_epoch(&mut self) {
         self.stored.routing.epoch += 1;
         self.commit(|_| {});

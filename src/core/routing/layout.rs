@@ -10,7 +10,7 @@ use crate::core::error::Result;
 use crate::core::key::{Key, KeyPattern, KeyRange};
 use crate::core::wire::Builder;
 
-/// A catalog transaction must hold them all.
+/// The most chunks in a layout, since one catalog transaction must store them all.
 pub const CHUNKS_MAX: usize = 8192;
 
 pub type Layout = Vec<(KeyRange, ShardId)>;
@@ -22,8 +22,8 @@ pub fn hash_cuts(pattern: &KeyPattern, low: &Key, count: usize) -> Vec<Key> {
     even_cuts(pattern, low, at, i128::from(i64::MIN)..i128::from(i64::MAX) + 1, count)
 }
 
-/// The same within a range. None unless the key starts with a hashed field, and the range has so many
-/// of the hashes that its documents are likely to be spread over them.
+/// Like [`hash_cuts`], within a range. There are no cuts unless the key starts with a hashed field, and the
+/// range has so many of the hashes that its documents are likely to be spread over them.
 pub fn hash_cuts_within(pattern: &KeyPattern, range: &KeyRange, count: usize) -> Vec<Key> {
     let hash = |key: &Key| key.values().next()?.as_int();
     let hashes =
@@ -36,7 +36,7 @@ pub fn hash_cuts_within(pattern: &KeyPattern, range: &KeyRange, count: usize) ->
     cuts
 }
 
-/// `at` is the hashed field.
+/// Cuts `hashes` into `count` equal parts. `at` is the position of the hashed field in the key.
 fn even_cuts(pattern: &KeyPattern, low: &Key, at: usize, hashes: Range<i128>, count: usize) -> Vec<Key> {
     let (low, count) = (pattern.bound_doc(low), count as i128);
     let cut = |index: i128| {
@@ -58,8 +58,8 @@ pub fn sample_cuts(mut sample: Vec<Key>, count: usize) -> Vec<Key> {
     cuts.filter(|&cut| *cut > sample[0]).cloned().collect()
 }
 
-/// Cuts the keys there and at the zones' bounds. Each zone's chunks, and the rest, are dealt to the
-/// shards that take them in runs of equal length.
+/// Cuts the key space at `cuts` and at the zones' bounds. Each zone's chunks, and those outside all zones,
+/// are dealt in runs of equal length to the shards that may take them.
 pub fn deal(
     pattern: &KeyPattern,
     mut cuts: Vec<Key>,

@@ -9,23 +9,24 @@ use smallvec::SmallVec;
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::DocBuf;
 
-/// Holds the catalog on its replica set, and the gate and the mover's tokens on each shard.
+/// Holds the catalog on its replica set, and the gate and the mover's fencing tokens on each shard.
 pub const OWN_DATABASE: &str = "_shardgate";
 
 /// Starts the names of the collections that hold a running aggregation's documents, or resharding's.
 pub const TEMPORARY_PREFIX: &str = "_shardgate.tmp.";
 
-/// Those of mongod and of the proxy.
+/// Whether the database belongs to mongod or to the proxy.
 pub fn is_internal(database: &str) -> bool {
     ["admin", "config", "local", OWN_DATABASE].contains(&database)
 }
 
-/// A query operator that passes the name of any other collection.
+/// A query operator that matches the name of any collection except the proxy's temporary ones.
 pub fn not_temporary() -> DocBuf {
     raw! { "$not" => starting_with(TEMPORARY_PREFIX) }
 }
 
-/// A query operator, for a prefix of our own making.
+/// A query operator that matches strings with this prefix. A `\E` in it isn't escaped, so it must not come
+/// from a user.
 pub fn starting_with(prefix: &str) -> DocBuf {
     raw! { "$regex" => format!("^\\Q{prefix}\\E") }
 }
@@ -46,12 +47,12 @@ impl Namespace {
         Namespace(database.to_owned())
     }
 
-    /// Overlaps every other.
+    /// The namespace of the whole cluster, which overlaps every other.
     pub fn everything() -> Self {
         Namespace(String::new())
     }
 
-    /// A full name from a user.
+    /// Checks a `database.collection` that a user gave.
     pub fn parse(name: &str) -> Result<Self> {
         match name.split_once('.') {
             Some((database, collection)) if !collection.is_empty() && !collection.contains(['\0', '$']) => {
@@ -84,7 +85,7 @@ impl Namespace {
         self.dot().map_or(&self.0, |dot| &self.0[..dot])
     }
 
-    /// Empty for a whole database.
+    /// The collection's name, which is empty for a whole database.
     pub fn collection(&self) -> &str {
         self.dot().map_or("", |dot| &self.0[dot + 1..])
     }
@@ -93,7 +94,7 @@ impl Namespace {
         self.dot().is_none()
     }
 
-    /// Cheaper than `str::find` for a name this short.
+    /// The position of the first dot. On a name this short, a plain loop is cheaper than `str::find`.
     fn dot(&self) -> Option<usize> {
         self.0.bytes().position(|byte| byte == b'.')
     }
@@ -145,7 +146,7 @@ impl fmt::Debug for ShardId {
     }
 }
 
-/// Sorted, without repeats.
+/// A set of shards, kept sorted.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct ShardSet(SmallVec<[ShardId; 8]>);
 

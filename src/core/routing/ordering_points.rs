@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Namespace, ShardId};
 
-/// Whatever clients did in `scope` after this was stored comes after each of these times.
+/// Each shard's cluster time at one routing change. Whatever clients did in `scope` after this record was
+/// stored comes after each of these times.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OrderingPoint {
     pub version: i64,

@@ -8,10 +8,11 @@ use std::sync::Arc;
 /// Smaller maps have one page.
 const PAGE_ENTRIES_MIN: usize = 64;
 
-/// Pages and their entries both number about the root of the whole, and so does the cost of a change.
+/// The number of pages and the size of each are about the square root of the map's size, and so is the cost
+/// of changing a copy.
 #[derive(Clone, Debug)]
 pub struct Paged<K, V> {
-    /// Their number is a power of two.
+    /// The number of pages is a power of two.
     pages: Vec<Arc<HashMap<K, V>>>,
     len: usize,
 }
@@ -52,7 +53,7 @@ impl<K: Borrow<str> + Clone + Eq + Hash, V: Clone> Paged<K, V> {
         }
     }
 
-    /// Each request asks, so this is a cheap hash. Names that collide cost only a larger copy.
+    /// Every request looks up a name, so the hash is a cheap one. Collisions only make a page larger to copy.
     fn page_of(&self, key: &str) -> usize {
         if self.pages.len() == 1 {
             return 0;

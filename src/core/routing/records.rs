@@ -10,7 +10,8 @@ use crate::core::wire::DocBuf;
 
 /// The format of the gates and the samples. A proxy refuses a higher one.
 pub const FORMAT: i32 = 1;
-/// The same for the catalog. Format 1 has neither shared sessions nor removals.
+/// The format of the catalog. A proxy refuses a higher one. Format 1 has neither shared sessions nor
+/// removals.
 pub const CATALOG_FORMAT: i32 = 2;
 /// Sessions idle for longer have expired, and their drivers no longer retry.
 pub const RETRY_WINDOW_MS: i64 = 35 * 60 * 1000;
@@ -48,7 +49,7 @@ pub struct RoutingRecord {
 }
 
 impl RoutingRecord {
-    /// Of a new catalog.
+    /// The routing record of a new catalog.
     pub fn first(epoch: i64) -> Self {
         RoutingRecord {
             format: CATALOG_FORMAT,
@@ -75,12 +76,12 @@ pub struct RemovalRecord {
     pub zones: Vec<ObjectId>,
 }
 
-/// New operations on `scope` wait until the job releases it.
+/// A critical section: new operations on `scope` wait until the job releases it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CriticalSectionRecord {
     pub job: ObjectId,
     pub scope: Namespace,
-    /// Only these keys are held.
+    /// If set, only operations that could touch these keys wait.
     pub range: Option<Bounds>,
     /// Proxies abort the open transactions on `scope`, instead of letting them end.
     pub insists: bool,
@@ -99,9 +100,9 @@ pub struct ShardRecord {
     /// `set/host:port,host:port`
     pub host: String,
     pub state: i32,
-    /// Never used again, even if the same replica set comes back.
+    /// The shard's number is never used again, even if the same replica set comes back.
     pub number: ShardId,
-    /// Its zones.
+    /// The zones that the shard is in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
     #[serde(default, skip_serializing_if = "is_false")]
@@ -125,14 +126,14 @@ pub struct DatabaseRecord {
     pub name: String,
     pub primary: String,
     pub version: i64,
-    /// Kept up to date only while the database has a sharded collection.
+    /// The database's views. They are kept up to date only while it has a sharded collection.
     pub views: Vec<ViewRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ViewRecord {
     pub name: String,
-    /// As `listCollections` gives them: `viewOn`, `pipeline` and perhaps `collation`.
+    /// The options as `listCollections` gives them: `viewOn`, `pipeline` and perhaps `collation`.
     pub options: DocBuf,
 }
 
@@ -150,7 +151,7 @@ pub struct CollectionRecord {
     pub default_collation: Option<DocBuf>,
     /// The routing version of the last change that affects requests. A split doesn't.
     pub version: i64,
-    /// The `shardCollection` job that made it.
+    /// The job that made this record, such as a `shardCollection` or a resharding.
     pub made_by: ObjectId,
     /// Every shard on which the collection exists, with or without a chunk.
     #[serde(rename = "homes")]
@@ -163,7 +164,8 @@ pub struct CollectionRecord {
     /// The routing version of the last change of any kind.
     #[serde(default)]
     pub revision: i64,
-    /// Not sharded, but away from its database's primary shard: one chunk, under the key `{_id: 1}`.
+    /// The collection isn't sharded, but lives away from its database's primary shard. It has one chunk,
+    /// under the key `{_id: 1}`.
     #[serde(default, skip_serializing_if = "is_false")]
     pub unsplittable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -176,23 +178,26 @@ pub struct CollectionRecord {
     pub enable_auto_merge: Option<bool>,
     #[serde(default, skip_serializing_if = "is_false")]
     pub balance_by_load: bool,
-    /// Set by a recovery, until no shard has a misplaced document. It stays unsettled and doesn't move.
+    /// Set by a recovery, until no shard has a misplaced document. Meanwhile `may_have_orphans` stays set,
+    /// and no chunk moves.
     #[serde(default, skip_serializing_if = "is_false")]
     pub restored: bool,
-    /// While set, clients can't read or write it, since they would miss some of its documents.
+    /// While set, clients can't read or write the collection, since they would miss some of its documents.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<Incomplete>,
-    /// Set on the hidden copy that resharding fills.
+    /// Set on a temporary resharding collection, which clients don't see.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "draft")]
     pub temporary: Option<ReshardingState>,
-    /// On a chosen draft, the time until which it has the writes of each of the original's shards.
+    /// On a temporary resharding collection that is `Chosen`: for each of the original's shards, the time up
+    /// to which its writes have been copied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied: Vec<(ShardId, Timestamp)>,
-    /// While it has any, none of its data changes owner.
+    /// The clients that use the collection around the proxy. While there are any, none of its data changes
+    /// owner.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub direct_clients: Vec<DirectClient>,
-    /// An operator wants it moved whoever uses it directly, so nobody is looked for.
+    /// An operator wants the collection moved in spite of direct clients, so the leader looks for none.
     #[serde(default, skip_serializing_if = "is_false")]
     pub allow_direct_clients: bool,
 }
@@ -201,13 +206,13 @@ pub struct CollectionRecord {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Incomplete {
-    /// They have moved in a way that the routing doesn't know, and a repair has yet to bring them back.
+    /// Since a restore, documents are on shards that don't own them, and a repair has yet to bring them back.
     Misplaced,
     /// This shard no longer has the collection under the UUID that the catalog lists.
     ReplacedOn(ShardId),
 }
 
-/// A client that uses a collection on a shard itself.
+/// A client that uses a collection directly on a shard, around the proxy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DirectClient {
@@ -221,7 +226,7 @@ pub struct DirectClient {
 #[serde(rename_all = "camelCase")]
 pub enum ReshardingState {
     Filling,
-    /// It is complete, and takes the place of its original, which is on hold.
+    /// The copy is complete and is replacing the original, which is in a critical section.
     Chosen,
     Abandoned,
 }
@@ -242,25 +247,26 @@ pub struct OrphanRangeRecord {
     pub id: ObjectId,
     pub shard: ShardId,
     pub bounds: Bounds,
-    /// The move that is copying it in. Without one it is a leftover, to be deleted.
+    /// The move that is copying the range in. Without one, its documents are orphans that await range
+    /// deletion.
     pub job: Option<ObjectId>,
-    /// The routing version since which it has been incoming, or a leftover.
+    /// The routing version since which the range has been incoming, or has awaited deletion.
     pub since: i64,
-    /// The token under which it was copied in, if it was.
+    /// The fencing token under which the range was copied in, if it was.
     pub token: Option<i64>,
-    /// How many documents it began with. The shard's tokens count the changes since.
+    /// How many documents the range began with. The shard's fencing token documents count the changes since.
     pub documents: i64,
-    /// The shard has a note of each document that a client wrote in the range until this time.
+    /// Up to this time, each direct write to the range has been noted on the shard.
     pub untouched: Timestamp,
-    /// The shard's time when the range left it, if the shard had owned it.
+    /// The shard's cluster time when the range moved away, if the shard had owned it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left: Option<Timestamp>,
-    /// Why it isn't being deleted, until an operator says so.
+    /// Why the range deletion is blocked, until an operator resumes it.
     pub problem: Option<String>,
-    /// The shard once couldn't show its writes, so any document that differs from its owner's may be one.
+    /// Some direct writes may have gone unnoted, so any document that differs from its owner's may be one.
     #[serde(default, skip_serializing_if = "is_false")]
     pub doubted: bool,
-    /// Its first id, if a rename has given it another.
+    /// The range's original id, if a rename of the collection has given it another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub former: Option<ObjectId>,
 }
@@ -275,9 +281,9 @@ pub struct ChunkRecord {
     pub max: DocBuf,
     pub shard: String,
     pub lastmod: Timestamp,
-    /// The routing version of its last change, so that a proxy loads only what is new.
+    /// The routing version of the chunk's last change, so that a proxy loads only what is new.
     pub version: i64,
-    /// Too large, and no split can divide it.
+    /// The chunk is too large, and no split can divide it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub jumbo: bool,
     /// When a user chose its bounds.
@@ -303,7 +309,7 @@ pub struct RetriesRecord {
     pub version: i64,
     /// 24 bytes a session: its UUID, then its last transaction number, little-endian.
     pub sessions: bson::Binary,
-    /// Its sessions have gone into those of its shard.
+    /// The record's sessions have been moved into its shard's [`Sessions`](super::Sessions).
     #[serde(default, skip_serializing_if = "is_false")]
     pub shared: bool,
     /// Set if the whole collection left, by a drop or a rename.
@@ -314,7 +320,7 @@ pub struct RetriesRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Retirement {
     pub name: Namespace,
-    /// The record expires by this.
+    /// When the name was retired. The record's expiry counts from this time.
     pub at: bson::DateTime,
     /// Before this time, the shard had its part of the collection under that name.
     #[serde(rename = "floor")]
@@ -347,17 +353,17 @@ impl RetriesRecord {
 }
 
 impl OrphanRangeRecord {
-    /// Whether it is a leftover whose delete isn't blocked.
+    /// Whether the range awaits deletion, and that deletion isn't blocked.
     pub fn is_due(&self) -> bool {
         self.job.is_none() && self.problem.is_none()
     }
 
-    /// The id under which its shard notes the writes to it.
+    /// The range's original id, under which its shard notes direct writes to it.
     pub fn first_id(&self) -> ObjectId {
         self.former.unwrap_or(self.id)
     }
 
-    /// For a message about work that has to wait for its delete.
+    /// If the range deletion is blocked, the cause and the cure, for a message about work that waits for it.
     pub fn blockage(&self) -> Option<String> {
         let cure = format!(
             "then run {{resumeDelete: ObjectId(\"{}\")}}, which first saves each such document for `shardgate saved`",
@@ -386,7 +392,7 @@ impl ShardRecord {
 }
 
 impl CollectionRecord {
-    /// Without a home yet.
+    /// A record that lists no shard's copy of the collection yet.
     pub fn new(namespace: Namespace, key: DocBuf, timestamp: Timestamp, made_by: ObjectId) -> Self {
         CollectionRecord {
             namespace,

@@ -63,7 +63,7 @@ impl Retired {
         self.names.get(namespace.as_str()).into_iter().flat_map(|name| &name.donors)
     }
 
-    /// A read of the shard from before this time would take its part for the whole.
+    /// A read of the shard from before this time would mistake its part of the old collection for the whole.
     pub fn min_cluster_time(&self, namespace: &Namespace, shard: ShardId) -> Option<Timestamp> {
         self.names.get(namespace.as_str())?.min_cluster_times.get(&shard).copied()
     }

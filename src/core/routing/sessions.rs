@@ -12,7 +12,7 @@ use super::records::{RetriesRecord, SessionsRecord, binary};
 const ENTRY_BYTES: usize = 32;
 const RECORD_ENTRIES_MAX: usize = 250_000;
 
-/// One shard's. Copies share it until one changes.
+/// One shard's sessions, each with its last transaction number. Clones share the map until one changes.
 #[derive(Clone, Debug, Default)]
 pub struct Sessions(Arc<HashMap<Uuid, Last>>);
 
@@ -20,7 +20,7 @@ pub struct Sessions(Arc<HashMap<Uuid, Last>>);
 #[derive(Clone, Copy, Debug)]
 pub struct Last {
     pub number: i64,
-    /// The routing version that first recorded it. The write began before that.
+    /// The routing version that first recorded this number. The write began before that version.
     pub since: i64,
 }
 
@@ -33,12 +33,12 @@ impl Sessions {
         self.0.iter().map(|(session, last)| (*session, last.number))
     }
 
-    /// For the sessions that the shard had before the change to this version.
+    /// Adds the sessions that the shard had before the change to the routing version `since`.
     pub fn record(&mut self, sessions: impl Iterator<Item = (Uuid, i64)>, since: i64) {
         self.merge(sessions.map(|(session, number)| (session, Last { number, since })));
     }
 
-    /// No number falls, since two moves may commit in another order than they read the shard.
+    /// Never lowers a number, since two moves may commit in another order than they read the shard.
     fn merge(&mut self, entries: impl Iterator<Item = (Uuid, Last)>) {
         for (session, new) in entries {
             let is_news =
@@ -66,7 +66,7 @@ impl Sessions {
     }
 }
 
-/// Every shard's, also of those that have been removed.
+/// The sessions of every past donor, including shards that have been removed.
 #[derive(Clone, Debug, Default)]
 pub struct Donors(HashMap<ShardId, Sessions>);
 

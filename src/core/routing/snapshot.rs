@@ -1,4 +1,5 @@
-//! How the next table is built from the last. The work follows what has changed, not what there is.
+//! Builds the next routing table from the last one and the catalog's newer records, reusing what is
+//! unchanged.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use crate::core::key::KeyPattern;
 pub struct Snapshot {
     pub routing: RoutingRecord,
     pub shards: Vec<ShardRecord>,
-    /// With these, the databases, collections and zones are only the newer ones too.
+    /// If this is set, the databases, collections and zones are also only those newer than the last table.
     pub removals: Option<Vec<RemovalRecord>>,
     pub databases: Vec<DatabaseRecord>,
     pub collections: Vec<CollectionRecord>,
@@ -29,7 +30,7 @@ pub struct Snapshot {
     pub zones: Vec<ZoneRecord>,
 }
 
-/// What is new of each collection, beside its record.
+/// The new chunks and retry records of each collection.
 type Parts = HashMap<Uuid, (Vec<ChunkRecord>, Vec<RetriesRecord>)>;
 
 impl Table {
@@ -57,7 +58,7 @@ impl Table {
             Some(removals) => {
                 table.keep_from(self, removals);
                 records.extend(table.records_of(&parts, &records));
-                // One that was renamed is known under a name that has been removed.
+                // The last table has a renamed collection under its old name, which is among the removals.
                 let removed = removals.iter().flat_map(|removal| &removal.collections);
                 let names = removed.chain(records.iter().map(|record| &record.namespace));
                 names.filter_map(|name| self.collection(name)).collect()
@@ -96,7 +97,8 @@ impl Table {
         Ok(table)
     }
 
-    /// Whatever has been listed again since its removal is among the newer records.
+    /// Takes over the old table's entries, less the removed ones. Any that was listed again after its removal
+    /// comes back with the newer records.
     fn keep_from(&mut self, old: &Table, removals: &[RemovalRecord]) {
         (self.databases, self.zones) = (old.databases.clone(), old.zones.clone());
         (self.collections, self.eventful) = (old.collections.clone(), old.eventful.clone());
@@ -116,7 +118,7 @@ impl Table {
         }
     }
 
-    /// The records of the collections that have new parts, but none among `newer`.
+    /// The known records of the collections that have new chunks or retry records, but no record in `newer`.
     fn records_of(&self, parts: &Parts, newer: &[CollectionRecord]) -> Vec<CollectionRecord> {
         let newer: HashSet<_> = newer.iter().map(|record| record.uuid).collect();
         let find = |uuid: Uuid, chunks: &[ChunkRecord]| {

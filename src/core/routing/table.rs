@@ -1,4 +1,4 @@
-//! The table itself.
+//! The routing table, and the look-ups that requests and jobs make in it.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyRange;
 use crate::core::wire::Doc;
 
-/// Its public fields are those of the [routing record](super::records::RoutingRecord).
+/// The routing at one version. The public fields mirror the [routing record](super::records::RoutingRecord).
 #[derive(Debug, Default)]
 pub struct Table {
     pub format: i32,
@@ -25,7 +25,7 @@ pub struct Table {
     pub(super) shards: Vec<ShardRecord>,
     pub(super) databases: Paged<String, Arc<(DatabaseRecord, ShardId)>>,
     pub(super) collections: Paged<Namespace, Arc<Collection>>,
-    /// The drafts among them, and those of [`Table::eventful`].
+    /// The temporary resharding collections, and the collections that [`Table::eventful`] gives.
     pub(super) eventful: Paged<Namespace, Arc<Collection>>,
     pub(super) zones: Arc<Vec<ZoneRecord>>,
     pub(super) retired: Retired,
@@ -53,7 +53,7 @@ impl Table {
         self.shards.iter().map(|shard| shard.number).collect()
     }
 
-    /// The home of `admin`, and of every database that the catalog doesn't list: the oldest shard.
+    /// The oldest shard, which holds `admin` and every database that the catalog doesn't list.
     pub fn default_shard(&self) -> ShardId {
         self.shards.first().map_or(ShardId::FIRST, |shard| shard.number)
     }
@@ -80,7 +80,7 @@ impl Table {
         self.shards.iter().find(|shard| shard.number == id).map_or("config", |shard| &shard.name)
     }
 
-    /// By name, or by `set/host:port` as `listShards` shows it.
+    /// Finds a shard by its name, or by `set/host:port` as `listShards` shows it.
     pub fn shard_named(&self, name: &str) -> Result<ShardId> {
         let shard = self.shards.iter().find(|shard| shard.name == name || shard.host == name);
         shard.map(|shard| shard.number).ok_or_else(|| {
@@ -100,7 +100,7 @@ impl Table {
         self.databases.values().map(|listed| &listed.0)
     }
 
-    /// The home of a database's unsharded collections and its views.
+    /// A database's primary shard, which holds its unsharded collections and its views.
     pub fn primary(&self, database: &str) -> ShardId {
         self.databases.get(database).map_or_else(|| self.default_shard(), |listed| listed.1)
     }
@@ -109,7 +109,7 @@ impl Table {
         self.collections.get(namespace.as_str())
     }
 
-    /// A collection or a draft. This looks through them all.
+    /// Finds a collection, or a temporary resharding collection, by scanning all of them.
     pub fn with_uuid(&self, uuid: Uuid) -> Option<&Arc<Collection>> {
         self.collections.values().find(|collection| collection.record.uuid == uuid)
     }
@@ -123,12 +123,13 @@ impl Table {
         })
     }
 
-    /// Those that clients know.
+    /// The collections that clients can see, which leaves out the temporary resharding collections.
     pub fn collections(&self) -> impl Iterator<Item = &Arc<Collection>> {
         self.collections.values().filter(|collection| collection.record.temporary.is_none())
     }
 
-    /// The few that a job may concern: unsettled, unsplittable, or with foreign ranges.
+    /// The few collections that background jobs may have to attend to: those that may have orphans, have
+    /// orphan ranges, or are unsplittable.
     pub fn eventful(&self) -> impl Iterator<Item = &Arc<Collection>> {
         self.eventful.values().filter(|collection| collection.record.temporary.is_none())
     }
@@ -187,7 +188,7 @@ impl Table {
         collection.donors.iter().filter(|(_, version)| **version > self.expired).map(|(shard, _)| *shard)
     }
 
-    /// Those on which the session has used this transaction number or a later one.
+    /// The collection's past donors on which the session has used this transaction number or a later one.
     pub fn past_donors(
         &self,
         collection: &Collection,
@@ -207,7 +208,7 @@ impl Table {
     /// Whether this retryable write may have run on a collection that has since lost the name.
     pub fn may_have_run_before(&self, namespace: &Namespace, session: Uuid, number: i64) -> bool {
         self.retired.donors(namespace).any(|(&shard, &until)| {
-            // A later number no longer tells when this one was used.
+            // Once the session has a later number, we can't tell when this one was used, so it may have run.
             let is_earlier =
                 |last: Last| last.number > number || (last.number == number && last.since <= until);
             until > self.expired && self.last_on(shard, session).is_some_and(is_earlier)

@@ -5,7 +5,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange};
 use crate::core::wire::Doc;
 
-/// In key order, without overlaps.
+/// The range and the name of each zone, in key order and without overlaps.
 #[derive(Default)]
 pub struct Zones(Vec<(KeyRange, String)>);
 
@@ -40,7 +40,7 @@ impl Zones {
         range.contains(key).then_some(tag)
     }
 
-    /// The same for two keys just if no zone's bound lies between them.
+    /// A number that two keys share exactly if no zone's bound lies between them.
     pub fn span_of(&self, key: &Key) -> usize {
         2 * self.0.partition_point(|(range, _)| range.min <= *key) - usize::from(self.of(key).is_some())
     }

@@ -74,7 +74,7 @@ impl DocBuf {
         self.0
     }
 
-    /// To add fields at its end, without a copy if nothing shares its bytes.
+    /// Reopens the document to add fields at its end, without a copy if nothing shares its bytes.
     pub fn into_builder(self) -> Builder {
         let mut bytes = Vec::from(self.0);
         bytes.pop();
@@ -141,7 +141,8 @@ impl Doc<'_> {
         builder.finish()
     }
 
-    /// For the control plane only: it allocates per field, and rejects text that isn't UTF-8.
+    /// Decodes the document, for the control plane only: this allocates per field, and rejects text that
+    /// isn't UTF-8.
     pub fn decode(self) -> Result<bson::Document, bson::error::Error> {
         bson::Document::from_reader(self.0)
     }
@@ -171,7 +172,7 @@ impl Value<'_> {
     }
 }
 
-/// The derived one would copy byte by byte.
+/// A derived `Clone` would copy byte by byte.
 impl Clone for ValueBuf {
     fn clone(&self) -> Self {
         self.value().to_buf()
@@ -265,12 +266,12 @@ impl List {
         self.builder.0.reserve(bytes);
     }
 
-    /// As a document with the keys 0, 1 and so on.
+    /// Gives the array as a document with the keys 0, 1 and so on.
     pub fn into_doc(mut self) -> DocBuf {
         self.builder.finish()
     }
 
-    /// Bytes so far.
+    /// The number of bytes written so far.
     pub fn size(&self) -> usize {
         self.builder.0.len()
     }
@@ -324,7 +325,7 @@ impl Encode for str {
     }
 }
 
-/// As binary data.
+/// A byte slice is written as BSON binary data.
 impl Encode for [u8] {
     fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {
         out.extend_from_slice(&(self.len() as i32).to_le_bytes());

@@ -55,7 +55,7 @@ pub struct Frame {
 /// What the start of a frame says, before the rest is read.
 pub struct Preview {
     pub header: Header,
-    /// What decompressing it will allocate.
+    /// How many bytes decompressing the frame will allocate.
     pub unpacked_bytes: usize,
 }
 
@@ -63,7 +63,7 @@ pub struct Preview {
 pub struct Outgoing<'a> {
     head: [u8; 36],
     head_size: usize,
-    /// Owned, so that compressing frees it while a slow client reads.
+    /// The body is owned, so that compressing frees the plain bytes while a slow client reads.
     body: Bytes,
     sequences: &'a [Sequence],
     /// The kind and the size that start each sequence.
@@ -164,7 +164,7 @@ fn decode_sections(mut frame: Bytes, header: &mut Header) -> Result<Message, &'s
         }
         rest = after;
     }
-    // A slice would share the frame's buffer, which takes an allocation.
+    // The frame is advanced in place, since a slice would share its buffer, which takes an allocation.
     frame.advance(body.ok_or("the message has no body")?);
     Ok(Message { body: DocBuf::at(frame).ok_or(TRUNCATED)?, sequences })
 }
@@ -232,7 +232,7 @@ impl<'a> Outgoing<'a> {
             Outgoing { sequences, sections: sections.collect(), ..Outgoing::of(body.into_bytes()) };
         let opcode = if header.is_legacy { OP_REPLY } else { OP_MSG };
         if header.is_legacy {
-            // No flags, no cursor, from position 0, one document.
+            // The fields of OP_REPLY say: no flags, no cursor, from position 0, one document.
             frame.write_head(header, opcode, &[0, 0, 0, 0, 1], None);
         } else {
             let flags = if header.more_to_come { MORE_TO_COME } else { 0 };
@@ -255,7 +255,7 @@ impl<'a> Outgoing<'a> {
         Ok(frame)
     }
 
-    /// The header, and then the opcode's own numbers and byte.
+    /// Writes the standard header, and then the numbers and the optional byte that the opcode adds to it.
     fn write_head(&mut self, header: Header, opcode: i32, numbers: &[i32], last: Option<u8>) {
         self.head_size = HEADER_BYTES + size_of_val(numbers) + usize::from(last.is_some());
         self.size = self.parts().map(<[u8]>::len).sum();

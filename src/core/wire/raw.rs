@@ -32,7 +32,7 @@ pub mod kind {
     pub const MIN_KEY: u8 = 0xFF;
 }
 
-/// mongod's own limit. It also bounds our recursion over a validated document.
+/// mongod's own limit on nesting. It also bounds our recursion over a validated document.
 pub const DEPTH_MAX: usize = 200;
 
 /// A borrowed document or array. Iteration stops at a malformed element, so bytes from a client go
@@ -122,7 +122,7 @@ impl<'a> Doc<'a> {
         self.get(name)?.as_int()
     }
 
-    /// An option given as `true` or as a number other than zero.
+    /// Whether an option is set: present, and not false, zero, null or undefined.
     pub fn flag(self, name: &str) -> bool {
         self.get(name).is_some_and(Value::is_truthy)
     }
@@ -271,7 +271,7 @@ impl<'a> Value<'a> {
     }
 }
 
-/// For messages and golden files, in the manner of the shell.
+/// Shows the value in the manner of the shell, for messages and golden files.
 impl fmt::Debug for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(doc) = self.as_doc() {
@@ -318,7 +318,7 @@ pub(super) fn cstring(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     Some((&bytes[..end], &bytes[end + 1..]))
 }
 
-/// A length prefix.
+/// Reads the int32 length at the start of `bytes`. `None` if it is cut off or negative.
 #[inline]
 pub(super) fn length(bytes: &[u8]) -> Option<usize> {
     i32::from_le_bytes(*bytes.first_chunk()?).try_into().ok()

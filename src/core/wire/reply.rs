@@ -3,7 +3,7 @@
 use super::{Doc, DocBuf, Encode, Timestamp};
 
 impl<'a> Doc<'a> {
-    /// Zero if the reply has no cursor, or its cursor has ended.
+    /// The id of the reply's cursor. It is zero if there is none, or if the cursor has ended.
     pub fn cursor_id(self) -> i64 {
         self.doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0)
     }

@@ -188,7 +188,7 @@ impl Round {
         assert!(answered > 10_000, "only {answered} keys were put to the test");
     }
 
-    /// Either form of the expression.
+    /// Builds the ownership expression by one of its two functions, picked at random.
     fn ownership(&mut self, pattern: &KeyPattern, ranges: &[KeyRange], is_simple: bool) -> DocBuf {
         if self.generator.below(2) == 0 {
             return ownership_expr(pattern, ranges, is_simple).unwrap();
@@ -220,7 +220,7 @@ impl Round {
         bounds.chunks_exact(2).map(|pair| KeyRange { min: pair[0].clone(), max: pair[1].clone() }).collect()
     }
 
-    /// By `_id`; `None` for documents that the proxy would have refused.
+    /// Each document's key, indexed by `_id`. It is `None` for a document that the proxy would have refused.
     fn keys(&self, pattern: &KeyPattern) -> Vec<Option<Key>> {
         self.documents.iter().map(|document| pattern.key_of(document.doc()).ok()).collect()
     }

@@ -38,7 +38,7 @@ const LOCAL_SOURCES: [&str; 8] = [
 
 pub struct Composer<'p, 'a, 't> {
     pub planner: &'p mut Planner<'a, 't>,
-    /// `None` if only a shard knows it.
+    /// The pipeline's collation. `None` if only a shard knows it.
     pub collation: Option<DocBuf>,
     /// A view was expanded whose collation may not be the pipeline's.
     pub needs_check: bool,
@@ -110,8 +110,8 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         MergePart { input, shard, database: database.to_owned(), stages: Vec::new(), joined: Vec::new() }
     }
 
-    /// Whether a merge part can read this as it is. In a transaction none can: it runs outside,
-    /// since a transaction couldn't read a temporary collection.
+    /// Whether the merging shard can read the namespace in place. In a transaction it never can: a merge part
+    /// runs outside the transaction, which couldn't read a temporary collection.
     pub fn merger_has(&mut self, namespace: &Namespace) -> Result<bool> {
         let shard = self.planner.table.primary(self.planner.command.database);
         Ok(!self.planner.command.in_transaction && self.is_all_on(shard, namespace)?)
@@ -171,7 +171,7 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         result
     }
 
-    /// Stages in which `$$NOW` is the same on every shard.
+    /// Replaces `$$NOW` in the stages with a variable that is the same on every shard.
     pub fn with_one_now(&mut self, stages: Vec<DocBuf>) -> Vec<DocBuf> {
         let changed: Vec<_> = stages.iter().map(with_own_now).collect();
         self.uses_now |= changed != stages;
@@ -201,7 +201,8 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         Err(Error::new(Code(165, "ViewDepthLimitExceeded"), message))
     }
 
-    /// The shard runs every stage up to the first that reads from another.
+    /// Splits a pipeline whose input is all on `shard`, which runs the stages before the first that reads
+    /// from another shard.
     fn on_one(&mut self, shard: ShardId, stages: &[DocBuf]) -> Result<(Split, Parts)> {
         let mut end = 0;
         while end < stages.len() && self.has_all_for(shard, &stages[end..=end])? {
@@ -256,7 +257,7 @@ fn owned(stages: &[DocBuf], targets: &Targets, shard: ShardId) -> Result<Vec<Doc
             *first = raw! { "$match" => targets.filter_for(shard, spec(first))? };
         }
         Some(first) if name(first) == "$geoNear" => {
-            // mongod rejects any other query.
+            // A `query` that isn't a document is left for mongod to reject.
             if let Some(query) = spec(first).get("query").map_or(Some(Doc::EMPTY), Value::as_doc) {
                 *first = raw! { "$geoNear" => spec(first).with("query", targets.filter_for(shard, query)?) };
             }

@@ -7,7 +7,7 @@ use crate::core::plan::{Count, Planner};
 use crate::core::wire::{Doc, DocBuf};
 
 impl Planner<'_, '_> {
-    /// The proxy adds up the shards' counts, and so spares the merge part.
+    /// Plans a pipeline that only counts. The proxy adds up the shards' counts, so no merge part is needed.
     pub(super) fn count_documents(&mut self, request: &Request) -> Result<Option<Count>> {
         let mut rest = &request.stages[..];
         let mut take = |is_wanted: &dyn Fn(&DocBuf) -> bool| {

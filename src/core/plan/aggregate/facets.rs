@@ -38,7 +38,8 @@ pub fn with_separate_facets(stages: &[DocBuf], collection: &str) -> Option<Vec<D
 
 fn is_cut_short(branch: &[DocBuf]) -> bool {
     let streams = |stage: &DocBuf| is_per_document(stage) || matches!(name(stage), "$sort" | "$skip");
-    // mongod allows all these in a `$facet`, and the separate branches wouldn't be checked for that.
+    // mongod wouldn't check that a separated branch is legal in a `$facet`, so only stages known to be legal
+    // pass.
     let is_allowed =
         |stage: &DocBuf| streams(stage) || page(stage).is_some() || is_grouping(stage) || is_lookup(stage);
     let cuts = |stage: &DocBuf| name(stage) == "$limit" || split_group(stage, Order::Any).is_some();

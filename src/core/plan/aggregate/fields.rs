@@ -1,4 +1,4 @@
-//! Which top-level fields a stage reads and writes. In doubt, it is all of them.
+//! Which top-level fields a stage reads and writes. Where that is unclear, it counts as using them all.
 
 use std::collections::BTreeSet;
 
@@ -60,7 +60,8 @@ impl<'a> Roots<'a> {
         }
     }
 
-    /// `None` also if no stage replaces the documents, since the client then sees every field.
+    /// Adds the fields that a pipeline reads. `None` if they are unknown, or if no stage replaces the
+    /// documents, since the client then sees every field.
     fn add_pipeline(&mut self, stages: impl Iterator<Item = Doc<'a>>) -> Option<()> {
         for stage in stages {
             let first = stage.first()?;
@@ -77,7 +78,8 @@ impl<'a> Roots<'a> {
         None
     }
 
-    /// Fields that it writes count too, since one that exists keeps its place.
+    /// Adds the fields that a stage reads, and those that it writes, since an overwritten field keeps its
+    /// position.
     fn add_stage(&mut self, name: &str, operand: Value<'a>) -> Option<()> {
         let spec = operand.as_doc().unwrap_or(Doc::EMPTY);
         match name {
@@ -122,7 +124,7 @@ impl<'a> Roots<'a> {
         inner.iter().try_for_each(|field| match (field.name, field.value.as_doc()) {
             (b"$literal", _) => Some(()),
             (b"$rand", _) => None,
-            // Its operand is a path without the `$`.
+            // This operator takes a path without the `$`.
             (b"$_internalFindAllValuesAtPath", _) => self.add(field.value.as_text()?),
             (b"$getField", spec) if spec.is_none_or(|spec| !spec.has("input")) => None,
             (b"sortBy", Some(sort)) => self.add_names(sort).and(self.add_expression(field.value)),

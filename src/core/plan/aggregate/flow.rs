@@ -7,17 +7,18 @@ use crate::core::plan::MergeSpec;
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf};
 
-/// Held documents are `{_id: position, d: document}`, since their own `_id` may be missing or repeated.
+/// Documents that are brought to a shard are wrapped as `{_id: position, d: document}`, since their own `_id`
+/// may be missing or repeated.
 pub const ROW_FIELD: &str = "d";
 
-/// No collection has such a name.
+/// Starts the placeholder for a joined collection. No real collection can have such a name.
 const JOINED_PREFIX: &str = "$joined";
 
 #[derive(Debug)]
 pub struct Aggregation {
-    /// As the client knows it.
+    /// The namespace that the client named.
     pub namespace: Namespace,
-    /// The fields that go on each of its commands.
+    /// The options that go on every command of the aggregation.
     pub options: DocBuf,
     pub preparation: Option<Preparation>,
     pub flow: Flow,
@@ -53,7 +54,7 @@ pub struct MergePart {
     pub input: Flow,
     pub shard: ShardId,
     pub database: String,
-    /// They name the `joined` by position, as `$joined0` and so on.
+    /// The stages refer to the entries of `joined` by position, as `$joined0` and so on.
     pub stages: Vec<DocBuf>,
     pub joined: Vec<Joined>,
 }
@@ -65,9 +66,9 @@ pub struct Joined {
     /// The path that is searched for each input document.
     pub index: Option<String>,
     pub narrowing: Option<Narrowing>,
-    /// It is read again for each input document.
+    /// The joined documents are read again for each input document.
     pub is_repeated: bool,
-    /// mongod takes no `$documents` in its place.
+    /// The documents need a temporary collection, since mongod accepts no `$documents` at this place.
     pub needs_collection: bool,
 }
 
@@ -76,7 +77,7 @@ pub struct Joined {
 pub struct Narrowing {
     pub local: String,
     pub foreign: String,
-    /// They are compared by `$expr`, which doesn't look into arrays.
+    /// The two fields are compared by `$expr`, which doesn't look into arrays.
     pub is_expression: bool,
 }
 
@@ -117,8 +118,8 @@ impl Aggregation {
         }
     }
 
-    /// The stages that follow those commands, and the shard that runs the last. Without a shard,
-    /// the proxy's own merge is all there is.
+    /// The shard that runs the last merge part, and the stages that follow [`Self::shard_commands`]. There is
+    /// no shard if the proxy does all the merging.
     pub fn merge_part(&self) -> (Option<ShardId>, Vec<DocBuf>) {
         let shard = if let Flow::Merge(part) = &self.flow { Some(part.shard) } else { None };
         let mut stages = self.flow.later_stages();
@@ -148,7 +149,7 @@ impl Flow {
 }
 
 impl MergePart {
-    /// Its `aggregate`, once the executor has brought the documents.
+    /// Builds the part's `aggregate`, once the executor has brought the documents to its shard.
     pub fn command(&self, input: &Held, joined: &[Held]) -> DocBuf {
         let (subject, first) = match input {
             Held::Inline(rows) => (ValueBuf::new(1), documents(rows)),

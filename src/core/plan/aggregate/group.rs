@@ -10,7 +10,7 @@ use crate::core::wire::{Builder, Doc, DocBuf, Encode, Value, ValueBuf, kind};
 pub enum Order<'a> {
     Any,
     By(Doc<'a>),
-    /// One that the partial groups can't tell.
+    /// An order that the partial groups can't reproduce, such as that of `$geoNear` or a hinted index.
     Other,
 }
 
@@ -103,7 +103,7 @@ impl Totals {
         Some(totals)
     }
 
-    /// Gives the expression for the final value.
+    /// Adds one accumulator, and gives the expression for its final value. `None` if it can't be split.
     fn add(&mut self, field: &str, operator: &str, operand: Value, order: Order) -> Option<ValueBuf> {
         match (operator, order) {
             ("$count", _) if operand.as_doc().is_some_and(Doc::is_empty) => self.both(field, "$sum", 1),

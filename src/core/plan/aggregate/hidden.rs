@@ -3,7 +3,7 @@
 use super::stage::{self, is_exclusion, is_grouping, mentions, name, operand, pipeline, spec};
 use crate::core::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf};
 
-/// What only the shard that read a document knows of it.
+/// The kinds of `$meta` that only the shard which read a document can give.
 const METADATA: [&str; 5] = ["textScore", "geoNearDistance", "geoNearPoint", "indexKey", "recordId"];
 
 /// Metadata doesn't leave a shard. Gives the stages that put what `later` needs of it into fields,
@@ -12,7 +12,7 @@ pub fn keep_metadata(later: &[DocBuf]) -> (Vec<DocBuf>, Vec<DocBuf>) {
     let (mut saving, mut later) = (Vec::new(), later.to_vec());
     for kind in METADATA {
         if later.iter().any(|stage| reads_metadata(stage, kind)) {
-            // A pipeline may be cut twice, and the field of the first cut is then the client's to us.
+            // A pipeline may be split twice, and the second split must not reuse the field of the first.
             let mut field = format!("_shardgate_{kind}");
             while later.iter().any(|stage| mentions(stage.doc(), &|text| text == field.as_bytes())) {
                 field.push('_');
@@ -146,7 +146,8 @@ fn from_field(stages: &[DocBuf], kind: &str, field: &str) -> Vec<DocBuf> {
     [&changed, &stages[readers..]].concat()
 }
 
-/// A projection that drops fields may add `$meta`, but no other expression.
+/// Splits an exclusion `$project` that also adds `$meta` in two. The `$meta` is about to become a field path,
+/// and an exclusion allows no such expression.
 fn without_mixed_projection(stage: &DocBuf, kind: &str) -> Vec<DocBuf> {
     let (added, dropped): (Vec<_>, Vec<_>) =
         spec(stage).iter().partition(|field| is_metadata(field.value, kind));
@@ -173,7 +174,7 @@ fn reading_field(stage: &DocBuf, kind: &str, field: &str) -> DocBuf {
     }
 }
 
-/// Reaches the `sortBy` of accumulators and windows.
+/// Rewrites the `sortBy` of accumulators and windows to use `field` in place of `$meta`.
 fn map_sorts(value: Value, kind: &str, field: &str) -> ValueBuf {
     let Some(doc) = value.as_doc() else { return value.to_buf() };
     ValueBuf::new(map_fields(doc, |name, inner| match (name, inner.as_doc()) {
@@ -183,7 +184,7 @@ fn map_sorts(value: Value, kind: &str, field: &str) -> ValueBuf {
     }))
 }
 
-/// A sort by `$meta` descends.
+/// Replaces a `$meta` sort key with `field`. A sort by `$meta` descends, so this one does too.
 fn sorting_by_field(sort: Doc, kind: &str, field: &str) -> DocBuf {
     let mut changed = Builder::new();
     for part in sort {

@@ -13,12 +13,12 @@ use crate::core::wire::{Builder, Doc, DocBuf, Value};
 /// Where in a merge part a stage is.
 #[derive(Clone, Default)]
 pub struct Scope {
-    /// Those of the enclosing `$lookup` stages.
+    /// The variables that the enclosing `$lookup` stages define.
     variables: Vec<Vec<u8>>,
-    /// Inside a `$lookup`, it runs again for each document.
+    /// The stage is inside a `$lookup`, and so runs again for each document.
     is_repeated: bool,
     is_in_facet: bool,
-    /// Its input is what the proxy brings.
+    /// The stage is the first of its merge part, so the proxy sees its input.
     is_first: bool,
 }
 
@@ -27,7 +27,7 @@ impl Scope {
         Scope { is_first, ..Scope::default() }
     }
 
-    /// Whether this may give something else each time it runs.
+    /// Whether the stage may give another result each time the enclosing `$lookup` runs it.
     fn varies(&self, stage: Doc) -> bool {
         let is_variable = |text: &[u8]| {
             text.strip_prefix(b"$$").is_some_and(|used| self.variables.iter().any(|own| own == root(used)))
@@ -114,7 +114,7 @@ impl Composer<'_, '_, '_> {
         Ok(changed.finish())
     }
 
-    /// `$lookup` or `$unionWith`, whose field `source` names the collection.
+    /// Rewrites a `$lookup` or a `$unionWith`, whose field `source` names the collection.
     fn join(&mut self, spec: Doc, source: &str, scope: &Scope, joined: &mut Vec<Joined>) -> Result<DocBuf> {
         let stages =
             spec.get("pipeline").map(|stages| stage::stages(stages).ok_or_else(|| mistyped("pipeline")));
@@ -171,7 +171,7 @@ impl Composer<'_, '_, '_> {
         Ok(with_held_path(spec.doc(), "foreignField").doc().with("pipeline", stages))
     }
 
-    /// It walks the held rows, and a `$set` takes the documents out of them.
+    /// Rewrites a `$graphLookup` to walk the wrapped copies, and adds a `$set` that unwraps what it finds.
     fn graph_lookup(&mut self, spec: Doc, scope: &Scope, joined: &mut Vec<Joined>) -> Result<Vec<DocBuf>> {
         let from = self.joined_namespace(spec.get("from").unwrap_or(Value::NULL))?;
         let restriction = spec.doc("restrictSearchWithMatch");
@@ -208,7 +208,7 @@ impl Composer<'_, '_, '_> {
     }
 }
 
-/// A copy has no text or geospatial index.
+/// Refuses `$text` and `$geoNear` on a temporary copy of a collection, which has no index for them.
 fn refuse_search(first: Option<&DocBuf>, from: &Namespace) -> Result<()> {
     let searches = |stage: &&DocBuf| {
         name(stage) == "$geoNear"

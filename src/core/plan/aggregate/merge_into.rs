@@ -17,7 +17,7 @@ use crate::core::plan::place;
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, Element, List, Value, kind};
 
-/// Shows in the error by which a shard stops a key from leaving.
+/// The text by which we recognize a shard's error when the guard stops a key from leaving it.
 const LEAVES: &str = "the shard key would leave its shard";
 
 pub struct MergeInto {
@@ -33,18 +33,18 @@ pub struct Delivery {
     /// Documents with the same `_id` keep their order by going in later rounds.
     pub round: usize,
     pub shard: ShardId,
-    /// Their own key belongs there, so they may be inserted.
+    /// The documents' own keys belong to this shard, so they may be inserted.
     may_insert: bool,
-    /// Only the shard can tell the key that results.
+    /// The resulting key may be known only on the shard, so the command carries a guard on it.
     is_guarded: bool,
 }
 
 /// What the shards hold of one `_id`.
 #[derive(Default)]
 struct Known {
-    /// The key fields of the document that is owned, and where.
+    /// The shard that owns the document, and the document's key fields.
     owned: Option<(ShardId, DocBuf)>,
-    /// Shards with a copy that they don't own.
+    /// The shards that have an orphan with this `_id`.
     orphaned: Vec<ShardId>,
     last: Option<Delivery>,
 }
@@ -131,7 +131,7 @@ impl MergeInto {
         Ok(deliveries)
     }
 
-    /// Merges nothing, and fails if the stage is invalid.
+    /// A command that merges no documents, and fails if the stage is invalid.
     pub fn trial(&self) -> DocBuf {
         self.aggregate(&List::new(), self.spec.clone())
     }
@@ -150,7 +150,7 @@ impl MergeInto {
         Ok(self.aggregate(rows, spec))
     }
 
-    /// Puts a guard's failure into words.
+    /// Replaces the error of a failed key guard with one that names the cause and the cure.
     pub fn explained(&self, error: Error) -> Error {
         if error.to_string().contains(LEAVES) { self.leaving() } else { error }
     }
@@ -160,7 +160,7 @@ impl MergeInto {
         raw! { "aggregate" => 1, "pipeline" => stages }.doc().without(&[]).extend(self.options.doc()).finish()
     }
 
-    /// `None` if the document changes nothing.
+    /// Picks the delivery for one document. `None` if the document changes nothing.
     fn deliver(&self, row: &DocBuf, known: &mut Known) -> Result<Option<Delivery>> {
         let id = row.doc().get("_id").unwrap_or(Value::NULL);
         let own = place(&self.collection, row.doc()).map(|(_, shard)| shard);
@@ -259,7 +259,8 @@ impl MergeInto {
         Builder::new().put("_id", id).extend(fields).finish()
     }
 
-    /// mongod wants a unique index on these, so they are `_id` or they hold the whole key.
+    /// The fields to match on. mongod wants a unique index on them, so they are `_id` or include the whole
+    /// key.
     fn on(&self) -> Vec<&str> {
         let Some(on) = self.spec.doc().get("on") else { return vec!["_id"] };
         on.as_str()
@@ -281,7 +282,7 @@ impl MergeInto {
     }
 }
 
-/// An `_id` that a stored document can have.
+/// The document's `_id`, unless it is of a type that no stored `_id` can have.
 fn id_of(row: Doc<'_>) -> Option<Value<'_>> {
     row.get("_id").filter(|id| !matches!(id.kind, kind::ARRAY | kind::REGEX | kind::UNDEFINED))
 }

@@ -79,7 +79,7 @@ impl<'a> Planner<'a, '_> {
         Ok(Request { namespace, stages, options, ending: Ending::Cursor { first_batch } })
     }
 
-    /// `None` unless one shard has all that the pipeline reads and writes.
+    /// Forwards the pipeline unchanged if one shard has all that it reads and writes. Otherwise gives `None`.
     fn as_it_is(&mut self, namespace: &Namespace, stages: &[DocBuf]) -> Result<Option<Forward>> {
         let database = self.command.database;
         let (reading, output) = request::without_output(stages);
@@ -120,7 +120,7 @@ impl<'a> Planner<'a, '_> {
         let scope = self.command.namespace().unwrap_or_else(|| Namespace::of_database(self.command.database));
         let is_cluster = scope.is_database() && options.flag("allChangesForCluster");
         self.locate(&scope)?;
-        // For the refusal of one without a cursor.
+        // This call only validates: it refuses a command that lacks the `cursor` option.
         self.request(scope.clone(), Vec::new())?;
         let (start, options) = Start::parse(options)?;
         let scope = if is_cluster { Namespace::everything() } else { scope };

@@ -23,13 +23,14 @@ fn earliest_place(before: &[DocBuf], stage: &DocBuf, next: Option<&DocBuf>) -> u
     match (name(stage), Roots::read_by(stage)) {
         _ if page(stage).is_some() => passing(&is_one_to_one),
         ("$match", Some(roots)) => passing(&|earlier| roots.survive(earlier)),
-        // Before a group, it tells the shards which documents are first and last.
+        // A sort just before a group stays there, since it tells the shards which documents are first and
+        // last.
         ("$sort", Some(roots)) if !next.is_some_and(is_grouping) => {
             let place = passing(&|earlier| is_one_to_one(earlier) && roots.survive(earlier));
             if before[..place].iter().all(|earlier| filter(earlier).is_some()) {
                 return place;
             }
-            // It can't stream from there, so it gains only by passing a join.
+            // The proxy can't merge a sort at that place, so moving it pays only if it passes a join.
             (place..before.len()).find(|&index| is_lookup(&before[index])).unwrap_or(before.len())
         }
         _ => before.len(),

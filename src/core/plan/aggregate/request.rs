@@ -12,7 +12,7 @@ use crate::core::wire::{Builder, Doc, DocBuf};
 
 /// Only the commands that read the pipeline's own collection take these.
 const SOURCE_OPTIONS: [&str; 2] = ["hint", "collectionUUID"];
-/// And only the one that writes takes these.
+/// Only the command that writes the output takes these options.
 const WRITE_OPTIONS: [&str; 2] = ["writeConcern", "bypassDocumentValidation"];
 
 /// An `aggregate`, or another read in the form of one.
@@ -25,7 +25,8 @@ pub struct Request {
 }
 
 impl<'a> Planner<'a, '_> {
-    /// With `rows`, the stages follow what those shards give, and not the namespace's documents.
+    /// Plans a pipeline over several shards. With `rows`, its input is what those shards' stages give, in
+    /// place of the namespace's documents.
     pub(in crate::core::plan) fn distribute(
         &mut self,
         request: Request,
@@ -74,7 +75,7 @@ impl<'a> Planner<'a, '_> {
         Some(default.unwrap_or_else(simple))
     }
 
-    /// A view's stages may turn out to need only one shard.
+    /// Turns the plan into a plain forward if it needs only one shard, as it may once a view is expanded.
     fn simplest(&mut self, plan: Aggregation) -> Result<Plan<'a>> {
         if let (Flow::Gather { parts, .. }, &Ending::Cursor { first_batch }, None) =
             (&plan.flow, &plan.ending, &plan.preparation)
@@ -92,7 +93,8 @@ impl<'a> Planner<'a, '_> {
         Ok(Plan::Aggregate(Box::new(plan)))
     }
 
-    /// mongod would refuse these, but a merge part runs outside the transaction.
+    /// Refuses the stages that mongod forbids in a transaction. A merge part runs outside the transaction,
+    /// where mongod would accept them.
     pub(super) fn check_transaction(&self, stages: &[DocBuf]) -> Result<()> {
         let is_barred = |stage: &&DocBuf| is_output(stage) || name(stage) == "$unionWith";
         match stages.iter().find(is_barred).filter(|_| self.command.in_transaction) {

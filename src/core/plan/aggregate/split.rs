@@ -15,12 +15,12 @@ const WIRE_VERSION_8_0: i32 = 25;
 pub struct Split {
     pub on_shards: Vec<DocBuf>,
     pub merge: MergeSpec,
-    /// For one shard to run on the merged documents.
+    /// The stages that one shard runs on the merged documents.
     pub rest: Vec<DocBuf>,
 }
 
 impl Split {
-    /// For documents on several shards, which scan the hinted `index` if there is one.
+    /// Splits a pipeline whose documents are on several shards. They scan the hinted `index` if there is one.
     pub fn of(stages: &[DocBuf], index: Option<ValueBuf>) -> Split {
         let near = usize::from(stages.first().is_some_and(|first| name(first) == "$geoNear"));
         let end = near + stages[near..].iter().take_while(|stage| is_per_document(stage)).count();
@@ -67,7 +67,7 @@ impl Split {
         }
     }
 
-    /// Hands over only the fields and the metadata that `rest` needs.
+    /// Makes a split in which the shards send only the fields and the metadata that `rest` needs.
     pub fn at(mut on_shards: Vec<DocBuf>, merge: MergeSpec, rest: &[DocBuf]) -> Split {
         let (saving, rest) = keep_metadata(rest);
         on_shards.extend(saving);
@@ -104,7 +104,8 @@ impl Split {
         let (mut on_shards, mut end, is_sorted) = (stages[..start].to_vec(), start, key.is_some());
         for stage in &stages[start..] {
             let can_run = match merge.skip > 0 || merge.limit.is_some() {
-                // It would also meet documents outside the page, on which it must not fail.
+                // On a shard, the stage also sees documents that the skip or the limit drops, and must not
+                // fail on them.
                 true => is_reshaping(stage) && (is_infallible(stage) || (!is_sorted && merge.skip == 0)),
                 false => is_per_document(stage),
             };
@@ -142,7 +143,7 @@ fn key(expression: impl Encode) -> DocBuf {
     raw! { "$set" => raw! { SORT_KEY => expression } }
 }
 
-/// False unless the stage is a `$skip` or a `$limit`.
+/// Folds a `$skip` or a `$limit` into the merge. Gives false for any other stage.
 fn add_page(merge: &mut MergeSpec, stage: &DocBuf) -> bool {
     let Some(count) = page(stage) else { return false };
     if name(stage) == "$skip" {
@@ -175,7 +176,7 @@ fn sees_every_field(stage: &DocBuf) -> bool {
     name(stage) == "$redact" || mentions(stage.doc(), &|text| text == b"$jsonSchema")
 }
 
-/// It only keeps, drops and copies fields.
+/// Whether a reshaping stage only keeps, drops and copies fields, and so can't fail on any document.
 fn is_infallible(stage: &DocBuf) -> bool {
     fn is_plain(value: Value) -> bool {
         value.as_doc().or(value.as_array()).unwrap_or(Doc::EMPTY).iter().all(|field| {

@@ -2,7 +2,7 @@
 
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 
-/// Empty unless the stage has exactly one field.
+/// The stage's name, such as `$match`. It is empty unless the stage has exactly one field.
 pub fn name(stage: &DocBuf) -> &str {
     let mut fields = stage.doc().iter();
     match (fields.next(), fields.next()) {
@@ -15,7 +15,7 @@ pub fn operand(stage: &DocBuf) -> Value<'_> {
     stage.doc().first().map_or(Value::NULL, |field| field.value)
 }
 
-/// Empty unless the operand is a document.
+/// The stage's operand if that is a document, or else an empty one.
 pub fn spec(stage: &DocBuf) -> Doc<'_> {
     operand(stage).as_doc().unwrap_or(Doc::EMPTY)
 }
@@ -39,7 +39,7 @@ pub fn limit(count: u64) -> DocBuf {
     raw! { "$limit" => count.clamp(1, i64::MAX as u64) as i64 }
 }
 
-/// It makes one document of each, from that document alone.
+/// Whether the stage gives exactly one document for each input document, from that document alone.
 pub fn is_reshaping(stage: &DocBuf) -> bool {
     matches!(name(stage), "$project" | "$set" | "$addFields" | "$unset" | "$replaceRoot" | "$replaceWith")
 }
@@ -48,12 +48,12 @@ pub fn is_lookup(stage: &DocBuf) -> bool {
     matches!(name(stage), "$lookup" | "$graphLookup")
 }
 
-/// Each shard can run it on its own documents.
+/// Whether each shard can run the stage on its own documents.
 pub fn is_per_document(stage: &DocBuf) -> bool {
     is_reshaping(stage) || filter(stage).is_some() || matches!(name(stage), "$unwind" | "$redact")
 }
 
-/// Its output has nothing of the input but what it computes.
+/// Whether the stage groups its input, so that its output has only the fields that it computes.
 pub fn is_grouping(stage: &DocBuf) -> bool {
     matches!(name(stage), "$group" | "$count" | "$sortByCount" | "$bucket" | "$bucketAuto")
 }
@@ -76,7 +76,7 @@ pub fn is_exclusion(projection: Doc) -> bool {
         .any(|field| (is_alone || field.name != b"_id" || !is_flag(field.value)) && drops(field.value))
 }
 
-/// In a projection, these keep or drop a field.
+/// Whether the value is a number or a boolean, which in a projection keeps or drops a field.
 pub fn is_flag(value: Value) -> bool {
     value.is_number() || value.kind == kind::BOOL
 }
@@ -95,12 +95,12 @@ pub fn mentions(doc: Doc, test: &impl Fn(&[u8]) -> bool) -> bool {
     })
 }
 
-/// It may give something else each time it runs.
+/// Whether the stage may give another result each time it runs.
 pub fn is_random(stage: Doc) -> bool {
     mentions(stage, &|text| matches!(text, b"$rand" | b"$sample" | b"$sampleRate" | b"$function"))
 }
 
-/// A path that means the same in a filter, an index and an expression.
+/// Whether the path means the same in a filter, an index and an expression.
 pub fn is_plain_path(path: &str) -> bool {
     let is_plain = |part: &str| !part.starts_with('$') && !part.bytes().all(|byte| byte.is_ascii_digit());
     path.split('.').all(is_plain) && !path.contains('\0')
@@ -115,7 +115,7 @@ pub fn root(path: &[u8]) -> &[u8] {
     path.split(|&byte| byte == b'.').next().unwrap_or_default()
 }
 
-/// `None` unless it is an array of documents.
+/// The stages of a pipeline. `None` unless the value is an array of documents.
 pub fn stages(pipeline: Value) -> Option<Vec<DocBuf>> {
     pipeline.as_array()?.values().map(|stage| stage.as_doc().map(Doc::to_buf)).collect()
 }

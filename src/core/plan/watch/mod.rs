@@ -31,7 +31,7 @@ pub enum Start {
 }
 
 impl Start {
-    /// Also gives the other options.
+    /// Reads where to start from the options of `$changeStream`, and also gives the remaining options.
     pub fn parse(options: Doc) -> Result<(Start, DocBuf)> {
         let given: Vec<_> = OPTIONS.into_iter().filter_map(|name| Some((name, options.get(name)?))).collect();
         let start = match given[..] {

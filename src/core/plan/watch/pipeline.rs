@@ -14,10 +14,10 @@ const WRITES: [&str; 4] = ["insert", "update", "replace", "delete"];
 
 #[derive(Debug)]
 pub struct Pipeline {
-    /// Those of `$changeStream`, less where to start.
+    /// The options of `$changeStream`, except those that say where to start.
     options: DocBuf,
     on_shards: Vec<DocBuf>,
-    /// The client's stages, for a special event.
+    /// The client's stages, which a special event has yet to go through.
     pub afterwards: Vec<DocBuf>,
 }
 
@@ -63,7 +63,8 @@ impl Pipeline {
     }
 }
 
-/// The rename that ends a resharding passes, since it explains the invalidation that follows.
+/// A filter that drops the events of the proxy's own writes and temporary collections. The rename that ends a
+/// resharding passes, since it explains the invalidation that follows.
 fn clients_only() -> DocBuf {
     raw! {
         "ns.db" => raw! { "$ne" => OWN_DATABASE },
@@ -102,7 +103,7 @@ fn unless_special(then: &str, otherwise: Value) -> DocBuf {
     raw! { "$cond" => list![format!("$$ROOT.{SPECIAL}"), then, otherwise] }
 }
 
-/// An expression might fail on an event that it was never meant to see.
+/// Wraps the fields' expressions so that they skip special events, on which they might fail.
 fn guarded(fields: Doc, is_top: bool) -> DocBuf {
     let mut all = Builder::new();
     for field in fields {

@@ -8,7 +8,7 @@ const FORMAT: i64 = 1;
 /// In a shard's token, the byte before the time. Tools read the time from there, so ours start alike.
 const TIME_FOLLOWS: &str = "82";
 const TIME_END: usize = 18;
-/// After the time, where a shard's token has its version.
+/// Marks a token as the proxy's. It follows the time, where a shard's token has its version.
 const OURS: &str = "FF";
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub enum Position {
 
 #[derive(Debug)]
 pub struct Token {
-    /// Every juncture up to this routing version lies behind.
+    /// The stream has passed every ordering point up to this routing version.
     pub version: i64,
     pub positions: Vec<(ShardId, Position)>,
     pub is_invalidation: bool,
@@ -63,7 +63,7 @@ impl Token {
         raw! { "_data" => format!("{TIME_FOLLOWS}{:08X}{:08X}{OURS}{fields}", time.time, time.increment) }
     }
 
-    /// `None` for the token of a plain replica set.
+    /// Reads one of the proxy's tokens. `None` for the token of a plain replica set.
     pub fn decode(token: Doc) -> Result<Option<Token>> {
         time_of(token).ok_or_else(damaged)?;
         let Some(fields) = token.str("_data").and_then(|data| data.get(TIME_END..)?.strip_prefix(OURS))
@@ -118,7 +118,10 @@ pub fn place_of(token: Doc) -> Option<(Timestamp, u64)> {
 }
 
 fn damaged() -> Error {
-    Error::new(Code::INVALID_RESUME_TOKEN, "this is no resume token; give an event's _id, unchanged")
+    Error::new(
+        Code::INVALID_RESUME_TOKEN,
+        "this is no resume token, or a damaged one; give an event's _id, unchanged",
+    )
 }
 
 #[cfg(test)]
@@ -130,7 +133,7 @@ mod tests {
 
     const TIME: Timestamp = Timestamp { time: 0x6B2F_0000, increment: 7 };
     const SHARDS: &str = "826B2F0000000000072B0429296E1404";
-    /// In format 1, with a position of each kind. Every later release must read it.
+    /// A token in format 1, with a position of each kind. Every later release must read it.
     const STORED: &str = "826B2F000000000007FF3A000000106600010000001276000900000000000000053000100000000082\
         6B2F0000000000072B0429296E14041132000700000000002F6B00";
 
