@@ -1,8 +1,8 @@
-//! Bounds the memory of the merges that are at work.
+//! Bounds the memory of the requests that are merging shards' results.
 //!
-//! A merge takes room as its shards' replies announce their sizes, and leaves a reply unread until it
-//! has room. Merges that all want more could wait for each other for ever, so one at a time may go
-//! beyond the limit. What a merge holds at once is bounded, and so is that excess.
+//! A merge reserves memory as its shards' replies announce their sizes, and leaves a reply unread until it
+//! has enough. Merges that all want more could wait for each other for ever, so one at a time may go beyond
+//! the limit. What a merge holds at once is bounded, and so is that excess.
 
 use std::pin::pin;
 use std::sync::atomic::AtomicU64;
@@ -16,27 +16,27 @@ use tokio::time::{Instant, timeout_at};
 use crate::core::error::{Code, Error};
 use crate::core::wire::DOCUMENT_BYTES_MAX;
 
-/// A reply of this size has arrived by the time that its size is known.
+/// A reply up to this size isn't counted, since it has arrived by the time that its size is known.
 const FREE_BYTES: usize = 16 * 1024;
-/// Merges that need no more have room of their own, so that large ones can't hold them up.
+/// Merges that need at most this much have a pool of their own, so that large ones can't hold them up.
 const SMALL_KIB: usize = 4 * 1024;
-/// A merge gives up once no other has ended for this long.
+/// A merge that waits for memory gives up once no other large merge has ended for this long.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Half of `max_buffered_mb`, in KiB.
+/// The memory that all merges share: half of `max_buffered_mb`. `small` and `large` count it in KiB.
 pub struct MergeMemory {
     megabytes: usize,
     small: Semaphore,
     large: Semaphore,
     excess: Semaphore,
-    /// Those without room queue here, so that the merges under way get it first, and end.
+    /// Merges with no share of `large` yet queue here, so that those under way get memory first, and end.
     door: Turn<()>,
-    /// A refused merge still reads its replies, since only they name the cursors to kill.
+    /// Refused merges take turns here to read their replies, since only those name the cursors to kill.
     discarding: Turn<()>,
     ended: AtomicU64,
 }
 
-/// One request's part of it, which it keeps until it ends.
+/// One request's reservation of merge memory, which it keeps until it ends.
 pub struct Room<'a> {
     memory: &'a MergeMemory,
     deadline: Option<Instant>,
@@ -68,7 +68,7 @@ impl MergeMemory {
         }
     }
 
-    /// It waits for memory no longer than until `deadline`.
+    /// Starts an empty reservation for a request, which waits for memory until `deadline` at most.
     pub fn room(&self, deadline: Option<Instant>) -> Room<'_> {
         Room { memory: self, deadline, usage: Mutex::default(), waiting: Turn::new(()) }
     }
@@ -154,7 +154,7 @@ impl Room<'_> {
         }
     }
 
-    /// Once there is one, the request must drop its replies and fail.
+    /// The error, if the request was refused memory. It must then drop its replies and fail.
     pub fn refusal(&self) -> Option<Error> {
         self.usage.lock().is_refused.then(|| {
             let cause = format!(

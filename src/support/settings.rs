@@ -13,7 +13,7 @@ const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
 const THREADS_MAX: usize = 1024;
 const POOL_SIZE_MAX: usize = 65_535;
 const COUNT_MAX: u64 = 10_000_000;
-/// The largest message must fit, compressed and not.
+/// The least `max_buffered_mb`, which holds the largest message both compressed and plain.
 const BUFFERED_MB_MIN: u64 = 96;
 
 /// The settings of one proxy. Start from [`Settings::new`] and change the fields that you need.
@@ -34,7 +34,7 @@ pub struct Settings {
     pub allow_unauthenticated: bool,
     /// The proxy's certificate chain and private key, as PEM. With it, clients must use TLS.
     pub tls_certificate_key_file: Option<PathBuf>,
-    /// With it, each client must show a certificate signed by one of these.
+    /// If set, each client must show a certificate signed by one of the authorities in this file.
     pub tls_ca_file: Option<PathBuf>,
     /// Where to serve the status page, metrics and health checks. Without it, no HTTP port opens.
     #[serde(deserialize_with = "address")]
@@ -51,7 +51,7 @@ pub struct Settings {
     pub failover_wait_ms: u64,
     /// How long an idle cursor lives.
     pub cursor_timeout_ms: u64,
-    /// The longest pause of a range during a move.
+    /// The longest that a move's critical section may pause a range.
     pub hold_limit_ms: u64,
     /// The pause between batches when deleting a moved range.
     pub delete_pause_ms: u64,
@@ -127,12 +127,13 @@ impl Settings {
         Ok(())
     }
 
-    /// What `password_file` holds, less the line end and the mark that editors add.
-    /// For a replica set that an operator has just named, where a wrong address should fail soon.
+    /// Caps the failover wait at 10 s, for a replica set that an operator has just named: a wrong address
+    /// should fail soon.
     pub(crate) fn without_failover_wait(&self) -> Settings {
         Settings { failover_wait_ms: self.failover_wait_ms.min(10_000), ..self.clone() }
     }
 
+    /// What `password_file` holds, less the line end and the byte order mark that editors add.
     pub(crate) fn password(&self) -> Result<Option<String>> {
         let Some(path) = &self.password_file else { return Ok(None) };
         let text = fs::read_to_string(path)
@@ -188,14 +189,15 @@ impl Settings {
     }
 }
 
-/// The URIs may hold passwords.
+/// `Debug` shows only `listen`, since the URIs may hold passwords.
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Settings").field("listen", &self.listen).finish_non_exhaustive()
     }
 }
 
-/// The parser's own text quotes the line, which may hold a password.
+/// Reports a TOML error by line, column and key. The parser's own text quotes the line, which may hold a
+/// password.
 fn placed(error: &toml::de::Error, text: &str) -> anyhow::Error {
     let before = &text[..error.span().map_or(0, |span| span.start)];
     let (number, line) =

@@ -72,7 +72,7 @@ impl Socket {
         Ok(())
     }
 
-    /// The frame must be buffered.
+    /// Takes a frame of this size out of the buffer, where all of it must be already.
     pub fn take(&mut self, size: usize) -> Bytes {
         match size == self.buffer.len() {
             true => std::mem::take(&mut self.buffer).freeze(),
@@ -147,7 +147,7 @@ impl Socket {
         self.stream.flush().await
     }
 
-    /// From now on, the current runtime hears of its traffic, and no longer the one that did.
+    /// Moves the socket to the current runtime, which from now on polls it in place of the previous one.
     pub fn adopt(&mut self) -> io::Result<()> {
         let stream = match &mut self.stream {
             Either::Left(stream) => stream,
@@ -201,7 +201,7 @@ mod tests {
         let listener = far.listen(1).unwrap();
         let mut sender = Socket::plain(near.connect(listener.local_addr().unwrap()).await.unwrap());
         let mut receiver = Socket::plain(listener.accept().await.unwrap().0);
-        // On both sides of the size up to which parts are joined.
+        // The frames fall on both sides of `JOINED_BYTES_MAX`.
         let docs: Vec<_> = (0..300).map(|n| raw! { "text" => format!("{n} ").repeat(n * 2) }).collect();
         let sending = async {
             for doc in &docs {

@@ -22,7 +22,7 @@ pub fn for_clients(own: &Path, authorities: Option<&Path>) -> Result<ServerConfi
     builder.with_single_cert(certificates(own)?, key(own)?).with_context(|| unusable(own))
 }
 
-/// Without `authorities`, the public ones that the driver trusts too.
+/// Without `authorities`, it trusts the same public authorities as the driver does.
 pub fn for_backends(own: Option<&Path>, authorities: Option<&Path>) -> Result<ClientConfig> {
     let public = || Ok(RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() });
     let builder = ClientConfig::builder_with_provider(provider())
@@ -74,7 +74,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(found)
 }
 
-/// The parser's own error may quote the file.
+/// Reads a private key. The parser's own error is dropped, since it may quote the file.
 fn key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(&read(path)?).ok().with_context(|| {
         format!("{} holds no private key; add it to that file, as PEM and without a password", path.display())
@@ -83,10 +83,10 @@ fn key(path: &Path) -> Result<PrivateKeyDer<'static>> {
 
 fn read(path: &Path) -> Result<Vec<u8>> {
     let bytes = std::fs::read(path).with_context(|| format!("can't read {}", path.display()))?;
-    // The driver reads the same files, and would skip the first certificate.
+    // The driver reads the same files, and after a byte order mark it would skip the first certificate.
     ensure!(
         !bytes.starts_with("\u{feff}".as_bytes()),
-        "{} starts with a byte order mark; save it without",
+        "{} starts with a byte order mark; save it without one",
         path.display()
     );
     Ok(bytes)

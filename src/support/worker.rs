@@ -12,9 +12,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 thread_local!(static NUMBER: Cell<usize> = const { Cell::new(0) });
 
-/// Dropping it ends all their tasks.
+/// The worker threads. Dropping this ends all their tasks.
 pub struct Workers {
-    /// Each task holds a clone of its worker's `Arc`, which so counts them.
+    /// Each task holds a clone of its worker's `Arc`, so the reference count tells how many tasks a worker
+    /// has.
     runtimes: Vec<Arc<Handle>>,
     _stop: DropGuard,
 }
@@ -41,7 +42,7 @@ impl Workers {
         Ok(workers)
     }
 
-    /// On the worker with the fewest tasks.
+    /// Runs the task on the worker with the fewest tasks.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some(runtime) = self.runtimes.iter().min_by_key(|runtime| Arc::strong_count(runtime)) {
             let counted = runtime.clone();
