@@ -19,7 +19,7 @@ pub fn propose(facts: &Facts) -> Vec<KeyPattern> {
         let clauses = [share.shape.filter()].into_iter().chain(share.shape.filter().array("$and").docs());
         names(clauses).for_each(|path| *weights.entry(path).or_default() += share.weight);
     }
-    // An index tells of queries that weren't seen.
+    // An index suggests queries on its first field, even if none was sampled.
     let indexed = facts.indexes.iter().filter_map(|index| names(index.doc().doc("key")).next());
     indexed.for_each(|path| *weights.entry(path).or_default() += 0.5);
     let is_in_data =

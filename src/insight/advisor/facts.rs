@@ -15,7 +15,7 @@ use crate::insight::sampling::documents::Source;
 use crate::insight::sampling::histogram::{DOCUMENTS_MIN, value_at};
 
 const DOCUMENTS: usize = 3000;
-/// Of each kind.
+/// About the most sampled operations of each kind that are kept.
 const OPERATIONS_MAX: usize = 1500;
 const OPERATIONS_MIN: f64 = 100.0;
 const END_DOCUMENTS: usize = 100;
@@ -29,7 +29,7 @@ pub struct Facts {
     pub is_simple: bool,
     pub documents: Vec<DocBuf>,
     pub operations: Vec<Operation>,
-    /// Documents, with numbers that rise in the order of their inserts.
+    /// Documents in the order of their inserts, each with a number that rises in that order.
     history: Vec<(i64, DocBuf)>,
     /// The other collections that its transactions write to.
     pub neighbours: Vec<String>,
@@ -37,7 +37,7 @@ pub struct Facts {
 
 pub struct Operation {
     pub sample: Sample,
-    /// The one that it named by its `_id`.
+    /// The document that the operation named by its `_id`, if it was found.
     pub document: Option<DocBuf>,
 }
 
@@ -131,7 +131,8 @@ impl Facts {
     }
 }
 
-/// It keeps a transaction's writes together.
+/// Thins the samples to about `OPERATIONS_MAX` of each kind. A transaction's writes are kept or dropped
+/// together.
 fn thinned(samples: Vec<Sample>) -> Vec<Sample> {
     let steps = Kind::ALL
         .map(|kind| samples.iter().filter(|sample| sample.kind == kind).count().div_ceil(OPERATIONS_MAX));

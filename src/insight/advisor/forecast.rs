@@ -12,7 +12,8 @@ use crate::core::key::{Key, KeyPattern, KeySet, hash};
 use crate::core::wire::{Doc, DocBuf, Value};
 use crate::insight::sampling::histogram::{value_at, values_of};
 
-/// Spreads are shares, the largest first. What wasn't seen is `None` or empty.
+/// How a key would spread data and traffic. A spread lists the shards' shares, the largest first. A figure
+/// without samples is `None` or empty.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Forecast {
@@ -22,7 +23,7 @@ pub struct Forecast {
     pub single_shard_writes: Option<f64>,
     /// The share of all statements that the busiest shard takes part in.
     pub busiest_shard: Option<f64>,
-    /// Of the sampled transactions: those that write on several shards, and all.
+    /// How many sampled transactions would write on several shards, and how many were sampled.
     #[serde(skip)]
     pub transactions: (usize, usize),
 }
@@ -33,7 +34,7 @@ struct Layout(Vec<(Key, usize)>);
 /// Finds a document like those that a statement was for.
 struct Likeness<'a> {
     facts: &'a Facts,
-    /// By path, and by the hash of the value there.
+    /// The known documents, by path and then by the hash of their value at that path.
     indexes: HashMap<String, HashMap<i64, Vec<Doc<'a>>>>,
 }
 
@@ -59,7 +60,7 @@ impl Forecast {
             .iter()
             .map(|field| if field.hashed { Trend::None } else { facts.trend_of(&field.path) })
             .collect();
-        // For reads and for writes: those on one shard, and all.
+        // `single` holds, for reads and for writes, the weight that goes to one shard and the total weight.
         let (mut single, mut transactions) = ([(0.0, 0.0); 2], HashMap::<i64, BTreeSet<usize>>::new());
         for (turn, operation) in facts.operations.iter().enumerate() {
             let (sample, document) = (&operation.sample, likeness.find(operation, pattern, turn));
@@ -199,7 +200,7 @@ impl<'a> Likeness<'a> {
             }
             index
         });
-        // With more values than this one, it means particular documents among these.
+        // A filter with several equalities means particular documents, so the same values pick the same one.
         let pick = if known.len() > 1 {
             sample.digests.iter().fold(0, |all, own| all ^ own) as usize
         } else {

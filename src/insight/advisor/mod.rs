@@ -39,10 +39,10 @@ struct Advice {
     shapes: Vec<ShapeShare>,
     /// Where the evidence is thin.
     doubts: Vec<String>,
-    /// The best first.
+    /// The rated keys, the best first.
     keys: Vec<Rating>,
     conclusion: String,
-    /// For mongosh.
+    /// The mongosh commands that carry out the conclusion.
     commands: Vec<String>,
     ok: f64,
 }
@@ -53,7 +53,7 @@ struct ShapeShare {
     share: f64,
 }
 
-/// Without `keys`, it proposes some. It goes by the traffic of the last `span`.
+/// Rates `keys`, or proposes some if there are none. It uses the traffic of the last `span`.
 pub async fn advise(
     cluster: &Arc<Cluster>,
     table: &Table,
@@ -136,6 +136,6 @@ fn conclude(facts: &Facts, keys: &[Rating]) -> (String, Vec<String>) {
             .collect(),
         Some(_) => vec![format!("sh.reshardCollection({name}, {key})")],
     };
-    let first = if best.refusals.is_empty() { "" } else { ", once you have seen to what it would refuse" };
+    let first = if best.refusals.is_empty() { "" } else { ", once you have dealt with what it would refuse" };
     (format!("Choose {key}{first}."), commands)
 }

@@ -1,4 +1,4 @@
-//! One key, judged.
+//! Rates one candidate shard key.
 
 use serde::Serialize;
 
@@ -14,10 +14,10 @@ use crate::insight::sampling::histogram::{KeyHistogram, MISSING_MAX};
 /// With fewer of the reads or writes on one shard, more shards bring little.
 const SINGLE_SHARD_MIN: f64 = 0.5;
 const SINGLE_SHARD_GOOD: f64 = 0.75;
-/// Times its fair part: a shard with more is overloaded.
+/// A shard is overloaded if it gets more than this multiple of its fair share.
 const OVERLOAD: f64 = 1.6;
 
-/// The best first.
+/// The verdicts are ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Verdict {
@@ -31,13 +31,13 @@ pub enum Verdict {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rating {
-    /// As mongosh takes it.
+    /// The key pattern, in mongosh's syntax.
     pub key: String,
     #[serde(rename = "pattern", serialize_with = "as_document")]
     pub pattern: KeyPattern,
     pub is_present: bool,
     pub verdict: Verdict,
-    /// Of its first field, before any hashing.
+    /// Whether the key's first field rises or falls with time, before any hashing.
     trend: Trend,
     #[serde(flatten)]
     #[serde(rename = "census")]
@@ -69,7 +69,8 @@ impl Rating {
         let fullest = forecast.bytes_spread.first().copied().unwrap_or(1.0);
         let scattered = [forecast.single_shard_reads, forecast.single_shard_writes]
             .map(|single| 1.0 - single.unwrap_or(1.0));
-        // Among equals: one whose queries don't scatter, one that needs no new index, and a short one.
+        // Among equal keys, this favors one whose queries don't scatter, one that needs no new index, and a
+        // short one.
         let burden = 0.1 * (scattered[0] + scattered[1])
             + 0.01 * f64::from(!facts.has_index_for(&pattern))
             + 0.02 * pattern.fields().len() as f64;
@@ -88,7 +89,7 @@ impl Rating {
     }
 }
 
-/// `trend` is `None` under a hash.
+/// The faults of a key, each with its verdict. `trend` is `None` if the key's first field is hashed.
 fn faults(
     histogram: &KeyHistogram,
     forecast: &Forecast,

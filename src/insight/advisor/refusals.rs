@@ -9,7 +9,7 @@ use crate::core::routing::index::unenforceable;
 use crate::core::shell;
 use crate::core::wire::Doc;
 
-/// These stand in the way of sharding itself.
+/// The unique indexes that would make sharding by this key fail, each as a message.
 pub fn of_indexes(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
     let refusal = |index: Doc| {
         unenforceable(index, pattern, !index.has("collation"))?;

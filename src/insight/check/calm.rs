@@ -1,7 +1,7 @@
 //! Finds a moment at which the shards must agree with the catalog.
 //!
-//! Jobs record each step before they take it, and strike the record only afterwards. So what is read
-//! between two loads of the same routing, with no DDL under way, is accounted for by that routing.
+//! Jobs record each step before they take it, and remove the record only afterwards. So what is read between
+//! two loads of the same routing, with no DDL under way, is accounted for by that routing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +34,7 @@ impl<'a> Calm<'a> {
         Calm { is_for_schema: true, ..Calm::for_documents(cluster, namespace) }
     }
 
-    /// The latest table, once no DDL is under way. `None` when the patience has run out.
+    /// The latest table, once no DDL is under way. `None` once `PATIENCE` has passed since the first call.
     pub async fn next(&mut self) -> Result<Option<Arc<Table>>> {
         loop {
             match self.deadline {

@@ -16,7 +16,7 @@ use crate::core::routing::{Collection, Namespace, OWN_DATABASE, Table};
 use crate::core::shell;
 use crate::core::wire::{DocBuf, ValueBuf};
 
-/// For this proxy to load the version that was just read.
+/// How long to wait for this proxy to load the routing version that was just read.
 const LOAD_WAIT: Duration = Duration::from_secs(1);
 
 pub async fn check(audit: &Audit<'_>, report: &mut Report) -> Result<()> {
@@ -24,7 +24,7 @@ pub async fn check(audit: &Audit<'_>, report: &mut Report) -> Result<()> {
     let stored = cluster.catalog.load(-1).await?;
     let loaded = cluster.routes.wait_for(|table| table.version >= stored.routing.version);
     let table = tokio::time::timeout(LOAD_WAIT, loaded).await.ok();
-    // Only a table of the same version is a model for the records.
+    // The records can only be compared with a table of the same version.
     let table = table.filter(|table| table.version == stored.routing.version);
     let mut chunks: HashMap<Uuid, Vec<&ChunkRecord>> = HashMap::new();
     stored.chunks.iter().for_each(|chunk| chunks.entry(chunk.uuid).or_default().push(chunk));

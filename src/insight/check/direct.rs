@@ -4,7 +4,7 @@ use crate::cluster::backend::Backend;
 use crate::core::routing::Namespace;
 use crate::core::shell::string;
 
-/// Opens a connection of its own.
+/// A mongosh expression for the database, over a new connection to the replica set.
 pub fn database_on(set: &Backend, namespace: &Namespace) -> String {
     let mut hosts: Vec<String> = set.servers().iter().map(|server| server.address.to_string()).collect();
     hosts.sort();

@@ -1,4 +1,4 @@
-//! Looks again at suspect `_id`s, and finds the hidden, the keyless and the doubled.
+//! Reads suspect `_id`s again, to confirm hidden documents, invalid keys and duplicate `_id`s.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -85,7 +85,7 @@ async fn lasting_copies(
 }
 
 impl Judge<'_> {
-    /// `copies` share one `_id`.
+    /// Judges the copies of one `_id`. Misplaced ones are added to `hidden`, and other faults are returned.
     fn judge(&self, copies: &[Row], hidden: &mut Vec<Hidden>) -> Result<Vec<Finding>> {
         let is_owned = |copy: &&Row| matches!(copy.standing(self.collection), Standing::Owned);
         let owned: Vec<&Row> = copies.iter().filter(is_owned).collect();
@@ -158,8 +158,9 @@ impl Judge<'_> {
         self.finding("duplicate-id", copies, problem, advice, copies[1..].iter().filter_map(set_aside))
     }
 
-    /// Wrapped, so that any number of documents with one `_id` fit. Under the collection's collation
-    /// the filter could match the copy that is to stay.
+    /// A mongosh command that moves a document to the `_set_aside` collection. It is wrapped there, so that
+    /// any number of documents with one `_id` fit. The collation is the simple one, since under the
+    /// collection's the filter could match the copy that is to stay.
     fn set_aside(&self, copy: &Row, source: &str, filter: DocBuf) -> Option<String> {
         let (filter, shard) = (shell::document(filter.doc())?, shell::string(self.shard(copy)));
         let (target, simple) = (shell::through_proxy(&self.aside()), r#"{collation: {locale: "simple"}}"#);

@@ -25,7 +25,7 @@ pub struct Finding {
     pub commands: Vec<String>,
 }
 
-/// For a sentence.
+/// The command that repairs a namespace, quoted for use in a message.
 pub fn repair_command(namespace: &Namespace) -> String {
     format!("`shardgate check --repair {}`", shell::argument(namespace.as_str()))
 }

@@ -10,7 +10,7 @@ use crate::core::error::{Code, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, cursor_reply};
 
-/// On `admin` it is about the whole cluster.
+/// The collection or database to check. On `admin` it is `None`, which means the whole cluster.
 pub fn scope(command: &Command) -> Option<Namespace> {
     let database = (command.database != "admin").then(|| Namespace::of_database(command.database));
     command.namespace().or(database)

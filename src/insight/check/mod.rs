@@ -44,7 +44,7 @@ struct Audit<'a> {
     repair: Option<Repair<'a>>,
 }
 
-/// With a client to insert as, it repairs.
+/// Runs one step of a check. With a `client` to insert documents as, the step also repairs.
 pub async fn run(
     cluster: &Arc<Cluster>,
     command: &Command<'_>,
@@ -130,7 +130,8 @@ impl Audit<'_> {
         })
     }
 
-    /// The stray collections of a database that come after one of them.
+    /// Reports a database's misplaced collections. A repair instead gets the position of the next one after
+    /// `after`.
     async fn misplaced_ones(
         &self,
         table: &Table,
@@ -202,7 +203,7 @@ impl Audit<'_> {
         next.map_or(Position::Saved(String::new()), Position::Schema)
     }
 
-    /// A misspelt name mustn't pass as sound.
+    /// Fails if nothing exists in the scope, so that a misspelt name doesn't pass as sound.
     async fn check_scope(&self, table: &Table) -> Result<()> {
         let Some(scope) = &self.scope else { return Ok(()) };
         let mut exists = self.collections(table).next().is_some()
@@ -232,7 +233,8 @@ pub fn scope(command: &Command<'_>) -> Result<Option<Namespace>> {
     Ok(Some(scope))
 }
 
-/// A failover, or DDL or a write in mid-step. A set without a primary has been waited for already.
+/// Whether a step is worth retrying: it met a failover, or concurrent DDL or writes. A set without a primary
+/// isn't retried, since it has been waited for already.
 fn may_pass(error: &Error) -> bool {
     (error.is_transient() && !error.is(Code::NO_SUCH_MEMBER))
         || [

@@ -13,11 +13,12 @@ use crate::core::error::Result;
 use crate::core::routing::{Collection, OrphanRange, ShardId, ShardSet, Table};
 use crate::core::shell;
 
-/// The notes of each shard whose leftovers may have more than a move left there.
+/// The notes of direct writes, for each shard whose orphan ranges may have been written to since their move.
 pub struct Doubts(BTreeMap<ShardId, Notes>);
 
 impl Doubts {
-    /// The leader's notes are some seconds old. With `looks`, they are brought up to date first.
+    /// The leader's notes of direct writes are some seconds old. With `looks`, they are brought up to date
+    /// first.
     pub async fn read(cluster: &Cluster, collection: &Arc<Collection>, looks: bool) -> Result<Doubts> {
         let mut doubts = BTreeMap::new();
         for shard in collection.holders().iter() {
@@ -39,7 +40,8 @@ impl Doubts {
         self.0.keys().copied().collect()
     }
 
-    /// Those of these rows that were inserted on their shard, or were written there and differ from their owner's.
+    /// Finds the orphans among `rows` that were inserted directly on their shard, or were written there and
+    /// differ from their owner's version.
     pub async fn hidden(
         &mut self,
         cluster: &Cluster,
@@ -80,7 +82,7 @@ fn finding(collection: &Collection, shard: &str, id: &str, origin: Origin) -> Fi
     let what = match origin {
         Origin::Inserted => "was inserted there around the proxy",
         Origin::Updated => "was updated there around the proxy",
-        Origin::Late => "was written there around the proxy, or late by a struck one",
+        Origin::Late => "was written there around the proxy, or late by a proxy whose lease was revoked",
         _ => "may have been written there around the proxy",
     };
     let advice = match origin {

@@ -5,19 +5,19 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{Doc, Value, ValueBuf, kind};
 
-/// In the order of a check. Databases and collections go by name.
+/// The stages of a check, in their order. Databases and collections are taken in the order of their names.
 #[derive(Debug, PartialEq)]
 pub enum Position {
     Chunks,
     /// Finds the first database.
     Statistics,
     Database(Namespace),
-    /// A repair goes through each stray collection, from after this `_id`.
+    /// A repair goes through each misplaced collection, from after this `_id`.
     MisplacedCollection(Namespace, ShardId, Option<ValueBuf>),
     Schema(Namespace),
-    /// From after this `_id`.
+    /// Checks a collection's documents, from after this `_id`.
     Documents(Namespace, Option<ValueBuf>),
-    /// From after the saved document with this id.
+    /// Goes through the saved documents, from after the one with this id.
     Saved(String),
 }
 

@@ -41,12 +41,13 @@ pub struct Hidden {
     pub shard: ShardId,
     pub id: ValueBuf,
     pub origin: Origin,
-    /// What a check says of it.
+    /// The finding that a check without repair reports for the document.
     pub finding: Option<Finding>,
 }
 
 impl Repair<'_> {
-    /// An orphan that was updated stays for its range's delete, since an older cursor may yet read it.
+    /// Saves hidden documents in the catalog, and deletes them from their shards. An orphan that was updated
+    /// is left to the range deletion, since an older cursor may yet read it.
     pub async fn set_aside(
         &self,
         namespace: &Namespace,
@@ -112,7 +113,8 @@ impl Repair<'_> {
         }
         // The table is newer than the snapshot, and any later write of a move conflicts with the delete.
         let table = self.cluster.reload().await?;
-        // Under such a hold, a shard may already have another collection by this name.
+        // In a critical section on the whole collection, a shard may already have another collection by this
+        // name.
         if table.critical_sections_on(namespace).any(|section| section.range.is_none()) {
             ids.clear();
             report.give_up(namespace, "some documents");

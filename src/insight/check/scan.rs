@@ -64,7 +64,7 @@ struct Reader {
     has_ended: bool,
 }
 
-/// The orphans on the `doubted` shards are suspects too.
+/// Scans one step's worth of `_id`s after `after`. The orphans on the `doubted` shards are suspects too.
 pub async fn stretch(
     cluster: &Cluster,
     table: &Table,

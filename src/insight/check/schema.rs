@@ -29,7 +29,8 @@ struct ShardCopy<'a> {
     name: &'a str,
     backend: Arc<Backend>,
     namespace: &'a Namespace,
-    /// `None` unless it is the collection that the catalog knows.
+    /// The collection as the shard lists it. `None` if it is missing, or its UUID isn't the one in the
+    /// catalog.
     listed: Option<Listed>,
     indexes: Vec<DocBuf>,
 }
@@ -126,7 +127,8 @@ impl<'a> ShardCopy<'a> {
                 return self.finding("options", problem, advice, None);
             };
             let change = raw! { "collMod" => self.namespace.collection(), &name => wanted.get(&name).unwrap_or(default.value()) };
-            // Through the proxy, since mongod fills in the other validation options on each shard that runs it.
+            // The command goes through the proxy, since mongod fills in the other validation options on each
+            // shard that runs it.
             let command = shell::run(&shell::database_through_proxy(self.namespace), change.doc());
             self.finding(
                 "options",

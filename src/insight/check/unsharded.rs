@@ -64,7 +64,8 @@ pub fn can_be_misplaced(namespace: &Namespace) -> bool {
     !is_internal(namespace.database()) && !["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(is_own)
 }
 
-/// The next documents of a stray collection, for a repair. One that can't be repaired is reported.
+/// The next documents of a misplaced collection, for a repair. A collection that can't be repaired is
+/// reported.
 pub async fn page(
     cluster: &Arc<Cluster>,
     (namespace, shard): (&Namespace, ShardId),
@@ -87,7 +88,8 @@ pub async fn page(
     Ok(backend.read(namespace.database(), find).await?.iter().filter_map(hidden).collect())
 }
 
-/// If it isn't, the stray may be the whole collection of an application that rightly uses that shard itself.
+/// Whether the collection exists on its database's primary shard. If not, the one on another shard may belong
+/// to an application that rightly uses that shard directly.
 async fn is_on_primary(cluster: &Cluster, namespace: &Namespace) -> Result<bool> {
     let primary = cluster.backend(cluster.table().primary(namespace.database()))?;
     Ok(Listed::read(&primary, namespace).await?.is_some())

@@ -14,7 +14,7 @@ use crate::core::routing::{Namespace, ShardSet};
 use crate::core::wire::DocBuf;
 
 pub enum Verdict {
-    /// The cluster lacks it, and should have it.
+    /// The cluster lacks the document, and should have it.
     Missing,
     /// The cluster already is as this write would leave it.
     Redundant,
@@ -53,9 +53,9 @@ pub async fn on(
             Some(_) => Ok(Verdict::Missing),
             None => or_insist("its collection no longer exists"),
         },
-        Origin::Late => {
-            or_insist("the cluster lacks it, but it may be a struck proxy's unacknowledged write")
-        }
+        Origin::Late => or_insist(
+            "the cluster lacks it, but it may be an unacknowledged write by a proxy whose lease was revoked",
+        ),
         _ => or_insist("the cluster lacks it, but it may have been deleted on purpose"),
     }
 }

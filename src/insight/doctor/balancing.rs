@@ -17,7 +17,8 @@ use crate::core::shell;
 use crate::core::task::Task;
 use crate::insight::sampling::documents::Source;
 
-/// Several times the balancer's longest rest, and the time after which it tries a failed move again.
+/// How far back the doctor looks for the balancer's last round or failure. This is several times both its
+/// longest pause and its delay before it retries a failed move.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
 const MOVE_WAIT_MAX: Duration = Duration::from_secs(60);
 const DELETE_WAIT_MAX: Duration = Duration::from_secs(10);
@@ -70,7 +71,7 @@ async fn obstacle(cluster: &Cluster) -> Result<Option<(String, &'static str)>> {
             "Mend that; it tries again within 30 s.",
         )));
     }
-    // Later ones only wait for their turn.
+    // A move that is only waiting for its turn isn't stuck, so old moves are judged by their step.
     let jobs = catalog.unfinished_jobs().await?;
     let old = jobs
         .iter()
@@ -118,7 +119,7 @@ pub async fn uneven_shards(
     let can_even = balancer::picture(cluster, table, examined.collection, &[]).await?.violation()
         == Some(Reason::Imbalance);
     let cure = match () {
-        // Zones, or the load, want it so.
+        // The imbalance is intended if zones or balancing by load cause it.
         () if !can_even && (record.balance_by_load || table.zones_of(&record.namespace).next().is_some()) => {
             return Ok(None);
         }
@@ -158,7 +159,7 @@ pub fn zone_violations(examined: &Examined) -> Result<Option<Finding>> {
     Ok(Some(examined.finding(
         "zone-violation",
         "Some of its data is outside its zone.",
-        format!("The keys from {start} belong in {zone}, but are on {}; {count} of {} chunks are so.", shard.name, collection.chunks.count()),
+        format!("The keys from {start} belong in {zone}, but are on {}; {count} of {} chunks are outside their zones.", shard.name, collection.chunks.count()),
         "The balancer moves them first of all, if it is on, in its window, and enabled for the collection.".to_owned(),
     )))
 }
@@ -171,7 +172,7 @@ pub async fn orphans(examined: &Examined<'_>, cluster: &Cluster) -> Result<Vec<F
         let Some(oldest) = left.iter().map(|range| range.id.timestamp()).min() else { continue };
         let changes = orphan_count_changes(&*cluster.backend(shard)?, &record.namespace).await?;
         let change = |range: &OrphanRangeRecord| changes.get(&range.id).copied().unwrap_or(0);
-        // An aborted copy waits for no reader.
+        // The range of an aborted copy has a fencing token, and its deletion waits for no reader.
         let is_waiting = oldest < ago(DELETE_WAIT_MAX)
             && left.iter().all(|range| range.token.is_none() && change(range) == 0);
         let cure = match left.iter().find_map(|range| range.blockage()) {

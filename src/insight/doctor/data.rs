@@ -42,7 +42,8 @@ pub async fn check(examined: &Examined<'_>, source: &Source<'_>) -> Result<Vec<F
             refine,
         ));
     } else if let Some(huge) = histogram.huge_value(examined.shards) {
-        // The doctor's reader needn't have the right to see more of a key than chunks' bounds show.
+        // The value is shown as in a chunk's bound, hashed if the key is, since the user may have no right to
+        // see more.
         let value = examined
             .show(&pattern.key_from_values(&Vec::from_iter(huge.key.values())).map_err(Error::internal)?);
         let problem = "One value of the key has much of the data, and no split can divide it.";

@@ -7,9 +7,9 @@ use crate::cluster::traffic::samples::{Kind, Sample, Traffic, by_shape, weight_o
 use crate::core::shell;
 
 pub const SAMPLES_MIN: f64 = 100.0;
-/// A trickle overloads no shard, however it is spread.
+/// Below this many statements a second, no shard is overloaded, however they are spread.
 const RATE_MIN: f64 = 2.0;
-/// Times its fair part: a shard with more is hot.
+/// A shard is hot if it gets more than this multiple of its fair share.
 const HOT: f64 = 1.5;
 const HOT_SHARE_MIN: f64 = 0.1;
 const SCATTER_MAX: f64 = 0.5;

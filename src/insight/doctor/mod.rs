@@ -48,7 +48,7 @@ pub struct Finding {
 struct Examined<'a> {
     table: &'a Table,
     collection: &'a Collection,
-    /// Those that take data.
+    /// The number of shards that aren't draining.
     shards: usize,
 }
 

@@ -11,7 +11,7 @@ use crate::core::routing::{Namespace, OWN_DATABASE, Table};
 use crate::core::shell;
 use crate::core::wire::Doc;
 
-/// After this, the collection is taken to be meant as it is.
+/// This long after the drop, the collection is assumed to be unsharded on purpose.
 const REMEMBERED: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {

@@ -43,7 +43,7 @@ async fn check_shard(cluster: &Cluster, shard: &ShardRecord) -> Option<Finding> 
     of_error(kind, format!("The shard {} {problem}.", shard.name), &error)
 }
 
-/// For an error whose message has its cause, a semicolon and its cure.
+/// Makes a finding of an error whose message has its cause, a semicolon and its cure.
 fn of_error(kind: &'static str, problem: String, error: &Error) -> Option<Finding> {
     let text = error.to_string();
     let (cause, cure) = text.split_once("; ")?;

@@ -10,7 +10,7 @@ use crate::core::wire::{Doc, DocBuf, List, ValueBuf, kind};
 
 /// Up to here a shard's documents are scanned, which gives a more even sample than `$sample` does.
 const SCAN_MAX: Size = Size { documents: 100_000, bytes: 64 << 20 };
-/// Of whole documents, in one sample.
+/// The most bytes of whole documents in one sample.
 const BYTES_MAX: i64 = 16 << 20;
 const IDS_AT_ONCE: usize = 500;
 
@@ -43,12 +43,12 @@ impl<'a> Source<'a> {
         self.parts.iter().map(|(_, size)| *size).sum()
     }
 
-    /// How many whole documents a sample may have, of so many that are wanted.
+    /// Lowers `wanted` to the number of average documents that fit in `BYTES_MAX`.
     pub fn affordable(&self, wanted: usize) -> usize {
         wanted.min((BYTES_MAX / self.size().share(1).bytes.max(1)).max(1) as usize)
     }
 
-    /// About so many, each as likely as any other. A projection must keep the shard key.
+    /// Samples about `count` documents, each as likely as any other. A projection must keep the shard key.
     pub async fn sample(&self, count: usize, projection: Option<Doc<'_>>) -> Result<Vec<DocBuf>> {
         let rate = (count as f64 / self.size().documents.max(1) as f64).min(1.0);
         self.read(|size| {
@@ -66,9 +66,9 @@ impl<'a> Source<'a> {
         .await
     }
 
-    /// Those that still exist.
+    /// Reads the documents with these `_id`s, as far as they still exist.
     pub async fn with_ids(&self, ids: &[ValueBuf]) -> Result<Vec<DocBuf>> {
-        // A sample has what a client sent. In `$in`, these would be an error or match many documents.
+        // The ids are as clients sent them. In `$in`, some kinds would be an error or match many documents.
         let is_possible = |id: &&ValueBuf| {
             let first = id.value().as_doc().and_then(Doc::first);
             ![kind::REGEX, kind::UNDEFINED, kind::ARRAY].contains(&id.value().kind)
@@ -81,7 +81,8 @@ impl<'a> Source<'a> {
         Ok(found)
     }
 
-    /// The oldest and the newest in the order of their inserts, or none once moves may have changed that order.
+    /// The oldest and the newest documents, in the order of their inserts. A collection that the catalog
+    /// lists gives none, since moves may have changed that order.
     pub async fn ends(&self, count: usize) -> Result<[Vec<DocBuf>; 2]> {
         if self.table.collection(self.namespace).is_some() {
             return Ok(Default::default());
@@ -97,7 +98,7 @@ impl<'a> Source<'a> {
         raw! { "aggregate" => self.namespace.collection(), "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 } }
     }
 
-    /// Leaves out the copies that moves make.
+    /// Runs a read on each shard, and leaves out the orphans.
     async fn read(&self, command: impl Fn(Size) -> DocBuf) -> Result<Vec<DocBuf>> {
         let collection = self.table.collection(self.namespace);
         let part = async |&(shard, size): &(ShardId, Size)| {

@@ -10,7 +10,7 @@ use crate::core::wire::{Doc, DocBuf, Value, kind};
 
 /// A smaller sample, unless it is everything, gives no verdict.
 pub const DOCUMENTS_MIN: usize = 200;
-/// From here on, documents without the key are a pile.
+/// If this share of the documents or more lacks the key, that is reported as a fault.
 pub const MISSING_MAX: f64 = 0.1;
 const FREQUENT_SHOWN: usize = 3;
 /// A shard needs a few values of its own for the balancer to even things out.
@@ -20,9 +20,9 @@ const VALUES_PER_SHARD_MIN: i64 = 5;
 #[serde(rename_all = "camelCase")]
 pub struct KeyHistogram {
     pub values_in_sample: i64,
-    /// An estimate that errs on the low side.
+    /// An estimate of the distinct values in the whole collection, which errs on the low side.
     pub values: i64,
-    /// The most frequent first. Those that occur once, and null, are left out.
+    /// The most frequent values, in falling order. Values that occur once, and null, are left out.
     pub frequent: Vec<Frequent>,
     /// The share of documents in which the first field is null or absent.
     pub missing: f64,
@@ -32,9 +32,9 @@ pub struct KeyHistogram {
 
 #[derive(Serialize)]
 pub struct Frequent {
-    /// As mongosh would take it.
+    /// The value, in mongosh's syntax.
     pub value: String,
-    /// The same, not hashed.
+    /// The same value as a key, not hashed.
     #[serde(skip)]
     pub key: Key,
     pub share: f64,
@@ -83,12 +83,12 @@ impl KeyHistogram {
     }
 }
 
-/// Not hashed.
+/// The values of the key's fields in a document, not hashed.
 pub fn values_of<'a>(pattern: &KeyPattern, document: Doc<'a>) -> impl Iterator<Item = Value<'a>> {
     pattern.fields().iter().map(move |field| value_at(document, &field.path))
 }
 
-/// Null unless there is just one.
+/// The value at a path. It is null if the path is missing or repeated, or meets an array.
 pub fn value_at<'a>(document: Doc<'a>, path: &str) -> Value<'a> {
     match find(document, path) {
         Found::Value(value) if value.kind != kind::ARRAY => value,
