@@ -53,7 +53,8 @@ impl Args {
             );
             return work.preview(doc! { "balancerStart": 1 }).await;
         }
-        // On any other server, the settings would be written too.
+        // This fails unless the server is a proxy. Any other server would accept the writes to
+        // `config.settings`.
         Status::read(&work.remote).await?;
         if let Some(name) = collection {
             work.remote

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::remote::{self, Remote, print_json, printable};
 
 pub const FOUND: u8 = 3;
-/// Between lines of progress where stderr is no terminal.
+/// The time between lines of progress when stderr is not a terminal.
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
@@ -81,14 +81,14 @@ struct Unchecked {
 struct Outcome {
     collections: u64,
     documents: u64,
-    /// By collection and kind, listed or not.
+    /// The number of findings by collection and kind, including those beyond `--limit`.
     counts: BTreeMap<String, BTreeMap<String, u64>>,
     findings: Vec<Finding>,
     unchecked: Vec<Unchecked>,
     inserted: u64,
-    /// Copies of what the cluster already has.
+    /// How many documents were discarded because the cluster already has them.
     discarded: u64,
-    /// The first of both.
+    /// The first inserts and discards, up to `--limit`.
     repairs: Vec<Repair>,
 }
 
@@ -154,7 +154,7 @@ impl Outcome {
         self.counts.values().flat_map(BTreeMap::values).sum()
     }
 
-    /// What is still wrong.
+    /// How many faults remain: the findings, and in a dry run the repairs too.
     fn left(&self, args: &Args) -> u64 {
         self.total() + if args.dry_run { self.inserted + self.discarded } else { 0 }
     }
@@ -254,7 +254,7 @@ impl Progress {
     }
 }
 
-/// A line that mongosh passes over.
+/// Formats text as a one-line comment for mongosh.
 pub fn comment(text: &str) -> String {
     format!("// {}", printable(text).replace(['\u{2028}', '\u{2029}'], " "))
 }

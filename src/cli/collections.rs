@@ -166,7 +166,8 @@ impl Move {
     }
 }
 
-/// `shardCollection` makes a collection that doesn't exist, so a slip would leave the real one unsharded.
+/// Refuses a name that looks misspelt. `shardCollection` creates a missing collection, so a typo would leave
+/// the real one unsharded.
 async fn check_name(remote: &Remote, namespace: &str) -> Result<()> {
     let Some((database, _)) = namespace.split_once('.') else { return Ok(()) };
     let (databases, mut names) = (remote.databases().await?, Vec::new());

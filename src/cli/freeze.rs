@@ -18,7 +18,8 @@ pub fn arm(proxy: &Proxy, places: &[String]) {
     tokio::spawn(async move {
         join_all(stops.iter().map(|stop| stop.reached())).await;
         println!("frozen");
-        // After `kill`, this thread would run on for a moment, and let the jobs go before the stop.
+        // `raise` stops this thread at once. After `kill` it would run on for a moment, and release the jobs
+        // too early.
         raise(SIGSTOP).expect("a process may signal itself");
     });
 }

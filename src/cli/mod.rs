@@ -107,7 +107,7 @@ impl Cli {
             Command::Recover(args) => recover::run(args).await,
             Command::Saved(args) => saved::run(args).await,
             Command::Completions { shell } => {
-                // Straight to stdout, it would panic on a closed pipe.
+                // The script is buffered, since `generate` panics if it writes to a closed pipe.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "shardgate", &mut script);
                 Ok(io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS)?)

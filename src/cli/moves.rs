@@ -13,7 +13,7 @@ use super::remote::{self, Remote, print_json, printable, say, table};
 pub struct Args {
     #[command(flatten)]
     remote: remote::Args,
-    /// Cancel this move, unless it has flipped; its chunk stays where it is
+    /// Cancel this move, unless it has committed; its chunk stays where it is
     #[arg(long, value_name = "ID", value_parser = id)]
     cancel: Option<ObjectId>,
     /// Let this blocked delete go on; what was written to its range around the proxy is saved first
@@ -42,7 +42,7 @@ struct Move {
     max: Document,
     from: Option<String>,
     to: Option<String>,
-    /// Those that move in the same pass.
+    /// The other ranges that move in the same pass.
     #[serde(default)]
     other_ranges: Vec<Range>,
     state: String,
@@ -61,7 +61,7 @@ struct Range {
     to: String,
 }
 
-/// A cursor, a transaction or a proxy.
+/// A cursor, a transaction or a proxy that a move or a range deletion waits for.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Obstacle {
@@ -89,7 +89,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         if args.remote.json {
             print_json(&reply)?;
         }
-        ensure!(reply.cancelled, "the move {id} was not cancelled: it flipped or failed first");
+        ensure!(reply.cancelled, "the move {id} was not cancelled: it committed or failed first");
         if !args.remote.json {
             say(format!("Cancelled the move {id}. Its chunk stays where it is."))?;
         }

@@ -38,14 +38,14 @@ impl Remote {
         let uri = shardgate::parse_uri(&args.uri).context("--uri must be like mongodb://127.0.0.1:27017/")?;
         let mut options =
             ClientOptions::parse(uri).await.map_err(|error| anyhow!("--uri: {}", error.kind))?;
-        // This is left over from the replica set's URI, and would make the driver pass over a proxy.
+        // A `replicaSet` option left over from the replica set's URI would make the driver reject a proxy.
         options.repl_set_name = None;
         options.server_selection_timeout.get_or_insert(REACH_WAIT);
         let hosts = options.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         Ok(Remote { client: Client::with_options(options)?, hosts })
     }
 
-    /// Those that the user may see.
+    /// The names of the databases that the user may see.
     pub async fn databases(&self) -> Result<Vec<String>> {
         let list = doc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": true };
         let reply: Document = self.admin(list).await?;
@@ -54,7 +54,7 @@ impl Remote {
         Ok(names.map(str::to_owned).collect())
     }
 
-    /// Those that the user may see.
+    /// The names of the collections that the user may see.
     pub async fn collections(&self, database: &str) -> Result<Vec<String>> {
         Ok(self.client.database(database).list_collection_names().authorized_collections(true).await?)
     }
@@ -75,7 +75,7 @@ impl Remote {
             }
             ErrorKind::Command(error) => anyhow!(printable(&error.message)),
             ErrorKind::Authentication { .. } => anyhow!("{hosts} refuses the login; check the user and password in --uri"),
-            // Its own text is a dump of the whole topology.
+            // The driver's own message is a dump of the whole topology, so it isn't shown.
             ErrorKind::ServerSelection { message, .. } if message.contains("certificate") => {
                 anyhow!("TLS with {hosts} in --uri failed: {}", shardgate::tls_cure(&message))
             }
@@ -101,7 +101,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table
 }
 
-/// Users' names may hold line breaks, or codes that a terminal would act on.
+/// Escapes control characters, since users' names may hold line breaks or codes that a terminal would act on.
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })

@@ -89,7 +89,7 @@ pub struct Args {
     /// The pause between batches when deleting a moved range [default: 0]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     delete_pause_ms: Option<u64>,
-    /// Whether a move compares its copy with the original before the flip [default: true]
+    /// Whether a move compares its copy with the original before it commits [default: true]
     #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
     verify_moves: Option<bool>,
     #[cfg(feature = "hooks")]

@@ -96,7 +96,7 @@ impl Remove {
         if work.is_dry_run {
             return work.preview(doc! { "removeShard": shard, "to": to }).await;
         }
-        // It names what can't be moved before anything has.
+        // A dry run first reports anything that can't be moved, before any data has moved.
         work.remote.admin::<Document>(doc! { "removeShard": shard, "to": &to, "dryRun": true }).await?;
         drain(&work, shard, &to).await?;
         work.conclude(&format!("Removed the shard {shard}. All its data is on the others."))

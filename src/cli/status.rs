@@ -56,7 +56,7 @@ pub struct Balancer {
 #[serde(rename_all = "camelCase")]
 pub struct Collection {
     pub ns: String,
-    /// `None` if it isn't sharded.
+    /// The shard key, or `None` if the collection isn't sharded.
     pub key: Option<Document>,
     pub balanced: bool,
     balanced_by_load: bool,
@@ -103,7 +103,7 @@ impl Status {
         remote.admin(doc! { "clusterStatus": 1 }).await
     }
 
-    /// Of the collections that the catalog lists.
+    /// The bytes that a shard has in the collections that the catalog lists.
     pub fn bytes_on(&self, shard: &str) -> u64 {
         let parts = self.collections.iter().flat_map(|collection| &collection.shards);
         parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()

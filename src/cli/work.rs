@@ -1,4 +1,4 @@
-//! What the subcommands that move data share: the dry run, the progress bar and the last word.
+//! What the subcommands that move data share: the dry run, the progress bar and the final message.
 
 use std::collections::HashSet;
 use std::process::ExitCode;
@@ -95,7 +95,7 @@ impl Work {
             loop {
                 sleep(POLL).await;
                 let own = doc! { "currentOp": 1, "shard": "config", "ns": scope, "command.byBalancer": { "$ne": true } };
-                // Only the command's own error matters.
+                // A failed poll for progress is ignored, since only the command's own error matters.
                 if let Some(job) = self
                     .remote
                     .admin(own)
@@ -166,7 +166,8 @@ impl Work {
     }
 
     async fn flows(&self, mut command: Document) -> Result<Preview> {
-        // Any other server might ignore the flag, and do the real thing.
+        // This fails unless the server is a proxy. Any other server might ignore `dryRun`, and run the
+        // command.
         Status::read(&self.remote).await?;
         command.insert("dryRun", true);
         self.remote.admin(command).await
@@ -191,7 +192,7 @@ pub fn bytes_bar(what: &str) -> Result<ProgressBar> {
     Ok(bar)
 }
 
-/// For work of which only the rest is known.
+/// Advances a bar for work of which only the remainder is known. The largest remainder seen is its length.
 pub fn count_down(bar: &ProgressBar, left: u64) {
     let length = bar.length().unwrap_or(0).max(left);
     bar.set_length(length);

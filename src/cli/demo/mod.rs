@@ -25,9 +25,9 @@ const DATABASE: &str = "iot";
 const COLLECTION: &str = "readings";
 const NAMESPACE: &str = "iot.readings";
 const LOAD_BATCH: usize = 2000;
-/// The least, so that the readings are enough for the balancer to spread them.
+/// The smallest chunk size, so that the readings are enough for the balancer to spread them.
 const CHUNK_MEGABYTES: i32 = 1;
-/// Lets the writers meet the first placement of the chunks, and the last.
+/// A pause before and after the moves, so that the writers also run on the first and the last placement.
 const AROUND_MOVE: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(200);
 

@@ -30,7 +30,7 @@ fn device(id: i64) -> String {
     format!("sensor-{:04}", id % DEVICES)
 }
 
-/// What was acknowledged.
+/// The writes that the proxy has acknowledged.
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// Each reading's `_id`, and how often its `revision` was raised.
