@@ -9,7 +9,7 @@ use crate::core::error::{Code, Error, Result};
 pub struct Account {
     pub name: String,
     pub database: String,
-    /// If the URI names one.
+    /// The `authMechanism` in the URI, if it names one.
     pub mechanism: Option<Mechanism>,
     password: String,
     derived: Mutex<Option<Keys>>,

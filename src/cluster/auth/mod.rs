@@ -16,7 +16,7 @@ pub use user::User;
 
 use crate::core::error::{Code, Error};
 
-/// In mongod's words, which tools look for.
+/// The error for a client that hasn't logged in. It uses mongod's wording, which tools look for.
 pub fn needs_login(command: &str) -> Error {
     Error::new(Code::UNAUTHORIZED, format!("Command {command} requires authentication"))
 }

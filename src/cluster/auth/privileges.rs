@@ -6,7 +6,7 @@ use crate::core::wire::{Doc, DocBuf};
 #[derive(Clone, Copy)]
 pub enum Resource<'a> {
     Cluster,
-    /// A collection; or a database, with all its ordinary collections; or every database.
+    /// A collection, a database with all its ordinary collections, or every database.
     Data(&'a Namespace),
 }
 
@@ -14,7 +14,7 @@ pub enum Resource<'a> {
 pub struct Privileges(DocBuf);
 
 impl Privileges {
-    /// From an array of `{resource, actions}`.
+    /// `listed` is an array of `{resource, actions}` documents.
     pub fn new(listed: Doc) -> Self {
         Privileges(listed.to_buf())
     }

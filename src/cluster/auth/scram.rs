@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 
 use crate::core::wire::Doc;
 
-/// Fewer would let a false server guess the password cheaply from our proof.
+/// Fewer iterations would let a false server guess the password cheaply from our proof.
 const ITERATIONS_MIN: u32 = 4096;
 const ITERATIONS_MAX: u32 = 10_000_000;
 
@@ -26,7 +26,7 @@ pub struct Salting {
     iterations: u32,
 }
 
-/// Enough to log in wherever the password is stored with this salting.
+/// The keys derived from a password. They can log in wherever it is stored with the same salting.
 #[derive(Clone)]
 pub struct Keys {
     pub salting: Salting,
@@ -42,7 +42,7 @@ pub struct Greeting {
     nonce: String,
 }
 
-/// Our side toward a client, after its first message.
+/// The server's side of SCRAM, which the proxy plays toward a client after the client's first message.
 pub struct Verifier {
     salting: Salting,
     stored_key: Vec<u8>,
@@ -52,7 +52,7 @@ pub struct Verifier {
     echo: String,
 }
 
-/// Our side toward a shard.
+/// The client's side of SCRAM, which the proxy plays toward a shard.
 pub struct Prover {
     bare: String,
     nonce: String,
@@ -92,7 +92,7 @@ impl Mechanism {
 }
 
 impl Salting {
-    /// Slow by design. `None` if the password has characters that SASLprep forbids.
+    /// Derives the keys, which is slow by design. Returns `None` if SASLprep rejects the password.
     pub fn derive(&self, user: &str, password: &str) -> Option<Keys> {
         Some(match self.mechanism {
             Mechanism::Sha1 => {
@@ -131,7 +131,8 @@ impl Greeting {
         })
     }
 
-    /// `credentials` are the user's, as mongod stores them. Also gives the message for the client.
+    /// Returns the verifier and the challenge for the client. `credentials` are the user's, as mongod stores
+    /// them.
     pub fn challenge(
         &self,
         mechanism: Mechanism,
@@ -154,7 +155,7 @@ impl Greeting {
     }
 }
 
-/// Slow by design. `credentials` are the user's, as mongod stores them.
+/// Checks a password against the `credentials` that mongod stores for the user. This is slow by design.
 pub fn is_password(credentials: Doc, user: &str, password: &str) -> bool {
     let greeting =
         Greeting { user: user.to_owned(), header: String::new(), bare: String::new(), nonce: String::new() };
@@ -192,7 +193,7 @@ impl Prover {
         format!("n,,{}", self.bare)
     }
 
-    /// `None` unless the challenge is a sound answer to our greeting.
+    /// Reads the salting from a challenge. Returns `None` unless that is a valid answer to our greeting.
     pub fn salting(&self, mechanism: Mechanism, challenge: &str) -> Option<Salting> {
         let mut fields = challenge.split(',');
         fields.next()?.strip_prefix("r=")?.strip_prefix(&self.nonce)?;

@@ -13,12 +13,12 @@ use super::scram::Keys;
 pub struct User {
     pub name: String,
     pub database: String,
-    /// Tells it from every other, and from an earlier user of the same name.
+    /// A number that tells this user from every other, including an earlier user of the same name.
     pub serial: u64,
-    /// From the latest login, and so for the latest password.
+    /// The SCRAM keys from the latest login, which therefore match the latest password.
     pub keys: ArcSwap<Keys>,
     pub privileges: ArcSwap<Privileges>,
-    /// Its `userId` on the oldest shard.
+    /// The user's `userId` on the oldest shard.
     pub id: Option<Uuid>,
     pub is_dropped: AtomicBool,
 }
