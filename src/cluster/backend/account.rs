@@ -6,13 +6,13 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::Doc;
 
-/// What the account needs, by resource. `docs/adopting.md` has the same as a role.
+/// The actions that the account needs, by resource. `docs/adopting.md` lists the same ones as a role.
 const ON_CLUSTER: &str = "getCmdLineOpts getDefaultRWConcern getParameter inprog killAnyCursor killAnySession killop listDatabases";
 const ON_EVERY_DATABASE: &str = "bypassDocumentValidation changeStream collMod collStats createCollection createIndex \
     createRole dbStats dropCollection dropIndex dropRole find grantRole insert listCollections listIndexes remove \
     renameCollectionSameDB revokeRole setAuthenticationRestriction update viewUser";
 const ON_NAMESPACES: [(&str, &str); 6] = [
-    // mongod asks for this of whoever makes a capped collection.
+    // mongod requires `convertToCapped` to create a capped collection.
     ("_shardgate.bell", "convertToCapped"),
     ("admin.system.users", "find insert remove update"),
     ("admin.system.roles", "find"),
@@ -21,7 +21,8 @@ const ON_NAMESPACES: [(&str, &str); 6] = [
     ("local", "grantRole"),
 ];
 
-/// Checks that the set enforces roles exactly if we have an account, and that this can do its work.
+/// Checks that the set enforces access control if and only if the proxy has an account, and that the account
+/// has the privileges that the proxy needs.
 pub async fn check_account(backend: &Backend) -> Result<()> {
     let refuse = |cause: String| Err(Error::new(Code::UNAUTHORIZED, cause));
     let account = match (backend.account(), backend.requires_login().await?) {

@@ -20,13 +20,13 @@ use crate::support::worker;
 #[derive(Clone, Copy)]
 pub struct Identity<'a> {
     pub app_name: &'a Arc<str>,
-    /// Without one, the proxy's own account.
+    /// The user to log in as. `None` means the proxy's own account.
     pub user: Option<&'a Arc<User>>,
-    /// What it is about to send. When connections are short, commands that are alike share a few.
+    /// The command about to be sent. When connections are scarce, similar commands share a few spares.
     pub command: Doc<'a>,
 }
 
-/// How a server knows a connection. Its numbers start again when it restarts.
+/// The server's `connectionId`, with its process id, since the numbers start again after a restart.
 #[derive(Clone, Copy, Default)]
 pub struct ConnectionId {
     pub number: i64,
@@ -52,7 +52,7 @@ impl<'a> Identity<'a> {
 }
 
 impl ConnectionId {
-    /// Whether the server that gives this `hello` has restarted since.
+    /// Whether the server that sent this `hello` has restarted since the connection was opened.
     pub fn is_from_before(&self, hello: Doc) -> bool {
         process_of(hello) != self.process
     }
@@ -89,7 +89,8 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Without logging in. Also gives the server's `hello`, with the mechanisms of the user that it `asks` about.
+    /// Connects without logging in. Also returns the server's `hello`, which lists the SASL mechanisms of the
+    /// user named in `asks`.
     pub async fn greet(
         address: &str,
         tls: Option<Arc<ClientConfig>>,
@@ -151,7 +152,8 @@ impl Connection {
             .ok_or_else(refused)
     }
 
-    /// A member that is shutting down or changing its state refuses no password.
+    /// Runs one step of a login. A transient error, as from a member that is shutting down or changing state,
+    /// is reported as an unreachable host and not as a wrong password.
     async fn step(&mut self, server: &Server, command: DocBuf) -> Result<DocBuf> {
         let reply = self.exchange(command, &[]).await.map_err(|cause| server.unreachable(cause))?;
         match succeeded(reply.clone()) {

@@ -30,7 +30,7 @@ async fn exchange(connection: &mut Pooled, mut command: DocBuf, sequences: &[Seq
 }
 
 impl Backend {
-    /// Runs on the primary. A write error or a write concern error is an error too.
+    /// Runs a command on the primary. A write error or a write concern error is an error too.
     pub async fn run(&self, database: &str, command: DocBuf) -> Result<DocBuf> {
         Ok(self.run_with(database, command, &[], None).await?.1)
     }
@@ -53,7 +53,8 @@ impl Backend {
         Ok((connection.server.clone(), fully_succeeded(reply)?))
     }
 
-    /// On `admin`. What concerns a user's session runs as that user, since a shard knows it by both.
+    /// Runs a command on `admin`. A command about a user's session must run as that `user`, since a shard
+    /// identifies a session by its id and its user.
     pub async fn run_in(&self, lane: Lane, user: Option<&Arc<User>>, command: DocBuf) -> Result<DocBuf> {
         let command = command.doc().with("$db", "admin");
         let mut connection =
@@ -66,7 +67,7 @@ impl Backend {
         Ok(self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?.server.clone())
     }
 
-    /// A `find` reads the latest data unless it says otherwise, whatever the set's default.
+    /// Opens a cursor. A `find` without a read concern gets `local`, whatever the set's default is.
     pub async fn open(&self, database: &str, mut command: DocBuf) -> Result<ControlCursor> {
         if command.doc().has("find") && !command.doc().has("readConcern") {
             command = command.doc().with("readConcern", raw! { "level" => "local" });
@@ -76,7 +77,7 @@ impl Backend {
         Ok(ControlCursor::new(server, reply, lsid))
     }
 
-    /// Everything that a cursor command gives.
+    /// Runs a cursor command, and returns all its documents.
     pub async fn read(&self, database: &str, command: DocBuf) -> Result<Vec<DocBuf>> {
         self.open(database, command).await?.collect().await
     }
@@ -98,7 +99,7 @@ impl Backend {
         self.defaults_to_majority.load(Relaxed)
     }
 
-    /// The latest `$clusterTime` seen, without asking.
+    /// The latest `$clusterTime` that has been seen. This doesn't contact the set.
     pub fn cluster_time(&self) -> Option<DocBuf> {
         self.cluster_time.lock().clone()
     }
@@ -114,7 +115,7 @@ impl Backend {
 }
 
 impl Server {
-    /// Runs on this member, primary or not.
+    /// Runs a command on this member, whether or not it is the primary.
     pub async fn run(self: &Arc<Self>, database: &str, command: DocBuf) -> Result<DocBuf> {
         self.run_as(None, database, command).await
     }
@@ -131,7 +132,7 @@ impl Server {
         fully_succeeded(exchange(&mut connection, body, &[]).await?)
     }
 
-    /// Tries once: mongod times the cursor out if this fails.
+    /// Makes only one attempt, since mongod times the cursor out if that fails.
     pub fn kill_cursor(
         self: &Arc<Self>,
         namespace: &str,
@@ -175,7 +176,7 @@ impl Server {
     }
 }
 
-/// Kills its cursor on drop.
+/// A cursor for one of the proxy's own commands. Dropping it kills the cursor on the server.
 pub struct ControlCursor {
     pub server: Arc<Server>,
     lsid: Option<DocBuf>,
@@ -251,8 +252,8 @@ impl ControlSession {
         ControlSession { backend, lsid, number: 0, is_open: false, request: None }
     }
 
-    /// For statements that are as slow as a client makes them. When connections are short, they wait
-    /// only behind those for the same collection.
+    /// Marks the statements as work for a client's command, which can make them slow. When connections are
+    /// scarce, they then wait only behind statements for the same collection.
     pub fn for_request(mut self, command: &Command) -> Self {
         self.request = Some(raw! { command.name => command.subject, "$db" => command.database });
         self
@@ -271,7 +272,7 @@ impl ControlSession {
         Ok(result?.1)
     }
 
-    /// Gives the time of the commit, which a majority then has.
+    /// Commits with a majority write concern, and returns the time of the commit.
     pub async fn commit(&mut self) -> Result<Timestamp> {
         self.is_open = false;
         let command = self.envelop(raw! { "commitTransaction" => 1, "writeConcern" => majority() });
@@ -279,7 +280,7 @@ impl ControlSession {
         reply.doc().operation_time().ok_or_else(|| Error::internal("a commit reports no time"))
     }
 
-    /// A failure is harmless: a transaction that nobody commits has no effect.
+    /// Ignores a failure to abort, since a transaction that nobody commits has no effect.
     pub async fn abort(&mut self) {
         if !std::mem::take(&mut self.is_open) {
             return;

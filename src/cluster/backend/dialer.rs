@@ -36,7 +36,7 @@ impl Dialer {
         Ok(dialer)
     }
 
-    /// `None` without TLS.
+    /// Builds the TLS configuration from its files. Returns `None` if TLS is off.
     pub(super) fn read_files(&self) -> Result<Option<Arc<ClientConfig>>> {
         let Some(files) = &self.files else { return Ok(None) };
         match tls::for_backends(files.cert_key_file_path.as_deref(), files.ca_file_path.as_deref()) {
@@ -46,7 +46,7 @@ impl Dialer {
     }
 }
 
-/// A certificate that isn't accepted, by either side, is `InvalidData`.
+/// Opens a socket. If either side rejects the other's certificate, the error's kind is `InvalidData`.
 pub async fn dial(address: &str, tls: Option<Arc<ClientConfig>>) -> io::Result<Socket> {
     let stream = tcp::connect(address).await?;
     let Some(config) = tls else { return Ok(Socket::plain(stream)) };

@@ -1,8 +1,9 @@
-//! Keeps a set's guards against its clients' costly queries from stopping the proxy's own.
+//! Keeps `notablescan` and `defaultMaxTimeMS`, which are meant for clients, from stopping the proxy's
+//! queries.
 
 use crate::core::wire::{Doc, DocBuf};
 
-/// What a server with `notablescan` answers.
+/// The error code with which a server with `notablescan` refuses a collection scan.
 const NO_PLAN: i64 = 291;
 
 fn is_read(command: Doc) -> bool {
@@ -16,7 +17,7 @@ pub fn lifted_time_limit(command: Doc) -> Option<i32> {
 
 /// What to send in place of a read that `notablescan` has refused: a scan of the `_id` index is allowed.
 pub fn around_notablescan(command: Doc, reply: Doc) -> Option<DocBuf> {
-    // The refusal has ended a transaction.
+    // A statement in a transaction can't be repeated, since the refusal has aborted the transaction.
     let may_repeat = || is_read(command) && !command.has("hint") && !command.has("autocommit");
     (reply.int("code") == Some(NO_PLAN) && may_repeat()).then(|| command.with("hint", raw! { "_id" => 1 }))
 }

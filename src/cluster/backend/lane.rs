@@ -1,5 +1,5 @@
-//! Who may have a connection to one member: a limit for each kind of work, and spares for those
-//! that would otherwise wait behind a stranger.
+//! Limits the connections to one member. Each kind of work has its own limit, and spares for requests that
+//! would otherwise wait behind unrelated ones.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash};
@@ -14,9 +14,9 @@ use crate::core::wire::Doc;
 use crate::support::worker;
 
 const SPARES_MIN: usize = 16;
-/// A database gets one in so many of the spares.
+/// One database may use the number of spares divided by this.
 const DATABASE_SHARE: usize = 4;
-/// The same, for requests that are alike, and so may all be blocked on one thing.
+/// Similar requests may use the number of spares divided by this, since all may be blocked on one thing.
 const ALIKE_SHARE: usize = 16;
 
 tokio::task_local!(static CHOSEN: Lane);
@@ -38,7 +38,7 @@ pub enum Lane {
     /// Jobs, and the proxy's upkeep.
     Job,
     Barrier,
-    /// Renewals and acknowledgements.
+    /// Lease renewals, and acknowledgements of routing versions.
     Lease,
     /// The leader's heartbeat, whose connection shows that its process lives.
     Beat,
@@ -47,7 +47,7 @@ pub enum Lane {
 }
 
 impl Lane {
-    /// In the order of their numbers.
+    /// Every lane, in the order of the discriminants, which serve as indexes.
     pub(super) const ALL: [Lane; 11] = [
         Lane::Client,
         Lane::Transaction,
@@ -67,12 +67,13 @@ impl Lane {
         CHOSEN.scope(self, work)
     }
 
-    /// For one of the proxy's own commands. A thread that serves clients runs nothing but their work.
+    /// The lane for one of the proxy's own commands. A thread that serves clients runs only work for them, so
+    /// its commands default to [`Lane::Errand`].
     pub(super) fn current() -> Lane {
         CHOSEN.try_with(|lane| *lane).unwrap_or(if worker::current() == 0 { Lane::Job } else { Lane::Errand })
     }
 
-    /// Its connections, and its spares.
+    /// The lane's number of regular connections, and its number of spares.
     fn limits(self, pool_size: usize) -> (usize, usize) {
         let spares = (pool_size / 2).max(SPARES_MIN);
         match self {
@@ -95,7 +96,7 @@ pub struct Quota {
     pub regular: Arc<Semaphore>,
     spares: Arc<Semaphore>,
     spare_count: usize,
-    /// Only requests that find the lane full come here.
+    /// Divides the spares among the requests that find the lane full.
     shares: Shares,
 }
 
@@ -125,7 +126,7 @@ impl Quota {
         }
         let (database, first) = (command.str("$db"), command.first());
         let collection = first.and_then(|first| first.value.as_str()).or(command.str("collection"));
-        // Commits that wait for a write concern have nothing else in common.
+        // The write concern is part of the key, since commits that wait for one have nothing else in common.
         let concern = command.doc("writeConcern").map(Doc::bytes);
         let alike = (database, collection, first.map(|first| first.name), concern, User::serial_of(user));
         let mut loan = Vec::new();

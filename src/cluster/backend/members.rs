@@ -14,18 +14,18 @@ use super::{Backend, invalid, start_driver};
 use crate::core::error::Result;
 use crate::core::wire::{Doc, DocBuf};
 
-/// A copy has the original's name. It gets another id if it is initiated anew, and other members if
-/// it keeps the original's files.
+/// The identity of a replica set. A copy has the original's name, but it gets another id if it is initiated
+/// anew, and other members if it keeps the original's files.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
-    /// Its `replicaSetId`.
+    /// The set's `replicaSetId`.
     pub id: Option<ObjectId>,
-    /// `set/host:port,host:port`
+    /// The set's address, as `set/host:port,host:port`.
     pub host: String,
 }
 
 impl Membership {
-    /// For a set of which only the address was recorded.
+    /// The membership of a set of which only the address was recorded.
     pub fn at(host: &str) -> Self {
         Membership { id: None, host: host.to_owned() }
     }
@@ -34,7 +34,8 @@ impl Membership {
         self.host.split_once('/').map_or("", |(_, hosts)| hosts).split(',')
     }
 
-    /// Members are replaced one at a time, so two sights of one set that are close in time share one.
+    /// Members are replaced one at a time, so two observations of one set that are close in time share a
+    /// host.
     pub fn is_same_set(&self, other: &Membership) -> bool {
         self.id.zip(other.id).is_none_or(|(own, other)| own == other)
             && self.hosts().any(|own| other.hosts().any(|other| own.eq_ignore_ascii_case(other)))
@@ -52,7 +53,7 @@ impl fmt::Display for Membership {
 }
 
 impl Backend {
-    /// As the primary has it.
+    /// Reads the set's id and members from its primary.
     pub async fn membership(&self) -> Result<Membership> {
         // Unlike replSetGetConfig, `$replData` needs no privilege.
         let hello = self.run("admin", raw! { "hello" => 1, "$replData" => 1 }).await?;
@@ -70,7 +71,8 @@ impl Backend {
         hellos.filter(|hello| hello.doc().str("setName") == Some(&self.name)).collect()
     }
 
-    /// The members by the word of the first of these hosts that knows a primary, unless the driver has that one.
+    /// The members as listed by the first of these hosts that knows a primary. Returns `None` if the driver
+    /// has already found that primary.
     pub async fn overlooked_members(&self, hosts: impl Iterator<Item = &str>) -> Option<Vec<String>> {
         let hello = self.greet_all(hosts).await.into_iter().find(|hello| hello.doc().has("primary"))?;
         let (primary, members) = (hello.doc().str("primary")?, self.topology.members());

@@ -67,12 +67,12 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// Starts to watch the set; it need not be up.
+    /// Starts to monitor the replica set, which need not be up.
     pub async fn new(uri: &str, settings: &Settings) -> Result<Backend> {
         Backend::watch(parse(uri)?, settings).await
     }
 
-    /// From `set/host:port,host:port`, with the account and the TLS of the first shard.
+    /// Monitors the set at `set/host:port,host:port`, using the account and TLS options of the first shard.
     pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
         let (set, hosts) = Backend::split_seed(seed)?;
         let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();
@@ -129,10 +129,11 @@ impl Backend {
         self.dialer.account.as_ref()
     }
 
-    /// New connections use what the TLS files now hold, unless the set turns that down.
+    /// Reloads the TLS files for new connections, unless the set rejects the new files.
     pub async fn reload_tls(&self) -> Result<()> {
         let Some(config) = self.dialer.read_files()? else { return Ok(()) };
-        // A set that is down can't say, and one that is cut off by the old files needs the new ones.
+        // A set that is down can't test the new files. Accept them anyway, since the old files may be what
+        // makes it unreachable.
         let up = self.servers().first().map(|member| member.address.clone());
         let host = up.clone().or(self.options.hosts.first().map(ToString::to_string)).unwrap_or_default();
         if let Err(cause) = seeds::greet(&host, Some(config.clone())).await
@@ -164,7 +165,7 @@ impl Backend {
         let mut deadline = None;
         loop {
             let cause = match preference.choose(&self.topology.members()) {
-                // An abort may free what the read of the gate waits for.
+                // `Lane::Release` passes too, since an abort may free what the read of the gate waits for.
                 Some(_) if self.trust().is_withheld() && !matches!(lane, Lane::Lease | Lane::Release) => {
                     self.doubt()?
                 }
@@ -191,7 +192,7 @@ impl Backend {
         &self.topology.trust
     }
 
-    /// Lets requests and jobs reach the set, unless it has had more than these [`Trust::outages`].
+    /// Lets requests and jobs reach the set, unless [`Trust::outages`] has risen above `outages`.
     pub fn clear(&self, outages: u64) {
         let was_withheld = self.trust().is_withheld();
         self.trust().clear(outages);
@@ -200,11 +201,14 @@ impl Backend {
         }
     }
 
-    /// Why a request has to wait for a set that is up. It fails if waiting is of no use.
+    /// Says why a request has to wait for a set that is up, or returns an error if waiting is of no use.
     #[cold]
     fn doubt(&self) -> Result<String> {
         let failure = self.trust().failure().map(|failure| format!(": {failure}")).unwrap_or_default();
-        self.trust().refusal().map_or_else(|| Ok(format!("its gate has yet to be read{failure}")), Err)
+        self.trust().refusal().map_or_else(
+            || Ok(format!("its gate has yet to be read, to check that it is the right replica set{failure}")),
+            Err,
+        )
     }
 
     /// Returns once no member has suited `preference` for a second.
@@ -241,7 +245,8 @@ impl Backend {
         Duration::from_millis((times.clone().max().unwrap_or(0) - times.min().unwrap_or(0)) as u64)
     }
 
-    /// The most connections for ordinary requests that are busy on one member, and the idle ones on all.
+    /// The highest count of connections busy with ordinary requests on one member, and the total of idle
+    /// ones.
     pub fn pool_usage(&self) -> (usize, usize) {
         let each = self.topology.servers().into_iter().map(|server| server.pool.usage());
         each.fold((0, 0), |(busy, idle), own| (busy.max(own.0), idle + own.1))

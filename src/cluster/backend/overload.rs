@@ -6,7 +6,7 @@ use super::Pooled;
 use crate::core::error::{Result, is_shed};
 use crate::core::wire::{Doc, DocBuf, Sequence};
 
-/// Few, since each adds to the load, and the request keeps its pin meanwhile.
+/// Retries are few, since each adds to the load and the request keeps its pin meanwhile.
 const RETRIES_MAX: u32 = 3;
 const FIRST_PAUSE_MAX: Duration = Duration::from_millis(100);
 

@@ -24,7 +24,7 @@ use crate::support::worker;
 /// Even a tiny pool keeps a connection for each of a few users, since a login is slow.
 const IDLE_KEPT_MIN: usize = 16;
 
-/// A request passes its connection on a dozen times.
+/// A connection is boxed because each request moves it a dozen times.
 type Handle = Box<Connection>;
 
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub struct Pool {
     wait: Duration,
 }
 
-/// Idle connections that carry one kind of name: a registration's, the proxy's own, or the leader's.
+/// Idle connections with one kind of `appName`: a gate registration's, the proxy's own, or the leader's.
 #[derive(Default)]
 #[repr(align(128))]
 struct Shelf {
@@ -57,7 +57,7 @@ struct Shelf {
 pub struct Pooled {
     pub server: Arc<Server>,
     lane: Lane,
-    /// Without one, it is among its lane's regular connections.
+    /// If this is `None`, the connection counts as one of its lane's regular connections.
     loan: Option<Loan>,
     connection: Option<Handle>,
 }
@@ -85,7 +85,8 @@ impl Pool {
         }
     }
 
-    /// Busy with ordinary requests, and idle.
+    /// The number of connections that are busy with ordinary requests, and the number of idle client
+    /// connections.
     pub fn usage(&self) -> (usize, usize) {
         let idle = self.clients.iter().map(|shelf| shelf.idle.lock().len()).sum();
         (self.size - self.regular(Lane::Client).available_permits(), idle)
@@ -147,8 +148,8 @@ impl Pool {
         found
     }
 
-    /// Takes a connection out of its lane, since those who have the memory may need that to end.
-    /// False if too many have been.
+    /// Moves a connection whose reply waits for merge memory into [`Lane::Unread`], since the merges that
+    /// have the memory may need its place in order to finish. Returns false if that lane is full.
     fn set_aside(&self, lane: Lane, loan: &mut Option<Loan>) -> bool {
         let Ok(permit) = self.regular(Lane::Unread).clone().try_acquire_owned() else { return false };
         if loan.replace([permit].into()).is_none() {
@@ -200,12 +201,12 @@ impl Pooled {
         self.connection.as_ref().map(|connection| connection.id).unwrap_or_default()
     }
 
-    /// The reply, failed or not. After a `HostUnreachable` error the outcome is unknown.
+    /// Returns the reply, even one with `ok: 0`. After a `HostUnreachable` error the outcome is unknown.
     pub fn exchange(&mut self, body: DocBuf, sequences: &[Sequence]) -> impl Future<Output = Result<DocBuf>> {
         self.exchange_within(body, sequences, None)
     }
 
-    /// The same for a merge, which reads the reply of this source only once it has room for it.
+    /// Like [`Pooled::exchange`], but a merge reads the reply of this source only once it has memory for it.
     pub async fn exchange_within(
         &mut self,
         body: DocBuf,
@@ -259,7 +260,8 @@ impl Pooled {
     }
 }
 
-/// A primary that steps down tells those who wait for replication in a reply with `ok: 1`.
+/// Also looks in `writeConcernError`: a primary that steps down reports that there, with `ok: 1`, to the
+/// writes that wait for replication.
 fn error_code(reply: Doc) -> Option<i64> {
     reply.into_iter().find_map(|field| match field.name {
         b"code" => field.value.as_int(),
@@ -285,7 +287,7 @@ mod tests {
     use crate::dev::ReplicaSet;
     use crate::support::settings::Settings;
 
-    /// Otherwise a driver's only retry could go to the same member.
+    /// If the primary weren't doubted, a driver's only retry could go to the same member.
     #[tokio::test]
     async fn a_primary_is_doubted_after_a_step_down_in_a_write_concern_error() {
         let set = ReplicaSet::start_with("rs", 1, &["--setParameter", "enableTestCommands=1"]).await.unwrap();

@@ -11,13 +11,13 @@ use super::topology::Member;
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::{Doc, DocBuf};
 
-/// Members this much slower than the nearest are as good as it.
+/// A member whose round trip is within this of the fastest one's counts as equally near.
 const LATENCY_WINDOW: Duration = Duration::from_millis(15);
 
 #[derive(Clone, Debug)]
 pub struct ReadPreference {
     mode: Mode,
-    /// `tags` and `maxStalenessSeconds`.
+    /// The client's whole document, which may have `tags` and `maxStalenessSeconds`.
     spec: Option<DocBuf>,
 }
 

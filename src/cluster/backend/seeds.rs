@@ -14,8 +14,9 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::wire::DocBuf;
 
 impl Backend {
-    /// Fails if every host that we were given is something other than a member of this set. Hosts that are down
-    /// or not yet initiated may still become one, so they only get a warning, which this also gives.
+    /// Fails if every host in the URI is something other than a member of this set. Hosts that are down or
+    /// not yet initiated may still become members, so they only cause a warning, which is logged and
+    /// returned.
     pub async fn check_seeds(&self) -> Result<Option<String>> {
         let tls = self.dialer.tls.load_full();
         let ask = async |host| (host, greet(host, tls.clone()).await.map(|(_, hello)| hello));

@@ -19,8 +19,8 @@ pub struct Server {
     pub address: String,
     pub(super) pool: Pool,
     pub(super) dialer: Arc<Dialer>,
-    /// Set when it failed or disowned being primary. The driver's monitor can't be told, and may
-    /// take a while to notice.
+    /// Set when the member failed to answer, or said that it isn't the primary. The driver's monitor can't be
+    /// told of that, and may take a while to notice.
     pub(super) is_suspect: AtomicBool,
     last_write_ms: AtomicI64,
 }
@@ -36,7 +36,7 @@ impl Server {
         }
     }
 
-    /// Nothing of the caller's has been sent when this fails.
+    /// Takes a connection from the pool. If this fails, the caller's command has not been sent.
     pub async fn connect(
         self: Arc<Self>,
         lane: Lane,

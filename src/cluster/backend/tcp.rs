@@ -40,7 +40,7 @@ fn by_turns(mut addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     addresses
 }
 
-/// An address that swallows packets would otherwise use up all the time for connecting.
+/// Races the addresses, since one that drops packets would otherwise use up all the time for connecting.
 async fn first_to_answer<T, F: Future<Output = io::Result<T>>>(
     addresses: Vec<SocketAddr>,
     attempt: impl Fn(SocketAddr) -> F,

@@ -23,11 +23,11 @@ use crate::support::settings::Settings;
 
 pub struct Topology {
     members: ArcSwap<Vec<Member>>,
-    /// Every address that the set has, up or down.
+    /// Every member of the set by its address, whether it is up or down.
     servers: Mutex<HashMap<String, Arc<Server>>>,
     changed: Notify,
     pub trust: Trust,
-    /// Counts the drivers that have watched the set. Only the last is heard.
+    /// Counts the drivers that have watched the set. Events from all but the latest are ignored.
     watchers: AtomicU64,
     dialer: Arc<Dialer>,
     limits: Limits,
@@ -59,7 +59,7 @@ impl Topology {
         }
     }
 
-    /// A plain callback: the driver's other kinds of handler can reorder events.
+    /// The handler is a plain callback, because the driver's other kinds of handler can reorder events.
     pub fn handler(self: &Arc<Self>) -> EventHandler<SdamEvent> {
         let (topology, watcher) = (self.clone(), self.watchers.fetch_add(1, Relaxed) + 1);
         EventHandler::callback(move |event| match event {
@@ -77,8 +77,8 @@ impl Topology {
             {
                 let server = topology.server(event.server_address.to_string());
                 server.trim(&|_, _| true);
-                // Only silence says that the requests in flight may wait for ever. If the member has
-                // died, their own connections break, and otherwise they will be answered.
+                // Only a timeout means that the requests in flight may wait for ever. If the member has died,
+                // their own connections break, and otherwise they will be answered.
                 if cause.kind() == io::ErrorKind::TimedOut {
                     server.pool.interrupt();
                 }

@@ -1,7 +1,7 @@
 //! Keeps requests and jobs off a shard until its gate has shown that it is the right replica set.
 //!
-//! A set comes back from a restore only after all its members were gone. So each such outage raises a
-//! doubt, and only the work of the lease reaches the set until that has read the gate again.
+//! A set can come back from a restore only after all its members were gone. So after each such outage, only
+//! `Lane::Lease` and `Lane::Release` reach the set until its gate has been read again.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +13,7 @@ use crate::core::error::Error;
 
 #[derive(Default)]
 pub struct Trust {
-    /// Follows from `state`, and saves each request its lock.
+    /// Derived from `state`, so that a request needn't take the lock.
     is_withheld: AtomicBool,
     state: Mutex<State>,
     doubted: Notify,
@@ -21,10 +21,10 @@ pub struct Trust {
 
 #[derive(Default)]
 struct State {
-    /// Only a set with a lease has anybody to settle a doubt.
+    /// Whether the set has a lease. Without one nothing reads its gate, so an outage must not block it.
     is_guarded: bool,
     outages: u64,
-    /// The number of outages before the last good sight of the gate.
+    /// The value of `outages` just before the last read that found the gate in order.
     cleared: Option<u64>,
     refusal: Option<Error>,
     failure: Option<Error>,
@@ -35,7 +35,7 @@ impl Trust {
         self.change(|state| state.is_guarded = is_guarded);
     }
 
-    /// Take this before reading the gate, and give it to [`Trust::clear`].
+    /// Counts the outages. Call this before reading the gate, and pass the result to [`Trust::clear`].
     pub fn outages(&self) -> u64 {
         self.state.lock().outages
     }
