@@ -25,7 +25,7 @@ impl Catalog {
     /// Deletes what no proxy reads once the routing says that this version has expired.
     pub async fn delete_expired(&self, expired: i64) -> Result<()> {
         let old = doc! { "$lte": expired };
-        // The record of a dropped name also has a floor, and goes by its own time.
+        // The record of a dropped name also has a minimum cluster time, and expires by its own TTL index.
         self.collection("retries").delete_many(doc! { "version": &old, "retired": null }).await?;
         for name in ["sessions", "removals"] {
             self.collection(name).delete_many(doc! { "version": &old }).await?;

@@ -15,7 +15,7 @@ use crate::core::routing::records::{ChunkRecord, RemovalRecord, binary};
 use crate::core::routing::{Change, Edit, OWN_DATABASE};
 use crate::core::wire::DocBuf;
 
-/// A finished job keeps no larger task, so that its reply has room.
+/// A finished job whose record is larger than this drops its task, so that the reply fits.
 const FINISHED_BYTES_MAX: i32 = 1 << 20;
 
 impl Catalog {
@@ -49,13 +49,14 @@ impl Catalog {
         Ok(())
     }
 
-    /// If true, no attempt at the change has taken effect or ever will, though the catalog takes
-    /// writes: an attempt writes this same record before anything else.
+    /// Returns true if no attempt at the change has taken effect or ever will, though the catalog accepts
+    /// writes. This writes the routing record, which every attempt writes first, so it waits for an attempt
+    /// that is open.
     pub async fn rule_out(&self, change: &Change<'_>, wait: Duration) -> Result<bool> {
         let touch = raw! {
             "q" => DocBuf::try_from(&origin_of(change))?, "u" => raw! { "$inc" => raw! { "failures" => 1 } }, "hint" => "_id_",
         };
-        // Without a session: while this waits for a stalled transaction, so would the session's next user.
+        // This uses no session: while it waits for a stalled transaction, the session's next user would too.
         let update = raw! {
             "update" => "routing", "updates" => list![touch], "writeConcern" => majority(), "maxTimeMS" => wait.as_millis() as i64,
         };
@@ -156,7 +157,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// Other jobs' holds wait for this change, so it can't take a round trip for each of many.
+    /// Writes all the chunks in two commands. Other jobs' critical sections wait for this change, so it can't
+    /// take a round trip for each chunk.
     async fn put_chunks(&self, edits: &[Edit], session: &mut ClientSession) -> DriverResult<()> {
         let records: Vec<_> = edits
             .iter()

@@ -13,7 +13,7 @@ use crate::core::error::Result;
 use crate::core::routing::ShardId;
 
 const IDENTITY: &str = "identity";
-/// A recovery draws so many bytes of the cluster's id anew. The others show where it comes from.
+/// A recovery replaces this many bytes of the cluster's id at random. The rest identify the original cluster.
 const OWN_BYTES: usize = 4;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -26,7 +26,7 @@ pub struct IdentityRecord {
     pub cluster: Option<ObjectId>,
     /// A recovery has begun to change the gates.
     pub recovering: bool,
-    /// By the shard's number. Those of removed shards stay, for a proxy that still lists one.
+    /// Each shard's counter, by shard number. Those of removed shards stay, for a proxy that still lists one.
     counters: BTreeMap<String, i64>,
 }
 
@@ -37,12 +37,12 @@ impl IdentityRecord {
 }
 
 impl Catalog {
-    /// A deposed primary may give an older one.
+    /// Reads the record with a majority read, so a deposed primary may return an old one.
     pub async fn identity(&self) -> Result<IdentityRecord> {
         self.read_identity(ReadConcern::majority()).await
     }
 
-    /// With the routing version. Both have all that was committed before the call.
+    /// Reads the record and the routing version with `linearizable`, so both include every earlier commit.
     pub async fn latest_identity(&self) -> Result<(IdentityRecord, i64)> {
         let routing = self.collection("routing");
         let routing = routing.find_one(doc! {}).hint(by_id()).read_concern(ReadConcern::linearizable());
@@ -73,7 +73,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// Gives the cluster's next id. No proxy starts from now until [`Catalog::end_recovery`].
+    /// Begins a recovery, and returns the cluster's next id. No proxy starts until [`Catalog::end_recovery`].
     pub async fn begin_recovery(&self) -> Result<ObjectId> {
         self.put_identity(doc! { "$set": { "recovering": true } }).await?;
         let mut id = self.cluster_id.bytes();

@@ -15,7 +15,7 @@ use crate::core::routing::Namespace;
 use crate::core::task::Task;
 use crate::core::wire::{DOCUMENT_BYTES_MAX, DocBuf};
 
-/// Far more than any collection's name. A shard refuses the others in its own words.
+/// This is far more than any valid namespace. A shorter invalid name gets the shard's own error.
 const SCOPE_BYTES_MAX: usize = 64 * 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,15 +35,15 @@ pub struct JobRecord {
 /// A job that this proxy can't run: a newer proxy queued it, or it is damaged.
 #[derive(Clone, Debug)]
 pub struct UnreadableJob {
-    /// All zeros if its `_id` is no ObjectId.
+    /// The job's id, or all zeros if its `_id` is not an ObjectId.
     pub id: ObjectId,
     pub kind: String,
-    /// It stays reserved, since the job may be half done.
+    /// The job's namespace, which stays reserved since the job may be half done.
     pub scope: Option<Namespace>,
-    /// It is known to have changed nothing.
+    /// Whether the job is known not to have started, and so has changed nothing.
     pub is_queued: bool,
     pub cancelled: bool,
-    /// Names the job, the cause and the cure.
+    /// A message that names the job, the cause and the cure.
     pub problem: String,
 }
 
@@ -110,7 +110,7 @@ impl Catalog {
         Ok(job.id)
     }
 
-    /// False if there is no such job that can be cancelled, or it has ended.
+    /// Asks a job to stop. Returns false if the job doesn't exist, has finished, or can't be cancelled.
     pub async fn mark_cancelled(&self, id: ObjectId) -> Result<bool> {
         let kinds = Task::CANCELLABLE.map(|kind| doc! { format!("task.{kind}"): { "$exists": true } });
         let unfinished = match self.find_unfinished(id).await? {
@@ -123,7 +123,7 @@ impl Catalog {
         Ok(marked.matched_count > 0)
     }
 
-    /// Waits for the job's reply. `None` if [`Catalog::mark_cancelled`] finds no job.
+    /// Cancels a job and waits for its reply. Returns `None` if [`Catalog::mark_cancelled`] finds no job.
     pub async fn cancel_job(&self, id: ObjectId) -> Result<Option<DocBuf>> {
         let changes = self.job_changes();
         match self.mark_cancelled(id).await? {
@@ -132,7 +132,7 @@ impl Catalog {
         }
     }
 
-    /// `None` until the job has finished.
+    /// The job's reply, or `None` until the job has finished.
     pub async fn reply_of(&self, id: ObjectId) -> Result<Option<DocBuf>> {
         let jobs = self.collection("jobs");
         let found =
@@ -161,23 +161,24 @@ impl Catalog {
                 Err(job) => queue.unreadable.push(job),
             }
         }
-        // Asked for this order, mongod might walk through the finished jobs too.
+        // Sort here: with a sort by `_id` in the query, mongod might scan the finished jobs too.
         queue.jobs.sort_by_key(|job| job.id);
         queue.unreadable.sort_by_key(|job| job.id);
         Ok(queue)
     }
 
-    /// Those that this proxy can read.
+    /// The unfinished jobs that this proxy can read.
     pub async fn unfinished_jobs(&self) -> Result<Vec<JobRecord>> {
         Ok(self.queue().await?.jobs)
     }
 
-    /// For certain. After a failover, a majority read may show a finished job as it was before.
+    /// Reads with `linearizable`, since after a failover a majority read may show a finished job as
+    /// unfinished.
     pub async fn unfinished_job(&self, id: ObjectId) -> Result<Option<JobRecord>> {
         Ok(self.find_unfinished(id).await?.and_then(Result::ok))
     }
 
-    /// The same, whether or not this proxy can read it.
+    /// Like [`Catalog::unfinished_job`], but also returns a job that this proxy can't read.
     pub async fn find_unfinished(&self, id: ObjectId) -> Result<Option<Result<JobRecord, UnreadableJob>>> {
         let jobs = self.jobs().clone_with_type::<RawDocumentBuf>();
         let find = jobs.find_one(doc! { "_id": id, "finished": null });

@@ -16,7 +16,7 @@ use crate::core::routing::OWN_DATABASE;
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct LeaderRecord {
-    /// `None` while nobody leads.
+    /// The proxy that leads, or `None` while none does.
     pub proxy: Option<String>,
     pub beat: Option<i64>,
 }
@@ -32,8 +32,9 @@ impl Catalog {
             .unwrap_or_default())
     }
 
-    /// A proxy that died or froze in a transaction of the catalog would block all others for a minute.
-    /// Each is conditional and is tried again, so aborting a live one does no harm.
+    /// Aborts the catalog transactions that have been open for over a second. A proxy that died or froze in
+    /// one would block all others for a minute. Each is conditional and retried, so aborting a live one is
+    /// safe.
     pub async fn abort_stalled(&self) -> Result<()> {
         let stalled =
             raw! { "appName" => DRIVER_NAME, "transaction.timeOpenMicros" => raw! { "$gt" => 1_000_000 } };
@@ -71,7 +72,7 @@ impl Catalog {
         Ok(fully_succeeded(connection.exchange(command, &[]).await?)?.doc().flag("n"))
     }
 
-    /// Whether the connection over which a leader beats is gone for certain.
+    /// Whether the connection that carries this leader's heartbeat is known to be closed.
     pub async fn has_hung_up(&self, proxy: &str) -> bool {
         let connections =
             async { self.backend.primary().await?.operations(raw! { "appName" => &*beater(proxy) }).await };

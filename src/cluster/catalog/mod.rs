@@ -37,13 +37,13 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CATALOG_FORMAT, FORMAT};
 use crate::core::routing::{OWN_DATABASE, ShardId, Snapshot};
 
-/// For each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
+/// The `maxTimeMS` of each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
 const UNLIMITED: Duration = Duration::ZERO;
 
 pub struct Catalog {
     pub backend: Arc<Backend>,
     pub cluster_id: ObjectId,
-    /// Told whenever the routing may have changed.
+    /// Notified whenever the routing may have changed.
     pub routing_changed: Notify,
     jobs_changed: watch::Sender<()>,
     notifier: notifier::Notifier,
@@ -51,7 +51,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// One snapshot. `known` is the version that the caller already has.
+    /// Reads the routing from one snapshot. `known` is the version that the caller already has.
     pub async fn load(&self, known: i64) -> Result<Snapshot> {
         if known > 0 {
             let snapshot = self.read(known, true).await?;
@@ -62,7 +62,7 @@ impl Catalog {
         self.read(known, false).await
     }
 
-    /// In one round trip.
+    /// Reads all the routing collections with one aggregation, which takes one round trip.
     async fn read(&self, known: i64, is_partial: bool) -> Result<Snapshot> {
         let tagged = |name: &str| doc! { "$replaceWith": { name: "$$ROOT" } };
         let all = |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [tagged(name)] } };
@@ -123,7 +123,7 @@ impl Catalog {
     }
 }
 
-/// For each filter that no index serves, which a set with `notablescan` would otherwise refuse.
+/// The hint for each filter that no index serves, which a set with `notablescan` would otherwise refuse.
 fn by_id() -> Hint {
     Hint::Keys(doc! { "_id": 1 })
 }
@@ -135,7 +135,7 @@ fn database_on(backend: &Backend) -> mongodb::Database {
         .database_with_options(OWN_DATABASE, options.write_concern(WriteConcern::majority()).build())
 }
 
-/// For a gate.
+/// Fails if a gate has a newer format than this release can read.
 pub fn check_format(format: i32) -> Result<()> {
     check_up_to(format, FORMAT)
 }
@@ -157,11 +157,11 @@ fn records<T: serde::de::DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) 
     rows.iter().filter_map(|row| row.get_document(name).ok()).map(read).collect()
 }
 
-/// Only the catalog is reached through the driver.
+/// Every error of the driver is about the catalog, since nothing else is reached through the driver.
 impl From<mongodb::error::Error> for Error {
     fn from(error: mongodb::error::Error) -> Self {
         let cause = match *error.kind {
-            // Its own text is a dump of the whole topology.
+            // The driver's own message is a dump of the whole topology.
             mongodb::error::ErrorKind::ServerSelection { .. } => {
                 "its replica set has no primary in reach".to_owned()
             }

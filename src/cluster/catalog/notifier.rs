@@ -19,13 +19,13 @@ use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::{Doc, DocBuf};
 
 const NOTIFIER: &str = "bell";
-/// A reader that falls further behind starts again.
+/// The size of the capped collection. A reader that falls further behind opens a new cursor.
 const NOTIFIER_BYTES: i32 = 16 * 1024;
 const WAIT_MS: i32 = 2000;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
 
-/// What this proxy has yet to tell.
+/// The changes that this proxy has yet to announce to the others.
 #[derive(Default)]
 pub struct Notifier {
     routing: AtomicBool,
@@ -34,7 +34,7 @@ pub struct Notifier {
 }
 
 impl Notifier {
-    /// Only after the write, since those who hear of it read what a majority has.
+    /// Call this only after the write has reached a majority, since the notified proxies use majority reads.
     pub fn ring_for_routing(&self) {
         self.routing.store(true, SeqCst);
         self.is_due.notify_one();
@@ -53,7 +53,7 @@ impl Catalog {
         let listen = async {
             loop {
                 if let Err(error) = self.listen().await {
-                    tracing::warn!(%error, "lost the catalog's news");
+                    tracing::warn!(%error, "can't follow the catalog's change notifications; trying again");
                 }
                 sleep(RETRY_PAUSE).await;
             }
@@ -80,12 +80,12 @@ impl Catalog {
         self.hear(raw! { "routing" => true, "jobs" => true }.doc());
         while let Some(batch) = notes.next(raw! { "maxTimeMS" => WAIT_MS }.doc()).await? {
             batch.iter().for_each(|note| self.hear(note.doc()));
-            // The old one may be cut off, and never get another note.
+            // The cursor is on a former primary, which may be cut off and never get another note.
             if self.backend.primary().await?.address != notes.server.address {
                 return Ok(());
             }
         }
-        // mongod tails no empty collection.
+        // mongod closes a tailable cursor on an empty collection, so add a note for the next one.
         add(&self.backend, raw! {}).await
     }
 
@@ -98,7 +98,7 @@ impl Catalog {
         }
     }
 
-    /// For a change whose leader died before its note.
+    /// Polls the routing version, in case a leader died between a change and its note.
     async fn look(&self, loaded: impl Fn() -> i64) {
         loop {
             sleep(LOOK_PERIOD).await;
@@ -111,7 +111,8 @@ impl Catalog {
     }
 }
 
-/// Makes the collection, unless it is there. If it was dropped, a note may have made a plain one.
+/// Creates the capped collection if it is missing. After a drop, the insert of a note may have created an
+/// uncapped one, which is replaced.
 pub async fn install(backend: &Backend) -> Result<()> {
     let listed =
         backend.read(OWN_DATABASE, raw! { "listCollections" => 1, "filter" => raw! { "name" => NOTIFIER } });

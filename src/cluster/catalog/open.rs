@@ -15,8 +15,8 @@ use crate::core::routing::records::{CATALOG_FORMAT, RoutingRecord, ShardRecord};
 use crate::core::routing::{OWN_DATABASE, ShardId};
 
 impl Catalog {
-    /// The first shard's gate, read before this call, gives the cluster that it has `joined` and the
-    /// address at which it last saw that cluster's catalog.
+    /// Opens the catalog, and creates it for a new cluster. `joined` is the cluster id in the first shard's
+    /// gate, and `last_seen` is the catalog's address there. The gate must be read before this call.
     pub async fn open(
         backend: Arc<Backend>,
         first: ShardRecord,
@@ -55,7 +55,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// The catalog on this replica set, whichever its first shard is. This writes nothing.
+    /// Finds the catalog on this replica set, without checking its first shard. This writes nothing.
     pub async fn find(backend: Arc<Backend>) -> Result<Catalog> {
         let Some(cluster_id) = cluster_on(&backend).await? else {
             let cure =
@@ -94,7 +94,7 @@ async fn cluster_on(backend: &Backend) -> Result<Option<ObjectId>> {
     Ok(version.get_object_id("clusterId").ok())
 }
 
-/// Safe when several proxies start at once: one transaction wins, and the others find its work.
+/// Creates the catalog. If several proxies start at once, one transaction wins and the others find its work.
 async fn create(backend: &Backend, database: &mongodb::Database, first: &ShardRecord) -> Result<()> {
     let routing = RoutingRecord::first(0);
 

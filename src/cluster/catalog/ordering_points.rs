@@ -1,4 +1,4 @@
-//! Reads the junctures that change streams need, and remembers the recent ones.
+//! Reads the ordering points that change streams need, and caches the recent ones.
 
 use std::time::Duration;
 
@@ -12,15 +12,16 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OrderingPoint;
 
 pub const ORDERING_POINTS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
-/// How many routing versions a proxy remembers the junctures of.
+/// A proxy caches the ordering points of this many routing versions.
 const RECENT_VERSIONS: i64 = 1000;
 
-/// Spares the catalog a query from each open stream at each change.
+/// The cached ordering points, after the version in the first field and up to that in the second. Without
+/// them, each open stream would query the catalog at each routing change.
 #[derive(Default)]
 pub struct Recent(Mutex<(i64, i64, Vec<OrderingPoint>)>);
 
 impl Catalog {
-    /// Those after the version `known` and up to `wanted`, in order.
+    /// The ordering points after the version `known` and up to `wanted`, in order.
     pub async fn ordering_points(&self, known: i64, wanted: i64) -> Result<Vec<OrderingPoint>> {
         if known < wanted - RECENT_VERSIONS {
             return self.read_ordering_points(known, wanted, bson::DateTime::MIN).await;

@@ -36,7 +36,7 @@ impl Catalog {
         self.backend.run(OWN_DATABASE, command).await.map(drop)
     }
 
-    /// A record that a failover brings back is only seen to again.
+    /// Uses `w: 1`. If a failover brings the record back, the profiler is only turned off once more.
     pub async fn forget_profiler(&self, record: &ProfilerRecord) -> Result<()> {
         let deletes = list![raw! { "q" => record.filter().doc().with("proxy", &record.proxy), "limit" => 1 }];
         let command =

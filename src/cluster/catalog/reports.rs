@@ -22,12 +22,12 @@ const INSERT_BYTES_MAX: usize = 8 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BalancerState {
-    /// It has jobs, or may be about to queue one.
+    /// Whether the balancer has jobs, or may be about to queue one.
     pub is_in_round: bool,
     pub rounds: i64,
     /// The collections that are being evened out to within one chunk size.
     pub evening: Vec<Namespace>,
-    /// When its last round ended.
+    /// When the balancer's last round ended.
     pub at: Option<bson::DateTime>,
 }
 
@@ -66,14 +66,14 @@ impl Catalog {
         Ok(())
     }
 
-    /// For a decision that changes no routing by itself.
+    /// Adds a changelog entry for a decision that changes no routing by itself.
     pub async fn log_decision(&self, what: &str, namespace: &Namespace, reason: &str) -> Result<()> {
         let entry = doc! { "time": bson::DateTime::now(), "what": what, "ns": namespace.as_str(), "details": { "reason": reason } };
         self.collection("changelog").insert_one(entry).await?;
         Ok(())
     }
 
-    /// What went wrong in the balancer's rounds since then, unless a later round went well.
+    /// The error of the last balancer round that failed after `since`, unless a later round moved chunks.
     pub async fn balancer_failure(&self, since: bson::DateTime) -> Result<Option<String>> {
         let telling = [doc! { "details.errorOccurred": true }, doc! { "details.chunksMoved": { "$gt": 0 } }];
         let log = self.collection("actionlog");
@@ -85,7 +85,7 @@ impl Catalog {
         Ok(last.and_then(|last| Some(last.get_document("details").ok()?.get_str("errmsg").ok()?.to_owned())))
     }
 
-    /// A sample that is lost does no harm, so it waits for no majority.
+    /// Stores traffic samples with `w: 1`, since a lost sample does no harm.
     pub async fn put_traffic(&self, records: Vec<DocBuf>) -> Result<()> {
         for records in batches(&records, INSERT_BYTES_MAX, |record| record.bytes().len()) {
             let documents: List = records.iter().collect();

@@ -1,6 +1,7 @@
-//! Documents that were written on a shard itself, and that a delete or a swap would have destroyed.
+//! Documents that were written directly on a shard, and that a range deletion or a resharding would have
+//! destroyed.
 //!
-//! An entry is named by its document, which never changes, so saving twice is harmless and nothing is overwritten.
+//! An entry's id is a digest of its content, so saving twice is harmless and nothing is overwritten.
 
 use sha2::{Digest, Sha256};
 
@@ -11,7 +12,7 @@ use crate::core::routing::{Namespace, OWN_DATABASE};
 use crate::core::wire::{Doc, DocBuf, List, Value, batches};
 
 pub(super) const SAVED: &str = "savedDocuments";
-/// A document can fill a record by itself, so what is over this goes into a second record.
+/// A document can fill a record by itself, so the bytes beyond this go into a second record, the tail.
 const HEAD_BYTES_MAX: usize = 8 << 20;
 const WRITE_BYTES_MAX: usize = 4 << 20;
 const PAGE_ENTRIES: i64 = 500;
@@ -21,15 +22,15 @@ const PAGE_ENTRIES: i64 = 500;
 pub enum Origin {
     Inserted,
     Updated,
-    /// It was written in a quarantine, perhaps by a proxy that never acknowledged it.
+    /// The document was written during a quarantine, perhaps by a proxy that never acknowledged the write.
     Late,
-    /// It differs from its owner's, and the shard couldn't show why; or its collection was dropped since.
+    /// The document differs from its owner's copy for an unknown reason, or its collection has been dropped.
     Unknown,
     /// The entry has only the `_id`, and the `updateDescription` of a change event.
     Change,
     /// The entry has only the `_id`.
     Deleted,
-    /// A repair took it from a shard on which no move had left it.
+    /// A repair removed the document from the wrong shard, where no move had left it.
     Misplaced,
 }
 
@@ -64,7 +65,7 @@ impl Origin {
 }
 
 impl Catalog {
-    /// Returns once a majority has them all.
+    /// Saves the documents, and returns once a majority has them all.
     pub async fn save(
         &self,
         namespace: &Namespace,
@@ -96,7 +97,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// The next entries within `scope`, by their ids. There are none only at the end.
+    /// The next page of entries within `scope`, in the order of their ids. An empty page means the end.
     pub async fn saved(&self, scope: &Namespace, after: &str) -> Result<Vec<Saved>> {
         let find = raw! {
             "find" => SAVED, "filter" => within(scope).doc().with("_id", raw! { "$gt" => after }),
@@ -122,7 +123,8 @@ impl Catalog {
         Ok(self.backend.read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
     }
 
-    /// Whether a repair has taken a document of the collection from its shard, and has yet to judge it.
+    /// Whether a repair has removed a misplaced document of this collection from its shard, and has neither
+    /// put it back nor marked it as a conflict.
     pub async fn has_misplaced_saved(&self, namespace: &Namespace) -> Result<bool> {
         let filter = raw! { "ns" => namespace.as_str(), "origin" => Origin::Misplaced.name(), "conflicts" => Value::NULL };
         let find = raw! { "find" => SAVED, "filter" => filter, "hint" => "_id_", "limit" => 1, "projection" => raw! { "_id" => 1 } };
@@ -136,7 +138,7 @@ impl Catalog {
         self.write_saved("update", "updates", list![update]).await.map(drop)
     }
 
-    /// Gives whether `scope` had that entry.
+    /// Deletes an entry, and returns whether `scope` had it.
     pub async fn forget_saved(&self, scope: &Namespace, id: &str) -> Result<bool> {
         let delete = async |filter: DocBuf| {
             self.write_saved("delete", "deletes", list![raw! { "q" => filter, "limit" => 1 }]).await
@@ -148,7 +150,8 @@ impl Catalog {
         Ok(was_there)
     }
 
-    /// For a collection that is dropped. A repair must not bring its documents into a later one of that name.
+    /// Sets the origin of a dropped collection's inserted and misplaced documents to `Unknown`, so that a
+    /// repair doesn't put them into a later collection of the same name.
     pub async fn doubt_saved(&self, namespace: &Namespace) -> Result<()> {
         let wanted = raw! { "$in" => list![Origin::Inserted.name(), Origin::Misplaced.name()] };
         let doubt = raw! { "$set" => raw! { "origin" => Origin::Unknown.name() } };
@@ -194,7 +197,7 @@ fn tail_of(id: &str) -> String {
     format!("{id}+")
 }
 
-/// A filter that no tail matches.
+/// A filter for the entries within `scope`. Tail records have no `ns`, and so never match.
 fn within(scope: &Namespace) -> DocBuf {
     let names = match scope.as_str() {
         "" => raw! { "$gt" => "" },

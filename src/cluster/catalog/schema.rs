@@ -13,10 +13,10 @@ use crate::core::wire::{DocBuf, List};
 const HOUR: Duration = Duration::from_secs(3600);
 const LOGS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
 const MOVES_VIEW: &str = "migrationCoordinators";
-/// Made last, so that it stands for all. A catalog of format 1 lacks it.
+/// This collection is created last, so if it exists, all do. A catalog of format 1 lacks it.
 const LAST: &str = "ages";
 
-/// Makes what is missing. Several proxies may do so at once.
+/// Creates the collections and indexes that are missing. Several proxies may do so at once.
 pub async fn create_collections(backend: &Backend) -> Result<()> {
     let last = raw! { "listCollections" => 1, "filter" => raw! { "name" => LAST } };
     if !backend.read(OWN_DATABASE, last).await?.is_empty() {

@@ -16,13 +16,13 @@ pub const CHUNK_MEGABYTES: RangeInclusive<i64> = 1..=1024;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Balancing {
     pub is_on: bool,
-    /// From and until which minute of the day chunks may move.
+    /// The first and the last minute of the day in which chunks may move.
     pub window: Option<(u32, u32)>,
     pub chunk_bytes: i64,
     pub splits: bool,
     pub merges: bool,
     pub moves_jumbo: bool,
-    /// For all copying together.
+    /// The limit on the rate of all copying together.
     pub bytes_per_second: Option<f64>,
     pub lag_max: Duration,
 }
@@ -41,7 +41,7 @@ impl Catalog {
     pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
         let settings = self.collection("settings");
         let mode = doc! { "$set": { "mode": if is_on { "full" } else { "off" }, "stopped": !is_on } };
-        // Its silence while it was stopped must not pass for a fault.
+        // Forget the time of the last round, so that the time spent stopped isn't reported as a fault.
         self.collection("balancer").update_one(doc! {}, doc! { "$unset": { "at": 1 } }).await?;
         for (id, update) in [("automerge", doc! { "$set": { "enabled": is_on } }), ("balancer", mode)] {
             settings.update_one(doc! { "_id": id }, update).upsert(true).await?;
@@ -80,7 +80,7 @@ impl Balancing {
         collection.max_chunk_size_bytes.unwrap_or(self.chunk_bytes)
     }
 
-    /// Both ends count. A window that ends before it starts goes over midnight.
+    /// Whether the window includes this minute. Both ends count, and a window may span midnight.
     pub fn is_open_at(&self, minute: u32) -> bool {
         self.window.is_none_or(|(start, stop)| match start <= stop {
             true => (start..=stop).contains(&minute),
@@ -89,7 +89,7 @@ impl Balancing {
     }
 }
 
-/// mongod shows the description of the rule that a write breaks.
+/// The validator of `settings`. mongod shows the `description` of the rule that a write breaks.
 pub(super) fn rules() -> DocBuf {
     let flag = raw! { "bsonType" => "bool", "description" => "must be true or false" };
     let amount =
