@@ -11,7 +11,8 @@ const TREND_VALUES_MIN: usize = 30;
 const TREND_VALUES_MAX: usize = 300;
 /// Two batches that differ show a change, but not that it goes on.
 const TREND_TIMES_MIN: usize = 3;
-/// Random values give 0.5, and no more than 0.7 by chance among the fewest.
+/// The share of pairs that must agree on a direction. Random values give 0.5, and by chance no more than 0.7
+/// with `TREND_VALUES_MIN` values.
 const CONCORDANCE_MIN: f64 = 0.85;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -27,12 +28,12 @@ pub enum Trend {
 pub struct Load<'a> {
     pub keys: BTreeMap<&'a Key, f64>,
     pub total: f64,
-    /// As many samples of equal weight would say as much.
+    /// The effective sample size, from [`worth`].
     pub worth: f64,
 }
 
 impl Trend {
-    /// `values` are in the order of time. It compares each with all that came later, at another time.
+    /// Compares each value with all that have a later time. `values` must be in the order of time.
     pub fn of<T: Ord, V: Ord>(values: &[(T, V)]) -> Trend {
         let thinned = thinned(values);
         let (mut up, mut down, mut pairs) = (0.0, 0.0, 0.0);
@@ -61,7 +62,7 @@ impl Trend {
         count >= TREND_VALUES_MIN && batches.len() >= TREND_TIMES_MIN
     }
 
-    /// Of the keys of samples, the oldest first.
+    /// The trend of the samples' keys. The samples must come oldest first.
     pub fn of_keys<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> Trend {
         Trend::of(&Vec::from_iter(
             samples.into_iter().filter_map(|sample| Some((sample.at, sample.key.as_ref()?))),
@@ -88,12 +89,12 @@ impl<'a> Load<'a> {
         Load { keys, total: weight_of(keyed.iter().copied()), worth: worth(keyed) }
     }
 
-    /// With its share.
+    /// The key with the most load, and its share of the total.
     pub fn hottest_key(&self) -> Option<(&'a Key, f64)> {
         self.keys.iter().map(|(key, weight)| (*key, weight / self.total)).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    /// The shares of the shards that now own those keys.
+    /// Each shard's share of the load, by who owns the sampled keys now.
     pub fn by_shard(&self, collection: &Collection) -> BTreeMap<ShardId, f64> {
         let mut shares = BTreeMap::new();
         for (key, weight) in &self.keys {
@@ -102,7 +103,7 @@ impl<'a> Load<'a> {
         shares
     }
 
-    /// The fewest neighbouring keys that have this share: the first, the last, and what they have.
+    /// The shortest run of neighbouring keys with this share of the load: its first key, last key and share.
     pub fn densest(&self, share: f64) -> Option<(&'a Key, &'a Key, f64)> {
         let keys: Vec<_> = self.keys.iter().collect();
         let (mut start, mut sum, mut best) = (0, 0.0, None);
@@ -128,7 +129,7 @@ fn thinned<T>(values: &[T]) -> Vec<&T> {
     values.iter().step_by(values.len().div_ceil(TREND_VALUES_MAX).max(1)).collect()
 }
 
-/// How many samples of equal weight would say as much as these.
+/// The effective sample size: how many samples of equal weight would be as informative as these.
 pub fn worth<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
     let (sum, squares) = samples
         .into_iter()

@@ -8,7 +8,7 @@ mod statement;
 
 pub use sampler::Sampler;
 
-/// As `12%`.
+/// Formats a fraction as a percentage, such as `12%`.
 pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }

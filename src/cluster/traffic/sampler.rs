@@ -29,24 +29,25 @@ use crate::support::worker;
 
 pub const PERIOD: Duration = Duration::from_secs(5);
 const NAMESPACES_MAX: usize = 256;
-/// Of each kind in one collection and period, for all threads together, and at least for each.
+/// The most samples of each kind for one collection and period, over all threads. Each thread has room for at
+/// least `THREAD_SAMPLES_MIN`.
 const SAMPLES_MAX: usize = 256;
 const THREAD_SAMPLES_MIN: usize = 16;
-/// What all proxies together store in a period. It bounds what they add to the catalog's oplog.
+/// The most samples that all proxies together store in a period, which bounds the catalog's oplog traffic.
 const STORED_MAX: usize = 1024;
 const STORED_MIN: usize = 64;
 const TRANSACTION_SAMPLES_MAX: usize = 8;
 const DIGESTS_MAX: usize = 4;
 const KEY_BYTES_MAX: usize = 256;
 
-/// Most commands leave no sample, and so don't read the clock.
+/// The time is read lazily, since most commands leave no sample.
 type Now = LazyCell<bson::DateTime>;
 
 pub struct Sampler {
-    /// One for each worker. There are none if sampling is off.
+    /// One stripe for each worker thread, or none if sampling is off.
     stripes: Vec<Stripe>,
     room: usize,
-    /// When the period began. Whoever ends it holds this until it is stored.
+    /// When the period began. The task that ends a period keeps this locked until the samples are stored.
     began: tokio::sync::Mutex<bson::DateTime>,
 }
 
@@ -54,12 +55,12 @@ pub struct Sampler {
 struct Stripe(Mutex<(SmallRng, HashMap<Namespace, Watched>)>);
 
 struct Watched {
-    /// The keys in the samples are this collection's.
+    /// The sharded collection whose key the samples use.
     collection: Option<Arc<Collection>>,
     kinds: [Reservoir; Kind::ALL.len()],
 }
 
-/// Has every statement whose lot was below `bar`.
+/// Holds a sample of every statement whose lot was below `bar`.
 struct Reservoir {
     bar: f64,
     drawn: Vec<(f64, Sample)>,
@@ -70,15 +71,15 @@ impl Sampler {
         let stripe = |_| Stripe(Mutex::new((SmallRng::from_rng(&mut rand::rng()), HashMap::new())));
         Sampler {
             stripes: (0..=settings.threads).filter(|_| settings.sample_traffic).map(stripe).collect(),
-            // Twice a fair part, since clients are seldom spread evenly over the threads.
+            // Each thread gets twice its equal part, since clients are seldom spread evenly over the threads.
             room: (2 * SAMPLES_MAX / settings.threads).clamp(THREAD_SAMPLES_MIN, SAMPLES_MAX),
             began: bson::DateTime::now().into(),
         }
     }
 
-    /// For a command that is about to run. `namespace` is the first that it touches.
+    /// Samples a command that is about to run. `namespace` is the first that it touches.
     pub fn see(&self, command: &Command, user: Option<&User>, namespace: Option<&Namespace>, table: &Table) {
-        // One time for the whole command, since the order within a batch says nothing of a trend.
+        // All statements of a command get the same time, since the order within a batch shows no trend.
         let now = Now::new(bson::DateTime::now);
         match (Kind::of(command.name), namespace) {
             (Some(kind), Some(namespace)) => {
@@ -152,14 +153,14 @@ impl Sampler {
                 lot,
                 Sample { transaction, ..sample(&statement, kind, **now, collection.map(|own| &**own)) },
             ));
-            // Making a sample is what costs, and a lower bar has fewer made that a later one would drop.
+            // Building a sample is the costly part. Halving lowers the bar early, so fewer are built in vain.
             if reservoir.drawn.len() > self.room {
                 reservoir.keep(self.room / 2);
             }
         }
     }
 
-    /// Runs for as long as it is polled.
+    /// Stores the samples at the end of each period, for as long as it is polled.
     pub async fn report(&self, catalog: &Catalog, table: impl Fn() -> Arc<Table>) {
         loop {
             tokio::time::sleep(PERIOD).await;
@@ -217,7 +218,7 @@ impl Watched {
 }
 
 impl Reservoir {
-    /// Lowers the bar until no more than so many are below it.
+    /// Lowers the bar until at most `count` samples are below it, and drops the others.
     fn keep(&mut self, count: usize) {
         if self.drawn.len() > count {
             let (_, (first_out, _), _) = self.drawn.select_nth_unstable_by(count, |a, b| a.0.total_cmp(&b.0));
@@ -227,7 +228,7 @@ impl Reservoir {
     }
 }
 
-/// Gives each an equal part of the budget, and what the small ones leave to the others.
+/// Cuts each reservoir to an equal part of the budget. What the small ones don't use goes to the others.
 fn share_out(mut reservoirs: Vec<&mut Reservoir>, mut budget: usize) {
     reservoirs.sort_by_key(|reservoir| reservoir.drawn.len());
     for (left, reservoir) in (1..=reservoirs.len()).rev().zip(reservoirs) {

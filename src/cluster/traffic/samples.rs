@@ -23,16 +23,16 @@ pub struct Sample {
     pub shape: Shape,
     pub kind: Kind,
     pub at: DateTime,
-    /// How many statements it stands for.
+    /// How many statements this sample stands for.
     pub weight: f64,
-    /// Where its keys start, if they were on one shard. An unsharded collection's key is `_id`.
+    /// The statement's lowest key, if all its keys were on one shard. An unsharded collection's key is `_id`.
     pub key: Option<Key>,
-    /// It has no other key.
+    /// Whether `key` is the only key that the statement can match.
     pub is_exact: bool,
-    /// How many it went to.
+    /// How many shards the statement went to.
     pub shards: usize,
     pub id: Option<ValueBuf>,
-    /// Without an `_id`: the hashes of the values that the shape's first equalities had.
+    /// For a statement without an `_id`, the hashes of the values in its first equality conditions.
     pub digests: SmallVec<[i64; 2]>,
     pub transaction: Option<i64>,
 }
@@ -46,22 +46,23 @@ pub struct Period {
     pub samples: Vec<Sample>,
 }
 
-/// All of the last `least`, and from before that as much as makes up `samples`, back to `most`.
+/// Which samples to read: all from the last `least`, and older ones until there are `samples`, but none older
+/// than `most`.
 #[derive(Clone, Copy)]
 pub struct Window {
     pub least: Duration,
     pub most: Duration,
     pub samples: usize,
-    /// Also from when the collection had another key. Those samples come without one.
+    /// Whether to include samples from when the collection had another shard key. Their `key` is `None`.
     pub under_any_key: bool,
 }
 
-/// Summed over all proxies.
+/// One collection's samples from all proxies.
 #[derive(Default)]
 pub struct Traffic {
-    /// The oldest first.
+    /// The samples, oldest first.
     pub samples: Vec<Sample>,
-    /// From the start of the first period to the end of the last.
+    /// The time from the start of the first period to the end of the last.
     pub seconds: f64,
 }
 
@@ -69,25 +70,25 @@ pub struct Traffic {
 pub struct Share<'a> {
     pub shape: &'a Shape,
     pub weight: f64,
-    /// The mean number that each went to.
+    /// The mean number of shards that each statement went to.
     pub shards: f64,
 }
 
 impl Window {
-    /// For what is going on now.
+    /// A short window, which shows the current load.
     pub const PRESENT: Window = Window {
         least: Duration::from_secs(30),
         most: Duration::from_secs(600),
         samples: 600,
         under_any_key: false,
     };
-    /// For what an application does in general.
+    /// A long window, which shows what an application does in general.
     pub const USUAL: Window =
         Window { least: Duration::ZERO, most: TRAFFIC_KEPT, samples: 50_000, under_any_key: true };
 }
 
 impl Period {
-    /// The samples' fields have short names, as there are many.
+    /// Builds the record to store. The samples' fields have short names, since there are many samples.
     pub(super) fn to_record(&self) -> DocBuf {
         let (mut numbers, mut shapes) = (HashMap::new(), List::new());
         let mut samples = List::new();
@@ -96,7 +97,7 @@ impl Period {
                 shapes.push(raw! { "shape" => &sample.shape.0, "weight" => sample.weight });
                 shapes.len() as i32 - 1
             });
-            // As bytes, since the catalog would refuse some values that a client can send.
+            // The key is stored as bytes, since the catalog would refuse some values that a client can send.
             let key = sample
                 .key
                 .as_ref()
@@ -121,7 +122,7 @@ impl Period {
 }
 
 impl Traffic {
-    /// `collection` is `None` if it isn't sharded.
+    /// Reads a collection's samples from the catalog. `collection` is `None` if it isn't sharded.
     pub async fn read(
         catalog: &Catalog,
         namespace: &Namespace,
@@ -154,7 +155,7 @@ impl Traffic {
         Ok(Traffic { samples, seconds: span.map_or(0.0, |(from, until)| (until - from) as f64 / 1e3) })
     }
 
-    /// The statements a second that these of its samples stand for.
+    /// The number of statements per second that these samples stand for.
     pub fn rate<'a>(&self, samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
         weight_of(samples) / self.seconds.max(1.0)
     }
@@ -191,7 +192,7 @@ pub fn weight_of<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
     samples.into_iter().fold(0.0, |sum, sample| sum + sample.weight)
 }
 
-/// The most frequent first.
+/// Groups the samples by shape, the most frequent shape first.
 pub fn by_shape<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> Vec<Share<'a>> {
     let mut sums: HashMap<&Shape, (f64, f64)> = HashMap::new();
     for sample in samples {
@@ -254,7 +255,7 @@ fn millis(record: Doc, name: &str) -> i64 {
 
 #[cfg(test)]
 impl Sample {
-    /// Of one key, at this millisecond.
+    /// A sample of a statement on one key, at the millisecond `at`.
     pub fn of_key(kind: Kind, key: i32, at: usize) -> Sample {
         Sample {
             shape: Shape(raw! { "op" => if kind == Kind::Insert { "insert" } else { "find" } }),

@@ -8,10 +8,11 @@ const CLAUSES_MAX: usize = 4;
 const DEPTH_MAX: usize = 2;
 const NAME_BYTES_MAX: usize = 100;
 const FILTER_BYTES_MAX: usize = 1024;
-/// How many values a list of several stands for.
+/// The number of values that [`Shape::filled`] puts into an `$in` that had several.
 const LIST_LENGTH: usize = 3;
 
-/// `{op, filter, sort, changes, replaces, upsert, multi, collated}`, less what doesn't apply.
+/// A document `{op, filter, sort, changes, replaces, upsert, multi, collated}`, without the fields that don't
+/// apply.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shape(pub DocBuf);
 
@@ -48,23 +49,23 @@ impl Shape {
         self.0.doc().flag(flag)
     }
 
-    /// `None` if it leaves that to the collection.
+    /// Whether the statement names a collation other than `simple`, or `None` if it uses the collection's.
     pub fn is_collated(&self) -> Option<bool> {
         self.0.doc().get("collated")?.as_bool()
     }
 
-    /// Whether its operators write this path, a part of it, or what contains it.
+    /// Whether the update writes this path, a path inside it, or a path that contains it.
     pub fn changes(&self, path: &str) -> bool {
         let mut changed = self.0.doc().array("changes").values().filter_map(Value::as_str);
         changed.any(|own| own.split('.').zip(path.split('.')).all(|(a, b)| a == b))
     }
 
-    /// The filter, with values from `value`. That gets the path, and the position in a list.
+    /// The filter with its placeholders replaced. `value` is called with the path and the position in a list.
     pub fn filled<'v>(&self, value: &impl Fn(&str, usize) -> Value<'v>) -> DocBuf {
         fill(self.filter(), value)
     }
 
-    /// As `find {tenant: ?} sort {placed: -1}`.
+    /// The shape as text, such as `find {tenant: ?} sort {placed: -1}`.
     pub fn text(&self) -> String {
         let doc = self.0.doc();
         let parts = [("filter", " "), ("sort", " sort "), ("changes", " changes ")];
@@ -130,7 +131,8 @@ fn fill<'v>(masked: Doc, value: &impl Fn(&str, usize) -> Value<'v>) -> DocBuf {
     })
 }
 
-/// Of update operators, or of a pipeline's stages. Positions in arrays are left out, as they are values of a kind.
+/// The paths that an update's operators or pipeline stages write. Array indexes become `?`, like other
+/// values.
 fn changed_paths(update: Value) -> List {
     let stages = update.as_array().unwrap_or(Doc::EMPTY).docs();
     let operators = update

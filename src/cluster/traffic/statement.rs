@@ -15,10 +15,10 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Statement<'a> {
     pub operation: &'static str,
-    /// Or the new document.
+    /// The filter, or the new document of an insert.
     pub filter: Doc<'a>,
     pub update: Option<Value<'a>>,
-    /// Has its `sort`, `collation`, `upsert` and `multi`.
+    /// The document that has the statement's `sort`, `collation`, `upsert` and `multi`.
     pub options: Doc<'a>,
 }
 
@@ -34,7 +34,7 @@ impl Kind {
         }
     }
 
-    /// A user needs one of these.
+    /// The privilege actions, one of which a user needs for this kind of statement.
     pub fn actions(self) -> &'static [&'static str] {
         match self {
             Kind::Read => &["find"],
@@ -88,7 +88,7 @@ pub fn entries<'a>(command: &Command<'a>) -> impl Iterator<Item = Doc<'a>> + use
     apart.chain(inside.docs()).chain(name.is_empty().then_some(body))
 }
 
-/// Of a `bulkWrite`'s operation.
+/// The namespace of one operation of a `bulkWrite`, whose `nsInfo` is `infos`.
 pub fn namespace_in_bulk(infos: &[Doc], operation: Doc) -> Option<Namespace> {
     let info = infos.get(usize::try_from(operation.first()?.value.as_int()?).ok()?)?;
     Namespace::parse(info.str("ns")?).ok()
