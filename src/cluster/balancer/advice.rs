@@ -21,7 +21,7 @@ use crate::core::routing::{Chunk, Collection, Namespace, ShardSet, Table};
 use crate::core::shell;
 use crate::core::task::{CollectionOptions, MoveSpec, Rechunk, Setting, Task};
 
-/// For one catalog transaction.
+/// The most splits or merges in one catalog transaction.
 const EDITS_MAX: usize = 1000;
 /// How long a round looks for split points before it acts on those that it has.
 const SEARCH_BUDGET: Duration = Duration::from_secs(2);
@@ -29,11 +29,12 @@ const SEARCH_BUDGET: Duration = Duration::from_secs(2);
 const WINDOW_CHUNKS_MAX: usize = 32;
 /// For how long a pass copies at most, if its rate is limited.
 const SLOW_PASS: Duration = Duration::from_secs(600);
-/// So few documents are never worth a pass of their own.
+/// A pass with at most this many documents for a recipient is never cut into stripes.
 const STRIPE_MIN: i64 = 4000;
-/// Each pass reads the whole donor, which costs more than stripes save if it takes less than one part in so many.
+/// Each pass reads the whole donor, so stripes don't pay if each moves under `1 / READINGS_MAX` of the
+/// collection.
 const READINGS_MAX: i64 = 12;
-/// A chunk of so many chunk sizes is cut by its hashes if it can be, since a scan would take long.
+/// A chunk this many times the chunk size is cut by hash values if possible, since a scan would take long.
 const HUGE: i64 = 8;
 
 /// What the balancer keeps of a collection between rounds.
@@ -42,14 +43,15 @@ pub struct Memory {
     pub sizes: Sizes,
     /// The bytes of each jumbo chunk when it was last found indivisible.
     jumbo: BTreeMap<Key, i64>,
-    /// Why no move could even its load, as the changelog last said.
+    /// The cause that the changelog last gave for why no move can even the collection's load.
     futile: Option<Cause>,
-    /// The most chunks of the next pass, since one has failed.
+    /// The most chunks that the next pass may take. It is set once a pass has failed.
     pass_chunks: Option<usize>,
 }
 
 impl Memory {
-    /// Halving finds the chunk that can't move, or the size of pass that gets done between interruptions.
+    /// Halves the next pass after a failure, and lets it double after a success. This isolates a chunk that
+    /// can't move, or finds a size of pass that finishes between interruptions.
     pub fn note_pass(&mut self, chunks: usize, has_moved: bool) {
         self.pass_chunks = match has_moved {
             true => self.pass_chunks.map(|most| most.max(chunks * 2)),
@@ -104,7 +106,7 @@ impl Advisor<'_> {
         Ok(cut.into_iter().chain(marks).map(|edit| self.rechunk(edit)).collect())
     }
 
-    /// Keys that divide a chunk into halves of the chunk size.
+    /// The keys that divide a chunk into pieces of half the chunk size.
     async fn cuts(&self, chunk: &Chunk, size: Size) -> Result<Vec<Key>> {
         let (collection, limit) = (self.collection, self.measurements.picture.limit);
         if size.bytes >= HUGE * limit {
@@ -121,7 +123,7 @@ impl Advisor<'_> {
         index.cuts(&backend, &chunk.range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX).await
     }
 
-    /// Adds their shards to `busy`.
+    /// The move jobs to queue. Their shards are added to `busy`.
     pub async fn moves(&self, memory: &Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
         let (Measurements { picture, ranges, .. }, collection) = (&self.measurements, self.collection);
         if picture.violation().is_none() {
@@ -132,7 +134,7 @@ impl Advisor<'_> {
         let bytes =
             self.settings.bytes_per_second.map_or(i64::MAX, |rate| (rate * SLOW_PASS.as_secs_f64()) as i64);
         let limit = Limit { chunks: chunks.min(memory.pass_chunks.unwrap_or(chunks)), bytes };
-        // Among many chunks this takes long enough to hold up the leases.
+        // With many chunks, planning takes long enough to delay lease renewals, so it gets its own thread.
         let (shared, mut taken) = (picture.clone(), busy.clone());
         let planning = tokio::task::spawn_blocking(move || (shared.passes(&mut taken, limit), taken));
         let mut passes;
@@ -170,7 +172,7 @@ impl Advisor<'_> {
         Ok(if incoming.values().sum::<i64>() * READINGS_MAX >= all * stripes { stripes } else { 1 })
     }
 
-    /// A split and the moves that take load off the hottest shard, which are added to `busy`.
+    /// The split and the moves that take load off the hottest shard. Their two shards are added to `busy`.
     pub async fn cooling(&self, table: &Table, memory: &mut Memory, busy: &mut ShardSet) -> Result<Vec<Job>> {
         let (Measurements { picture, ranges, traffic, .. }, collection) =
             (&self.measurements, self.collection);
@@ -210,7 +212,7 @@ impl Advisor<'_> {
         Ok(Vec::new())
     }
 
-    /// For a collection with nothing else to do.
+    /// A job that merges chunks or ends a defragmentation, for a collection that needs nothing else.
     pub fn tidying(&self) -> Option<Job> {
         let (Measurements { picture, ranges, .. }, collection) = (&self.measurements, self.collection);
         let may_merge = self.settings.merges
@@ -238,7 +240,7 @@ impl Advisor<'_> {
     }
 }
 
-/// For the changelog.
+/// The reason for a move, as the changelog gives it.
 fn explain(reason: Reason) -> &'static str {
     match reason {
         Reason::Draining => "its shard is draining",

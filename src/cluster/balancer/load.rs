@@ -10,14 +10,15 @@ use crate::core::routing::{ShardId, Table};
 
 use super::policy::Picture;
 
-/// Times its fair part: a shard with more is relieved.
+/// A shard with more than this multiple of its fair share of the load is relieved.
 const HOT: f64 = 1.25;
-/// Evening sizes takes no shard above this, so the two never undo each other's moves.
+/// Evening the sizes takes no shard above this multiple of its fair share, so that it and balancing by load
+/// never undo each other's moves.
 const WARM: f64 = 1.1;
 const SAMPLES_MIN: f64 = 200.0;
-/// Statements a second. Less isn't worth a move.
+/// A load of fewer statements per second than this isn't worth a move.
 const RATE_MIN: f64 = 5.0;
-/// Of a shard's fair part: the least that a decision must take off the hot one.
+/// The least that a move must take off the hot shard, as a fraction of a shard's fair share.
 const GAIN_MIN: f64 = 0.1;
 const SPAN_MIN_MS: i64 = 5000;
 const PIECES_MAX: usize = 16;
@@ -44,11 +45,11 @@ pub enum Cause {
     NoRange,
 }
 
-/// A sampled key of the hot shard, with its share and its piece.
+/// A sampled key, its share of the load, and the index of its piece.
 type Spot<'a> = (&'a Key, f64, usize);
 
 impl<'a> Heat<'a> {
-    /// `None` if there is too little traffic to go by.
+    /// Returns `None` if there is too little traffic to judge by.
     pub fn new(traffic: &'a Traffic, ranges: &'a [KeyRange]) -> Option<Self> {
         let load = Load::of(&traffic.samples);
         (load.worth >= SAMPLES_MIN && load.total / traffic.seconds.max(1.0) >= RATE_MIN).then_some(Heat {
@@ -68,7 +69,7 @@ impl<'a> Heat<'a> {
         }
     }
 
-    /// `None` if the load is even enough, or is changing. `show` writes a key.
+    /// Returns `None` if the load is even enough, or is changing. `show` formats a key for the explanation.
     pub fn decide(
         &self,
         picture: &Picture,
@@ -135,7 +136,7 @@ impl<'a> Heat<'a> {
         Some(Decision::Futile(
             Cause::NoRange,
             format!(
-                "{has}, but none of its busy ranges may go to a cooler shard now; zones or waiting deletes keep them"
+                "{has}, but none of its busy ranges may go to a cooler shard now; zones or pending range deletions keep them in place"
             ),
         ))
     }
@@ -153,7 +154,8 @@ impl<'a> Heat<'a> {
             && (late_share - share).abs() <= late.noise(0.5)
     }
 
-    /// A run's first and last piece are cut only where some of their load stays behind.
+    /// The cuts and the ranges for moving a run. Its first and last piece are cut only where some of their
+    /// load stays behind.
     fn bounds(&self, spots: &[Spot], run: std::ops::Range<usize>) -> (Vec<Key>, Vec<KeyRange>) {
         let (first, last) = (spots[run.start].2, spots[run.end - 1].2);
         let (mut ranges, mut cuts) = (self.ranges[first..=last].to_vec(), Vec::new());
@@ -176,7 +178,7 @@ impl<'a> Heat<'a> {
         self.ranges[1..].partition_point(|range| range.min <= *key)
     }
 
-    /// Of every shard that takes data.
+    /// The share of the load on each shard that isn't draining.
     fn by_shard(&self, picture: &Picture) -> BTreeMap<ShardId, f64> {
         let open = picture.shards.iter().filter(|(shard, _)| !shard.draining);
         let mut shares: BTreeMap<_, _> = open.map(|(shard, _)| (shard.number, 0.0)).collect();
@@ -209,7 +211,7 @@ fn best_run(
         while start < end && (sum - spots[start].1 / 2.0 > amount || piece - spots[start].2 >= PIECES_MAX) {
             (sum, start) = (sum - spots[start].1, start + 1);
         }
-        // Of those that are about as good, the one that needs the fewest cuts.
+        // Among runs that are about equally good, prefer the one that needs the fewest cuts.
         let cuts = [start.wrapping_sub(1), end + 1].into_iter().zip([spots[start].2, piece]);
         let cuts =
             cuts.filter(|(beside, piece)| spots.get(*beside).is_some_and(|spot| spot.2 == *piece)).count();

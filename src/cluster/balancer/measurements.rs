@@ -1,4 +1,4 @@
-//! Draws the policy's picture of a collection, from the routing and the shards.
+//! Builds the policy's [`Picture`] of a collection, from the routing and the shards.
 
 use super::load::Heat;
 use super::policy::{Picture, Piece};
@@ -18,14 +18,14 @@ const KEPT_MS: i64 = 3600 * 1000;
 
 pub struct Measurements {
     pub picture: Picture,
-    /// Of each piece.
+    /// The key range of each piece of `picture`.
     pub ranges: Vec<KeyRange>,
     pub sizes: Vec<Option<Size>>,
-    /// Empty unless it is balanced by load.
+    /// The traffic samples, which are empty unless the collection is balanced by load.
     pub traffic: Traffic,
 }
 
-/// The moves among `jobs` count as done.
+/// Measures a collection. The moves among `jobs` count as done.
 pub async fn measurements(
     cluster: &Cluster,
     table: &Table,

@@ -1,6 +1,6 @@
 //! Splits, merges and moves chunks by itself, on the leader. It only queues the jobs that an operator could.
 //!
-//! [`policy`] and [`load`] decide, from a picture that [`measurements`] draws.
+//! [`policy`] and [`load`] decide, from a picture that [`measurements()`] builds.
 
 mod advice;
 mod load;
@@ -37,14 +37,14 @@ use sizes::Sizes;
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
 const LOOKS_PER_READ: u32 = 10;
 const ROUND_PERIOD: Duration = Duration::from_secs(1);
-/// A round that finds nothing to do takes one part in so many of the time.
+/// After a round, the balancer rests this many times as long as the round took, unless a job changes.
 const DUTY: u32 = 10;
 const REST_MAX: Duration = Duration::from_secs(30);
-/// How long a job that failed isn't tried again.
+/// How long the balancer waits before it tries a failed job again.
 const SULK: Duration = Duration::from_secs(30);
 const TRIM_PERIOD: Duration = Duration::from_secs(600);
 
-/// What a round acts on. A change of it ends the round.
+/// The settings that a round acts on. If they change, the round is abandoned.
 #[derive(Clone, PartialEq)]
 struct Orders {
     settings: Balancing,
@@ -64,11 +64,11 @@ struct Balancer {
     memory: HashMap<Uuid, Memory>,
     /// The jobs that we have queued, until their replies are read.
     queued: HashMap<ObjectId, Job>,
-    /// With the move that failed, or none if it was anything else on the collection.
+    /// The recent failures: the collection, the move if it was a move that failed, and the time.
     failed: Vec<(Namespace, Option<MoveSpec>, Instant)>,
     /// Whether moves wait for more chunks to be measured, so that the next round must follow at once.
     is_measuring: bool,
-    /// For the action log.
+    /// The chunks moved since the last entry in `config.actionlog`.
     moved: i32,
     errors: Vec<String>,
 }
@@ -92,7 +92,7 @@ pub fn is_own(job: &JobRecord) -> bool {
     matches!(&job.task, Task::Move(spec) if spec.is_by_balancer)
 }
 
-/// As the balancer would see the collection now.
+/// The collection as the balancer would see it now.
 pub async fn picture(
     cluster: &Cluster,
     table: &Table,
@@ -107,11 +107,11 @@ pub async fn picture(
     Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
 }
 
-/// Also cancels the moves that the orders no longer allow.
+/// Polls the balancer's settings into `sender`, and cancels the moves that they no longer allow.
 async fn follow_orders(cluster: &Cluster, sender: watch::Sender<Option<Orders>>) {
     let (mut changes, mut may_have_jobs) = (cluster.catalog.job_changes(), true);
     for turn in (0..LOOKS_PER_READ).cycle() {
-        // Now and then also without news, since that may be lost.
+        // Read the jobs now and then without a notification too, since one may be lost.
         may_have_jobs |= changes.borrow_and_update().has_changed() || turn == 0;
         let look = async {
             let orders = Orders::read(cluster).await?;
@@ -130,7 +130,7 @@ async fn follow_orders(cluster: &Cluster, sender: watch::Sender<Option<Orders>>)
             }
             Ok::<_, Error>(())
         };
-        // The follower of the routing reports a catalog that is down.
+        // The error is ignored, since the task that follows the routing reports a catalog that is down.
         let _ = look.await;
         sleep(LOOK_PERIOD).await;
     }
@@ -197,7 +197,7 @@ impl Balancer {
         self.state.is_in_round |= is_in_round;
         cluster.catalog.put_balancer_state(&state).await?;
         self.state = state;
-        // The orders may be older than what the round saw, and a small move is over before the next look.
+        // Check the settings again: they may have changed, and a small move would end before the next poll.
         if !wanted.is_empty() && Orders::read(&cluster).await? == *orders {
             for job in wanted {
                 self.queued.insert(cluster.catalog.queue_job(job.0.clone(), job.1.clone()).await?, job);
@@ -270,7 +270,7 @@ impl Balancer {
         self.state
             .evening
             .retain(|name| table.collection(name).is_some_and(|own| uuids.contains(&own.record.uuid)));
-        // So that each gets its turn at the shards.
+        // Shuffle, so that each collection gets its turn at the shards.
         collections.shuffle(&mut rand::rng());
         let mut wanted = Vec::new();
         for collection in collections {
@@ -278,7 +278,7 @@ impl Balancer {
                 job.scope.overlaps(collection.namespace())
                     && (!matches!(job.task, Task::Move(_)) || stalled.contains(&job.id))
             };
-            // Measuring it would keep the other collections waiting.
+            // Measuring a collection on a shard that is down would keep the other collections waiting.
             let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));
             if is_out_of_reach
                 || queue.is_reserved(collection.namespace())
@@ -289,7 +289,8 @@ impl Balancer {
             }
             match self.advise(table, collection, orders, jobs, &mut busy).await {
                 Ok(jobs) => wanted.extend(jobs),
-                // A failover passes by itself, and DDL makes the collection another.
+                // Neither is a failure: a failover passes by itself, and DDL may have replaced the
+                // collection.
                 Err(error)
                     if error.is_transient()
                         || !table.routes_alike(&self.cluster.table(), collection.namespace()) => {}

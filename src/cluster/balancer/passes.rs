@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use super::policy::{Move, Picture, Reason};
 use crate::core::routing::{ShardId, ShardSet};
 
-/// How many moves are thought through at a time.
+/// The most moves that are planned at a time.
 const HORIZON: usize = 2048;
-/// So many measured chunks are enough to plan from.
+/// This many measured chunks are enough to plan from.
 const MEASURED_ENOUGH: usize = 1024;
 
-/// The most that one pass takes. It takes one chunk in any case.
+/// The most that one pass may move. A pass always takes at least one chunk.
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub chunks: usize,
@@ -19,7 +19,7 @@ pub struct Limit {
 }
 
 impl Picture {
-    /// Passes between shards that aren't `busy`, which they are added to. No two share a shard.
+    /// Plans passes between shards that aren't in `busy`, and adds their shards to it. No two share a shard.
     pub fn passes(&self, busy: &mut ShardSet, limit: Limit) -> Vec<Vec<Move>> {
         let (plan, mut passes) = (self.clone().plan(), Vec::new());
         let donor = |one: &Move| self.pieces[one.piece].shard;
@@ -56,7 +56,7 @@ impl Picture {
         measured < MEASURED_ENOUGH && measured * 8 < self.pieces.len() * 7
     }
 
-    /// The same for the chunks that are about to be split.
+    /// Whether so much is about to be split that a pass now would leave much of the work for another.
     pub fn is_unsplit(&self) -> bool {
         let splitting = self.pieces.iter().filter(|piece| piece.is_to_split).filter_map(|piece| piece.bytes);
         splitting.sum::<i64>() * 4 > self.shards.iter().map(|(_, bytes)| bytes).sum()

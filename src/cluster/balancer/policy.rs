@@ -18,7 +18,7 @@ pub struct Picture {
     pub limit: i64,
     /// Every shard, with the bytes that it owns.
     pub shards: Vec<(ShardRecord, i64)>,
-    /// In key order.
+    /// The collection's pieces, in key order.
     pub pieces: Vec<Piece>,
     /// Evening has started, and goes on until the shards are within one chunk size.
     pub is_evening: bool,
@@ -30,19 +30,19 @@ pub struct Picture {
 #[derive(Clone, Debug)]
 pub struct Piece {
     pub shard: ShardId,
-    /// `None` until it has been measured.
+    /// The size, or `None` until it has been measured.
     pub bytes: Option<i64>,
     pub zone: Option<String>,
-    /// Neighbours with the same one have no zone's bound between them.
+    /// Neighbours with the same `span` have no zone boundary between them.
     pub span: usize,
     pub is_jumbo: bool,
-    /// A user has lately chosen its bounds.
+    /// Whether a user has recently chosen its bounds, which protects it from merges.
     pub is_kept: bool,
     pub is_to_split: bool,
     pub is_moving: bool,
-    /// Shards that can't take it just now.
+    /// The shards that can't take this piece just now.
     pub barred: ShardSet,
-    /// Shards that its load would make hot. Only the evening of sizes minds that.
+    /// The shards that this piece's load would make hot. Only the evening of sizes avoids them.
     pub too_hot_for: ShardSet,
 }
 
@@ -53,7 +53,7 @@ pub struct Move {
     pub reason: Reason,
 }
 
-/// In the order in which they are seen to.
+/// Why a chunk moves, the most urgent reason first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     Draining,
@@ -63,7 +63,7 @@ pub enum Reason {
 }
 
 impl Picture {
-    /// What is left to do, even if it can't be done at once.
+    /// The most urgent reason to move a chunk, even if no move is possible right now.
     pub fn violation(&self) -> Option<Reason> {
         let misplaced = || self.pieces.iter().filter_map(|piece| self.misplacement(piece));
         let may_help =
@@ -77,7 +77,7 @@ impl Picture {
             .or_else(|| self.gaps().iter().any(has_help).then_some(Reason::Imbalance))
     }
 
-    /// [`Picture::apply`] it before asking for another.
+    /// The next move. Pass it to [`Picture::apply`] before asking for another.
     pub fn next_move(&self) -> Option<Move> {
         match self.violation()? {
             Reason::Draining | Reason::Zone => self.place(),
@@ -95,7 +95,7 @@ impl Picture {
         (piece.shard, piece.is_moving) = (to, true);
     }
 
-    /// Whether the piece is on one of these shards, and nothing keeps it from going to the other.
+    /// Whether the piece is on `from`, and nothing keeps it from moving to `to`.
     pub fn may_take(&self, piece: usize, from: ShardId, to: ShardId) -> bool {
         let (piece, mut shards) = (&self.pieces[piece], self.shards.iter());
         let is_taken = shards.any(|(shard, _)| shard.number == to && shard.takes(piece.zone.as_deref()));
@@ -106,8 +106,8 @@ impl Picture {
             && (self.moves_jumbo || !piece.is_jumbo)
     }
 
-    /// Runs of neighbours that together are no larger than a piece of a split. Defragmenting fills
-    /// whole chunks, whoever chose the bounds.
+    /// The runs of neighbours to merge, each at most half the chunk size. Defragmenting fills whole chunks
+    /// instead, and also merges across bounds that a user chose.
     pub fn merges(&self) -> Vec<Range<usize>> {
         let limit = if self.is_defragmenting { self.limit } else { self.limit / 2 };
         let size = |piece: &Piece| {
@@ -165,7 +165,7 @@ impl Picture {
         flows
     }
 
-    /// Shares among them what their shard's other pieces leave of its bytes.
+    /// Gives each unmeasured piece an equal part of its shard's bytes that the measured pieces don't explain.
     pub(super) fn guess_unmeasured(&mut self) {
         for (shard, bytes) in &self.shards {
             let own = || self.pieces.iter().filter(|piece| piece.shard == shard.number);
@@ -182,8 +182,9 @@ impl Picture {
         (!shard.takes(piece.zone.as_deref())).then_some(reason)
     }
 
-    /// A misplaced chunk goes to the emptiest shard that takes it. One that is nearly as empty and has
-    /// the chunk before it comes first, since few runs make cheap ownership filters.
+    /// Moves a chunk off a draining shard, or into its zone. It goes to the emptiest shard that takes it, or
+    /// to a nearly as empty one that has a neighbouring chunk, since fewer runs make cheaper ownership
+    /// filters.
     fn place(&self) -> Option<Move> {
         let free = self.pieces.iter().enumerate().filter(|(_, piece)| piece.is_free());
         free.filter_map(|(index, piece)| Some((index, piece, self.misplacement(piece)?))).find_map(
@@ -222,8 +223,8 @@ impl Picture {
         )
     }
 
-    /// From the fullest shard to the emptiest. If a better move may turn up there, another pair may
-    /// move a chunk that would have to move anyway.
+    /// Picks a move from the fullest shard to the emptiest. While a split or a measurement may yet give that
+    /// pair a better move, another pair may only move a chunk that would have to move anyway.
     fn even(&self) -> Option<Move> {
         let open = || self.shards.iter().filter(|(shard, _)| !shard.draining).map(|(_, bytes)| *bytes);
         let (mean, mut is_first) = (open().sum::<i64>() / open().count().max(1) as i64, true);
@@ -242,9 +243,9 @@ impl Picture {
         None
     }
 
-    /// The largest that leaves the donor the fuller, or else the smallest. Among those of about that
-    /// size it prefers one beside the recipient's own, since few runs make cheap ownership filters, and
-    /// then one from which a new run has the most room to grow.
+    /// Picks the largest piece that leaves the donor the fuller shard, or else the smallest piece. Among
+    /// pieces of about that size it prefers one beside the recipient's own, since fewer runs make cheaper
+    /// ownership filters, and then one from which a new run has the most room to grow.
     fn best_piece(&self, from: ShardId, to: ShardId, gap: i64) -> Option<usize> {
         let usable = self
             .candidates(from, to)
@@ -323,7 +324,7 @@ impl Piece {
 }
 
 impl Reason {
-    /// As `balancerCollectionStatus` gives it.
+    /// The name that `balancerCollectionStatus` gives this reason.
     pub fn name(self) -> &'static str {
         match self {
             Reason::Draining => "draining",

@@ -12,17 +12,17 @@ use crate::core::error::Result;
 use crate::core::key::{Key, KeyRange};
 use crate::core::routing::{Collection, ShardId};
 
-/// Above either, a shard's chunks are measured by their index alone.
+/// If a shard has more documents or bytes than this, its chunks are measured by their index alone.
 const EXACT_MAX: Size = Size { documents: 250_000, bytes: 1 << 30 };
 /// How long one call goes on measuring, on each shard.
 const BUDGET: Duration = Duration::from_secs(1);
-/// Measuring again takes one part in so many of a shard's time.
+/// Measuring chunks again takes about `1 / DUTY` of a shard's time.
 const DUTY: u32 = 20;
 const AGE_MIN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Sizes {
-    /// By the lower bound of the range.
+    /// The last measurement of each range, by its lower bound.
     measured: BTreeMap<Key, Measured>,
     skips_chunks: bool,
 }
@@ -31,16 +31,17 @@ pub struct Sizes {
 struct Measured {
     max: Key,
     size: Size,
-    /// What its shard owned then.
+    /// The size of all that the shard owned at the time of the measurement.
     whole: Size,
     at: Instant,
     cost: Duration,
-    /// It had changed since the time before, or is new.
+    /// Whether the count had changed since the previous measurement. Without one, true for the last range.
     is_growing: bool,
 }
 
 impl Sizes {
-    /// For one look. Those who wait for a move ask again and again, and would slow it by measuring its chunks.
+    /// Sizes for a single report. They skip the chunks during a move, since a client that waits for the move
+    /// asks again and again, and measuring would slow it.
     pub fn for_look_at(collection: &Collection) -> Self {
         Sizes { skips_chunks: collection.recipients().next().is_some(), ..Sizes::default() }
     }
@@ -63,7 +64,7 @@ impl Sizes {
         let (mut totals, mut shares) = (BTreeMap::new(), BTreeMap::new());
         self.measured.clear();
         for (shard, whole, count, measured) in parts {
-            // The collection's own size counts foreign documents, and is off while they come and go.
+            // The collection's own size includes orphans, and is inexact while they come and go.
             let is_exact = measured.len() as i64 == count && is_measured_exactly(whole);
             totals.insert(
                 shard,

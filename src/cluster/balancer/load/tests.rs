@@ -22,7 +22,7 @@ fn key(value: i32) -> Key {
     Key::of(ValueBuf::new(value).value())
 }
 
-/// 80% in the first tenth of the keys.
+/// Draws a read. 80% of the reads are aimed at the first tenth of the keys.
 fn hot_range(random: &mut SmallRng, _: usize) -> (Kind, i32) {
     let end = if random.random_bool(0.8) { KEYS / 10 } else { KEYS };
     (Kind::Read, random.random_range(0..end))
@@ -64,7 +64,7 @@ impl World {
         Heat::new(&traffic, &self.ranges)?.decide(&self.picture, &self.table, |key| format!("{key:?}"))
     }
 
-    /// Gives the number of decisions, among many more rounds, that moved something.
+    /// Runs twelve rounds, and returns how many of them moved something.
     fn settle(&mut self, draw: impl Fn(&mut SmallRng, usize) -> (Kind, i32)) -> usize {
         let mut count = 0;
         for _ in 0..12 {
@@ -153,7 +153,7 @@ fn zones_keep_their_ranges() {
 fn evening_the_sizes_does_not_undo_it() {
     let mut world = World::new(30, 1);
     world.settle(hot_range);
-    // Whatever has come to the other shards now looks like too much for them.
+    // Make the other shards look overfull, so that evening the sizes has something to move.
     world.picture.shards.iter_mut().zip([0, 400, 400]).for_each(|((_, bytes), own)| *bytes = own);
     let mut moves = 0;
     loop {
