@@ -21,7 +21,7 @@ const LEADER_WAIT: Duration = COUNTER_PERIOD.saturating_mul(3);
 
 pub struct Inspection {
     pub identity: IdentityRecord,
-    /// The catalog's replica set as it is, and as it was recorded.
+    /// The catalog's replica set as it is now. `recorded` is the set that the catalog has on record.
     pub members: Membership,
     recorded: Option<Membership>,
     /// The shards that have seen a later catalog.
@@ -38,7 +38,7 @@ pub struct Found {
     pub backend: Arc<Backend>,
     pub members: Membership,
     pub gate: Gate,
-    /// It was added after the time of this catalog.
+    /// Whether the shard was added after the time of this catalog.
     pub is_unlisted: bool,
     objection: Option<Objection>,
     /// Whether it answered at the address that the catalog has, whatever its members call themselves.
@@ -46,7 +46,8 @@ pub struct Found {
 }
 
 impl Inspection {
-    /// The caller closes the replica sets that this adds to `opened`.
+    /// Inspects the catalog and every shard. The caller must close the replica sets that this adds to
+    /// `opened`.
     pub async fn take(
         catalog: &Catalog,
         first: Arc<Backend>,
@@ -89,7 +90,7 @@ impl Inspection {
             let set = Backend::split_seed(seed).context("--shard")?.0;
             ensure!(
                 records.iter().any(|shard| shard.set() == set && shard.number != ShardId::FIRST),
-                "--shard names {set}, which is the first shard or none at all; the first one's address is --backend"
+                "--shard names {set}, which is the first shard or no shard of this cluster; give the first shard's address with --backend"
             );
         }
         for collection in table.collections() {
@@ -101,7 +102,7 @@ impl Inspection {
         for Found { record, gate, objection, is_unlisted, .. } in &inspection.shards {
             let has_seen_more =
                 gate.count_for(record.number) > latest.counter(record.number) + 1 || gate.required > version;
-            // A running leader may have added one just now, but then the catalog has changed too.
+            // A running leader may have just added the unlisted shard, but then the version has changed too.
             if (objection.is_none() && has_seen_more) || (*is_unlisted && version == table.version) {
                 inspection.ahead.push(record.name.clone());
             }
@@ -109,7 +110,8 @@ impl Inspection {
         Ok(inspection)
     }
 
-    /// The catalog names only the first shard on which the leader has missed the collection.
+    /// Finds every shard on which the collection was replaced. The catalog names only the first that was
+    /// seen.
     async fn find_replaced(&mut self, collection: &Collection) -> Result<()> {
         for shard in &self.shards {
             if let Some(shard_copy) = collection.copy_on(shard.record.number)
@@ -169,7 +171,8 @@ impl Inspection {
             || self.estranged().next().is_some()
     }
 
-    /// The shards that have another id of this cluster's line: one of the two is from before a recovery.
+    /// The shards with another id of this same cluster: either they or the catalog are from before a
+    /// recovery.
     pub fn estranged(&self) -> impl Iterator<Item = &Found> {
         let is_estranged = |shard: &&Found| shard.objection == Some(Objection::OtherCluster);
         self.shards.iter().filter(is_estranged).filter(|_| !self.identity.recovering)

@@ -1,7 +1,9 @@
-//! Ends a resharding of which some shard has swapped its draft in, while another is from the past.
+//! Ends a resharding in which one shard has renamed the temporary collection over the original, while another
+//! shard was restored to an earlier time.
 //!
-//! The job can't go on, since a restored draft may be half filled. Nor can the drafts be dropped, since
-//! they have the only copies of what the swapped shards held. So each is merged into its original.
+//! The job can't go on, since a restored temporary collection may be half filled. Nor can the temporary
+//! collections be dropped, since they have the only copies of what the swapped shards held. So each is merged
+//! into its original.
 
 use anyhow::{Result, bail};
 
@@ -12,7 +14,8 @@ use crate::core::command::majority;
 use crate::core::routing::records::ReshardingState;
 use crate::core::routing::{Collection, Namespace};
 
-/// Gives whether any shard had swapped. The collection keeps its old key, by which many documents are then misplaced.
+/// Merges the temporary collections if any shard had swapped, and returns whether one had. The collection
+/// keeps its old key, by which many documents are then misplaced.
 pub async fn fold(temporary: &Collection, original: &Collection, inspection: &Inspection) -> Result<bool> {
     let (name, mut has_swapped) = (original.namespace(), false);
     let is_chosen = temporary.record.temporary == Some(ReshardingState::Chosen);
@@ -50,7 +53,7 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
         }
         merge(backend, temporary.namespace(), name).await?;
     }
-    // The shards that have swapped have the new key's index, and all must have the same.
+    // The shards that have swapped have the new key's index, and all shards must have the same indexes.
     for (backend, uuid) in holders {
         let present = indexes(backend, name).await?;
         if KeyIndex::among(&present, name, &temporary.pattern).is_none() {

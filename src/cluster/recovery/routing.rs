@@ -1,7 +1,7 @@
 //! Makes the routing safe for replica sets whose data is from different times.
 //!
-//! A range that was waiting for its delete may have the only copy of its documents, if its shard or its
-//! owner was restored. Its delete is then forgotten, and what is left there counts as misplaced.
+//! A range that was waiting for its range deletion may have the only copy of its documents, if its shard or
+//! its owner was restored. That deletion is then cancelled, and what is left there counts as misplaced.
 
 use std::collections::BTreeSet;
 
@@ -16,11 +16,11 @@ use crate::core::routing::records::{CollectionRecord, Incomplete, OrphanRangeRec
 use crate::core::routing::{Change, Collection, Namespace, OrphanRange, ShardSet, Table};
 use crate::core::task::Task;
 
-/// The shards' tokens and gates may have versions and epochs from shortly after their last counter.
+/// How far the version jumps. A shard's fencing tokens and gate may be a little ahead of its last counter.
 const VERSION_MARGIN: i64 = 1000;
 const TRIES_MAX: usize = 5;
 
-/// Gives the new routing version.
+/// Commits the changes that make the routing safe, and returns the new routing version.
 pub async fn adjust(catalog: &Catalog, inspection: &Inspection) -> Result<i64> {
     // The records of collections name their shards, which must therefore be listed first.
     if inspection.shards.iter().any(|shard| shard.is_unlisted) {
@@ -54,7 +54,7 @@ async fn list_views(change: &mut Change<'_>, inspection: &Inspection) -> Result<
     Ok(())
 }
 
-/// The change has a new epoch, so a running leader starts its jobs again.
+/// Commits a change with a new epoch, so that a running leader starts its jobs again.
 async fn commit(
     catalog: &Catalog,
     inspection: &Inspection,
@@ -106,7 +106,7 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         let orphaned = safe_to_delete(collection, &restored, change.version);
         let mut record = CollectionRecord { orphaned, may_have_orphans: true, ..collection.record.clone() };
         record.restored |= is_affected;
-        // Such a job acts on the UUIDs that it began with, and so spares a later collection of the name.
+        // A resumed job acts on the UUIDs that it began with, and so spares a later collection of the name.
         if is_affected && !resumed.iter().any(|job| concerns(job, name)) {
             if shard_copies::is_nowhere(name, inspection).await? {
                 change.forget_collection(record.uuid);
@@ -114,7 +114,7 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
             }
             record.shard_copies =
                 shard_copies::find(name, record.shard_copies, inspection, &restored).await?;
-            // With the true routing, what an owner lacks is lost. With any other, it may only be elsewhere.
+            // If the routing is still right, what an owner lacks is lost. If not, it may be on another shard.
             let is_rerouted = inspection.needs_new_id()
                 || is_folded
                 || (collection.record.restored && record.incomplete.is_some());
@@ -130,7 +130,7 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
     Ok(())
 }
 
-/// Gives the collections into which a resharding's drafts had to be merged.
+/// Ends the jobs, and returns the collections into which a temporary resharding collection was merged.
 async fn end_jobs(
     change: &mut Change<'_>,
     inspection: &Inspection,
@@ -154,7 +154,8 @@ async fn end_jobs(
     Ok(folded)
 }
 
-/// The foreign ranges whose shard and owners are all as the routing knows them.
+/// The orphaned ranges that are still safe to delete, since neither their shard nor their owners were
+/// restored.
 fn safe_to_delete(collection: &Collection, restored: &ShardSet, version: i64) -> Vec<OrphanRangeRecord> {
     let is_sound = |old: &&OrphanRange| {
         !restored.contains(old.record.shard)
@@ -168,7 +169,8 @@ fn safe_to_delete(collection: &Collection, restored: &ShardSet, version: i64) ->
     collection.orphaned.iter().filter(is_sound).map(due_range).collect()
 }
 
-/// A job that is still queued may long since have run, and a copy's checkpoint no longer holds.
+/// Whether a job continues after the recovery. Queued jobs and copying jobs don't: a queued job may have run
+/// long ago, and a copy's checkpoint is no longer valid.
 fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
     match job.task {
         Task::Move(_) | Task::Gather { .. } | Task::MovePrimary { .. } | Task::RemoveShard { .. } => false,

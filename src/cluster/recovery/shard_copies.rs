@@ -7,8 +7,9 @@ use crate::cluster::jobs::{self, KeyIndex, Listed, indexes, is_empty, replicate}
 use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Collection, Namespace, ShardSet};
 
-/// Brings `homes` up to date for the shards in `restored`. mongorestore gives a collection a new UUID, a
-/// shard from the past may lack it, and a catalog from the past may not know every shard that has documents of it.
+/// Brings `shard_copies` up to date for the shards in `restored`. mongorestore gives a collection a new UUID,
+/// a shard from the past may lack it, and a catalog from the past may not know every shard that has documents
+/// of it.
 pub async fn find(
     name: &Namespace,
     mut shard_copies: Vec<ShardCopyRecord>,
@@ -37,7 +38,7 @@ pub async fn find(
             (None, _) => continue,
         };
         match shard_copies.iter_mut().find(|shard_copy| shard_copy.shard == id) {
-            // A floor may be later than the clock of a set that was restored.
+            // The minimum cluster time may be later than the clock of a set that was restored.
             Some(shard_copy) => (shard_copy.uuid, shard_copy.min_cluster_time) = (uuid, None),
             None => shard_copies.push(ShardCopyRecord { shard: id, uuid, min_cluster_time: None }),
         }
@@ -55,7 +56,8 @@ pub async fn is_nowhere(name: &Namespace, inspection: &Inspection) -> Result<boo
     Ok(inspection.absent.is_empty())
 }
 
-/// A shard without the key's index can't tell quickly, and counts as one that has some until the leader has looked.
+/// Whether some shard may have documents that it doesn't own. A shard without the key's index can't tell
+/// quickly, and counts as having some until the leader has looked.
 pub async fn may_have_misplaced(
     collection: &Collection,
     shard_copies: &[ShardCopyRecord],

@@ -13,12 +13,13 @@ use crate::cluster::fence::lease::RENEWAL_PERIOD;
 use crate::core::error::Error;
 use crate::core::routing::{OWN_DATABASE, ShardId};
 
-/// Several beats of a leader.
+/// Long enough for several heartbeats of a leader.
 const BEAT_WAIT: Duration = Duration::from_secs(2);
-/// They take longer than a proxy needs to replace a leader that has stopped.
+/// How many lease renewals to wait for. They take longer than the replacement of a leader that has stopped.
 const RENEWALS_SEEN: usize = 3;
 
-/// Asks no other shard, and so leaves the original's alone.
+/// Fails if the catalog or the first shard is a copy. It contacts no other shard, so that a proxy on a copy
+/// leaves the original's shards alone.
 pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<()> {
     let (record, members) = (catalog.identity().await?, catalog.backend.membership().await?);
     let set = &catalog.backend.name;
@@ -29,7 +30,7 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
     let (shards, is_on_first) = (catalog.shards().await?, Arc::ptr_eq(first, &catalog.backend));
     let listed =
         shards.iter().find(|shard| shard.number == ShardId::FIRST).map(|shard| Membership::at(&shard.host));
-    // A copy of this set is then a copy of the whole cluster.
+    // With the catalog on the only shard, a copy of this set is a copy of the whole cluster, and may start.
     if is_on_first && listed.is_some() && shards.len() == 1 {
         return Ok(catalog.put_members(&members).await?);
     }
@@ -58,8 +59,8 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
         );
     }
     if record.members.is_none() {
-        // An earlier release recorded nothing of a catalog on a set of its own. But if that has no leader
-        // while proxies use the shards, they have another.
+        // An earlier release didn't record the members of a catalog on its own set. But if this catalog has
+        // no leader while proxies use the shards, those proxies have another catalog.
         if !is_on_first && is_in_use(first).await? && !is_led(catalog).await? {
             bail!(
                 "the shard {} is in use by running proxies, and none of them leads the catalog on {set}, which may \
@@ -72,8 +73,8 @@ pub async fn check_original(catalog: &Catalog, first: &Arc<Backend>) -> Result<(
     Ok(())
 }
 
-/// No proxy starts on a copy, so a catalog with a leader is the original. That leader may be of a
-/// release that didn't follow the members, or be about to record them.
+/// Whether a leader is sending heartbeats. No proxy starts on a copy, so a catalog with a leader is the
+/// original. That leader may be of a release that didn't record the members, or be about to record them.
 async fn is_led(catalog: &Catalog) -> Result<bool> {
     let before = catalog.leader().await?;
     sleep(BEAT_WAIT).await;
@@ -96,7 +97,7 @@ pub(super) async fn is_in_use(shard: &Backend) -> Result<bool> {
     let (first, mut last) = (reads().await?, reads().await?);
     // Asking may itself count as a read.
     let own = (last - first).min(1);
-    // Other proxies that are starting read it too, but not again and again.
+    // Proxies that are starting read the gate too, but only lease renewals read it again and again.
     for _ in 0..RENEWALS_SEEN {
         sleep(RENEWAL_PERIOD * 3 / 2).await;
         let before = std::mem::replace(&mut last, reads().await?);

@@ -15,7 +15,7 @@ use crate::core::routing::records::{CollectionRecord, Incomplete, ShardCopyRecor
 use crate::core::routing::{Change, Marks, Namespace};
 use crate::core::wire::Doc;
 
-/// Each such collection is listed as unsharded on its primary shard, to which a repair brings the rest.
+/// Lists each such collection as unsharded on its primary shard, to which a repair brings the rest of it.
 pub async fn list(change: &mut Change<'_>, inspection: &Inspection) -> Result<()> {
     let mut databases: BTreeMap<String, Vec<(&Found, Vec<Listed>)>> = BTreeMap::new();
     for shard in &inspection.shards {
@@ -47,7 +47,8 @@ pub async fn list(change: &mut Change<'_>, inspection: &Inspection) -> Result<()
     Ok(())
 }
 
-/// A database of which the catalog lists no collection, and its primary shard has none, lives where most of them are.
+/// Picks a database's primary shard. If the catalog lists none of its collections and its recorded primary
+/// shard has none, that is the shard with the most of them.
 fn primary_of<'s>(
     change: &Change,
     inspection: &'s Inspection,
@@ -72,7 +73,7 @@ async fn list_one(
 ) -> Result<()> {
     let (primary, key) = (primary.record.number, raw! { "_id" => 1 });
     let (pattern, all) = (KeyPattern::parse(key.doc())?, change.table.shard_ids());
-    // The search gives this home its true UUID.
+    // This UUID is a placeholder, which `shard_copies::find` replaces with the real one.
     let first = vec![ShardCopyRecord { shard: primary, uuid: Uuid::new(), min_cluster_time: None }];
     let record = CollectionRecord {
         shard_copies: shard_copies::find(name, first, inspection, &all).await?,
