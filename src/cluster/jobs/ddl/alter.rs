@@ -21,20 +21,20 @@ impl Script<'_> {
         let table = self.cluster.table();
         let collection = table.collection(self.namespace).ok_or_else(|| self.no_longer_sharded())?;
         self.check_uuid(self.namespace, command.get("collectionUUID")).await?;
-        // The database's primary shard is the first home, and its reply stands for all.
+        // The first copy is the one on the database's primary shard, whose reply stands for all.
         let shard_copies = &collection.record.shard_copies;
         let before = try_join_all(shard_copies.iter().map(|shard_copy| self.indexes_on(shard_copy))).await?;
         let is_keyed = !collection.record.unsplittable;
         let command =
             if is_keyed { keep_key_index(collection, command, &before[0])? } else { command.to_buf() };
         let command = command.doc();
-        // A shard with duplicates refuses, and the others couldn't take their conversion back.
+        // Do a dry run first: a shard with duplicates refuses, and the others couldn't undo their conversion.
         if command.doc("index").is_some_and(|index| index.flag("unique")) && !command.flag("dryRun") {
             let results = self.run_despite_orphans(shard_copies, command.with("dryRun", true).doc()).await;
             results.into_iter().try_for_each(|result| result.map(drop))?;
         }
         let is_resumed = self.is_started();
-        // A stream's consumer may need the writes that make a unique index possible, and then that index, in turn.
+        // A change stream must give the writes that make a unique index possible before it gives that index.
         self.order_events(self.namespace, &collection.shards_with_copy()).await?;
         if is_resumed {
             self.outlast_old_leader(shard_copies).await?;
@@ -69,7 +69,7 @@ impl Script<'_> {
         let times = self.mark(Vec::from_iter(collection.shards_with_copy().iter())).await?;
         self.finish(reply, |change| {
             change.put_ordering_point(self.namespace, times, OrderingEvent::Data {});
-            // Its work has begun, so it takes an index that is gone for dropped.
+            // Mark the `dropIndexes` job as started, so that it treats a missing index as dropped.
             if let Some(Ender::DropIndexes(job)) = ender {
                 change.start(job);
             }
@@ -78,7 +78,8 @@ impl Script<'_> {
         .await
     }
 
-    /// If it was only paused, it could send this command after a later one has changed the same thing.
+    /// Waits until an earlier leader can no longer write. If that leader was only paused, it could send this
+    /// command after a later one has changed the same thing.
     async fn outlast_old_leader(&self, shard_copies: &[ShardCopyRecord]) -> Result<()> {
         let version = self.cluster.table().version;
         let on = |shard_copy: &ShardCopyRecord| Barrier {
@@ -90,8 +91,8 @@ impl Script<'_> {
         self.cluster.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
     }
 
-    /// A moved range's stale copies can fail an index that the real documents allow, so a shard
-    /// that alone refuses, and has such copies, is asked again once they are gone.
+    /// Runs the command on every shard. Orphans can fail an index that the owned documents allow, so if only
+    /// shards with orphans refuse, they are asked again after their range deletions.
     async fn run_despite_orphans(
         &self,
         shard_copies: &[ShardCopyRecord],
@@ -131,7 +132,8 @@ impl Script<'_> {
         results
     }
 
-    /// One replica set would have built none of them, so drop those that some shard couldn't build.
+    /// Drops the new indexes that some shard couldn't build, since a single replica set would have built
+    /// none.
     async fn undo_indexes(&self, shard_copies: &[ShardCopyRecord], command: Doc<'_>) -> Result<()> {
         let after = try_join_all(shard_copies.iter().map(|shard_copy| self.indexes_on(shard_copy))).await?;
         for name in command.array("indexes").docs().filter_map(|index| index.get("name")) {
@@ -153,7 +155,8 @@ impl Script<'_> {
     }
 
     pub(super) async fn run_on(&self, shard_copy: &ShardCopyRecord, command: Doc<'_>) -> Result<DocBuf> {
-        // The UUID isn't in the Stable API. The proxy that queued the job has checked the client's own fields.
+        // `collectionUUID` isn't in the Stable API. The proxy that queued the job checked the client's
+        // fields.
         let command =
             lenient(&command.with("collectionUUID", shard_copy.uuid)).doc().with("writeConcern", majority());
         self.leader.confirm_lead(shard_copy.shard).await?;

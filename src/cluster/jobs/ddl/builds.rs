@@ -20,9 +20,9 @@ use crate::core::task::Task;
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 
 pub const BUILD_ABORTED: Code = Code(276, "IndexBuildAborted");
-/// Most builds are over before the first look.
+/// The wait before the first look for a drop, by which time most builds are over, and between aborts.
 const PAUSE: Duration = Duration::from_millis(200);
-/// The catalog's bell tells of new jobs, so this only covers a note that was lost.
+/// The catalog's notifier announces new jobs, so this polling only covers a note that was lost.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
 
 /// The job for which a build was ended.
@@ -37,7 +37,7 @@ pub fn index_command(job: &JobRecord, table: &Table) -> Option<DocBuf> {
     let (Task::Alter { command }, collection) = (&job.task, table.collection(&job.scope)?) else {
         return None;
     };
-    // `dropIndexes` would count an unfinished index as one that the shard key can do with.
+    // `dropIndexes` would count an unfinished index as one that can support the shard key.
     let mut built = command.doc().array("indexes").docs();
     (!built.any(|index| is_key_index(index, &collection.pattern))).then(|| command.clone())
 }
@@ -46,7 +46,7 @@ pub fn index_command(job: &JobRecord, table: &Table) -> Option<DocBuf> {
 pub fn are_apart(one: Doc, other: Doc) -> bool {
     let spares = |drop: Doc, build: Doc| {
         let Some(wish) = drop.get("index").filter(|_| drops_indexes(drop)) else { return false };
-        // A text index is listed under another key than it was asked for with.
+        // A text index is listed under a different key than it was created with, so it can't be matched.
         let is_text = wish.kind == kind::DOCUMENT && wish.as_doc().is_some_and(|key| key.has("_fts"));
         let is_wide = is_text || wish.as_str() == Some("*");
         build.has("createIndexes")
@@ -92,7 +92,7 @@ impl Script<'_> {
                 }
                 let _ = over.run_until_cancelled(timeout(LOOK_PERIOD, changes.changed())).await?;
             };
-            // Again and again, since a shard may not have begun yet.
+            // Abort repeatedly, since a shard may not have begun its build yet.
             while !over.is_cancelled() {
                 join_all(
                     collection
@@ -153,7 +153,7 @@ impl Script<'_> {
         Ok(None)
     }
 
-    /// mongod, too, ends the indexes of one build together or not at all.
+    /// Fails a `dropIndexes` that names only some indexes of a build. mongod also aborts them all or none.
     async fn refuse_part(&self, job: ObjectId, building: &[DocBuf]) -> Result<()> {
         let names = Vec::from_iter(building.iter().filter_map(|index| index.doc().str("name")));
         let cause = format!(

@@ -124,7 +124,7 @@ fn set_range(change: &mut Change, namespace: &Namespace, bounds: &Bounds, zone: 
     Ok(())
 }
 
-/// Before a collection is sharded, its longest bound stands for its key.
+/// Guesses the shard key of a collection that isn't sharded yet, from the zone bound with the most fields.
 fn guess_pattern<'a>(zones: impl Iterator<Item = &'a ZoneRecord>, new: &'a Bounds) -> Result<KeyPattern> {
     let bounds = zones.map(|zone| &zone.min).chain([&new.min]);
     let mut pattern = Builder::new();

@@ -1,7 +1,7 @@
 //! Where databases live: `addShard`, `enableSharding`, and the end of `dropDatabase`.
 //!
-//! A database that the catalog doesn't list lives on the oldest shard. It changes its home only while
-//! it is on hold and has nothing in the old one, or writes there would be lost from sight.
+//! A database that the catalog doesn't list lives on the oldest shard. Its primary shard changes only in a
+//! critical section, and while it has nothing on the old one, or writes there would be lost from sight.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ShardRecord;
 use crate::core::routing::{Namespace, OrderingEvent, ShardId, ShardSet, is_internal};
 
-/// mongod 6.0.
+/// The wire version of mongod 6.0, the oldest that can be a shard.
 const WIRE_VERSION_MIN: i64 = 17;
 const MARK_WAIT: Duration = Duration::from_secs(5);
 
@@ -122,7 +122,7 @@ impl Script<'_> {
         }
         let is_vacant = !is_listed && self.vacate(present).await?;
         let times = self.mark(Vec::from_iter([present, wanted].into_iter().filter(|_| is_vacant))).await;
-        // The hold mustn't wait for a shard that is down.
+        // Fail instead of retrying, since the critical section mustn't wait for a shard that is down.
         let times = times.map_err(|error| Error::new(Code::OPERATION_FAILED, error.to_string()))?;
         self.finish(ok(), |change| {
             // `addShard` may have listed it meanwhile.
@@ -141,7 +141,7 @@ impl Script<'_> {
         .await
     }
 
-    /// It stays listed if it has been used again since the drop.
+    /// Removes a dropped database from the catalog, unless it has been used again since the drop.
     pub(super) async fn forget_database(&self) -> Result<()> {
         let (table, database) = (self.cluster.table(), self.namespace.database());
         let primary = table.primary(database);
@@ -151,7 +151,7 @@ impl Script<'_> {
             && self.cluster.backend(oldest)?.has_primary()
             && unlisted_collections_on(&*self.cluster.backend(oldest)?, &table, database).await?.is_empty()
             && self.vacate(primary).await?;
-        // Staying listed does no harm, and a hold that waits for a shard does.
+        // Staying listed does no harm, whereas a critical section that waits for a shard does.
         let times =
             if is_vacant { timeout(MARK_WAIT, self.mark([primary, oldest])).await.ok() } else { None };
         let times = times.and_then(Result::ok);
@@ -168,7 +168,7 @@ impl Script<'_> {
         .await
     }
 
-    /// Whether the database has nothing on `shard`. If so, it is on hold and stays that way.
+    /// Whether the database has nothing on `shard`. If so, it is in a critical section until the job ends.
     async fn vacate(&self, shard: ShardId) -> Result<bool> {
         let backend = self.cluster.backend(shard)?;
         let list = raw! { "listCollections" => 1, "nameOnly" => true };

@@ -1,4 +1,4 @@
-//! `drop` of a sharded collection, and of an abandoned draft.
+//! `drop` of a sharded collection, and of an abandoned temporary resharding collection.
 
 use bson::Uuid;
 use futures_util::future::{join_all, try_join_all};
@@ -46,7 +46,8 @@ impl Script<'_> {
         .await
     }
 
-    /// Only the job that abandoned it ever uses a draft's name, so that needs no UUID.
+    /// Drops an abandoned temporary resharding collection. Its name is never reused, so the drop needs no
+    /// UUID.
     pub(super) async fn discard(&self) -> Result<()> {
         let (table, name) = (self.cluster.table(), self.namespace);
         let Some(temporary) = table.collection(name) else { return self.finish(ok(), |_| Ok(())).await };
@@ -54,7 +55,7 @@ impl Script<'_> {
         shards.extend(temporary.chunks.owners().iter().chain([table.primary(name.database())]));
         for shard in shards.iter() {
             let backend = self.cluster.backend(shard)?;
-            // A paused mover's open batch would block the drop.
+            // Raise the fencing token first, since a paused mover's open batch would block the drop.
             fencing_token::raise(&backend, temporary, Role::Copy, temporary.record.version, None).await?;
             match backend
                 .run(name.database(), raw! { "drop" => name.collection(), "writeConcern" => majority() })
@@ -71,7 +72,7 @@ impl Script<'_> {
         .await
     }
 
-    /// Views are listed only beside listed collections.
+    /// Unlists a collection. The database's views go with its last one, since they are listed only beside it.
     pub(super) fn forget(&self, change: &mut Change, collection: &Collection) {
         let database = collection.namespace().database();
         change.forget_collection(collection.record.uuid);
@@ -103,13 +104,14 @@ impl Script<'_> {
         Ok(records)
     }
 
-    /// For lagging reads through a view that isn't listed, which name no collection that has a floor.
+    /// Records a minimum cluster time for the whole database. A lagging read through an unlisted view needs
+    /// it, since that read names no collection that has one.
     pub(super) async fn database_min_cluster_time(&self, shard: ShardId) -> Result<RetriesRecord> {
         let min_cluster_time = self.cluster.backend(shard)?.latest_time().await?;
         Ok(retired(&Namespace::of_database(self.namespace.database()), shard, &[], min_cluster_time))
     }
 
-    /// The UUID keeps a paused leader from dropping a later collection of this name.
+    /// Drops one shard's copy. The UUID keeps a paused leader from dropping a later collection of this name.
     pub(super) async fn drop_shard_copy(
         &self,
         namespace: &Namespace,
@@ -117,7 +119,7 @@ impl Script<'_> {
     ) -> Result<()> {
         let command = raw! { "drop" => namespace.collection(), "collectionUUID" => shard_copy.uuid, "writeConcern" => majority() };
         match self.cluster.backend(shard_copy.shard)?.run(namespace.database(), command).await {
-            // It is gone, but perhaps not yet on a majority.
+            // The collection is gone, but perhaps not yet on a majority.
             Err(error) if error.is(Code::UUID_MISMATCH) || error.is(Code::NAMESPACE_NOT_FOUND) => {
                 let shard = [shard_copy.shard].into_iter().collect();
                 self.drain(std::slice::from_ref(namespace), &shard, Awaited::Writes).await
@@ -127,7 +129,8 @@ impl Script<'_> {
     }
 }
 
-/// A dump doesn't hold this, so the doctor needs it once the collection has been restored.
+/// The key and the zones, for the changelog. A dump doesn't have them, so the doctor needs them after a
+/// restore.
 fn how_sharded(table: &Table, collection: &Collection) -> DocBuf {
     let (record, zones) = (&collection.record, table.zones_of(collection.namespace()));
     let zones: List =

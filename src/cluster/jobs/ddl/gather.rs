@@ -39,7 +39,7 @@ impl Script<'_> {
         self.expect_to_copy(std::slice::from_ref(namespace), to).await?;
         self.bring(namespace, to).await?;
         if is_sharded {
-            // Leftovers are known by the old key.
+            // The orphaned ranges are recorded by the old key, so they must be deleted before it changes.
             self.without_orphans(namespace).await?;
             announce(self.leader, namespace, self.signals, "rekey").await;
         }
@@ -62,7 +62,7 @@ impl Script<'_> {
         .await
     }
 
-    /// Completes the listing at which an earlier leader stopped, and releases its holds.
+    /// Completes the listing at which an earlier leader stopped, and releases the job's critical sections.
     pub(super) async fn resume_parts(&self) -> Result<()> {
         let table = self.cluster.table();
         if table
@@ -97,9 +97,9 @@ impl Script<'_> {
         Ok(())
     }
 
-    /// Moves each chunk that isn't there yet.
+    /// Moves every chunk that isn't on `to` yet.
     pub(super) async fn bring(&self, namespace: &Namespace, to: ShardId) -> Result<()> {
-        // The job has no place in the queue to go back to.
+        // These moves are parts of one job, so they can't make way by going back into the queue.
         let signals = Signals { make_way: Default::default(), ..self.signals.clone() };
         while !signals.cancelled.is_cancelled() {
             let table = self.cluster.table();
@@ -118,7 +118,7 @@ impl Script<'_> {
             let order = Move { job: self.id, namespace: namespace.clone(), spec, is_part: true };
             let reply = Box::pin(mover::run(self.leader, order, &signals)).await;
             if let Some(Err(error)) = reply.map(succeeded).filter(|_| !signals.cancelled.is_cancelled()) {
-                // The move has had its tries.
+                // The move has used up its own retries, so the error must not look transient.
                 let code =
                     if error.is(Code::DUPLICATE_KEY) { Code::DUPLICATE_KEY } else { Code::OPERATION_FAILED };
                 return Err(Error::new(code, format!("{namespace} couldn't be moved: {error}")));
@@ -144,7 +144,8 @@ impl Script<'_> {
         self.confirm_listing(table.sharded(namespace)?).await
     }
 
-    /// Until every proxy knew of it, the collection could be dropped or replaced. It is then unlisted.
+    /// Checks a newly listed collection once every proxy knows of it. Until then it could be dropped or
+    /// replaced, in which case it is unlisted again.
     async fn confirm_listing(&self, collection: &Collection) -> Result<()> {
         let (namespace, shard_copy) = (collection.namespace(), &collection.record.shard_copies[0]);
         announce(self.leader, namespace, self.signals, "confirm").await;
@@ -155,7 +156,7 @@ impl Script<'_> {
             listed.uuid().is_ok_and(|uuid| uuid == shard_copy.uuid) && listed.immovability().is_none()
         });
         let views = views(&backend, namespace.database()).await?;
-        // Unless the catalog has its views, it mustn't stay listed, or it could later leave them behind.
+        // Unlist it if the views don't fit in the catalog, or it could later move and leave them behind.
         let room = check_views_fit(&self.cluster.table(), namespace.database(), &views);
         self.commit(|change| {
             match is_same && room.is_ok() {
@@ -174,7 +175,7 @@ impl Script<'_> {
         let Some(collection) = table.collection(namespace).filter(|own| can_untrack(&table, own)) else {
             return self.finish(ok(), |_| Ok(())).await;
         };
-        // A cursor from before the collection came here would take it for dropped.
+        // A cursor opened before the collection came to this shard would take it for dropped.
         if !self.is_started() {
             let busy = |_| Error::new(Code::CONFLICTING_OPERATION, format!("{namespace} has older cursors"));
             let primary = self.primary();
@@ -205,7 +206,8 @@ impl Script<'_> {
         .await
     }
 
-    /// What a shard without a chunk still has was written around the proxy, and stays.
+    /// Drops a shard's copy of a collection if it is empty. Any documents on a shard without a chunk were
+    /// written around the proxy, and are kept.
     pub(super) async fn drop_if_empty(
         &self,
         namespace: &Namespace,
@@ -225,7 +227,7 @@ impl Script<'_> {
     }
 }
 
-/// The next donor, and the move of its chunks. A new leader comes to the same, and so resumes it.
+/// The next donor, and the move of its chunks. A new leader computes the same move, and so resumes it.
 pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveSpec)> {
     let from = collection.chunks.all().find(|chunk| chunk.shard != to)?.shard;
     let chunks = collection.chunks.all().filter(|chunk| chunk.shard == from).take(MoveSpec::CHUNKS_MAX);

@@ -40,14 +40,15 @@ impl Script<'_> {
         self.finish(ok(), |change| extend_bounds(change, change.table.sharded(namespace)?, &pattern)).await
     }
 
-    /// Holds the collection until the job ends, once every shard is known to be fit for the key.
+    /// Checks that every shard is fit for the key, and keeps the collection in a critical section until the
+    /// job ends.
     pub(super) async fn block_for_key(
         &self,
         collection: &Collection,
         pattern: &KeyPattern,
         is_unique: bool,
     ) -> Result<()> {
-        // The last try may have failed for a shard that is down.
+        // Release the last try's critical section, since that try may have failed on a shard that is down.
         if self.is_started() {
             self.release().await?;
         }
@@ -74,7 +75,7 @@ impl Script<'_> {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {
                 sleep(QUARANTINE_POLL).await;
-                // Only a barrier follows up a strike.
+                // Only a barrier checks again on a proxy whose lease was revoked.
                 self.drain(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
             }
             self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
@@ -124,7 +125,7 @@ pub async fn check_keyable(
     }
 }
 
-/// Unless the collection has one. Only for an empty collection, where that is quick.
+/// Creates the shard key's index unless it exists. Use this only on an empty collection, where it is quick.
 pub async fn add_key_index(
     backend: &Backend,
     namespace: &Namespace,

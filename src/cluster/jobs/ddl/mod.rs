@@ -58,7 +58,7 @@ struct Script<'a> {
     id: ObjectId,
     namespace: &'a Namespace,
     signals: &'a Signals,
-    /// Once it has changed something, an outage is waited out rather than reported.
+    /// Whether the job has changed something. From then on, an outage is waited out rather than reported.
     is_started: AtomicBool,
 }
 
@@ -75,8 +75,8 @@ pub async fn run(leader: &Leader, job: &JobRecord, signals: &Signals) {
     }
 }
 
-/// Whether, once started, it may have done on the shards what the routing must follow. If it ended
-/// there, its hold would go and clients would be routed wrongly. A rename sees to this itself.
+/// Whether a started job may have made changes on the shards that the routing must follow. Ending it there
+/// would release its critical section, and clients would be routed wrongly. A rename handles this itself.
 fn cannot_go_back(task: &Task) -> bool {
     matches!(task, Task::Drop { .. } | Task::View { .. } | Task::Untrack {})
 }
@@ -138,11 +138,13 @@ impl<'a> Script<'a> {
             Task::Rename { to, command } => self.rename(to, command.doc()).await,
             Task::Alter { command } => self.alter(command.doc()).await,
             Task::View { command } => self.change_view(command.doc()).await,
-            Task::Move(_) | Task::Reshard(_) => Err(Error::internal("this job is no script")),
+            Task::Move(_) | Task::Reshard(_) => {
+                Err(Error::internal("a move or a resharding can't run as a DDL job"))
+            }
         }
     }
 
-    /// For a job that fails, perhaps with a move of an earlier leader's half done.
+    /// Abandons the copies of a job that fails, since an earlier leader may have left a move half done.
     fn wind_up(&self, change: &mut Change) -> Result<()> {
         abandon_copies(change, self.id);
         Ok(())
@@ -191,9 +193,10 @@ impl<'a> Script<'a> {
         self.cluster.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
     }
 
-    /// Holds the scopes until the job ends, and returns when nothing older can act on them.
+    /// Puts the scopes in a critical section until the job ends, and waits until nothing older can act on
+    /// them.
     async fn freeze(&self, scopes: &[Namespace], shards: &ShardSet, awaited: Awaited) -> Result<()> {
-        // A shard that is down, or a dead proxy, shows here, before anything has to wait for it.
+        // Find a shard that is down, or a dead proxy, before the critical section makes any request wait.
         if !self.is_started() {
             self.drain(scopes, shards, awaited).await?;
         }
@@ -205,13 +208,14 @@ impl<'a> Script<'a> {
         self.drain(scopes, shards, awaited).await
     }
 
-    /// The times for a juncture.
+    /// Marks the present time on each shard, for an ordering point.
     async fn mark(&self, shards: impl IntoIterator<Item = ShardId>) -> Result<Vec<(ShardId, Timestamp)>> {
         let on = async |shard| Ok::<_, Error>((shard, mark_time(&*self.cluster.backend(shard)?).await?));
         try_join_all(Vec::from_iter(shards.into_iter().map(on))).await
     }
 
-    /// Change streams give all that these shards have done so far before anything that they do next.
+    /// Records an ordering point, so that change streams give all that these shards have done so far before
+    /// anything that they do next.
     async fn order_events(&self, scope: &Namespace, shards: &ShardSet) -> Result<()> {
         let times = self.mark(Vec::from_iter(shards.iter())).await?;
         let record = |change: &mut Change| {
@@ -225,12 +229,12 @@ impl<'a> Script<'a> {
         [self.cluster.table().primary(self.namespace.database())].into_iter().collect()
     }
 
-    /// The proxy that queued the job plans its command again.
+    /// This error makes the proxy that queued the job plan its command again.
     fn no_longer_sharded(&self) -> Error {
         Error::new(Code::STALE_ROUTING, format!("{} is no longer sharded", self.namespace))
     }
 
-    /// The collection, once no shard has a document of it that it doesn't own.
+    /// Waits for the collection's range deletions, and returns it. Fails if one of them is blocked.
     async fn without_orphans(&self, namespace: &Namespace) -> Result<Arc<Collection>> {
         self.signals.report("await delete");
         let has_ended = |table: &Table| {
@@ -258,8 +262,9 @@ impl<'a> Script<'a> {
         Ok(())
     }
 
-    /// For a command that no UUID can tie to its object. Like a client's, it runs only under the
-    /// lease, and while our hold stands, so a leader that was paused and replaced doesn't send it.
+    /// Runs a command that no UUID can tie to its object. Like a client's, it runs only under the lease, and
+    /// only while the job's critical section stands, so a leader that was paused and replaced doesn't send
+    /// it.
     async fn run_leased(&self, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
         let (cluster, table) = (&self.leader.cluster, self.cluster.table());
         let is_blocked = table.critical_sections.iter().any(|section| section.record.job == self.id);

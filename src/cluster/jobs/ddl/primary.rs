@@ -1,5 +1,5 @@
-//! `movePrimary`. Each unsharded collection moves by itself while clients go on; the database is on
-//! hold only while its views follow.
+//! `movePrimary`. Each unsharded collection moves by itself while clients go on. The database is in a
+//! critical section only while its views follow.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{ShardCopyRecord, ViewRecord};
 use crate::core::routing::{Change, Namespace, ShardId, ShardSet, Table};
 
-/// Clients may make new collections as fast as the old ones move.
+/// The passes are limited, since clients may create collections as fast as the old ones move.
 const PASSES_MAX: u32 = 10;
 const TIDY_WAIT: Duration = Duration::from_secs(5);
 
@@ -34,14 +34,14 @@ impl Script<'_> {
             }
         }
         self.leader.hooks.reach(self.namespace, Step::Before("drop views")).await;
-        // No client sees them any more, so the hold doesn't wait for a shard that is down.
+        // No client sees the old views now, so the critical section doesn't wait for a shard that is down.
         if !matches!(timeout(TIDY_WAIT, self.put_views_on(from, &[])).await, Ok(Ok(()))) {
             tracing::warn!(database, "can't drop the views on the old primary shard");
         }
         self.finish(ok(), |_| Ok(())).await
     }
 
-    /// Returns with the database on hold, and `to` as its primary shard.
+    /// Returns with the database in a critical section, and `to` as its primary shard.
     async fn hand_over(&self, from: ShardId, to: ShardId) -> Result<()> {
         let database = self.namespace.database();
         self.resume_parts().await?;
@@ -75,10 +75,10 @@ impl Script<'_> {
         let namespaces = movable_collections(self.cluster, &self.cluster.table(), database, to).await?;
         self.expect_to_copy(&namespaces, to).await?;
         for (at, namespace) in namespaces.iter().enumerate() {
-            // They share one first look.
+            // Watch all the remaining collections for direct clients now, so that they share one wait.
             self.leader.direct_clients.want(&namespaces[at..]);
             match self.bring(namespace, to).await {
-                // It was dropped before its turn.
+                // The collection was dropped before its turn.
                 Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => {}
                 result => result?,
             }

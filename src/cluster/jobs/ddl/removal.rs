@@ -22,9 +22,9 @@ pub struct Remains {
     pub jumbo_chunks: i64,
     /// Ranges that are yet to be deleted, or are still being copied in.
     pub copies: i64,
-    /// Those that it is the primary shard of.
+    /// The databases whose primary shard this is.
     pub databases: Vec<String>,
-    /// Unsharded ones of other databases.
+    /// The unsharded collections of other databases that are on this shard.
     pub collections: Vec<Namespace>,
 }
 
@@ -94,13 +94,13 @@ impl Script<'_> {
             return self.finish(ok(), |_| Ok(())).await;
         }
         if self.is_started() {
-            // The shard may be down, and no request need wait for it.
+            // Release an earlier try's critical section: the shard may be down, and no request need wait.
             self.release().await?;
-            // Before anything can end the job, since an earlier leader may still be about to drop them.
+            // Drop them before anything can end the job, since an earlier leader may still be about to.
             self.drop_empty_copies(shard).await?;
         }
         self.leave_collections(shard).await?;
-        // With no collection left to watch there, this gives the shard its profilers back.
+        // With no collection left to watch there, this restores the shard's profiler settings.
         direct::look(self.leader, shard, Duration::MAX).await;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
@@ -112,7 +112,7 @@ impl Script<'_> {
             .nth(1)
             .filter(|_| shard == self.cluster.table().default_shard());
         if let Some(heir) = heir {
-            // The next oldest shard is about to be the one that says who exists.
+            // The next oldest shard is about to become the source of users and roles.
             users::copy_to_all(self.cluster).await?;
             users::check_may_inherit(self.cluster, &*self.cluster.backend(heir)?).await?;
             let (table, backend) = (self.cluster.table(), self.cluster.backend(heir)?);
@@ -184,8 +184,8 @@ impl Script<'_> {
         .map(drop)
     }
 
-    /// So that the replica set can be added again. The commit proves that these UUIDs are from while
-    /// the job was ours, and it doesn't end before they are gone.
+    /// Drops the shard's empty collections, so that the replica set can be added again. The commit proves
+    /// that their UUIDs were read while this leader had the job, which doesn't end before they are gone.
     async fn drop_empty_copies(&self, shard: ShardId) -> Result<()> {
         let (backend, mut copies) = (self.cluster.backend(shard)?, Vec::new());
         let table = self.cluster.table();
@@ -211,9 +211,9 @@ impl Script<'_> {
         self.commit(|_| Ok(())).await?;
         for (namespace, shard_copy) in copies {
             match self.drop_if_empty(&namespace, &shard_copy).await {
-                // mongod refuses some of its own, such as a profile in use.
+                // mongod refuses to drop some of its own collections, such as a `system.profile` in use.
                 Err(error) if !error.is_transient() => {
-                    tracing::warn!(%namespace, %error, "can't drop it on a drained shard")
+                    tracing::warn!(%namespace, %error, "can't drop an empty collection on a drained shard")
                 }
                 result => result?,
             }

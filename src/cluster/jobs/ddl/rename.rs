@@ -36,7 +36,7 @@ struct Rename<'a> {
     command: Doc<'a>,
     source: Option<&'a Arc<Collection>>,
     target: Option<&'a Arc<Collection>>,
-    /// The source, or else the target.
+    /// The source if the catalog lists it, and otherwise the target.
     sharded: &'a Collection,
     primary: ShardId,
 }
@@ -45,7 +45,7 @@ struct Rename<'a> {
 struct Renamed {
     shard: ShardId,
     time: Option<Timestamp>,
-    /// The counts of its foreign ranges, which its tokens keep under the old name.
+    /// The changes to the counts of its orphaned ranges, which its fencing tokens keep under the old name.
     changes: HashMap<ObjectId, i64>,
     problems: Vec<Problem>,
 }
@@ -57,14 +57,15 @@ impl Script<'_> {
         let sharded = source.or(target).ok_or_else(|| self.no_longer_sharded())?;
         let primary = table.primary(from.database());
         let rename = Rename { script: self, from, to, command, source, target, sharded, primary };
-        // An error would end the job, and with it the holds, perhaps half-way.
+        // Report every error as transient. Any other would end the job and its critical sections half-way.
         rename.run().await.map_err(|error| match self.is_started() {
             true => Error::new(Code::HOST_UNREACHABLE, error.to_string()),
             false => error,
         })
     }
 
-    /// The original has been on hold since before the draft was chosen.
+    /// Renames the temporary resharding collection over the original, which has been in a critical section
+    /// since before the catalog chose the temporary one.
     pub(super) async fn switch(&self, order: &Reshard, spec: &ReshardSpec) -> Result<()> {
         let (table, to, command) = (self.cluster.table(), self.namespace, raw! { "dropTarget" => true });
         let (temporary, original) = (order.temporary(&table)?, table.sharded(to)?);
@@ -111,7 +112,7 @@ impl Script<'_> {
             }
             change.retire(surplus);
             let zones = spec.zones.clone().unwrap_or_else(|| change.table.zones_of(to).cloned().collect());
-            // One that was defined for the old key meanwhile goes with that key.
+            // A zone that was defined for the old key in the meantime is dropped with that key.
             change.put_zones(
                 to,
                 zones.iter().filter_map(|zone| zones::completed(zone, &temporary.pattern).ok()).collect(),
@@ -174,7 +175,7 @@ impl Rename<'_> {
             .collect()
     }
 
-    /// The inner error is the reason why no shard has renamed, or will.
+    /// Renames on every shard. The inner error is the reason why no shard has renamed, or will.
     async fn everywhere(&self) -> Result<Result<Vec<Renamed>>> {
         let (script, shards) = (self.script, self.shards());
         if let Some(refusal) = self.decide().await? {
@@ -227,12 +228,12 @@ impl Rename<'_> {
             let drop = raw! { "drop" => self.to.collection(), "collectionUUID" => placeholder.uuid()? };
             self.run_on(self.primary, self.to.database(), drop).await?;
         }
-        // Without the draft, a paused leader's rename can't land after the refusal.
+        // Drop the temporary collection, so that a paused leader's rename can't land after the refusal.
         if let Some(temporary) = self.source.filter(|source| source.record.temporary.is_some()) {
             self.script.drop_shard_copy(self.from, &temporary.record.shard_copies[0]).await?;
         }
-        // An earlier leader's rename may have landed in the meantime. The write rules out that a
-        // deposed primary, which hasn't seen it, is the one to say.
+        // An earlier leader's rename may have landed in the meantime. Raising the fencing token makes sure
+        // that the answer doesn't come from a deposed primary, which wouldn't have seen it.
         let (backend, token) = (self.script.cluster.backend(self.primary)?, self.script.leader.draw_token());
         fencing_token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
         Ok((!self.is_done(self.primary, self.found(self.primary).await?.as_ref())).then_some(refusal))
@@ -296,7 +297,7 @@ impl Rename<'_> {
             Some(uuid) => uuid,
             None => Listed::existing(&backend, self.from).await?.uuid()?,
         };
-        // Proves that no later leader had come here, so these UUIDs are from while the names were held.
+        // This proves that no later leader has been here, so the UUIDs are from within the critical section.
         session.commit().await?;
         leader.hooks.reach(self.script.namespace, Step::BeforeRename).await;
         leader.hooks.reach(self.script.namespace, Step::Before("rename")).await;
@@ -307,7 +308,7 @@ impl Rename<'_> {
         self.run_on(shard, "admin", rename).await.map(drop)
     }
 
-    /// Waits until a majority has the rename, whoever ran it, and winds up the old name's tokens.
+    /// Waits until a majority has the rename, whoever ran it, and raises the old name's fencing tokens.
     async fn conclude(&self, shard: ShardId) -> Result<Renamed> {
         let backend = self.script.cluster.backend(shard)?;
         fencing_token::raise(&backend, self.sharded, Role::Rename, self.script.leader.draw_token(), None)
@@ -321,11 +322,11 @@ impl Rename<'_> {
             problems =
                 range_deletion::problems_before_rename(self.script.cluster, source, shard, self.to).await?;
             let due_ranges = source.record.orphaned.iter().filter(|orphaned| orphaned.shard == shard);
-            // The sweep would end an aborted mover's token under the new name only.
+            // The range deletion would raise an aborted mover's fencing token only under the new name.
             if let Some(token) = due_ranges.filter_map(|due_range| due_range.token).max() {
                 fencing_token::raise(&backend, source, Role::Copy, token + 1, None).await?;
             }
-            // Or a paused sweep could go on if the collection got its old name back.
+            // Otherwise a paused range deletion could go on if the collection got its old name back.
             fencing_token::raise(
                 &backend,
                 source,

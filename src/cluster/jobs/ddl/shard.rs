@@ -86,7 +86,8 @@ impl Script<'_> {
         check_indexes(backend, namespace, pattern, is_unique).await.and(Ok(listed))
     }
 
-    /// For one that `moveCollection` has taken from its primary shard. It stays where it is.
+    /// Shards a collection that `moveCollection` has taken from its primary shard. Its data stays where it
+    /// is.
     async fn shard_placed(&self, spec: &ShardSpec, pattern: &KeyPattern) -> Result<()> {
         let collection = self.without_orphans(self.namespace).await?;
         self.block_for_key(&collection, pattern, spec.unique).await?;
@@ -105,8 +106,8 @@ impl Script<'_> {
         .await
     }
 
-    /// Lists a collection as one chunk on its primary shard, and holds its database's views until they
-    /// are listed too.
+    /// Lists a collection as one chunk on its primary shard. The database's views stay in a critical section
+    /// until they are listed too.
     pub(super) fn declare(
         &self,
         change: &mut Change,
@@ -196,7 +197,7 @@ impl Script<'_> {
         .await
     }
 
-    /// Gives the zones that were defined beforehand the whole key.
+    /// Extends the zones that were defined beforehand to the whole key, and writes the changelog entry.
     fn conclude(&self, change: &mut Change, pattern: &KeyPattern) -> Result<()> {
         Zones::new(change.table.zones_of(self.namespace), pattern)?;
         let zones = change.table.zones_of(self.namespace).map(|zone| zones::completed(zone, pattern));
@@ -205,8 +206,8 @@ impl Script<'_> {
         Ok(())
     }
 
-    /// The layout's other shards, each with the collection made, if it is empty and stays so until the
-    /// job ends.
+    /// Creates the collection on the layout's other shards, and returns those copies. Returns `None` unless
+    /// the collection is empty and will stay so until the job ends.
     async fn copies_to_spread_over(
         &self,
         backend: &Backend,
@@ -223,7 +224,7 @@ impl Script<'_> {
         if !is_empty(backend, namespace).await? {
             return Ok(None);
         }
-        // Before the hold, so that a shard that is down keeps no request waiting.
+        // This precedes the critical section, so that a shard that is down keeps no request waiting.
         let make = async |shard| {
             let uuid = replicate(backend, &*self.cluster.backend(shard)?, namespace, false).await?;
             Ok::<_, Error>(ShardCopyRecord { shard, uuid, min_cluster_time: None })
@@ -242,7 +243,7 @@ impl Script<'_> {
         })
         .await?;
         self.drain(std::slice::from_ref(namespace), &self.primary(), Awaited::Writes).await?;
-        // A struck proxy could yet insert on the primary shard, under any key.
+        // A proxy whose lease was revoked could still insert on the primary shard, under any key.
         let is_still_empty =
             !self.cluster.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
         Ok(is_still_empty.then_some(shard_copies))

@@ -10,12 +10,13 @@ use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::task::Task;
 
 impl Script<'_> {
-    /// Such a shard stops being a home. Its empty collection stays. A later move there mends its indexes,
-    /// and [`unlisted_collections_on`] keeps the shard from serving it as the database's primary shard.
+    /// Removes such shards from the collection's `shard_copies`. Their empty collections stay. A later move
+    /// there updates the indexes, and [`unlisted_collections_on`] keeps the shard from serving the collection
+    /// as the database's primary shard.
     pub(super) async fn leave_absent_shards(&self, task: &Task) -> Result<()> {
         let is_safe = match task {
             Task::Alter { .. } | Task::Drop { .. } => true,
-            // Once started, these count on the homes that they began with.
+            // Once started, these jobs rely on the list of copies that they began with.
             Task::Rename { .. } | Task::Refine { .. } | Task::Untrack {} => !self.is_started(),
             _ => false,
         };

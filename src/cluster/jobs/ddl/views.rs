@@ -12,14 +12,14 @@ use crate::core::routing::records::ViewRecord;
 use crate::core::routing::{Change, Table};
 use crate::core::wire::Doc;
 
-/// More than mongod adds to a definition, by spelling out its collation.
+/// An upper bound on what mongod adds to a view's definition by spelling out its collation.
 const ADDED_BYTES_MAX: usize = 1024;
 
 impl Script<'_> {
     /// Every proxy must know a view before its shard has it, or one would forward a read of it.
     pub(super) async fn change_view(&self, command: Doc<'_>) -> Result<()> {
         let (database, is_resumed) = (self.namespace.database(), self.is_started());
-        // Dropping all views is the cure for definitions that mongod can't list.
+        // A drop of `system.views` isn't checked, since it is the cure for views that mongod can't list.
         if !is_resumed && *self.namespace != self.namespace.views() {
             self.check_room(command).await?;
         }
