@@ -11,9 +11,9 @@ use crate::core::error::Result;
 use crate::core::routing::starting_with;
 use crate::core::wire::DocBuf;
 
-/// A secondary that hangs must not hide the clients of the others.
+/// How long to wait for a secondary. One that hangs must not hide the clients of the other members.
 pub const SECONDARY_WAIT: Duration = Duration::from_millis(500);
-/// Members name themselves so to each other.
+/// Matches the driver names that the members of a replica set use toward each other.
 const MEMBERS: &str = "^(NetworkInterfaceTL|MongoDB Internal Client)";
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +28,7 @@ pub fn not_ours() -> DocBuf {
     raw! { "$not" => starting_with("shardgate") }
 }
 
-/// Those to any member. One that is slow to answer is left out, unless it is the primary.
+/// The direct clients' connections to all members. A secondary that is slow to answer is left out.
 pub async fn connections(backend: &Backend) -> Result<Vec<Connection>> {
     let primary = backend.primary().await?;
     let others = backend.servers().into_iter().filter(|member| member.address != primary.address);

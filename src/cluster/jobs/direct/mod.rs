@@ -34,30 +34,33 @@ pub const AWAITING: &str = "await direct clients";
 const TICK: Duration = Duration::from_secs(1);
 const CONNECTIONS_AGE_MAX: Duration = Duration::from_secs(2);
 const LOOK_WAIT: Duration = Duration::from_secs(3);
-/// A first look that has stopped making progress holds up no job for longer.
+/// A first look that has made no progress for this long no longer holds up a job.
 const EARLY_WAIT: Duration = Duration::from_secs(5);
-/// A run of moves shares one first look.
+/// How long a collection stays watched after a job asked for it, so that a run of moves shares one first
+/// look.
 const WATCHED_AFTER_JOB: Duration = Duration::from_secs(60);
 const WATCHED_WHILE_NEW_SECONDS: i64 = 600;
-/// Each database is watched for so many seconds in so many.
+/// Each database is watched for the first number of seconds in every period of the second number.
 const SAMPLE_SECONDS: (u64, u64) = (20, 300);
 
 #[derive(Default)]
 pub struct DirectClientWatch {
     posts: Mutex<HashMap<ShardId, Arc<tokio::sync::Mutex<Post>>>>,
-    /// When a job last had a use for each collection.
+    /// When a job last asked for each collection to be watched.
     wanted: Mutex<HashMap<Namespace, Moment>>,
-    /// The collections that each shard's last look hadn't watched for long enough, with its time.
+    /// For each shard, the collections that its last look hadn't watched for long enough, and that look's
+    /// time.
     early: Mutex<HashMap<ShardId, (Vec<Namespace>, Moment)>>,
 }
 
 impl DirectClientWatch {
-    /// Has these collections watched for a while, listed or not.
+    /// Asks for these collections to be watched for a while, whether or not the catalog lists them.
     pub fn want(&self, namespaces: &[Namespace]) {
         self.wanted.lock().extend(namespaces.iter().map(|name| (name.clone(), Moment::now())));
     }
 
-    /// Whether a job must not take its hold yet. The collection stays watched while the job keeps asking.
+    /// Whether a job must not enter its critical section yet. The collection stays watched while the job
+    /// asks.
     pub fn objects(&self, table: &Table, namespace: &Namespace) -> bool {
         self.want(std::slice::from_ref(namespace));
         let is_early = |(names, at): &(Vec<_>, Moment)| {
@@ -95,7 +98,7 @@ pub fn is_used(table: &Table, namespace: &Namespace) -> bool {
     table.collection(namespace).is_some_and(|own| own.has_direct_clients())
 }
 
-/// Runs for as long as the cluster has the shard.
+/// Watches one shard for direct clients, for as long as the cluster has that shard.
 pub async fn keep_watch(leader: &Leader, shard: ShardId) {
     while leader.cluster.table().shard(shard).is_ok() {
         look(leader, shard, CONNECTIONS_AGE_MAX).await;
@@ -103,7 +106,8 @@ pub async fn keep_watch(leader: &Leader, shard: ShardId) {
     }
 }
 
-/// For a job that is about to take a collection's data from these shards. Like a commit, it must not be cancelled.
+/// Looks for direct clients before a job takes a collection's data from these shards. It may commit a change
+/// to the catalog, so it must not be cancelled.
 pub async fn first_look(leader: &Leader, namespace: &Namespace, shards: &ShardSet) {
     leader.direct_clients.want(std::slice::from_ref(namespace));
     join_all(shards.iter().map(|shard| look(leader, shard, Duration::ZERO))).await;
@@ -118,7 +122,8 @@ pub async fn await_absence(cluster: &Cluster, namespace: &Namespace, signals: &S
     Ok(())
 }
 
-/// Like a commit, it must not be cancelled.
+/// Looks once for a shard's direct clients. It may commit a change to the catalog, so it must not be
+/// cancelled.
 pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration) {
     let (cluster, direct_clients) = (&*leader.cluster, &leader.direct_clients);
     let new = || Arc::new(tokio::sync::Mutex::new(Post::new(cluster, shard)));
@@ -132,7 +137,7 @@ pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration
         }
     }
     post.expire();
-    // The names come first, so that no job finds the first look over and its result missing.
+    // Record the clients first, so that no job finds the first look over and its result missing.
     if !changed_records(&cluster.table(), shard, &post).is_empty() {
         // The next look tries again if this fails.
         let _ = leader.commit(|change| name_clients(change, shard, &post)).await;
@@ -143,7 +148,7 @@ pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration
     }
 }
 
-/// For a proxy that stops. If it was the last, no later leader would do this.
+/// Restores the profilers of a proxy that is stopping. If it is the last proxy, no later leader would do so.
 pub async fn give_back_profilers(cluster: &Cluster) {
     let records = cluster.catalog.profilers().await.unwrap_or_default();
     let own = records.iter().filter(|record| record.proxy == cluster.incarnation);
@@ -199,7 +204,8 @@ fn name_clients(change: &mut Change, shard: ShardId, post: &Post) -> Result<()> 
     Ok(())
 }
 
-/// The records that name other clients than a shard's post has seen.
+/// The updated records of the collections whose direct clients differ from those that the shard's post has
+/// seen.
 fn changed_records(table: &Table, shard: ShardId, post: &Post) -> Vec<CollectionRecord> {
     let changed = |collection: &Arc<Collection>| {
         let record = &collection.record;

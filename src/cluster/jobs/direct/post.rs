@@ -18,9 +18,9 @@ use crate::support::clock::Moment;
 
 /// For how long the profiler must have shown nobody before a collection's data may leave.
 const FIRST_LOOK: Duration = Duration::from_secs(3);
-/// A collection with so many uses in one read is left out for a while, since profiling slows its client.
+/// A collection with this many uses in one read isn't profiled for a while, since profiling slows its client.
 const BUSY_USES: usize = 200;
-/// An entry is stamped a moment before it can be read.
+/// Reads of the profile overlap by this much, since an entry is stamped a moment before it can be read.
 const READ_OVERLAP: Duration = Duration::from_millis(500);
 const GIVE_BACK_WAIT: Duration = Duration::from_secs(1);
 const GIVE_BACK_PAUSE: Duration = Duration::from_secs(10);
@@ -31,15 +31,15 @@ pub type Watched = BTreeMap<String, Vec<Namespace>>;
 pub struct Post {
     shard: ShardId,
     is_loaded: bool,
-    /// With the time at which they were listed.
+    /// The direct clients' connections, and the time at which they were listed.
     connections: (Vec<Connection>, Option<Moment>),
-    /// By member and database.
+    /// The profilers that we have turned on, by member and database.
     loans: HashMap<(String, String), Loan>,
-    /// When each of those profiles was last read.
+    /// When each profile was last read, by member and database.
     read: HashMap<(String, String), Moment>,
     /// Since when each busy collection has been left out.
     resting: HashMap<Namespace, Moment>,
-    /// The databases of which the log has said that they can't be watched.
+    /// The databases for which a warning has been logged that they can't be watched.
     warned: HashSet<String>,
     pub sightings: Sightings,
 }
@@ -47,14 +47,14 @@ pub struct Post {
 /// A profiler that we have turned on.
 struct Loan {
     record: ProfilerRecord,
-    /// Since when its filter has had each name.
+    /// The collections in the profiler's filter, each with the time when it was added.
     covers: BTreeMap<Namespace, Moment>,
-    /// When giving it back last failed.
+    /// When restoring the profiler's setting last failed.
     failed: Option<Moment>,
 }
 
 impl Post {
-    /// It goes on from the clients that an earlier leader has named.
+    /// Starts with the direct clients that an earlier leader recorded in the catalog.
     pub fn new(cluster: &Cluster, shard: ShardId) -> Post {
         let (table, mut sightings) = (cluster.table(), Sightings::default());
         for collection in table.collections() {
@@ -68,8 +68,8 @@ impl Post {
         Post { shard, is_loaded: false, connections, loans, read, resting, warned, sightings }
     }
 
-    /// Notes the uses since the last look. It gives the collections that it hasn't watched for long enough.
-    /// The connections are listed again if the last list is older than `age_max`.
+    /// Notes the uses since the last look, and returns the collections that haven't been watched for long
+    /// enough. The connections are listed again if the last list is older than `age_max`.
     pub async fn look(
         &mut self,
         cluster: &Cluster,
@@ -92,7 +92,7 @@ impl Post {
             self.connections = (connections(&backend).await?, Some(now));
         }
         self.resting.retain(|_, since| now.since(*since) < QUIET_MIN / 2);
-        // A client that has been connected may be one that connects for each request.
+        // Keep looking once a client has been connected, since it may connect anew for each request.
         if self.connections.0.is_empty() && self.read.is_empty() {
             return Ok(Vec::new());
         }
@@ -184,7 +184,7 @@ impl Post {
         Ok(early.map(|(name, _)| name.clone()).collect())
     }
 
-    /// Has the profiler record just these collections, which are in order.
+    /// Makes the profiler record just the collections in `names`, which must be sorted.
     async fn borrow(
         &mut self,
         cluster: &Cluster,

@@ -13,15 +13,15 @@ use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, List};
 
 const PROFILE: &str = "system.profile";
-/// It stands among the names in our filter, which is known by it.
+/// A namespace that is added to our profiler filter, so that the filter can be recognised as ours.
 const MARK: &str = "_shardgate.directClients";
 const USES_MAX: i32 = 2000;
 const WRITES: [&str; 4] = ["insert", "update", "remove", "bulkWrite"];
-/// These fields tell a `findAndModify`, also if its command was too large to be recorded.
+/// These fields identify a `findAndModify`, even if its command was too large to be recorded.
 const SIGNS_OF_WRITES: [&str; 2] = ["nMatched", "ndeleted"];
 /// Every other read has a plan, except a count without a filter on some servers.
 const SIGNS_OF_READS: [&str; 2] = ["planSummary", "command.count"];
-/// Monitoring agents start their pipelines so.
+/// Monitoring agents start their pipelines with these stages, which don't count as uses.
 const STATISTICS: [&str; 3] = ["$collStats", "$indexStats", "$planCacheStats"];
 
 /// What a member says of a database's profiler.
@@ -61,7 +61,7 @@ pub async fn has_collection(member: &Arc<Server>, database: &str) -> Result<bool
     Ok(!member.run(database, list).await?.doc().cursor_batch().is_empty())
 }
 
-/// A filter also decides what the log shows, so this one passes the slow operations too.
+/// Profiles direct uses of `names`. A filter also decides what mongod logs, so it passes slow operations too.
 pub async fn turn_on(
     member: &Arc<Server>,
     database: &str,
@@ -110,7 +110,7 @@ pub async fn uses(member: &Arc<Server>, database: &str, age: Duration) -> Result
     };
     let mut fields = raw! { "ns" => 1, "client" => 1, "appName" => 1, "op" => 1 }.into_builder();
     SIGNS_OF_WRITES.iter().for_each(|sign| _ = fields.put(sign, 1));
-    // From the newest on, since a busy profiler overwrites the oldest.
+    // Read the newest entries first, since a busy profiler overwrites the oldest.
     let find = raw! {
         "find" => PROFILE, "filter" => filter, "projection" => fields.finish(), "sort" => raw! { "$natural" => -1 },
         "batchSize" => USES_MAX, "singleBatch" => true, "readConcern" => raw! { "level" => "local" },

@@ -8,13 +8,13 @@ use crate::core::routing::records::DirectClient;
 use crate::core::routing::{Namespace, ShardId};
 use crate::support::clock::Moment;
 
-/// For a client that has disconnected, or is a person's shell.
+/// How long a use counts if the client has disconnected, or is a person's shell.
 pub const QUIET_MIN: Duration = Duration::from_secs(10);
-/// An application that stays connected may only be between two requests.
+/// A use counts for longer while its application stays connected, since that may be between two requests.
 const QUIET_AFTER_READ: Duration = Duration::from_secs(60);
 const QUIET_AFTER_WRITE: Duration = Duration::from_secs(600);
 const SHELLS: [&str; 3] = ["mongosh", "MongoDB Shell", "MongoDB Compass"];
-/// So many are named for each collection and shard.
+/// The most clients that are named for each collection and shard.
 const NAMED_MAX: usize = 10;
 
 pub struct Use {
@@ -24,7 +24,7 @@ pub struct Use {
     pub writes: bool,
 }
 
-/// By collection, and then by host and `appName`.
+/// Each client's last use, by collection, and then by host and `appName`.
 #[derive(Default)]
 pub struct Sightings(HashMap<Namespace, BTreeMap<(String, Option<String>), Last>>);
 
