@@ -37,7 +37,7 @@ pub struct ReadAhead {
     has_warned: AtomicBool,
 }
 
-/// Reads in the name of a cursor's client.
+/// Reads a cursor ahead on behalf of its client.
 #[derive(Clone)]
 pub struct Reader {
     pub common: Arc<ReadAhead>,
@@ -50,7 +50,7 @@ pub struct Reader {
 /// The client's end of a cursor that is read ahead. Dropping it stops the reading.
 pub struct Ahead {
     shared: Arc<Shared>,
-    /// How much of the first page the client has had.
+    /// How many bytes of the first page the client has had.
     taken: usize,
     stop: DropGuard,
 }
@@ -74,7 +74,7 @@ struct Pace {
     answered: Instant,
 }
 
-/// What follows the queue.
+/// The state of the shard's cursor, whose documents come after those in the queue.
 enum Rest {
     /// The pin keeps moves away from the shard for as long as its cursor is open.
     Open(Remote, Pin),
@@ -89,7 +89,7 @@ impl Default for ReadAhead {
 }
 
 impl ReadAhead {
-    /// Blocks if it has to make the file.
+    /// Returns the shared temporary file. This blocks if it has to create the file.
     fn spool(&self) -> Option<Arc<Spool>> {
         let mut known = self.spool.lock();
         if let Some(spool) = known.upgrade() {
@@ -226,7 +226,8 @@ impl Reader {
         Some(pause)
     }
 
-    /// A cursor gets half of what the others leave, so that a huge one doesn't shut out the small.
+    /// Returns the file if it has room for this cursor. A cursor gets half of what the others leave, so that
+    /// a huge one doesn't shut out the small ones.
     async fn spool_for(&self, shared: &Shared) -> Option<Arc<Spool>> {
         let common = self.common.clone();
         let spool = spawn_blocking(move || common.spool()).await.ok()??;
@@ -244,7 +245,7 @@ impl Reader {
 }
 
 impl Shared {
-    /// Gives the average size of the reply's documents.
+    /// Queues the reply's documents, and returns their average size.
     async fn store(&self, spool: Arc<Spool>, reply: DocBuf) -> Result<usize> {
         let (batch, time) = (reply.share(reply.doc().cursor_batch()), reply.doc().operation_time());
         let average = batch.bytes().len() / batch.doc().iter().count().max(1);

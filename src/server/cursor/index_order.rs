@@ -25,7 +25,7 @@ pub async fn index_directions(hint: Value<'_>, server: &Arc<Server>, namespace: 
 fn directions(pattern: Doc) -> Vec<bool> {
     let mut all = Vec::new();
     for field in pattern {
-        // The key of a wildcard has the path before the value.
+        // A wildcard index's key has the path before the value.
         all.extend(field.name.ends_with(b"$**").then_some(false));
         all.push(field.value.as_f64().is_some_and(|direction| direction < 0.0));
     }

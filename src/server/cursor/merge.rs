@@ -11,19 +11,19 @@ use crate::core::key::compare;
 use crate::core::plan::{MergeSpec, OWNED, SORT_KEY};
 use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, Elements, Encode, List, Value, kind};
 
-/// Where a batch ends when the client gives no size. It keeps a large merge small in memory.
+/// The size of a batch when the client gives no `batchSize`. It keeps a large merge small in memory.
 const BATCH_BYTES: usize = 2 * 1024 * 1024;
 
-/// A batch starts with room for so much of what is buffered, which saves a small one from growing in steps.
+/// A batch reserves room for up to this many buffered bytes, which saves a small one from growing in steps.
 const RESERVED_BYTES_MAX: usize = 32 * 1024;
 
 /// [`Merge::feed`] each source once, then [`Merge::fill`] batches, feeding the sources it asks for.
 pub struct Merge {
     spec: MergeSpec,
     sources: Vec<Source>,
-    /// The sources that have a document, the next one last.
+    /// The sources that have a document, sorted so that the one with the next document comes last.
     ready: Vec<usize>,
-    /// The sources that have none, and haven't ended.
+    /// The sources that have no document left, but whose cursors haven't ended.
     starved: Vec<usize>,
 }
 

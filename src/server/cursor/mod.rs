@@ -28,7 +28,7 @@ use crate::server::watch::{Finder, Watch};
 use ahead::Reader;
 
 pub struct Cursor {
-    /// As the client knows it.
+    /// The cursor's namespace as the client knows it.
     pub namespace: String,
     pub source: Source,
     pub pin: Option<Pin>,
@@ -47,7 +47,8 @@ impl Cursor {
     async fn more(&mut self, caller: &Caller<'_>, finder: &dyn Finder, id: i64) -> Result<DocBuf> {
         self.check_collections()?;
         let reply = self.next_batch(caller, finder, id).await?;
-        // A shard looks up a joined collection by its name each time.
+        // Check again, since a shard looks up a joined collection by name each time, and may have read
+        // another.
         self.check_collections().and(Ok(reply))
     }
 
@@ -125,13 +126,13 @@ impl Cursor {
         }
     }
 
-    /// Whether it has an end that its client is working toward.
+    /// Whether the cursor has an end, unlike a tailable cursor or a change stream.
     fn is_finite(&self) -> bool {
         matches!(self.source, Source::Merged(_) | Source::Whole(_, Lifetime::Finite))
     }
 }
 
-/// Gives a shard's reply the cursor id and namespace that the client knows. Mostly it has them.
+/// Gives a shard's reply the cursor id and namespace that the client knows. Most replies already have them.
 pub fn relabel(reply: DocBuf, id: i64, namespace: &str) -> DocBuf {
     let Some(cursor) = reply.doc().doc("cursor") else { return reply };
     let given = cursor.int("id").unwrap_or(0);

@@ -16,8 +16,8 @@ pub struct OwnershipFilter {
 }
 
 impl OwnershipFilter {
-    /// `None` if the batch is good as it is. Call it after the batch has arrived: a move copies nothing
-    /// before this proxy has loaded its announcement.
+    /// Returns the batch without its orphans, or `None` if the routing hasn't changed. Call it after the
+    /// batch has arrived: a move copies nothing before this proxy has loaded its announcement.
     pub(super) fn sift(&self, shard: ShardId, batch: Doc) -> Option<DocBuf> {
         if self.table.routes_alike(&self.routes.table(), self.collection.namespace()) {
             return None;

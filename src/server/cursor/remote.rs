@@ -10,20 +10,20 @@ use crate::core::error::Result;
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf};
 
-/// Kills the shard's cursor on drop.
+/// An open cursor on one shard, which is killed on drop.
 pub struct Remote {
     pub shard: ShardId,
     pub id: i64,
     pub namespace: String,
     pub(super) server: Arc<Server>,
     lsid: Option<DocBuf>,
-    /// A pipeline's merge part runs outside its client's transaction.
+    /// Whether it was opened in a transaction. A pipeline's merge part runs outside its client's transaction.
     in_transaction: bool,
-    /// Only the account that opened it can go on with it.
+    /// Whether the proxy's own account opened it. Only the account that opened a cursor can continue it.
     is_elevated: bool,
-    /// It was opened without its client's `apiStrict`, and each `getMore` must match that.
+    /// Whether it was opened without its client's `apiStrict`, which each `getMore` must match.
     pub(super) is_lenient: bool,
-    /// Once it is read ahead, this has the shard's cursor.
+    /// Once the cursor is being read ahead, this owns the cursor on the shard.
     ahead: Option<Box<Ahead>>,
 }
 
@@ -84,7 +84,7 @@ impl Remote {
         Ok(reply)
     }
 
-    /// Like dropping it, but done when this returns.
+    /// Kills the cursor as dropping it would, but waits until that is done.
     pub async fn kill(mut self) {
         let mut id = std::mem::take(&mut self.id);
         if let Some(ahead) = self.ahead.take() {

@@ -16,7 +16,7 @@ const BLOCK_BYTES: usize = 16 * 1024;
 /// A page is read again for each batch that takes from it, so that an idle cursor keeps nothing in memory.
 const PAGE_BYTES: usize = 128 * 1024;
 
-/// The file has no name, so it goes with its last page, or with the process. Its methods block.
+/// The temporary file. It has no name, so it goes with its last page or with the process. Its methods block.
 pub struct Spool {
     file: File,
     blocks: Mutex<Blocks>,
@@ -29,12 +29,12 @@ struct Blocks {
     free: Vec<usize>,
 }
 
-/// Whole documents, back to back. Dropping it frees its blocks.
+/// A run of whole documents in the file, back to back. Dropping the page frees its blocks.
 pub struct Page {
     spool: Arc<Spool>,
     blocks: Vec<usize>,
     pub size: usize,
-    /// Its bytes, if the file wouldn't take them.
+    /// The page's bytes, if they couldn't be written to the file.
     unwritten: Option<Bytes>,
 }
 
@@ -43,14 +43,16 @@ impl Spool {
         Arc::new(Spool { file, blocks: Mutex::default(), is_broken: false.into() })
     }
 
-    /// How much more it may take. After a failed write that is nothing, which bounds the pages in memory.
+    /// How many more bytes the file may take. After a failed write that is 0, which bounds the pages in
+    /// memory.
     pub fn room(&self, limit: usize) -> usize {
         let blocks = self.blocks.lock();
         let used = (blocks.count - blocks.free.len()) * BLOCK_BYTES;
         if self.is_broken.load(Relaxed) { 0 } else { limit.saturating_sub(used) }
     }
 
-    /// It can't fail, since the shard won't give these documents again.
+    /// Stores a batch. This must not fail, since the shard won't give these documents again, so a page that
+    /// can't be written stays in memory.
     pub fn store(self: &Arc<Self>, batch: Doc) -> Vec<Page> {
         let documents: Vec<&[u8]> = batch.docs().map(Doc::bytes).collect();
         batches(&documents, PAGE_BYTES, |bytes| bytes.len()).map(|run| self.write(run.concat())).collect()

@@ -22,11 +22,11 @@ pub(super) const FETCH_DOCUMENTS_MIN: usize = 101;
 pub struct Stream {
     merge: Merge,
     remotes: Vec<Remote>,
-    /// With one, moves may bring documents to the shards while they are read.
+    /// If this is set, moves may bring documents to the shards while they are being read.
     pub ownership_filter: Option<OwnershipFilter>,
-    /// The average in the last batch.
+    /// The average size of a document in the last batch.
     document_bytes: usize,
-    /// The latest that any shard reported.
+    /// The latest `operationTime` that any shard reported.
     pub operation_time: Option<Timestamp>,
     /// Whether a shard that is out of reach may be left out, and whether one has been.
     allows_partial: bool,
@@ -89,7 +89,7 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Documents that we already have.
+    /// A stream of documents that the proxy already has.
     pub fn of(documents: List) -> Result<Stream> {
         let mut merge = Merge::new(MergeSpec::default(), 1);
         merge.feed(0, &documents.into_doc(), true)?;
@@ -110,8 +110,8 @@ impl Stream {
         self.take(caller, size, false).await
     }
 
-    /// The same for a client's `getMore`. If a shard sheds its part, the stream can go on: the batch ends
-    /// there, and the error comes only while the batch is empty.
+    /// Like [`Stream::next`], for a client's `getMore`. If an overloaded shard sheds its part, the stream can
+    /// go on: the batch ends early, and the error is returned only if the batch is empty.
     pub async fn more(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
         self.take(caller, size, true).await
     }
@@ -135,7 +135,7 @@ impl Stream {
             }
         };
         for workspace in &self.workspaces {
-            // The batch is lost with this error, so it mustn't pass for one after which the stream goes on.
+            // The batch is lost with this error, so remove the labels that would let the stream go on.
             workspace.confirm().await.map_err(Error::without_labels)?;
         }
         Ok((batch.documents, is_last))

@@ -27,7 +27,7 @@ use crate::server::watch::Finder;
 use crate::support::clock::Moment;
 use expiry::Watched;
 
-/// A cursor that buffers no more is let in even when memory is short.
+/// A cursor that buffers no more than this is accepted even when memory is short.
 const SMALL_BYTES: usize = 16 * 1024;
 
 #[derive(Default)]
@@ -41,15 +41,15 @@ pub struct Cursors {
 }
 
 struct Entry {
-    /// `None` while a `getMore` has it.
+    /// The cursor, or `None` while a `getMore` has borrowed it.
     cursor: Option<Cursor>,
     namespace: String,
-    /// With its privileges at the start.
+    /// The user who opened the cursor, with that user's privileges at the time.
     owner: Option<(Arc<User>, Arc<Privileges>)>,
     is_elevated: bool,
     session: Option<Uuid>,
     transaction: Option<i64>,
-    /// For a `getMore` that its client hasn't asked for.
+    /// The `getMore` with which the proxy reads ahead in the client's session.
     envelope: DocBuf,
     holder: Arc<Holder>,
     never_times_out: bool,
@@ -58,7 +58,7 @@ struct Entry {
     /// When its session may last have been used for something else.
     refreshed: Moment,
     charge: Charge,
-    /// Interrupts that `getMore`.
+    /// Interrupts the `getMore` that has borrowed the cursor.
     killed: CancellationToken,
 }
 
@@ -69,10 +69,11 @@ struct Charge(Arc<AtomicUsize>, usize);
 struct Borrowed<'a>(&'a Cursors, i64);
 
 impl Cursors {
-    /// Gives the id for the client: the one that its reply already has, unless that is taken.
+    /// Stores a cursor, and returns its id for the client. That is `id`, which the reply has, unless it is
+    /// taken.
     pub fn insert(&self, cursor: Cursor, mut id: i64, caller: &Caller) -> Result<i64> {
         let (command, bytes) = (caller.command, cursor.buffered_bytes());
-        // Its writes are done, and the cursor has their results. It was checked beforehand.
+        // A `bulkWrite` was checked before it ran. Its writes are done now, and the cursor has their results.
         if command.name != "bulkWrite" {
             self.check_room(caller, bytes)?;
         }
@@ -106,7 +107,7 @@ impl Cursors {
         Ok(id)
     }
 
-    /// For one more cursor, with this many bytes.
+    /// Fails unless there is room for one more cursor that buffers this many bytes.
     pub fn check_room(&self, caller: &Caller, bytes: usize) -> Result<()> {
         let limit = caller.cluster.settings.max_cursors;
         if self.entries.lock().len() >= limit {
@@ -138,7 +139,7 @@ impl Cursors {
         }
         let (mut cursor, killed) = self.borrow(id, caller)?;
         let _borrowed = Borrowed(self, id);
-        // A stream has no end to wait for, and its driver resumes it on another proxy.
+        // A change stream has no end to wait for at shutdown, and its driver resumes it on another proxy.
         let is_stream = matches!(cursor.source, Source::Changes(_));
         let reply = tokio::select! {
             biased;
@@ -147,7 +148,7 @@ impl Cursors {
                 reply.unwrap_or_else(|| Err(self.interruption(id)))
             }
         };
-        // A driver would send the `getMore` again, and find no cursor.
+        // An error ends the cursor, so it mustn't look retryable: a second `getMore` would find no cursor.
         let reply = reply.inspect_err(|_| caller.note_effect())?;
         if (reply.doc().cursor_id() != 0 || is_shed(reply.doc()))
             && let Some(entry) = self.entries.lock().get_mut(&id)
@@ -177,8 +178,8 @@ impl Cursors {
         self.leaving.cancel();
     }
 
-    /// Reads ahead for the cursors that a move waits for, for as long as it is polled. One that is being
-    /// opened or read at the announcement is seen to when it comes into the table.
+    /// Reads ahead for the cursors that a move waits for, for as long as it is polled. A cursor that is being
+    /// opened or read when the move is announced is handled when it enters the table.
     pub async fn make_way(&self, cluster: &Arc<Cluster>) {
         let mut seen = 0;
         loop {
@@ -269,7 +270,7 @@ impl Cursors {
         self.kill_where(|entry| is_ended(entry.user(), entry.session)).await;
     }
 
-    /// The shards end a transaction's cursors with it.
+    /// Kills a transaction's cursors, as the shards do when it ends.
     pub async fn end_transaction(&self, caller: &Caller<'_>) {
         let (session, number) = (caller.command.session(), caller.command.txn_number);
         self.kill_where(|entry| {
@@ -327,7 +328,8 @@ impl Entry {
         User::serial_of(self.user()) == User::serial_of(caller.user)
     }
 
-    /// No shard is asked for documents that we have buffered, or asked as the user for `config`.
+    /// Checks that the caller may still read the cursor. The shards can't, since they aren't asked for
+    /// buffered documents, and `config` is read under the proxy's account.
     fn check_reader(&self, id: i64, caller: &Caller) -> Result<()> {
         if !self.is_of(caller) {
             return Err(Error::new(Code::UNAUTHORIZED, format!("cursor id {id} was opened by another user")));

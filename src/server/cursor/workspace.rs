@@ -27,12 +27,13 @@ const RECORDS: &str = "workspaces";
 const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 /// How long after a renewal began its owner relies on it.
 const TRUSTED: Duration = Duration::from_secs(30);
-/// By the shard's clock.
+/// The age, by the shard's clock, at which a record is stale and any proxy may drop its collections.
 const STALE_MS: i32 = 60_000;
 const CLEANUP_PERIOD: Duration = Duration::from_secs(30);
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
-/// Dropping it drops the collections soon; [`Workspace::close`] waits for that.
+/// One command's temporary collections on one shard. Dropping this drops them in the background, and
+/// [`Workspace::close`] waits for that.
 pub struct Workspace {
     pub shard: ShardId,
     record: Arc<Record>,
@@ -60,7 +61,7 @@ impl Workspace {
             renewed: Moment::now().into(),
             has_writer: false.into(),
         });
-        // The majority writes to its collections come later, and so make this one last too.
+        // `w: 1` is enough: the later majority writes to the collections make this record durable too.
         let update =
             raw! { "$set" => raw! { "database" => database }, "$currentDate" => raw! { "renewed" => true } };
         let insert = raw! { "q" => raw! { "_id" => &record.id }, "u" => update, "upsert" => true };
@@ -83,15 +84,15 @@ impl Workspace {
         format!("{}{}", prefix(&self.record.id), self.collections)
     }
 
-    /// Fails unless no other proxy can have dropped the collections until now. A join would take a
-    /// missing one for empty.
+    /// Fails if another proxy may have dropped the collections, since a join would take a missing one for
+    /// empty.
     pub async fn confirm(&self) -> Result<()> {
         let renewed = *self.record.renewed.lock();
         if Moment::now().since(renewed) < TRUSTED { Ok(()) } else { self.record.renew().await }
     }
 
-    /// For an `aggregate` that writes. mongod runs it on without us, and it would store wrong results
-    /// if its input went away. So it names its input's UUID, and is killed before anything is dropped.
+    /// Guards an `aggregate` that writes. mongod keeps running it if the proxy goes away, and it would store
+    /// wrong results if its input were dropped. So it names its input's UUID, and is killed before any drop.
     pub fn guard_writer(&self, command: Doc) -> DocBuf {
         self.record.has_writer.store(true, Ordering::Relaxed);
         let comment = raw! { "workspace" => &self.record.id, "comment" => command.get("comment") };
@@ -117,7 +118,7 @@ impl Record {
         unused.run_until_cancelled(renewing).await;
         let has_writer = self.has_writer.load(Ordering::Relaxed);
         if let Err(error) = remove(&self.backend, &self.id, &self.database, has_writer).await {
-            tracing::warn!(%error, "can't drop temporary collections; a later sweep will");
+            tracing::warn!(%error, "can't drop temporary collections now; a proxy will drop them later");
         }
     }
 
@@ -163,13 +164,13 @@ async fn range_deletion(cluster: &Cluster, shard: ShardId) -> Result<()> {
     Ok(())
 }
 
-/// Whether it matched.
+/// Runs an update of the records, and returns whether it matched one.
 async fn update_record(backend: &Backend, statement: DocBuf, concern: DocBuf) -> Result<bool> {
     let update = raw! { "update" => RECORDS, "updates" => list![statement], "writeConcern" => concern };
     Ok(backend.run(OWN_DATABASE, update).await?.doc().flag("n"))
 }
 
-/// The record goes last, so that whatever fails here is tried again.
+/// Drops a workspace's collections. Its record is deleted last, so that whatever fails here is tried again.
 async fn remove(backend: &Backend, id: &str, database: &str, may_have_writer: bool) -> Result<()> {
     if may_have_writer {
         kill_writer(backend, id).await?;

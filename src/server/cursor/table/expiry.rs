@@ -18,14 +18,14 @@ use crate::cluster::session::{SESSION_TIMEOUT, Selection};
 use crate::core::command::Command;
 use crate::support::clock::Moment;
 
-/// A session is watched once its cursor has been idle for this part of its time-out.
+/// A session is watched once its cursor has been idle for the time-out divided by this.
 const UNWATCHED_PART: u32 = 16;
 
 #[derive(Default)]
 pub struct Watched {
-    /// All that a request looks at while no session is watched.
+    /// Whether any session is watched. While none is, a request reads nothing but this flag.
     has_any: AtomicBool,
-    /// By user and id, whether each has been used since the last look.
+    /// For each watched session, by user and id, whether it has been used since the last look.
     sessions: ArcSwap<HashMap<(u64, Uuid), Arc<AtomicBool>>>,
 }
 
