@@ -11,16 +11,16 @@ use crate::core::wire::{DocBuf, Timestamp};
 pub struct Merge {
     scope: Namespace,
     pub table: Arc<Table>,
-    /// In the order of their shards.
+    /// Each shard's events, sorted by shard id.
     pub sources: Vec<ShardEvents>,
-    /// Up to the table's version, from the first that some feed hasn't passed.
+    /// The ordering points from the first that some shard's stream hasn't passed, up to the table's version.
     ordering_points: VecDeque<OrderingPoint>,
     pub ordering_points_seen: usize,
-    /// The cluster has only ever been its first replica set, whose own tokens then serve, with or
-    /// without a proxy.
+    /// Whether the cluster has only ever been its first replica set. The stream then uses that set's own
+    /// resume tokens, which work with or without a proxy.
     pub is_plain: bool,
     pub is_invalidated: bool,
-    /// That of the last event.
+    /// The time of the last event.
     time: Timestamp,
 }
 
@@ -89,8 +89,9 @@ impl Merge {
         free.min_by_key(|(_, (time, _))| *time).map(|(shard, (_, event))| (shard, event.clone()))
     }
 
-    /// It waits for all junctures up to its shard's last, since a document may have come by way of another
-    /// shard. An event from before a juncture never waits for a later one, so no two feeds wait for each other.
+    /// Whether an event must wait. It waits for all ordering points up to its shard's last one before it,
+    /// since a document may have come by way of another shard. It never waits for a later ordering point, so
+    /// no two shards' streams wait for each other.
     fn must_wait(&self, shard: ShardId, time: Timestamp) -> bool {
         let own =
             self.ordering_points.iter().enumerate().filter_map(|(at, own)| Some((at, own.time_on(shard)?)));
@@ -104,7 +105,8 @@ impl Merge {
         })
     }
 
-    /// A whole version at a time, as a token counts them.
+    /// Forgets the ordering points that every shard has passed. They go a whole routing version at a time,
+    /// since a resume token records only the version.
     fn forget_passed(&mut self) {
         while let Some(version) = self.ordering_points.front().map(|first| first.version) {
             let group =
@@ -125,8 +127,8 @@ impl Merge {
         self.shard_events(shard).into_iter().for_each(ShardEvents::advance);
     }
 
-    /// Whether the shard was the database's primary shard at its next event. The other shards' copies
-    /// of a collection are made and dropped without a client's asking, or repeat what it asked once.
+    /// Whether the shard was the database's primary shard at its next event. The other shards' DDL events are
+    /// hidden: they come from jobs, or repeat what the client asked for once.
     pub fn was_primary(&self, shard: ShardId, database: &str) -> bool {
         let (time, name) = (self.head_time(shard), Namespace::of_database(database));
         let later =
@@ -140,7 +142,8 @@ impl Merge {
         former.next().unwrap_or_else(|| self.table.primary(database)) == shard
     }
 
-    /// Whether the shard's next event may be from a job that still holds the collection, or has ended since.
+    /// Whether the shard's next event may be from a job that has the collection in a critical section, or
+    /// that has ended since.
     pub fn is_within_job(&self, shard: ShardId, namespace: &Namespace) -> bool {
         let time = self.head_time(shard);
         self.table.critical_sections_on(namespace).next().is_some()
@@ -160,7 +163,7 @@ impl Merge {
         self.shard_events(shard).into_iter().for_each(|shard_events| shard_events.muted = time);
     }
 
-    /// Call before advancing past an invalidation. Gives whether it ends the stream.
+    /// Returns whether an `invalidate` event ends the stream. Call this before advancing past that event.
     pub fn invalidate(&mut self, shard: ShardId) -> bool {
         let time = self.head_time(shard);
         self.is_invalidated =
@@ -231,7 +234,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2048, rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
 
-        /// Shards' clocks are unrelated, and a recipient's time may be from long before the flip.
+        /// Shards' clocks are unrelated, and a recipient's time may be from long before the migration commit.
         #[test]
         fn each_documents_events_keep_their_order_however_the_shards_answer(
             mut clocks in [1u32..50, 1u32..50, 1u32..50],

@@ -1,7 +1,7 @@
 //! Change streams: one on each shard, merged.
 //!
-//! A shard's events keep their order. Between shards, the catalog's junctures say which events must
-//! wait for which, and which shard's word on a collection's definition counted at the time.
+//! A shard's events keep their order. Between shards, the catalog's ordering points say which events must
+//! wait for which, and which shard's DDL events counted at the time.
 
 mod merge;
 mod orphans;
@@ -27,9 +27,10 @@ use crate::core::plan::watch::SPECIAL;
 use crate::core::routing::{Namespace, ShardId, TEMPORARY_PREFIX};
 use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, Value, cursor_reply};
 
-/// mongod's own, for a `getMore` without `maxTimeMS`.
+/// How long a `getMore` without `maxTimeMS` waits for events, as on mongod.
 const WAIT_DEFAULT: Duration = Duration::from_secs(1);
-/// A shard says how far it has got only when it answers, and another's events may be waiting for that.
+/// The longest wait on one shard. A shard reports its position only when it answers, and another shard's
+/// events may be waiting for that.
 const SHARD_WAIT_MAX: Duration = Duration::from_millis(500);
 const FETCH_EVENTS_MAX: usize = 1000;
 
@@ -46,7 +47,8 @@ pub trait Finder: Sync {
 pub struct Watch {
     request: Arc<Request>,
     merge: Merge,
-    /// They outlive a `getMore`: to give one up would cost its connection and its events.
+    /// The fetches in flight. They outlive a `getMore`, since giving one up would lose its connection and
+    /// events.
     fetches: FuturesUnordered<JoinHandle<(ShardId, Result<Fetched>)>>,
     news: News,
 }
@@ -130,14 +132,15 @@ impl Watch {
                 };
                 shard_events.receive(fetched);
             }
-            // It has nothing that is watched. Should that change, its events will still be there.
+            // The shard has nothing that is watched. Should that change, its events will still be there.
             Err(error) if !is_needed && error.is_transient() => shard_events.rest(),
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
-    /// Our lease on a shard proves that we know of each move that has begun there, but not that it has ended.
+    /// Brings the routing and the ordering points up to date. The lease on a shard proves that we know of
+    /// each move that has begun there, but not that it has ended, so events during a move need a reload.
     async fn learn(&mut self, caller: &Caller<'_>) -> Result<()> {
         let (cluster, scope) = (caller.cluster, &self.request.order.scope);
         let mut table = cluster.table();
@@ -181,7 +184,7 @@ impl Watch {
         Ok(())
     }
 
-    /// What the client sees of an event that went around its pipeline.
+    /// Decides what the client sees of an event that bypassed the client's pipeline on the shard.
     async fn judge(
         &mut self,
         caller: &Caller<'_>,
@@ -241,7 +244,7 @@ impl Watch {
     }
 }
 
-/// The steps by which a rename or a resharding puts a collection in place.
+/// Whether the event is an internal step by which a rename or a resharding puts a collection in place.
 fn is_housekeeping(event: Doc, namespace: &Namespace) -> bool {
     let description = event.doc("operationDescription").unwrap_or(Doc::EMPTY);
     namespace.collection().starts_with(TEMPORARY_PREFIX)

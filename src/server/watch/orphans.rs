@@ -31,7 +31,7 @@ type Place = (Timestamp, u64);
 #[derive(Default)]
 pub struct Expiring {
     version: Option<i64>,
-    /// Each with its TTL indexes.
+    /// The collections, each with its TTL indexes.
     collections: Vec<(Arc<Collection>, Vec<DocBuf>)>,
 }
 
@@ -43,7 +43,8 @@ pub struct Check<'a> {
 }
 
 impl Check<'_> {
-    /// The proxy must know of each move that had begun on the shard by the last of the events.
+    /// Removes the events that are only the expiry of an orphan. The proxy must already know of each move
+    /// that had begun on the shard by the last of the events.
     pub async fn drop_false_deletes(&self, events: &mut Vec<DocBuf>, expiring: &mut Expiring) -> Result<()> {
         let place = |event: &DocBuf| place_of(event.doc().doc("_id")?);
         let Some((first, last)) = events.first().and_then(place).zip(events.last().and_then(place)) else {
@@ -74,7 +75,8 @@ impl Check<'_> {
         Ok(())
     }
 
-    /// A shard's floor rises when the last of its orphans has gone.
+    /// Updates `expiring`. A shard's minimum cluster time rises when its last orphan has gone, and so tells
+    /// whether it may have had any after `since`.
     async fn refresh(&self, expiring: &mut Expiring, since: Timestamp) -> Result<()> {
         let table = self.cluster.table();
         let had_orphans = |collection: &Collection| {
@@ -160,7 +162,7 @@ impl Check<'_> {
         };
         let mut found = find(with_ids(ids)).await?;
         found.retain(|_, key| collection.chunks.owner(key) == owner);
-        // An original that is due too isn't copied again, so the move may end with no other event for it.
+        // An original that has expired too isn't copied again, so this may be its only delete event.
         let incoming = collection
             .orphaned
             .iter()
@@ -175,7 +177,8 @@ impl Check<'_> {
         Ok(found.into_keys().collect())
     }
 
-    /// When clients last inserted each of `ids` there, from the time `since` of this shard on.
+    /// When clients last inserted each of `ids` on the shard `shard_copy`, since the time `since` on our
+    /// shard.
     async fn inserts_on(
         &self,
         shard_copy: ShardId,
@@ -203,7 +206,7 @@ impl Check<'_> {
         Ok(inserts)
     }
 
-    /// A shard's writes between these times that pass `filter`. It takes as long as the shard makes progress.
+    /// Reads a shard's writes between these times that pass `filter`. It times out only if the shard stalls.
     async fn read_events(
         &self,
         shard: ShardId,
@@ -258,7 +261,7 @@ impl Check<'_> {
     }
 }
 
-/// For a shard that is down or has lost its majority. Drivers resume after this error.
+/// The error for a shard that is down or has lost its majority. Drivers resume after it.
 fn undecided() -> Error {
     Error::new(
         Code::HOST_UNREACHABLE,

@@ -20,7 +20,7 @@ static APP_NAME: LazyLock<Arc<str>> = LazyLock::new(|| "shardgate-watch".into())
 pub struct Request {
     pub order: Order,
     command: DocBuf,
-    /// What each `getMore` repeats of it.
+    /// The fields of the `aggregate` that each `getMore` repeats.
     envelope: DocBuf,
     preference: ReadPreference,
     user: Option<Arc<User>>,
@@ -28,7 +28,7 @@ pub struct Request {
 
 /// A shard's cursor, which is killed on drop.
 pub struct StreamReader {
-    /// Keeps a former shard's members known.
+    /// Keeps the replica set monitored, even if the shard has been removed.
     _backend: Arc<Backend>,
     server: Arc<Server>,
     namespace: String,
@@ -40,7 +40,7 @@ pub struct Fetch {
     pub cluster: Arc<Cluster>,
     pub request: Arc<Request>,
     pub shard: ShardId,
-    /// Its seed, if it has left the cluster.
+    /// The shard's address, if it has left the cluster.
     pub former: Option<String>,
     pub position: Option<Position>,
     pub resumes: bool,
@@ -49,10 +49,10 @@ pub struct Fetch {
 }
 
 pub struct Fetched {
-    /// `None` once the shard has ended its cursor.
+    /// The reader, or `None` once the shard has ended its cursor.
     pub reader: Option<StreamReader>,
     pub events: Vec<DocBuf>,
-    /// The position after them.
+    /// The shard's resume token after these events.
     pub token: DocBuf,
 }
 
@@ -74,12 +74,12 @@ impl Request {
         })
     }
 
-    /// Its pipeline is kept in three forms.
+    /// The memory that the request uses. Its pipeline is kept in three forms.
     pub fn size(&self) -> usize {
         3 * self.command.bytes().len()
     }
 
-    /// Runs the client's stages on one event. `None` if it has none.
+    /// The command that runs the client's stages on one event, or `None` if the client has no stages.
     pub fn command_for(&self, event: Doc) -> Option<DocBuf> {
         let (stages, given) = (&self.order.pipeline.afterwards, self.command.doc());
         let source = raw! { "$documents" => raw! { "$literal" => list![event] } };

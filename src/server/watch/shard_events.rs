@@ -16,17 +16,17 @@ use crate::core::wire::{Doc, DocBuf, Timestamp};
 
 pub struct ShardEvents {
     pub shard: ShardId,
-    /// `None` stands for now, until the shard has said when that is.
+    /// The client's position. `None` stands for now, until the shard has said when that is.
     pub position: Option<Position>,
-    /// The position is one that the client gave as `resumeAfter`, and only the shard can check.
+    /// Whether the position is one that the client gave as `resumeAfter`, which only the shard can check.
     pub resumes: bool,
-    /// The seed of a shard that has left, and its time then.
+    /// If the shard has left the cluster, its address and its time when it left.
     pub left: Option<(String, Timestamp)>,
-    /// The time of a hidden event that an invalidation follows. No token may stand between the two,
-    /// or a stream resumed from it would take the invalidation for real.
+    /// The time of a hidden event that an `invalidate` follows. No resume token may stand between the two, or
+    /// a stream resumed from it would take the `invalidate` for real.
     pub muted: Option<Timestamp>,
     events: VecDeque<DocBuf>,
-    /// The position after those.
+    /// The shard's resume token after the last of `events`.
     ahead: Option<DocBuf>,
     state: State,
 }
@@ -104,7 +104,7 @@ impl ShardEvents {
         self.state = State::Failed;
     }
 
-    /// Takes the next event as given, or hidden.
+    /// Moves past the next event, whether the client got it or it was hidden.
     pub fn advance(&mut self) {
         if let Some(event) = self.events.pop_front() {
             self.move_to(event.doc().doc("_id").unwrap_or(Doc::EMPTY).to_buf());

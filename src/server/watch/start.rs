@@ -35,7 +35,8 @@ impl Watch {
             };
             watch.open_shard_events(caller).await?;
             watch.learn(caller).await?;
-            // Each shard had its own "now", so a write before a move might show, and the one after it not.
+            // Start again if an ordering point came meanwhile. Each shard had its own "now", so a write
+            // before a move might show, and the one after it not.
             if !matches!(request.order.start, Start::Now) || watch.merge.ordering_points_seen == 0 {
                 return Ok(watch);
             }
@@ -105,7 +106,7 @@ async fn place(cluster: &Arc<Cluster>, order: &Order) -> Result<Merge> {
             table = cluster.reload().await?;
             let time = time_of(token.doc()).unwrap_or(Timestamp { time: 0, increment: 0 });
             let (mut sources, ordering_points) = from_time(cluster, &table, time).await?;
-            // One that joined after the token starts from there, whatever its clock said then.
+            // A shard that joined after the token starts from its joining, whatever its clock said then.
             for ordering_point in
                 ordering_points.iter().filter(|own| own.time_on(ShardId::FIRST) >= Some(time))
             {
@@ -135,7 +136,8 @@ async fn place(cluster: &Arc<Cluster>, order: &Order) -> Result<Merge> {
     Ok(merge)
 }
 
-/// Within a second, shards count their writes each for itself.
+/// Starts each shard at `time`. Each shard numbers the writes within a second by itself, so with several
+/// shards the stream starts at the beginning of that second.
 async fn from_time(
     cluster: &Cluster,
     table: &Table,
