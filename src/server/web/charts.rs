@@ -15,7 +15,8 @@ const COLUMNS_MAX: usize = 300;
 const LANE: f64 = 24.0;
 const ROW: f64 = 13.0;
 const LABEL_CHARACTERS: usize = 27;
-/// Two of a proxy's periods, so that a column doesn't flicker with their edges.
+/// The time that a column covers. It is two sampling periods, so that a column doesn't flicker with their
+/// edges.
 const STEP: Duration = Duration::from_secs(10);
 const STEPS_MIN: usize = 12;
 
@@ -58,7 +59,8 @@ pub fn chunk_map(table: &Table, collection: &Collection) -> Markup {
     } }
 }
 
-/// Statements a second, for each range of keys and each step of time. Those that name no one place have the last row.
+/// Draws the statements per second for each key range and time step. Statements without a key go in the last
+/// row.
 pub fn heat_map(table: &Table, chosen: &Chosen, traffic: &Traffic) -> Markup {
     let (now, step) = (ago(Duration::ZERO).timestamp_millis(), STEP.as_millis() as i64);
     let age = |at: bson::DateTime| ((now - at.timestamp_millis()).max(0) / step) as usize;
@@ -114,7 +116,7 @@ fn clipped(text: &str) -> String {
     cut(text, 200)
 }
 
-/// In the middle, since neighbouring keys often start alike.
+/// Shortens text by cutting out its middle, since neighbouring keys often start alike.
 fn cut(text: &str, most: usize) -> String {
     let mut characters = Vec::from_iter(text.chars());
     if characters.len() > most {

@@ -18,10 +18,10 @@ use tokio_util::either::Either;
 
 use crate::server::frontend::Frontend;
 
-/// For a handshake or a request.
+/// How long a client may take for the TLS handshake, or for a request's headers.
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 const LIFE_MAX: Duration = Duration::from_secs(120);
-/// Further ones wait to be accepted, so they can't take the descriptors that clients and leases need.
+/// Further connections wait to be accepted, so they can't take the descriptors that clients and leases need.
 const CONNECTIONS_MAX: usize = 64;
 
 #[derive(Clone, Copy)]

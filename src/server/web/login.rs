@@ -1,4 +1,4 @@
-//! Who may see the status page. It shows names and keys, so whoever needs a login as a client needs one here.
+//! Who may see the status page. It shows names and keys, so it needs a login whenever clients do.
 
 use std::net::IpAddr;
 
@@ -22,7 +22,7 @@ pub enum Refusal {
     Unavailable(Error),
 }
 
-/// Gives the viewer's privileges, if there are logins.
+/// Checks the request's login, and returns the viewer's privileges, or `None` if authentication is off.
 pub async fn admit(
     cluster: &Cluster,
     headers: &HeaderMap,
@@ -76,7 +76,8 @@ fn credentials(headers: &HeaderMap) -> Option<(String, String)> {
     Some((name.to_owned(), password.to_owned()))
 }
 
-/// A site whose name resolves to this machine could otherwise read the page through its visitor's browser.
+/// Whether the `Host` header is absent, `localhost` or an IP address. This stops DNS rebinding, by which a
+/// site could read the page through its visitor's browser.
 fn names_no_site(headers: &HeaderMap) -> bool {
     let authority = headers.get(HOST).and_then(|host| host.to_str().ok()?.parse::<Authority>().ok());
     authority.is_none_or(|own| {

@@ -78,7 +78,8 @@ async fn metrics(State(site): State<Arc<Site>>) -> impl IntoResponse {
     )
 }
 
-/// One shard that is down would make every proxy unready, and take the others' data offline too.
+/// The proxy is ready if it has a lease on any shard. If it needed all, one shard that is down would make
+/// every proxy unready, and take the others' data offline too.
 async fn readiness(State(site): State<Arc<Site>>) -> (StatusCode, String) {
     let cluster = &site.frontend.router.cluster;
     let shards = cluster.table().shard_ids();

@@ -24,25 +24,25 @@ pub const HEAT_SPAN: Duration = Duration::from_secs(600);
 const HEAT_ROWS: usize = 24;
 const ROW_DOCUMENTS: usize = 2000;
 const PART_WAIT: Duration = Duration::from_secs(8);
-/// For what has to sample documents.
+/// How long the diagnosis and the heat map's rows are cached, since both have to sample documents.
 const REMEMBERED: Duration = Duration::from_secs(30);
 const BUSIEST_LISTED: usize = 20;
 
 pub struct Overview {
     pub table: Arc<Table>,
-    /// By each shard's place in the table: whether this proxy may use it.
+    /// Whether this proxy may use each shard, in the order of the table's shards.
     pub leases: Vec<bool>,
     /// The reply to `clusterStatus`.
     pub status: Result<DocBuf>,
     pub diagnosis: Result<Arc<Diagnosis>>,
-    /// The busiest first, and then the other sharded ones.
+    /// The collections to choose from: the busiest first, and then the other ones that the catalog lists.
     pub collections: Vec<Namespace>,
     pub chosen: Option<Chosen>,
 }
 
 pub struct Chosen {
     pub namespace: Namespace,
-    /// `None` if it isn't sharded.
+    /// The collection's routing, or `None` if it isn't sharded.
     pub collection: Option<Arc<Collection>>,
     pub pattern: KeyPattern,
     /// Where each row of the heat map starts. The rows have about equally many documents.

@@ -75,7 +75,7 @@ fn findings(diagnosis: &Diagnosis) -> Markup {
     }
 }
 
-/// What stands between backticks is set as code.
+/// Renders text, with the parts between backticks set as code.
 fn prose(text: &str) -> Markup {
     html! { @for (at, part) in text.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
 }
