@@ -9,7 +9,7 @@ use crate::core::task::Setting;
 use crate::core::wire::DocBuf;
 
 impl Request<'_> {
-    /// Needs nothing of the shard at its old address.
+    /// Records a shard's new address. The shard needn't answer at its old one.
     pub(super) async fn correct_address(&self, shard: &ShardRecord, seed: &str) -> Result<DocBuf> {
         let backend = Backend::from_seed(seed, &self.cluster.settings.without_failover_wait()).await?;
         let found = self.identify(shard, &backend).await;

@@ -14,7 +14,7 @@ use crate::insight::doctor;
 
 const KEYS_MAX: usize = 20;
 const SHARDS_MAX: i64 = 1000;
-/// For a cluster that is yet to get its second.
+/// The number of shards to assume while the cluster has only one.
 const SHARDS_ASSUMED: usize = 3;
 
 impl Request<'_> {

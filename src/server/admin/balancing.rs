@@ -13,7 +13,7 @@ use crate::core::task::{CollectionOptions, Setting};
 use crate::core::wire::{Doc, DocBuf, Value};
 
 const STOP_POLL: Duration = Duration::from_millis(50);
-/// Unless the command has a time limit of its own.
+/// How long `balancerStop` waits for the last job, unless the command has a `maxTimeMS`.
 const STOP_WAIT: Duration = Duration::from_secs(60);
 
 impl Request<'_> {
@@ -51,7 +51,7 @@ impl Request<'_> {
 
     pub(super) async fn compliance(&self) -> Result<DocBuf> {
         let namespace = self.sharded()?.namespace();
-        // In this order, a move that ends in between is counted.
+        // Read the jobs before the routing, so that a move which ends in between is counted.
         let jobs = self.cluster.catalog.unfinished_jobs().await?;
         let table = self.cluster.reload().await?;
         let picture = balancer::picture(self.cluster, &table, table.sharded(namespace)?, &[]).await?;

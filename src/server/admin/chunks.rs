@@ -29,7 +29,7 @@ impl Request<'_> {
         self.job(collection.namespace().clone(), Task::Split { uuid: collection.record.uuid, at }).await
     }
 
-    /// Like mongod's, it gives pieces of half of the size that it is asked for.
+    /// `splitVector`. As on mongod, the keys divide the data into pieces of half the requested size.
     pub(super) async fn split_vector(&self) -> Result<DocBuf> {
         let (collection, invalid) =
             (self.sharded()?, |cause: String| Error::new(Code::INVALID_OPTIONS, cause));

@@ -47,7 +47,7 @@ impl Request<'_> {
             return Err(Error::new(Code(31387, "Location31387"), cure));
         }
         let chunks = self.initial_chunks()?;
-        // Applications shard by fields that they have yet to write, so only the terminal asks for this.
+        // Applications may shard by fields that they have yet to write, so only the CLI asks for this check.
         if self.body.flag("checkFields") {
             self.check_fields(&namespace, &pattern, "--force").await?;
         }

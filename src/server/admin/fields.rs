@@ -1,5 +1,5 @@
-//! Refuses a shard key with a field that the documents lack, which is nearly always a slip. They would
-//! all have null there, and by a first field they would all stay on one shard.
+//! Refuses a shard key with a field that the documents lack, which is nearly always a mistake. They would all
+//! have null there, and if it is the key's first field they would all stay on one shard.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::insight::sampling::documents::Source;
 const SAMPLED: usize = 1000;
 
 impl Request<'_> {
-    /// `force` is the command's way to go on all the same.
+    /// `force` is the option that skips this check, for the error message.
     pub(super) async fn check_fields(
         &self,
         namespace: &Namespace,

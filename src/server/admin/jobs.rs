@@ -24,7 +24,7 @@ const OLDER_WORK: &str = "cursors, transactions or commands from before the move
 /// The moves that haven't ended, and the copies that are yet to be deleted.
 pub async fn list_moves(cluster: &Arc<Cluster>, user: Option<&User>) -> Result<DocBuf> {
     let Queue { jobs, unreadable } = cluster.catalog.queue().await?;
-    // After the jobs, so that a move which flips in between shows as its delete.
+    // Load the routing after the jobs, so that a move which commits in between shows as its range deletion.
     let table = cluster.reload().await?;
     let mut namer = Namer::new(cluster, &table, user).await?;
     let mut moves: List = jobs.iter().filter_map(|job| describe_with_wait(job, &table, &mut namer)).collect();
@@ -109,13 +109,13 @@ fn describe(job: &JobRecord, table: &Table) -> Option<DocBuf> {
 }
 
 impl Request<'_> {
-    /// Replies when the move has ended. It may have flipped, or failed, before the leader heard of this.
+    /// Replies when the move has ended. It may have committed, or failed, before the leader heard of this.
     pub(super) async fn cancel_move(&self) -> Result<DocBuf> {
         let id = self.id()?;
         let reply = self.cluster.catalog.cancel_job(id).await?.ok_or_else(|| {
             Error::new(
                 Code::BAD_VALUE,
-                format!("there is no move {id}, or it has flipped; take the id of a queued or running one from listMoves"),
+                format!("there is no move {id}, or it has already committed; take the id of a queued or running one from listMoves"),
             )
         })?;
         Ok(raw! { "cancelled" => was_cancelled(&reply), "ok" => 1.0 })
@@ -150,7 +150,8 @@ impl Request<'_> {
         }
     }
 
-    /// A second one would only undo the first.
+    /// Fails if the collection is being resharded, unsharded or moved, since a second job would undo the
+    /// first.
     pub(super) async fn check_no_rewrite(&self, namespace: &Namespace) -> Result<()> {
         if self
             .cluster

@@ -18,7 +18,7 @@ impl Request<'_> {
         self.move_keys(collection, &self.named_chunk(collection)?.range, to).await
     }
 
-    /// With one bound, it takes as much of that chunk as makes a chunk size.
+    /// `moveRange`. Given only one bound, it moves up to one chunk size of data from that bound.
     pub(super) async fn move_range(&self) -> Result<DocBuf> {
         let (collection, invalid) =
             (self.sharded()?, |cause: String| Error::new(Code::INVALID_OPTIONS, cause));
@@ -93,7 +93,8 @@ impl Request<'_> {
         Ok(reply)
     }
 
-    /// Gives the range's bytes, unless its shard has too few for that to matter.
+    /// Refuses a range that is too large to move, and returns its bytes. Returns `None` without measuring if
+    /// the shard has too little data for that to matter.
     async fn check_size(&self, collection: &Collection, range: &KeyRange) -> Result<Option<i64>> {
         let chunk = collection.chunks.containing(&range.min);
         let backend = self.cluster.backend(chunk.shard)?;
@@ -122,7 +123,7 @@ impl Request<'_> {
         self.await_deletes(&self.namespace()?, None, "").await.and(Ok(ok()))
     }
 
-    /// Waits for the leftovers that there are now, and not for those of later moves.
+    /// Waits for the range deletions that are pending now, and not for those of later moves.
     async fn await_deletes(
         &self,
         namespace: &Namespace,

@@ -13,17 +13,18 @@ use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
 
-/// The old copies of a large collection, or ones that a cursor needs, are deleted after the reply.
+/// How long the reply waits for range deletions. Those of a large collection, or those that a cursor holds
+/// up, finish after the reply.
 const TIDY_WAIT: Duration = Duration::from_secs(5);
 
 impl Request<'_> {
-    /// Without `toShard`, the collection goes home to its database's primary shard.
+    /// Without `toShard`, the collection goes to its database's primary shard.
     pub(super) async fn unshard(&self) -> Result<DocBuf> {
         let namespace = self.namespace()?;
         self.sharded().map_err(|_| {
             Error::new(
                 Code::NAMESPACE_NOT_FOUND,
-                format!("{namespace} is not sharded; moveCollection moves such a one"),
+                format!("{namespace} is not sharded; use moveCollection to move an unsharded collection"),
             )
         })?;
         let primary = self.table.primary(namespace.database());
@@ -115,7 +116,8 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// So that a small collection is all in its new place by the reply.
+    /// Waits briefly for the range deletions and the unlisting, so that a small collection is done by the
+    /// reply.
     async fn await_tidying(&self, scope: &Namespace) {
         let is_tidy = |table: &Table| {
             let mut placed =

@@ -8,7 +8,7 @@ use crate::core::error::{Error, Result};
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::wire::{DocBuf, List};
 
-/// By collection, donor and recipient. Resharding has no one donor.
+/// The bytes to move, by collection, donor and recipient. Resharding has no single donor.
 #[derive(Default)]
 pub struct Preview(BTreeMap<(Namespace, Option<String>, String), i64>);
 

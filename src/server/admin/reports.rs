@@ -17,10 +17,11 @@ use crate::core::routing::records::ShardRecord;
 use crate::core::routing::{Collection, Namespace, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::core::wire::{Doc, DocBuf, List};
 
-/// These reports are most wanted when something is down.
+/// How long `currentOp` waits for the list of jobs. It is short, since that report is most wanted in an
+/// outage.
 const OUTAGE_WAIT: Duration = Duration::from_secs(2);
 
-/// What a pipeline's first stage stands for.
+/// The rows that the proxy supplies in place of a pipeline's first stage.
 pub async fn rows(cluster: &Arc<Cluster>, command: &Command<'_>, wanted: Rows) -> Result<List> {
     match wanted {
         Rows::Jobs => Ok(timeout(OUTAGE_WAIT, jobs::operations(cluster))
@@ -59,7 +60,7 @@ async fn distribution(cluster: &Cluster, table: &Table) -> Result<List> {
     Ok(rows)
 }
 
-/// On `admin`, of every database.
+/// The rows of `$listClusterCatalog` for one database, or for every database if it runs on `admin`.
 async fn catalog(cluster: &Cluster, table: &Table, database: &str, options: Doc<'_>) -> Result<List> {
     let mut databases = vec![database.to_owned()];
     if database == "admin" {
@@ -101,7 +102,7 @@ async fn catalog(cluster: &Cluster, table: &Table, database: &str, options: Doc<
 }
 
 impl Request<'_> {
-    /// For `shardgate status`. A shard that is down shows without its sizes.
+    /// The reply to `clusterStatus`, for `shardgate status`. A shard that is down shows without its sizes.
     pub(super) async fn cluster_status(&self) -> Result<DocBuf> {
         let (cluster, table) = (&**self.cluster, &*self.table);
         let problems = join_all(table.shards().iter().map(|shard| cluster.problem_of(shard.number))).await;

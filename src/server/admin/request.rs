@@ -32,7 +32,7 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// A job that fails is an error.
+    /// Runs a job and returns its reply. A job that fails is an error.
     pub async fn job(&self, scope: Namespace, task: Task) -> Result<DocBuf> {
         succeeded(super::run_job(self.cluster, scope, task).await?)
     }
@@ -46,7 +46,7 @@ impl<'a> Request<'a> {
         self.body.flag("dryRun")
     }
 
-    /// One that was ignored would do the real thing.
+    /// Refuses `dryRun` on a command that has none, since ignoring it would do the real thing.
     pub fn check_dry_run(&self) -> Result<()> {
         if self.is_dry_run() && !WITH_DRY_RUN.iter().any(|name| name.eq_ignore_ascii_case(self.command.name))
         {
@@ -67,7 +67,7 @@ impl<'a> Request<'a> {
         if namespace.collection().starts_with(TEMPORARY_PREFIX) {
             return Err(Error::new(
                 Code::ILLEGAL_OPERATION,
-                format!("{namespace} is the proxy's own; name a collection of yours"),
+                format!("{namespace} is the proxy's own temporary collection; name a collection of yours"),
             ));
         }
         Ok(namespace)
@@ -103,7 +103,7 @@ impl<'a> Request<'a> {
         self.optional(name, |value| value.as_bool().or(value.is_number().then(|| value.is_truthy())))
     }
 
-    /// A shard that data is to go to.
+    /// The shard that `field` names, which must be open to new data.
     pub fn recipient(&self, field: &str) -> Result<ShardId> {
         let shard = self.table.shard_named(self.required(field, Value::as_str)?)?;
         self.table.check_open(shard).and(Ok(shard))
@@ -135,14 +135,14 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// `bounds`, which must be two whole keys.
+    /// Reads the argument `bounds`, which must be two whole keys.
     pub fn bounds(&self, pattern: &KeyPattern) -> Option<KeyRange> {
         let keys = self.body.array("bounds").docs().map(|bound| pattern.parse_bound(bound).ok());
         let [min, max] = <[Key; 2]>::try_from(keys.collect::<Option<Vec<Key>>>()?).ok()?;
         Some(KeyRange { min, max })
     }
 
-    /// By `find`, a query with the whole key, or by `bounds`.
+    /// The chunk that the command names, either by `find`, a query with the whole key, or by `bounds`.
     pub fn named_chunk<'c>(&self, collection: &'c Collection) -> Result<&'c Chunk> {
         let pattern = &collection.pattern;
         match (self.body.doc("find"), self.body.get("bounds")) {

@@ -10,7 +10,7 @@ use crate::core::wire::{DocBuf, List, Value, batches};
 const REPLY_BYTES_MAX: usize = 8 << 20;
 
 impl Request<'_> {
-    /// One page. The next starts `after` the id of its last entry, and an empty one ends the list.
+    /// Returns one page. The next starts `after` the id of its last entry, and an empty page ends the list.
     pub(super) async fn list_saved(&self) -> Result<DocBuf> {
         let after = self.optional("after", Value::as_str)?.unwrap_or_default();
         let page = self.cluster.catalog.saved(&self.scope()?, after).await?;
@@ -34,7 +34,7 @@ impl Request<'_> {
         Ok(raw! { "discarded" => discarded, "ok" => 1.0 })
     }
 
-    /// For `clusterStatus`.
+    /// The number of saved documents of each collection, for `clusterStatus`.
     pub(super) async fn saved_counts(&self) -> Result<List> {
         let counts = self.cluster.catalog.saved_counts().await?;
         Ok(counts.iter().map(|(name, count)| raw! { "ns" => name.as_str(), "documents" => count }).collect())

@@ -14,7 +14,7 @@ impl Request<'_> {
     pub(super) async fn add_shard(&self) -> Result<DocBuf> {
         let (seed, name) =
             (self.subject()?.to_owned(), self.optional("name", Value::as_str)?.map(str::to_owned));
-        // Before it is stored, since a URI given by mistake may have a password.
+        // Check the address before it is stored, since a URI given by mistake may have a password.
         let set = Backend::split_seed(&seed)?.0;
         if !self.is_dry_run() {
             let is_meant =
@@ -147,7 +147,7 @@ impl Request<'_> {
         })
     }
 
-    /// What won't leave the shard by itself.
+    /// Notes for the operator on what won't leave the shard by itself.
     async fn obstacles(&self, shard: ShardId, remains: &Remains) -> Result<Vec<String>> {
         let (settings, mut notes) = (self.cluster.catalog.balancing().await?, Vec::new());
         let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.to_owned()));
@@ -176,7 +176,8 @@ impl Request<'_> {
         Ok(notes)
     }
 
-    /// Unsharded data counts as going to the oldest shard that stays.
+    /// The dry run of `removeShard`. Unsharded data counts as going to `to`, or else to the oldest shard that
+    /// stays.
     async fn preview_removal(&self, shard: ShardId) -> Result<DocBuf> {
         Remains::check_drainable(&self.table, shard)?;
         let drain = |picture: &mut balancer::policy::Picture| {

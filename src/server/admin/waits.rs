@@ -10,7 +10,7 @@ use crate::core::wire::{Doc, DocBuf, List};
 /// How many obstacles one row names, and how many all rows do, which keeps the reply small.
 const ROW_OBSTACLES_MAX: usize = 10;
 const OBSTACLES_MAX: usize = 2000;
-/// What `currentOp` wouldn't show without `inprog` either.
+/// The fields that need the `inprog` privilege, as they do in `currentOp`.
 const PRIVATE: [&str; 5] = ["id", "client", "appName", "user", "cure"];
 
 pub struct Namer {
@@ -28,7 +28,7 @@ impl Namer {
         })
     }
 
-    /// `None` if nothing is in the way of these ranges.
+    /// Describes what is in the way of these ranges, or returns `None` if nothing is.
     pub fn held_up_by(&mut self, ranges: &[Range]) -> Option<List> {
         let obstacles = Some(self.waits.obstacles(ranges)).filter(|obstacles| !obstacles.is_empty())?;
         let named = obstacles.iter().take(ROW_OBSTACLES_MAX.min(self.room));
@@ -49,8 +49,8 @@ impl Namer {
             }
             Obstacle::Proxy(name) => raw! {
                 "kind" => "proxy", "proxy" => *name,
-                "cure" => "It runs a command from before the move, is silent, or is of a release that names no \
-                           cursors. currentOp shows its work on the shards under this appName.",
+                "cure" => "This proxy runs a command from before the move, has stopped responding, or is of a \
+                           release that names no cursors. currentOp shows its work on the shards under this appName.",
             },
         }
     }
