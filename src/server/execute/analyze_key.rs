@@ -14,7 +14,7 @@ use crate::core::wire::{Builder, Doc, DocBuf, List, Message};
 
 const SAMPLE_DEFAULT: i64 = 10_000_000;
 const COMMON_VALUES: i32 = 5;
-/// Enough of the index to tell whether it is in the order of insertion.
+/// How many index entries are read to tell whether the index is in the order of insertion.
 const ORDER_SAMPLE: i32 = 200_000;
 const CORRELATION_MIN: f64 = 0.7;
 

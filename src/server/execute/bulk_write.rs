@@ -28,7 +28,7 @@ struct Results {
 }
 
 impl Router {
-    /// Boxed, since it runs commands through the router that runs it.
+    /// The future is boxed because it is recursive: it runs commands through the router that runs it.
     pub(super) fn bulk_write<'a>(
         &'a self,
         caller: &'a Caller<'a>,

@@ -11,7 +11,8 @@ use crate::core::task::Task;
 use crate::core::wire::{Doc, DocBuf};
 use crate::server::admin;
 
-/// `None` if the collection stopped being sharded while the job waited: plan again.
+/// Runs a DDL job for a client. Returns `None` if the collection stopped being sharded while the job waited,
+/// in which case the caller plans the command again.
 pub async fn run_job(
     caller: &Caller<'_>,
     table: &Table,

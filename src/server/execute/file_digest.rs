@@ -9,11 +9,11 @@ use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::routing::Namespace;
 use crate::core::wire::{DocBuf, Message};
 
-/// About 8 MB at the usual size of a chunk. Each page is a query of its own, so no cursor is left open.
+/// The GridFS chunks in one query, about 8 MB at their usual size. Separate queries leave no cursor open.
 const PAGE_CHUNKS: i32 = 32;
 
 impl Router {
-    /// Boxed, since it runs commands through the router that runs it.
+    /// The future is boxed because it is recursive: it runs commands through the router that runs it.
     pub(super) fn file_digest<'a>(
         &'a self,
         caller: &'a Caller<'a>,

@@ -89,7 +89,8 @@ impl Router {
     }
 }
 
-/// `find` is what the shards were sent. In an unsettled collection it has its own filter.
+/// The filter for the proxy to apply, if any. `find` is what the shards were sent, and already has an
+/// ownership filter if the collection may have orphans.
 fn ownership_filter(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Option<OwnershipFilter> {
     let table = &caller.pin?.table;
     let collection = table.collection(namespace).filter(|own| !own.record.may_have_orphans)?;
@@ -100,7 +101,8 @@ fn ownership_filter(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Op
     })
 }
 
-/// A transaction's cursors end with it, so its pins cover them.
+/// The pin for a new cursor. A transaction's cursors need none, since they end with it and its pins cover
+/// them.
 fn cursor_pin(caller: &Caller, shards: ShardSet) -> Option<Pin> {
     caller.pin.filter(|_| caller.transaction.is_none()).cloned().inspect(|pin| pin.narrow(shards))
 }

@@ -1,4 +1,4 @@
-//! Runs a repair's inserts as its client's own, so that they are routed, held and authorized like any other.
+//! Runs a repair's inserts as its client's own, so that routing, critical sections and authorization apply.
 
 use futures_util::future::BoxFuture;
 

@@ -16,7 +16,8 @@ use crate::server::authorization::{Directory, Rules, fresh_privileges};
 pub struct Kept(Vec<(Namespace, DocBuf)>);
 
 impl Kept {
-    /// Adds nothing for any other command. [`Kept::remove`] must follow, also after an error.
+    /// Adds the account and its roles to a restore's collections, and does nothing for any other command.
+    /// [`Kept::remove`] must follow, also after an error.
     pub async fn add(&mut self, caller: &Caller<'_>) -> Result<()> {
         let Caller { cluster, command, .. } = *caller;
         if command.name != "_mergeAuthzCollections" {
@@ -27,7 +28,8 @@ impl Kept {
         else {
             return Ok(());
         };
-        // mongod asks for these too, but only after the account's credentials are where this user can read them.
+        // mongod checks these privileges too, but only after we have put the account's credentials where this
+        // user can read them.
         let privileges = &*fresh_privileges(user, cluster, command.name).await?;
         Rules { user, privileges, command }.on("createUser dropUser grantRole", &Namespace::everything())?;
         let own = Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
@@ -73,7 +75,8 @@ impl Kept {
     }
 }
 
-/// Only `admin` is sure to be whole on the shard that runs the command.
+/// Reads the name of a source collection. It must be in `admin`, since only that database is sure to be whole
+/// on the shard that runs the command.
 fn source(caller: &Caller, field: &str) -> Result<Option<Namespace>> {
     let Some(name) = caller.command.body.str(field).filter(|name| !name.is_empty()) else { return Ok(None) };
     let namespace = Namespace::parse(name)?;

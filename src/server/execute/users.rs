@@ -41,7 +41,8 @@ impl Router {
     }
 }
 
-/// Without its account no proxy could reach the shards, not even to undo the change.
+/// Refuses a change that could lock out the proxies' own account. Without it no proxy could reach the shards,
+/// not even to undo the change.
 async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Result<()> {
     let Some(account) = cluster.account() else { return Ok(()) };
     let (database, name) = (Some(command.database), command.subject.as_str());
@@ -72,7 +73,7 @@ async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Resul
             "{} could lock out {}@{}, the proxies' own account",
             command.name, account.name, account.database
         );
-        let cure = "make a new account, and restart them with that first";
+        let cure = "make a new account, and restart the proxies with that first";
         return Err(Error::new(Code::ILLEGAL_OPERATION, format!("{cause}; {cure}")));
     }
     Ok(())

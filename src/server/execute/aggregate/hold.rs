@@ -13,10 +13,10 @@ use crate::server::cursor::{Stream, Workspace};
 
 pub struct Holder<'a> {
     part: &'a MergePart,
-    /// `None` if only a collection will do.
+    /// The most bytes to keep in memory, or `None` if the documents must go into a collection.
     inline_max: Option<usize>,
     index: Option<&'a str>,
-    /// Those that aren't in the collection yet.
+    /// The rows that aren't in the collection yet.
     rows: List,
     count: usize,
     collection: Option<(String, Uuid)>,
@@ -72,7 +72,7 @@ impl<'a> Holder<'a> {
                 .push(caller.in_time(Workspace::open(caller.cluster, shard, &self.part.database)).await?);
         }
         let name = run.workspaces[at].next_name();
-        // Its indexes serve a query only under the same collation.
+        // The collection needs the query's collation, or its index couldn't serve the query.
         let (collation, concern) = (run.options.doc().get("collation"), raw! { "w" => 1 });
         self.send(
             caller,
@@ -100,7 +100,7 @@ impl<'a> Holder<'a> {
         Ok(())
     }
 
-    /// With majority concern, so that a failover loses none, and any read concern sees them all.
+    /// Inserts rows with majority concern, so that a failover loses none, and any read concern sees them all.
     async fn store(&self, caller: &Caller<'_>, rows: Option<List>) -> Result<()> {
         let (Some((name, uuid)), Some(rows)) = (&self.collection, rows.map(List::into_doc)) else {
             return Ok(());
@@ -126,7 +126,7 @@ impl<'a> Holder<'a> {
 
     async fn send(&self, caller: &Caller<'_>, command: DocBuf, sequences: &[Sequence]) -> Result<DocBuf> {
         let command = command.doc().with("$db", &self.part.database);
-        // A user that may only read makes these too.
+        // This uses the proxy's account, since a user who may only read needs temporary collections too.
         fully_succeeded(
             caller.elevated().send(self.part.shard, command.doc(), sequences, Purpose::Look).await?.reply,
         )

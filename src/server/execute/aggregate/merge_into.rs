@@ -31,7 +31,7 @@ pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Re
                 writes.push(write(run, merge, delivery.shard, merge.command(*delivery, rows)?));
             }
             replies.extend(join_all(writes).await.into_iter().collect::<Result<Vec<_>>>()?);
-            // Only one with a write concern error, or else the latest, is of use.
+            // Keep only one reply: one with a write concern error, or else the latest.
             replies.sort_by_key(|reply| (reply.doc().has("writeConcernError"), reply.doc().operation_time()));
             replies.drain(..replies.len() - 1);
         }
@@ -50,8 +50,8 @@ async fn write(run: &Run<'_>, merge: &MergeInto, shard: ShardId, command: DocBuf
     run.on_primary.ask(shard, command.doc(), Purpose::Write).await.map_err(|error| merge.explained(error))
 }
 
-/// The `_id` and key of each document that has the `_id` of a row, owned or not, with its shard. Then
-/// the reply of `comparer` to which of all those `_id`s are equal.
+/// Finds the documents, owned or not, that have the `_id` of a row, and returns each one's shard, `_id` and
+/// key. Also returns the reply in which the shard `comparer` says which of all those `_id`s are equal.
 async fn search(
     run: &Run<'_>,
     merge: &MergeInto,

@@ -30,11 +30,11 @@ const INNER_BATCH: usize = 1000;
 const TRANSACTION_FIELDS: [&str; 4] = ["txnNumber", "autocommit", "startTransaction", "readConcern"];
 
 struct Run<'a> {
-    /// For the collections that the client reads.
+    /// The client's caller, for the collections that the client reads.
     caller: &'a Caller<'a>,
-    /// The same, outside any transaction.
+    /// Like `caller`, but outside any transaction.
     detached: &'a Caller<'a>,
-    /// The same again, on the primary.
+    /// Like `detached`, but always on the primary.
     on_primary: &'a Caller<'a>,
     options: DocBuf,
     workspaces: Vec<Workspace>,
@@ -105,7 +105,7 @@ impl Run<'_> {
         }
     }
 
-    /// The stream takes over the temporary collections.
+    /// Opens the pipeline's final stream, which takes over the temporary collections.
     async fn open_last(&mut self, flow: &Flow, first_batch: usize) -> Result<Stream> {
         let mut stream = self.open(flow, None, first_batch).await?;
         stream.workspaces = std::mem::take(&mut self.workspaces);

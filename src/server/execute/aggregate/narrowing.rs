@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use crate::core::plan::Narrowing;
 use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf, kind};
 
-/// With more than this, the whole collection is fetched.
+/// If the values take more bytes than this, the whole collection is fetched.
 const BYTES_MAX: usize = 2 * 1024 * 1024;
 /// What an array spends on each value, at most.
 const ELEMENT_BYTES: usize = 9;
 
 pub struct Values<'a> {
     narrowing: &'a Narrowing,
-    /// `None` once there is a value that a filter can't stand for.
+    /// The values so far, or `None` once they are too many or one can't be put in a filter.
     found: Option<BTreeSet<ValueBuf>>,
     bytes: usize,
 }
@@ -28,7 +28,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Passes every document that can be joined, and perhaps others.
+    /// A filter that passes every document that can be joined, and perhaps others.
     pub fn filter(&self) -> Option<DocBuf> {
         let values: List = self.found.as_ref()?.iter().collect();
         Some(raw! { &self.narrowing.foreign => raw! { "$in" => values } })

@@ -5,7 +5,8 @@ use crate::core::error::Result;
 use crate::core::plan::{NOW, Preparation};
 use crate::core::wire::{Builder, Doc, DocBuf};
 
-/// The plan's options, completed.
+/// Returns the plan's options, completed with the collection's collation and the values of the `let`
+/// variables.
 pub async fn options(caller: &Caller<'_>, preparation: &Preparation, mut options: DocBuf) -> Result<DocBuf> {
     let ask = async |caller: Caller<'_>, command: DocBuf| {
         let mut command = command.doc().without(&[]);

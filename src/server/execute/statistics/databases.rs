@@ -8,7 +8,7 @@ use crate::core::error::Result;
 use crate::core::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX};
 use crate::core::wire::{Builder, Doc, DocBuf, List};
 
-/// What a shard holds of a database that is no client's data: foreign documents, and temporary collections.
+/// What the shards hold of a database that is no client's data: orphans, and temporary collections.
 #[derive(Default)]
 struct Surplus {
     collections: i64,

@@ -22,7 +22,8 @@ struct Replies<'a> {
 
 pub async fn run(caller: &Caller<'_>, statistics: Statistics) -> Result<DocBuf> {
     let purpose = match statistics.summary {
-        // On the primaries, so that an id means one operation, and even if clients fill the pools.
+        // These go to the primaries, so that an opid means one operation, and in a lane that clients'
+        // ordinary requests can't fill.
         Summary::Operations | Summary::Kill(_) => Purpose::Release,
         _ => Purpose::Read,
     };

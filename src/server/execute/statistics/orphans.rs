@@ -1,4 +1,4 @@
-//! How many documents the shards hold without owning them. It may be off by a batch of the mover.
+//! Counts the orphans on the shards. A count may be off by one batch of a move.
 
 use futures_util::future::BoxFuture;
 

@@ -18,7 +18,7 @@ impl Router {
         wanted: Rows,
     ) -> BoxFuture<'a, Result<DocBuf>> {
         Box::pin(async move {
-            // Jobs are no user's own operations.
+            // Jobs belong to no user, so only a user with `inprog` sees them.
             let is_hidden = wanted == Rows::Jobs
                 && caller.user.is_some_and(|user| !user.privileges.load().allow("inprog", Resource::Cluster));
             let rows = match is_hidden {

@@ -62,7 +62,7 @@ impl Replies<'_> {
                 name @ ("nInvalidDocuments" | "nNonCompliantDocuments") => {
                     totals.put(name, ValueBuf::narrow(self.sum(name)))
                 }
-                // How many of the keys are foreign isn't known.
+                // Nobody knows how many index keys belong to orphans, so this is left out if there are any.
                 "keysPerIndex" if orphaned == 0 => totals.put(field.name, self.sum_by_name("keysPerIndex")),
                 name @ ("warnings" | "errors") => totals
                     .put(name, self.docs().flat_map(|reply| reply.array(name).values()).collect::<List>()),
@@ -98,7 +98,7 @@ impl Replies<'_> {
     }
 }
 
-/// The share of a collection's bytes that so many of its documents have on average.
+/// The bytes that this many documents of a collection take on average.
 pub fn bytes_of(documents: i64, stats: Doc) -> i64 {
     let (size, count) = (stats.int("size").unwrap_or(0), stats.int("count").unwrap_or(0));
     (i128::from(size) * i128::from(documents.min(count))).checked_div(count.into()).unwrap_or(0) as i64

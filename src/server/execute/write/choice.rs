@@ -21,7 +21,7 @@ pub struct Choice<'a> {
 }
 
 impl<'a> Choice<'a> {
-    /// `None` unless the write is retryable.
+    /// Returns `None` unless the write is retryable.
     pub fn new(sender: &'a Sender<'a>, index: usize) -> Option<Self> {
         let command = sender.caller.command;
         let number = command.txn_number.filter(|_| !command.in_transaction)?;

@@ -21,10 +21,10 @@ use crate::core::wire::{Doc, DocBuf, kind};
 
 /// The concern is awaited after so many documents, which bounds how far a retry must look for a gap.
 pub const WINDOW: usize = 1000;
-/// With fewer, there is nothing to gain.
+/// With fewer runs than this, deferring gains nothing.
 const RUNS_MIN: usize = 4;
 
-/// The shards with writes that are yet to be confirmed, and the term of those.
+/// The shards with writes that are yet to be confirmed, each with the election term of those writes.
 #[derive(Default)]
 pub struct Deferral(Mutex<BTreeMap<ShardId, Option<i64>>>);
 
@@ -42,7 +42,7 @@ impl Deferral {
         applies.then(Deferral::default)
     }
 
-    /// Takes the reply to a run.
+    /// Notes the term in the reply to a run, and fails if the shard's term has changed.
     pub fn note(&self, shard: ShardId, reply: Doc) -> Result<()> {
         let term = reply.doc("opTime").and_then(|time| time.int("t"));
         if *self.0.lock().entry(shard).or_insert(term) == term && term.is_some() {
@@ -85,7 +85,8 @@ impl Deferral {
     }
 }
 
-/// Whether an attempt at it may be deferred, under some routing. A gap is looked for by a delete that matches nothing.
+/// Whether an attempt at this write may be deferred under some routing, and so leave a gap. The user needs
+/// `remove`, since a gap is looked for with a delete that matches nothing.
 pub fn can_have_gap(caller: &Caller, plan: &WritePlan) -> bool {
     plan.kind == WriteKind::Insert
         && plan.is_ordered
@@ -127,7 +128,8 @@ pub async fn check_nothing_follows(sender: &Sender<'_>, failed: usize, replayed:
     ))
 }
 
-/// Whether it makes a write wait. mongod refuses a malformed one before it writes, so that must go with the first run.
+/// Whether a write concern is valid and makes a write wait. mongod refuses a malformed one before it writes,
+/// so that must be sent with the first run.
 fn is_slow_and_sound(concern: Doc) -> bool {
     let is_sound = concern.iter().enumerate().all(|(at, field)| {
         let is_first = concern.iter().take(at).all(|earlier| earlier.name != field.name);

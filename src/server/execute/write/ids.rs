@@ -13,10 +13,10 @@ use crate::core::plan::{Route, WritePlan, place};
 use crate::core::wire::{Builder, DocBuf};
 use crate::server::authorization::Rules;
 
-/// What follows the time in the next `_id`. Unlike `ObjectId::new`, this can reserve a run of them.
+/// The eight bytes after the time in the next `_id`. Unlike `ObjectId::new`, this can reserve a run of them.
 static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| rand::random::<u64>().into());
 
-/// Routes those inserts, and gives them by position.
+/// Gives each such insert an `_id` and a route, and returns the new documents by their position.
 pub async fn give(caller: &Caller<'_>, plan: &mut WritePlan<'_>) -> Result<BTreeMap<usize, DocBuf>> {
     let mut identified = BTreeMap::new();
     if !plan.statements.iter().any(|statement| matches!(statement.route, Route::NeedsId)) {
@@ -46,7 +46,7 @@ async fn agree_on_first(caller: &Caller<'_>, plan: &WritePlan<'_>) -> Result<Obj
         Rules { user, privileges: &user.privileges.load(), command }
             .on("insert", plan.collection.namespace())?;
     }
-    // The parts of a `bulkWrite` share its number.
+    // The parts of a `bulkWrite` share its `txnNumber`, so the first `stmtId` tells their notes apart.
     let part = command.body.array("stmtIds").values().next().or(command.body.get("stmtId"));
     let part = part.and_then(|part| part.as_int());
     let id = raw! { "session" => command.session(), "number" => command.txn_number, "idsFrom" => part };

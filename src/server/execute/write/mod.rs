@@ -26,7 +26,8 @@ use tally::Tally;
 /// Statements for one shard, each with its position in the client's command.
 type Batch<'a> = Vec<(usize, Doc<'a>)>;
 
-/// Saves a shard's batch from growing step by step, without much waste where shards are many.
+/// The most statements that a shard's batch reserves room for. This saves regrowth, and wastes little with
+/// many shards.
 const WAVE_ROOM_MAX: usize = 64;
 
 pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
@@ -87,8 +88,9 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     if let Some(deferral) = &sender.deferral {
         deferral.confirm(caller, &mut tally).await?;
     }
-    // Before a move, an earlier attempt may have had more runs than this one. A time limit leaves no
-    // time for the look, and says nothing of which documents are stored.
+    // Check for documents stored after the failed one. Before a move, an earlier attempt may have had more
+    // runs than this one, and so been deferred. After a time-out there is no time to check, and the error
+    // says nothing of which documents are stored.
     if let Some(failed) = tally.first_error().filter(|_| !tally.has_timed_out())
         && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, &plan)))
     {
@@ -111,7 +113,7 @@ async fn flush(
     tally.add(join_all(sending).await.into_iter().flatten().collect())
 }
 
-/// Gives each reply with the positions of its statements.
+/// Sends a shard's batch in pieces, and returns each reply with the positions of its statements.
 async fn send_batch(
     sender: &Sender<'_>,
     shard: ShardId,

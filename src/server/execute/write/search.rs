@@ -12,7 +12,7 @@ use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
 
-/// Each failed round means that another write changed the document first.
+/// The most attempts at one statement. Each failed one means that another write changed the document first.
 const ROUNDS_MAX: usize = 1000;
 
 /// The outer error is the statement's; the inner result is that of the command that carried it.
@@ -42,7 +42,8 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
             (Some((part, document)), _) => {
                 let id = identity(sender, document.doc(), search.names_key);
                 check_stays(sender, part, Some(id.doc())).await?;
-                // Otherwise any match on that shard will do.
+                // Narrow the filter to this document only if needed. Otherwise any match on that shard will
+                // do.
                 let is_particular =
                     part.leavers.is_some() || !search.descending.is_empty() || search.names_key;
                 let statement = if is_particular {

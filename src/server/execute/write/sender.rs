@@ -9,7 +9,7 @@ use crate::core::wire::{Doc, DocBuf, List, Sequence, batches};
 
 /// Leaves room in a message for the ids, and for the filters that we add.
 const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
-/// Of an entry of `stmtIds`, in a batch of up to a thousand.
+/// The bytes of one entry of `stmtIds`, in a batch of up to a thousand.
 const ID_BYTES: usize = 9;
 
 const RETRY_OF_AN_UPSERT: Code = Code(40608, "Location40608");
@@ -44,7 +44,7 @@ impl<'a> Sender<'a> {
         self.ids.get(index).copied().unwrap_or(self.first_id.saturating_add(index as i32))
     }
 
-    /// A reply with `ok: 0` is an error.
+    /// Sends a batch to a shard. A reply with `ok: 0` is an error.
     pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
         let (kind, body) = (self.plan.kind, self.caller.command.body);
         let Some(deferral) = &self.deferral else { return self.send_as(kind, body, shard, batch).await };
@@ -58,7 +58,8 @@ impl<'a> Sender<'a> {
         self.probe_inserts(shard, batch, Some(raw! { "w" => 1 }.doc())).await
     }
 
-    /// An insert can't be made to do nothing, but a delete replays its history as well.
+    /// Probes with deletes. An insert can't be made to do nothing, but a delete with its `stmtId` is replayed
+    /// too.
     async fn probe_inserts(
         &self,
         shard: ShardId,
@@ -77,7 +78,8 @@ impl<'a> Sender<'a> {
         let command = self.caller.command;
         let reply = match self.plan.kind {
             WriteKind::FindAndModify => match self.send(shard, batch).await {
-                // It did insert before, and mongod replays that only to an upsert. This one can't insert.
+                // The earlier attempt inserted, which mongod replays only to an upsert. So send one that
+                // can't insert, since its `_id` is an array.
                 Err(error) if error.is(RETRY_OF_AN_UPSERT) && command.body.flag("upsert") => {
                     let mut upsert = batch[0].1.without(&["update", "arrayFilters"]);
                     upsert.put("upsert", true).put("update", raw! { "$set" => raw! { "_id" => list![] } });

@@ -1,7 +1,7 @@
-//! Keeps a stale foreign copy from posing as a duplicate.
+//! Keeps a stale orphan from causing a false duplicate key error.
 //!
-//! During a move, a shard holds copies of documents that may since have been deleted at their owner.
-//! A client that reuses such an `_id` under a key of this shard must not be told that it exists.
+//! During a move, a shard holds copies of documents that may since have been deleted at their owner. A client
+//! that reuses such an `_id` under a key of this shard must not be told that it exists.
 
 use std::collections::BTreeSet;
 
@@ -50,25 +50,26 @@ pub async fn clear_for_batch(sender: &Sender<'_>, shard: ShardId, result: &mut R
     again
 }
 
-/// Deletes the document that `error` clashed with, if it is such a copy, and says whether it did.
+/// Deletes the document that `error` clashed with if it is a stale orphan. Returns whether to send again.
 async fn clear(sender: &Sender<'_>, shard: ShardId, error: Doc<'_>) -> bool {
     match clashing_id(sender, shard, error) {
-        // On a failure the client gets the duplicate, as it would have.
+        // If this fails, the client gets the original duplicate key error.
         Some(id) => delete_if_stale(sender, shard, id).await.unwrap_or(false),
         None => false,
     }
 }
 
-/// The `_id` of a duplicate that may be a copy.
+/// The `_id` in a duplicate key error that an orphan may have caused.
 fn clashing_id(sender: &Sender, shard: ShardId, error: Doc) -> Option<ValueBuf> {
     let is_duplicate = error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
-    // The error has already ended a transaction.
+    // In a transaction there is no retry, since the error has already aborted it.
     let may_be_copy = sender.plan.collection.has_orphans_on(shard) && sender.caller.transaction.is_none();
     let key = error.doc("keyValue").filter(|key| key.iter().map(|field| field.name).eq([b"_id"]));
     Some(key.filter(|_| is_duplicate && may_be_copy)?.get("_id")?.to_buf())
 }
 
-/// Those of `ids` that are the shard's own documents. An import that is run again has many.
+/// Those of `ids` that are the shard's own documents. They are read in bulk, since a repeated import has
+/// many.
 async fn true_duplicates(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf]) -> BTreeSet<ValueBuf> {
     let mut own = BTreeSet::new();
     for ids in ids.chunks(LOOKUP_IDS_MAX) {
@@ -81,7 +82,7 @@ async fn true_duplicates(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf]) 
 
 async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> Result<bool> {
     let (caller, id) = (sender.caller, &[id]);
-    // The sweep or the mover may have deleted it just now. But under a collation the error gives no
+    // The range deletion or the mover may have deleted it just now. But under a collation the error gives no
     // `_id` that can be found.
     let Some(copy) = find(sender, shard, id, "local").await?.pop() else {
         return Ok(sender.plan.collection.record.default_collation.is_none());
@@ -97,7 +98,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
     let deletes = list![raw! { "q" => identity(sender, copy.doc(), true), "limit" => 1 }];
     let delete = raw! { "delete" => caller.command.subject, "deletes" => deletes };
     match session.run(caller.command.database, delete, &[]).await {
-        // The mover or the sweep is at it, and the statement will wait for them.
+        // The mover or the range deletion is writing it, and the statement will wait for them.
         Err(error) if error.is(Code::WRITE_CONFLICT) => return Ok(true),
         result => drop(result?),
     }
@@ -109,7 +110,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
     session.commit().await.and(Ok(true))
 }
 
-/// `None` unless the document is in a range that a move has brought to the shard, or left there.
+/// The owner of a document that is an orphan on this shard, or `None` if it is in no orphaned range here.
 fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
     let collection = &sender.plan.collection;
     let key = collection.pattern.key_of(document).ok()?;
@@ -117,7 +118,7 @@ fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<Shard
     here.any(|orphaned| orphaned.range.contains(&key)).then(|| collection.chunks.owner(&key))
 }
 
-/// The `_id` and key of those that fit one reply.
+/// Reads the `_id` and shard key of the documents with these `ids`, as many as fit one reply.
 async fn find(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf], level: &str) -> Result<Vec<DocBuf>> {
     let (caller, pattern) = (sender.caller, &sender.plan.collection.pattern);
     let find = raw! {
@@ -125,7 +126,7 @@ async fn find(sender: &Sender<'_>, shard: ShardId, ids: &[ValueBuf], level: &str
         "projection" => pattern.projection(), "batchSize" => ids.len() as i64, "singleBatch" => true,
         "readConcern" => raw! { "level" => level },
     };
-    // The user may have no right but to insert, and sees nothing of this.
+    // This uses the proxy's account, since the user may only be allowed to insert. The user sees none of it.
     let reply =
         caller.elevated().ask(shard, caller.command.derive(find).finish().doc(), Purpose::Look).await?;
     Ok(reply.doc().cursor_batch().docs().map(|found| reply.share(found)).collect())

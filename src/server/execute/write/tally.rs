@@ -69,7 +69,7 @@ impl Tally {
         Ok(())
     }
 
-    /// A statement that failed before it was sent.
+    /// Records a statement that failed before it was sent.
     pub fn reject(&mut self, index: usize, error: &Error) -> Result<()> {
         let is_interruption = error.is_transient() || error.is(Code::MAX_TIME_EXPIRED);
         if self.fails_whole(error) || (is_interruption && !self.has_outcome) {
@@ -79,7 +79,8 @@ impl Tally {
         Ok(())
     }
 
-    /// The driver then runs it all again, and the shards skip what they have done.
+    /// Whether an error fails the whole command. The driver then runs it all again, and the shards skip what
+    /// they have done.
     fn fails_whole(&self, error: &Error) -> bool {
         (error.is_transient() && (self.is_retryable || self.in_transaction))
             || error.is(Code::TRANSACTION_TOO_OLD)
@@ -106,7 +107,7 @@ impl Tally {
         self.operation_time = self.operation_time.max(reply.operation_time());
     }
 
-    /// The writes are done, but not as safely as the client asked.
+    /// Records a write concern error: the writes are done, but not as safely as the client asked.
     pub fn miss_concern(&mut self, error: &Error) {
         let full = error.to_reply();
         let kept = full

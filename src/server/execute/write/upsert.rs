@@ -11,8 +11,8 @@ use crate::core::routing::{OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, DocBuf};
 use crate::server::authorization::Rules;
 
-/// A trial keeps one of mongod's write tickets, of which there may be just four, and a lease's renewal
-/// needs one too.
+/// The most trial upserts at once on a shard. Each keeps one of mongod's write tickets, of which there may be
+/// just four, and a lease's renewal needs one too.
 const TRIALS_MAX: usize = 3;
 const TRIALS_OF_COLLECTION_MAX: usize = 2;
 
@@ -68,7 +68,8 @@ async fn try_out(session: &mut ControlSession, command: DocBuf) -> Result<DocBuf
     }
 }
 
-/// A wait for a connection or a primary has had its time already, and a shed request its retries.
+/// A wait for a connection or a primary has already timed out, and a shed request has already been retried,
+/// so neither is repeated.
 fn is_worth_repeating(error: &Error) -> bool {
     error.is_transient() && !error.is_shed() && (error.is_from_shard() || error.is(Code::HOST_UNREACHABLE))
 }
