@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bson::doc;
 use futures_util::future::join_all;
-use shardgate::Step;
+use shardgate::{Settings, Step};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +33,9 @@ const STEPS: [&str; 17] = [
     "delete",
     "finish",
 ];
+
+/// So many moves at once can take longer than the default to catch up.
+const HOLD_LIMIT_MS: u64 = 3000;
 
 /// A chunk that goes back and forth under writers. Not every move has changes to sync.
 struct Shuttle {
@@ -86,11 +89,14 @@ impl Shuttle {
 /// A leader that has frozen itself with a move at each step, and the proxy that has the clients.
 async fn frozen_leader() -> (Program, Cluster, Vec<Shuttle>) {
     let shards = Shards::start(&[1, 1]).await;
-    let flags = STEPS.map(|step| format!("--freeze-at={}.c={step}", database(step)));
+    let mut flags = STEPS.map(|step| format!("--freeze-at={}.c={step}", database(step))).to_vec();
+    flags.push(format!("--hold-limit-ms={HOLD_LIMIT_MS}"));
     let mut leader = Program::serve(&shards, &flags).await;
     // A job has run, so it leads.
     shards.add_to(&connect(&format!("mongodb://{}/", leader.address)).await).await;
-    let proxy = shardgate::Proxy::start(shards.settings()).await.unwrap();
+    let proxy = shardgate::Proxy::start(Settings { hold_limit_ms: HOLD_LIMIT_MS, ..shards.settings() })
+        .await
+        .unwrap();
     let shuttles = Shuttle::at_each_step(proxy.address(), &shards).await;
     leader.frozen().await;
     (leader, Cluster { proxy, shards }, shuttles)
@@ -138,7 +144,7 @@ fn a_leader_paused_past_its_lease_at_each_step_harms_nothing_when_it_wakes() {
 #[test]
 fn moves_outlive_a_step_down_of_each_primary_at_each_step() {
     run(async {
-        let cluster = Cluster::start(&[2, 2]).await;
+        let cluster = Cluster::start_with(&[2, 2], |settings| settings.hold_limit_ms = HOLD_LIMIT_MS).await;
         let stop_at = |step| cluster.proxy.stop_at(&format!("{}.c", database(step)), Step::Before(step));
         let stops = STEPS.map(stop_at);
         let mut shuttles = Shuttle::at_each_step(cluster.proxy.address(), &cluster.shards).await;

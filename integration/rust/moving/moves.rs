@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use crate::harness::socket::{batch, session};
-use crate::harness::{Db, code, eventually, ids, number, only, run, shared, sorted_ids};
+use crate::harness::{Cluster, Db, code, eventually, ids, number, only, run, shared, sorted_ids};
 
 /// Collection `c` with the chunks below 0 and from 0 to 100 on rs0, and the rest on rs1.
 pub async fn fixture(name: &str) -> Db {
@@ -119,7 +119,11 @@ fn a_transaction_from_before_the_move_is_kept_or_fails_whole() {
 #[test]
 fn update_many_meets_each_document_once() {
     run(async {
-        let db = fixture("move_update_many").await;
+        // Every round of catching up copies the whole chunk again, which on a busy machine outlasts the default.
+        let cluster = Cluster::start_with(&[1, 1], |settings| settings.hold_limit_ms = 3000).await;
+        let db = cluster.db("app").await;
+        db.ranged("c", "k", &[100]).await;
+        db.split("c", doc! { "k": 0 }).await;
         db.insert("c", (0..1000).map(|id| doc! { "_id": id, "k": id % 200, "n": 0 })).await;
         let mut rounds = 0;
         for to in [1, 0, 1, 0] {

@@ -9,6 +9,7 @@ use crate::core::wire::{Doc, DocBuf, List, Timestamp, kind};
 
 /// For how long after a renewal of the lease, by the shard's cluster time, a write may begin.
 const SECONDS: u32 = 10;
+const CONVERSION_FAILURE: i64 = 241;
 
 /// From this time on, a shard refuses what was sent under a lease that was renewed at `renewed` or before.
 pub fn limit_after(renewed: Timestamp) -> Timestamp {
@@ -45,7 +46,9 @@ pub fn limited(command: Doc, renewed: Timestamp) -> Option<DocBuf> {
 pub fn has_expired(reply: Doc, renewed: Timestamp) -> bool {
     let error = reply.array("writeErrors").docs().next().unwrap_or(reply);
     let replayed = reply.array("retriedStmtIds").iter().count() as i64;
-    error.str("errmsg").is_some_and(|text| text.contains(&message(renewed)))
+    // Other errors may quote the whole command, and with it the message.
+    error.int("code") == Some(CONVERSION_FAILURE)
+        && error.str("errmsg").is_some_and(|text| text.contains(&format!("'{}'", message(renewed))))
         && reply.int("n") <= Some(replayed)
 }
 

@@ -134,10 +134,8 @@ fn jumbo_chunks() {
             )
             .await;
         }
-        eventually("a chunk is jumbo", async || {
-            db.chunks("sick").await.iter().any(|chunk| chunk.contains_key("jumbo"))
-        })
-        .await;
+        // The catalog shows the mark a moment before the proxy has loaded it.
+        eventually("a chunk is jumbo", async || !findings(&db, Some(&db.ns("sick"))).await.is_empty()).await;
         expect(&db, &["jumbo-chunks"], "on rs0").await;
     });
 }

@@ -114,7 +114,10 @@ pub async fn without_expired(
         return Ok(ids);
     }
     let Source { backend, collection, .. } = &recipient.source;
-    let expired = expired_on(backend, &indexes(backend, collection.namespace()).await?).await?;
+    // A document's age alone excuses it, whether or not a partial index has it.
+    let by_age = |index: &DocBuf| index.doc().without(&["partialFilterExpression"]).finish();
+    let indexes = Vec::from_iter(indexes(backend, collection.namespace()).await?.iter().map(by_age));
+    let expired = expired_on(backend, &indexes).await?;
     let (namespace, time) = (donor.source.collection.namespace(), donor.changes.time);
     if !expired.is_empty() {
         let find = raw! {

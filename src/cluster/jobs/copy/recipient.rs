@@ -46,6 +46,7 @@ impl Recipient {
                 result => result?,
             }
         }
+        self.incoming.iter().for_each(Incoming::note_inserts);
         Ok(dirty)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -31,6 +31,7 @@ struct Shared {
     namespace: Namespace,
     shard: ShardId,
     ids: Vec<ObjectId>,
+    has_grown: Notify,
     /// Without one, the next look begins at the time that the catalog has for the ranges.
     seen: Mutex<Option<(Watch, Look)>>,
 }
@@ -44,16 +45,29 @@ impl Incoming {
     ) -> Self {
         let (cluster, namespace) = (cluster.clone(), namespace.clone());
         let ids = ranges.iter().map(|(_, id)| *id).collect();
-        let shared = Arc::new(Shared { cluster, namespace, shard, ids, seen: Mutex::default() });
+        let shared = Arc::new(Shared {
+            cluster,
+            namespace,
+            shard,
+            ids,
+            has_grown: Notify::new(),
+            seen: Mutex::default(),
+        });
         let follower = shared.clone();
         let following = tokio::spawn(async move {
             loop {
+                follower.has_grown.notified().await;
                 sleep(PERIOD).await;
                 // The next look, or the next save, tries again.
                 let _ = follower.look(&mut *follower.seen.lock().await).await;
             }
         });
         Incoming { shared, _following: AbortOnDropHandle::new(following) }
+    }
+
+    /// The stream has to pass over the move's own inserts, and does so in the background.
+    pub fn note_inserts(&self) {
+        self.shared.has_grown.notify_one();
     }
 
     /// Call it after a transaction has read the copies, and before it deletes them. It then covers all
