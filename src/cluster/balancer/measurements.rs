@@ -26,7 +26,7 @@ pub struct Measurements {
 }
 
 /// Measures a collection. The moves among `jobs` count as done.
-pub async fn measurements(
+pub async fn measure_collection(
     cluster: &Cluster,
     table: &Table,
     collection: &Collection,

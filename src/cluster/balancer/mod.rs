@@ -1,6 +1,6 @@
 //! Splits, merges and moves chunks by itself, on the leader. It only queues the jobs that an operator could.
 //!
-//! [`policy`] and [`load`] decide, from a picture that [`measurements()`] builds.
+//! [`policy`] and [`load`] decide, from a picture that [`measure_collection()`] builds.
 
 mod advice;
 mod load;
@@ -30,7 +30,7 @@ use crate::core::routing::{Collection, Namespace, ShardSet, Table};
 use crate::core::task::{MoveSpec, Task};
 use crate::core::wire::DocBuf;
 use advice::{Advisor, Job, Memory};
-use measurements::measurements;
+use measurements::measure_collection;
 use policy::{Picture, Reason};
 use sizes::Sizes;
 
@@ -101,7 +101,7 @@ pub async fn picture(
 ) -> Result<Picture> {
     let (settings, state) = tokio::try_join!(cluster.catalog.balancing(), cluster.catalog.balancer_state())?;
     let picture =
-        measurements(cluster, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection))
+        measure_collection(cluster, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection))
             .await?
             .picture;
     Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
@@ -311,7 +311,7 @@ impl Balancer {
         let (cluster, settings, namespace) = (&*self.cluster, &orders.settings, collection.namespace());
         let memory = self.memory.entry(collection.record.uuid).or_default();
         let mut measurements =
-            measurements(cluster, table, collection, settings, jobs, &mut memory.sizes).await?;
+            measure_collection(cluster, table, collection, settings, jobs, &mut memory.sizes).await?;
         for (scope, spec, _) in &self.failed {
             if let Some(spec) = spec
                 && scope == namespace

@@ -65,9 +65,9 @@ impl Catalog {
 
     /// Tells the proxies of a change that has been committed.
     pub fn announce(&self, change: &Change) {
-        self.notifier.ring_for_routing();
+        self.notifier.notify_of_routing();
         if change.edits.iter().any(|edit| matches!(edit, Edit::Started(..) | Edit::Finished { .. })) {
-            self.notifier.ring_for_jobs();
+            self.notifier.notify_of_jobs();
         }
     }
 

@@ -106,7 +106,7 @@ impl Catalog {
             ));
         }
         self.jobs().insert_one(&job).await?;
-        self.notifier.ring_for_jobs();
+        self.notifier.notify_of_jobs();
         Ok(job.id)
     }
 
@@ -119,7 +119,7 @@ impl Catalog {
             _ => doc! { "_id": id, "$or": kinds.to_vec(), "finished": null },
         };
         let marked = self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?;
-        self.notifier.ring_for_jobs();
+        self.notifier.notify_of_jobs();
         Ok(marked.matched_count > 0)
     }
 

@@ -58,7 +58,7 @@ impl Catalog {
         let raise = routing.find_one_and_update(doc! {}, doc! { "$inc": { "epoch": 1i64, "version": 1i64 } });
         let raised = raise.return_document(ReturnDocument::After).session(&mut session).await?;
         session.commit_transaction().await?;
-        self.notifier.ring_for_routing();
+        self.notifier.notify_of_routing();
         Ok(raised.and_then(|routing| routing.get_i64("epoch").ok()))
     }
 

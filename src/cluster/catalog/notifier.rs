@@ -35,12 +35,12 @@ pub struct Notifier {
 
 impl Notifier {
     /// Call this only after the write has reached a majority, since the notified proxies use majority reads.
-    pub fn ring_for_routing(&self) {
+    pub fn notify_of_routing(&self) {
         self.routing.store(true, SeqCst);
         self.is_due.notify_one();
     }
 
-    pub fn ring_for_jobs(&self) {
+    pub fn notify_of_jobs(&self) {
         self.jobs.store(true, SeqCst);
         self.is_due.notify_one();
     }

@@ -50,17 +50,17 @@ impl<'a> Planner<'a, '_> {
             .iter()
             .map(|info| Namespace::parse(info.str("ns").unwrap_or_default()))
             .collect::<Result<Vec<_>>>()?;
-        let mut shard_copies = Some(ShardSet::default());
+        let mut shards = Some(ShardSet::default());
         for namespace in &namespaces {
             self.check_retry(namespace)?;
-            match (self.locate(namespace)?, &mut shard_copies) {
-                (Location::Whole(shard), Some(shard_copies)) if namespace.database() != "config" => {
-                    shard_copies.insert(shard)
+            match (self.locate(namespace)?, &mut shards) {
+                (Location::Whole(shard), Some(shards)) if namespace.database() != "config" => {
+                    shards.insert(shard)
                 }
-                _ => shard_copies = None,
+                _ => shards = None,
             }
         }
-        if let Some(shard) = shard_copies.as_ref().and_then(ShardSet::only) {
+        if let Some(shard) = shards.as_ref().and_then(ShardSet::only) {
             return Ok(Plan::Forward(self.forward(shard, true)));
         }
         let operations = command.documents("ops")?;

@@ -83,9 +83,9 @@ impl Audit<'_> {
             Position::Chunks => {
                 chunks::check(self, &mut report).await?;
                 self.check_scope(&table).await?;
-                Some(Position::Statistics)
+                Some(Position::FirstDatabase)
             }
-            Position::Statistics => Some(self.next_database(&table, None).await?),
+            Position::FirstDatabase => Some(self.next_database(&table, None).await?),
             Position::Database(name) => {
                 Some(self.misplaced_ones(&table, name.database(), None, &mut report).await?)
             }

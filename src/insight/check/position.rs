@@ -10,7 +10,7 @@ use crate::core::wire::{Doc, Value, ValueBuf, kind};
 pub enum Position {
     Chunks,
     /// Finds the first database.
-    Statistics,
+    FirstDatabase,
     Database(Namespace),
     /// A repair goes through each misplaced collection, from after this `_id`.
     MisplacedCollection(Namespace, ShardId, Option<ValueBuf>),
@@ -28,7 +28,7 @@ impl Position {
             let collection = || Namespace::parse(token.str("ns")?).ok();
             let after = token.get("after").map(Value::to_buf);
             Some(match token.str("stage")? {
-                "survey" => Position::Statistics,
+                "survey" => Position::FirstDatabase,
                 "unsharded" => Position::Database(Namespace::of_database(
                     token.str("ns").filter(|name| Namespace::check_database(name).is_ok())?,
                 )),
@@ -61,7 +61,7 @@ impl Position {
     pub fn stage(&self) -> &'static str {
         match self {
             Position::Chunks => "chunks",
-            Position::Statistics => "survey",
+            Position::FirstDatabase => "survey",
             Position::Database(_) => "unsharded",
             Position::MisplacedCollection(..) => "stray",
             Position::Saved(_) => "saved",
@@ -72,7 +72,7 @@ impl Position {
 
     pub fn namespace(&self) -> Option<&Namespace> {
         match self {
-            Position::Chunks | Position::Statistics | Position::Saved(_) => None,
+            Position::Chunks | Position::FirstDatabase | Position::Saved(_) => None,
             Position::Database(name)
             | Position::Schema(name)
             | Position::Documents(name, _)

@@ -140,15 +140,15 @@ impl Record {
 pub async fn drop_abandoned_workspaces(cluster: Arc<Cluster>) {
     loop {
         let shards = cluster.table().shard_ids();
-        let sweeps = shards.iter().map(|shard| timeout(CLEANUP_PERIOD, range_deletion(&cluster, shard)));
-        for error in join_all(sweeps).await.into_iter().flatten().filter_map(Result::err) {
+        let drops = shards.iter().map(|shard| timeout(CLEANUP_PERIOD, drop_abandoned_on(&cluster, shard)));
+        for error in join_all(drops).await.into_iter().flatten().filter_map(Result::err) {
             tracing::debug!(%error, "can't look for abandoned temporary collections");
         }
         sleep(CLEANUP_PERIOD).await;
     }
 }
 
-async fn range_deletion(cluster: &Cluster, shard: ShardId) -> Result<()> {
+async fn drop_abandoned_on(cluster: &Cluster, shard: ShardId) -> Result<()> {
     let backend = cluster.backend(shard)?;
     let limit = raw! { "$subtract" => list!["$$NOW", STALE_MS] };
     let stale = raw! { "$expr" => raw! { "$lt" => list!["$renewed", limit] } };

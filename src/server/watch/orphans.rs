@@ -81,9 +81,7 @@ impl Check<'_> {
         let table = self.cluster.table();
         let had_orphans = |collection: &Collection| {
             collection.record.orphaned.iter().any(|orphaned| orphaned.shard == self.shard)
-                || collection
-                    .copy_on(self.shard)
-                    .is_some_and(|shard_copy| shard_copy.min_cluster_time >= Some(since))
+                || collection.copy_on(self.shard).is_some_and(|holder| holder.min_cluster_time >= Some(since))
         };
         if expiring.version == Some(table.version) {
             expiring.collections.retain(|(collection, _)| had_orphans(collection));
@@ -123,15 +121,14 @@ impl Check<'_> {
         let living = BTreeSet::from_iter(self.in_time(living).await?.concat());
         let suspects = Vec::from_iter(deletes.iter().filter(|delete| living.contains(&delete.id)));
         let Some(earliest) = suspects.first().map(|delete| delete.place.0) else { return Ok(Vec::new()) };
-        let (living, shard_copies) =
+        let (living, holders) =
             (Vec::from_iter(living), Vec::from_iter(collection.shards_with_copy().iter()));
-        let inserts = try_join_all(
-            shard_copies.iter().map(|&shard_copy| self.inserts_on(shard_copy, namespace, &living, earliest)),
-        );
+        let inserts =
+            try_join_all(holders.iter().map(|&holder| self.inserts_on(holder, namespace, &living, earliest)));
         let inserts = inserts.await?;
         let is_inserted_after = |delete: &Delete| {
-            shard_copies.iter().zip(&inserts).any(|(&shard_copy, inserts)| {
-                inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(shard_copy, delete.place.0))
+            holders.iter().zip(&inserts).any(|(&holder, inserts)| {
+                inserts.get(&delete.id).is_some_and(|&time| time >= self.time_on(holder, delete.place.0))
             })
         };
         Ok(suspects
@@ -177,11 +174,11 @@ impl Check<'_> {
         Ok(found.into_keys().collect())
     }
 
-    /// When clients last inserted each of `ids` on the shard `shard_copy`, since the time `since` on our
+    /// When clients last inserted each of `ids` on the shard `holder`, since the time `since` on our
     /// shard.
     async fn inserts_on(
         &self,
-        shard_copy: ShardId,
+        holder: ShardId,
         namespace: &Namespace,
         ids: &[ValueBuf],
         since: Timestamp,
@@ -191,12 +188,10 @@ impl Check<'_> {
             "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
         };
         let filter = raw! { "$or" => list![inserted, named("to", namespace)] };
-        let (since, now) = (
-            self.time_on(shard_copy, since),
-            self.in_time(self.cluster.backend(shard_copy)?.latest_time()).await?,
-        );
+        let (since, now) =
+            (self.time_on(holder, since), self.in_time(self.cluster.backend(holder)?.latest_time()).await?);
         let events =
-            if since > now { Vec::new() } else { self.read_events(shard_copy, filter, since, now).await? };
+            if since > now { Vec::new() } else { self.read_events(holder, filter, since, now).await? };
         let mut inserts = BTreeMap::new();
         for Event { place: (time, _), id, .. } in events {
             // A rename onto the collection may have brought any of them.

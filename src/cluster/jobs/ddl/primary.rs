@@ -59,8 +59,7 @@ impl Script<'_> {
                     (self.database_min_cluster_time(to).await?, self.mark([from, to]).await?);
                 let record = |change: &mut Change| {
                     change.put_handover(database, times);
-                    commit_migration(change, database, to, views)
-                        .map(|()| change.retire(vec![min_cluster_time]))
+                    hand_over(change, database, to, views).map(|()| change.retire(vec![min_cluster_time]))
                 };
                 return self.commit(record).await.map(drop);
             }
@@ -117,7 +116,7 @@ impl Script<'_> {
     }
 }
 
-fn commit_migration(change: &mut Change, database: &str, to: ShardId, views: Vec<ViewRecord>) -> Result<()> {
+fn hand_over(change: &mut Change, database: &str, to: ShardId, views: Vec<ViewRecord>) -> Result<()> {
     let table = change.table;
     table.check_open(to)?;
     for collection in table.collections_in(database) {
@@ -163,12 +162,12 @@ pub async fn movable_collections(
         }
     }
     if !obstacles.is_empty() {
-        let (shard_copy, obstacles) = (table.shard_name(from), obstacles.join("; "));
+        let (primary, obstacles) = (table.shard_name(from), obstacles.join("; "));
         let cure = "stop the writers of what is named, and dump it from the shard that has it. Once you have checked the dump, \
                     drop it on that shard, move the database, and restore what is wanted";
         return Err(Error::new(
             Code::ILLEGAL_OPERATION,
-            format!("{database} stays on {shard_copy}, whole: {obstacles}; {cure}"),
+            format!("{database} stays on {primary}, whole: {obstacles}; {cure}"),
         ));
     }
     movable.sort();
