@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, LocalBoxFuture, join_all};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -46,7 +46,13 @@ pub struct Proxy {
 impl Proxy {
     /// Adopts the backend as the first shard unless a proxy has done so before, and starts serving.
     /// Leases and jobs run on the current tokio runtime, and clients on threads of their own.
-    pub async fn start(settings: Settings) -> Result<Proxy> {
+    // The body of a public `async fn` is compiled again in each crate that awaits it, with all that it calls.
+    #[inline(never)]
+    pub fn start(settings: Settings) -> LocalBoxFuture<'static, Result<Proxy>> {
+        Box::pin(Proxy::launch(settings))
+    }
+
+    async fn launch(settings: Settings) -> Result<Proxy> {
         settings.validate()?;
         let tls = read_tls_files(&settings)?;
         let bind = |address| listen_on(address).with_context(|| format!("can't listen on {address}"));
@@ -106,31 +112,37 @@ impl Proxy {
 
     /// Reads the TLS files again, for new connections to clients and to replica sets. Each side keeps
     /// what it had if its files are of no use.
-    pub async fn reload_tls(&self) -> Result<()> {
-        let cluster = &self.frontend.router.cluster;
-        let own = read_tls_files(&cluster.settings).map(|config| self.frontend.tls.store(config));
-        let backends = cluster.backends();
-        let others = join_all(backends.iter().map(|backend| backend.reload_tls())).await;
-        own.and(others.into_iter().try_for_each(|outcome| Ok(outcome?)))
+    #[inline(never)]
+    pub fn reload_tls(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let cluster = &self.frontend.router.cluster;
+            let own = read_tls_files(&cluster.settings).map(|config| self.frontend.tls.store(config));
+            let backends = cluster.backends();
+            let others = join_all(backends.iter().map(|backend| backend.reload_tls())).await;
+            own.and(others.into_iter().try_for_each(|outcome| Ok(outcome?)))
+        })
     }
 
     /// Sends drivers to other proxies, lets running requests end, hands over the jobs, and leaves
     /// the shards' gates.
-    pub async fn shutdown(self) {
-        let (frontend, cluster) = (&self.frontend, &self.frontend.router.cluster);
-        frontend.drain().await;
-        self.resigned.cancel();
-        let leaving = async {
-            let resigning = cluster.catalog.resign(&cluster.incarnation);
-            tokio::join!(
-                frontend.router.close(),
-                resigning,
-                frontend.unlist(),
-                jobs::direct::give_back_profilers(cluster)
-            )
-        };
-        let _ = timeout(LEAVE_WAIT, leaving).await;
-        cluster.stop().await;
+    #[inline(never)]
+    pub fn shutdown(self) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let (frontend, cluster) = (&self.frontend, &self.frontend.router.cluster);
+            frontend.drain().await;
+            self.resigned.cancel();
+            let leaving = async {
+                let resigning = cluster.catalog.resign(&cluster.incarnation);
+                tokio::join!(
+                    frontend.router.close(),
+                    resigning,
+                    frontend.unlist(),
+                    jobs::direct::give_back_profilers(cluster)
+                )
+            };
+            let _ = timeout(LEAVE_WAIT, leaving).await;
+            cluster.stop().await;
+        })
     }
 
     /// Stops this proxy's next move or rename of `namespace` at `step`, until the result is dropped.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bson::doc;
 use futures_util::future::join_all;
-use shardgate::{Settings, Step};
+use shardgate::Step;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -94,9 +94,9 @@ async fn frozen_leader() -> (Program, Cluster, Vec<Shuttle>) {
     let mut leader = Program::serve(&shards, &flags).await;
     // A job has run, so it leads.
     shards.add_to(&connect(&format!("mongodb://{}/", leader.address)).await).await;
-    let proxy = shardgate::Proxy::start(Settings { hold_limit_ms: HOLD_LIMIT_MS, ..shards.settings() })
-        .await
-        .unwrap();
+    let mut settings = shards.settings();
+    settings.hold_limit_ms = HOLD_LIMIT_MS;
+    let proxy = shardgate::Proxy::start(settings).await.unwrap();
     let shuttles = Shuttle::at_each_step(proxy.address(), &shards).await;
     leader.frozen().await;
     (leader, Cluster { proxy, shards }, shuttles)

@@ -14,7 +14,7 @@ mod unlisted;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{LocalBoxFuture, join_all};
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -50,7 +50,13 @@ pub struct Recovered {
 impl Recovery {
     /// Takes the `backend`, the `catalog` and the account from a proxy's settings. Nothing is written
     /// unless every check has passed.
-    pub async fn run(&self, settings: &Settings) -> Result<Recovered> {
+    // As an `async fn`, it would be compiled again in each crate that awaits it.
+    #[inline(never)]
+    pub fn run<'a>(&'a self, settings: &'a Settings) -> LocalBoxFuture<'a, Result<Recovered>> {
+        Box::pin(self.connect_and_run(settings))
+    }
+
+    async fn connect_and_run(&self, settings: &Settings) -> Result<Recovered> {
         let settings = &settings.without_failover_wait();
         let first = Arc::new(Backend::new(&settings.backend, settings).await.context("backend")?);
         let catalog_set = match &settings.catalog {
