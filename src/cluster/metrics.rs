@@ -1,4 +1,4 @@
-//! Prometheus's metrics. Their labels are bounded: known commands, shards, a few fixed words, and the
+//! The metrics for Prometheus. Their labels are bounded: known commands, shards, a few fixed words, and the
 //! direct clients that the catalog names.
 
 use std::sync::OnceLock;
@@ -9,39 +9,32 @@ use std::time::{Duration, Instant};
 use metrics::{Counter, Histogram, counter, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
+use crate::core::command::{Command, CommandId};
 use crate::core::routing::ShardId;
 
-/// Any other command counts as the last.
-const COMMANDS: [&str; 13] = [
-    "find",
-    "insert",
-    "update",
-    "getMore",
-    "aggregate",
-    "delete",
-    "findAndModify",
-    "count",
-    "distinct",
-    "bulkWrite",
-    "commitTransaction",
-    "abortTransaction",
-    "other",
-];
 const FAN_OUTS: [&str; 3] = ["none", "one", "many"];
 const BUCKETS: [f64; 12] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0];
-/// Observations pile up until they are sorted into their buckets.
+/// The recorder keeps each observation in memory until its upkeep sorts them into buckets.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Each proxy has a recorder of its own, so that several can share a process.
 pub struct Metrics {
-    /// `None` if nobody can read them, and then all handles do nothing.
+    /// This is `None` if nobody can read the metrics, and then all handles do nothing.
     recorder: Option<PrometheusRecorder>,
-    requests: [[OnceLock<Histogram>; FAN_OUTS.len()]; COMMANDS.len()],
-    failures: [OnceLock<Counter>; COMMANDS.len()],
+    /// The index is the `CommandId`. Commands with the same label get handles to the same series.
+    commands: Box<[CommandSeries]>,
     held_requests: AtomicUsize,
 }
 
-/// A request's wait for a hold. It is recorded on drop, so also if its time runs out or its client leaves.
+/// Each handle is registered on first use, so that a command that never ran has no series.
+#[derive(Default)]
+struct CommandSeries {
+    seconds: [OnceLock<Histogram>; FAN_OUTS.len()],
+    failures: OnceLock<Counter>,
+}
+
+/// A request's wait for a critical section. The wait is recorded on drop, so that it also counts if the
+/// request times out or its client leaves.
 pub struct BlockedRequest<'a> {
     metrics: &'a Metrics,
     began: Instant,
@@ -75,11 +68,10 @@ impl Metrics {
         let recorder = builder.map(PrometheusBuilder::build_recorder);
         let metrics = Metrics {
             recorder,
-            requests: Default::default(),
-            failures: Default::default(),
+            commands: CommandId::ALL.iter().map(|_| CommandSeries::default()).collect(),
             held_requests: 0.into(),
         };
-        // A rate needs a 0 before the first event.
+        // Prometheus's `rate` misses the first event unless the series already exists with a 0.
         for outcome in ["moved", "failed"] {
             metrics.make(|| counter!("shardgate_moves_total", "outcome" => outcome));
         }
@@ -87,24 +79,24 @@ impl Metrics {
         metrics
     }
 
-    pub fn request(&self, command: &str, reach: &Reach, time: Duration, has_succeeded: bool) {
+    pub fn request(&self, command: &Command, reach: &Reach, time: Duration, has_succeeded: bool) {
         if self.recorder.is_none() {
             return;
         }
-        let at = COMMANDS.iter().position(|known| *known == command).unwrap_or(COMMANDS.len() - 1);
-        let (command, fan_out) = (COMMANDS[at], reach.0.load(Relaxed).count_ones().min(2) as usize);
+        // A command that is sent under an alias counts as "other".
+        let id = if command.is_alias() { CommandId::Unknown } else { command.id };
+        let (series, command) = (&self.commands[id as usize], id.spec().label);
+        let fan_out = reach.0.load(Relaxed).count_ones().min(2) as usize;
         let seconds =
             || histogram!("shardgate_request_seconds", "command" => command, "shards" => FAN_OUTS[fan_out]);
-        self.requests[at][fan_out]
-            .get_or_init(|| self.make(seconds).unwrap_or(Histogram::noop()))
-            .record(time);
+        series.seconds[fan_out].get_or_init(|| self.make(seconds).unwrap_or(Histogram::noop())).record(time);
         if !has_succeeded {
             let failures = || counter!("shardgate_request_failures_total", "command" => command);
-            self.failures[at].get_or_init(|| self.make(failures).unwrap_or(Counter::noop())).increment(1);
+            series.failures.get_or_init(|| self.make(failures).unwrap_or(Counter::noop())).increment(1);
         }
     }
 
-    /// For the time that the shard takes to answer clients' requests.
+    /// Registers the histogram of the time that a shard takes to answer clients' requests.
     pub fn shard_latency(&self, shard: &str) -> Option<Histogram> {
         self.make(|| histogram!("shardgate_shard_request_seconds", "shard" => shard.to_owned()))
     }
@@ -129,7 +121,7 @@ impl Metrics {
         self.make(|| counter!("shardgate_copied_bytes_total").increment(bytes.unsigned_abs()));
     }
 
-    /// Runs for as long as it is polled.
+    /// Sorts observations into their buckets periodically, so that they don't pile up in memory.
     pub async fn upkeep(&self) {
         while let Some(recorder) = &self.recorder {
             tokio::time::sleep(UPKEEP_PERIOD).await;
@@ -137,7 +129,7 @@ impl Metrics {
         }
     }
 
-    /// It asks no server, and so answers during an outage.
+    /// Rendering asks no server, so the metrics can be read during an outage.
     pub fn render(&self, set_gauges: impl FnOnce()) -> String {
         // The gauges get a new recorder each time, so that a shard that has left leaves no series behind.
         let present = PrometheusBuilder::new().build_recorder();

@@ -1,12 +1,13 @@
 //! Keeps a set's guards against its clients' costly queries from stopping the proxy's own.
 
+use crate::core::command::CommandId;
 use crate::core::wire::{Doc, DocBuf};
 
 /// What a server with `notablescan` answers.
 const NO_PLAN: i64 = 291;
 
 fn is_read(command: Doc) -> bool {
-    command.first().is_some_and(|first| matches!(first.name, b"find" | b"aggregate" | b"count" | b"distinct"))
+    CommandId::of_body(command).spec().is_query
 }
 
 /// The `maxTimeMS` to add to a command. `defaultMaxTimeMS` binds the reads that name none, and 0 is no limit.

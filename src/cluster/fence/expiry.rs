@@ -5,6 +5,7 @@
 //! expression that fails once the shard's clock has passed a limit. mongod evaluates it before it changes
 //! anything, and a barrier waits for that limit before it takes a struck proxy for harmless.
 
+use crate::core::command::CommandId;
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, kind};
 
 /// For how long after a renewal of the lease, by the shard's cluster time, a write may begin.
@@ -19,14 +20,14 @@ pub fn limit_after(renewed: Timestamp) -> Timestamp {
 pub fn limited(command: Doc, renewed: Timestamp) -> Option<DocBuf> {
     let is_in_time = raw! { "$lt" => list!["$$CLUSTER_TIME", limit_after(renewed)] };
     let check = raw! { "$toInt" => raw! { "$cond" => list![is_in_time, 1, message(renewed)] } };
-    match command.first()?.name {
-        b"update" | b"delete" | b"findAndModify" | b"findandmodify" => {
+    match CommandId::of_body(command) {
+        CommandId::Update | CommandId::Delete | CommandId::FindAndModify => {
             let given = command.get("let").filter(|given| given.kind != kind::NULL);
             let variables = given.map_or(Some(Doc::EMPTY), |given| given.as_doc())?;
             Some(command.with("let", variables.with("shardgateExpiry", check)))
         }
         // A pipeline's `let` can't read the clock, so the check goes before the stage that writes.
-        b"aggregate" => {
+        CommandId::Aggregate => {
             let (stages, check) = (
                 Vec::from_iter(command.array("pipeline").docs()),
                 raw! { "$match" => raw! { "$expr" => check } },

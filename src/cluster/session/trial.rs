@@ -1,32 +1,15 @@
 //! Has a shard check a client's command by planning it, where the shards will run another in its place.
 
 use super::{Caller, Purpose};
-use crate::core::command::Command;
+use crate::core::command::{Command, generic};
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf};
 
-/// What ties a command to its request, and has no place inside `explain`.
-const GENERIC: [&str; 13] = [
-    "$db",
-    "$clusterTime",
-    "$readPreference",
-    "lsid",
-    "txnNumber",
-    "autocommit",
-    "startTransaction",
-    "readConcern",
-    "writeConcern",
-    "maxTimeMS",
-    "apiVersion",
-    "apiStrict",
-    "apiDeprecationErrors",
-];
-
 impl Caller<'_> {
     /// Explains a command outside any transaction. `options` go into the `explain`.
     pub async fn plan_only(&self, shard: ShardId, command: Doc<'_>, options: Doc<'_>) -> Result<()> {
-        let explain = raw! { "explain" => command.without(&GENERIC).finish(), "verbosity" => "queryPlanner" };
+        let explain = raw! { "explain" => command.without(&generic::NOT_IN_TRIAL).finish(), "verbosity" => "queryPlanner" };
         let body = explain.into_builder().extend(options).put("$db", self.command.database).finish();
         let outside = Command { read_concern: None, read_preference: None, ..*self.command };
         let caller = Caller { command: &outside, transaction: None, ..*self };

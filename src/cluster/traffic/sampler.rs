@@ -19,7 +19,7 @@ use super::shape::{Shape, equalities};
 use super::statement::{Kind, Statement, entries, namespace_in_bulk};
 use crate::cluster::auth::User;
 use crate::cluster::catalog::Catalog;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::Result;
 use crate::core::key::{Key, KeySet, hash};
 use crate::core::routing::{Collection, Namespace, Table, is_internal};
@@ -80,11 +80,11 @@ impl Sampler {
     pub fn see(&self, command: &Command, user: Option<&User>, namespace: Option<&Namespace>, table: &Table) {
         // One time for the whole command, since the order within a batch says nothing of a trend.
         let now = Now::new(bson::DateTime::now);
-        match (Kind::of(command.name), namespace) {
+        match (Kind::of(command.id).filter(|_| !command.is_alias()), namespace) {
             (Some(kind), Some(namespace)) => {
                 self.offer(command, user, (namespace, kind), table, &now, entries(command))
             }
-            _ if command.name == "bulkWrite" => {
+            _ if command.id == CommandId::BulkWrite => {
                 let infos = command.documents("nsInfo").unwrap_or_default();
                 for entry in entries(command) {
                     let kind = if entry.has("insert") { Kind::Insert } else { Kind::Change };
@@ -146,7 +146,7 @@ impl Sampler {
             if !has_same_key(collection, watched.collection.as_ref()) {
                 *watched = Watched::new(collection.cloned());
             }
-            let Some(statement) = Statement::new(command.name, entry) else { continue };
+            let Some(statement) = Statement::new(command.id, entry) else { continue };
             let reservoir = &mut watched.kinds[kind as usize];
             reservoir.drawn.push((
                 lot,

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::shape::Shape;
 pub use super::statement::Kind;
 use crate::cluster::catalog::{Catalog, TRAFFIC_KEPT};
+use crate::core::command::CommandId;
 use crate::core::error::Result;
 use crate::core::key::Key;
 use crate::core::routing::records::FORMAT;
@@ -226,7 +227,7 @@ fn samples_in(record: Doc, has_key: bool) -> Vec<Sample> {
         };
         let key = key.filter(|_| has_key);
         Some(Sample {
-            kind: Kind::of(shape.operation())?,
+            kind: Kind::of(CommandId::of(shape.operation()))?,
             shape,
             at: DateTime::from_millis(from + stored.int("t")?),
             weight,

@@ -169,10 +169,11 @@ fn is_operator(doc: Doc) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::command::CommandId;
     use crate::core::routing::fixture::json;
 
     fn shape(command: &str, entry: &str) -> Shape {
-        Shape::of(&Statement::new(command, json(entry).doc()).unwrap())
+        Shape::of(&Statement::new(CommandId::of(command), json(entry).doc()).unwrap())
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The reads and writes in a command, in one form whichever command carries them.
 
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, Value};
 
@@ -25,11 +25,13 @@ pub struct Statement<'a> {
 impl Kind {
     pub const ALL: [Kind; 3] = [Kind::Read, Kind::Insert, Kind::Change];
 
-    pub fn of(operation: &str) -> Option<Kind> {
-        match operation {
-            "find" | "count" | "distinct" | "aggregate" => Some(Kind::Read),
-            "insert" => Some(Kind::Insert),
-            "update" | "delete" | "findAndModify" => Some(Kind::Change),
+    pub fn of(command: CommandId) -> Option<Kind> {
+        match command {
+            CommandId::Find | CommandId::Count | CommandId::Distinct | CommandId::Aggregate => {
+                Some(Kind::Read)
+            }
+            CommandId::Insert => Some(Kind::Insert),
+            CommandId::Update | CommandId::Delete | CommandId::FindAndModify => Some(Kind::Change),
             _ => None,
         }
     }
@@ -46,17 +48,17 @@ impl Kind {
 
 impl<'a> Statement<'a> {
     /// `entry` is one of the command's [`entries`].
-    pub fn new(command: &str, entry: Doc<'a>) -> Option<Self> {
+    pub fn new(command: CommandId, entry: Doc<'a>) -> Option<Self> {
         let stage = |name| entry.array("pipeline").docs().next()?.doc(name);
         let (operation, filter, update) = match command {
-            "find" => ("find", entry.doc("filter"), None),
-            "count" => ("count", entry.doc("query"), None),
-            "distinct" => ("distinct", entry.doc("query"), None),
-            "aggregate" => ("aggregate", stage("$match"), None),
-            "insert" => ("insert", Some(entry), None),
-            "update" => ("update", entry.doc("q"), entry.get("u")),
-            "delete" => ("delete", entry.doc("q"), None),
-            "findAndModify" => ("findAndModify", entry.doc("query"), entry.get("update")),
+            CommandId::Find => ("find", entry.doc("filter"), None),
+            CommandId::Count => ("count", entry.doc("query"), None),
+            CommandId::Distinct => ("distinct", entry.doc("query"), None),
+            CommandId::Aggregate => ("aggregate", stage("$match"), None),
+            CommandId::Insert => ("insert", Some(entry), None),
+            CommandId::Update => ("update", entry.doc("q"), entry.get("u")),
+            CommandId::Delete => ("delete", entry.doc("q"), None),
+            CommandId::FindAndModify => ("findAndModify", entry.doc("query"), entry.get("update")),
             _ => match entry.first()?.name {
                 b"insert" => ("insert", entry.doc("document"), None),
                 b"update" => ("update", entry.doc("filter"), entry.get("updateMods")),
@@ -75,13 +77,7 @@ impl<'a> Statement<'a> {
 /// The documents of a write's batch, or else the command itself.
 pub fn entries<'a>(command: &Command<'a>) -> impl Iterator<Item = Doc<'a>> + use<'a> {
     let (body, sequences) = (command.body, command.sequences);
-    let name = match command.name {
-        "insert" => "documents",
-        "update" => "updates",
-        "delete" => "deletes",
-        "bulkWrite" => "ops",
-        _ => "",
-    };
+    let name = command.spec().batch_field.unwrap_or_default();
     let apart =
         sequences.iter().filter(move |sequence| sequence.name == name).flat_map(|sequence| sequence.docs());
     let inside = if name.is_empty() || !sequences.is_empty() { Doc::EMPTY } else { body.array(name) };

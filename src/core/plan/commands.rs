@@ -1,57 +1,64 @@
-//! Which way each command goes, by name.
+//! Plans a command by the route that the command table gives it.
 
-use super::rare::is_among;
-use super::{Forward, Plan, Planner, WriteKind, and};
-use crate::core::error::{Error, Result};
+use super::{Forward, Plan, Planner, Summary, WriteKind, and};
+use crate::core::command::{CommandId as Id, CommandRoute};
+use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId, ShardSet, TEMPORARY_PREFIX, not_temporary};
 use crate::core::wire::{Doc, DocBuf};
 
-const SHARDING_COMMANDS: &str = "addShard addshard listShards listshards removeShard removeshard startShardDraining \
-    stopShardDraining shardDrainingStatus commitShardRemoval enableSharding enablesharding shardCollection \
-    shardcollection refineCollectionShardKey reshardCollection abortReshardCollection unshardCollection \
-    abortUnshardCollection moveCollection abortMoveCollection movePrimary moveprimary split mergeChunks \
-    mergeAllChunksOnShard clearJumboFlag moveChunk movechunk moveRange cleanupOrphaned addShardToZone \
-    removeShardFromZone updateZoneKeyRange balancerStart balancerStop balancerStatus balancerCollectionStatus \
-    configureCollectionBalancing setAllowMigrations flushRouterConfig flushrouterconfig listMoves cancelMove \
-    commitReshardCollection cleanupReshardCollection resumeDelete checkCluster clusterStatus listDirectClients \
-    adviseShardKey diagnoseCluster listSavedDocuments discardSavedDocuments repairCluster setAllowDirectClients \
-    checkMetadataConsistency";
-
 impl<'a> Planner<'a, '_> {
     pub(super) fn command(&mut self) -> Result<Plan<'a>> {
-        let name = self.command.name;
         if let Some(plan) = self.config()? {
             return Ok(plan);
         }
-        match name {
-            "find" => self.find(),
-            "insert" => self.write(WriteKind::Insert),
-            "update" => self.write(WriteKind::Update),
-            "delete" => self.write(WriteKind::Delete),
-            "findAndModify" | "findandmodify" => self.write(WriteKind::FindAndModify),
-            "aggregate" if self.command.body.flag("explain") => self.explain_pipeline(),
-            "aggregate" => self.aggregate(),
-            "analyzeShardKey" => Ok(Plan::AnalyzeKey),
-            "count" => self.count(),
-            "distinct" => self.distinct(),
-            "explain" => self.explain(),
-            "bulkWrite" => self.bulk_write(),
-            "mapReduce" | "mapreduce" => self.map_reduce(),
-            "create" => self.create(),
-            "drop" => self.drop(),
-            "dropDatabase" => self.drop_database(),
-            "createIndexes" | "dropIndexes" | "deleteIndexes" | "collMod" => self.alter(),
-            "renameCollection" => self.rename(),
-            "convertToCapped" => self.convert_to_capped(),
-            "cloneCollectionAsCapped" => {
+        match self.command.spec().route {
+            CommandRoute::Planned => self.by_own_rule(),
+            CommandRoute::Admin => Ok(Plan::Admin),
+            CommandRoute::PrimaryShard => self.on_primary_shard(),
+            CommandRoute::OldestShard | CommandRoute::AnyShard => {
+                Ok(Plan::Forward(self.forward(self.table.default_shard(), false)))
+            }
+            CommandRoute::Users => self.change_users(),
+            CommandRoute::EveryShard => Ok(Plan::Broadcast(self.every_shard())),
+            CommandRoute::EveryCopy => self.on_every_copy(Summary::ByShard),
+            CommandRoute::NotOnRouter(reason) => Err(self.refusal(Code::COMMAND_NOT_FOUND, reason)),
+            CommandRoute::Unsupported(reason) => Err(self.refusal(Code::NOT_SUPPORTED, reason)),
+            // A command that the proxy answers itself gets here only inside an `explain`.
+            CommandRoute::Proxy | CommandRoute::Sessions | CommandRoute::Unknown => self.unknown(),
+        }
+    }
+
+    fn by_own_rule(&mut self) -> Result<Plan<'a>> {
+        let name = self.command.name;
+        match self.command.id {
+            Id::Find => self.find(),
+            Id::Insert => self.write(WriteKind::Insert),
+            Id::Update => self.write(WriteKind::Update),
+            Id::Delete => self.write(WriteKind::Delete),
+            Id::FindAndModify => self.write(WriteKind::FindAndModify),
+            Id::Aggregate if self.command.body.flag("explain") => self.explain_pipeline(),
+            Id::Aggregate => self.aggregate(),
+            Id::AnalyzeShardKey => Ok(Plan::AnalyzeKey),
+            Id::Count => self.count(),
+            Id::Distinct => self.distinct(),
+            Id::Explain => self.explain(),
+            Id::BulkWrite => self.bulk_write(),
+            Id::MapReduce => self.map_reduce(),
+            Id::Create => self.create(),
+            Id::Drop => self.drop(),
+            Id::DropDatabase => self.drop_database(),
+            Id::CreateIndexes | Id::DropIndexes | Id::CollMod => self.alter(),
+            Id::RenameCollection => self.rename(),
+            Id::ConvertToCapped => self.convert_to_capped(),
+            Id::CloneCollectionAsCapped => {
                 let copy = Namespace::new(
                     self.command.database,
                     self.command.body.str("toCollection").unwrap_or_default(),
                 );
                 self.on_one_shard(&[self.namespace()?, copy], true)
             }
-            "dataSize" | "datasize" => self.data_size(&self.full_name(name)?),
-            "splitVector"
+            Id::DataSize => self.data_size(&self.full_name(name)?),
+            Id::SplitVector
                 if self
                     .table
                     .collection(&self.full_name(name)?)
@@ -59,8 +66,8 @@ impl<'a> Planner<'a, '_> {
             {
                 Ok(Plan::Admin)
             }
-            "splitVector" | "checkShardingIndex" => self.on_one_shard(&[self.full_name(name)?], false),
-            "filemd5" => {
+            Id::SplitVector | Id::CheckShardingIndex => self.on_one_shard(&[self.full_name(name)?], false),
+            Id::FileMd5 => {
                 let chunks = format!("{}.chunks", self.command.body.str("root").unwrap_or("fs"));
                 let chunks = Namespace::new(self.command.database, &chunks);
                 match self.table.collection(&chunks) {
@@ -68,31 +75,30 @@ impl<'a> Planner<'a, '_> {
                     None => self.on_one_shard(&[chunks], false),
                 }
             }
-            // A sharded collection always exists, with its indexes, on its database's primary shard.
-            "listCollections" | "listIndexes" | "reIndex" => {
-                let namespace =
-                    self.command.namespace().unwrap_or_else(|| Namespace::new(self.command.database, "$cmd"));
-                self.locate(&namespace)?;
-                let body = (name == "listCollections").then(|| self.hiding_temporaries()).transpose()?;
-                Ok(Plan::Forward(Forward {
-                    body,
-                    ..self.forward(self.table.primary(self.command.database), false)
-                }))
-            }
-            "listDatabases" => self.list_databases(),
-            "dbStats" | "dbstats" => self.database_stats(),
-            "dbHash" | "dbhash" => self.on_whole_database(),
-            "collStats" | "collstats" => self.collection_stats(),
-            "validate" => self.validate(),
-            _ if is_among(SHARDING_COMMANDS, name) => Ok(Plan::Admin),
-            _ => self.rare_command(),
+            Id::ListDatabases => self.list_databases(),
+            Id::DbStats => self.database_stats(),
+            Id::DbHash => self.on_whole_database(),
+            Id::CollStats => self.collection_stats(),
+            Id::Validate => self.validate(),
+            Id::CurrentOp => self.current_op(),
+            Id::KillOp => self.kill_op(),
+            Id::Profile => self.profile(),
+            Id::Fsync => self.fsync(),
+            _ => Err(Error::internal(format!("{name} has no rule in the planner"))),
         }
     }
 
-    /// For a command that mongod must see all the data of.
+    fn on_primary_shard(&mut self) -> Result<Plan<'a>> {
+        let database = self.command.database;
+        self.locate(&self.command.namespace().unwrap_or_else(|| Namespace::new(database, "$cmd")))?;
+        let body = (self.command.id == Id::ListCollections).then(|| self.hiding_temporaries()).transpose()?;
+        Ok(Plan::Forward(Forward { body, ..self.forward(self.table.primary(database), false) }))
+    }
+
+    /// Forwards a command that works only if one mongod has all the data of these namespaces.
     pub(super) fn on_one_shard(&mut self, namespaces: &[Namespace], writes: bool) -> Result<Plan<'a>> {
         let shard = self.common_shard(namespaces)?;
-        // It might replace the collection, which the catalog knows by its UUID.
+        // A write might replace the collection, and the catalog knows a placed collection by its UUID.
         if let Some(placed) =
             namespaces.last().and_then(|written| self.table.collection(written)).filter(|_| writes)
         {
@@ -120,7 +126,8 @@ impl<'a> Planner<'a, '_> {
         })
     }
 
-    /// mongod looks up a plain name without a scan, so such a filter stays as it is.
+    /// Narrows the filter of `listCollections` to hide the proxy's temporary collections. A filter for one
+    /// plain name stays as it is, since mongod answers that without a scan.
     fn hiding_temporaries(&self) -> Result<DocBuf> {
         let filter = self.option("filter")?.unwrap_or(Doc::EMPTY);
         let is_named = filter.str("name").is_some_and(|name| !name.starts_with(TEMPORARY_PREFIX));
@@ -158,5 +165,24 @@ impl<'a> Planner<'a, '_> {
         let shards = self.table.shard_ids();
         self.uses(&shards);
         shards
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::command::Command;
+    use crate::core::plan::{golden, plan};
+    use crate::core::wire::Message;
+
+    #[test]
+    fn every_planned_command_has_a_rule() {
+        let catalog = golden::cluster();
+        for name in Id::ALL.iter().flat_map(|id| id.spec().names) {
+            let message = Message { body: raw! { *name => "plain", "$db" => "db" }, sequences: Vec::new() };
+            if let Err(error) = plan(&Command::parse(&message).unwrap(), &catalog.table, &|| Some(25)) {
+                assert!(!error.to_string().contains("has no rule"), "{error}");
+            }
+        }
     }
 }

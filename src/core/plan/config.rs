@@ -1,16 +1,12 @@
 //! `config.*`. A read of it is the same read of the catalog, and so is a write of its settings.
 
-use super::rare::is_among;
 use super::references::references;
 use super::{Forward, Plan, Planner, and};
-use crate::core::command::majority;
+use crate::core::command::{CommandId, ConfigUse, majority};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::PUBLIC_COLLECTIONS;
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, List};
-
-const WRITES: &str = "insert update delete findAndModify findandmodify create createIndexes drop dropIndexes deleteIndexes \
-    collMod dropDatabase convertToCapped cloneCollectionAsCapped";
 
 impl<'a> Planner<'a, '_> {
     /// `None` unless the command is about the catalog. Other collections of `config`, such as
@@ -22,8 +18,8 @@ impl<'a> Planner<'a, '_> {
         if self.command.database != "config" {
             return Ok(None);
         }
-        let name = self.command.name;
-        if name == "listCollections" {
+        let (name, config_use) = (self.command.name, self.command.spec().config_use);
+        if config_use == ConfigUse::Lists {
             return self.list_catalog().map(Some);
         }
         let read_only = || {
@@ -36,25 +32,24 @@ impl<'a> Planner<'a, '_> {
         };
         let joined = references(self.command.body.array("pipeline").docs(), "config")?;
         let Some(namespace) = self.command.namespace().filter(is_public) else {
-            return if is_among(WRITES, name) || joined.written.is_some() || joined.all().any(is_public) {
+            let writes = matches!(config_use, ConfigUse::Writes | ConfigUse::Defines);
+            return if writes || joined.written.is_some() || joined.all().any(is_public) {
                 Err(read_only())
             } else {
                 Ok(None)
             };
         };
-        match (namespace.collection(), name) {
-            ("settings", "insert" | "update" | "delete" | "findAndModify" | "findandmodify") => {
+        match namespace.collection() {
+            "settings" if config_use == ConfigUse::Writes => {
                 let mut body =
                     self.command.body.without(&["$db", "bypassDocumentValidation", "writeConcern"]);
                 let body = Some(body.put("$db", OWN_DATABASE).put("writeConcern", majority()).finish());
                 return Ok(Some(Plan::Forward(Forward { body, ..self.forward(ShardId::CATALOG, true) })));
             }
-            ("collections", "update") => return Ok(Some(Plan::Admin)),
+            "collections" if self.command.id == CommandId::Update => return Ok(Some(Plan::Admin)),
             _ => {}
         }
-        if !matches!(name, "find" | "count" | "distinct" | "aggregate" | "listIndexes")
-            || joined.written.is_some()
-        {
+        if config_use != ConfigUse::Reads || joined.written.is_some() {
             return Err(read_only());
         }
         if let Some(other) = joined.all().find(|namespace| !is_public(namespace)) {

@@ -1,7 +1,7 @@
 //! Commands that make, change and drop collections, indexes and views.
 
 use super::{Plan, Planner};
-use crate::core::command::mistyped;
+use crate::core::command::{CommandId, generic, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Location, Namespace};
 use crate::core::task::Task;
@@ -47,7 +47,9 @@ impl<'a> Planner<'a, '_> {
                 }
                 Ok(Plan::Job(namespace, Task::Alter { command: self.bare() }))
             }
-            Location::Whole(_) if self.command.name == "collMod" => self.on_collection_or_view(namespace),
+            Location::Whole(_) if self.command.id == CommandId::CollMod => {
+                self.on_collection_or_view(namespace)
+            }
             Location::Whole(shard) => Ok(Plan::Forward(self.forward(shard, true))),
         }
     }
@@ -116,17 +118,7 @@ impl<'a> Planner<'a, '_> {
 
     /// The command without what ties it to this request, for a job to run later.
     fn bare(&self) -> DocBuf {
-        let generic = [
-            "$db",
-            "$clusterTime",
-            "$readPreference",
-            "lsid",
-            "txnNumber",
-            "maxTimeMS",
-            "readConcern",
-            "writeConcern",
-        ];
-        self.command.body.without(&generic).finish()
+        self.command.body.without(&generic::NOT_IN_JOB).finish()
     }
 }
 

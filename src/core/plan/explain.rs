@@ -1,7 +1,7 @@
 //! `explain`: the same plan as the command would get, with each shard explaining its part.
 
 use super::{Part, Plan, Planner, Route, WriteKind, WritePlan};
-use crate::core::command::{Command, mistyped};
+use crate::core::command::{Command, CommandId, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, Message, Value};
@@ -45,7 +45,7 @@ impl<'a> Planner<'a, '_> {
     fn explain_as(&mut self, inner: Doc, outer: Doc) -> Result<Plan<'a>> {
         let message = Message { body: inner.with("$db", self.command.database), sequences: Vec::new() };
         let command = Command::parse(&message)?;
-        if command.name == "explain" || (command.name == "aggregate" && inner.flag("explain")) {
+        if command.id == CommandId::Explain || (command.id == CommandId::Aggregate && inner.flag("explain")) {
             return Err(Error::new(Code::ILLEGAL_OPERATION, "an explain can't be explained"));
         }
         let mut explain = Explain {
@@ -58,7 +58,8 @@ impl<'a> Planner<'a, '_> {
         };
         let parts = match self.nested(&command)? {
             Plan::Forward(forward) => {
-                let is_batch = matches!(command.name, "update" | "delete" | "bulkWrite");
+                let is_batch =
+                    matches!(command.id, CommandId::Update | CommandId::Delete | CommandId::BulkWrite);
                 explain.stage = if is_batch { "SHARD_WRITE" } else { "SINGLE_SHARD" };
                 vec![(forward.shard, forward.body.unwrap_or_else(|| message.body.clone()))]
             }
@@ -87,7 +88,7 @@ impl<'a> Planner<'a, '_> {
                 )));
             }
         };
-        if let (Some((_, part)), true) = (parts.get(1), command.name == "aggregate") {
+        if let (Some((_, part)), true) = (parts.get(1), command.id == CommandId::Aggregate) {
             explain.split.get_or_insert_with(|| split(part, &[], false));
         }
         let wrap = |part: DocBuf| {

@@ -1,4 +1,5 @@
-//! Command + routing table -> what to send where, or a refusal. No I/O and no clock.
+//! Decides from a command and the routing table what to send where, or refuses the command.
+//! Planning does no I/O and reads no clock.
 
 mod access;
 mod aggregate;
@@ -65,9 +66,9 @@ pub struct Planned<'a> {
     pub plan: Plan<'a>,
     /// What to pin while the plan runs.
     pub access: Access,
-    /// It could touch something on hold: wait for the next table, and plan again.
+    /// Whether the plan touches data in a critical section. The caller then plans again with the next table.
     pub is_blocked: bool,
-    /// For reads that may lag: the time, per shard, from which its data agrees with the table.
+    /// Each shard's minimum cluster time. A read that may lag waits for it, so that the data agrees with the table.
     pub min_cluster_times: Vec<(ShardId, Timestamp)>,
 }
 
@@ -81,12 +82,12 @@ pub enum Plan<'a> {
     Write(WritePlan<'a>),
     BulkWrite(BulkWrite),
     Explain(Explain),
-    /// The command as it is, on each of these shards; the first one's reply stands for all.
+    /// Send the command unchanged to each of these shards. The first one's reply stands for all.
     Broadcast(ShardSet),
     Statistics(Statistics),
-    /// Read the counts of its foreign ranges from the shards, then plan again with them.
+    /// Ask the shards how many orphans this collection has, then plan again with those counts.
     CountOrphans(Namespace),
-    /// For the leader. A job waits for older pins, so this plan runs without one.
+    /// Queue a job for the leader. A job waits for older pins, so this plan runs without one.
     Job(Namespace, Task),
     /// Drop these collections by jobs, then plan again.
     DropFirst(Vec<Namespace>),
@@ -94,9 +95,9 @@ pub enum Plan<'a> {
     DropListedDatabase(Forward),
     /// Forward, and then copy users and roles to the other shards.
     ChangeUsers(Forward),
-    /// A change stream. It pins nothing.
+    /// Open a change stream, which pins no routing table.
     Watch(Box<Order>),
-    /// A sharding command.
+    /// Hand the command to the admin module.
     Admin,
     AnalyzeKey,
     /// Read a GridFS file from this sharded collection of chunks, and hash it.
@@ -109,11 +110,11 @@ pub enum Plan<'a> {
 #[derive(Debug)]
 pub struct Forward {
     pub shard: ShardId,
-    /// Replaces the client's.
+    /// The body to send in place of the client's, if the planner has changed it.
     pub body: Option<DocBuf>,
     pub writes: bool,
     pub lifetime: Lifetime,
-    /// The cursor's namespace for the client, if the shard's is another.
+    /// The namespace that the client must see in the cursor, if it differs from the one on the shard.
     pub cursor_namespace: Option<Namespace>,
 }
 

@@ -1,7 +1,7 @@
 //! `currentOp` and `killOp`. An operation's id is its shard's name and its id there: `rs0:123`.
 
 use super::{Plan, Planner, ROWS, Rows, Statistics, Summary};
-use crate::core::command::mistyped;
+use crate::core::command::{generic, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{OWN_DATABASE, ShardId, ShardSet, Table};
 use crate::core::wire::{DocBuf, List};
@@ -9,28 +9,8 @@ use crate::core::wire::{DocBuf, List};
 /// Starts the `opid` of a job, which no shard's name does.
 pub const JOB_OPERATION: &str = "config:";
 
-/// The fields of `currentOp` that aren't its filter.
-const NOT_FILTER: [&str; 19] = [
-    ROWS,
-    "currentOp",
-    "$all",
-    "$ownOps",
-    "$truncateOps",
-    "$db",
-    "$clusterTime",
-    "$readPreference",
-    "$queryOptions",
-    "lsid",
-    "txnNumber",
-    "autocommit",
-    "comment",
-    "maxTimeMS",
-    "readConcern",
-    "writeConcern",
-    "apiVersion",
-    "apiStrict",
-    "apiDeprecationErrors",
-];
+/// The fields of `currentOp`, besides the generic ones, that aren't its filter.
+const OPTIONS: [&str; 5] = [ROWS, "currentOp", "$all", "$ownOps", "$truncateOps"];
 
 impl<'a> Planner<'a, '_> {
     pub(super) fn current_op(&mut self) -> Result<Plan<'a>> {
@@ -51,8 +31,9 @@ impl<'a> Planner<'a, '_> {
             )
         };
         let sources = shards.iter().map(own).chain([(self.table.default_shard(), list![jobs])]);
+        let filter = body.without(&[&OPTIONS[..], &generic::NOT_IN_FILTER].concat()).finish();
         let part = |(shard, mut pipeline): (ShardId, List)| {
-            pipeline.push(raw! { "$match" => body.without(&NOT_FILTER).finish() });
+            pipeline.push(raw! { "$match" => &filter });
             let cursor = raw! { "batchSize" => i32::MAX };
             (
                 shard,

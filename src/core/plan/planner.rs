@@ -1,8 +1,8 @@
-//! What every kind of plan needs: where data is, and a record of what was touched.
+//! The state that all planning shares. It finds where data is, and records what a plan touches.
 
 use super::Access;
 use super::{Forward, Plan, Planned, WireVersion, reached_from};
-use crate::core::command::{Command, mistyped};
+use crate::core::command::{Command, CommandId, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyRange, KeySet};
 use crate::core::routing::{
@@ -19,7 +19,7 @@ pub struct Planner<'a, 't> {
     pub wire_version: WireVersion<'t>,
     access: Access,
     is_blocked: bool,
-    /// Set if one of its collections can't be read or written whole.
+    /// The error to give if one of the command's collections can't be read or written in full.
     incomplete: Option<Error>,
     min_cluster_times: Vec<(ShardId, Timestamp)>,
 }
@@ -47,7 +47,7 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
-        // Only a reply that passes through whole has the time which the session's next read must name.
+        // A snapshot session's next read must name this read's time, and a merged reply doesn't carry it.
         let is_merged =
             || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
         let loses_time = self.is_snapshot_read() && is_merged();
@@ -75,7 +75,7 @@ impl<'a, 't> Planner<'a, 't> {
         Ok(Planned { plan, access, is_blocked, min_cluster_times })
     }
 
-    /// Plans a command that this one carries, and counts what it touches as our own.
+    /// Plans a command that this one carries, and adds what it touches to this plan's access.
     pub fn nested<'n>(&mut self, command: &Command<'n>) -> Result<Plan<'n>> {
         let Planned { plan, access, is_blocked, min_cluster_times } =
             super::plan(command, self.table, self.wire_version)?;
@@ -117,7 +117,8 @@ impl<'a, 't> Planner<'a, 't> {
             }
             _ => {}
         }
-        // A transaction's later statements may touch the range, and mustn't wait while it pins.
+        // A transaction waits for a critical section on any range: its later statements may touch that
+        // range, and they must not wait once the transaction has pinned the table.
         let blocks_all = self.command.in_transaction || namespace.is_database();
         self.is_blocked |=
             self.table.critical_sections_on(namespace).any(|section| section.range.is_none() || blocks_all);
@@ -155,7 +156,7 @@ impl<'a, 't> Planner<'a, 't> {
         Ok(location)
     }
 
-    /// The shard of a namespace, for a command that works only on unsharded data.
+    /// Finds the one shard that has a namespace, for a command that works only on unsharded data.
     pub fn whole(&mut self, namespace: &Namespace) -> Result<ShardId> {
         let name = self.command.name;
         if let (Location::Whole(shard), None) = (self.locate(namespace)?, self.table.view(namespace)) {
@@ -197,7 +198,7 @@ impl<'a, 't> Planner<'a, 't> {
         Targets { collection, shards, key: keys.single().cloned(), is_simple }
     }
 
-    /// Outside a transaction, where the driver keeps the snapshot's time.
+    /// Whether this is a snapshot read outside a transaction, for which the driver keeps the snapshot's time.
     pub fn is_snapshot_read(&self) -> bool {
         self.command.read_level() == Some("snapshot") && !self.command.in_transaction
     }
@@ -221,7 +222,7 @@ impl<'a, 't> Planner<'a, 't> {
         self.access.writes = true;
     }
 
-    /// For a write that must not land after its proxy has lost the lease.
+    /// Marks a write that a shard must refuse if it arrives after this proxy has lost its lease.
     pub fn must_expire(&mut self) {
         self.access.must_expire = true;
     }
@@ -232,14 +233,14 @@ impl<'a, 't> Planner<'a, 't> {
         Forward::to(shard, writes)
     }
 
-    /// An optional document of the command. Null counts as absent.
+    /// Reads an optional document from the command. Null counts as absent.
     pub fn option(&self, name: &str) -> Result<Option<Doc<'a>>> {
         optional_doc(self.command.body, name)
     }
 }
 
 impl Targets<'_> {
-    /// `filter`, narrowed to what `shard` owns if it may hold other documents that match.
+    /// Narrows `filter` to what `shard` owns, if the shard may have orphans that match.
     ///
     /// A sole target needs no narrowing: it owns every key that can match.
     pub fn filter_for(&self, shard: ShardId, filter: Doc) -> Result<DocBuf> {
@@ -251,7 +252,7 @@ impl Targets<'_> {
 }
 
 fn is_repair(command: &Command) -> bool {
-    command.name == "insert" && command.body.str("comment") == Some(REPAIR_COMMENT)
+    command.id == CommandId::Insert && command.body.str("comment") == Some(REPAIR_COMMENT)
 }
 
 pub fn snapshot_across_shards() -> Error {
@@ -274,7 +275,7 @@ pub fn optional_doc<'a>(parent: Doc<'a>, name: &str) -> Result<Option<Doc<'a>>> 
     value.map(|value| value.as_doc().ok_or_else(|| mistyped(name))).transpose()
 }
 
-/// An optional number of documents. Null counts as absent, and a fraction is cut off.
+/// Reads an optional number of documents. Null counts as absent, and a fraction is cut off.
 pub fn optional_count(parent: Doc, name: &str) -> Result<Option<u64>> {
     optional_number(parent, name)?
         .map(|number| {

@@ -25,90 +25,89 @@ use request::Request;
 
 use crate::cluster::auth::User;
 use crate::cluster::fence::Cluster;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId as Id};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
 use crate::insight::check;
 
-/// A repair inserts as `client`.
+/// Runs a sharding command that has been authorized. `repairCluster` inserts its documents through `client`.
 pub async fn run(
     cluster: &Arc<Cluster>,
     command: &Command<'_>,
     user: Option<&Arc<User>>,
     client: Option<&dyn check::Client>,
 ) -> Result<DocBuf> {
-    match command.name {
-        "update" | "splitVector" => {}
-        "checkMetadataConsistency" => return crate::insight::check::metadata::run(cluster, command).await,
-        _ if command.database != "admin" => {
-            return Err(Error::new(
-                Code::UNAUTHORIZED,
-                format!("{} may only be run against the admin database", command.name),
-            ));
-        }
-        "checkCluster" => return check::run(cluster, command, None).await,
-        "repairCluster" => return check::run(cluster, command, client).await,
-        "listDirectClients" => return direct::list(cluster).await,
-        "diagnoseCluster" => return advice::diagnose(cluster).await,
-        "listMoves" => return jobs::list_moves(cluster, user.map(Arc::as_ref)).await,
+    if command.database != "admin" && !command.spec().allows_any_database {
+        let message = format!("{} may only be run against the admin database", command.name);
+        return Err(Error::new(Code::UNAUTHORIZED, message));
+    }
+    match command.id {
+        Id::CheckMetadataConsistency => return check::metadata::run(cluster, command).await,
+        Id::CheckCluster => return check::run(cluster, command, None).await,
+        Id::RepairCluster => return check::run(cluster, command, client).await,
+        Id::ListDirectClients => return direct::list(cluster).await,
+        Id::DiagnoseCluster => return advice::diagnose(cluster).await,
+        Id::ListMoves => return jobs::list_moves(cluster, user.map(Arc::as_ref)).await,
         _ => {}
     }
-    // What another proxy has just reported done must be seen here.
+    // The table is reloaded, so that the command sees a change that another proxy has just reported done.
     let request = Request { cluster, command, body: command.body, table: cluster.reload().await? };
     request.check_dry_run()?;
-    match command.name {
-        "addShard" | "addshard" => request.add_shard().await,
-        "listShards" | "listshards" => Ok(request.list_shards()),
-        "removeShard" | "removeshard" => request.remove_shard().await,
-        "startShardDraining" => request.set_draining(true).await,
-        "stopShardDraining" => request.set_draining(false).await,
-        "shardDrainingStatus" => request.draining_status().await,
-        "commitShardRemoval" => request.commit_removal().await,
-        "addShardToZone" => request.set_zone(true).await,
-        "removeShardFromZone" => request.set_zone(false).await,
-        "updateZoneKeyRange" => request.set_zone_range().await,
-        "enableSharding" | "enablesharding" => request.enable_sharding().await,
-        "shardCollection" | "shardcollection" => request.shard_collection().await,
-        "refineCollectionShardKey" => request.refine().await,
-        "reshardCollection" => request.reshard().await,
-        "unshardCollection" => request.unshard().await,
-        "moveCollection" => request.move_collection().await,
-        "movePrimary" | "moveprimary" => request.move_primary().await,
-        "abortReshardCollection" | "abortUnshardCollection" | "abortMoveCollection" => request.abort().await,
-        "commitReshardCollection" => request.rewrite().await.and(Ok(ok())),
-        // The leader drops what an attempt has left.
-        "cleanupReshardCollection" => request.namespace().and(Ok(ok())),
-        "split" => request.split().await,
-        "splitVector" => request.split_vector().await,
-        "mergeChunks" => request.merge().await,
-        "mergeAllChunksOnShard" => request.merge_on_shard().await,
-        "clearJumboFlag" => request.clear_jumbo().await,
-        "moveChunk" | "movechunk" => request.move_chunk().await,
-        "moveRange" => request.move_range().await,
-        "cleanupOrphaned" => request.await_orphans().await,
-        "cancelMove" => request.cancel_move().await,
-        "killOp" => request.kill_job().await,
-        "resumeDelete" => request.resume_delete().await,
-        "listSavedDocuments" => request.list_saved().await,
-        "discardSavedDocuments" => request.discard_saved().await,
-        "balancerStart" => request.start_balancer().await,
-        "balancerStop" => request.stop_balancer().await,
-        "balancerStatus" => request.balancer_status().await,
-        "balancerCollectionStatus" => request.compliance().await,
-        "configureCollectionBalancing" => request.configure_balancing().await,
-        "setAllowMigrations" => request.allow_migrations().await,
-        "setAllowDirectClients" => request.allow_direct_clients().await,
-        "update" => request.set_no_balance().await,
-        "adviseShardKey" => request.advise().await,
-        "clusterStatus" => request.cluster_status().await,
-        "flushRouterConfig" | "flushrouterconfig" => Ok(raw! { "flushed" => true, "ok" => 1.0 }),
-        name => Err(Error::new(Code::COMMAND_NOT_FOUND, format!("no such command: '{name}'"))),
+    match command.id {
+        Id::AddShard => request.add_shard().await,
+        Id::ListShards => Ok(request.list_shards()),
+        Id::RemoveShard => request.remove_shard().await,
+        Id::StartShardDraining => request.set_draining(true).await,
+        Id::StopShardDraining => request.set_draining(false).await,
+        Id::ShardDrainingStatus => request.draining_status().await,
+        Id::CommitShardRemoval => request.commit_removal().await,
+        Id::AddShardToZone => request.set_zone(true).await,
+        Id::RemoveShardFromZone => request.set_zone(false).await,
+        Id::UpdateZoneKeyRange => request.set_zone_range().await,
+        Id::EnableSharding => request.enable_sharding().await,
+        Id::ShardCollection => request.shard_collection().await,
+        Id::RefineCollectionShardKey => request.refine().await,
+        Id::ReshardCollection => request.reshard().await,
+        Id::UnshardCollection => request.unshard().await,
+        Id::MoveCollection => request.move_collection().await,
+        Id::MovePrimary => request.move_primary().await,
+        Id::AbortReshardCollection | Id::AbortUnshardCollection | Id::AbortMoveCollection => {
+            request.abort().await
+        }
+        Id::CommitReshardCollection => request.rewrite().await.and(Ok(ok())),
+        // There is nothing to do, since the leader drops an abandoned temporary resharding collection.
+        Id::CleanupReshardCollection => request.namespace().and(Ok(ok())),
+        Id::Split => request.split().await,
+        Id::SplitVector => request.split_vector().await,
+        Id::MergeChunks => request.merge().await,
+        Id::MergeAllChunksOnShard => request.merge_on_shard().await,
+        Id::ClearJumboFlag => request.clear_jumbo().await,
+        Id::MoveChunk => request.move_chunk().await,
+        Id::MoveRange => request.move_range().await,
+        Id::CleanupOrphaned => request.await_orphans().await,
+        Id::CancelMove => request.cancel_move().await,
+        Id::KillOp => request.kill_job().await,
+        Id::ResumeDelete => request.resume_delete().await,
+        Id::ListSavedDocuments => request.list_saved().await,
+        Id::DiscardSavedDocuments => request.discard_saved().await,
+        Id::BalancerStart => request.start_balancer().await,
+        Id::BalancerStop => request.stop_balancer().await,
+        Id::BalancerStatus => request.balancer_status().await,
+        Id::BalancerCollectionStatus => request.compliance().await,
+        Id::ConfigureCollectionBalancing => request.configure_balancing().await,
+        Id::SetAllowMigrations => request.allow_migrations().await,
+        Id::SetAllowDirectClients => request.allow_direct_clients().await,
+        Id::Update => request.set_no_balance().await,
+        Id::AdviseShardKey => request.advise().await,
+        Id::ClusterStatus => request.cluster_status().await,
+        Id::FlushRouterConfig => Ok(raw! { "flushed" => true, "ok" => 1.0 }),
+        _ => Err(Error::new(Code::COMMAND_NOT_FOUND, format!("no such command: '{}'", command.name))),
     }
 }
 
-/// The job's reply, once this proxy routes by what the job did.
+/// Runs a job, and returns its reply only once this proxy has loaded the routing that the job left.
 pub async fn run_job(cluster: &Arc<Cluster>, scope: Namespace, task: Task) -> Result<DocBuf> {
     cluster.check_catalog()?;
     let reply = cluster.catalog.run_job(scope, task).await?;

@@ -11,19 +11,6 @@ use crate::core::routing::{Chunk, Collection, Namespace, ShardId, TEMPORARY_PREF
 use crate::core::task::{Setting, Task};
 use crate::core::wire::{Doc, DocBuf, Value};
 
-const WITH_DRY_RUN: [&str; 10] = [
-    "addShard",
-    "removeShard",
-    "shardCollection",
-    "reshardCollection",
-    "unshardCollection",
-    "moveCollection",
-    "movePrimary",
-    "moveChunk",
-    "moveRange",
-    "balancerStart",
-];
-
 pub struct Request<'a> {
     pub cluster: &'a Arc<Cluster>,
     pub command: &'a Command<'a>,
@@ -48,8 +35,7 @@ impl<'a> Request<'a> {
 
     /// One that was ignored would do the real thing.
     pub fn check_dry_run(&self) -> Result<()> {
-        if self.is_dry_run() && !WITH_DRY_RUN.iter().any(|name| name.eq_ignore_ascii_case(self.command.name))
-        {
+        if self.is_dry_run() && !self.command.spec().has_dry_run {
             return Err(Error::new(
                 Code::INVALID_OPTIONS,
                 format!("{} has no dry run; leave out dryRun", self.command.name),

@@ -1,4 +1,4 @@
-//! The users that are logged in to this proxy. The oldest shard says who exists.
+//! The users that are logged in to this proxy. The oldest shard decides which users exist.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -29,7 +29,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Those that the oldest shard was started with.
+    /// The authentication mechanisms that the oldest shard was started with.
     pub async fn mechanisms(&self, cluster: &Cluster) -> Result<&Vec<Mechanism>> {
         let read = async || {
             let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
@@ -44,7 +44,7 @@ impl Directory {
         self.mechanisms.get_or_try_init(read).await
     }
 
-    /// With credentials, privileges and restrictions.
+    /// Reads a user from the oldest shard, with its credentials, privileges and restrictions.
     pub async fn look_up(cluster: &Cluster, database: &str, name: &str) -> Result<Option<DocBuf>> {
         let command = raw! {
             "usersInfo" => raw! { "user" => name, "db" => database },
@@ -54,7 +54,7 @@ impl Directory {
         Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
     }
 
-    /// For a client that has proved to be the user whom [`Directory::look_up`] found.
+    /// Registers the user whom [`Directory::look_up`] found, once a client has proved to be that user.
     pub fn admit(&self, cluster: &Cluster, found: Doc, keys: Keys) -> Arc<User> {
         let text = |field| found.str(field).unwrap_or_default().to_owned();
         let (database, name, id) = (text("db"), text("user"), id_of(cluster, found));
@@ -103,7 +103,7 @@ impl Directory {
     }
 }
 
-/// The user's privileges as they are now, unless the shard that would know is down.
+/// Reads the user's current privileges. While the oldest shard has no primary, the last known ones apply.
 pub async fn fresh_privileges(user: &Arc<User>, cluster: &Cluster, command: &str) -> Result<Arc<Privileges>> {
     if cluster.default_backend()?.has_primary() {
         refresh(cluster, std::slice::from_ref(user)).await?;
@@ -133,7 +133,7 @@ async fn refresh(cluster: &Cluster, users: &[Arc<User>]) -> Result<()> {
     Ok(())
 }
 
-/// The proxy's own account has another id on each shard.
+/// Gives `None` for the proxy's own account, since that has a different id on each shard.
 fn id_of(cluster: &Cluster, found: Doc) -> Option<Uuid> {
     let is_own = cluster.account().is_some_and(|own| own.is(found.str("db"), found.str("user")));
     found.get("userId")?.as_uuid().filter(|_| !is_own)

@@ -1,10 +1,11 @@
-//! What a user must be allowed before the proxy does something for it under its own account.
+//! Checks a user's privileges before the proxy acts for that user under its own account.
 
 use crate::cluster::auth::{Privileges, Resource, User};
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId, Privilege, Scope};
 use crate::core::error::{Code, Error, Result};
-use crate::core::plan::{JOB_OPERATION, references};
+use crate::core::plan::references;
 use crate::core::routing::{Namespace, Table};
+use crate::insight::check::metadata;
 
 pub struct Rules<'a> {
     pub user: &'a User,
@@ -13,98 +14,52 @@ pub struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    /// The sharding commands, with the actions that mongos asks for.
-    pub fn sharding(&self) -> Result<()> {
-        let (command, config) = (self.command, |name| Namespace::new("config", name));
-        // A full name, a database's, or else all of them.
-        let subject = &Namespace::of_database(command.subject.as_str().unwrap_or_default());
-        let everything = &Namespace::everything();
-        match command.name {
-            "addShard" | "addshard" => self.on_cluster("addShard"),
-            "listShards" | "listshards" | "listMoves" | "clusterStatus" => self.on_cluster("listShards"),
-            "listDirectClients" => self.on_cluster("inprog"),
-            "removeShard"
-            | "removeshard"
-            | "startShardDraining"
-            | "stopShardDraining"
-            | "shardDrainingStatus"
-            | "commitShardRemoval" => self.on_cluster("removeShard"),
-            "addShardToZone" | "removeShardFromZone" => {
-                self.on_cluster("enableSharding").or_else(|_| self.on("update", &config("shards")))
+    /// Checks the privilege that the command declares. The subject is the full name or the database in its
+    /// first field. If that field is no string, the command is about every database.
+    pub fn declared(&self) -> Result<()> {
+        self.declared_on(&Namespace::of_database(self.command.subject.as_str().unwrap_or_default()))
+    }
+
+    /// Checks the privilege that the command declares, for a subject that the planner has found.
+    pub fn declared_on(&self, subject: &Namespace) -> Result<()> {
+        self.check(&self.command.spec().privilege, subject)
+    }
+
+    /// Checks a command on `config`, which the catalog answers.
+    pub fn catalog(&self) -> Result<()> {
+        let subject = self.command.namespace().unwrap_or_else(|| Namespace::of_database("config"));
+        self.check(&self.command.spec().config_privilege, &subject)
+    }
+
+    fn check(&self, privilege: &Privilege, subject: &Namespace) -> Result<()> {
+        match *privilege {
+            Privilege::Cluster(action) => self.on_cluster(action),
+            Privilege::On(actions, scope) => self.on(actions, &self.resolve(scope, subject)),
+            Privilege::Either(first, second) => {
+                self.check(first, subject).or_else(|_| self.check(second, subject))
             }
-            "updateZoneKeyRange" => self.on_cluster("enableSharding").or_else(|_| {
-                self.on("find", &config("shards")).and(self.on("find update remove", &config("tags")))
-            }),
-            "enableSharding"
-            | "enablesharding"
-            | "shardCollection"
-            | "shardcollection"
-            | "balancerCollectionStatus" => self.on("enableSharding", subject),
-            "analyzeShardKey" => {
-                self.on("analyzeShardKey", subject).or_else(|_| self.on("enableSharding", subject))
+            Privilege::Both(first, second) => {
+                self.check(first, subject).and_then(|()| self.check(second, subject))
             }
-            "adviseShardKey" => self
-                .on("find", subject)
-                .and(self.on("analyzeShardKey", subject).or_else(|_| self.on("enableSharding", subject))),
-            // It shows keys, as the chunks' bounds do.
-            "diagnoseCluster" => self.on_cluster("listShards").and(self.on("find", &config("chunks"))),
-            "refineCollectionShardKey" | "clearJumboFlag" | "splitVector" => self.on(command.name, subject),
-            "reshardCollection"
-            | "abortReshardCollection"
-            | "commitReshardCollection"
-            | "cleanupReshardCollection" => self.on("reshardCollection", subject),
-            // Older servers have no actions for these two.
-            "unshardCollection" | "abortUnshardCollection" => {
-                self.on("unshardCollection", subject).or_else(|_| self.on("reshardCollection", subject))
+            Privilege::FindJoined => references(self.command.body.array("pipeline").docs(), "config")?
+                .all()
+                .try_for_each(|joined| self.on("find", joined)),
+            Privilege::UpdateOrUpsert => {
+                let upserts = self.command.documents("updates")?.iter().any(|update| update.flag("upsert"));
+                self.on(if upserts { "update insert" } else { "update" }, subject)
             }
-            "moveCollection" | "abortMoveCollection" => {
-                self.on("moveCollection", subject).or_else(|_| self.on("reshardCollection", subject))
-            }
-            "split" | "mergeChunks" | "mergeAllChunksOnShard" => self.on("splitChunk", subject),
-            "moveChunk"
-            | "movechunk"
-            | "moveRange"
-            | "movePrimary"
-            | "moveprimary"
-            | "setAllowMigrations"
-            | "setAllowDirectClients"
-            | "configureCollectionBalancing"
-            | "checkCluster" => self.on("moveChunk", subject),
-            // Older servers have no action for it.
-            "checkMetadataConsistency" => {
-                let scope =
-                    &crate::insight::check::metadata::scope(command).unwrap_or_else(Namespace::everything);
-                self.on_cluster(command.name)
-                    .or_else(|_| self.on(command.name, scope))
-                    .or_else(|_| self.on("moveChunk", scope))
-            }
-            "cancelMove" | "resumeDelete" => self.on("moveChunk", everything),
-            "listSavedDocuments" => self.on("find", subject),
-            "discardSavedDocuments" => self.on("moveChunk remove", subject),
-            "repairCluster" => self.on("moveChunk find insert remove", subject),
-            "cleanupOrphaned" => self.on_cluster("cleanupOrphaned"),
-            "killOp" if command.body.str("op").is_some_and(|op| op.starts_with(JOB_OPERATION)) => {
-                self.on_cluster("killop")
-            }
-            "balancerStart" | "balancerStop" => self.on("update", &config("settings")),
-            "balancerStatus" => self.on("find", &config("settings")),
-            "update" => self.on("update", &config("collections")),
-            "flushRouterConfig" | "flushrouterconfig" => self.on_cluster("flushRouterConfig"),
-            _ => self.on_cluster("anyAction"),
+            Privilege::Rename => self.rename(subject),
         }
     }
 
-    /// A change of a collection, a view or a database that runs as a job.
-    pub fn definition(&self, namespace: &Namespace) -> Result<()> {
-        match self.command.name {
-            "create" => self.on("createCollection", namespace),
-            "drop" => self.on("dropCollection", namespace),
-            "dropDatabase" => self.on("dropDatabase", &Namespace::of_database(namespace.database())),
-            "createIndexes" => self.on("createIndex", namespace),
-            "dropIndexes" | "deleteIndexes" => self.on("dropIndex", namespace),
-            "collMod" => self.on("collMod", namespace),
-            "renameCollection" => self.rename(namespace),
-            _ => self.on_cluster("anyAction"),
+    fn resolve(&self, scope: Scope, subject: &Namespace) -> Namespace {
+        match scope {
+            Scope::Subject => subject.clone(),
+            Scope::SubjectDatabase => Namespace::of_database(subject.database()),
+            Scope::Checked => metadata::scope(self.command).unwrap_or_else(Namespace::everything),
+            Scope::Config(collection) => Namespace::new("config", collection),
+            Scope::ConfigDatabase => Namespace::of_database("config"),
+            Scope::EveryDatabase => Namespace::everything(),
         }
     }
 
@@ -122,41 +77,19 @@ impl Rules<'_> {
         self.on("find dropCollection", from).and(self.on("insert createIndex", to))
     }
 
-    /// A command on `config`, which the catalog answers.
-    pub fn catalog(&self) -> Result<()> {
-        let (body, database) = (self.command.body, Namespace::of_database("config"));
-        let namespace = &self.command.namespace().unwrap_or_else(|| database.clone());
-        let upserts =
-            || Ok::<_, Error>(self.command.documents("updates")?.iter().any(|update| update.flag("upsert")));
-        match self.command.name {
-            "find" | "count" | "distinct" => self.on("find", namespace),
-            "aggregate" => {
-                self.on("find", namespace)?;
-                references(body.array("pipeline").docs(), "config")?
-                    .all()
-                    .try_for_each(|joined| self.on("find", joined))
-            }
-            "listIndexes" => self.on("listIndexes", namespace),
-            "listCollections" => self.on("listCollections", &database),
-            "insert" => self.on("insert", namespace),
-            "update" => self.on(if upserts()? { "update insert" } else { "update" }, namespace),
-            "delete" => self.on("remove", namespace),
-            "findAndModify" | "findandmodify" => self.on("find insert update remove", namespace),
-            _ => self.on("find insert update remove", &database),
-        }
-    }
-
     /// Shards get a view's pipeline in place of its name, and so can't check the right to the view.
     pub fn views(&self, table: &Table) -> Result<()> {
         let command = self.command;
-        let body = command.subject.as_doc().filter(|_| command.name == "explain").unwrap_or(command.body);
+        let body =
+            command.subject.as_doc().filter(|_| command.id == CommandId::Explain).unwrap_or(command.body);
         let subject = body.first().and_then(|first| first.value.as_str());
         let mut named = references(body.array("pipeline").docs(), command.database)?.read;
         named.extend(subject.map(|name| Namespace::new(command.database, name)));
         named.iter().filter(|name| table.view(name).is_some()).try_for_each(|view| self.on("find", view))
     }
 
-    /// The shard that writes checks this too, but only after we have made temporary collections there.
+    /// Checks the right to a pipeline's output collection. The shard that writes checks it too, but only
+    /// after the proxy has made temporary collections there.
     pub fn output(&self) -> Result<()> {
         let written = references(self.command.body.array("pipeline").docs(), self.command.database)?.written;
         written.map_or(Ok(()), |name| self.on("update", &name).or_else(|_| self.on("insert", &name)))
@@ -169,7 +102,7 @@ impl Rules<'_> {
         }
     }
 
-    /// All of `actions`.
+    /// Requires every one of `actions`, which are separated by spaces.
     pub fn on(&self, actions: &str, namespace: &Namespace) -> Result<()> {
         match actions.split(' ').find(|action| !self.privileges.allow_on(action, namespace)) {
             None => Ok(()),

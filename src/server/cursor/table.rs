@@ -18,7 +18,7 @@ use super::{Cursor, Source};
 use crate::cluster::auth::{Privileges, Resource, User};
 use crate::cluster::fence::{Cluster, Holder, Subject};
 use crate::cluster::session::{Caller, Selection};
-use crate::core::command::{Command, mistyped};
+use crate::core::command::{Command, CommandId, mistyped};
 use crate::core::error::{Code, Error, Result, is_shed};
 use crate::core::routing::Namespace;
 use crate::core::wire::{DocBuf, List};
@@ -73,7 +73,7 @@ impl Cursors {
     pub fn insert(&self, cursor: Cursor, mut id: i64, caller: &Caller) -> Result<i64> {
         let (command, bytes) = (caller.command, cursor.buffered_bytes());
         // Its writes are done, and the cursor has their results. It was checked beforehand.
-        if command.name != "bulkWrite" {
+        if command.id != CommandId::BulkWrite {
             self.check_room(caller, bytes)?;
         }
         let envelope = command.derive(raw! { "getMore" => id }).finish().doc().without(&["comment"]).finish();
@@ -117,7 +117,7 @@ impl Cursors {
 
     fn check_memory(&self, caller: &Caller, bytes: usize) -> Result<()> {
         let limit = caller.cluster.settings.max_buffered_mb;
-        let is_small = bytes <= SMALL_BYTES && caller.command.name != "bulkWrite";
+        let is_small = bytes <= SMALL_BYTES && caller.command.id != CommandId::BulkWrite;
         if !is_small && self.buffered.load(Relaxed) + bytes > limit << 20 {
             return Err(full(format!(
                 "this proxy's cursors hold {limit} MiB of unread documents, which is its max_buffered_mb"

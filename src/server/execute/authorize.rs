@@ -1,14 +1,14 @@
-//! Checks a user's right to a plan that shards will not see it ask for.
+//! Authorizes the plans that the shards can't, because they never see the user's own command.
 
 use crate::cluster::session::Caller;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::{Access, Ending, Plan, Rows};
 use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::wire::{Doc, List};
 use crate::server::authorization::{Rules, fresh_privileges};
 
-/// Whether the shards' own checks aren't enough. False for the plans of ordinary reads and writes.
+/// Whether the shards' own checks aren't enough. They are enough for ordinary reads and writes.
 pub fn is_needed(caller: &Caller, plan: &Plan, access: &Access) -> bool {
     let is_native = match plan {
         Plan::Forward(_) => !is_rewritten_read(plan),
@@ -47,18 +47,18 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
     match plan {
         _ if reads_catalog => {
             rules.catalog()?;
-            // Some stages need more than `find`.
-            if command.name == "aggregate" {
+            // Some stages need more than `find`, so a shard checks the pipeline as this user.
+            if command.id == CommandId::Aggregate {
                 explain(caller, table, command.body.without(&["explain"]).finish().doc()).await?;
             }
             Ok(())
         }
-        Plan::Admin | Plan::AnalyzeKey => rules.sharding(),
+        Plan::Admin | Plan::AnalyzeKey => rules.declared(),
         Plan::Job(namespace, _) => {
-            rules.definition(namespace)?;
+            rules.declared_on(namespace)?;
             check_view(caller, table, &rules, namespace).await
         }
-        Plan::DropFirst(_) => rules.definition(&database),
+        Plan::DropFirst(_) => rules.declared_on(&database),
         Plan::GatherRows(Rows::Distribution) => rules.on_cluster("shardedDataDistribution"),
         Plan::GatherRows(_) if command.database == "admin" => {
             rules.on_cluster("listClusterCatalog").or_else(|_| rules.on_cluster("listShards"))
@@ -68,7 +68,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
     }
 }
 
-/// A view mustn't show its maker what that couldn't read before.
+/// A view must not let the user who defines it read data that this user couldn't read before.
 async fn check_view(caller: &Caller<'_>, table: &Table, rules: &Rules<'_>, view: &Namespace) -> Result<()> {
     let body = caller.command.body;
     if !(body.has("viewOn") || body.has("pipeline")) || !rules.privileges.allow_on("find", view) {
@@ -83,8 +83,9 @@ async fn check_view(caller: &Caller<'_>, table: &Table, rules: &Rules<'_>, view:
     explain(caller, table, read.doc()).await
 }
 
-/// Whether a read runs under the proxy's account. A user with rights to single collections or views has
-/// none to what is behind a view, or to temporary collections. A shard first says if it would let that user read.
+/// Whether a rewritten read may run under the proxy's account. A user with rights only to single collections
+/// or views can't read a view's source or a temporary collection, which the rewritten read may name.
+/// A shard must first confirm that it would let the user run the original command.
 pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>) -> bool {
     let (Some(user), Command { database, body, subject, .. }) = (caller.shard_user(), caller.command) else {
         return false;
@@ -98,12 +99,12 @@ pub async fn may_elevate(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>) ->
         && !is_report
         && subject.as_str().is_some()
         && caller.transaction.is_none()
-        // The answer would be for the wrong user.
+        // `$$USER_ROLES` would give the roles of the proxy's account instead of the user's.
         && !(body.mentions("USER_ROLES") || views.any(|view| view.mentions("USER_ROLES")))
         && explain(caller, table, *body).await.is_ok()
 }
 
-/// mongod checks the rights to a command that it only plans.
+/// Has a shard authorize a command without running it: mongod checks the same privileges for an `explain`.
 async fn explain(caller: &Caller<'_>, table: &Table, command: Doc<'_>) -> Result<()> {
     caller.plan_only(table.primary(caller.command.database), command, Doc::EMPTY).await
 }

@@ -4,6 +4,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use crate::cluster::backend::ControlSession;
 use crate::cluster::session::{Caller, Purpose};
+use crate::core::command::{CommandId, generic};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Collection, Namespace, OWN_DATABASE, ShardSet, TEMPORARY_PREFIX, Table};
@@ -27,7 +28,7 @@ pub async fn run_job(
         caller.in_time(check_strictness(caller, table, command.doc())).await?;
     }
     let existing = match (&task, collection) {
-        (Task::Alter { command }, Some(collection)) if caller.command.name == "createIndexes" => {
+        (Task::Alter { command }, Some(collection)) if caller.command.id == CommandId::CreateIndexes => {
             caller.in_time(existing_indexes(caller, collection, command.doc())).await?
         }
         _ => None,
@@ -57,7 +58,7 @@ async fn check_strictness(caller: &Caller<'_>, table: &Table, command: Doc<'_>) 
         Err(error) if error.is(Code::API_STRICT) || !error.is_from_shard() || error.is_shed() => Err(error),
         _ => Ok(()),
     };
-    if name == "createIndexes" {
+    if caller.command.id == CommandId::CreateIndexes {
         return judge(ControlSession::new(backend).run(database, command.to_buf(), &[]).await);
     }
     judge(backend.run(database, command.with(name, &absent)).await)?;
@@ -79,7 +80,7 @@ async fn existing_indexes(
     if command.get("collectionUUID").is_some_and(|uuid| uuid.as_uuid() != Some(shard_copies[0].uuid)) {
         return Ok(None);
     }
-    let command = command.without(&["apiVersion", "apiStrict", "apiDeprecationErrors"]).finish();
+    let command = command.without(&generic::STABLE_API).finish();
     let try_out = async |shard_copy: &ShardCopyRecord| {
         let mut session = ControlSession::new(caller.cluster.backend(shard_copy.shard)?);
         let command = command.doc().with("collectionUUID", shard_copy.uuid);

@@ -29,7 +29,7 @@ use crate::cluster::auth::User;
 use crate::cluster::fence::{Cluster, Peer, Pin};
 use crate::cluster::metrics::Reach;
 use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId, CommandRoute, TransactionRole};
 use crate::core::error::{Code, Error, Result, is_shed, succeeded};
 use crate::core::own_session;
 use crate::core::plan::{Access, Plan, Planned, plan};
@@ -58,7 +58,7 @@ impl Router {
         }
     }
 
-    /// Always gives a reply, with the labels that tell a driver whether to retry.
+    /// Runs a command. An error becomes a reply too, with the labels that tell a driver whether to retry.
     pub async fn run(
         &self,
         command: &Command<'_>,
@@ -73,22 +73,21 @@ impl Router {
             peer: Some(peer),
             ..Caller::new(&self.cluster, command, user)
         };
-        let result = match command.name {
+        let spec = command.spec();
+        let result = match command.id {
             _ if command.session().is_some_and(own_session::is_reserved) => Err(Error::new(
                 Code::UNAUTHORIZED,
                 "that session id is one of the proxy's own; use a random one",
             )),
-            "commitTransaction" | "abortTransaction" => boxed(|| self.end_transaction(&caller)).await,
-            "killCursors" => boxed(|| self.cursors.kill_cursors(&caller)).await,
-            "endSessions"
-            | "killSessions"
-            | "killAllSessions"
-            | "killAllSessionsByPattern"
-            | "refreshSessions" => boxed(|| self.on_sessions(&caller)).await,
-            "bulkWrite" if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
-            _ if command.in_transaction => boxed(|| self.in_transaction(&caller)).await,
-            "getMore" => boxed(|| self.cursors.get_more(&caller, self)).await,
-            name if about::is_about_server(name) => boxed(|| self.about_server(&caller)).await,
+            CommandId::BulkWrite if let Err(error) = self.cursors.check_room(&caller, 0) => Err(error),
+            _ if spec.transaction == TransactionRole::Ends => boxed(|| self.end_transaction(&caller)).await,
+            _ if command.in_transaction && spec.transaction == TransactionRole::Joins => {
+                boxed(|| self.in_transaction(&caller)).await
+            }
+            CommandId::GetMore => boxed(|| self.cursors.get_more(&caller, self)).await,
+            CommandId::KillCursors => boxed(|| self.cursors.kill_cursors(&caller)).await,
+            _ if matches!(spec.route, CommandRoute::Sessions) => boxed(|| self.on_sessions(&caller)).await,
+            _ if matches!(spec.route, CommandRoute::AnyShard) => boxed(|| self.about_server(&caller)).await,
             _ => self.outside_transaction(&caller).await,
         };
         let reply = result.unwrap_or_else(|error| reply::of_error(&error, command));
@@ -152,7 +151,8 @@ impl Router {
         }
     }
 
-    /// Waits before pinning, so that a hold never waits for the requests that it holds.
+    /// Waits out any critical section before the table is pinned. Otherwise the critical section would wait
+    /// for the pins of the very requests that it blocks.
     async fn plan_unblocked<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
         let (mut table, mut held) = (self.cluster.table(), None);
         loop {
@@ -174,8 +174,8 @@ impl Router {
         };
         let result =
             self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
-        // Some shard may have done its part of a failed statement. A first one that was shed may be
-        // sent again to any proxy, so this one lets go of it.
+        // A failed statement ends the transaction, since some shard may have done its part. So does a first
+        // statement that a shard shed under load, since the driver may send it again to another proxy.
         if result.as_ref().map_or(true, |reply| command.starts_transaction && is_shed(reply.doc())) {
             transaction.abandon(&self.cluster).await;
             if !(command.starts_transaction && transaction.has_reached_no_shard()) {
@@ -188,7 +188,7 @@ impl Router {
     async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
         self.cursors.end_transaction(caller).await;
         let transaction = self.sessions.begin(caller).await?;
-        // Nothing has been read yet, so it may take whichever table lets its first statement run.
+        // Nothing has been read yet, so the transaction may take whichever table lets its first statement run.
         loop {
             let result = self.plan_unblocked(caller).await;
             if result.is_err() {
@@ -202,7 +202,7 @@ impl Router {
     }
 
     async fn statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<DocBuf> {
-        if caller.command.name == "getMore" {
+        if caller.command.id == CommandId::GetMore {
             return self.cursors.get_more(caller, self).await;
         }
         let Planned { plan, access, is_blocked, .. } =
@@ -222,11 +222,12 @@ impl Router {
 
     fn sample(&self, caller: &Caller, plan: &Plan, access: &Access, table: &Table) {
         let command = caller.command;
-        // A split `bulkWrite` comes by again in its parts. A pipeline's first namespace may be one that it joins.
+        // A pipeline's first namespace may be one that it joins, so look for the one that the command names.
         let named = access.namespaces.iter().find(|name| {
             access.namespaces.len() == 1
                 || (name.database(), Some(name.collection())) == (command.database, command.subject.as_str())
         });
+        // The parts of a split `bulkWrite` are sampled when they run.
         if !matches!(plan, Plan::BulkWrite(_)) {
             self.cluster.sampler.see(command, caller.user.map(Arc::as_ref), named, table);
         }
@@ -241,7 +242,7 @@ impl Router {
             }
             Plan::Count(count) => boxed(|| count::run(pinned, count)).await,
             Plan::BulkWrite(bulk) => {
-                // Each run pins for itself, so that a long batch holds up no move.
+                // Each run pins for itself, so that a long batch doesn't delay a move.
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
@@ -266,7 +267,7 @@ impl Router {
         }
     }
 
-    /// Runs a plan that holds several shards' replies at once.
+    /// Runs a plan that keeps several shards' replies in memory at once, within the budget for merges.
     async fn merge(&self, caller: &Caller<'_>, plan: Plan<'_>) -> Result<DocBuf> {
         let room = self.cluster.merge_memory.room(caller.deadline);
         let caller = &Caller { room: Some(&room), ..*caller };

@@ -4,6 +4,7 @@ use super::Router;
 use crate::cluster::backend::around_notablescan;
 use crate::cluster::fence::Pin;
 use crate::cluster::session::{Caller, Purpose, keep_on_shard};
+use crate::core::command::CommandId;
 use crate::core::error::{Error, Result};
 use crate::core::plan::{Forward, Scatter, can_be_filtered_by_proxy};
 use crate::core::routing::{Namespace, ShardId, ShardSet};
@@ -16,7 +17,7 @@ impl Router {
         let Forward { shard, body, writes, lifetime, cursor_namespace } = forward;
         let command = caller.command;
         // With a first batch of 0, `$out` and `$merge` would write in a `getMore`, under a reader's pin.
-        let writing = (writes && command.name == "aggregate" && command.body.has("cursor"))
+        let writing = (writes && command.id == CommandId::Aggregate && command.body.has("cursor"))
             .then(|| body.as_ref().map_or(command.body, DocBuf::doc));
         let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
         let body = body.as_ref().map_or(command.body, DocBuf::doc);

@@ -1,11 +1,11 @@
-//! What every reply needs: the labels of an error, and the times that drivers pass around.
+//! Completes replies with error labels and with the cluster times that drivers pass around.
 
 use super::Router;
-use crate::core::command::Command;
+use crate::core::command::{Command, Retry};
 use crate::core::error::{Code, Error, RETRYABLE, has_label};
 use crate::core::wire::{DocBuf, List, Timestamp};
 
-/// A shard's error keeps its own labels. Ours get one exactly when a retry is safe.
+/// A shard's error keeps its own labels. The proxy's errors get one exactly when a retry is safe.
 pub fn of_error(error: &Error, command: &Command) -> DocBuf {
     let label = match error {
         _ if error.is_from_shard() && error.to_reply().doc().has("errorLabels") => None,
@@ -15,18 +15,19 @@ pub fn of_error(error: &Error, command: &Command) -> DocBuf {
     label.map_or_else(|| error.to_reply(), |label| error.to_reply().doc().with("errorLabels", list![label]))
 }
 
-/// The way to go on that is safe however much of the command has run: a retryable write or a commit
-/// is never applied twice, a failed transaction has been aborted, and a stream has its token.
+/// The label for a retry that is safe however much of the command has run. A retryable write or a commit
+/// is never applied twice, a failed transaction has been aborted, and a change stream has its resume token.
 fn retry_label(command: &Command) -> Option<&'static str> {
-    match command.name {
-        "commitTransaction" | "abortTransaction" => command.txn_number.map(|_| "RetryableWriteError"),
+    match command.spec().retry {
+        Retry::Alone => command.txn_number.map(|_| "RetryableWriteError"),
         _ if command.in_transaction => Some("TransientTransactionError"),
         _ if command.txn_number.is_some() => Some("RetryableWriteError"),
-        name => (name == "getMore").then_some("ResumableChangeStreamError"),
+        Retry::Resume => Some("ResumableChangeStreamError"),
+        Retry::Usual => None,
     }
 }
 
-/// Takes away one shard's word that nothing ran, for a command of which some other part may have.
+/// Removes the labels by which one shard says that nothing ran, since another part of the command may have.
 pub fn after_effects(reply: DocBuf, command: &Command) -> DocBuf {
     let labels = reply.doc().array("errorLabels");
     if labels.is_empty() {
@@ -41,8 +42,8 @@ pub fn after_effects(reply: DocBuf, command: &Command) -> DocBuf {
 }
 
 impl Router {
-    /// Adds the times to a reply that didn't come from a shard as it is. Drivers need them for
-    /// causal sessions; we use only the fact that they come back.
+    /// Adds `$clusterTime` and `operationTime` to a reply that the proxy built. Drivers need them for causal
+    /// sessions. When a driver sends a time back, the proxy uses only its presence, never its value.
     pub fn stamp(&self, reply: DocBuf) -> DocBuf {
         if reply.doc().has("$clusterTime") {
             return reply;

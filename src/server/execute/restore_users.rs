@@ -6,6 +6,7 @@
 
 use crate::cluster::fence::Cluster;
 use crate::cluster::session::Caller;
+use crate::core::command::CommandId;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{DocBuf, List};
@@ -19,7 +20,7 @@ impl Kept {
     /// Adds nothing for any other command. [`Kept::remove`] must follow, also after an error.
     pub async fn add(&mut self, caller: &Caller<'_>) -> Result<()> {
         let Caller { cluster, command, .. } = *caller;
-        if command.name != "_mergeAuthzCollections" {
+        if command.id != CommandId::MergeAuthzCollections {
             return Ok(());
         }
         let (users, roles) = (source(caller, "tempUsersCollection")?, source(caller, "tempRolesCollection")?);
@@ -29,7 +30,7 @@ impl Kept {
         };
         // mongod asks for these too, but only after the account's credentials are where this user can read them.
         let privileges = &*fresh_privileges(user, cluster, command.name).await?;
-        Rules { user, privileges, command }.on("createUser dropUser grantRole", &Namespace::everything())?;
+        Rules { user, privileges, command }.declared()?;
         let own = Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
         let inherited = own.doc().array("inheritedRoles").docs();
         let role_ids =

@@ -10,13 +10,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Router, fan_out};
 use crate::cluster::auth::User;
 use crate::cluster::session::Caller;
+use crate::core::command::CommandId;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::server::authorization::{Rules, fresh_privileges};
 
 const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
-/// Well within the 30 minutes after which a shard ends an idle session, and its cursors.
+/// This is well within the 30 minutes after which a shard ends an idle session and its cursors.
 const REFRESH_PERIOD: Duration = Duration::from_secs(300);
 
 impl Router {
@@ -27,8 +28,8 @@ impl Router {
                 format!("{} runs only on the database admin", caller.command.name),
             ));
         }
-        let result = match caller.command.name {
-            "commitTransaction" => self.sessions.commit(caller).await,
+        let result = match caller.command.id {
+            CommandId::CommitTransaction => self.sessions.commit(caller).await,
             _ => self.sessions.abort(caller).await,
         };
         self.cursors.end_transaction(caller).await;
@@ -40,13 +41,13 @@ impl Router {
         let entries = command.subject.as_array().unwrap_or(Doc::EMPTY);
         let id = |entry: Doc| entry.doc("lsid").unwrap_or(entry).get("id")?.as_uuid();
         let named: Vec<Uuid> = entries.docs().filter_map(id).collect();
-        let is_any = command.name.starts_with("killAll");
+        let is_any = matches!(command.id, CommandId::KillAllSessions | CommandId::KillAllSessionsByPattern);
         if let Some(user) = caller.user.filter(|_| is_any) {
             let privileges = &*fresh_privileges(user, &self.cluster, command.name).await?;
-            Rules { user, privileges, command }.on_cluster("killAnySession")?;
+            Rules { user, privileges, command }.declared()?;
         }
-        let means_all =
-            command.name.starts_with("kill") && entries.is_empty() && command.subject.as_array().is_some();
+        let kills = is_any || command.id == CommandId::KillSessions;
+        let means_all = kills && entries.is_empty() && command.subject.as_array().is_some();
         let is_named = |user: &Arc<User>| {
             entries
                 .docs()
@@ -56,23 +57,23 @@ impl Router {
             (is_any || User::serial_of(user) == User::serial_of(caller.user))
                 && (means_all || session.is_some_and(|id| named.contains(&id)) || user.is_some_and(is_named))
         };
-        if command.name == "refreshSessions" {
+        if command.id == CommandId::RefreshSessions {
             self.cursors.refresh_sessions(&is_meant);
         } else {
             tokio::join!(self.cursors.end_sessions(&is_meant), self.sessions.end(&self.cluster, &is_meant));
         }
         let shards = self.cluster.table().shard_ids();
         let telling = fan_out::broadcast(caller, &shards);
-        match command.name {
+        match command.id {
             // A client that is closing shouldn't wait for a shard that is down.
-            "endSessions" => {
+            CommandId::EndSessions => {
                 timeout(Duration::from_secs(1), telling).await.unwrap_or(Ok(raw! { "ok" => 1.0 }))
             }
             _ => telling.await,
         }
     }
 
-    /// Runs for as long as it is polled.
+    /// Expires cursors and transactions, clears the way for moves, and refreshes users. It never returns.
     pub async fn upkeep(&self) {
         tokio::join!(
             self.expire(),
@@ -112,7 +113,8 @@ impl Router {
         }
     }
 
-    /// A sorted merge may leave one shard's cursor untouched for long while its client reads on.
+    /// Keeps the cursors' sessions alive on the shards, since a sorted merge may leave one shard's cursor
+    /// untouched for a long time while its client reads on.
     async fn refresh_cursors(&self) {
         let mut sessions = self.cursors.sessions();
         sessions.sort_by_key(|(user, _)| User::serial_of(user.as_ref()));

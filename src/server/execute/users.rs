@@ -4,7 +4,7 @@ use super::Router;
 use super::restore_users::Kept;
 use crate::cluster::fence::{Cluster, Pin};
 use crate::cluster::session::Caller;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::Forward;
 use crate::core::routing::{Namespace, OWN_DATABASE};
@@ -45,18 +45,18 @@ impl Router {
 async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Result<()> {
     let Some(account) = cluster.account() else { return Ok(()) };
     let (database, name) = (Some(command.database), command.subject.as_str());
-    let is_harmed = match command.name {
-        "dropAllUsersFromDatabase" => account.database == command.database,
-        "dropUser" | "revokeRolesFromUser" => account.is(database, name),
-        "updateUser" => {
+    let is_harmed = match command.id {
+        CommandId::DropAllUsersFromDatabase => account.database == command.database,
+        CommandId::DropUser | CommandId::RevokeRolesFromUser => account.is(database, name),
+        CommandId::UpdateUser => {
             let vital = ["pwd", "roles", "mechanisms", "authenticationRestrictions"];
             account.is(database, name) && vital.iter().any(|field| command.body.has(field))
         }
-        "dropRole"
-        | "updateRole"
-        | "revokeRolesFromRole"
-        | "revokePrivilegesFromRole"
-        | "dropAllRolesFromDatabase" => {
+        CommandId::DropRole
+        | CommandId::UpdateRole
+        | CommandId::RevokeRolesFromRole
+        | CommandId::RevokePrivilegesFromRole
+        | CommandId::DropAllRolesFromDatabase => {
             let own =
                 Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
             let mut roles =

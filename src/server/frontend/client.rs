@@ -1,4 +1,4 @@
-//! Who is at the other end of a connection, and the way of its commands to the router.
+//! The client at the other end of a connection, and the path of its commands to the router.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +11,7 @@ use super::{Counted, Frontend};
 use crate::cluster::auth::User;
 use crate::cluster::fence::Peer;
 use crate::cluster::metrics::Reach;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, is_state_change};
 use crate::core::wire::{DocBuf, Header};
 use crate::server::execute::of_error;
@@ -20,10 +20,10 @@ use crate::support::future::boxed;
 pub struct Client {
     pub frontend: Arc<Frontend>,
     pub peer: SocketAddr,
-    /// The address of ours that it connected to.
+    /// The proxy's address that the client connected to.
     pub local: IpAddr,
     pub id: i32,
-    /// The `appName` of its handshake.
+    /// The `appName` from the client's handshake.
     pub application: Option<Box<str>>,
     pub user: Option<Arc<User>>,
     pub exchange: Option<Box<Exchange>>,
@@ -34,7 +34,7 @@ impl Client {
         Client { frontend, peer, local, id, application: None, user: None, exchange: None }
     }
 
-    /// Whether it must log in before it does anything.
+    /// Whether the client has yet to log in to a proxy that requires it.
     pub fn is_unauthenticated(&self) -> bool {
         self.user.as_ref().map_or(self.frontend.router.cluster.account().is_some(), |user| user.is_dropped())
     }
@@ -42,7 +42,7 @@ impl Client {
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         self.frontend.totals.traffic(self.id).count(command);
         self.frontend.router.cursors.note_session(command, self.user.as_ref());
-        let failure = self.frontend.fail_point.failure_for(command.name, self.application.as_deref());
+        let failure = self.frontend.fail_point.failure_for(command, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = boxed(|| failure.before(command)).await?
         {
@@ -65,11 +65,8 @@ impl Client {
         }
         let ((_running, others), began) = (Counted::new(requests), Instant::now());
         let reach = Reach::default();
-        // These free what the others may be waiting for.
-        let releases = matches!(
-            command.name,
-            "commitTransaction" | "abortTransaction" | "killCursors" | "killOp" | "currentOp"
-        ) || command.continues_transaction();
+        // An open transaction may have locks that the running requests are waiting for.
+        let releases = command.spec().frees_resources || command.continues_transaction();
         if others >= self.frontend.settings().max_requests && !releases {
             let cause = format!(
                 "this proxy is running {} requests, which is its max_requests",
@@ -79,7 +76,7 @@ impl Client {
                 Code::EXCEEDED_TIME_LIMIT,
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
-            router.cluster.metrics.request(command.name, &reach, Duration::ZERO, false);
+            router.cluster.metrics.request(command, &reach, Duration::ZERO, false);
             return router.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());
@@ -94,15 +91,15 @@ impl Client {
                 _ => {}
             }
         }
-        router.cluster.metrics.request(command.name, &reach, time, is_ok);
+        router.cluster.metrics.request(command, &reach, time, is_ok);
         self.log_if_slow(command, &reply, time);
         if has_error { self.as_own_topology(reply) } else { reply }
     }
 
-    /// Without the command's fields, which may hold passwords and users' data.
+    /// The log leaves out the command's fields, since they may contain passwords and users' data.
     fn log_if_slow(&self, command: &Command, reply: &DocBuf, time: Duration) {
         let is_waiting = || {
-            let cursor = reply.doc().doc("cursor").filter(|_| command.name == "getMore");
+            let cursor = reply.doc().doc("cursor").filter(|_| command.id == CommandId::GetMore);
             cursor.is_some_and(|own| own.has("postBatchResumeToken") || own.array("nextBatch").is_empty())
         };
         if time.as_millis() >= u128::from(self.frontend.settings().slow_ms) && !is_waiting() {
@@ -122,9 +119,9 @@ impl Client {
         }
     }
 
-    /// A driver takes "not primary" as news about the server that said it, and would stop using us
-    /// until our next heartbeat. With our unchanged `topologyVersion` it keeps the error, and us.
-    /// Once we are leaving the version is newer, so that a stream doesn't resume here.
+    /// A driver takes "not primary" as news about the server that said it, and would stop using this
+    /// proxy until the next heartbeat. An unchanged `topologyVersion` makes it report the error but keep the proxy.
+    /// While the proxy drains, the version is newer, so that a change stream doesn't resume here.
     fn as_own_topology(&self, reply: DocBuf) -> DocBuf {
         let concern_error = reply.doc().doc("writeConcernError");
         if !concern_error.unwrap_or(reply.doc()).int("code").is_some_and(is_state_change) {

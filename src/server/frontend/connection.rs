@@ -12,13 +12,13 @@ use super::Frontend;
 use super::client::Client;
 use super::hello::{is_awaited, is_hello};
 use super::transfer::Received;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error};
 use crate::core::wire::{DocBuf, Frame, Header, List, Message, Outgoing};
 use crate::support::future::boxed;
 use crate::support::socket::Socket;
 
-/// The document sequences that stay beside the body.
+/// These document sequences stay beside the body. Any other is folded into it.
 const BATCHES: [&str; 5] = ["documents", "updates", "deletes", "ops", "nsInfo"];
 
 pub struct Connection {
@@ -53,7 +53,8 @@ impl Connection {
     }
 
     async fn serve_requests(&mut self, frontend: &Frontend) -> io::Result<()> {
-        // A poll takes locks. The first leaves this task's waker, so no other is needed until the proxy stops.
+        // Polling the token takes locks. The first poll registers this task's waker, so no other is needed
+        // until the proxy stops.
         let mut cancelled = pin!(frontend.closing.cancelled());
         let _ = poll!(&mut cancelled);
         let mut closing = poll_fn(|context| match frontend.is_stopping() {
@@ -66,7 +67,7 @@ impl Connection {
                 Either::Right((size, _)) => size?,
             };
             frontend.totals.traffic(self.client.id).received(size);
-            // Boxed, so that an idle connection doesn't carry the state of a request.
+            // The future is boxed, so that an idle connection doesn't carry the state of a request.
             boxed(|| self.serve_request(frontend, size)).await?;
         }
     }
@@ -77,7 +78,7 @@ impl Connection {
             Received::Frame(frame, _room) => self.answer(Frame::decode(frame).map_err(broken)?).await,
             Received::Refused(header, error) => {
                 self.reply(Header { compressor: None, ..header }, error.to_reply(), false).await?;
-                // Its sender may expect no reply, and would never learn of the loss.
+                // The client may expect no reply, so only a closed connection tells it that the request was lost.
                 match header.more_to_come || header.compressor.is_some() {
                     true => Err(broken(error)),
                     false => Ok(()),
@@ -107,32 +108,32 @@ impl Connection {
                 && !header.more_to_come
                 && !self.client.frontend.closing.is_cancelled();
             let goes_on = streams
-                && match command.name {
-                    "getMore" => reply.doc().cursor_id() != 0,
+                && match command.id {
+                    CommandId::GetMore => reply.doc().cursor_id() != 0,
                     _ => awaiting.is_some() && reply.doc().flag("ok"),
                 };
             let cursor = goes_on.then(|| reply.doc().cursor_id());
             let sent = self.reply(request, reply, goes_on).await;
             if let (Err(_), Some(cursor)) = (&sent, cursor) {
-                // Its client can't tell which batches it has missed, so it can never go on.
+                // The client can't tell which batches it has missed, so the cursor can never be continued.
                 boxed(|| self.client.frontend.router.cursors.abandon(cursor)).await;
             }
             request.id = sent?;
             if !goes_on {
                 return Ok(());
             }
-            // The client now has our version, whichever it sent.
+            // The client now has the proxy's `topologyVersion`, so the next round waits for a change of that.
             command.body = awaiting.as_ref().map_or(command.body, DocBuf::doc);
         }
     }
 
     /// As on mongod, a read ends when its client leaves, and a write runs to its end.
     async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
-        let is_read = match command.name {
-            "aggregate" => {
+        let is_read = match command.id {
+            CommandId::Aggregate => {
                 !command.body.array("pipeline").docs().any(|stage| stage.has("$out") || stage.has("$merge"))
             }
-            name => matches!(name, "find" | "count" | "distinct") || is_hello(command),
+            _ => command.spec().is_query || is_hello(command),
         };
         let ends_with_client = is_read && !header.more_to_come && !command.in_transaction;
         // `select!` would copy the request's kilobytes of state twice, and so would `pin!`.
@@ -146,7 +147,7 @@ impl Connection {
         }
     }
 
-    /// Gives the reply's own id.
+    /// Sends a reply if the client expects one, and returns the reply's message id.
     async fn reply(&mut self, request: Header, body: DocBuf, more_to_come: bool) -> io::Result<i32> {
         self.replies = self.replies.wrapping_add(1);
         if !request.more_to_come {

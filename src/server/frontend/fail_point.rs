@@ -10,17 +10,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::cluster::fence::Cluster;
-use crate::core::command::{Command, mistyped};
+use crate::core::command::{Command, CommandId, TransactionRole, mistyped};
 use crate::core::error::{Code, Error, Result, is_state_change};
 use crate::core::wire::{Doc, DocBuf, Value, kind};
 
-/// The names that drivers' tests look for. Any other code goes without one.
+/// Drivers' tests look for the `codeName` of these errors. Any other injected code goes without one.
 const NAMED: [Code; 4] =
     [Code::MAX_TIME_EXPIRED, Code::WRITE_CONFLICT, Code::NO_SUCH_TRANSACTION, Code::INTERRUPTED];
 
 #[derive(Default)]
 pub struct FailPoint {
-    /// All that a request looks at while the fail point is off.
+    /// While the fail point is off, a request reads only this flag and takes no lock.
     is_on: AtomicBool,
     state: Mutex<State>,
 }
@@ -33,15 +33,15 @@ struct State {
     failed: i64,
 }
 
-/// What one command is to suffer: the fail point's `data`.
+/// The failure to inject into one command, as the fail point's `data` describes it.
 pub struct Failure(DocBuf);
 
 pub fn is_for_fail_point(command: &Command) -> bool {
-    command.name == "configureFailPoint" && command.subject.as_str() == Some("failCommand")
+    command.id == CommandId::ConfigureFailPoint && command.subject.as_str() == Some("failCommand")
 }
 
 impl FailPoint {
-    /// Whoever started the first shard with test commands has allowed them here too.
+    /// The fail point can be set only if the oldest shard was started with `enableTestCommands`.
     pub async fn configure(&self, cluster: &Cluster, command: &Command<'_>) -> Result<DocBuf> {
         let ask = raw! { "getParameter" => 1, "enableTestCommands" => 1 };
         if !cluster.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
@@ -67,15 +67,15 @@ impl FailPoint {
         Ok(raw! { "count" => state.failed, "ok" => 1.0 })
     }
 
-    pub fn failure_for(&self, name: &str, application: Option<&str>) -> Option<Failure> {
-        if !self.is_on.load(Relaxed) || name == "configureFailPoint" {
+    pub fn failure_for(&self, command: &Command, application: Option<&str>) -> Option<Failure> {
+        if !self.is_on.load(Relaxed) || command.id == CommandId::ConfigureFailPoint {
             return None;
         }
         let mut state = self.state.lock();
         let data = state.data.doc();
         // `isMaster` and `findAndModify` also have a spelling in lower case.
         let is_named =
-            |listed: Value| listed.as_str().is_some_and(|listed| listed.eq_ignore_ascii_case(name));
+            |listed: Value| listed.as_str().is_some_and(|listed| listed.eq_ignore_ascii_case(command.name));
         let applies = data.array("failCommands").values().any(is_named)
             && data.str("appName").is_none_or(|wanted| application == Some(wanted));
         if !applies || state.to_fail == 0 {
@@ -93,7 +93,7 @@ impl FailPoint {
 }
 
 impl Failure {
-    /// A reply to give instead of running the command, or an error that closes the connection.
+    /// Returns a reply to give instead of running the command, or an error that closes the connection.
     pub async fn before(&self, command: &Command<'_>) -> io::Result<Option<DocBuf>> {
         let data = self.0.doc();
         if data.flag("blockConnection") {
@@ -122,7 +122,7 @@ impl Failure {
         }
     }
 
-    /// Given labels replace all others, also when there are none.
+    /// The fail point's `errorLabels` replace the reply's own, even if that list is empty.
     fn labelled(&self, reply: DocBuf) -> DocBuf {
         let Some(labels) = self.0.doc().get("errorLabels") else { return reply };
         reply
@@ -131,9 +131,9 @@ impl Failure {
     }
 }
 
-/// As mongos labels an injected error. It never calls one a `RetryableWriteError`.
+/// Whether mongos would label this injected error as transient. It never labels one `RetryableWriteError`.
 fn is_transient(code: i64, command: &Command) -> bool {
-    let may_have_ended = matches!(command.name, "commitTransaction" | "abortTransaction");
+    let may_have_ended = command.spec().transaction == TransactionRole::Ends;
     let is_outage = is_state_change(code) || matches!(code, 6 | 7 | 89 | 134 | 262 | 9001);
     command.in_transaction
         && (matches!(code, 24 | 112 | 239 | 246 | 250 | 251 | 267) || (is_outage && !may_have_ended))
@@ -151,7 +151,7 @@ fn parse_mode(mode: Value) -> Result<(u64, u64)> {
     }
 }
 
-/// An option that we ignored would fail other commands than the test means to.
+/// Unknown options are refused, since ignoring one would fail other commands than the test intends.
 fn check_data(data: Doc) -> Result<()> {
     for field in data {
         let name = String::from_utf8_lossy(field.name);
@@ -186,6 +186,11 @@ mod tests {
         point.set(raw! { "mode" => mode, "data" => data }.doc()).map(|_| point)
     }
 
+    fn is_failed(point: &FailPoint, name: &str, application: Option<&str>) -> bool {
+        let message = Message { body: raw! { name => 1, "$db" => "admin" }, sequences: Vec::new() };
+        point.failure_for(&Command::parse(&message).unwrap(), application).is_some()
+    }
+
     fn on_find() -> DocBuf {
         raw! { "failCommands" => list!["find"] }
     }
@@ -194,7 +199,7 @@ mod tests {
     fn modes_count_only_matching_commands() {
         let fails = |point: Result<FailPoint>| {
             let point = point.unwrap();
-            ["find", "ping", "find", "find"].map(|name| point.failure_for(name, None).is_some())
+            ["find", "ping", "find", "find"].map(|name| is_failed(&point, name, None))
         };
         assert_eq!(fails(set("off", on_find())), [false; 4]);
         assert_eq!(fails(set("alwaysOn", on_find())), [true, false, true, true]);
@@ -205,7 +210,7 @@ mod tests {
     #[test]
     fn an_application_name_spares_other_clients() {
         let point = set(raw! { "times" => 1 }, on_find().doc().with("appName", "shop")).unwrap();
-        let fails = [None, Some("blog"), Some("shop")].map(|name| point.failure_for("find", name).is_some());
+        let fails = [None, Some("blog"), Some("shop")].map(|name| is_failed(&point, "find", name));
         assert_eq!(fails, [false, false, true]);
     }
 

@@ -8,7 +8,7 @@ use super::fail_point::is_for_fail_point;
 use super::transfer::SMALL_BYTES;
 use crate::cluster::auth::needs_login;
 use crate::cluster::session::SESSION_TIMEOUT;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId as Id};
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::{
     Compressor, DOCUMENT_BYTES_MAX, DocBuf, Header, List, MESSAGE_BYTES_MAX, WRITE_BATCH_MAX,
@@ -16,73 +16,72 @@ use crate::core::wire::{
 use crate::server::authorization::Rules;
 use crate::support::future::boxed;
 
-/// mongod 8.0, the newest whose commands the planner knows.
+/// The wire version of MongoDB 8.0, the newest release whose commands the planner knows.
 const WIRE_VERSION_MAX: i32 = 25;
 
-/// Older drivers send these in OP_QUERY too, before they have settled on OP_MSG.
-const LEGACY_HANDSHAKE: [&str; 5] = ["authenticate", "buildInfo", "buildinfo", "saslContinue", "saslStart"];
-
 pub fn is_hello(command: &Command) -> bool {
-    matches!(command.name, "hello" | "isMaster" | "ismaster")
+    matches!(command.id, Id::Hello | Id::IsMaster)
 }
 
-/// Whether the client wants to hear only after a change, or after `maxAwaitTimeMS`.
+/// Whether the client wants its reply only after a change of topology, or after `maxAwaitTimeMS`.
 pub fn is_awaited(command: &Command) -> bool {
     is_hello(command) && command.body.has("maxAwaitTimeMS")
 }
 
 impl Client {
-    /// `None` if the command is for the router.
+    /// Answers a command about the connection or the proxy. Returns `None` if the command is for the router.
     pub(super) async fn answer_locally(
         &mut self,
         command: &Command<'_>,
         header: Header,
     ) -> Option<Result<DocBuf>> {
-        Some(Ok(match command.name {
-            _ if is_hello(command) => return Some(boxed(|| self.hello(command)).await),
-            name if header.is_legacy && !LEGACY_HANDSHAKE.contains(&name) => {
+        let name = command.name;
+        Some(Ok(match command.id {
+            _ if header.is_legacy && !command.spec().allows_op_query => {
                 let message =
                     format!("OP_QUERY is only for the handshake, not for {name}; upgrade the driver");
                 return Some(Err(Error::new(Code::UNSUPPORTED_OP_QUERY, message)));
             }
-            "ping" => raw! { "ok" => 1.0 },
-            "saslStart" | "authenticate" => {
+            Id::Hello | Id::IsMaster => return Some(boxed(|| self.hello(command)).await),
+            Id::Ping => raw! { "ok" => 1.0 },
+            Id::SaslStart | Id::Authenticate => {
                 return Some(boxed(|| self.start_login(command.database, command.body)).await);
             }
-            "saslContinue" => return Some(boxed(|| self.continue_login(command.body)).await),
-            "logout" => {
+            Id::SaslContinue => return Some(boxed(|| self.continue_login(command.body)).await),
+            Id::Logout => {
                 self.user = None;
                 raw! { "ok" => 1.0 }
             }
-            "connectionStatus" if self.is_unauthenticated() => {
+            Id::ConnectionStatus if self.is_unauthenticated() => {
                 let nobody = raw! { "authenticatedUsers" => list![], "authenticatedUserRoles" => list![] };
                 raw! { "authInfo" => nobody, "ok" => 1.0 }
             }
-            "buildInfo" | "buildinfo" if self.is_unauthenticated() => {
+            Id::BuildInfo if self.is_unauthenticated() => {
                 return Some(boxed(|| self.frontend.public_build_info()).await);
             }
-            name if self.is_unauthenticated() => return Some(Err(needs_login(name))),
+            // Every command below this arm, and every one for the router, needs a login.
+            _ if self.is_unauthenticated() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {
                 let Frontend { fail_point, router, .. } = &*self.frontend;
                 return Some(boxed(|| fail_point.configure(&router.cluster, command)).await);
             }
-            "serverStatus" => return Some(boxed(|| self.server_status(command)).await),
-            "isdbgrid" => raw! { "isdbgrid" => 1, "ok" => 1.0 },
-            "whatsmyuri" => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
+            Id::ServerStatus => return Some(boxed(|| self.server_status(command)).await),
+            Id::IsDbGrid => raw! { "isdbgrid" => 1, "ok" => 1.0 },
+            Id::WhatsMyUri => raw! { "you" => self.peer.to_string(), "ok" => 1.0 },
             _ => return None,
         }))
     }
 
     async fn server_status(&self, command: &Command<'_>) -> Result<DocBuf> {
         if let Some(user) = &self.user {
-            Rules { user, privileges: &user.privileges.load(), command }.on_cluster("serverStatus")?;
+            Rules { user, privileges: &user.privileges.load(), command }.declared()?;
         }
         Ok(self.frontend.server_status(command.body).await)
     }
 
     async fn hello(&mut self, command: &Command<'_>) -> Result<DocBuf> {
         let body = command.body;
-        // It could wait for days, and keep its room all that time.
+        // An awaited `hello` could wait for days, and a large one would use the memory budget all that time.
         if body.bytes().len() > SMALL_BYTES || !command.sequences.is_empty() {
             return Err(Error::new(Code::INVALID_LENGTH, "a hello must fit 16 KiB"));
         }
@@ -110,7 +109,7 @@ impl Client {
             Some(user) => self.mechanisms_of(user).await,
             None => None,
         };
-        // If it fails, the driver starts again in the ordinary way, and then learns why.
+        // If a speculative login fails, the driver logs in the ordinary way, and then learns why.
         let login = match body.doc("speculativeAuthenticate") {
             Some(start) => self.start_login(start.str("db").unwrap_or(command.database), start).await.ok(),
             None => None,
@@ -122,7 +121,7 @@ impl Client {
         let wire_version =
             self.frontend.router.cluster.wire_version().unwrap_or(WIRE_VERSION_MAX).min(WIRE_VERSION_MAX);
         Ok(raw! {
-            if command.name == "hello" { "isWritablePrimary" } else { "ismaster" } => true,
+            if command.id == Id::Hello { "isWritablePrimary" } else { "ismaster" } => true,
             "helloOk" => body.flag("helloOk").then_some(true),
             "msg" => "isdbgrid",
             "topologyVersion" => self.topology_version(),
@@ -141,7 +140,7 @@ impl Client {
         })
     }
 
-    /// It changes only when the proxy sends drivers away.
+    /// The proxy's `topologyVersion` changes only when it sends drivers away.
     pub(super) fn topology_version(&self) -> DocBuf {
         raw! { "processId" => self.frontend.process, "counter" => i64::from(self.frontend.leaving.is_cancelled()) }
     }

@@ -18,10 +18,10 @@ use crate::support::socket::Socket;
 use crate::support::worker::Workers;
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
-/// So many clients beyond the limit are told why. The rest are only hung up on.
+/// This many clients beyond the connection limit get an error. Any more are disconnected without one.
 const REFUSALS_MAX: usize = 64;
 const REFUSAL_WAIT: Duration = Duration::from_secs(1);
-/// Up to so many file descriptors, or half of all, are kept for the connections to shards.
+/// This many file descriptors, but at most half of all, are reserved for the connections to shards.
 const FILES_KEPT: u64 = 4096;
 
 impl Frontend {
@@ -63,7 +63,7 @@ impl Frontend {
         id: i32,
         exceeded: Option<usize>,
     ) {
-        // Boxed, so that an idle connection doesn't carry the state of a handshake.
+        // The future is boxed, so that an idle connection doesn't carry the state of a handshake.
         let greeting = Box::pin(async {
             let stream = TcpStream::from_std(stream)?;
             let local = stream.local_addr()?.ip();
@@ -89,7 +89,7 @@ impl Frontend {
             (Ok(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => {
                 tracing::info!(client = %peer, %error, "refused a TLS handshake; {}", crate::support::tls::cure(&error.to_string()));
             }
-            // A connection that fails this early is the client's loss alone.
+            // Any other failure this early affects only that client, and is not worth a log line.
             _ => {}
         }
     }

@@ -7,7 +7,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::server::authorization::Directory;
 
-/// A login under way.
+/// The state of a login that has started and not finished.
 pub struct Exchange {
     /// The user, as `usersInfo` showed it.
     found: DocBuf,
@@ -75,7 +75,8 @@ impl Client {
                 (keys, message)
             }
         };
-        // A client may take its time, and an old password must neither let it in nor replace the user's keys.
+        // The password may have changed since `saslStart`. The old one must neither let the client in nor
+        // replace the user's keys, so the user is read again.
         let (router, text) = (&self.frontend.router, |field| found.doc().str(field).unwrap_or_default());
         let current = Directory::look_up(&router.cluster, text("db"), text("user")).await?;
         let current =
@@ -93,7 +94,7 @@ impl Client {
         Ok(answer(&message, true))
     }
 
-    /// For `saslSupportedMechs`, which names a user as `database.name`.
+    /// Answers `saslSupportedMechs`, which names a user as `database.name`.
     pub(super) async fn mechanisms_of(&self, user: &str) -> Option<List> {
         let (cluster, (database, name)) = (&self.frontend.router.cluster, user.split_once('.')?);
         cluster.account()?;
@@ -103,7 +104,7 @@ impl Client {
         Some(enabled.iter().map(|mechanism| mechanism.name()).filter(|name| credentials.has(name)).collect())
     }
 
-    /// Only the log tells why. It leaves out a name that is no user's, since that may be a password.
+    /// Only the log tells why a login failed. It leaves out an unknown user name, since that may be a password.
     fn failed(&self, user: Option<&DocBuf>, cause: &str) -> Error {
         let user = user.and_then(|user| user.doc().str("_id"));
         tracing::info!(client = %self.peer, user, cause, "a login failed");

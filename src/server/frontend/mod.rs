@@ -43,18 +43,19 @@ pub struct Frontend {
     fail_point: FailPoint,
     address: SocketAddr,
     pub tls: ArcSwapOption<ServerConfig>,
-    /// The version of MongoDB that we stand for.
+    /// The MongoDB version that the proxy reports to clients.
     version: OnceCell<String>,
-    /// Our `topologyVersion.processId`.
+    /// The proxy's `topologyVersion.processId`.
     process: ObjectId,
-    /// How many are running.
+    /// The number of requests that are running.
     requests: AtomicUsize,
     budget: Budget,
     was_asked: AtomicBool,
     is_stopping: AtomicBool,
     /// Once set, `hello` tells drivers to go elsewhere. Requests still run.
     leaving: CancellationToken,
-    /// Once set, each connection closes after the request that it is running. Only after `is_stopping`.
+    /// Once set, each connection closes after the request that it is running. Set `is_stopping` first,
+    /// since connections poll this token only after that.
     closing: CancellationToken,
     connections: TaskTracker,
 }
@@ -120,7 +121,7 @@ impl Frontend {
     }
 }
 
-/// `None` if clients connect without TLS.
+/// Returns `None` if clients connect without TLS.
 pub fn read_tls_files(settings: &Settings) -> Result<Option<Arc<ServerConfig>>> {
     let own = settings.tls_certificate_key_file.as_deref();
     own.map(|own| tls::for_clients(own, settings.tls_ca_file.as_deref()).map(Arc::new)).transpose()
@@ -130,7 +131,7 @@ pub fn read_tls_files(settings: &Settings) -> Result<Option<Arc<ServerConfig>>> 
 struct Counted<'a>(&'a AtomicUsize);
 
 impl<'a> Counted<'a> {
-    /// Also gives the count before.
+    /// Also returns the count as it was before this addition.
     fn new(count: &'a AtomicUsize) -> (Self, usize) {
         (Counted(count), count.fetch_add(1, Relaxed))
     }

@@ -9,7 +9,7 @@ use super::Frontend;
 use crate::core::error::Result;
 use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List};
 
-/// A status is most wanted when a shard is down.
+/// The wait for the version is short, because `serverStatus` is most needed when a shard is down.
 const VERSION_WAIT: Duration = Duration::from_secs(1);
 const PING_PERIOD: Duration = Duration::from_secs(10);
 
@@ -22,7 +22,7 @@ impl Frontend {
                     "up": self.totals.uptime().as_secs() as i64, "mongoVersion": version, "waiting": true,
                     "shardgate": env!("CARGO_PKG_VERSION"),
                 };
-                // The next ping makes up for it.
+                // An error is ignored, since the next ping writes the same record.
                 let _ = self.router.cluster.catalog.put_proxy(&self.listed_name(), fields).await;
                 sleep(PING_PERIOD).await;
             }
@@ -34,7 +34,7 @@ impl Frontend {
         self.router.cluster.catalog.forget_proxy(&self.listed_name()).await
     }
 
-    /// Proxies on different machines often listen on the same address.
+    /// The name uses the host name, since proxies on different machines often listen on the same address.
     fn listed_name(&self) -> String {
         format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.address.port())
     }
@@ -71,14 +71,14 @@ impl Frontend {
         })
     }
 
-    /// The oldest shard's, as `buildInfo` gives it: clients choose features by it.
+    /// Reads the oldest shard's version. Clients choose features by it, so it must agree with `buildInfo`.
     async fn read_version(&self) -> Result<String> {
         let info = self.router.cluster.default_backend()?.run("admin", raw! { "buildInfo" => 1 }).await?;
         Ok(info.doc().str("version").unwrap_or_default().to_owned())
     }
 }
 
-/// In MiB, where the system has `/proc`.
+/// Reports the process's memory in MiB, if the system has `/proc`.
 fn memory() -> DocBuf {
     let pages = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let size = |field: usize| {

@@ -1,10 +1,10 @@
-//! What `serverStatus` counts.
+//! The counters of connections, traffic and operations that `serverStatus` reports.
 
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::wire::{Doc, DocBuf};
 use crate::support::clock::Moment;
 
@@ -84,17 +84,18 @@ impl Traffic {
 
     /// As on mongod, a write counts once for each of its documents or statements.
     pub fn count(&self, command: &Command) {
-        let batch = |name| {
+        let batch = || {
+            let name = command.spec().batch_field.unwrap_or_default();
             let sequences = command.sequences.iter().filter(move |sequence| sequence.name == name);
             sequences.flat_map(|sequence| sequence.docs()).chain(command.body.array(name).docs())
         };
-        let (counter, count) = match command.name {
-            "find" => (&self.query, 1),
-            "getMore" => (&self.get_more, 1),
-            "insert" => (&self.insert, batch("documents").count()),
-            "update" => (&self.update, batch("updates").count()),
-            "delete" => (&self.delete, batch("deletes").count()),
-            "bulkWrite" => return batch("ops").for_each(|operation| self.count_in_bulk(operation)),
+        let (counter, count) = match command.id {
+            CommandId::Find => (&self.query, 1),
+            CommandId::GetMore => (&self.get_more, 1),
+            CommandId::Insert => (&self.insert, batch().count()),
+            CommandId::Update => (&self.update, batch().count()),
+            CommandId::Delete => (&self.delete, batch().count()),
+            CommandId::BulkWrite => return batch().for_each(|operation| self.count_in_bulk(operation)),
             _ => (&self.command, 1),
         };
         counter.fetch_add(count as i64, Relaxed);

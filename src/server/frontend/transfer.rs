@@ -1,4 +1,4 @@
-//! Moves frames to and from clients, within one budget of memory for all that are large.
+//! Moves frames to and from clients, within one memory budget that all large frames share.
 
 use std::io::{self, ErrorKind};
 use std::pin::pin;
@@ -18,26 +18,27 @@ use crate::core::wire::{Header, Outgoing, Preview};
 use crate::support::future::boxed;
 use crate::support::socket::Socket;
 
-/// Frames up to this size need no room in the budget, so no other client can hold them up. It is
-/// also all that a client may send before it has logged in.
+/// Frames up to this size need no room in the budget, so no other client can delay them. This is
+/// also the most that a client may send before it has logged in.
 pub const SMALL_BYTES: usize = 16 * 1024;
-/// A frame under way must advance by so much within the patience, or a second if others need its room.
+/// A frame in transit must advance by this much within `PATIENCE_SECONDS`, or within one second if other
+/// frames are waiting for room.
 const STEP_BYTES: usize = 1024 * 1024;
 const PATIENCE_SECONDS: u32 = 60;
 const ROOM_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Budget {
     megabytes: usize,
-    /// In KiB.
+    /// Each permit stands for 1 KiB of the budget.
     room: Semaphore,
-    /// The frames that lack room.
+    /// The number of frames that found no room in the budget.
     wanting: AtomicUsize,
 }
 
 pub enum Received<'a> {
-    /// It has its room until the request has ended.
+    /// The frame keeps its room in the budget until the request has ended.
     Frame(Bytes, Option<SemaphorePermit<'a>>),
-    /// It has been read past.
+    /// The frame's bytes were read and discarded, so the connection can go on.
     Refused(Header, Error),
 }
 
@@ -46,7 +47,7 @@ impl Budget {
         Budget { megabytes, room: Semaphore::new(megabytes * 1024), wanting: AtomicUsize::new(0) }
     }
 
-    /// For a frame of this size, which has begun to arrive.
+    /// Reads a frame of this size, which has begun to arrive.
     pub async fn receive(
         &self,
         socket: &mut Socket,
@@ -119,7 +120,8 @@ impl Budget {
     }
 
     async fn send_large(&self, socket: &mut Socket, frame: &Outgoing<'_>) -> io::Result<()> {
-        // It exists already, so without room it can only hurry all that are slow, itself among them.
+        // The reply is already in memory, so waiting for room would save nothing. If there is none, all slow
+        // transfers get the short timeout, including this one.
         let _room = self.room.try_acquire_many(kibibytes(frame.size())).map_err(|_| self.want());
         if frame.size() <= STEP_BYTES {
             return self.in_time(pin!(socket.write(frame))).await;
@@ -133,7 +135,7 @@ impl Budget {
     }
 
     async fn in_time(&self, mut step: impl Future<Output = io::Result<()>> + Unpin) -> io::Result<()> {
-        // Most end at once, and need no timer.
+        // Most steps finish at once, and so need no timer.
         if let Poll::Ready(result) = poll!(&mut step) {
             return result;
         }

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Script;
 use crate::cluster::catalog::JobRecord;
+use crate::core::command::CommandId;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::compare;
 use crate::core::routing::index::is_key_index;
@@ -57,7 +58,7 @@ pub fn are_apart(one: Doc, other: Doc) -> bool {
 }
 
 fn drops_indexes(command: Doc) -> bool {
-    matches!(command.first().map(|first| first.name), Some(b"dropIndexes" | b"deleteIndexes"))
+    CommandId::of_body(command) == CommandId::DropIndexes
 }
 
 /// Whether `name`, which may be a key or a list of names too, means this index.

@@ -10,7 +10,7 @@ use futures_util::future::{BoxFuture, join_all};
 
 use super::Router;
 use crate::cluster::session::{Caller, Purpose, lenient};
-use crate::core::command::Command;
+use crate::core::command::{Command, generic};
 use crate::core::error::{Error, Result};
 use crate::core::plan::{Aggregation, Ending, Flow, Held, MergePart, MergeSpec};
 use crate::core::wire::{Doc, DocBuf, List};
@@ -25,9 +25,6 @@ const INLINE_BYTES_MAX: usize = 4 * 1024 * 1024;
 const REREAD_BYTES_MAX: usize = 1024 * 1024;
 /// The first batch of a cursor that only the proxy reads.
 const INNER_BATCH: usize = 1000;
-
-/// What ties a command to its transaction.
-const TRANSACTION_FIELDS: [&str; 4] = ["txnNumber", "autocommit", "startTransaction", "readConcern"];
 
 struct Run<'a> {
     /// For the collections that the client reads.
@@ -187,7 +184,7 @@ impl Run<'_> {
     fn outside(&self, command: Doc, database: &str, batch: usize, is_on_primary: bool) -> DocBuf {
         let in_transaction = self.caller.command.in_transaction;
         let mut left_out = vec!["$db"];
-        left_out.extend(TRANSACTION_FIELDS.iter().filter(|_| in_transaction));
+        left_out.extend(generic::TRANSACTION.iter().filter(|_| in_transaction));
         left_out.extend((is_on_primary || in_transaction).then_some("$readPreference"));
         let cursor = raw! { "batchSize" => batch as i64 };
         let options = self.options.doc().without(&left_out).finish();

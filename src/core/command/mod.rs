@@ -1,24 +1,25 @@
-//! A client's command, with the fields that every command shares read in one pass.
+//! A client's command, with its row of the command table and its generic fields read in one pass.
+
+mod declare;
+pub mod generic;
+mod privilege;
+mod spec;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use privilege::{Privilege, Scope};
+pub use spec::{CommandRoute, ConfigUse, Retry, Spec, TransactionRole};
+pub use table::CommandId;
 
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Builder, Doc, DocBuf, Message, Sequence, Value};
 
-/// The fields that tie a command to its session and its client, and so go on each command that we
-/// derive from it.
-const ENVELOPE: [&[u8]; 8] = [
-    b"$db",
-    b"lsid",
-    b"txnNumber",
-    b"autocommit",
-    b"apiVersion",
-    b"apiStrict",
-    b"apiDeprecationErrors",
-    b"comment",
-];
-
 #[derive(Clone, Copy)]
 pub struct Command<'a> {
+    pub id: CommandId,
+    /// The name as the client spelled it, for messages and logs. Dispatch on `id` instead.
     pub name: &'a str,
     /// The value of the first field: most often the collection.
     pub subject: Value<'a>,
@@ -39,8 +40,10 @@ impl<'a> Command<'a> {
     pub fn parse(message: &'a Message) -> Result<Self> {
         let body = message.body.doc();
         let first = body.first().ok_or_else(|| Error::new(Code::FAILED_TO_PARSE, "the command is empty"))?;
+        let name = str::from_utf8(first.name).unwrap_or("\u{FFFD}");
         let mut command = Command {
-            name: str::from_utf8(first.name).unwrap_or("\u{FFFD}"),
+            id: CommandId::of(name),
+            name,
             subject: first.value,
             database: "",
             body,
@@ -75,7 +78,7 @@ impl<'a> Command<'a> {
                     command.read_preference.replace(value.as_doc().ok_or_else(mistyped)?).is_none()
                 }
                 b"maxTimeMS" => {
-                    // The shard reports a value that is out of range.
+                    // A value that is out of range is left for the shard to report.
                     command.max_time_ms = value.as_int().filter(|ms| (1..=i32::MAX.into()).contains(ms));
                     true
                 }
@@ -96,6 +99,15 @@ impl<'a> Command<'a> {
         Ok(command)
     }
 
+    pub fn spec(&self) -> &'static Spec {
+        self.id.spec()
+    }
+
+    /// Whether the client used another name than the first in the command's row.
+    pub fn is_alias(&self) -> bool {
+        self.spec().names.iter().skip(1).any(|&alias| alias == self.name)
+    }
+
     /// The collection that the command names.
     pub fn namespace(&self) -> Option<Namespace> {
         Some(Namespace::new(self.database, self.subject.as_str()?))
@@ -113,7 +125,7 @@ impl<'a> Command<'a> {
         self.txn_number.is_some() && !self.in_transaction
     }
 
-    /// Whether it may use only what is in the Stable API.
+    /// Whether the command may use only what is in the Stable API.
     pub fn is_strict(&self) -> bool {
         self.body.flag("apiStrict")
     }
@@ -133,11 +145,12 @@ impl<'a> Command<'a> {
         array.and_then(|array| array.values().map(Value::as_doc).collect()).ok_or_else(|| mistyped(name))
     }
 
-    /// Starts a command of ours in the same session, database and transaction. It is never a
-    /// retryable write.
+    /// Starts a command of the proxy's own in the same session, database and transaction. The new
+    /// command is never a retryable write.
     pub fn derive(&self, fields: DocBuf) -> Builder {
         let mut builder = fields.doc().without(&[]);
-        let envelope = self.body.iter().filter(|field| ENVELOPE.contains(&field.name));
+        let is_copied = |field: &[u8]| generic::ENVELOPE.iter().any(|name| name.as_bytes() == field);
+        let envelope = self.body.iter().filter(|field| is_copied(field.name));
         builder.extend(envelope.filter(|field| self.in_transaction || field.name != b"txnNumber"));
         builder
     }
@@ -148,7 +161,7 @@ pub fn mistyped(field: &str) -> Error {
     Error::new(Code::TYPE_MISMATCH, format!("the field '{field}' has the wrong type"))
 }
 
-/// The write concern of all that the proxy must not lose.
+/// The write concern for every write that the proxy must not lose in a failover.
 pub fn majority() -> DocBuf {
     raw! { "w" => "majority" }
 }
