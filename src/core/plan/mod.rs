@@ -68,7 +68,7 @@ pub struct Planned<'a> {
     pub access: Access,
     /// Whether the plan touches data in a critical section. The caller then plans again with the next table.
     pub is_blocked: bool,
-    /// Each shard's minimum cluster time. A read that may lag waits for it, so that the data agrees with the table.
+    /// Each shard's minimum cluster time. A read that may lag waits for it, to see what the table describes.
     pub min_cluster_times: Vec<(ShardId, Timestamp)>,
 }
 

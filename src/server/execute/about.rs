@@ -15,7 +15,7 @@ use crate::support::future::boxed;
 const OLDEST_SHARD_WAIT: Duration = Duration::from_secs(2);
 
 impl Router {
-    /// Asks the oldest shard. These commands concern no data, so another shard can stand in while it is silent.
+    /// Asks the oldest shard. These commands concern no data, so another can stand in while it is silent.
     pub(super) async fn about_server(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         let table = self.cluster.table();
         let oldest = self.cluster.shard(table.default_shard())?;

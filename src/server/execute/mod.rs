@@ -188,7 +188,7 @@ impl Router {
     async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
         self.cursors.end_transaction(caller).await;
         let transaction = self.sessions.begin(caller).await?;
-        // Nothing has been read yet, so the transaction may take whichever table lets its first statement run.
+        // Nothing has been read yet, so the transaction may take any table that lets its first statement run.
         loop {
             let result = self.plan_unblocked(caller).await;
             if result.is_err() {

@@ -120,7 +120,7 @@ impl Client {
     }
 
     /// A driver takes "not primary" as news about the server that said it, and would stop using this
-    /// proxy until the next heartbeat. An unchanged `topologyVersion` makes it report the error but keep the proxy.
+    /// proxy until the next heartbeat. An unchanged `topologyVersion` keeps the proxy in use.
     /// While the proxy drains, the version is newer, so that a change stream doesn't resume here.
     fn as_own_topology(&self, reply: DocBuf) -> DocBuf {
         let concern_error = reply.doc().doc("writeConcernError");

@@ -78,7 +78,7 @@ impl Connection {
             Received::Frame(frame, _room) => self.answer(Frame::decode(frame).map_err(broken)?).await,
             Received::Refused(header, error) => {
                 self.reply(Header { compressor: None, ..header }, error.to_reply(), false).await?;
-                // The client may expect no reply, so only a closed connection tells it that the request was lost.
+                // The client may expect no reply, so only a closed connection tells it of the loss.
                 match header.more_to_come || header.compressor.is_some() {
                     true => Err(broken(error)),
                     false => Ok(()),

@@ -104,7 +104,7 @@ impl Client {
         Some(enabled.iter().map(|mechanism| mechanism.name()).filter(|name| credentials.has(name)).collect())
     }
 
-    /// Only the log tells why a login failed. It leaves out an unknown user name, since that may be a password.
+    /// Only the log tells why a login failed. It leaves out an unknown user name, which may be a password.
     fn failed(&self, user: Option<&DocBuf>, cause: &str) -> Error {
         let user = user.and_then(|user| user.doc().str("_id"));
         tracing::info!(client = %self.peer, user, cause, "a login failed");

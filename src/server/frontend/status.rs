@@ -61,7 +61,7 @@ impl Frontend {
         status.put("ok", 1.0).finish()
     }
 
-    /// Older drivers ask for the version before they log in. They learn nothing else, and cost no shard any work.
+    /// Older drivers ask for the version before they log in. They get only that, from a cached value.
     pub(super) async fn public_build_info(&self) -> Result<DocBuf> {
         let version = self.version.get_or_try_init(|| self.read_version()).await?;
         let numbers = version.split(['.', '-']).take(3).map(|number| number.parse::<i32>().unwrap_or(0));
