@@ -1,13 +1,14 @@
 //! Keeps `notablescan` and `defaultMaxTimeMS`, which are meant for clients, from stopping the proxy's
 //! queries.
 
+use crate::core::command::CommandId;
 use crate::core::wire::{Doc, DocBuf};
 
 /// The error code with which a server with `notablescan` refuses a collection scan.
 const NO_PLAN: i64 = 291;
 
 fn is_read(command: Doc) -> bool {
-    command.first().is_some_and(|first| matches!(first.name, b"find" | b"aggregate" | b"count" | b"distinct"))
+    CommandId::of_body(command).spec().is_query
 }
 
 /// The `maxTimeMS` to add to a command. `defaultMaxTimeMS` binds the reads that name none, and 0 is no limit.
