@@ -4,6 +4,7 @@ pub mod auth;
 pub mod backend;
 pub mod balancer;
 pub mod catalog;
+pub mod context;
 pub mod fence;
 pub mod jobs;
 pub mod metrics;

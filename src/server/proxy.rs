@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cluster::backend::Backend;
 use crate::cluster::balancer;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::jobs::{self, Hooks};
 use crate::cluster::recovery::check_original;

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use bson::oid::ObjectId;
 use tokio::sync::oneshot;
 
 use super::executor::{MILLISECOND, SECOND, Time};
@@ -187,7 +186,7 @@ fn queue_rewrite(world: &World, collection: Id) {
 
 fn queue(world: &World, scope: Namespace, task: Task) {
     let member = world.sets[world.catalog_set].primary();
-    let job = JobRecord { id: ObjectId::new(), scope, task, started: false, cancelled: false, reply: None };
+    let job = JobRecord { id: world.object_id(), scope, task, started: false, cancelled: false, reply: None };
     member.write(Event::Nothing, |data| Rc::make_mut(&mut data.catalog_mut().jobs).push(job));
     world.announce_change(&member);
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-use crate::support::clock::Moment;
+use crate::support::clock::{Clock, Moment};
 
 /// True time in microseconds, which only the model and the checks may read.
 pub type Time = u64;
@@ -56,6 +56,9 @@ pub struct Process {
     /// The tasks that wanted to run during the pause.
     deferred: RefCell<Vec<TaskId>>,
 }
+
+/// The clock that the production code reads when it runs in a process.
+pub struct ProcessClock(pub Rc<Process>);
 
 /// Wakes its task at a time, unless dropped before.
 pub struct Alarm<'a> {
@@ -146,8 +149,8 @@ impl Executor {
 
     /// Tasks and events refer back to the executor, and so must be dropped by hand.
     pub fn clear(&self) {
-        let count = self.tasks.borrow().len();
-        (0..count).for_each(|task| self.abort(task));
+        // A task may start another as it is dropped, so the count is read anew each time.
+        (0..).take_while(|&task| task < self.tasks.borrow().len()).for_each(|task| self.abort(task));
         drop(self.events.take());
     }
 
@@ -256,6 +259,21 @@ impl Process {
         let is_ours = |task: &Option<Task>| task.as_ref().is_some_and(|task| Rc::ptr_eq(&task.process, self));
         let ours: Vec<bool> = self.executor.tasks.borrow().iter().map(is_ours).collect();
         (0..ours.len()).filter(|&task| ours[task]).for_each(|task| self.executor.abort(task));
+    }
+}
+
+impl Clock for ProcessClock {
+    fn now(&self) -> Moment {
+        self.0.now()
+    }
+
+    /// Tokio's timers count whole milliseconds, so no sleep is shorter than one.
+    fn sleep(&self, duration: Duration) -> impl Future<Output = ()> {
+        self.0.sleep(duration.max(Duration::from_millis(1)))
+    }
+
+    fn timeout<F: Future>(&self, limit: Duration, wait: F) -> impl Future<Output = Option<F::Output>> {
+        self.0.timeout(limit, wait)
     }
 }
 

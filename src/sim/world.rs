@@ -7,6 +7,7 @@ use std::ops::{Deref, Range};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bson::oid::ObjectId;
 use tokio::sync::oneshot;
 
 use super::executor::{Executor, Process, SECOND, Time};
@@ -149,6 +150,13 @@ impl World {
     /// Stands in for a random id.
     pub fn serial(&self) -> u64 {
         self.serial.replace(self.serial.get() + 1)
+    }
+
+    /// These rise as real ones do, but are the same in each run of a seed.
+    pub fn object_id(&self) -> ObjectId {
+        let mut bytes = [0; 12];
+        bytes[4..].copy_from_slice(&self.serial().to_be_bytes());
+        ObjectId::from_bytes(bytes)
     }
 
     /// The routing on the catalog's true primary.

@@ -37,7 +37,7 @@ pub use pool::Pooled;
 pub use preference::ReadPreference;
 pub use server::Server;
 use topology::Topology;
-use trust::Trust;
+pub use trust::Trust;
 
 use crate::cluster::auth::Account;
 use crate::core::error::{Code, Error, Result};

@@ -11,7 +11,7 @@ use super::passes::Limit;
 use super::policy::{Move, Reason};
 use super::sizes::Sizes;
 use crate::cluster::catalog::Balancing;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Size, stripes};
 use crate::cluster::traffic::samples::{Window, ago};
 use crate::core::error::{Error, Result};

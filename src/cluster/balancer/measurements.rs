@@ -4,7 +4,7 @@ use super::load::Heat;
 use super::policy::{Picture, Piece};
 use super::sizes::Sizes;
 use crate::cluster::catalog::{Balancing, JobRecord};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::Size;
 use crate::cluster::traffic::samples::{Traffic, Window};
 use crate::core::error::Result;

@@ -21,8 +21,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::catalog::{BalancerState, Balancing, JobRecord, Queue};
-use crate::cluster::fence::Cluster;
-use crate::cluster::fence::waits::Waits;
+use crate::cluster::context::Cluster;
+use crate::cluster::context::waits::Waits;
 use crate::cluster::jobs::mover::steps::check_may_move;
 use crate::cluster::jobs::shards_of_move;
 use crate::core::error::{Code, Error, Result, succeeded};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Size, owned_and_orphans};
 use crate::core::error::Result;
 use crate::core::key::{Key, KeyRange};

@@ -76,11 +76,11 @@ impl Awaited {
 }
 
 impl Barrier {
-    pub(super) fn is_cleared_by(&self, entry: &Entry) -> bool {
+    pub fn is_cleared_by(&self, entry: &Entry) -> bool {
         entry.acknowledged.loaded >= self.version && !self.is_held_up_by(&entry.acknowledged.pins)
     }
 
-    pub(super) fn is_held_up_by(&self, pins: &[OldPins]) -> bool {
+    pub fn is_held_up_by(&self, pins: &[OldPins]) -> bool {
         let mut related =
             pins.iter().filter(|pins| self.namespaces.iter().any(|own| own.overlaps(&pins.namespace)));
         related.any(|pins| match self.awaited {

@@ -67,6 +67,13 @@ pub struct Revocation {
     pub ended: Option<Timestamp>,
 }
 
+/// Names one of the two times of a [`Revocation`].
+#[derive(Clone, Copy, Debug)]
+pub enum RevocationEvent {
+    Killed,
+    Ended,
+}
+
 impl OldPins {
     pub fn none(namespace: Namespace, loaded: i64) -> Self {
         OldPins { namespace, writes: loaded, commands: loaded, unfiltered: loaded, any: loaded }
@@ -97,7 +104,7 @@ impl GateStore<'_> {
         self.upsert(raw! { "$max" => raw! { "required" => version, "format" => FORMAT } }).await
     }
 
-    pub(super) async fn register(&self, name: &str, entry: &Entry) -> Result<Gate> {
+    pub async fn register(&self, name: &str, entry: &Entry) -> Result<Gate> {
         let set =
             raw! { format!("proxies.{name}") => DocBuf::from(bson::serialize_to_raw_document_buf(entry)?) };
         self.upsert(raw! { "$set" => set, "$max" => raw! { "format" => FORMAT } }).await
@@ -133,12 +140,11 @@ impl GateStore<'_> {
     }
 
     /// The gate, if it is this cluster's.
-    pub(super) async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
+    pub async fn read(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
         let (gate, time) = self.inspect(level).await?;
         Ok((if gate.cluster == Some(self.cluster_id) { gate } else { Gate::default() }, time))
     }
 
-    /// A deposed primary answers majority reads for seconds, so a lease needs `linearizable`.
     /// Gives the shard's time too, which for a linearizable read a majority has reached.
     pub async fn inspect(&self, level: &str) -> Result<(Gate, Option<Timestamp>)> {
         let find = raw! { "find" => "gate", "filter" => raw! { "_id" => "gate" }, "readConcern" => raw! { "level" => level } };
@@ -150,7 +156,7 @@ impl GateStore<'_> {
     }
 
     /// Returns once the primary's majority snapshot has this time.
-    pub(super) async fn read_after(&self, time: Timestamp) -> Result<()> {
+    pub async fn read_after(&self, time: Timestamp) -> Result<()> {
         let concern = raw! { "level" => "majority", "afterClusterTime" => time };
         self.run(raw! { "find" => "gate", "filter" => self.filter(None), "readConcern" => concern })
             .await
@@ -158,29 +164,32 @@ impl GateStore<'_> {
     }
 
     /// Needs no majority: it states a fact, and a lost one is written again.
-    pub(super) async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
+    pub async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
         let field = format!("proxies.{name}");
         let set = raw! { &field => DocBuf::from(bson::serialize_to_raw_document_buf(entry)?) };
         self.update(&field, raw! { "$set" => set }, raw! { "w" => 1 }).await
     }
 
-    pub(super) async fn leave(&self, name: &str) -> Result<()> {
+    pub async fn leave(&self, name: &str) -> Result<()> {
         self.remove(&format!("proxies.{name}")).await
     }
 
-    pub(super) async fn revoke(&self, name: &str) -> Result<()> {
+    pub async fn revoke(&self, name: &str) -> Result<()> {
         let field = format!("proxies.{name}");
         let revocation = raw! { format!("struck.{name}") => raw! { "id" => ObjectId::new() } };
         self.update(&field, raw! { "$unset" => raw! { &field => 1 }, "$set" => revocation }, majority()).await
     }
 
-    /// Sets `expelled` or `ended`. Of two times the earlier stands, as both are true.
-    pub(super) async fn stamp_revocation(&self, name: &str, event: &str, time: Timestamp) -> Result<()> {
+    pub async fn stamp_revocation(&self, name: &str, event: RevocationEvent, time: Timestamp) -> Result<()> {
+        let event = match event {
+            RevocationEvent::Killed => "expelled",
+            RevocationEvent::Ended => "ended",
+        };
         let field = format!("struck.{name}");
         self.update(&field, raw! { "$min" => raw! { format!("{field}.{event}") => time } }, majority()).await
     }
 
-    pub(super) async fn forget(&self, name: &str) -> Result<()> {
+    pub async fn forget(&self, name: &str) -> Result<()> {
         self.remove(&format!("struck.{name}")).await
     }
 

@@ -36,7 +36,7 @@ pub struct Holder {
     proxy: Option<SocketAddr>,
     application: Option<String>,
     user: Option<Arc<User>>,
-    pub(super) began: DateTime,
+    pub began: DateTime,
     /// In milliseconds, like `began`.
     used: AtomicI64,
 }
@@ -60,7 +60,7 @@ impl Holder {
     }
 
     /// A cursor's id is text here, since JSON would round it.
-    pub(super) fn describe(&self) -> DocBuf {
+    pub fn describe(&self) -> DocBuf {
         let user = self.user.as_ref().map(|user| format!("{}@{}", user.name, user.database));
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let (kind, id, namespace, command) = match &self.subject {

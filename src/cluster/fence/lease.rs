@@ -115,8 +115,13 @@ impl Lease {
         }
     }
 
+    /// Gives what the names of all of this proxy's registrations begin with.
+    pub fn name_prefix(&self) -> String {
+        format!("shardgate-{}-", self.incarnation)
+    }
+
     fn name(&self) -> Arc<str> {
-        format!("shardgate-{}-{}", self.incarnation, self.attempts).into()
+        format!("{}{}", self.name_prefix(), self.attempts).into()
     }
 }
 

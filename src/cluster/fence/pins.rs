@@ -116,7 +116,7 @@ impl Routes {
     }
 
     /// The cursors and transactions among the old pins, each with its part of the acknowledgement.
-    pub(super) fn holders(&self, shard: ShardId) -> Vec<(Arc<Holder>, Vec<OldPins>)> {
+    pub fn holders(&self, shard: ShardId) -> Vec<(Arc<Holder>, Vec<OldPins>)> {
         let (loaded, mut holders) = (self.table.load().version, Vec::new());
         for stripe in &self.stripes {
             for (_, pin) in stripe.0.lock().iter().filter(|(_, pin)| pin.is_old_on(shard, loaded)) {

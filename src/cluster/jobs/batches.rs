@@ -8,7 +8,7 @@ use super::collections::with_ids;
 use super::fencing_token::{Counts, FencedSession, Role, is_worth_retrying};
 use super::pace::Pace;
 use super::scan::Source;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{DocBuf, Sequence, ValueBuf};

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::leader::Leader;
 use super::{Hooks, identity, runner};
 use crate::cluster::catalog::LeaderRecord;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::support::clock::Moment;
 use crate::support::future::boxed;
@@ -110,10 +110,15 @@ async fn lead(
         if let Some(deposed) = deposed
             && cluster.catalog.unfinished_jobs().await.is_ok_and(|jobs| !jobs.is_empty())
         {
-            cluster.suspect(&deposed);
+            cluster.fence.suspect(&deposed);
         }
         let leader = Arc::new(Leader::new(cluster.clone(), hooks.clone(), epoch));
-        tokio::join!(runner::run(leader.clone()), identity::run(&leader), cluster.revoke_suspects(), beside);
+        tokio::join!(
+            runner::run(leader.clone()),
+            identity::run(&leader),
+            cluster.fence.revoke_suspects(),
+            beside
+        );
     };
     tokio::select! {
         () = beat => {}

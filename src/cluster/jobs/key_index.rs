@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 use super::collections::{create_indexes, indexes, simple_collation};
 use super::size::{Size, size_of};
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange};
 use crate::core::routing::index::is_key_index;

@@ -9,7 +9,7 @@ use bson::oid::ObjectId;
 use super::changes::{Changes, Operation, Written};
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};

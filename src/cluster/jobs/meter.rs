@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::signals::Signals;
 use super::size::Size;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 
 /// How soon a change of the limit takes effect.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);

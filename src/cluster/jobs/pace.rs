@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::collections::indexes;
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, batches};

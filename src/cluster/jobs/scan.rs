@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::collections::{id_of, key_of, simple_collation, with_ids};
 use super::{KeyIndex, pace};
 use crate::cluster::backend::{Backend, ControlCursor};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::key::{Key, KeyRange, collates, ownership_expr};
 use crate::core::routing::{Collection, ShardId};

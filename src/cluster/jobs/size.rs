@@ -2,7 +2,7 @@
 
 use super::fencing_token::orphan_count_changes;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf};

@@ -8,7 +8,7 @@
 use super::KeyIndex;
 use super::pace::pinned_bytes_max;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::key::KeyRange;
 use crate::core::routing::{Collection, ShardId};

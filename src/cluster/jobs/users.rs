@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::cluster::auth::scram;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::routing::{Namespace, OWN_DATABASE};

@@ -1,23 +1,22 @@
 //! The one way in which a client's work reaches a shard: under the lease, in its transaction, and
 //! within its time limit.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::concern::{ShardConcern, translate};
-use super::replay::{self, was_replayed};
+use super::delivery::deliver;
+use super::outgoing::Outgoing;
 use super::{Effects, Transaction};
 use crate::cluster::auth::User;
-use crate::cluster::backend::{
-    ConnectionId, Identity, Lane, Pooled, ReadPreference, Server, lifted_time_limit,
-};
-use crate::cluster::fence::{Cluster, Peer, Pin, Shard, expiry};
+use crate::cluster::backend::{Lane, ReadPreference, Server, lifted_time_limit};
+use crate::cluster::context::{Cluster, Shard};
+use crate::cluster::fence::{Peer, Pin, expiry};
 use crate::cluster::metrics::Reach;
 use crate::core::command::Command;
-use crate::core::error::{Code, Error, Result, is_shed, succeeded};
+use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 use crate::support::future::boxed;
@@ -160,57 +159,12 @@ impl<'a> Caller<'a> {
             _ if self.transaction.is_some() && !starts => Lane::Transaction,
             _ => self.lane,
         };
-        let prepare = || async {
-            let concern = self.concern(&shard, body, purpose, starts, preference.is_primary()).await?;
-            Ok((concern, self.connect(&shard, &preference, purpose, lane, body).await?))
-        };
-        // Pinned here, it isn't copied into each wrapper.
-        let (concern, (mut connection, name)) = self.in_time(pin!(prepare())).await?;
-        let body = self.finish(id, body, concern, starts, purpose);
-        let server = connection.server.clone();
-        let pin = self.pin.filter(|_| matches!(purpose, Purpose::Write));
-        let mut unanswered = Unanswered {
-            cluster: self.cluster,
-            shard: &shard,
-            server: &server,
-            name: &name,
-            id: connection.id(),
-            pin,
-        };
-        self.reach.inspect(|reach| reach.add(id));
-        // A tailing cursor waits by design.
-        let timer = shard.latency.as_ref().filter(|_| lane != Lane::Tail);
-        let timer = timer.map(|latency| (latency, Instant::now()));
-        // The outcome of a write must be told.
-        let room = self.room.filter(|_| !matches!(purpose, Purpose::Write));
-        let reply = connection.exchange_within(body, sequences, room.map(|room| (room, id.0))).await?;
-        timer.inspect(|(latency, began)| latency.record(began.elapsed()));
-        unanswered.pin = None;
-        drop((unanswered, connection));
-        if let Some(refusal) = room.and_then(Room::refusal) {
-            return Err(self.discard(&server, &reply, refusal));
-        }
-        if !shard.still_holds(&name, self.cluster.failover_wait()).await {
-            let cause = format!("this proxy lost its lease on the shard {}", shard.backend.name);
-            return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
-        }
-        if let Some(transaction) = self.transaction.filter(|_| starts && is_shed(reply.doc())) {
-            transaction.leave(id);
-        }
-        if let (Some(transaction), Purpose::Write) = (self.transaction, purpose)
-            && has_written(reply.doc())
-        {
-            transaction.wrote_on(id)?;
-        }
-        if self.command.is_retryable_write() && was_replayed(reply.doc()) {
-            boxed(|| replay::check(self, id, reply.doc())).await.map_err(Error::without_labels)?;
-        }
-        Ok(Answer { reply, server })
+        deliver(&Outgoing { caller: self, shard, body, sequences, purpose, preference, lane, starts }).await
     }
 
     /// Kills the cursor of a reply that there is no memory for, and gives the request's error.
     #[cold]
-    fn discard(&self, server: &Arc<Server>, reply: &DocBuf, refusal: Error) -> Error {
+    pub(super) fn discard(&self, server: &Arc<Server>, reply: &DocBuf, refusal: Error) -> Error {
         let (id, lsid) = (reply.doc().cursor_id(), self.command.lsid.map(Doc::to_buf));
         if let Some(namespace) =
             reply.doc().doc("cursor").and_then(|cursor| cursor.str("ns")).filter(|_| id != 0)
@@ -234,7 +188,7 @@ impl<'a> Caller<'a> {
         tokio::time::timeout_at(deadline, wait).await.map_err(|_| expired())?
     }
 
-    async fn concern(
+    pub(super) async fn concern(
         &self,
         shard: &Shard,
         body: Doc<'_>,
@@ -255,40 +209,13 @@ impl<'a> Caller<'a> {
             }
             _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
         };
-        let min_cluster_time = self
-            .min_cluster_times
-            .iter()
-            .filter(|(id, _)| *id == shard.id)
-            .map(|(_, min_cluster_time)| *min_cluster_time)
-            .max();
+        let min_cluster_time =
+            self.min_cluster_times.iter().filter(|(id, _)| *id == shard.id).map(|(_, time)| *time).max();
         translate(given, is_primary, min_cluster_time, &shard.backend).await
     }
 
-    async fn connect(
-        &self,
-        shard: &Shard,
-        preference: &ReadPreference,
-        purpose: Purpose<'_>,
-        lane: Lane,
-        command: Doc<'_>,
-    ) -> Result<(Pooled, Arc<str>)> {
-        loop {
-            let name = shard.admit(self.pin, self.cluster.failover_wait()).await?;
-            // The catalog's replica set may not know the user at all.
-            let user = self.shard_user().filter(|_| shard.id != ShardId::CATALOG);
-            let identity = Identity { app_name: &name, user, command };
-            let connection = match purpose {
-                Purpose::More(server, _) => server.clone().connect(lane, identity, false).await?,
-                _ => shard.backend.connect(preference, lane, identity).await?,
-            };
-            if shard.still_holds(&name, self.cluster.failover_wait()).await {
-                return Ok((connection, name));
-            }
-        }
-    }
-
     /// Replaces the fields that mean something else on a shard than they do on a router.
-    fn finish(
+    pub(super) fn finish(
         &self,
         shard: ShardId,
         body: Doc,
@@ -337,67 +264,4 @@ impl<'a> Caller<'a> {
 
 fn expired() -> Error {
     Error::new(Code::MAX_TIME_EXPIRED, "operation exceeded time limit")
-}
-
-/// A reply that doesn't count what it changed, such as that of `create`, counts as a write.
-fn has_written(reply: Doc) -> bool {
-    let counts: &[&str] = match reply.doc("lastErrorObject") {
-        _ if !reply.flag("ok") => return false,
-        Some(outcome) => return outcome.flag("n"),
-        None if reply.has("nInserted") => &["nInserted", "nModified", "nUpserted", "nDeleted"],
-        None if reply.has("nModified") => &["nModified", "upserted"],
-        None if reply.has("n") => &["n"],
-        None => return true,
-    };
-    counts.iter().any(|count| reply.flag(count))
-}
-
-/// A write in flight. Unless its answer comes, its pin outlives the request.
-struct Unanswered<'a> {
-    cluster: &'a Cluster,
-    shard: &'a Arc<Shard>,
-    server: &'a Arc<Server>,
-    name: &'a Arc<str>,
-    id: ConnectionId,
-    pin: Option<&'a Pin>,
-}
-
-impl Drop for Unanswered<'_> {
-    fn drop(&mut self) {
-        if let Some(pin) = self.pin {
-            self.cluster.spawn(Lane::Errand.carry(outlast_write(
-                self.shard.clone(),
-                self.server.clone(),
-                self.name.clone(),
-                self.id,
-                pin.clone(),
-            )));
-        }
-    }
-}
-
-/// mongod finishes a write after its connection breaks, so the pin stays until the connection is
-/// gone there, or another process is the primary.
-async fn outlast_write(
-    shard: Arc<Shard>,
-    server: Arc<Server>,
-    name: Arc<str>,
-    connection: ConnectionId,
-    _pin: Pin,
-) {
-    loop {
-        let is_over = async {
-            let primary = shard.backend.primary().await?;
-            let filter = raw! { "connectionId" => connection.number, "appName" => &*name };
-            Ok::<_, Error>(
-                primary.address != server.address
-                    || primary.operations(filter).await?.is_empty()
-                    || connection.is_from_before(primary.run("admin", raw! { "hello" => 1 }).await?.doc()),
-            )
-        };
-        if matches!(tokio::time::timeout(Duration::from_secs(5), is_over).await, Ok(Ok(true))) {
-            return;
-        }
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
 }

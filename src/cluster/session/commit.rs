@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::transaction::{Phase, Transaction, aborted};
 use super::{Caller, Purpose, Sessions};
 use crate::cluster::backend::{Backend, Lane};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result, fully_succeeded, succeeded};
 use crate::core::routing::ShardId;

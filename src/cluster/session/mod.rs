@@ -3,6 +3,8 @@
 mod caller;
 mod commit;
 mod concern;
+pub mod delivery;
+mod outgoing;
 mod overload;
 mod partial;
 mod replay;
@@ -28,7 +30,7 @@ pub use transaction::{Transaction, rerouted};
 pub use trial::lenient;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
 use crate::support::clock::Moment;

@@ -1,33 +1,23 @@
 //! Decides whether a shard's replay of a retried write may reach the client.
 //!
-//! A struck proxy's late write leaves history like any other, but it may have landed in a range
-//! that had moved on, and is then swept away. Replaying it would acknowledge a lost write.
+//! A late write from a proxy whose lease was revoked leaves history like any other, but it may have landed
+//! in a range that had moved on, where a range deletion removes it. Replaying it would acknowledge a lost write.
 
-use super::Caller;
+use super::delivery::{Replay, Request};
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::ShardId;
 use crate::core::wire::Doc;
 
 pub fn was_replayed(reply: Doc) -> bool {
     reply.iter().any(|field| matches!(field.name, b"retriedStmtIds" | b"retriedStmtId"))
 }
 
-pub async fn check(caller: &Caller<'_>, shard: ShardId, reply: Doc<'_>) -> Result<()> {
-    let namespace = caller.command.namespace();
-    let is_sharded =
-        caller.pin.zip(namespace).is_some_and(|(pin, namespace)| pin.table.collection(&namespace).is_some());
-    let quarantines = if is_sharded { caller.cluster.quarantines(shard).await? } else { Vec::new() };
+pub async fn check(request: &impl Request, Replay { has_written_more }: Replay) -> Result<()> {
+    let quarantines = request.fence().quarantines(request.shard().id).await?;
     if quarantines.is_empty() {
         return Ok(());
     }
-    let find = raw! { "find" => "transactions", "filter" => raw! { "_id.id" => caller.command.session() } };
-    let sessions = caller.cluster.backend(shard)?.read("config", find).await?;
-    let last = sessions
-        .iter()
-        .filter_map(|session| session.doc().doc("lastWriteOpTime")?.get("ts")?.as_timestamp())
-        .max();
-    // Then the session's last write is this attempt's, and says nothing of when the others ran.
-    let has_written_more = reply.int("n") > Some(reply.array("retriedStmtIds").iter().count() as i64);
+    let last = request.last_write_time().await?;
+    // If this attempt has written too, the session's last write says nothing of when the others ran.
     let is_late = |&(from, until): &(_, Option<_>)| {
         last > Some(from) && (has_written_more || until.is_none() || last <= until)
     };

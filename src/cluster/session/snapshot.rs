@@ -3,7 +3,7 @@
 //! The time that a driver sends back is from one replica set's clock, and means nothing to another.
 
 use super::Caller;
-use crate::cluster::fence::NOTES;
+use crate::cluster::context::NOTES;
 use crate::core::error::Result;
 use crate::core::plan::snapshot_across_shards;
 use crate::core::routing::{OWN_DATABASE, ShardId};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes};
 use crate::cluster::traffic::evidence::{Trend, worth};
 use crate::cluster::traffic::samples::{Kind, Sample, Traffic, Window, ago, written_beside};

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::traffic::samples::{Kind, by_shape, weight_of};
 use crate::core::error::{Error, Result};
 use crate::core::key::KeyPattern;

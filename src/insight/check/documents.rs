@@ -12,7 +12,7 @@ use super::orphans::Doubts;
 use super::repair::Hidden;
 use super::scan::{self, Holder, Row, Standing};
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::with_ids;
 use crate::core::error::{Error, Result};
 use crate::core::key::Key;

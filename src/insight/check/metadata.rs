@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Audit;
 use super::position::Position;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::Command;
 use crate::core::error::{Code, Result};
 use crate::core::routing::Namespace;

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, Namespace, ShardId, Table, is_internal};

@@ -7,7 +7,7 @@ use super::finding::{Finding, repair_command};
 use super::repair::Hidden;
 use super::scan::{Row, Standing};
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::range_deletion::{self, Notes};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, OrphanRange, ShardId, ShardSet, Table};

@@ -12,7 +12,7 @@ use super::scan::{Row, Standing};
 use super::verdict::{self, Verdict};
 use crate::cluster::backend::ControlSession;
 use crate::cluster::catalog::{Origin, Saved};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::with_ids;
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId, Table};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, simple_collation};
 use crate::core::error::{Error, Result};
 use crate::core::key::Key;

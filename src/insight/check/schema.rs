@@ -10,7 +10,7 @@ use super::calm::Calm;
 use super::direct::database_on;
 use super::finding::{Finding, Report};
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, as_spec, indexes};
 use crate::core::error::Result;
 use crate::core::key::compare;

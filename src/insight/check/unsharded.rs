@@ -12,7 +12,7 @@ use super::scan::above;
 use super::{Audit, is_internal};
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, size_of};
 use crate::core::error::Result;
 use crate::core::routing::{Namespace, ShardId, TEMPORARY_PREFIX, Table};

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use super::calm::Calm;
 use super::scan::{Row, Standing};
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::Listed;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardSet};

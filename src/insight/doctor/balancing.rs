@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 
 use super::{Examined, Finding, capitalized};
 use crate::cluster::balancer::{self, policy::Reason, policy::START_GAP};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::orphan_count_changes;
 use crate::cluster::traffic::samples::ago;
 use crate::core::error::Result;

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Diagnosis, Finding};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::direct::{blindness, connections};
 use crate::core::error::Result;
 use crate::core::routing::{ShardId, Table};

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::Finding;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::Listed;
 use crate::core::error::{Error, Result};
 use crate::core::key::KeyPattern;

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Finding, capitalized};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::check_arbiters;
 use crate::core::error::{Code, Error};
 use crate::core::routing::Table;

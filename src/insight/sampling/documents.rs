@@ -2,7 +2,7 @@
 
 use futures_util::future::try_join_all;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Size, owned_and_orphans, size_of, with_ids};
 use crate::core::error::Result;
 use crate::core::routing::{Namespace, ShardId, Table};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Request;
 use crate::cluster::catalog::TRAFFIC_KEPT;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::wire::{DocBuf, Value};

@@ -3,7 +3,7 @@
 use futures_util::future::try_join_all;
 
 use super::Request;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::direct::connections;
 use crate::core::error::{Code, Error, Result};
 use crate::core::task::{CollectionOptions, Setting};

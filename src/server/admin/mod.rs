@@ -24,7 +24,7 @@ pub use reports::rows;
 use request::Request;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{Request, jobs};
 use crate::cluster::balancer;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, owned_and_orphans, user_databases};
 use crate::core::command::Command;
 use crate::core::error::{Error, Result};

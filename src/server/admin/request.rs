@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::{Key, KeyPattern, KeyRange, equality};

@@ -1,8 +1,8 @@
 //! What `listMoves` says about the cursors and transactions that are in the way.
 
 use crate::cluster::auth::{Resource, User};
-use crate::cluster::fence::Cluster;
-use crate::cluster::fence::waits::{Obstacle, Range, Waits};
+use crate::cluster::context::Cluster;
+use crate::cluster::context::waits::{Obstacle, Range, Waits};
 use crate::core::error::Result;
 use crate::core::routing::Table;
 use crate::core::wire::{Doc, DocBuf, List};

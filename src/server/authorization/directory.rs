@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use crate::cluster::auth::scram::{Keys, Mechanism};
 use crate::cluster::auth::{Privileges, User, needs_login};
 use crate::cluster::backend::Lane;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::wire::{Doc, DocBuf, List};
 

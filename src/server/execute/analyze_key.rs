@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 
 use super::Router;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes, simple_collation, size_of};
 use crate::cluster::session::Caller;
 use crate::core::command::{Command, mistyped};

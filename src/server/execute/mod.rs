@@ -26,7 +26,8 @@ use std::sync::Arc;
 pub use reply::of_error;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::{Cluster, Peer, Pin};
+use crate::cluster::context::Cluster;
+use crate::cluster::fence::{Peer, Pin};
 use crate::cluster::metrics::Reach;
 use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
 use crate::core::command::Command;

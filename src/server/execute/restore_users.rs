@@ -4,7 +4,7 @@
 //! the stored ones equal to those. A dump that lacks the account, or has an older password or role, would lock
 //! out every proxy. So the present account and its roles are put among them while the command runs.
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;

@@ -2,7 +2,8 @@
 
 use super::Router;
 use super::restore_users::Kept;
-use crate::cluster::fence::{Cluster, Pin};
+use crate::cluster::context::Cluster;
+use crate::cluster::fence::Pin;
 use crate::cluster::session::Caller;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, succeeded};

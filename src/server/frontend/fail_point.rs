@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::{Command, mistyped};
 use crate::core::error::{Code, Error, Result, is_state_change};
 use crate::core::wire::{Doc, DocBuf, Value, kind};

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, timeout};
 
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{expired_on, indexes, named, with_ids};
 use crate::core::error::{Code, Error, Result};
 use crate::core::own_session;

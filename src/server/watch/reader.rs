@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::orphans::{Check, Expiring};
 use crate::cluster::auth::User;
 use crate::cluster::backend::{Backend, Identity, Lane, ReadPreference, Server};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::watch::Order;

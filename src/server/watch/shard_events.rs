@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::SHARD_WAIT_MAX;
 use super::reader::{Fetch, Fetched, Request, StreamReader};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::plan::watch::token::{Position, time_of};
 use crate::core::routing::ShardId;

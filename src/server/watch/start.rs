@@ -11,7 +11,7 @@ use super::reader::Request;
 use super::shard_events::ShardEvents;
 use super::{News, Watch};
 use crate::cluster::catalog::ORDERING_POINTS_KEPT;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::watch::token::{Position, Token, time_of};

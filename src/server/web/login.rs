@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::listener::Ends;
 use crate::cluster::auth::{Privileges, Resource, admits, scram};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf};

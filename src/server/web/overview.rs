@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::cluster::auth::Privileges;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::cluster::traffic::samples::{Traffic, Window, busiest};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};

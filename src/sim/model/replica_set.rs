@@ -10,6 +10,10 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::wire::Timestamp;
 use crate::sim::executor::{Executor, MILLISECOND, SECOND, Time};
 
+/// Cluster time runs ten times too fast. A barrier waits 10 s of it for a revoked proxy's writes to expire,
+/// and at the true rate few pauses would last long enough to land a late write.
+const CLUSTER_SECOND: Time = SECOND / 10;
+
 pub struct ReplicaSet {
     /// By term. Only the last one can reach a majority.
     pub members: RefCell<Vec<Rc<Member>>>,
@@ -132,7 +136,8 @@ impl Member {
 
     /// The time that the next write gets.
     pub fn next_time(&self) -> Timestamp {
-        let (last, seconds) = (self.latest().time, ((self.executor.now() + self.skew) / SECOND) as u32);
+        let (last, seconds) =
+            (self.latest().time, ((self.executor.now() + self.skew) / CLUSTER_SECOND) as u32);
         Timestamp { increment: last.increment + 1, ..last }.max(Timestamp { time: seconds, increment: 1 })
     }
 

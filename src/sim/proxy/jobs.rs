@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 
 use super::{Proxy, mover, range_deletion, reshard};
 use crate::cluster::catalog::{JobRecord, LeaderRecord};
+use crate::cluster::fence::access::FenceOwner;
 use crate::cluster::jobs::election::{BEAT_PERIOD, Candidate};
 use crate::cluster::jobs::mover::steps::Move;
 use crate::core::error::Result;
@@ -93,7 +94,7 @@ impl Proxy {
         };
         let work = self.spawn(async move |proxy| {
             proxy.routing_changed.notify_one();
-            proxy.routes.wait_for(|table| table.epoch >= epoch).await;
+            proxy.fence.routes.wait_for(|table| table.epoch >= epoch).await;
             let leader =
                 Leader { proxy, epoch, committing: Mutex::default(), tokens: Cell::new(epoch << 32) };
             Runner { leader: leader.into(), running: BTreeMap::new(), quiet: BTreeMap::new() }.run().await;
@@ -102,7 +103,7 @@ impl Proxy {
         tokio::select! {
             biased;
             () = beat => {}
-            _ = self.routes.wait_for(|table| table.epoch > epoch) => {}
+            _ = self.fence.routes.wait_for(|table| table.epoch > epoch) => {}
         }
         note!(self.world, "{self} has lost the lead");
     }
@@ -146,7 +147,7 @@ impl Leader {
                 Ok(())
             };
             let _ = proxy.catalog().run(Concern::Majority, commit).await;
-            if let Ok(loaded) = proxy.reload().await {
+            if let Ok(loaded) = proxy.load_routing().await {
                 self.own(&loaded).await;
                 if loaded.version >= change.version {
                     return Ok(());

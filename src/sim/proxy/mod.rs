@@ -2,14 +2,14 @@
 //!
 //! Each function has the name of the one that it mirrors, and must change when that one does.
 
-mod barrier;
 mod copy;
+mod exchange;
 mod jobs;
-mod lease;
 mod mover;
 mod range_deletion;
 mod requests;
 mod reshard;
+mod shard;
 mod stream;
 mod token;
 
@@ -19,21 +19,23 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 
 pub use requests::{Level, Retry};
 
-use super::executor::{MILLISECOND, Process, Time};
+use super::executor::{MILLISECOND, Process, ProcessClock, TaskId, Time};
 use super::model::{Catalog, Concern, Link};
 use super::world::{SHARDS, World};
-use crate::cluster::fence::Routes;
+use crate::cluster::context::Loads;
+use crate::cluster::fence::access::{FenceOwner, ShardAccess, Sight};
+use crate::cluster::fence::{Fence, LeasedShard};
 use crate::core::error::Result;
 use crate::core::routing::{ShardId, Table};
-use lease::Shard;
+use crate::core::wire::Timestamp;
+use shard::ModelShard;
 
 /// The default of `failover_wait_ms`.
-const PATIENCE: Duration = Duration::from_secs(30);
+const FAILOVER_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Proxy {
     pub incarnation: String,
@@ -43,13 +45,14 @@ pub struct Proxy {
     /// The replica set that the last step named.
     pub target: Cell<usize>,
     world: Rc<World>,
-    routes: Arc<Routes>,
-    shards: Vec<Shard>,
-    loading: Mutex<()>,
+    fence: Fence<ModelShard>,
+    loads: Loads,
+    /// The tasks that keep its leases.
+    leasing: RefCell<Vec<TaskId>>,
     routing_changed: Notify,
     jobs_changed: Notify,
     /// Its campaign, once it serves.
-    campaign: RefCell<Option<usize>>,
+    campaign: RefCell<Option<TaskId>>,
 }
 
 impl Proxy {
@@ -58,11 +61,11 @@ impl Proxy {
         let link = |set| Link::new(&world.executor, &process, &world.weather, set);
         let proxy = Rc::new(Proxy {
             links: world.sets.iter().map(link).collect(),
-            shards: (0..SHARDS).map(|_| Shard::new(&incarnation)).collect(),
             target: Cell::new(0),
             world: world.clone(),
-            routes: Arc::default(),
-            loading: Mutex::default(),
+            fence: Fence::new(ProcessClock(process.clone()), FAILOVER_WAIT, None),
+            loads: Loads::default(),
+            leasing: RefCell::default(),
             routing_changed: Notify::new(),
             jobs_changed: Notify::new(),
             campaign: RefCell::default(),
@@ -72,10 +75,6 @@ impl Proxy {
         note!(world, "{proxy} starts");
         proxy.spawn(async |proxy| {
             proxy.reload_at_last().await;
-            for shard in (0..SHARDS as u16).map(ShardId) {
-                proxy.spawn(async move |proxy| proxy.renew(shard).await);
-                proxy.spawn(async move |proxy| proxy.acknowledge(shard).await);
-            }
             proxy.campaign.replace(Some(proxy.spawn(async |proxy| proxy.campaign().await)));
             loop {
                 proxy.routing_changed.notified().await;
@@ -96,12 +95,26 @@ impl Proxy {
             && (0..SHARDS as u16).all(|id| self.is_listed(ShardId(id)))
     }
 
-    pub fn spawn(self: &Rc<Self>, task: impl AsyncFnOnce(Rc<Self>) + 'static) -> usize {
+    pub fn has_lease(&self, shard: ShardId) -> bool {
+        self.fence.shard(shard).is_ok_and(|shard| !shard.lease_left().is_zero())
+    }
+
+    fn is_listed(&self, shard: ShardId) -> bool {
+        let gate = &self.link(shard).set.primary().latest().data.gate;
+        let name = self.fence.shard(shard).ok().and_then(|shard| shard.registered_name());
+        name.is_some_and(|name| gate.proxies.contains_key(&*name))
+    }
+
+    async fn latest_time(&self, shard: ShardId) -> Result<Timestamp> {
+        self.fence.shard(shard)?.latest_time().await
+    }
+
+    pub fn spawn(self: &Rc<Self>, task: impl AsyncFnOnce(Rc<Self>) + 'static) -> TaskId {
         self.process.spawn(task(self.clone()))
     }
 
     pub fn table(&self) -> Arc<Table> {
-        self.routes.table()
+        self.fence.routes.table()
     }
 
     /// The catalog's bell tells of a write that a majority has at `time`.
@@ -121,17 +134,13 @@ impl Proxy {
         self.world.at(self.world.now() + lingering, move || drop(sockets));
     }
 
-    /// `Proxy::shutdown` and `Fence::stop`, with no time for requests to end.
+    /// Resigns and leaves the gates, with no time for requests to end.
     pub async fn shutdown(&self) {
         if let Some(campaign) = self.campaign.take() {
             self.world.abort(campaign);
         }
         self.process.timeout(Duration::from_secs(1), self.resign()).await;
-        let names: Vec<_> = self.shards.iter().map(Shard::give_up_lease).collect();
-        if !self.routes.has_writes() {
-            let leaving = names.into_iter().zip(0..).map(|(name, shard)| self.leave(ShardId(shard), name));
-            self.process.timeout(Duration::from_secs(2), join_all(leaving)).await;
-        }
+        self.fence.leave(|| self.leasing.take().into_iter().for_each(|task| self.world.abort(task))).await;
         self.crash(0);
     }
 
@@ -155,22 +164,52 @@ impl Proxy {
         self.catalog().run(Concern::Local, move |member| Ok(read(member.majority(None, 0)?.0.data.catalog())))
     }
 
-    async fn reload(&self) -> Result<Arc<Table>> {
-        let _alone = self.loading.lock().await;
-        let old = self.table();
+    async fn load(self: &Rc<Self>) -> Result<()> {
         let table = self.read_catalog(|catalog| catalog.routing.table.clone()).await?;
-        if table.version <= old.version {
-            return Ok(old);
+        if table.version <= self.table().version {
+            return Ok(());
         }
         note!(self.world, "{self} loads v{}", table.version);
-        self.routes.publish(table.clone());
-        Ok(table)
+        let new = (0..SHARDS as u16).map(ShardId).filter(|&id| self.fence.shard(id).is_err());
+        let added =
+            Vec::from_iter(new.map(|id| LeasedShard::new(id, ModelShard::new(self, id), &self.incarnation)));
+        self.fence.publish(table, &added);
+        let keep = |shard: Arc<LeasedShard<ModelShard>>| {
+            self.spawn(async move |proxy| shard.keep_lease(&proxy).await)
+        };
+        self.leasing.borrow_mut().extend(added.into_iter().map(keep));
+        Ok(())
     }
 
-    async fn reload_at_last(&self) {
-        while self.reload().await.is_err() {
+    async fn reload_at_last(self: &Rc<Self>) {
+        while self.load_routing().await.is_err() {
             self.process.sleep(Duration::from_millis(500)).await;
         }
+    }
+}
+
+impl FenceOwner for Rc<Proxy> {
+    type Shard = ModelShard;
+
+    fn fence(&self) -> &Fence<ModelShard> {
+        &self.fence
+    }
+
+    /// No replica set of the model is ever restored from the past, so every gate is the right one.
+    async fn examine(
+        &self,
+        _: &LeasedShard<ModelShard>,
+        reading: impl Future<Output = Result<Sight>>,
+    ) -> Result<Sight> {
+        reading.await
+    }
+
+    async fn load_routing(&self) -> Result<Arc<Table>> {
+        self.loads.share(&self.fence.routes, i64::MAX, self.load()).await
+    }
+
+    fn want_routing(&self) {
+        self.routing_changed.notify_one();
     }
 }
 

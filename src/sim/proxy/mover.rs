@@ -102,9 +102,9 @@ impl Driver<'_> {
                 }
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
-            Action::Pass(barriers) | Action::PassOrMakeWay(barriers) => proxy.pass(&barriers).await?,
+            Action::Pass(barriers) | Action::PassOrMakeWay(barriers) => proxy.fence.pass(&barriers).await?,
             Action::AwaitRouting(version) => {
-                drop(proxy.routes.wait_for(|table| table.version > version).await)
+                drop(proxy.fence.routes.wait_for(|table| table.version > version).await)
             }
             Action::Pause(duration) => proxy.process.sleep(duration).await,
             Action::Reach(_) => {}

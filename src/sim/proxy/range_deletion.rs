@@ -49,15 +49,14 @@ async fn act(
     match action {
         Action::Pass(barrier) => tokio::select! {
             biased;
-            result = proxy.pass(std::slice::from_ref(&barrier)) => result?,
-            _ = proxy.routes.wait_for(|table| deleter.due_ranges(table).is_none()) => {}
+            result = proxy.fence.pass(std::slice::from_ref(&barrier)) => result?,
+            _ = proxy.fence.routes.wait_for(|table| deleter.due_ranges(table).is_none()) => {}
         },
         Action::Seal(token) => {
             drop(FencedSession::claim(proxy, shard, (collection, Role::Copy), token).await?)
         }
         Action::CheckQuarantine => {
-            let revocations = proxy.revocations(shard).await?;
-            return Ok(Outcome::Quarantined(revocations.iter().any(|revocation| revocation.ended.is_none())));
+            return proxy.fence.is_quarantined(shard).await.map(Outcome::Quarantined);
         }
         Action::Claim => {
             let session =

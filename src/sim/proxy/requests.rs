@@ -1,13 +1,13 @@
-//! Mirrors `execute`, `session/caller.rs` and `session/replay.rs`. The real planner routes each command.
+//! Stands in for `execute`: has the real planner route each of the model's commands, and runs the plan.
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bson::Uuid;
 use futures_util::future::join_all;
 
 use super::Proxy;
+use super::exchange::Kind;
 use crate::cluster::fence::Pin;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
@@ -17,7 +17,7 @@ use crate::core::wire::{Doc, DocBuf, Message, Timestamp};
 use crate::sim::executor::{MILLISECOND, SECOND, Time};
 use crate::sim::history::Write;
 use crate::sim::model::{
-    Concern, Id, KEYS, Mark, Marks, Member, Reply, Socket, Statement, Written, ids_of, namespace_of, refusal,
+    Concern, Id, KEYS, Mark, Marks, Member, Reply, Statement, Written, ids_of, namespace_of, refusal,
 };
 use crate::sim::world::{Safeguard, Violation};
 
@@ -115,7 +115,7 @@ impl Proxy {
         }
     }
 
-    /// `Router::outside_transaction`.
+    /// Waits out any critical section, and pins the table that the plan was made from.
     async fn route(&self, collection: Id, body: DocBuf) -> Result<Routed> {
         let message = Message { body: body.doc().with("$db", "db"), sequences: Vec::new() };
         let command = Command::parse(&message)?;
@@ -126,7 +126,7 @@ impl Proxy {
                 break planned;
             }
             self.world.count("held requests");
-            table = self.routes.wait_for(|next| next.version > table.version).await;
+            table = self.fence.routes.wait_for(|next| next.version > table.version).await;
         };
         let chunks = &table.sharded(&namespace_of(collection))?.chunks;
         let part = |shard, filter: Option<Doc>| {
@@ -159,7 +159,7 @@ impl Proxy {
             }
             other => panic!("{other:?} isn't modelled"),
         };
-        let pin = self.routes.pin(table.clone(), planned.access.clone());
+        let pin = self.fence.routes.pin(table.clone(), planned.access.clone());
         Ok(Routed { pin: pin.expect("nothing has run since the table was read"), parts, history })
     }
 
@@ -188,108 +188,30 @@ impl Proxy {
             let is_owned =
                 |id: &Id| owned.as_ref().is_none_or(|owned| owned.iter().any(|ids| ids.contains(id)));
             let found = entry.data.documents_in(rest).filter(|(id, _)| is_owned(id));
-            Ok((found.take(BATCH_DOCUMENTS_MAX).collect::<Vec<_>>(), as_of, generation))
+            Ok((found.take(BATCH_DOCUMENTS_MAX).collect::<Vec<_>>(), as_of, generation, member.clone()))
         };
         let concern = if level == Level::Linearizable { Concern::Linearizable } else { Concern::Local };
-        let socket = self.connect(remote.part.shard, pin, remote.member.as_ref()).await?;
-        remote.member = Some(socket.member.clone());
-        self.reach("read", remote.part.shard).await;
-        let (found, as_of, generation) =
-            self.exchange(socket, None, move |reply, _| reply.run_as_primary(concern, read)).await?;
-        note!(self.world, "{self} reads {:?} on {}: {found:?}", remote.rest, remote.member.as_ref().unwrap());
-        remote.generation = Some(generation);
+        let serve = move |reply: Reply<_>, _| reply.run_as_primary(concern, read);
+        let (found, as_of, generation, member) =
+            self.exchange((remote.part.shard, pin), Kind::Read(remote.member.take()), serve).await?;
+        note!(self.world, "{self} reads {:?} on {member}: {found:?}", remote.rest);
+        (remote.generation, remote.member) = (Some(generation), Some(member));
         remote.rest.start = found.get(BATCH_DOCUMENTS_MAX - 1).map_or(remote.rest.end, |(last, _)| last + 1);
         Ok((found, as_of))
     }
 
     async fn send_write(self: &Rc<Self>, shard: ShardId, pin: &Pin, statement: Statement) -> Result<Written> {
-        let (world, mark, retry) = (self.world.clone(), statement.mark, statement.retry);
-        let socket = self.connect(shard, pin, None).await?;
-        note!(world, "{self} sends w{mark} to {} by v{}", socket.member, pin.table.version);
-        self.reach("write", shard).await;
+        let (world, mark) = (self.world.clone(), statement.mark);
+        note!(world, "{self} sends w{mark} to {shard:?} by v{}", pin.table.version);
+        let kind = Kind::Write(statement.retry, |written: &Written| written.is_replayed);
         let written = self
-            .exchange(socket, Some(pin), move |reply, socket| statement.serve(world, reply, socket))
+            .exchange((shard, pin), kind, move |reply, socket| statement.serve(world, reply, socket))
             .await?;
-        if let Some(retry) = retry.filter(|_| written.is_replayed) {
-            self.check_replay(shard, retry).await?;
-        }
         if written.is_misplaced {
             let detail = format!("{self} believes w{mark} on {shard:?}, which didn't own the document");
             self.world.violate(Violation::TwoOwners, detail);
         }
         Ok(written)
-    }
-
-    /// `member` is the one that has the cursor.
-    async fn connect(&self, shard: ShardId, pin: &Pin, member: Option<&Rc<Member>>) -> Result<Rc<Socket>> {
-        loop {
-            let name = self.admit(shard, pin).await?;
-            let socket = match member {
-                Some(member) => self.link(shard).connect(member, &name),
-                None => self.link(shard).connect(&self.link(shard).primary().await?, &name),
-            };
-            if self.still_holds(shard, &name).await {
-                return Ok(socket);
-            }
-        }
-    }
-
-    /// The rest of `Caller::send`. `pin` is that of a write.
-    async fn exchange<T: 'static>(
-        self: &Rc<Self>,
-        socket: Rc<Socket>,
-        pin: Option<&Pin>,
-        serve: impl FnOnce(Reply<T>, Rc<Socket>) + 'static,
-    ) -> Result<T> {
-        let (member, name, carried) = (socket.member.clone(), socket.name.clone(), socket.clone());
-        let shard = ShardId(member.set as u16);
-        let result = self.link(shard).send(member, move |reply| serve(reply, carried)).await;
-        if result.as_ref().is_err_and(|error| !error.is_from_shard()) {
-            if let Some(pin) = pin.cloned() {
-                let (term, socket) = (socket.member.term, Rc::downgrade(&socket));
-                self.spawn(async move |proxy| proxy.outlast_write(shard, term, socket, pin).await);
-            }
-            return result;
-        }
-        self.link(shard).idle.borrow_mut().push(socket);
-        if self.world.has(Safeguard::LeaseCheckOnReply) && !self.still_holds(shard, &name).await {
-            return Err(Error::new(Code::HOST_UNREACHABLE, "the lease is lost, so the outcome is unknown"));
-        }
-        result
-    }
-
-    async fn outlast_write(&self, shard: ShardId, term: usize, socket: std::rc::Weak<Socket>, _pin: Pin) {
-        loop {
-            let socket = socket.clone();
-            let is_over = move |primary: &Rc<Member>| Ok(primary.term != term || socket.strong_count() == 0);
-            if let Ok(true) =
-                self.link(shard).run_within(Duration::from_secs(5), Concern::Local, is_over).await
-            {
-                return;
-            }
-            self.process.sleep(Duration::from_millis(200)).await;
-        }
-    }
-
-    /// `replay::check`, for a write of one statement.
-    async fn check_replay(self: &Rc<Self>, shard: ShardId, retry: Retry) -> Result<()> {
-        let revocations = self.revocations(shard).await?;
-        let quarantines: Vec<_> = revocations
-            .iter()
-            .filter_map(|revocation| Some((revocation.killed?, revocation.ended)))
-            .collect();
-        if quarantines.is_empty() {
-            return Ok(());
-        }
-        let read = move |member: &Rc<Member>| {
-            Ok(member.latest().data.sessions.get(&retry.client).map(|last| last.time))
-        };
-        let last = self.link(shard).run(Concern::Local, read).await?;
-        if quarantines.iter().any(|&(from, until)| last > Some(from) && (until.is_none() || last <= until)) {
-            self.world.count("retries refused");
-            return Err(Error::new(Code::INCOMPLETE_HISTORY, "the first attempt ran in a quarantine"));
-        }
-        Ok(())
     }
 }
 

@@ -84,7 +84,7 @@ impl Driver<'_> {
         match action {
             Action::Commit(step) => self.commit(step).await?,
             Action::AwaitRouting(version) => {
-                drop(proxy.routes.wait_for(|table| table.version > version).await)
+                drop(proxy.fence.routes.wait_for(|table| table.version > version).await)
             }
             Action::Pause(duration) => proxy.process.sleep(duration).await,
             Action::Reach(_) => {}
@@ -155,19 +155,17 @@ impl Driver<'_> {
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
         let proxy = &self.leader.proxy;
-        proxy.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| proxy.revocations(barrier.shard)))
+        proxy.fence.pass(&barriers).await?;
+        while try_join_all(barriers.iter().map(|barrier| proxy.fence.is_quarantined(barrier.shard)))
             .await?
-            .concat()
-            .iter()
-            .any(|revocation| revocation.ended.is_none())
+            .contains(&true)
         {
             proxy.process.sleep(Duration::from_millis(250)).await;
-            proxy.pass(&barriers).await?;
+            proxy.fence.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
-            proxy.process.timeout(grace, proxy.pass(&barriers)).await;
+            proxy.process.timeout(grace, proxy.fence.pass(&barriers)).await;
         }
         Ok(())
     }
@@ -197,7 +195,7 @@ impl Driver<'_> {
             namespaces: vec![self.order.namespace.clone()],
             awaited: Awaited::Commands,
         };
-        proxy.pass(&original.shards_with_copy().iter().map(on).collect::<Vec<_>>()).await?;
+        proxy.fence.pass(&original.shards_with_copy().iter().map(on).collect::<Vec<_>>()).await?;
         let (mut shards, mut sessions) = (original.shards_with_copy(), table.sessions_elsewhere(original));
         shards.extend(temporary.shards_with_copy().iter());
         for shard in shards.iter() {

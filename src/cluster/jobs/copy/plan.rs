@@ -16,7 +16,7 @@ use super::super::size_of;
 use super::Copy;
 use super::donor::{Donor, Frontier};
 use super::recipient::Recipient;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyRange, RangeMap};
 use crate::core::routing::{Collection, ShardId, ShardSet};

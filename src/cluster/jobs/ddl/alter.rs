@@ -87,7 +87,7 @@ impl Script<'_> {
             namespaces: Vec::new(),
             awaited: Awaited::Writes,
         };
-        self.cluster.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
+        self.cluster.fence.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
     }
 
     /// A moved range's stale copies can fail an index that the real documents allow, so a shard

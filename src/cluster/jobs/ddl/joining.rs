@@ -2,8 +2,8 @@
 
 use super::databases::user_databases;
 use crate::cluster::backend::{Backend, Membership};
+use crate::cluster::context::{Cluster, NOTES, SCRATCH};
 use crate::cluster::fence::gate::Gate;
-use crate::cluster::fence::{Cluster, NOTES, SCRATCH};
 use crate::cluster::jobs::Listed;
 use crate::cluster::jobs::last_writes::DROPS;
 use crate::cluster::jobs::range_deletion::DIRECT_WRITES;

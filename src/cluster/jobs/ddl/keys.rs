@@ -68,8 +68,9 @@ impl Script<'_> {
         check().await?;
         self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
         // A late write could change a field that is about to be part of the key.
-        let is_quarantined =
-            async || try_join_all(shard_copies.iter().map(|shard| self.cluster.is_quarantined(shard))).await;
+        let is_quarantined = async || {
+            try_join_all(shard_copies.iter().map(|shard| self.cluster.fence.is_quarantined(shard))).await
+        };
         while is_quarantined().await?.contains(&true) {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {

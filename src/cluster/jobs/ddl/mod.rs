@@ -42,7 +42,8 @@ use super::reshard::steps::Reshard;
 use super::signals::Signals;
 use super::{range_deletion, users};
 use crate::cluster::catalog::JobRecord;
-use crate::cluster::fence::{Awaited, Cluster};
+use crate::cluster::context::Cluster;
+use crate::cluster::fence::Awaited;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, fully_succeeded};
@@ -188,7 +189,7 @@ impl<'a> Script<'a> {
             first.namespaces.extend(barriers.flat_map(|other| other.namespaces));
             Some(first)
         };
-        self.cluster.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
+        self.cluster.fence.pass(&shards.iter().filter_map(on).collect::<Vec<_>>()).await
     }
 
     /// Holds the scopes until the job ends, and returns when nothing older can act on them.

@@ -155,7 +155,7 @@ impl Script<'_> {
         }
         // A write that was planned for the unsharded collection doesn't expire.
         let primary = collection.record.shard_copies[0].shard;
-        if self.cluster.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
+        if self.cluster.fence.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
             let cause = format!(
                 "a proxy that has lost its lease is still connected to {}, and could yet change {namespace} as if it \
                  weren't sharded; end that proxy or let it run again, and then shard the collection",
@@ -244,7 +244,7 @@ impl Script<'_> {
         self.drain(std::slice::from_ref(namespace), &self.primary(), Awaited::Writes).await?;
         // A struck proxy could yet insert on the primary shard, under any key.
         let is_still_empty =
-            !self.cluster.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
+            !self.cluster.fence.is_quarantined(primary).await? && is_empty(backend, namespace).await?;
         Ok(is_still_empty.then_some(shard_copies))
     }
 

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::leader::{Leader, views_over};
 use super::signals::Signals;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Result};
 use crate::core::routing::records::{CollectionRecord, DirectClient};
 use crate::core::routing::{Change, Collection, Namespace, ShardId, ShardSet, Table};

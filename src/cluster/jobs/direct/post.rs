@@ -11,7 +11,7 @@ use super::profiler::{self, Setting};
 use super::sightings::{QUIET_MIN, Sightings, Use};
 use crate::cluster::backend::Server;
 use crate::cluster::catalog::ProfilerRecord;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::support::clock::Moment;

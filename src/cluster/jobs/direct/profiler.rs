@@ -7,7 +7,7 @@ use super::connections::not_ours;
 use super::sightings::Use;
 use crate::cluster::backend::Server;
 use crate::cluster::catalog::ProfilerRecord;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, List};

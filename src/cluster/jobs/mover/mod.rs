@@ -138,12 +138,12 @@ impl Driver<'_> {
                 self.leader.commit(|change| self.order.apply(step, change)).await?;
             }
             Action::Pass(barriers) => {
-                match self.signals.cancelled.run_until_cancelled(cluster.pass(&barriers)).await {
+                match self.signals.cancelled.run_until_cancelled(cluster.fence.pass(&barriers)).await {
                     Some(passed) => passed?,
                     None => return Ok(Outcome::Interrupted),
                 }
             }
-            Action::PassOrMakeWay(barriers) => return self.or_make_way(cluster.pass(&barriers)).await,
+            Action::PassOrMakeWay(barriers) => return self.or_make_way(cluster.fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
                 // The delete that we wait for can't end while a recipient is away.
                 let next = async {

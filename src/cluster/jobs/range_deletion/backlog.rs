@@ -7,7 +7,7 @@ use super::super::collections::{id_of, key_of, key_with_size, size_in};
 use super::super::pace::{MOST, PAGE_BYTES};
 use super::super::scan::{PAGE_RECORDS, Scan, Source, WHOLE_SCAN_SHARE, record_of};
 use super::super::{size_of, stripes};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::key::{Key, KeyRange, RangeMap};
 use crate::core::routing::ShardId;

@@ -12,7 +12,7 @@ use super::machine::Problem;
 use super::notes::Notes;
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, RangeMap};
 use crate::core::routing::{Collection, Namespace, OrphanRange, ShardId};
@@ -168,7 +168,8 @@ impl Watch {
         let written = events.iter().filter(|written| written.operation != Operation::Delete);
         let mut inside = self.keys_on(cluster, self.shard, written.map(|written| &written.id)).await?;
         inside.retain(|_, key| self.ranges.get(key).is_some());
-        let spans = if inside.is_empty() { Vec::new() } else { cluster.quarantines(self.shard).await? };
+        let spans =
+            if inside.is_empty() { Vec::new() } else { cluster.fence.quarantines(self.shard).await? };
         for Written { id, time, operation, .. } in events {
             let is_late =
                 spans.iter().any(|&(from, until)| from < time && until.is_none_or(|until| time <= until));

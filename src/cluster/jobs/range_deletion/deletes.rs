@@ -11,7 +11,7 @@ use super::super::collections::{indexes, keys_of};
 use super::super::fencing_token::orphan_count_changes;
 use super::super::last_writes::{entry, unless_lost};
 use super::Notes;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, OrphanRange, ShardSet};

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::super::leader::Leader;
 use super::bypass::Watch;
 use super::machine::{self, Look};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::key::RangeMap;
 use crate::core::routing::{Namespace, ShardId};

@@ -17,7 +17,7 @@ use bson::oid::ObjectId;
 use super::fencing_token::{self, Role};
 use super::hooks;
 use super::leader::Leader;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::routing::records::Incomplete;
 use crate::core::routing::{Collection, Namespace, OrphanRange, ShardId, ShardSet};
@@ -181,7 +181,7 @@ async fn act(
     }
     match action {
         Action::Pass(barrier) => tokio::select! {
-            result = cluster.pass(std::slice::from_ref(&barrier)) => result?,
+            result = cluster.fence.pass(std::slice::from_ref(&barrier)) => result?,
             _ = cluster.routes.wait_for(|table| deleter.due_ranges(table).is_none()) => {}
             // An aborted copy waits for no reader, and a move may wait for it.
             _ = cluster.routes.wait_for(|table| deleter.is_before_aborted_copy(table)) => return Ok(Outcome::Yielded),
@@ -190,7 +190,7 @@ async fn act(
             fencing_token::raise(&*cluster.backend(shard)?, collection, Role::Copy, token, None).await?;
         }
         Action::CheckQuarantine => {
-            return cluster.is_quarantined(shard).await.map(Outcome::Quarantined);
+            return cluster.fence.is_quarantined(shard).await.map(Outcome::Quarantined);
         }
         Action::Claim => {
             // The writes to check may take longer than a batch's transaction can wait.

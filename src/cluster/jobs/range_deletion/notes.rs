@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::super::collections::{id_of, with_ids};
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::majority;
 use crate::core::error::Result;
 use crate::core::key::{KeyRange, RangeMap};

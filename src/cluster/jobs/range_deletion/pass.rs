@@ -14,7 +14,7 @@ use super::super::scan::Source;
 use super::backlog::Backlog;
 use super::bypass::Watch;
 use super::machine::Outcome;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, OrphanRange};

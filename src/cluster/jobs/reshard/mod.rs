@@ -134,19 +134,19 @@ impl Driver<'_> {
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
         let cluster = &self.leader.cluster;
-        cluster.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| cluster.is_quarantined(barrier.shard)))
+        cluster.fence.pass(&barriers).await?;
+        while try_join_all(barriers.iter().map(|barrier| cluster.fence.is_quarantined(barrier.shard)))
             .await?
             .contains(&true)
         {
             self.signals.report("await a struck proxy");
             sleep(QUARANTINE_POLL).await;
             // Only a barrier follows up a strike, and a deposed leader may have made one since.
-            cluster.pass(&barriers).await?;
+            cluster.fence.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
-            let _ = timeout(grace, cluster.pass(&barriers)).await;
+            let _ = timeout(grace, cluster.fence.pass(&barriers)).await;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::super::collections::{Listed, as_spec, create_indexes, indexes, key_of
 use super::super::ddl::check_unique_indexes;
 use super::super::fencing_token::{FencedSession, Role};
 use super::super::{KeyIndex, Size, size_of};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
 use crate::core::routing::layout::{self, Layout};

@@ -7,7 +7,7 @@
 use bson::oid::ObjectId;
 
 use super::sender::Sender;
-use crate::cluster::fence::NOTES;
+use crate::cluster::context::NOTES;
 use crate::cluster::session::Caller;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};

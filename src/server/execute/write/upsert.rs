@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::sender::{Sender, nothing};
 use crate::cluster::backend::ControlSession;
-use crate::cluster::fence::SCRATCH;
+use crate::cluster::context::SCRATCH;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, DocBuf};

@@ -9,15 +9,15 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::gate::{Gate, GateStore, OPERATION_TIMEOUT};
-use super::standing::locked_out;
 use super::{Cluster, Shard};
 use crate::cluster::backend::Membership;
 use crate::cluster::catalog::IdentityRecord;
+use crate::cluster::fence::access::Sight;
+use crate::cluster::fence::gate::OPERATION_TIMEOUT;
+use crate::cluster::fence::locked_out;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
-use crate::core::wire::Timestamp;
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// How long a start waits for the other shards, once one has vouched for the catalog.
@@ -65,9 +65,13 @@ impl Witness {
 }
 
 impl Cluster {
-    /// Reads the gate linearizably, and lets requests and jobs reach the shard only if it is in step
-    /// with the catalog. Gives the shard's time too.
-    pub(super) async fn examine(&self, shard: &Shard) -> Result<(Gate, Option<Timestamp>)> {
+    /// Awaits a linearizable read of the gate, and lets requests and jobs reach the shard only if it is in
+    /// step with the catalog.
+    pub(super) async fn check_identity(
+        &self,
+        shard: &Shard,
+        reading: impl Future<Output = Result<Sight>>,
+    ) -> Result<Sight> {
         let (backend, cluster_id) = (&shard.backend, self.catalog.cluster_id);
         let refuse = |cause: Error| {
             backend.trust().refuse(cause.clone());
@@ -75,7 +79,7 @@ impl Cluster {
         };
         self.check_catalog().map_err(refuse)?;
         let (outages, before) = (backend.trust().outages(), self.witness.note(shard.id, Seen::default()));
-        let (gate, time) = GateStore { backend, cluster_id }.inspect("linearizable").await?;
+        let (gate, time) = reading.await?;
         if let Some(objection) = gate.objection(cluster_id, shard.id, before.in_catalog.max(before.in_gate)) {
             return Err(refuse(objection.to_error(self.table().shard_name(shard.id), &gate)));
         }
@@ -124,7 +128,7 @@ impl Cluster {
     /// waits for one as long as a failover may take.
     pub async fn await_witnesses(&self) -> Result<()> {
         let began = Instant::now();
-        let mut others = Vec::from_iter(self.shards.load().values().map(|shard| shard.backend.clone()));
+        let mut others = Vec::from_iter(self.fence.shards().values().map(|shard| shard.backend.clone()));
         others.retain(|backend| backend.name != self.catalog.backend.name);
         loop {
             self.check_catalog()?;

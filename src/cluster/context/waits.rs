@@ -12,10 +12,11 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::gate::{Gate, GateStore, OldPins};
-use super::lease::incarnation_of;
-use super::{Awaited, Barrier, Cluster};
+use super::Cluster;
 use crate::cluster::catalog::JobRecord;
+use crate::cluster::fence::gate::{Gate, GateStore, OldPins};
+use crate::cluster::fence::lease::incarnation_of;
+use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, OWN_DATABASE, OrphanRange, ShardId, Table};
 use crate::core::task::Task;

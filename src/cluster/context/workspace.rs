@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Shard;
+use super::LiveShard;
 use crate::cluster::backend::Backend;
 use crate::core::command::majority;
 use crate::core::error::{Code, Result};
@@ -16,7 +16,7 @@ pub const NOTES: &str = "notes";
 /// Longer than a session lives without use.
 const NOTE_SECONDS: i32 = 3600;
 
-impl Shard {
+impl LiveShard {
     pub async fn with_workspace(&self) -> Result<&Arc<Backend>> {
         let make = async {
             let expiry = raw! { "key" => raw! { "made" => 1 }, "name" => "made", "expireAfterSeconds" => NOTE_SECONDS };

@@ -1,0 +1,150 @@
+//! A shard's replica set, as requests and the fence reach it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::oid::ObjectId;
+use futures_util::future::try_join_all;
+use metrics::Histogram;
+use tokio::sync::OnceCell;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::cluster::backend::{Backend, Shares, Trust};
+use crate::cluster::fence::access::{GateAccess, ReadLevel, ShardAccess, Sight};
+use crate::cluster::fence::gate::{Entry, Gate, RevocationEvent};
+use crate::cluster::fence::{GateStore, LeasedShard};
+use crate::core::error::{Code, Error, Result};
+use crate::core::wire::Timestamp;
+use crate::support::clock::SystemClock;
+
+const KILL_PAUSE: Duration = Duration::from_millis(100);
+
+pub type Shard = LeasedShard<LiveShard>;
+
+pub struct LiveShard {
+    pub backend: Arc<Backend>,
+    pub latency: Option<Histogram>,
+    /// Upserts take turns at being tried out on the shard.
+    pub trials: Shares,
+    pub(super) removed: CancellationToken,
+    pub(super) has_workspace: OnceCell<()>,
+    cluster_id: ObjectId,
+}
+
+impl LiveShard {
+    pub(super) fn new(backend: Arc<Backend>, cluster_id: ObjectId, latency: Option<Histogram>) -> Self {
+        let (trials, removed, has_workspace) = Default::default();
+        LiveShard { backend, latency, trials, removed, has_workspace, cluster_id }
+    }
+
+    fn gate(&self) -> GateStore<'_> {
+        GateStore { backend: &self.backend, cluster_id: self.cluster_id }
+    }
+}
+
+fn read_concern(level: ReadLevel) -> &'static str {
+    match level {
+        ReadLevel::Local => "local",
+        ReadLevel::Linearizable => "linearizable",
+    }
+}
+
+impl GateAccess for LiveShard {
+    async fn inspect_gate(&self, level: ReadLevel) -> Result<Sight> {
+        self.gate().inspect(read_concern(level)).await
+    }
+
+    async fn read_gate(&self, level: ReadLevel) -> Result<Sight> {
+        self.gate().read(read_concern(level)).await
+    }
+
+    async fn read_gate_after(&self, time: Timestamp) -> Result<()> {
+        self.gate().read_after(time).await
+    }
+
+    async fn raise_gate(&self, version: i64) -> Result<Gate> {
+        self.gate().raise(version).await
+    }
+
+    async fn register(&self, name: &str, entry: &Entry) -> Result<Gate> {
+        self.gate().register(name, entry).await
+    }
+
+    async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
+        self.gate().acknowledge(name, entry).await
+    }
+
+    async fn unregister(&self, name: &str) -> Result<()> {
+        self.gate().leave(name).await
+    }
+
+    async fn revoke(&self, name: &str) -> Result<()> {
+        self.gate().revoke(name).await
+    }
+
+    async fn stamp_revocation(&self, name: &str, event: RevocationEvent, time: Timestamp) -> Result<()> {
+        self.gate().stamp_revocation(name, event, time).await
+    }
+
+    async fn forget_revocation(&self, name: &str) -> Result<()> {
+        self.gate().forget(name).await
+    }
+}
+
+impl ShardAccess for LiveShard {
+    type Clock = SystemClock;
+
+    fn clock(&self) -> &SystemClock {
+        &SystemClock
+    }
+
+    fn name(&self) -> &str {
+        &self.backend.name
+    }
+
+    fn trust(&self) -> &Trust {
+        self.backend.trust()
+    }
+
+    fn has_primary(&self) -> bool {
+        self.backend.has_primary()
+    }
+
+    async fn latest_time(&self) -> Result<Timestamp> {
+        self.backend.latest_time().await
+    }
+
+    async fn is_connected(&self, name: &str) -> Result<bool> {
+        let servers = self.backend.servers();
+        let found =
+            try_join_all(servers.iter().map(|server| server.operations(raw! { "appName" => name }))).await?;
+        // If no member is in reach, nothing shows that the connections are gone.
+        Ok(found.is_empty() || found.iter().any(|operations| !operations.is_empty()))
+    }
+
+    async fn kill_operations(&self, name: &str) -> Result<()> {
+        let primary = self.backend.primary().await?;
+        let busy = list![raw! { "active" => true }, raw! { "transaction" => raw! { "$exists" => true } }];
+        for _ in 0..100 {
+            let operations = primary.operations(raw! { "appName" => name, "$or" => &busy }).await?;
+            if operations.is_empty() {
+                return Ok(());
+            }
+            for id in operations.iter().filter_map(|operation| operation.doc().get("opid")) {
+                primary.run("admin", raw! { "killOp" => 1, "op" => id }).await?;
+            }
+            primary.kill_transactions(&operations).await?;
+            sleep(KILL_PAUSE).await;
+        }
+        Err(Error::new(Code::EXCEEDED_TIME_LIMIT, format!("operations of the struck proxy {name} won't end")))
+    }
+
+    async fn learn_defaults(&self) {
+        let _ = self.backend.learn_default_read_concern().await;
+    }
+
+    fn close_idle(&self, is_unwanted: impl Fn(&str, Duration) -> bool) {
+        self.backend.trim(is_unwanted);
+    }
+}

@@ -1,0 +1,146 @@
+//! A client's command on its way to a modelled shard.
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use super::shard::ModelShard;
+use super::{Proxy, Retry};
+use crate::cluster::fence::{Fence, LeasedShard, Pin};
+use crate::cluster::session::delivery::{Replay, Request, deliver, outlast_write};
+use crate::core::error::{Code, Result};
+use crate::core::routing::ShardId;
+use crate::core::wire::Timestamp;
+use crate::sim::model::{Concern, Member, Reply, Socket};
+use crate::sim::world::Safeguard;
+
+type Serve<T> = Box<dyn FnOnce(Reply<T>, Rc<Socket>)>;
+
+pub enum Kind<T> {
+    /// A read that goes on with a cursor names the member that has it.
+    Read(Option<Rc<Member>>),
+    /// The function tells whether an answer came from the history of a retryable write.
+    Write(Option<Retry>, fn(&T) -> bool),
+}
+
+struct Exchange<'a, T> {
+    proxy: &'a Rc<Proxy>,
+    shard: Arc<LeasedShard<ModelShard>>,
+    pin: &'a Pin,
+    kind: Kind<T>,
+    serve: Cell<Option<Serve<T>>>,
+    /// The answer, from when it arrives until it has passed the lease check.
+    unchecked: RefCell<Option<Result<T>>>,
+}
+
+impl Proxy {
+    /// `serve` runs on the shard, if and when the command arrives.
+    pub(super) async fn exchange<T: Clone + 'static>(
+        self: &Rc<Self>,
+        (shard, pin): (ShardId, &Pin),
+        kind: Kind<T>,
+        serve: impl FnOnce(Reply<T>, Rc<Socket>) + 'static,
+    ) -> Result<T> {
+        let (shard, serve) = (self.fence.shard(shard)?, Cell::new(Some(Box::new(serve) as Serve<T>)));
+        let exchange = Exchange { proxy: self, shard, pin, kind, serve, unchecked: RefCell::default() };
+        let delivered = deliver(&exchange).await;
+        if delivered.as_ref().is_err_and(|error| error.is(Code::INCOMPLETE_HISTORY)) {
+            self.world.count("retries refused");
+        }
+        match exchange.unchecked.take() {
+            Some(answer) if !self.world.has(Safeguard::LeaseCheckOnReply) => answer,
+            _ => delivered?,
+        }
+    }
+}
+
+impl<T: Clone + 'static> Request for Exchange<'_, T> {
+    type Shard = ModelShard;
+    type Prepared = ();
+    type Connection = Rc<Socket>;
+    type Receipt = (usize, Weak<Socket>);
+    type Reply = Result<T>;
+    type Answer = Result<T>;
+
+    fn fence(&self) -> &Fence<ModelShard> {
+        &self.proxy.fence
+    }
+
+    fn shard(&self) -> &LeasedShard<ModelShard> {
+        &self.shard
+    }
+
+    fn pin(&self) -> Option<&Pin> {
+        Some(self.pin)
+    }
+
+    fn is_write(&self) -> bool {
+        matches!(self.kind, Kind::Write(..))
+    }
+
+    async fn in_time<U>(&self, wait: impl Future<Output = Result<U>>) -> Result<U> {
+        wait.await
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn connect(&self, name: &Arc<str>) -> Result<Rc<Socket>> {
+        let link = self.proxy.link(self.shard.id);
+        Ok(match &self.kind {
+            Kind::Read(Some(member)) => link.connect(member, name),
+            _ => link.connect(&link.primary().await?, name),
+        })
+    }
+
+    fn receipt(&self, socket: &Rc<Socket>) -> Self::Receipt {
+        (socket.member.term, Rc::downgrade(socket))
+    }
+
+    async fn send(&self, (): (), socket: &mut Rc<Socket>) -> Result<Result<T>> {
+        // A pause here falls between the last lease check and the command.
+        self.proxy.reach(if self.is_write() { "write" } else { "read" }, self.shard.id).await;
+        let (link, carried) = (self.proxy.link(self.shard.id), socket.clone());
+        let serve = self.serve.take().expect("a command is sent once");
+        match link.send(socket.member.clone(), move |reply| serve(reply, carried)).await {
+            Err(error) if !error.is_from_shard() => Err(error),
+            reply => {
+                link.idle.borrow_mut().push(socket.clone());
+                Ok(reply)
+            }
+        }
+    }
+
+    fn keep_pin(&self, receipt: &Self::Receipt, _: &Arc<str>, pin: Pin) {
+        let ((term, socket), shard) = (receipt.clone(), self.shard.id);
+        self.proxy.spawn(async move |proxy| {
+            let is_over = || {
+                let socket = socket.clone();
+                let is_over =
+                    move |primary: &Rc<Member>| Ok(primary.term != term || socket.strong_count() == 0);
+                proxy.link(shard).run(Concern::Local, is_over)
+            };
+            outlast_write(&proxy.fence.clock, pin, is_over).await;
+        });
+    }
+
+    fn receive(&self, reply: Result<T>, _: Self::Receipt) -> Result<Result<T>> {
+        self.unchecked.replace(Some(reply.clone()));
+        Ok(reply)
+    }
+
+    fn accept(&self, answer: &Result<T>) -> Result<Option<Replay>> {
+        self.unchecked.take();
+        let is_replay = matches!((&self.kind, answer), (Kind::Write(Some(_), is_replayed), Ok(answer)) if is_replayed(answer));
+        // Each of the model's writes has one statement.
+        Ok(is_replay.then_some(Replay { has_written_more: false }))
+    }
+
+    async fn last_write_time(&self) -> Result<Option<Timestamp>> {
+        let Kind::Write(Some(Retry { client, .. }), _) = self.kind else { return Ok(None) };
+        let read =
+            move |member: &Rc<Member>| Ok(member.latest().data.sessions.get(&client).map(|last| last.time));
+        self.proxy.link(self.shard.id).run(Concern::Local, read).await
+    }
+}
