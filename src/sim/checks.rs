@@ -23,7 +23,7 @@ impl World {
     }
 }
 
-/// When a chunk flips, no proxy that may use the donor would still send it the chunk's requests.
+/// At a migration commit, no proxy that may use the donor would still send it the chunk's requests.
 pub fn one_owner(world: &World, before: &Table, committed: &ChunkRecord) {
     let chunk = |table: &Table| {
         table.collection(&committed.ns)?.chunks.all().find(|chunk| chunk.id == committed.id).cloned()

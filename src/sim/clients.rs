@@ -6,12 +6,11 @@ use std::rc::Rc;
 use tokio::sync::oneshot;
 
 use super::executor::{MILLISECOND, SECOND, Time};
-use super::faults::any_step;
+use super::faults::{FAULT_MAX, any_step};
 use super::history::Write;
 use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
 use super::proxy::{Level, Proxy, Retry};
 use super::world::{SHARDS, Violation, World};
-use crate::cluster::catalog::JobRecord;
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::task::{MoveSpec, ReshardSpec, Task};
@@ -61,6 +60,13 @@ async fn write(world: &Rc<World>, write: Write, retry: Option<Retry>) {
             async move |world: &World, proxy: &Rc<Proxy>| attempt(world, proxy, write, mark, retry).await;
         if ask(world, attempt).await.is_some_and(|result| !result.is_err_and(|error| error.is_transient())) {
             return;
+        }
+        // The first attempt may be stuck in a paused proxy. Some retries wait for it to land, and for a move after that.
+        let is_any_paused =
+            world.proxies.borrow().iter().any(|proxy| proxy.is_serving() && !proxy.process.is_awake());
+        if is_any_paused && retry.is_some() && world.chance(40) {
+            world.wait_for_step("late write", FAULT_MAX).await;
+            world.wait_for_step("await readers", 6 * SECOND).await;
         }
         hesitate(world).await;
     }
@@ -184,9 +190,28 @@ fn queue_rewrite(world: &World, collection: Id) {
     queue(world, namespace_of(collection), task);
 }
 
-fn queue(world: &World, scope: Namespace, task: Task) {
+/// Cancels the job that is running on a collection, if there is one.
+pub fn cancel_job(world: &World, scope: &Namespace) {
     let member = world.sets[world.catalog_set].primary();
-    let job = JobRecord { id: world.object_id(), scope, task, started: false, cancelled: false, reply: None };
-    member.write(Event::Nothing, |data| Rc::make_mut(&mut data.catalog_mut().jobs).push(job));
+    member.write(Event::Nothing, |data| {
+        let jobs = Rc::make_mut(&mut data.catalog_mut().jobs).iter_mut();
+        jobs.filter(|job| job.started && job.scope == *scope).for_each(|job| job.cancelled = true);
+    });
+    world.count("cancellations");
     world.announce_change(&member);
+}
+
+/// Moves the chunk of a late write back to the shard on which it landed, where a retry then finds its history.
+pub fn queue_return(world: &World, id: Id, to: ShardId) {
+    let (table, scope) = (world.table(), namespace_of(id / KEYS));
+    let collection = table.sharded(&scope).unwrap();
+    let chunk = (collection.chunks.containing(&key_of(id)).range.clone(), to);
+    if let Some(spec) = MoveSpec::of_chunks(collection, [chunk].into_iter().collect()) {
+        note!(world, "the operator moves the chunk of document {id} back to {to:?}");
+        queue(world, scope, Task::Move(spec));
+    }
+}
+
+fn queue(world: &World, scope: Namespace, task: Task) {
+    world.queue(&world.sets[world.catalog_set].primary(), scope, task);
 }

@@ -128,7 +128,7 @@ impl Executor {
         drop(aborted);
     }
 
-    /// Until `task` has ended.
+    /// Runs until `task` has ended.
     pub fn run(&self, task: TaskId) {
         while self.is_running(task) {
             let (time, event) = self.events.borrow_mut().pop().expect("every task waits for another");
@@ -244,7 +244,7 @@ impl Process {
         self.is_alive() && !self.is_paused.get()
     }
 
-    /// False if it was paused already.
+    /// Gives false if the process was paused already.
     pub fn pause(&self) -> bool {
         !self.is_paused.replace(true)
     }

@@ -43,16 +43,43 @@ enum Fault {
     Pause,
     Crash,
     Shutdown,
-    /// Of one proxy from one replica set.
+    /// One proxy is cut off from one replica set.
     Cut,
-    /// Of one request.
+    /// One request is held up.
     Delay,
-    /// Of a set's replication.
+    /// A set's replication stands still.
     Stall,
     /// The old primary steps down at once.
     Failover,
     /// The old primary goes on for a while, and some proxies see only that one.
     Split,
+}
+
+/// Some safeguards matter only after a coincidence that free faults bring about once in thousands of
+/// schedules. So one schedule in eight has only the fault that leads there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Focus {
+    /// The leader finds a shard's new primary at once, and the other proxies go on seeing the old one.
+    MisledProxies,
+    /// The leader is paused as it writes a batch, and is slow to hear of its successor when it wakes.
+    StaleMover,
+}
+
+impl Focus {
+    pub fn of(seed: u64) -> Option<Focus> {
+        match seed % 16 {
+            4 => Some(Focus::MisledProxies),
+            8 => Some(Focus::StaleMover),
+            _ => None,
+        }
+    }
+
+    fn aim(self, world: &World) -> (Fault, &'static str) {
+        match self {
+            Focus::MisledProxies => (Fault::Split, *world.pick(&["prepare", "begin", "batch", "hold"])),
+            Focus::StaleMover => (Fault::Pause, *world.pick(&["sync", "batch"])),
+        }
+    }
 }
 
 pub fn any_step(world: &World) -> &'static str {
@@ -75,7 +102,9 @@ pub async fn inject(world: Rc<World>) {
             4 => "batch",
             _ => any_step(&world),
         };
-        let (fault, shared, (sender, begun)) = (*world.pick(&kinds), world.clone(), oneshot::channel());
+        let (fault, step) =
+            world.focus.map_or_else(|| (*world.pick(&kinds), step), |focus| focus.aim(&world));
+        let (shared, (sender, begun)) = (world.clone(), oneshot::channel());
         world.trap(step, 4 * SECOND, move |proxy| {
             let proxy = proxy.filter(|_| shared.chance(80)).cloned().unwrap_or_else(|| shared.any_proxy());
             let (world, is_in_step) = (shared.clone(), shared.chance(40));
@@ -102,7 +131,9 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
         return;
     }
     let set = if world.chance(80) { proxy.target.get() } else { world.catalog_set };
-    let (link, span) = (&proxy.links[set], world.roll(0..12 * SECOND));
+    // A deposed primary can mislead a proxy only if it lingers for longer than it takes to revoke a lease.
+    let least = if matches!(fault, Fault::Split) && world.chance(50) { 10 * SECOND } else { 0 };
+    let (link, span) = (&proxy.links[set], least + world.roll(0..12 * SECOND));
     note!(world, "*** {fault:?} at {proxy} and rs{set}");
     if !matches!(fault, Fault::Pause | Fault::Crash | Fault::Shutdown) {
         world.faults_end.set(world.faults_end.get().max(world.now() + span + SECOND));
@@ -121,8 +152,8 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
         Fault::Cut => link.cut_until.set(link.cut_until.get().max(world.now() + span)),
         Fault::Delay => link.next_delay.set(span),
         Fault::Stall => world.sets[set].primary().stalled_until.set(world.now() + span / 2),
-        Fault::Failover => fail_over(world, set, 0),
-        Fault::Split => fail_over(world, set, span),
+        Fault::Failover => fail_over(world, set, 0, &proxy),
+        Fault::Split => fail_over(world, set, span, &proxy),
     }
 }
 
@@ -131,11 +162,16 @@ fn pause(world: &Rc<World>, proxy: Rc<Proxy>) {
         return;
     }
     world.count("pauses");
-    let (shared, least) = (world.clone(), *world.pick(&[0, 3, 8, 8, 13]) * SECOND);
+    let is_stale_mover = world.focus == Some(Focus::StaleMover);
+    let seconds = if is_stale_mover { 14 } else { *world.pick(&[0, 3, 9, 10, 14]) };
+    let (shared, least) = (world.clone(), seconds * SECOND);
     world.at(world.now() + least, move || {
         let world = shared.clone();
         shared.trap(any_step(&shared), shared.roll(0..FAULT_MAX - least), move |_| {
             note!(world, "*** {proxy} wakes");
+            if is_stale_mover {
+                proxy.links[world.catalog_set].cut_until.set(world.now() + 200 * MILLISECOND);
+            }
             proxy.process.resume();
         });
     });
@@ -151,14 +187,21 @@ fn replace(world: &Rc<World>, old: Rc<Proxy>) {
     });
 }
 
-fn fail_over(world: &Rc<World>, set: usize, lingering: Time) {
+fn fail_over(world: &Rc<World>, set: usize, lingering: Time, aimed_at: &Rc<Proxy>) {
     let lost = world.sets[set].fail_over(lingering);
     let new = world.sets[set].primary();
     note!(world, "*** {new} is the primary, and lacks {lost} writes");
     world.count("failovers");
     for proxy in world.proxies.borrow().iter() {
-        let is_cut_off = world.chance(50);
-        let blind = world.roll(0..if is_cut_off { lingering + SECOND } else { 20 * MILLISECOND });
+        let blind = match world.focus {
+            Some(Focus::MisledProxies) if Rc::ptr_eq(proxy, aimed_at) => {
+                proxy.links[set].known.replace(new.clone());
+                continue;
+            }
+            Some(Focus::MisledProxies) => lingering,
+            _ if world.chance(50) => world.roll(0..lingering + SECOND),
+            _ => world.roll(0..20 * MILLISECOND),
+        };
         let (shared, proxy, new) = (world.clone(), proxy.clone(), new.clone());
         world.at(world.now() + blind, move || {
             let known = &proxy.links[set].known;

@@ -17,7 +17,7 @@ pub enum Write {
 
 #[derive(Default)]
 pub struct History {
-    /// By mark.
+    /// A write's mark is its index here.
     writes: Vec<Record>,
     /// No `_id` is inserted twice, so each document has one story.
     documents: BTreeMap<Id, Story>,
@@ -26,7 +26,7 @@ pub struct History {
 struct Record {
     write: Write,
     is_acknowledged: bool,
-    /// A shard ran some of it for a proxy that had been expelled there.
+    /// A shard ran some of the write for a proxy whose lease had been revoked there.
     is_late: bool,
 }
 

@@ -130,55 +130,55 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 177);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 22);
 }
 
 #[test]
 fn without_the_wait_after_a_strike_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 134);
+    is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 205);
 }
 
 #[test]
 fn without_the_token_a_write_is_lost() {
-    is_missed(Safeguard::Token, Violation::MissingWrite, 703);
+    is_missed(Safeguard::Token, Violation::MissingWrite, 24);
 }
 
 #[test]
 fn without_the_ownership_filter_a_document_comes_twice() {
-    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 11);
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 0);
 }
 
 #[test]
 fn without_the_retry_record_a_write_is_doubled() {
-    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 4);
+    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 2);
 }
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 22138);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 537);
 }
 
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
-    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 6768);
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 148);
 }
 
 #[test]
 fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 7972);
+    is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 4);
 }
 
 #[test]
 fn without_the_drain_before_the_switch_resharding_loses_a_write() {
-    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 50);
+    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 29);
 }
 
 #[test]
 fn without_a_fresh_scan_after_catching_up_a_write_is_lost() {
-    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 62);
+    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 15);
 }
 
 #[test]
 fn without_the_changes_since_its_checkpoint_a_resumed_copy_loses_a_write() {
-    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 18);
+    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 28);
 }

@@ -11,6 +11,7 @@ use bson::oid::ObjectId;
 use tokio::sync::oneshot;
 
 use super::executor::{Executor, Process, SECOND, Time};
+use super::faults::Focus;
 use super::history::History;
 use super::model::{Catalog, Data, Id, KEYS, ReplicaSet, Weather, namespace_of, owner_of};
 use super::proxy::Proxy;
@@ -82,10 +83,11 @@ pub struct World {
     pub hot: Range<Id>,
     pub hold_limit_ms: u64,
     pub rewrites: bool,
+    pub focus: Option<Focus>,
     /// Otherwise those reads are lost, and requests wait for a renewal.
     pub reads_min_times: bool,
     pub history: RefCell<History>,
-    /// Set once no more faults begin.
+    /// This is set once no more faults begin.
     pub is_calm: Cell<bool>,
     /// When the last fault of a known length is over.
     pub faults_end: Cell<Time>,
@@ -131,6 +133,7 @@ impl World {
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
             rewrites: seed >= REWRITING,
+            focus: Focus::of(seed),
             reads_min_times: matches!(seed % 4, 0 | 3),
             history: history.into(),
             is_calm: Cell::new(false),

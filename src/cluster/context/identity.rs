@@ -29,7 +29,7 @@ const START_POLL: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(super) struct Witness {
     seen: Mutex<HashMap<ShardId, Seen>>,
-    /// Why the catalog is no longer to be trusted. That lasts until the proxy ends.
+    /// Once the catalog is no longer to be trusted, this holds the reason until the proxy ends.
     fault: OnceLock<Error>,
     disowned: CancellationToken,
 }
@@ -85,7 +85,8 @@ impl Cluster {
         }
         let shown = Seen { in_gate: gate.count_for(shard.id), required: gate.required, in_catalog: 0 };
         let seen = self.witness.note(shard.id, shown);
-        // Later sights must not need the catalog, which may be down. The watch compares those.
+        // Only the first read of a gate may need the catalog, which can be down. The watch compares the later
+        // ones.
         if !backend.trust().has_been_cleared() && seen.is_ahead_of(seen.in_catalog, self.table().version) {
             let silent = |_| Error::new(Code::EXCEEDED_TIME_LIMIT, "the catalog doesn't answer");
             timeout(OPERATION_TIMEOUT, self.compare_catalog()).await.map_err(silent)??;

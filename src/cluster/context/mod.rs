@@ -35,7 +35,7 @@ pub struct Cluster {
     pub settings: Settings,
     pub catalog: Arc<Catalog>,
     pub fence: Fence<LiveShard>,
-    /// The same routes that the fence has.
+    /// These are the fence's routes, which most requests need without the rest of it.
     pub routes: Arc<Routes>,
     pub metrics: Metrics,
     pub sampler: Sampler,

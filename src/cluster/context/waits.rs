@@ -77,7 +77,7 @@ impl Waits {
         Waits { gates, reports: Vec::new() }
     }
 
-    /// Without this, every obstacle is a proxy.
+    /// Adds the proxies' reports. Without them, every obstacle is a whole proxy.
     pub async fn with_holders(mut self, cluster: &Cluster) -> Result<Waits> {
         if !self.gates.is_empty() {
             let found = cluster.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
@@ -130,7 +130,7 @@ impl Waits {
     }
 }
 
-/// The ranges that a job has announced, and not yet flipped.
+/// Gives the ranges that a job has announced, and whose migration it has yet to commit.
 pub fn incoming<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     let collections = table.eventful().filter(|own| job.scope.overlaps(own.namespace()));
     collections.flat_map(|own| ranges_of(own)).filter(|(_, range)| range.record.job == Some(job.id)).collect()
@@ -153,7 +153,8 @@ fn all_barriers(table: &Table) -> Vec<Barrier> {
     barriers(table.eventful().flat_map(|collection| ranges_of(collection)))
 }
 
-/// Those that the mover and the sweep pass for these ranges. Of two alike, the later covers the earlier.
+/// Gives the barriers that the mover and the range deletion pass for these ranges. Of two alike, the later
+/// covers the earlier.
 fn barriers<'t>(ranges: impl Iterator<Item = Range<'t>>) -> Vec<Barrier> {
     let mut versions: BTreeMap<(&Namespace, ShardId, Awaited), i64> = BTreeMap::new();
     for (collection, OrphanRange { record, range }) in ranges {

@@ -13,7 +13,7 @@ pub const SCRATCH: &str = "scratch";
 /// What proxies must agree on about a session. Each note expires some time after its `made`.
 pub const NOTES: &str = "notes";
 
-/// Longer than a session lives without use.
+/// A note lasts longer than a session lives without use.
 const NOTE_SECONDS: i32 = 3600;
 
 impl LiveShard {

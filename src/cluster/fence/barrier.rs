@@ -10,11 +10,11 @@ use super::lease::{LEASE, incarnation_of};
 use crate::core::routing::{Namespace, ShardId};
 use crate::support::clock::Moment;
 
-/// A proxy that is in the way, and shows no life for this long, is struck.
+/// A proxy that is in the way, and shows no life for this long, has its lease revoked.
 const SILENCE_MAX: Duration = Duration::from_secs(3);
-/// For a proxy that has been silent elsewhere. It still spans two beats.
+/// A proxy that has been silent elsewhere gets only this long, which still spans two beats.
 const SUSPECT_SILENCE_MAX: Duration = Duration::from_secs(1);
-/// Covers clocks that run at different rates.
+/// The wait for a lease to run out is longer by this, since clocks run at different rates.
 const LEASE_MARGIN: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,13 +28,13 @@ pub struct Barrier {
 /// The pins older than the barrier's version that must have ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Awaited {
-    /// Before data is frozen.
+    /// Writes must end before a critical section's last round.
     Writes,
-    /// Before a name changes its meaning. Open cursors have resolved theirs.
+    /// Commands must end before a name changes its meaning. Open cursors have resolved theirs.
     Commands,
-    /// Before foreign documents arrive.
+    /// Requests without an ownership filter must end before orphans arrive.
     Unfiltered,
-    /// Before documents are deleted.
+    /// All requests must end before a range deletion.
     Any,
 }
 
@@ -45,16 +45,16 @@ pub struct BarrierProgress<'a> {
     suspect: Option<&'a str>,
     /// Since when each proxy in the way has looked the same.
     unchanged: HashMap<String, (Entry, Moment)>,
-    /// When each strike was first seen, which is no earlier than it took effect.
+    /// When each revocation was first seen, which is no earlier than it took effect.
     revocations: HashMap<ObjectId, Moment>,
-    /// The registrations that have been in the way, listed or struck.
+    /// The registrations that have been in the way, whether listed or revoked.
     obstacles: HashSet<String>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum BarrierStep {
     Wait,
-    /// Move this registration to the struck ones, with a majority write.
+    /// Revoke this registration's lease, with a majority write.
     Revoke(String),
     /// Its lease is over: kill its operations and transactions, then record that.
     KillOperations(String),
@@ -98,7 +98,7 @@ impl<'a> BarrierProgress<'a> {
         BarrierProgress { barrier, suspect: None, unchanged, revocations, obstacles }
     }
 
-    /// Has less patience with this incarnation.
+    /// Has the barrier revoke this incarnation's lease after a shorter silence.
     pub fn suspecting(self, incarnation: Option<&'a str>) -> Self {
         BarrierProgress { suspect: incarnation, ..self }
     }
@@ -130,12 +130,12 @@ impl<'a> BarrierProgress<'a> {
         if !is_clear {
             return BarrierStep::Wait;
         }
-        // An acknowledgement is true even if it is rolled back. A strike isn't.
+        // An acknowledgement is true even if it is rolled back. A revocation isn't.
         let have_all_acknowledged = self.obstacles.drain().all(|name| gate.proxies.contains_key(&name));
         if have_all_acknowledged { BarrierStep::Passed } else { BarrierStep::Confirm }
     }
 
-    /// After the gate couldn't be read: the proxies couldn't write to it either.
+    /// Call this after the gate couldn't be read, since the proxies couldn't write to it either.
     pub fn forgive_silence(&mut self) {
         self.unchanged.clear();
     }

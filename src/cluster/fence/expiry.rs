@@ -1,9 +1,9 @@
 //! Makes a shard refuse a write that arrives long after its proxy last held the lease.
 //!
-//! Most late writes can change only a copy that a move has left. One that picks its own document, changes
-//! many, or changes a key can harm the documents that the shard still owns. Such a write gets an
-//! expression that fails once the shard's clock has passed a limit. mongod evaluates it before it changes
-//! anything, and a barrier waits for that limit before it takes a struck proxy for harmless.
+//! Most late writes can change only an orphan. One that picks its own document, changes many, or changes a key
+//! can harm the documents that the shard still owns. Such a write gets an expression that fails once the
+//! shard's clock has passed a limit. mongod evaluates it before it changes anything, and a barrier that has
+//! revoked a lease waits for that limit before it takes the proxy for harmless.
 
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, kind};
 

@@ -81,7 +81,7 @@ impl OldPins {
 }
 
 impl Gate {
-    /// For a replica set of which it isn't yet known whether it is a shard, and whose.
+    /// Reads the gate of a replica set that may be no shard, or another cluster's.
     pub async fn on(backend: &Backend) -> Result<Gate> {
         parse(
             backend
@@ -163,7 +163,7 @@ impl GateStore<'_> {
             .map(drop)
     }
 
-    /// Needs no majority: it states a fact, and a lost one is written again.
+    /// An acknowledgement needs no majority, since it states a fact, and a lost one is written again.
     pub async fn acknowledge(&self, name: &str, entry: &Entry) -> Result<()> {
         let field = format!("proxies.{name}");
         let set = raw! { &field => DocBuf::from(bson::serialize_to_raw_document_buf(entry)?) };

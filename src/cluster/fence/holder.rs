@@ -37,7 +37,7 @@ pub struct Holder {
     application: Option<String>,
     user: Option<Arc<User>>,
     pub began: DateTime,
-    /// In milliseconds, like `began`.
+    /// The time of its last use, in milliseconds since the Unix epoch.
     used: AtomicI64,
 }
 

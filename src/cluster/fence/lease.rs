@@ -12,7 +12,7 @@ use crate::support::clock::Moment;
 pub const LEASE: Duration = Duration::from_secs(5);
 pub const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// Well within the silence after which a barrier strikes a proxy.
+/// A proxy with old pins beats well within the silence after which a barrier revokes its lease.
 pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
 
 /// Call [`Lease::next`], do what it says, and report a success with [`Lease::saw`].
@@ -27,7 +27,7 @@ pub struct Lease {
 
 #[derive(Clone, Debug)]
 pub struct Registration {
-    /// Our key in the gate. Each attempt has a new one, so a delayed write can't undo a strike.
+    /// Our key in the gate. Each attempt has a new one, so a delayed write can't undo a revocation.
     pub name: Arc<str>,
     /// What the gate required when we joined. Barriers up to it may have passed without us.
     pub min_routing_version: i64,
@@ -62,7 +62,7 @@ impl Lease {
         }
     }
 
-    /// `asked` is from before the request went out: a strike that it missed came later than that.
+    /// `asked` is from before the request went out, so a revocation that it missed came later than that.
     pub fn saw(&mut self, gate: &Gate, asked: Moment) {
         let name = self.name();
         self.registration = match self.registration.take() {
@@ -76,7 +76,8 @@ impl Lease {
         };
     }
 
-    /// For a shard that turns out to be the wrong one. No answer under the old name is believed.
+    /// Drops the registration when the shard turns out to be the wrong one. No answer under the old name is
+    /// believed.
     pub fn forfeit(&mut self) {
         self.registration = None;
     }
@@ -89,8 +90,9 @@ impl Lease {
         self.reached
     }
 
-    /// A lease outlasts the primary that gave it. Until a renewal has passed `floor`, a request could
-    /// go to a deposed primary, which lacks a range that has moved in, or has one that was swept.
+    /// A lease outlasts the primary that gave it. Until a renewal has passed the minimum cluster time, a
+    /// request could go to a deposed primary, which lacks a range that has moved in, or still has deleted
+    /// orphans.
     pub fn has_reached(&self, min_cluster_time: Option<Timestamp>) -> bool {
         self.reached >= min_cluster_time
     }
@@ -104,8 +106,8 @@ impl Lease {
         self.registration.as_ref().filter(|registration| now < registration.valid_until)
     }
 
-    /// Whether an answer that came over a connection of `name` may reach the client. `None` until
-    /// a renewal tells: a lease that lapsed and was renewed was never struck.
+    /// Whether an answer that came over a connection of `name` may reach the client. Gives `None` until a
+    /// renewal tells, since a lease that lapsed and was renewed was never revoked.
     pub fn confirms(&self, name: &str, now: Moment) -> Option<bool> {
         match &self.registration {
             Some(registration) if *registration.name == *name => {

@@ -22,7 +22,7 @@ const STRIPES: usize = 32;
 pub struct Routes {
     table: ArcSwap<Table>,
     stripes: [Stripe; STRIPES],
-    /// Marked when a table is published, and when a pin of an older one shrinks or ends.
+    /// This is marked when a table is published, and when a pin of an older one shrinks or ends.
     changed: watch::Sender<()>,
 }
 
@@ -42,7 +42,7 @@ struct Pinned {
 /// Holds back the barriers that would pull `table` from under its user, until dropped.
 pub struct Pin {
     pub table: Arc<Table>,
-    /// As in its [`Access`].
+    /// Whether its writes must carry an expiry, as its [`Access`] says.
     pub must_expire: bool,
     routes: Arc<Routes>,
     version: i64,
@@ -161,7 +161,7 @@ impl Pinned {
 }
 
 impl Pin {
-    /// For a cursor: it only reads from now on, and only from these shards.
+    /// Makes this a cursor's pin, which only reads from now on, and only from these shards.
     pub fn narrow(&self, shards: ShardSet) {
         if let Some(Pinned { access, .. }) = self.pins().lock().get_mut(self.slot) {
             (access.shards, access.writes, access.is_cursor) = (shards, false, true);
@@ -212,11 +212,11 @@ impl Pin {
 
     /// The time before which the shard's data doesn't agree with this pin's table.
     pub fn min_cluster_time(&self, shard: ShardId) -> Option<Timestamp> {
-        let min_cluster_time = |namespace| match self.table.collection(namespace) {
+        let time_of = |namespace| match self.table.collection(namespace) {
             Some(collection) => collection.copy_on(shard)?.min_cluster_time,
             None => self.table.retired().min_cluster_time(namespace, shard),
         };
-        self.pins().lock()[self.slot].access.namespaces.iter().filter_map(min_cluster_time).max()
+        self.pins().lock()[self.slot].access.namespaces.iter().filter_map(time_of).max()
     }
 
     /// A sharded collection of this pin that has since been dropped, resharded or renamed, even if only to get
@@ -226,14 +226,14 @@ impl Pin {
         let stamp = |table: &Table, name: &Namespace| {
             table.collection(name).map(|collection| collection.record.timestamp)
         };
-        // One that is about to be unlisted stays the same collection on its shard.
-        let has_listed_copy = |name: &Namespace| {
+        // A collection that is about to be unlisted stays the same collection on its shard.
+        let is_being_unlisted = |name: &Namespace| {
             self.table.collection(name).and_then(|own| own.placed_on())
                 == Some(self.table.primary(name.database()))
         };
         let is_lost = |name: &Namespace| {
             let is_other = stamp(&self.table, name).is_some_and(|old| Some(old) != stamp(&current, name));
-            (is_other && !has_listed_copy(name)) || current.is_being_replaced(name)
+            (is_other && !is_being_unlisted(name)) || current.is_being_replaced(name)
         };
         let names = (current.version != self.table.version)
             .then(|| self.pins().lock()[self.slot].access.namespaces.clone());

@@ -35,7 +35,7 @@ pub struct Counter {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Objection {
     OtherCluster,
-    /// It has lost writes that a majority had.
+    /// The shard has lost writes that a majority had.
     Behind,
 }
 
@@ -56,7 +56,7 @@ impl Gate {
         }
     }
 
-    /// For a message: how old the shard's data is.
+    /// Says how old the shard's data is, for a message.
     pub fn age(&self) -> String {
         match self.counter.as_ref().and_then(|counter| counter.at.try_to_rfc3339_string().ok()) {
             Some(time) => format!("its data is from {time}"),
@@ -64,7 +64,7 @@ impl Gate {
         }
     }
 
-    /// For a message: the catalog that the shard obeys.
+    /// Names the catalog that the shard obeys, for a message.
     pub fn master(&self) -> String {
         let known = self.counter.as_ref().map(|counter| format!(", whose catalog is on {}", counter.catalog));
         format!("another cluster{}", known.unwrap_or_default())

@@ -1,20 +1,15 @@
 //! A job's transactions on one shard: each under its token, and at the pace that the shard allows.
 
-use std::time::Duration;
-
 use tokio::time::sleep;
 
 use super::collections::with_ids;
-use super::fencing_token::{Counts, FencedSession, Role, is_worth_retrying};
+use super::fencing_token::{Counts, FencedSession, Role, retry_pause};
 use super::pace::Pace;
 use super::scan::Source;
 use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{DocBuf, Sequence, ValueBuf};
-
-/// Enough to halve a batch down to one document, and to give that more time.
-const TRIES_MAX: u32 = 20;
 
 pub struct Batches {
     pub token: FencedSession,
@@ -78,11 +73,9 @@ impl Batches {
 
     /// After a batch has failed so many times, waits until it is worth another try, or gives the error back.
     pub async fn recover(&mut self, documents: usize, tries: u32, error: Error) -> Result<()> {
-        if !is_worth_retrying(&error) || tries >= TRIES_MAX {
-            return Err(error);
-        }
+        let Some(pause) = retry_pause(&error, tries) else { return Err(error) };
         self.pace.failed(documents, &error);
-        sleep(Duration::from_millis(1 << tries.min(7))).await;
+        sleep(pause).await;
         Ok(())
     }
 }

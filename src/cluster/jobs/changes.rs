@@ -45,14 +45,14 @@ pub struct Written {
     pub id: ValueBuf,
     pub time: Timestamp,
     pub operation: Operation,
-    /// Only from a stream [`Changes::with_contents`].
+    /// Only a stream [`Changes::with_contents`] keeps the event.
     pub event: Option<DocBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
     Insert,
-    /// Or a replacement.
+    /// A replacement counts as an update.
     Update,
     Delete,
 }
@@ -80,7 +80,7 @@ impl Changes {
         }
     }
 
-    /// The shard then drops a sweep's own deletes before it has made events of them.
+    /// Has the shard drop a range deletion's own deletes before it makes events of them.
     pub fn without_deletes(self) -> Self {
         Changes { kinds: Some(raw! { "$ne" => "delete" }), ..self }
     }
@@ -89,7 +89,7 @@ impl Changes {
         Changes { kinds: Some(raw! { "$eq" => "delete" }), ..self }
     }
 
-    /// Its events keep their `fullDocument` or `updateDescription`.
+    /// Has the events keep their `fullDocument` or `updateDescription`.
     pub fn with_contents(self) -> Self {
         Changes { has_contents: true, ..self }
     }

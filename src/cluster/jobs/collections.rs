@@ -113,8 +113,8 @@ pub async fn is_empty(backend: &Backend, namespace: &Namespace) -> Result<bool> 
     Ok(backend.read(namespace.database(), find).await?.is_empty())
 }
 
-/// Gives `target` the collection with the options and indexes that it has on `source`, and gives
-/// its UUID there. A shard that isn't a home of it yet must not have documents under its name.
+/// Gives `target` the collection with the options and indexes that it has on `source`, and gives its UUID
+/// there. A shard that has no copy of the collection yet must not have documents under its name.
 pub async fn replicate(
     source: &Backend,
     target: &Backend,
@@ -242,7 +242,7 @@ pub fn with_ids(ids: &[ValueBuf]) -> DocBuf {
     raw! { "_id" => raw! { "$in" => ids.iter().collect::<List>() } }
 }
 
-/// For a message, which can't name them all.
+/// Names the first few `_id`s, since a message can't hold them all.
 pub fn naming(ids: &[ValueBuf]) -> String {
     let named: Vec<String> = ids.iter().take(10).map(|id| format!("{:.200}", format!("{id:?}"))).collect();
     match ids.len() - named.len() {

@@ -1,39 +1,35 @@
 //! Becomes the leader when there is none, and leads until another proxy takes over.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
-
-use super::leader::Leader;
-use super::{Hooks, identity, runner};
+use super::access::LeaderStore;
+use super::term::Term;
 use crate::cluster::catalog::LeaderRecord;
-use crate::cluster::context::Cluster;
 use crate::core::error::Result;
-use crate::support::clock::Moment;
-use crate::support::future::boxed;
+use crate::support::clock::{Clock, Moment};
+use crate::support::future::outlined;
 
-pub const BEAT_PERIOD: Duration = Duration::from_millis(500);
+const BEAT_PERIOD: Duration = Duration::from_millis(500);
 /// A leader whose heartbeat stands still for this long is replaced.
 const SILENCE_MAX: Duration = Duration::from_secs(4);
-/// For one that has also hung up, as a process that dies does.
+/// A leader that has also hung up, as a process that dies does, is replaced after this long.
 const ABSENCE_MAX: Duration = Duration::from_secs(1);
 
 /// Decides when a proxy may take the lead, without I/O or a clock.
-pub struct Candidate {
+struct Candidate {
     incarnation: String,
     /// Since when the leader's record has looked like this.
     seen: Option<(LeaderRecord, Moment)>,
 }
 
 impl Candidate {
-    pub fn new(incarnation: &str) -> Self {
+    fn new(incarnation: &str) -> Self {
         Candidate { incarnation: incarnation.to_owned(), seen: None }
     }
 
     /// `now` is from after `leader` was read. A record that names us is from a lead that we have
     /// lost track of.
-    pub fn may_replace(&mut self, leader: &LeaderRecord, now: Moment) -> bool {
+    fn may_replace(&mut self, leader: &LeaderRecord, now: Moment) -> bool {
         let since = self.seen.take().filter(|(last, _)| last == leader).map_or(now, |(_, since)| since);
         let is_vacant = leader.proxy.as_ref().is_none_or(|proxy| *proxy == self.incarnation);
         let is_due = is_vacant || now.since(since) >= SILENCE_MAX;
@@ -46,85 +42,82 @@ impl Candidate {
         self.seen.as_ref().filter(|(_, since)| now.since(*since) >= ABSENCE_MAX)?.0.proxy.as_deref()
     }
 
-    /// After the catalog couldn't be reached: the leader couldn't beat either.
-    pub fn forgive_silence(&mut self) {
+    /// Call this after the catalog couldn't be reached, since the leader couldn't beat either.
+    fn forgive_silence(&mut self) {
         self.seen = None;
     }
 }
 
-/// Gives the task that does so for as long as it is polled. A vacant lead is taken before this returns.
-/// `beside` starts other work that only the leader does.
-pub async fn campaign<F: Future<Output = ()> + Send>(
-    cluster: Arc<Cluster>,
-    hooks: Arc<Hooks>,
-    beside: fn(Arc<Cluster>) -> F,
+/// Gives a task that campaigns for as long as it is polled, and runs `work` during each term that it wins.
+/// A vacant lead is taken before this returns.
+pub async fn campaign<C: LeaderStore, F: Future<Output = ()>>(
+    cluster: C,
+    work: impl Fn(Term<C>) -> F,
 ) -> impl Future<Output = ()> {
-    let mut candidate = Candidate::new(&cluster.incarnation);
+    let mut candidate = Candidate::new(cluster.incarnation());
     let mut result = challenge(&cluster, &mut candidate).await;
     async move {
         loop {
             match result {
                 Ok(Some((epoch, deposed))) => {
-                    lead(&cluster, &hooks, epoch, deposed, beside(cluster.clone())).await
+                    lead(&cluster, epoch, deposed, work(Term::new(cluster.clone(), epoch))).await
                 }
                 Ok(None) => {}
                 Err(_) => candidate.forgive_silence(),
             }
-            sleep(BEAT_PERIOD).await;
+            cluster.fence().clock.sleep(BEAT_PERIOD).await;
             result = challenge(&cluster, &mut candidate).await;
         }
     }
 }
 
 /// Gives the new epoch, and the proxy that led before.
-async fn challenge(cluster: &Cluster, candidate: &mut Candidate) -> Result<Option<(i64, Option<String>)>> {
-    let leader = cluster.catalog.leader().await?;
-    if !candidate.may_replace(&leader, Moment::now()) {
-        match candidate.missed(Moment::now()) {
-            Some(proxy) if cluster.catalog.has_hung_up(proxy).await => {}
+async fn challenge<C: LeaderStore>(
+    cluster: &C,
+    candidate: &mut Candidate,
+) -> Result<Option<(i64, Option<String>)>> {
+    let (leader, clock) = (cluster.leader_record().await?, &cluster.fence().clock);
+    if !candidate.may_replace(&leader, clock.now()) {
+        match candidate.missed(clock.now()) {
+            Some(proxy) if cluster.has_hung_up(proxy).await => {}
             _ => return Ok(None),
         }
     }
-    cluster.catalog.abort_stalled().await?;
-    let epoch = cluster.catalog.take_lead(&cluster.incarnation, &leader).await?;
-    Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| *proxy != cluster.incarnation))))
+    cluster.abort_stalled().await?;
+    let epoch = cluster.take_lead(&leader).await?;
+    Ok(epoch.map(|epoch| (epoch, leader.proxy.filter(|proxy| proxy != cluster.incarnation()))))
 }
 
-async fn lead(
-    cluster: &Arc<Cluster>,
-    hooks: &Arc<Hooks>,
+async fn lead<C: LeaderStore>(
+    cluster: &C,
     epoch: i64,
     deposed: Option<String>,
-    beside: impl Future<Output = ()> + Send,
+    work: impl Future<Output = ()>,
 ) {
     tracing::info!(epoch, "leading the jobs");
+    let fence = cluster.fence();
     let beat = async {
-        while cluster.catalog.beat(&cluster.incarnation).await.unwrap_or(true) {
-            sleep(BEAT_PERIOD).await;
+        while cluster.beat().await.unwrap_or(true) {
+            fence.clock.sleep(BEAT_PERIOD).await;
         }
     };
     let work = || async {
-        cluster.catalog.routing_changed.notify_one();
-        cluster.routes.wait_for(|table| table.epoch >= epoch).await;
+        cluster.want_routing();
+        fence.routes.wait_for(|table| table.epoch >= epoch).await;
         // A proxy that has only lost the catalog goes on serving, unless a job needs it out of the way.
         if let Some(deposed) = deposed
-            && cluster.catalog.unfinished_jobs().await.is_ok_and(|jobs| !jobs.is_empty())
+            && cluster.has_unfinished_jobs().await.unwrap_or(false)
         {
-            cluster.fence.suspect(&deposed);
+            fence.suspect(&deposed);
         }
-        let leader = Arc::new(Leader::new(cluster.clone(), hooks.clone(), epoch));
-        tokio::join!(
-            runner::run(leader.clone()),
-            identity::run(&leader),
-            cluster.fence.revoke_suspects(),
-            beside
-        );
+        tokio::join!(work, fence.revoke_suspects());
     };
     tokio::select! {
+        biased;
+        _ = fence.routes.wait_for(|table| table.epoch > epoch) => {}
         () = beat => {}
-        _ = cluster.routes.wait_for(|table| table.epoch > epoch) => {}
         // Each future that wraps this one would otherwise double its size, and the stack that it needs.
-        () = boxed(work) => {}
+        () = outlined(work) => {}
     }
     tracing::info!(epoch, "another proxy has taken over the jobs");
 }

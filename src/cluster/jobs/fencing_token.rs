@@ -1,11 +1,12 @@
 //! Fences the mover itself.
 //!
-//! Each of its batches is a transaction that also writes a token document on that shard, and
+//! Each of its batches is a transaction that also writes a fencing token on that shard, and
 //! commits only if the token is still its own. Tokens only rise and are never deleted, so a mover
 //! that was paused and replaced can write nothing when it wakes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::oid::ObjectId;
 
@@ -18,8 +19,10 @@ use crate::core::routing::{Collection, Namespace, OWN_DATABASE};
 use crate::core::wire::{Builder, Doc, DocBuf, Sequence, Timestamp};
 
 const TOKENS: &str = "tokens";
+/// This is enough to halve a batch down to one document, and to give that more time.
+const TRIES_MAX: u32 = 20;
 
-/// A shard has one token per collection for each, since they can go on side by side.
+/// A shard has a fencing token for each collection and role, since the roles can work side by side.
 #[derive(Clone, Copy)]
 pub enum Role {
     Copy,
@@ -27,10 +30,10 @@ pub enum Role {
     Rename,
 }
 
-/// By how many documents each foreign range has grown.
+/// By how many documents each orphan range has grown.
 pub type Counts = BTreeMap<ObjectId, i64>;
 
-/// Writes a shard's foreign ranges, in batches, for as long as it has the token.
+/// Writes a shard's orphan ranges, in batches, for as long as it has the fencing token.
 pub struct FencedSession {
     session: ControlSession,
     database: String,
@@ -95,18 +98,55 @@ impl FencedSession {
             "update" => TOKENS, "updates" => list![raw! { "q" => &self.filter, "u" => update }],
             "maxTimeMS" => time_limit_ms,
         };
-        let counted = self.session.run(OWN_DATABASE, command, &[]).await?;
-        // One that matched nothing would still let the transaction commit.
-        if counted.doc().int("n") != Some(1) {
-            self.session.abort().await;
-            return Err(taken_over());
-        }
-        self.time = self.session.commit().await.map_err(|error| {
-            // Never to be taken for a failure that wrote nothing.
-            Error::new(Code::HOST_UNREACHABLE, format!("a batch may or may not have been committed: {error}"))
-        })?;
+        self.time = commit_under_token(&mut self.session, command).await?;
         Ok(())
     }
+}
+
+/// The open transaction of a batch.
+pub trait BatchTransaction {
+    /// An update of the token's document that matches only while the fencing token is ours.
+    type TokenUpdate;
+
+    /// Gives whether the update matched.
+    async fn write_token(&mut self, update: Self::TokenUpdate) -> Result<bool>;
+
+    async fn abort_batch(&mut self);
+
+    /// Gives the time of the commit, which a majority has.
+    async fn commit_batch(&mut self) -> Result<Timestamp>;
+}
+
+impl BatchTransaction for ControlSession {
+    type TokenUpdate = DocBuf;
+
+    async fn write_token(&mut self, command: DocBuf) -> Result<bool> {
+        Ok(self.run(OWN_DATABASE, command, &[]).await?.doc().int("n") == Some(1))
+    }
+
+    async fn abort_batch(&mut self) {
+        self.abort().await;
+    }
+
+    async fn commit_batch(&mut self) -> Result<Timestamp> {
+        self.commit().await
+    }
+}
+
+/// Commits a batch only if the fencing token is still ours.
+pub async fn commit_under_token<T: BatchTransaction>(
+    batch: &mut T,
+    update: T::TokenUpdate,
+) -> Result<Timestamp> {
+    // An update that matched nothing would still let the transaction commit.
+    if !batch.write_token(update).await? {
+        batch.abort_batch().await;
+        return Err(taken_over());
+    }
+    batch.commit_batch().await.map_err(|error| {
+        // The shard's own error could be taken for a failure that wrote nothing.
+        Error::new(Code::HOST_UNREACHABLE, format!("a batch may or may not have been committed: {error}"))
+    })
 }
 
 fn taken_over() -> Error {
@@ -148,7 +188,7 @@ pub async fn raise(
     reply.doc().operation_time().ok_or_else(|| Error::internal("a write reports no time"))
 }
 
-/// By how many documents each foreign range on a shard has grown since it was recorded.
+/// Gives by how many documents each orphan range on a shard has grown since it was recorded.
 pub async fn orphan_count_changes(
     backend: &Backend,
     namespace: &Namespace,
@@ -174,7 +214,9 @@ fn id(namespace: &Namespace, role: Role) -> String {
     }
 }
 
-/// Whether a batch that failed wrote nothing, and may succeed if tried again.
-pub fn is_worth_retrying(error: &Error) -> bool {
-    error.is_from_shard() && (error.is_transient() || is_overload(error))
+/// Gives the pause before a batch that has failed `tries` times is tried again. Gives `None` if it may have
+/// written something, or can't succeed.
+pub fn retry_pause(error: &Error, tries: u32) -> Option<Duration> {
+    let is_worth_retrying = error.is_from_shard() && (error.is_transient() || is_overload(error));
+    (is_worth_retrying && tries < TRIES_MAX).then(|| Duration::from_millis(1 << tries.min(7)))
 }

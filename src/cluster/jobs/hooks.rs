@@ -8,11 +8,11 @@ use crate::core::routing::Namespace;
 /// A point in a move or a rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// The mover or the sweep is about to take the action of this name.
+    /// The mover or the range deletion is about to take the action of this name.
     Before(&'static str),
     /// The range has been copied, and not caught up.
     Copied,
-    /// The range is on hold, and the recipient has all of it.
+    /// The range is in its critical section, and the recipient has all of it.
     BeforeCommit,
     /// The recipient owns the range, and the donor has deleted nothing.
     Committed,

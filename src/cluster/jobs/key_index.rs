@@ -9,7 +9,7 @@ use crate::cluster::backend::Backend;
 use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange};
-use crate::core::routing::index::is_key_index;
+use crate::core::routing::index::{is_key_index, unenforceable};
 use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, Value};
 
@@ -19,6 +19,12 @@ pub struct KeyIndex {
     pattern: KeyPattern,
     /// Empty for an unsharded collection whose `_id` has a collation. Its one range needs no bounds.
     index: DocBuf,
+}
+
+pub fn check_unique_indexes(indexes: &[DocBuf], pattern: &KeyPattern) -> Result<()> {
+    let cause =
+        indexes.iter().find_map(|index| unenforceable(index.doc(), pattern, !index.doc().has("collation")));
+    cause.map_or(Ok(()), |cause| Err(Error::new(Code::INVALID_OPTIONS, cause)))
 }
 
 impl KeyIndex {
@@ -105,7 +111,7 @@ impl KeyIndex {
         self.find(uuid).put("min", self.bound(&range.min)).put("max", max).clone()
     }
 
-    /// The UUID keeps it off a successor of the same name.
+    /// The UUID keeps the command off a later collection of the same name.
     fn find(&self, uuid: Uuid) -> Builder {
         let mut find = Builder::new();
         find.put("find", self.namespace.collection()).put("collectionUUID", uuid).put("hint", self.name());

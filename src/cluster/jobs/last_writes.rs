@@ -1,5 +1,5 @@
-//! Saves what a direct client wrote to a collection between a job's last look at it and the drop or the
-//! swap that followed. No hold stops such a client, and by now only the oplog has its writes.
+//! Saves what a direct client wrote to a collection between a job's last look at it and the drop or the swap
+//! that followed. No critical section stops such a client, and by now only the oplog has its writes.
 
 use std::collections::BTreeMap;
 

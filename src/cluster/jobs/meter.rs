@@ -25,7 +25,7 @@ struct Account {
 }
 
 impl Meter {
-    /// Counts a batch, and waits until the limit allows for it. Never call it under a hold.
+    /// Counts a batch, and waits until the limit allows for it. Never wait like this in a critical section.
     pub async fn count(&self, cluster: &Cluster, signals: &Signals, batch: Size) {
         {
             let mut progress = signals.progress.lock();

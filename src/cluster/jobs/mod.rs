@@ -1,8 +1,11 @@
 //! Work that outlives a request: moves, the deletes after them, and DDL on sharded collections.
 //!
 //! One proxy at a time leads. Each job records a step in the catalog before it takes it, so whoever
-//! leads next can resume it or roll it back.
+//! leads next can resume it or roll it back. The drivers are generic over the traits in [`access`] and
+//! beside each driver. [`live`] implements these for real replica sets, and the simulator for its model.
 
+pub mod access;
+mod barriers;
 mod batches;
 mod changes;
 mod collections;
@@ -10,12 +13,14 @@ pub mod copy;
 mod ddl;
 pub mod direct;
 pub mod election;
+pub mod errands;
 pub mod fencing_token;
-mod hooks;
+pub mod hooks;
 mod identity;
 mod key_index;
 pub mod last_writes;
 mod leader;
+mod live;
 mod meter;
 pub mod mover;
 mod pace;
@@ -23,12 +28,13 @@ pub mod range_deletion;
 pub mod reshard;
 mod restores;
 mod retries;
-mod runner;
+pub mod runner;
 mod scan;
 mod scopes;
-mod signals;
+pub mod signals;
 mod size;
 pub mod stripes;
+pub mod term;
 mod upkeep;
 mod users;
 
@@ -42,13 +48,13 @@ pub use ddl::next_part;
 pub use ddl::{
     Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections, user_databases,
 };
-pub use election::campaign;
 pub use fencing_token::orphan_count_changes;
 pub use hooks::Hooks;
 #[cfg(feature = "hooks")]
 pub use hooks::{Step, Stop};
 pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
+pub use live::campaign;
 pub use restores::{has_misplaced, is_in_place};
 pub use scopes::shards_of_move;
 pub use size::{Size, orphan_count, owned_and_orphans, size_of};

@@ -25,13 +25,13 @@ const LEAST: usize = 50;
 const QUICK: Duration = Duration::from_millis(100);
 const SLOW: Duration = Duration::from_millis(300);
 const TIME_LIMIT: Duration = Duration::from_secs(1);
-/// For one document, which can't be halved. mongod ends a transaction after a minute.
+/// A batch of one document can't be halved, and so gets more time. mongod ends a transaction after a minute.
 const TIME_LIMIT_MAX: Duration = Duration::from_secs(32);
 /// What one entry of an index can pin, if no other of its batch is on the same page.
 pub const PAGE_BYTES: usize = 16 * 1024;
 /// A batch pins at most this share of the cache, which is what mongod aims to keep dirty.
 const PINNED_SHARE: f64 = 0.05;
-/// For a shard that doesn't show its cache. mongod allows none smaller.
+/// A shard that doesn't show its cache is taken to have this one, since mongod allows none smaller.
 const CACHE_BYTES_MIN: f64 = 256.0 * 1024.0 * 1024.0;
 /// mongod makes writers evict at 0.20, 0.10 and 0.95 of the cache.
 const CACHE_LIMITS: [(&str, f64); 3] = [
@@ -84,12 +84,12 @@ impl Pace {
         Ok(pace)
     }
 
-    /// For work that is slowed by a pause after each batch, which larger batches would undo.
+    /// Keeps the batches from growing, since that would undo a pause after each of them.
     pub fn keep_steady(&mut self) {
         self.size.most = FIRST;
     }
 
-    /// For work that itself counts what it pins of so many of the indexes.
+    /// Leaves this many indexes out of what a batch pins, for work that counts them itself.
     pub fn leave_out(&mut self, indexes: usize) {
         self.indexes = self.indexes.saturating_sub(indexes);
     }
@@ -101,7 +101,7 @@ impl Pace {
         batches(most, self.gauge.pinned_bytes_max(), pinned).next().unwrap_or_default()
     }
 
-    /// Waits, for a limited time, until the shard has room for a batch. Never call it under a hold.
+    /// Waits, for a limited time, until the shard has room for a batch. Never call it in a critical section.
     pub async fn wait(&mut self) {
         let began = Instant::now();
         loop {
@@ -128,7 +128,7 @@ impl Pace {
         }
     }
 
-    /// For each statement of a batch.
+    /// Gives the time limit for each statement of a batch.
     pub fn time_limit_ms(&self) -> i64 {
         self.size.time_limit.as_millis() as i64
     }

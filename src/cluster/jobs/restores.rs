@@ -64,7 +64,8 @@ pub async fn has_misplaced(
     Ok(false)
 }
 
-/// The collection may be served, settle and move again once no shard has a misplaced document.
+/// The collection may be served, lose its ownership filter and move again once no shard has a misplaced
+/// document.
 async fn review(leader: &Leader, collection: &Collection) -> Result<()> {
     let cluster = &leader.cluster;
     for shard_copy in &collection.record.shard_copies {
@@ -94,7 +95,7 @@ pub async fn is_in_place(
         .is_some_and(|listed| listed.uuid().ok() == Some(shard_copy.uuid)))
 }
 
-/// Those whose loss would make answers partial, or keep a review from ending.
+/// Gives the shards' copies whose loss would make answers partial, or keep a review from ending.
 fn needed_copies(collection: &Collection) -> impl Iterator<Item = &ShardCopyRecord> {
     let shard_copies = collection.record.shard_copies.iter();
     shard_copies.filter(|shard_copy| {
@@ -141,7 +142,7 @@ async fn compare(
 
 /// Looks again, by the latest routing and on every shard, and records what it finds.
 async fn confirm(leader: &Leader, namespace: &Namespace) -> Result<()> {
-    // The jobs that drop or replace a collection hold it from before they do until its record changes.
+    // A job that drops or replaces a collection keeps it in a critical section until its record has changed.
     let is_blocked =
         |table: &Table| table.critical_sections_on(namespace).any(|section| section.range.is_none());
     let table = leader.cluster.table();

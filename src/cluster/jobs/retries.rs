@@ -7,7 +7,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::RETRY_WINDOW_MS;
 use crate::core::wire::Doc;
 
-/// As many as fit a catalog record.
+/// This many sessions fit one catalog record.
 pub const SESSIONS_MAX: usize = 600_000;
 
 /// Each recent session on the shard, with the number of its last retryable write.
@@ -20,7 +20,7 @@ pub async fn recent_sessions(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     Ok(shard.read("config", find).await?.iter().filter_map(|row| session(row.doc())).collect())
 }
 
-/// The same, or a refusal if they don't fit one record.
+/// Like [`recent_sessions`], but fails if they don't fit one record.
 pub async fn sessions_to_record(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     let sessions = recent_sessions(shard).await?;
     if sessions.len() > SESSIONS_MAX {

@@ -30,9 +30,9 @@ pub struct Source {
     pub backend: Arc<Backend>,
     pub collection: Arc<Collection>,
     uuid: Uuid,
-    /// In key order.
+    /// The ranges are in key order.
     ranges: Vec<KeyRange>,
-    /// Without one, scans go in the order of `_id`.
+    /// Without an index, scans go in the order of `_id`.
     index: Option<KeyIndex>,
     session: DocBuf,
 }
@@ -63,7 +63,7 @@ impl Source {
         Ok(Source { backend, collection: collection.clone(), uuid, ranges, index, session: new_session() })
     }
 
-    /// With the collection's UUID on this shard.
+    /// Gives the index, with the collection's UUID on this shard.
     pub fn index(&self) -> Option<(&KeyIndex, Uuid)> {
         Some((self.index.as_ref()?, self.uuid))
     }
@@ -88,14 +88,14 @@ impl Source {
         self.reading(self.finds(from))
     }
 
-    /// The same, with more fields in each `find`.
+    /// Like [`Source::scan`], with more fields in each `find`.
     pub fn scan_with(&self, from: Option<&Key>, fields: &DocBuf) -> Scan {
         let mut finds = self.finds(from);
         finds.iter_mut().for_each(|find| _ = find.extend(fields.doc()));
         self.reading(finds)
     }
 
-    /// Those in `ranges`, in the order in which this member stores them. It may give other documents too.
+    /// Reads `ranges` in the order in which this member stores them. It may give other documents too.
     pub fn scan_as_stored(&self, ranges: &[KeyRange], fields: &DocBuf) -> Scan {
         let mut find = self.find();
         find.put("hint", raw! { "$natural" => 1 }).put("collation", simple_collation());
@@ -147,7 +147,7 @@ impl Source {
         self.command("find")
     }
 
-    /// The UUID keeps it off a successor of the same name.
+    /// The UUID keeps the command off a later collection of the same name.
     pub fn command(&self, name: &str) -> Builder {
         raw! { name => self.collection.namespace().collection(), "collectionUUID" => self.uuid }
             .into_builder()

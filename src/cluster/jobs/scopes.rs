@@ -40,7 +40,7 @@ impl Claim {
     pub fn of(job: &JobRecord, table: &Table) -> Claim {
         let mut scopes = vec![job.scope.clone()];
         match &job.task {
-            // One that is cancelled in the queue needn't wait for its turn.
+            // A job that is cancelled in the queue needn't wait for its turn.
             _ if job.cancelled && !job.started => scopes.clear(),
             Task::Rename { to, .. } => scopes.push(to.clone()),
             // They read the database's views into the catalog.

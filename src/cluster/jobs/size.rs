@@ -20,7 +20,7 @@ pub struct Size {
 }
 
 impl Size {
-    /// From the reply to `dataSize`.
+    /// Reads the reply to `dataSize`.
     pub fn of(reply: Doc) -> Size {
         Size { documents: reply.int("numObjects").unwrap_or(0), bytes: reply.int("size").unwrap_or(0) }
     }

@@ -27,7 +27,7 @@ enum Kind {
     User,
 }
 
-/// With the `_id`, which is `database.name`.
+/// An entry is known by its kind and its `_id`, which is `database.name`.
 type Name = (Kind, String);
 
 /// A replica set's stored users and roles.
@@ -216,7 +216,8 @@ pub async fn check_may_inherit(cluster: &Cluster, heir: &Backend) -> Result<()> 
     }
 }
 
-/// For the leader. Makes up for a proxy that died after a user command, and for commands sent around the proxies.
+/// The leader runs this to make up for a proxy that died after a user command, and for commands sent around the
+/// proxies.
 pub async fn keep_users_alike(cluster: Arc<Cluster>) {
     loop {
         sleep(REVIEW_PERIOD).await;

@@ -22,7 +22,7 @@ use crate::core::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueB
 use crate::support::future::boxed;
 use crate::support::memory::Room;
 
-/// Enough for a write that waits behind transactions for minutes.
+/// This many tries are enough for a write that waits behind transactions for minutes.
 const EXPIRIES_MAX: u32 = 30;
 
 #[derive(Clone, Copy)]
@@ -35,16 +35,16 @@ pub struct Caller<'a> {
     pub is_elevated: bool,
     pub pin: Option<&'a Pin>,
     pub transaction: Option<&'a Transaction>,
-    /// From the command's `maxTimeMS`: one budget for all that we do for it.
+    /// The command's `maxTimeMS` is one budget for all that we do for it.
     pub deadline: Option<Instant>,
-    /// For each shard, the time before which its data doesn't agree with the routing.
+    /// Each shard's data agrees with the routing only from its minimum cluster time on.
     pub min_cluster_times: &'a [(ShardId, Timestamp)],
     pub reach: Option<&'a Reach>,
     pub effects: Option<&'a Effects>,
     pub peer: Option<&'a Peer<'a>>,
-    /// For its reads and writes, also those that run beside its transaction.
+    /// Its reads and writes take this lane, also those that run beside its transaction.
     pub lane: Lane,
-    /// If it merges its shards' replies.
+    /// Only a request that merges its shards' replies has room set aside.
     pub room: Option<&'a Room<'a>>,
 }
 
@@ -86,12 +86,12 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Not for a statement of a transaction, which belongs to its user.
+    /// Don't use this for a statement of a transaction, which belongs to its user.
     pub fn elevated(&self) -> Self {
         Caller { is_elevated: true, ..*self }
     }
 
-    /// Whom the shards see.
+    /// Gives the user whom the shards see.
     pub fn shard_user(&self) -> Option<&'a Arc<User>> {
         self.user.filter(|_| !self.is_elevated)
     }

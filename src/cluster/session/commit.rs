@@ -87,7 +87,7 @@ impl Transaction {
             }
             state.phase = Phase::Committing;
         }
-        // After a strike the range may have moved on, and then only a past commit may be reported.
+        // After a lease was revoked the range may have moved on, and then only a past commit may be reported.
         let shard = caller.cluster.shard(decider)?;
         for pin in self.pins() {
             if shard
@@ -186,7 +186,7 @@ async fn recover(caller: &Caller<'_>) -> Result<DocBuf> {
     recover_on(caller, written_shard(caller)?).await
 }
 
-/// Aborts it; a refusal because it has committed is the one proof of success.
+/// Aborts the transaction. A shard's refusal because it has committed is the one proof of success.
 async fn recover_on(caller: &Caller<'_>, shard: ShardId) -> Result<DocBuf> {
     let ending = |name| {
         let concern =
@@ -218,6 +218,6 @@ fn written_shard(caller: &Caller) -> Result<ShardId> {
             "this proxy didn't run the transaction, and needs its recoveryToken to find the outcome";
         return Err(Error::new(Code(50940, "Location50940"), message));
     };
-    // One that wrote nothing can safely run again.
+    // A transaction that wrote nothing can safely run again.
     caller.cluster.table().shard_named(token.str("recoveryShardId").ok_or_else(aborted)?)
 }

@@ -14,7 +14,7 @@ pub struct ShardConcern {
     pub cluster_time: Option<DocBuf>,
 }
 
-/// `floor` is the time before which the shard's data doesn't agree with the routing.
+/// `min_cluster_time` is the time before which the shard's data doesn't agree with the routing.
 pub async fn translate(
     concern: Option<Doc<'_>>,
     is_primary: bool,
@@ -29,7 +29,7 @@ pub async fn translate(
         return Ok(ShardConcern { read_concern: concern.map(Doc::to_buf), cluster_time });
     }
     let after = match given.str("level") {
-        // These see all that the primary has acknowledged.
+        // These levels see all that the primary has acknowledged.
         Some("local" | "available") if is_primary => None,
         None if is_primary && (concern.is_none() || !shard.defaults_to_majority()) => None,
         // These can't wait for a time, and the shard says so if the client asked to.

@@ -141,7 +141,7 @@ impl Sessions {
         transaction.abandon(cluster).await;
     }
 
-    /// Aborts the open transactions that keep an insisting hold of this table waiting.
+    /// Aborts the open transactions that keep a critical section of this table waiting, if it insists.
     pub async fn make_way(&self, cluster: &Cluster, table: &Table) {
         let is_in_the_way = |transaction: &&Arc<Transaction>| {
             let mut insisting = table.critical_sections.iter().filter(|section| section.record.insists);

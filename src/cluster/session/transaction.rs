@@ -32,7 +32,7 @@ pub(super) struct State {
     pub participants: ShardSet,
     pub writer: Option<ShardId>,
     pub phase: Phase,
-    /// Kept until the writer can no longer commit.
+    /// The pins are kept until the writer can no longer commit.
     pub pins: Vec<(Namespace, Pin)>,
 }
 
@@ -155,7 +155,8 @@ impl Transaction {
         state.phase == Phase::Aborted && state.participants.is_empty()
     }
 
-    /// Judged by what a statement changed, so one that merely looked on other shards is welcome.
+    /// Only a statement that changed something counts as a write, so one that merely looked on other shards is
+    /// welcome.
     pub(super) fn wrote_on(&self, shard: ShardId) -> Result<()> {
         let mut state = self.state.lock();
         match *state.writer.get_or_insert(shard) {
@@ -209,7 +210,7 @@ pub(super) fn aborted() -> Error {
     Error::new(Code::NO_SUCH_TRANSACTION, "the transaction has been aborted; start it again")
 }
 
-/// Its snapshot of a shard may be from before the documents came or left.
+/// Gives the error for a transaction whose snapshot of a shard may be from before the documents came or left.
 pub fn rerouted(namespaces: &[Namespace]) -> Error {
     let message = format!(
         "the routing of {namespaces:?} has changed since the transaction began, or is about to; start it again"

@@ -12,7 +12,7 @@ use crate::core::key::{Key, KeyRange};
 use crate::core::routing::fixture::MemoryCatalog;
 use crate::core::routing::records::CriticalSectionRecord;
 use crate::core::routing::{Edit, Namespace, ShardId, Table};
-use crate::core::wire::{Timestamp, ValueBuf};
+use crate::core::wire::{DocBuf, Timestamp, ValueBuf};
 
 /// A document's `_id`: its collection's number times [`KEYS`], plus its shard key.
 pub type Id = i32;
@@ -30,12 +30,13 @@ pub struct Data {
     pub documents: Rc<BTreeMap<Id, Marks>>,
     /// The copies that resharding fills, by the routing version that named each.
     pub temporary_collections: Rc<BTreeMap<i64, BTreeMap<Id, Marks>>>,
-    /// For each collection, the last draft that took its place. It stands for the collection's UUID.
+    /// For each collection, the last temporary resharding collection that took its place. It stands for the
+    /// collection's UUID.
     pub generations: Rc<BTreeMap<Id, i64>>,
-    /// By collection.
+    /// Each collection has a fencing token for each role.
     pub tokens: Rc<BTreeMap<(Id, Role), i64>>,
-    /// By the token that guards each.
-    pub checkpoints: Rc<BTreeMap<(Id, Role), Checkpoint>>,
+    /// Each checkpoint is stored beside the token that guards it.
+    pub checkpoints: Rc<BTreeMap<(Id, Role), DocBuf>>,
     /// `config.transactions`, by client.
     pub sessions: Rc<BTreeMap<u8, Session>>,
     pub catalog: Option<Rc<Catalog>>,
@@ -45,13 +46,6 @@ pub struct Data {
 pub enum Role {
     Copy,
     RangeDeletion,
-}
-
-/// How far a copy has come: for each donor, the first `_id` to scan and the time of its changes.
-#[derive(Clone)]
-pub struct Checkpoint {
-    pub id: i64,
-    pub donors: Vec<(ShardId, Option<Id>, Timestamp)>,
 }
 
 /// A session's last retryable write.
@@ -78,7 +72,8 @@ impl Data {
         Rc::make_mut(self.catalog.as_mut().expect("this replica set should have the catalog"))
     }
 
-    /// The documents of this draft, or without one those of the clients' collections.
+    /// Gives the documents of this temporary resharding collection, or without one those of the clients'
+    /// collections.
     pub fn holding(&self, temporary: Option<i64>) -> Result<&BTreeMap<Id, Marks>> {
         let Some(temporary) = temporary else { return Ok(&self.documents) };
         self.temporary_collections.get(&temporary).ok_or_else(|| refusal(Code::UUID_MISMATCH))

@@ -6,8 +6,8 @@ mod replica_set;
 mod statement;
 
 pub use data::{
-    Catalog, Checkpoint, Data, Id, KEYS, Mark, Marks, Role, Session, collection_of, ids_of, key_of,
-    namespace_of, owner_of,
+    Catalog, Data, Id, KEYS, Mark, Marks, Role, Session, collection_of, ids_of, key_of, namespace_of,
+    owner_of,
 };
 pub use network::{Concern, Link, Reply, Weather};
 pub use replica_set::{Event, Member, ReplicaSet, Socket, refusal};

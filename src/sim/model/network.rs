@@ -39,9 +39,9 @@ pub struct Link {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Concern {
     Local,
-    /// For the member's latest write. So a deposed primary can confirm a write that changed nothing.
+    /// It waits for the member's latest write, so a deposed primary can confirm a write that changed nothing.
     Majority,
-    /// For a write made after the read.
+    /// It waits for a write made after the read.
     Linearizable,
 }
 

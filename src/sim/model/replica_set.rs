@@ -15,7 +15,7 @@ use crate::sim::executor::{Executor, MILLISECOND, SECOND, Time};
 const CLUSTER_SECOND: Time = SECOND / 10;
 
 pub struct ReplicaSet {
-    /// By term. Only the last one can reach a majority.
+    /// A member's term is its index here. Only the last one can reach a majority.
     pub members: RefCell<Vec<Rc<Member>>>,
 }
 
@@ -128,7 +128,7 @@ impl Member {
         self.latest().committed
     }
 
-    /// The same for a write made now.
+    /// Gives when a majority has a write that is made now.
     pub fn next_commit_time(&self) -> Time {
         let sent = self.executor.now().max(self.stalled_until.get());
         self.commit_time().max(sent + self.executor.roll(MILLISECOND..6 * MILLISECOND))

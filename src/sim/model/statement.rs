@@ -5,6 +5,8 @@ use std::rc::Rc;
 
 use super::{Concern, Id, Mark, Marks, Member, Reply, Session, Socket, owner_of, refusal};
 use crate::core::error::{Code, Result};
+use crate::core::routing::ShardId;
+use crate::sim::clients::queue_return;
 use crate::sim::executor::{MILLISECOND, Time};
 use crate::sim::history::Write;
 use crate::sim::proxy::Retry;
@@ -24,7 +26,7 @@ pub struct Statement {
 pub struct Written {
     pub has_matched: bool,
     pub is_replayed: bool,
-    /// It changed a document that the shard didn't own.
+    /// The write changed a document that the shard didn't own.
     pub is_misplaced: bool,
     /// When the member that answered was deposed, if it had been.
     pub deposed: Option<Time>,
@@ -95,11 +97,15 @@ impl Statement {
                 Rc::make_mut(&mut data.sessions).insert(client, Session { number, time });
             }
         });
+        let is_misplaced = usize::from(owner_of(&world.table(), id).0) != member.set;
         if !member.latest().data.gate.proxies.contains_key(&*socket.name) {
             world.count("late writes");
             world.history.borrow_mut().ran_late(self.mark);
+            if is_misplaced && self.retry.is_some() {
+                world.spring_traps("late write", &world.any_proxy());
+                queue_return(world, id, ShardId(member.set as u16));
+            }
         }
-        let is_misplaced = usize::from(owner_of(&world.table(), id).0) != member.set;
         Written { has_matched: true, is_misplaced, ..Written::default() }
     }
 }

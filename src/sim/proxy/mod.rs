@@ -1,14 +1,15 @@
-//! One run of a proxy: the real state machines, driven as the product's drivers drive them.
-//!
-//! Each function has the name of the one that it mirrors, and must change when that one does.
+//! One run of a proxy. The production code drives it, and the files here implement the traits through
+//! which that code reaches the catalog and the shards.
 
+mod catalog;
 mod copy;
 mod exchange;
-mod jobs;
+mod leader;
 mod mover;
 mod range_deletion;
 mod requests;
 mod reshard;
+mod scan;
 mod shard;
 mod stream;
 mod token;
@@ -19,7 +20,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 pub use requests::{Level, Retry};
 
@@ -40,7 +41,7 @@ const FAILOVER_WAIT: Duration = Duration::from_secs(30);
 pub struct Proxy {
     pub incarnation: String,
     pub process: Rc<Process>,
-    /// By replica set.
+    /// There is one link for each replica set, in their order.
     pub links: Vec<Rc<Link>>,
     /// The replica set that the last step named.
     pub target: Cell<usize>,
@@ -50,8 +51,10 @@ pub struct Proxy {
     /// The tasks that keep its leases.
     leasing: RefCell<Vec<TaskId>>,
     routing_changed: Notify,
-    jobs_changed: Notify,
-    /// Its campaign, once it serves.
+    jobs_changed: watch::Sender<()>,
+    /// While this is set, its barriers find nobody in the gates.
+    sees_empty_gates: Cell<bool>,
+    /// The task of its campaign. A proxy has one for as long as it serves.
     campaign: RefCell<Option<TaskId>>,
 }
 
@@ -67,7 +70,8 @@ impl Proxy {
             loads: Loads::default(),
             leasing: RefCell::default(),
             routing_changed: Notify::new(),
-            jobs_changed: Notify::new(),
+            jobs_changed: watch::Sender::default(),
+            sees_empty_gates: Cell::new(false),
             campaign: RefCell::default(),
             incarnation,
             process,
@@ -75,7 +79,7 @@ impl Proxy {
         note!(world, "{proxy} starts");
         proxy.spawn(async |proxy| {
             proxy.reload_at_last().await;
-            proxy.campaign.replace(Some(proxy.spawn(async |proxy| proxy.campaign().await)));
+            proxy.campaign.replace(Some(proxy.spawn(leader::campaign)));
             loop {
                 proxy.routing_changed.notified().await;
                 proxy.reload_at_last().await;
@@ -117,13 +121,13 @@ impl Proxy {
         self.fence.routes.table()
     }
 
-    /// The catalog's bell tells of a write that a majority has at `time`.
+    /// The catalog's notifier tells of a write that a majority has at `time`.
     pub fn hear_of_change(self: &Rc<Self>, time: Time) {
         let (proxy, world) = (self.clone(), &self.world);
         let time = time.max(self.catalog().cut_until.get()) + world.roll(0..3 * MILLISECOND);
         world.at(time, move || {
             proxy.routing_changed.notify_one();
-            proxy.jobs_changed.notify_one();
+            proxy.jobs_changed.send_replace(());
         });
     }
 

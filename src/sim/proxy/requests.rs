@@ -58,7 +58,7 @@ struct Remote {
     part: Part,
     member: Option<Rc<Member>>,
     rest: Range<Id>,
-    /// Of the collection that it was opened on.
+    /// The generation of the collection that the cursor was opened on.
     generation: Option<i64>,
 }
 

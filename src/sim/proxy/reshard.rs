@@ -1,181 +1,59 @@
-//! Mirrors `jobs/reshard/mod.rs`, and the switch in `jobs/ddl/rename.rs`.
+//! Makes, swaps and drops the modelled shards' temporary resharding collections.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use bson::Uuid;
 use futures_util::future::try_join_all;
 
-use super::copy::{Copy, Plan};
-use super::jobs::Leader;
+use super::leader::Leader;
 use crate::cluster::catalog::JobRecord;
 use crate::cluster::fence::{Awaited, Barrier};
-use crate::cluster::jobs::copy::work::Outcome;
-use crate::cluster::jobs::reshard::machine::{Action, Resharder};
-use crate::cluster::jobs::reshard::steps::{Reshard, ReshardStep};
+use crate::cluster::jobs::Size;
+use crate::cluster::jobs::reshard::ReshardAccess;
+use crate::cluster::jobs::reshard::steps::Reshard;
+use crate::cluster::jobs::reshard::temporary::Plan;
+use crate::cluster::jobs::signals::Signals;
 use crate::core::error::Result;
-use crate::core::routing::{Change, Collection, Marks as ChunkMarks, ShardId};
+use crate::core::routing::{Change, Collection, Marks, ShardId, ShardSet, Table};
 use crate::core::task::ReshardSpec;
-use crate::sim::model::{Concern, Event, KEYS, Member, collection_of, ids_of};
-use crate::sim::world::{SHARDS, Safeguard};
+use crate::sim::model::{Concern, Data, Event, KEYS, Member, collection_of};
 
-struct Driver<'a> {
-    leader: &'a Leader,
-    order: &'a Reshard,
-    spec: &'a ReshardSpec,
-    copy: Option<Copy>,
+/// Gives the number under which the shards store a temporary resharding collection, or `None` for any other.
+pub fn temporary_number(collection: &Collection) -> Option<i64> {
+    let (_, version) = collection.namespace().as_str().rsplit_once('.')?;
+    collection.record.temporary.and(version.parse().ok())
 }
 
-pub async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec) {
-    let (proxy, order) = (&leader.proxy, Reshard { job: job.id, namespace: job.scope.clone() });
-    let mut machine = Resharder::new(
-        order.clone(),
-        Duration::from_millis(proxy.world.hold_limit_ms),
-        proxy.world.chance(50),
-    );
-    let mut driver = Driver { leader, order: &order, spec, copy: None };
-    let mut outcome = Ok(Outcome::Done);
-    while let Some(action) = machine.next(outcome, &proxy.table(), proxy.process.now()) {
-        note!(proxy.world, "{proxy} resharding of {}: {}", job.scope, action.name());
-        proxy.reach(action.name(), ShardId(proxy.world.roll(0..SHARDS as u64) as u16)).await;
-        outcome =
-            leader.within_critical_section(job.id, machine.release_at(&action), driver.act(action)).await;
-        if let Err(error) = &outcome {
-            note!(proxy.world, "{proxy} resharding of {}: {error}", job.scope);
-        }
-        if !proxy.world.is_calm.get() && proxy.world.roll(0..300) == 0 {
-            machine.cancel();
-        }
+fn number(temporary: &Collection) -> i64 {
+    temporary_number(temporary).expect("a temporary resharding collection is named for a version")
+}
+
+impl ReshardAccess for Leader {
+    async fn plan_chunks(&self, _: &Table, original: &Collection, spec: &ReshardSpec) -> Result<Plan> {
+        let pattern = original.pattern.clone();
+        let cuts =
+            Vec::from_iter(spec.ranges[1..].iter().map(|(min, _)| pattern.parse_bound(min.doc()).unwrap()));
+        let ranges = pattern.full_range().cut_at(&cuts);
+        let layout = ranges.into_iter().zip(spec.ranges.iter().map(|(_, shard)| *shard)).collect();
+        Ok(Plan { pattern, layout, marks: Marks::default(), size: Size::default(), sample: Vec::new() })
     }
-}
 
-pub async fn discard(leader: &Leader, temporary: &Collection) {
-    let (number, owners) = (number(temporary), temporary.chunks.owners());
-    let drop = move |member: &Rc<Member>| {
-        Ok(member
-            .write(Event::Nothing, |data| _ = Rc::make_mut(&mut data.temporary_collections).remove(&number)))
-    };
-    if try_join_all(owners.iter().map(|shard| leader.proxy.link(shard).run(Concern::Majority, drop)))
-        .await
-        .is_ok()
-    {
-        let forget = |change: &mut Change| {
-            change.forget_collection(temporary.record.uuid);
-            Ok(())
+    async fn create_temporary(&self, _: &Collection, temporary: &Collection) -> Result<Vec<(ShardId, Uuid)>> {
+        let (number, mut shards) = (number(temporary), temporary.chunks.owners().clone());
+        let create = move |data: &mut Data| {
+            _ = Rc::make_mut(&mut data.temporary_collections).entry(number).or_default()
         };
-        leader.commit(forget).await.unwrap();
-        leader.proxy.world.count("discarded drafts");
-    }
-}
-
-pub fn number(temporary: &Collection) -> i64 {
-    temporary
-        .namespace()
-        .as_str()
-        .rsplit('.')
-        .next()
-        .and_then(|version| version.parse().ok())
-        .expect("a draft is named for a version")
-}
-
-impl Driver<'_> {
-    async fn act(&mut self, action: Action) -> Result<Outcome> {
-        let (proxy, table) = (&self.leader.proxy, self.leader.proxy.table());
-        match action {
-            Action::Commit(step) => self.commit(step).await?,
-            Action::AwaitRouting(version) => {
-                drop(proxy.fence.routes.wait_for(|table| table.version > version).await)
-            }
-            Action::Pause(duration) => proxy.process.sleep(duration).await,
-            Action::Reach(_) => {}
-            Action::ListTemporary => {
-                let pattern = self.order.original(&table)?.pattern.clone();
-                let cuts: Vec<_> = self.spec.ranges[1..]
-                    .iter()
-                    .map(|(min, _)| pattern.parse_bound(min.doc()).unwrap())
-                    .collect();
-                let layout = pattern
-                    .full_range()
-                    .cut_at(&cuts)
-                    .into_iter()
-                    .zip(self.spec.ranges.iter().map(|(_, shard)| *shard))
-                    .collect();
-                self.commit(ReshardStep::ListTemporary { pattern, layout, marks: ChunkMarks::default() })
-                    .await?;
-            }
-            Action::Place => {
-                let temporary = self.order.temporary(&table)?;
-                let (number, mut shard_copies) = (number(temporary), temporary.chunks.owners().clone());
-                let create = move |member: &Rc<Member>| {
-                    Ok(member.write(Event::Nothing, |data| {
-                        _ = Rc::make_mut(&mut data.temporary_collections).entry(number).or_default()
-                    }))
-                };
-                try_join_all(
-                    shard_copies.iter().map(|shard| proxy.link(shard).run(Concern::Majority, create)),
-                )
-                .await?;
-                shard_copies.insert(ShardId::FIRST);
-                self.commit(ReshardStep::Place(
-                    shard_copies.iter().map(|shard| (shard, Uuid::from_bytes([shard.0 as u8; 16]))).collect(),
-                ))
-                .await?;
-            }
-            Action::Drain { .. } if !proxy.world.has(Safeguard::DrainBeforeSwitch) => {}
-            Action::Drain { barriers, grace } => self.drain(barriers, grace).await?,
-            Action::Begin { resumes } => {
-                self.copy = None;
-                let (temporary, collection) =
-                    (self.order.temporary(&table)?, collection_of(&self.order.namespace));
-                let plan = Plan {
-                    collection,
-                    donors: self.order.original(&table)?.shards_with_copy(),
-                    destinations: temporary
-                        .chunks
-                        .all()
-                        .map(|chunk| (ids_of(collection, &chunk.range), chunk.shard))
-                        .collect(),
-                    temporary: Some(number(temporary)),
-                    id: number(temporary),
-                    token: temporary.record.version,
-                };
-                self.copy = Some(plan.begin(proxy, resumes).await?);
-            }
-            Action::Transfer(work) => {
-                return self.copy.as_mut().expect("the copy should have begun").perform(work).await;
-            }
-            Action::Switch => self.switch().await?,
-        }
-        Ok(Outcome::Done)
+        self.write_on(&shards, create).await?;
+        shards.insert(ShardId::FIRST);
+        Ok(shards.iter().map(|shard| (shard, Uuid::from_bytes([shard.0 as u8; 16]))).collect())
     }
 
-    async fn commit(&self, step: ReshardStep) -> Result<()> {
-        self.leader.commit(|change| self.order.apply(step, change)).await
-    }
-
-    async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
-        let proxy = &self.leader.proxy;
-        proxy.fence.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| proxy.fence.is_quarantined(barrier.shard)))
-            .await?
-            .contains(&true)
-        {
-            proxy.process.sleep(Duration::from_millis(250)).await;
-            proxy.fence.pass(&barriers).await?;
-        }
-        if !grace.is_zero() {
-            barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
-            proxy.process.timeout(grace, proxy.fence.pass(&barriers)).await;
-        }
-        Ok(())
-    }
-
-    /// A shard without the draft drops the original.
-    async fn switch(&self) -> Result<()> {
-        let (proxy, table) = (&self.leader.proxy, self.leader.proxy.table());
-        let (temporary, original) = (self.order.temporary(&table)?, table.sharded(&self.order.namespace)?);
+    /// Stands in for the rename in `jobs::ddl`. A shard without the temporary collection drops the original.
+    async fn switch(&self, _: &JobRecord, _: &Signals, order: &Reshard, _: &ReshardSpec) -> Result<()> {
+        let (proxy, table) = (&self.proxy, self.proxy.table());
+        let (temporary, original) = (order.temporary(&table)?, table.sharded(&order.namespace)?);
         let (number, collection, mut record) =
-            (number(temporary), collection_of(&self.order.namespace), temporary.record.clone());
+            (number(temporary), collection_of(&order.namespace), temporary.record.clone());
         let rename = move |member: &Rc<Member>| {
             Ok(member.write(Event::Nothing, |data| {
                 if data.generations.get(&collection) < Some(&number) {
@@ -192,7 +70,7 @@ impl Driver<'_> {
         let on = |shard| Barrier {
             shard,
             version: table.version,
-            namespaces: vec![self.order.namespace.clone()],
+            namespaces: vec![order.namespace.clone()],
             awaited: Awaited::Commands,
         };
         proxy.fence.pass(&original.shards_with_copy().iter().map(on).collect::<Vec<_>>()).await?;
@@ -206,9 +84,41 @@ impl Driver<'_> {
             sessions.push((shard, proxy.sessions_on(shard).await?));
         }
         let finish = |change: &mut Change| {
-            change.finish(self.order.job, raw! {});
-            self.order.replace(change, record, &sessions)
+            change.finish(order.job, raw! {});
+            order.replace(change, record, &sessions)
         };
-        self.leader.commit(finish).await.map(|()| proxy.world.count("reshardings"))
+        self.term.commit(finish).await.map(|_| proxy.world.count("reshardings"))
+    }
+}
+
+impl Leader {
+    /// Stands in for the script that drops an abandoned temporary resharding collection.
+    pub(super) async fn discard(&self, job: &JobRecord) {
+        let temporary = self.proxy.table().collection(&job.scope).cloned();
+        if let Some(temporary) = &temporary {
+            let number = number(temporary);
+            let drop =
+                move |data: &mut Data| _ = Rc::make_mut(&mut data.temporary_collections).remove(&number);
+            // After a failure, the runner starts the job again.
+            let Ok(()) = self.write_on(temporary.chunks.owners(), drop).await else { return };
+            self.proxy.world.count("discarded drafts");
+        }
+        let finish = |change: &mut Change| {
+            temporary.inspect(|temporary| change.forget_collection(temporary.record.uuid));
+            change.finish(job.id, raw! {});
+            Ok(())
+        };
+        self.term.commit(finish).await.unwrap();
+    }
+
+    async fn write_on(
+        &self,
+        shards: &ShardSet,
+        change: impl FnOnce(&mut Data) + Copy + 'static,
+    ) -> Result<()> {
+        let write = move |member: &Rc<Member>| Ok(member.write(Event::Nothing, change));
+        try_join_all(shards.iter().map(|shard| self.proxy.link(shard).run(Concern::Majority, write)))
+            .await
+            .map(drop)
     }
 }

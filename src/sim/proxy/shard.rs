@@ -43,6 +43,14 @@ impl ModelShard {
         self.proxy.upgrade().expect("a proxy outlives its tasks")
     }
 
+    fn shown(&self, gate: Gate) -> Gate {
+        if self.proxy().sees_empty_gates.get() {
+            Gate { required: gate.required, ..Gate::default() }
+        } else {
+            gate
+        }
+    }
+
     /// A linearizable read is followed by an empty write. If it `waits`, it does so for a majority to have that.
     async fn read(&self, level: ReadLevel, waits: bool) -> Result<Sight> {
         let is_linearizable = matches!(level, ReadLevel::Linearizable);
@@ -79,7 +87,7 @@ impl GateAccess for ModelShard {
     }
 
     async fn read_gate(&self, level: ReadLevel) -> Result<Sight> {
-        self.read(level, true).await
+        self.read(level, true).await.map(|(gate, time)| (self.shown(gate), time))
     }
 
     async fn read_gate_after(&self, time: Timestamp) -> Result<()> {
@@ -97,7 +105,9 @@ impl GateAccess for ModelShard {
 
     async fn raise_gate(&self, version: i64) -> Result<Gate> {
         note!(self.world, "{} raises the gate of {} to v{version}", self.proxy(), self.name);
-        self.update(Concern::Majority, move |gate, _| gate.required = gate.required.max(version)).await
+        self.update(Concern::Majority, move |gate, _| gate.required = gate.required.max(version))
+            .await
+            .map(|gate| self.shown(gate))
     }
 
     async fn register(&self, name: &str, entry: &Entry) -> Result<Gate> {

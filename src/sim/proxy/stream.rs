@@ -1,10 +1,11 @@
-//! Mirrors `jobs/changes.rs` and `jobs/retries.rs`.
+//! The change stream of a modelled donor, and the other reads and writes by which a copy follows it.
 
 use std::rc::Rc;
 
 use bson::Uuid;
 
 use super::Proxy;
+use crate::cluster::jobs::copy::access::ChangeFeed;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Timestamp, ValueBuf};
@@ -14,32 +15,37 @@ use crate::sim::world::Safeguard;
 
 pub struct Stream {
     proxy: Rc<Proxy>,
-    pub donor: ShardId,
+    donor: ShardId,
     collection: Id,
     /// The member that has the change stream, and how far it has read.
     stream: Option<(Rc<Member>, Timestamp)>,
     marker: u64,
-    /// Of the start, or of the latest event.
-    pub time: Timestamp,
+    marked: Timestamp,
+    time: Timestamp,
 }
 
 impl Stream {
-    pub async fn start(proxy: &Rc<Proxy>, donor: ShardId, collection: Id) -> Result<Stream> {
-        let marker = proxy.world.serial();
-        let time = write_marker(proxy, donor, marker).await?;
-        Ok(Stream { marker, ..Stream::since(proxy, donor, collection, time) })
-    }
-
     pub fn since(proxy: &Rc<Proxy>, donor: ShardId, collection: Id, time: Timestamp) -> Stream {
-        Stream { proxy: proxy.clone(), donor, collection, stream: None, marker: u64::MAX, time }
+        Stream { proxy: proxy.clone(), donor, collection, stream: None, marker: u64::MAX, marked: time, time }
+    }
+}
+
+impl ChangeFeed for Stream {
+    fn time(&self) -> Timestamp {
+        self.time
     }
 
-    pub async fn mark(&mut self) -> Result<()> {
+    fn marked(&self) -> Timestamp {
+        self.marked
+    }
+
+    async fn mark(&mut self) -> Result<()> {
         self.marker = self.proxy.world.serial();
-        write_marker(&self.proxy, self.donor, self.marker).await.map(drop)
+        self.marked = self.proxy.write_marker(self.donor, self.marker).await?;
+        Ok(())
     }
 
-    pub async fn read(&mut self) -> Result<(Vec<ValueBuf>, bool)> {
+    async fn read_dirty(&mut self) -> Result<(Vec<ValueBuf>, bool)> {
         let (world, link) = (&self.proxy.world, self.proxy.link(self.donor));
         let (member, mut position) = match self.stream.take() {
             Some(stream) => stream,
@@ -48,7 +54,10 @@ impl Stream {
         // The member holds the request until it has an event.
         let waiting = member.commit_time().saturating_sub(world.now()).min(250 * MILLISECOND);
         world.sleep(waiting).await;
-        let entries = self.get_more(member.clone(), move |member| Ok(member.events_after(position))).await?;
+        let entries = self
+            .proxy
+            .get_more(self.donor, member.clone(), move |member| Ok(member.events_after(position)))
+            .await?;
         let (mut dirty, mut has_marker) = (Vec::new(), false);
         for entry in &entries {
             position = entry.time;
@@ -71,10 +80,13 @@ impl Stream {
         self.stream = Some((member, position));
         Ok((dirty, has_marker))
     }
+}
 
+impl Proxy {
     /// A cursor outlives a step-down, but not a roll-back.
-    pub async fn get_more<T: 'static>(
+    pub(super) async fn get_more<T: 'static>(
         &self,
+        shard: ShardId,
         member: Rc<Member>,
         read: impl FnOnce(&Member) -> Result<T> + 'static,
     ) -> Result<T> {
@@ -86,26 +98,18 @@ impl Stream {
                 read(&member)
             });
         };
-        self.proxy.link(self.donor).send(member, serve).await
+        self.link(shard).send(member, serve).await
     }
-}
 
-impl Proxy {
+    pub(super) async fn write_marker(&self, donor: ShardId, marker: u64) -> Result<Timestamp> {
+        let write = move |member: &Rc<Member>| Ok(member.write(Event::Marker(marker), |_| {}));
+        self.link(donor).run(Concern::Majority, write).await
+    }
+
     pub(super) async fn sessions_on(&self, shard: ShardId) -> Result<Vec<(Uuid, i64)>> {
         let read = |member: &Rc<Member>| Ok(member.latest().data.sessions.clone());
         let sessions = self.link(shard).run(Concern::Local, read).await?;
         let sessions = sessions.iter().filter(|_| self.world.has(Safeguard::RetryRecord));
         Ok(sessions.map(|(client, session)| (Uuid::from_bytes([*client; 16]), session.number)).collect())
     }
-}
-
-async fn write_marker(proxy: &Proxy, donor: ShardId, marker: u64) -> Result<Timestamp> {
-    proxy
-        .link(donor)
-        .run(Concern::Majority, move |member| Ok(member.write(Event::Marker(marker), |_| {})))
-        .await
-}
-
-pub fn numbers(ids: &[ValueBuf]) -> Vec<Id> {
-    ids.iter().map(|id| id.value().as_int().expect("an _id is a number") as Id).collect()
 }

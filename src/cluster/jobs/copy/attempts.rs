@@ -47,7 +47,7 @@ impl Attempts {
         }
     }
 
-    /// Before the next attempt.
+    /// Gives the pause before the next attempt.
     pub fn pause(&self) -> Duration {
         Duration::from_millis(500) * self.failures
     }

@@ -4,11 +4,9 @@ use std::collections::HashMap;
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::super::collections::{expired_on, id_of, indexes, key_of, with_ids};
-use super::super::scan::{Scan, Source, read_after};
+use super::super::collections::id_of;
 use super::Copy;
-use super::donor::Donor;
-use super::recipient::Recipient;
+use super::access::{BatchWriter, Batched, ChangeFeed, CopyAccess, Documents};
 use crate::core::error::Result;
 use crate::core::key::Key;
 use crate::core::routing::ShardId;
@@ -18,16 +16,16 @@ const DONOR: usize = 0;
 const RECIPIENT: usize = 1;
 
 /// A comparison under way, of all documents or of some `_id`s.
-pub struct Reading {
-    /// Those that haven't ended.
-    streams: Vec<Stream>,
+pub struct Reading<L: CopyAccess> {
+    /// The streams that haven't ended.
+    streams: Vec<Stream<<L::Source as Documents>::Scan>>,
     comparison: Comparison,
 }
 
-struct Stream {
+struct Stream<S> {
     side: usize,
     shard: ShardId,
-    scan: Scan,
+    scan: S,
     last: Option<Key>,
 }
 
@@ -40,9 +38,9 @@ struct Comparison {
     seen: [usize; 2],
 }
 
-impl Reading {
-    pub fn new(copy: &Copy, ids: Option<&[ValueBuf]>) -> Reading {
-        let stream = |side, shard: &ShardId, source: &Source| {
+impl<L: CopyAccess> Reading<L> {
+    pub fn new(copy: &Copy<L>, ids: Option<&[ValueBuf]>) -> Self {
+        let stream = |side, shard: &ShardId, source: &L::Source| {
             let scan = ids.map_or_else(|| source.scan(None), |ids| source.lookup(ids));
             Stream { side, shard: *shard, scan, last: None }
         };
@@ -52,26 +50,26 @@ impl Reading {
     }
 
     /// Reads on where it is furthest behind, so that few documents wait for their match. False at the end.
-    pub async fn advance(&mut self, copy: &Copy) -> Result<bool> {
+    pub async fn advance(&mut self, copy: &Copy<L>) -> Result<bool> {
         let lead =
             |&index: &usize| (self.comparison.seen[self.streams[index].side], &self.streams[index].last);
         let Some(index) = (0..self.streams.len()).min_by_key(lead) else { return Ok(false) };
         let stream = &mut self.streams[index];
         let (source, time, recipient) = match stream.side {
-            DONOR => (&copy.donors[&stream.shard].source, copy.donors[&stream.shard].changes.time, None),
+            DONOR => (&copy.donors[&stream.shard].source, copy.donors[&stream.shard].changes.time(), None),
             _ => {
                 let recipient = &copy.recipients[&stream.shard];
-                (&recipient.source, recipient.batches.token.time, Some(recipient))
+                (&recipient.source, recipient.batches.time(), Some(recipient))
             }
         };
-        let Some(documents) = stream.scan.next(time).await? else {
+        let Some(documents) = stream.scan.next_batch(time).await? else {
             self.streams.remove(index);
             return Ok(true);
         };
         stream.last = documents.last().map(|last| source.position(last)).transpose()?.or(stream.last.take());
         let mut copied = Vec::with_capacity(documents.len());
         for document in documents {
-            let key = key_of(&copy.target.pattern, document.doc(), &source.backend)?;
+            let key = source.key_of(&copy.target.pattern, &document)?;
             let is_copied = recipient
                 .map_or_else(|| copy.destinations.get(&key).is_some(), |to| to.ranges.get(&key).is_some());
             copied.extend(is_copied.then_some(document));
@@ -101,31 +99,6 @@ impl Comparison {
     fn differing(self) -> Vec<ValueBuf> {
         self.unmatched.into_keys().collect()
     }
-}
-
-/// Those of `ids` whose original isn't old enough for the recipient's TTL monitor to have deleted
-/// the copy. Each shard's monitor runs in its own time.
-pub async fn without_expired(
-    mut ids: Vec<ValueBuf>,
-    donor: &Donor,
-    recipient: &Recipient,
-) -> Result<Vec<ValueBuf>> {
-    if ids.is_empty() {
-        return Ok(ids);
-    }
-    let Source { backend, collection, .. } = &recipient.source;
-    let expired = expired_on(backend, &indexes(backend, collection.namespace()).await?).await?;
-    let (namespace, time) = (donor.source.collection.namespace(), donor.changes.time);
-    if !expired.is_empty() {
-        let find = raw! {
-            "find" => namespace.collection(), "filter" => with_ids(&ids).doc().with("$or", expired),
-            "projection" => raw! { "_id" => 1 }, "readConcern" => read_after(time),
-        };
-        let excused: Vec<_> =
-            donor.source.backend.read(namespace.database(), find).await?.iter().filter_map(id_of).collect();
-        ids.retain(|id| !excused.contains(id));
-    }
-    Ok(ids)
 }
 
 #[cfg(test)]

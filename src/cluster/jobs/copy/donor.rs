@@ -2,19 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::super::changes::Changes;
 use super::super::pace;
-use super::super::scan::{Scan, Source};
+use super::access::{Batched, ChangeFeed, CopyAccess, Documents};
 use crate::core::error::Result;
 use crate::core::key::Key;
 use crate::core::wire::{DOCUMENT_BYTES_MAX, DocBuf, List, ValueBuf};
 
-pub struct Donor {
-    pub source: Source,
-    pub changes: Changes,
+pub struct Donor<L: CopyAccess> {
+    pub source: L::Source,
+    pub changes: L::Changes,
     pub has_marker: bool,
     pub frontier: Frontier,
-    reading: Option<Reading>,
+    reading: Option<Reading<<L::Source as Documents>::Scan>>,
 }
 
 /// How far a scan has come.
@@ -27,16 +26,16 @@ pub enum Frontier {
     End,
 }
 
-struct Reading {
-    scan: Scan,
+struct Reading<S> {
+    scan: S,
     /// The documents at the last position that was read, which may have more.
     held: Vec<DocBuf>,
     /// Whether a new scan from the frontier would give nothing twice, and begin later than this one did.
     is_at_bound: bool,
 }
 
-impl Donor {
-    pub fn new(source: Source, changes: Changes, frontier: Frontier) -> Self {
+impl<L: CopyAccess> Donor<L> {
+    pub fn new(source: L::Source, changes: L::Changes, frontier: Frontier) -> Self {
         Donor { source, changes, has_marker: false, frontier, reading: None }
     }
 
@@ -51,7 +50,7 @@ impl Donor {
             held: Vec::new(),
             is_at_bound: false,
         });
-        let Some(batch) = reading.scan.next(self.changes.time).await? else {
+        let Some(batch) = reading.scan.next_batch(self.changes.time()).await? else {
             self.frontier = Frontier::End;
             return Ok(self.reading.take().map(|reading| reading.held).unwrap_or_default());
         };

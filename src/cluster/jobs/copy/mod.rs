@@ -2,6 +2,7 @@
 //!
 //! [`rounds`] decides what to do next, and [`Copy`] does it.
 
+pub mod access;
 pub mod attempts;
 mod compare;
 mod donor;
@@ -18,13 +19,11 @@ use bson::oid::ObjectId;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Size;
-use super::collections::key_of;
-use super::leader::Leader;
-use super::retries::sessions_to_record;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{DocBuf, Timestamp, ValueBuf};
+use access::{BatchWriter, Batched, ChangeFeed, CopyAccess, Documents};
 use compare::Reading;
 use donor::Donor;
 use plan::Checkpoint;
@@ -32,21 +31,21 @@ pub use plan::Plan;
 use recipient::{Parcel, Recipient};
 use work::{Conclusion, Outcome, Work};
 
-pub struct Copy {
+pub struct Copy<L: CopyAccess> {
     /// What the scans have copied since this was last taken.
     pub copied: Size,
     id: ObjectId,
     is_by_key: bool,
     target: Arc<Collection>,
     destinations: RangeMap<ShardId>,
-    donors: BTreeMap<ShardId, Donor>,
-    recipients: BTreeMap<ShardId, Recipient>,
-    verifying: Option<Reading>,
+    donors: BTreeMap<ShardId, Donor<L>>,
+    recipients: BTreeMap<ShardId, Recipient<L>>,
+    verifying: Option<Reading<L>>,
 }
 
 type Parts = BTreeMap<ShardId, Vec<Parcel>>;
 
-impl Copy {
+impl<L: CopyAccess> Copy<L> {
     pub async fn perform(&mut self, work: Work) -> Result<Outcome> {
         match work {
             Work::Copy => return self.copy().await,
@@ -96,9 +95,9 @@ impl Copy {
     }
 
     /// Leaves out the documents that stay where they are.
-    fn sort_into(&self, parts: &mut Parts, donor: &Donor, documents: Vec<DocBuf>) -> Result<()> {
+    fn sort_into(&self, parts: &mut Parts, donor: &Donor<L>, documents: Vec<DocBuf>) -> Result<()> {
         for document in documents {
-            let key = key_of(&self.target.pattern, document.doc(), &donor.source.backend)?;
+            let key = donor.source.key_of(&self.target.pattern, &document)?;
             if let Some(to) = self.destinations.get(&key)
                 && let Some(range) = self.recipients[to].ranges.get(&key)
             {
@@ -120,7 +119,8 @@ impl Copy {
         let mut stale = ids;
         loop {
             let reads = lookups.iter_mut().zip(self.donors.values());
-            let batches = try_join_all(reads.map(|(lookup, donor)| lookup.next(donor.changes.time))).await?;
+            let batches =
+                try_join_all(reads.map(|(lookup, donor)| lookup.next_batch(donor.changes.time()))).await?;
             let (is_last, mut parts) = (batches.iter().all(Option::is_none), Parts::new());
             for (donor, batch) in self.donors.values().zip(batches) {
                 let mut behind = Vec::new();
@@ -150,11 +150,11 @@ impl Copy {
     /// The first recipient keeps the checkpoint, beside its token.
     async fn save(&mut self) -> Result<()> {
         let donors =
-            self.donors.iter().map(|(shard, donor)| (*shard, donor.frontier.clone(), donor.changes.time));
+            self.donors.iter().map(|(shard, donor)| (*shard, donor.frontier.clone(), donor.changes.time()));
         let checkpoint = Checkpoint { id: self.id, is_by_key: self.is_by_key, donors: donors.collect() };
         let first =
             self.recipients.values_mut().next().ok_or_else(|| Error::internal("a copy has no recipient"))?;
-        first.batches.token.save(bson::serialize_to_raw_document_buf(&checkpoint)?.into()).await
+        first.batches.save_checkpoint(bson::serialize_to_raw_document_buf(&checkpoint)?.into()).await
     }
 
     async fn verify(&mut self) -> Result<Outcome> {
@@ -172,27 +172,28 @@ impl Copy {
         let mut differing = reading.differing();
         for donor in self.donors.values() {
             for recipient in self.recipients.values() {
-                differing = compare::without_expired(differing, donor, recipient).await?;
+                differing =
+                    donor.source.without_expired(differing, donor.changes.time(), &recipient.source).await?;
             }
         }
         Ok(differing)
     }
 
-    /// Like a commit, it must not be cancelled.
-    pub async fn record_watches(&self, leader: &Leader) -> Result<()> {
+    /// This commits to the catalog, and so must not be cancelled.
+    pub async fn record_watches(&self, leader: &L) -> Result<()> {
         for incoming in self.recipients.values().filter_map(|to| to.incoming.as_ref()) {
-            incoming.record(leader).await?;
+            leader.record_watch(incoming).await?;
         }
         Ok(())
     }
 
     /// The time of the last marker on each donor.
     pub fn marked(&self) -> impl Iterator<Item = (ShardId, Timestamp)> {
-        self.donors.iter().map(|(shard, donor)| (*shard, donor.changes.marked))
+        self.donors.iter().map(|(shard, donor)| (*shard, donor.changes.marked()))
     }
 
     async fn conclude(&self) -> Result<Outcome> {
-        // The switch to a draft reads what it must record.
+        // Resharding needs no conclusion, since its switch reads what it must record.
         let Some(donor) = self.donors.values().next().filter(|_| self.target.record.temporary.is_none())
         else {
             return Ok(Outcome::Done);
@@ -202,10 +203,10 @@ impl Copy {
             min_cluster_times: self
                 .recipients
                 .iter()
-                .map(|(shard, to)| (*shard, to.batches.token.time))
+                .map(|(shard, to)| (*shard, to.batches.time()))
                 .collect(),
-            marked: donor.changes.marked,
-            sessions: sessions_to_record(&donor.source.backend).await?,
+            marked: donor.changes.marked(),
+            sessions: donor.source.sessions_to_record().await?,
         }))
     }
 }

@@ -5,38 +5,36 @@ use std::time::Instant;
 
 use bson::oid::ObjectId;
 
-use super::super::batches::Batches;
-use super::super::collections::{id_of, key_of, key_with_size, size_in, with_ids};
+use super::super::collections::{id_of, size_in};
 use super::super::fencing_token::Counts;
-use super::super::range_deletion::Incoming;
-use super::super::scan::Source;
+use super::access::{BatchWriter, CopyAccess, DirectWriteWatch, Documents};
 use crate::core::error::{Code, Result};
 use crate::core::key::RangeMap;
-use crate::core::wire::{Doc, DocBuf, Sequence, ValueBuf, batches, kind};
+use crate::core::wire::{DocBuf, ValueBuf, batches};
 
 /// Larger transactions are no faster.
 const BATCH_BYTES_MAX: usize = 2 * 1024 * 1024;
 
-pub struct Recipient {
-    pub source: Source,
-    pub batches: Batches,
+pub struct Recipient<L: CopyAccess> {
+    pub source: L::Source,
+    pub batches: L::Batches,
     /// What is being copied in, with the ids under which the shard counts it.
     pub ranges: RangeMap<ObjectId>,
     pub documents: Counts,
-    /// A draft has none, since no client knows its name.
-    pub incoming: Option<Incoming>,
+    /// A temporary resharding collection needs no watch, since no client knows its name.
+    pub incoming: Option<L::Watch>,
 }
 
 /// A document on its way, with the range that counts it.
 pub type Parcel = (DocBuf, ObjectId);
 
-impl Recipient {
+impl<L: CopyAccess> Recipient<L> {
     /// Inserts what a scan gave, and gives the `_id`s that must be copied again. A scan isn't a
     /// snapshot: it may meet a document, or a unique value, twice.
     pub async fn add(&mut self, mut parcels: &[Parcel]) -> Result<Vec<ValueBuf>> {
         let mut dirty = Vec::new();
         while !parcels.is_empty() {
-            self.batches.pace.wait().await;
+            self.batches.wait_for_room().await;
             match self.write_next(&mut &[][..], &mut parcels).await {
                 Err(error) if error.is(Code::DUPLICATE_KEY) => {
                     let (batch, rest) = parcels.split_at(self.batch_of(parcels).len());
@@ -61,7 +59,7 @@ impl Recipient {
     async fn write_next(&mut self, stale: &mut &[ValueBuf], parcels: &mut &[Parcel]) -> Result<()> {
         let mut tries = 1;
         loop {
-            let deletes = self.batches.pace.first(stale, |_| 0);
+            let deletes = self.batches.fitting(stale, |_| 0);
             let inserts = if deletes.len() == stale.len() { self.batch_of(parcels) } else { &[] };
             match self.transact(deletes, inserts).await {
                 Ok(()) => {
@@ -76,7 +74,7 @@ impl Recipient {
 
     fn batch_of<'p>(&self, parcels: &'p [Parcel]) -> &'p [Parcel] {
         let bytes = |(document, _): &Parcel| document.bytes().len();
-        batches(self.batches.pace.first(parcels, bytes), BATCH_BYTES_MAX, bytes).next().unwrap_or_default()
+        batches(self.batches.fitting(parcels, bytes), BATCH_BYTES_MAX, bytes).next().unwrap_or_default()
     }
 
     async fn transact(&mut self, stale: &[ValueBuf], parcels: &[Parcel]) -> Result<()> {
@@ -88,14 +86,15 @@ impl Recipient {
             self.batches.delete(&self.source, &copies).await?;
         }
         if counts.is_empty() && parcels.is_empty() {
-            self.batches.token.abort().await;
+            self.batches.abort().await;
             return Ok(());
         }
-        self.insert(parcels).await?;
+        let documents = parcels.iter().map(|(document, _)| document.doc()).collect();
+        self.batches.insert(&self.source, documents).await?;
         parcels.iter().for_each(|(_, range)| *counts.entry(*range).or_default() += 1);
         let time = began.elapsed();
         self.batches.commit(&counts).await?;
-        self.batches.pace.took(stale.len().max(parcels.len()), time);
+        self.batches.took(stale.len().max(parcels.len()), time);
         counts.into_iter().for_each(|(range, change)| *self.documents.entry(range).or_default() += change);
         Ok(())
     }
@@ -105,56 +104,28 @@ impl Recipient {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        let projection = key_with_size(&self.source.collection.pattern);
         let mut copies = Vec::new();
-        for found in self.batches.find(&self.source, ids, projection).await? {
+        for found in self.batches.find_keys(&self.source, ids).await? {
             if let Some(range) = self.range_of(&found)? {
                 *counts.entry(range).or_default() -= 1;
                 copies.push(found);
             }
         }
-        if self.batches.pace.first(&copies, size_in).len() < copies.len() {
+        if self.batches.fitting(&copies, size_in).len() < copies.len() {
             return Err(self.batches.give_up().await);
         }
         if let Some(incoming) = self.incoming.as_ref().filter(|_| !copies.is_empty())
-            && let Err(error) = incoming.save(&copies).await
+            && let Err(error) = incoming.save_written(&copies).await
         {
-            self.batches.token.abort().await;
+            self.batches.abort().await;
             return Err(error);
         }
         Ok(copies.iter().filter_map(id_of).collect())
     }
 
-    async fn insert(&mut self, parcels: &[Parcel]) -> Result<()> {
-        let has_empty_time = |document: &Doc| {
-            document.values().any(|value| value.kind == kind::TIMESTAMP && value.bytes == [0; 8])
-        };
-        let (delicate, plain): (Vec<Doc>, Vec<Doc>) =
-            parcels.iter().map(|(document, _)| document.doc()).partition(has_empty_time);
-        let options = raw! { "bypassDocumentValidation" => true };
-        if !plain.is_empty() {
-            self.batches
-                .run(self.command("insert", options.clone()), &[Sequence::new("documents", plain)])
-                .await?;
-        }
-        // An insert would fill in an empty timestamp; an upsert by pipeline doesn't.
-        for document in delicate {
-            let pipeline = list![raw! { "$replaceWith" => raw! { "$literal" => document } }];
-            let upsert = raw! { "q" => with_ids(&[]), "u" => pipeline, "upsert" => true };
-            self.batches
-                .run(self.command("update", options.clone()), &[Sequence::new("updates", [upsert.doc()])])
-                .await?;
-        }
-        Ok(())
-    }
-
-    fn command(&self, name: &str, fields: DocBuf) -> DocBuf {
-        self.source.command(name).extend(fields.doc()).finish()
-    }
-
     /// `None` unless a document of this shard is a copy.
     fn range_of(&self, document: &DocBuf) -> Result<Option<ObjectId>> {
-        let key = key_of(&self.source.collection.pattern, document.doc(), &self.source.backend)?;
+        let key = self.source.key_of(self.source.pattern(), document)?;
         Ok(self.ranges.get(&key).copied())
     }
 }

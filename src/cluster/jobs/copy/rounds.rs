@@ -1,4 +1,5 @@
-//! Brings a copy up to date with writers that go on: scan, catch up, verify, hold. It has no I/O or clock.
+//! Brings a copy up to date while clients write: it scans, catches up, verifies, and enters the critical
+//! section. It has no I/O or clock.
 //!
 //! The scan and the verification pause for a round of catching up every few seconds, and each such round
 //! ends with a checkpoint. So neither memory nor the oplog has to hold the changes of a whole copy.
@@ -14,7 +15,7 @@ use crate::core::wire::ValueBuf;
 use crate::support::clock::Moment;
 
 pub(super) const CRITICAL_SECTIONS_MAX: u32 = 30;
-/// After this many holds have run out waiting for clients, their transactions are aborted.
+/// After this many critical sections have run out waiting for clients, their transactions are aborted.
 const PATIENT_DRAINS: u32 = 3;
 /// A round with no more changes than this is as close as a round gets.
 const CLOSE_ENOUGH: usize = 200;
@@ -28,7 +29,7 @@ const STRETCH_LOGGED_MAX: i64 = 8 * 1024 * 1024;
 /// So many long interludes in a row, each longer than the last, show that the writers outrun the copy.
 const LOSSES_MAX: u32 = 4;
 const LONG_INTERLUDE: Duration = Duration::from_secs(30);
-/// So many dirty `_id`s are copied before more changes are read.
+/// Once this many `_id`s are dirty, they are copied before more changes are read.
 const DIRTY_ENOUGH: usize = 50_000;
 /// After a collision, all that are dirty at one marker must be known together.
 const DIRTY_MAX: usize = 5_000_000;
@@ -62,12 +63,12 @@ pub struct Rounds {
     verification: Verification,
     critical_sections: u32,
     overrun_drains: u32,
-    /// Whether the last hold went mostly to waiting for clients.
+    /// Whether the last critical section went mostly to waiting for clients.
     was_kept_waiting: bool,
     blocking_since: Option<Moment>,
-    /// Whether this round began with a barrier under the present hold, and so leaves nothing to copy.
+    /// Whether this round began with a barrier in the present critical section, and so leaves nothing to copy.
     is_final_round: bool,
-    /// While it is set, rounds go on, and no hold is taken.
+    /// While this is set, rounds go on, and no critical section begins.
     pub is_paused: bool,
 }
 
@@ -79,13 +80,13 @@ pub enum Next {
     EnterCriticalSection {
         insists: bool,
     },
-    /// Pass a barrier for the writes from before the hold.
+    /// Pass a barrier for the writes from before the critical section.
     Drain,
-    /// The hold stands, and the copy is exact. This is what [`Work::Conclude`] gave.
+    /// The critical section stands, and the copy is exact. This is what [`Work::Conclude`] gave.
     Ready(Outcome),
 }
 
-/// Named for the step that is under way.
+/// Each state is named for the step that is under way.
 #[derive(Debug)]
 enum State {
     Copying,
@@ -97,7 +98,8 @@ enum State {
     Evicting,
     Verifying,
     Saving,
-    /// The pause before a hold in mid-round, with what comes after that hold.
+    /// The pause before a critical section that begins in mid-round. It holds the step that comes once that has
+    /// begun.
     Easing(Box<(State, Next)>),
     Braking(Box<(State, Next)>),
     Blocking,
@@ -135,7 +137,7 @@ impl Rounds {
         }
     }
 
-    /// `is_holding` is whether the catalog has the job's hold.
+    /// `is_in_critical_section` is whether the catalog has the job's critical section.
     pub fn next(
         &mut self,
         outcome: Outcome,
@@ -150,12 +152,12 @@ impl Rounds {
         Ok(next)
     }
 
-    /// When the present hold must be released.
+    /// Gives the time at which the present critical section must end.
     pub fn release_at(&self) -> Option<Moment> {
         self.blocking_since.map(|since| since + self.hold_limit)
     }
 
-    /// Whether clients have made so many holds run out that the next won't wait for them.
+    /// Whether clients have made so many critical sections run out that the next won't wait for them.
     pub fn insists(&self) -> bool {
         self.overrun_drains >= PATIENT_DRAINS
     }
@@ -231,7 +233,7 @@ impl Rounds {
         })
     }
 
-    /// After a hold has run out, a large backlog is worked off under further holds, with short gaps for
+    /// After a critical section has run out, a large backlog is worked off in further ones, with short gaps for
     /// the writers. At full speed they could add to it as fast as it shrinks.
     fn brake(&self, next: (State, Next)) -> (State, Next) {
         let is_catching_up = matches!(next.1, Next::Work(Work::ReadChanges | Work::Sync(_) | Work::Evict(_)));
@@ -299,7 +301,8 @@ impl Rounds {
             (None, _) if self.is_paused => return Ok((State::BeforeRound, Next::Pause(PAUSED_REST))),
             (None, _) => {}
         }
-        // All that the hold kept back has just started at once, and the next would wait for that too.
+        // All that the critical section kept back has just started at once, and the next would wait for that
+        // too.
         if std::mem::take(&mut self.was_kept_waiting) && self.round_size <= CLOSE_ENOUGH {
             return Ok((State::BeforeRound, Next::Pause(self.hold_limit / 2)));
         }

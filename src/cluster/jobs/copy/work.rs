@@ -31,7 +31,7 @@ pub enum Work {
     /// Replace the copies of these `_id`s by the donor's present documents, less those that the scan
     /// has yet to reach. The scan must then read afresh.
     Sync(Vec<ValueBuf>),
-    /// Only delete those copies.
+    /// Delete the copies of these `_id`s, and insert none.
     Evict(Vec<ValueBuf>),
     /// Compare the next batch of the range on both shards. The last one gives `Differing`.
     Verify,
@@ -39,7 +39,7 @@ pub enum Work {
     Recheck(Vec<ValueBuf>),
     /// Store the checkpoint from which the copy can go on after a failure.
     Save,
-    /// Read what the flip must record.
+    /// Read what the migration commit must record.
     Conclude,
 }
 
@@ -68,10 +68,10 @@ pub enum Outcome {
     Concluded(Conclusion),
 }
 
-/// What a flip records.
+/// What a migration commit records.
 #[derive(Debug)]
 pub struct Conclusion {
-    /// Of each incoming range.
+    /// How many documents each incoming range has.
     pub documents: Counts,
     /// The time of the last write on each recipient.
     pub min_cluster_times: Vec<(ShardId, Timestamp)>,

@@ -156,7 +156,7 @@ impl Script<'_> {
         // The UUID isn't in the Stable API. The proxy that queued the job has checked the client's own fields.
         let command =
             lenient(&command.with("collectionUUID", shard_copy.uuid)).doc().with("writeConcern", majority());
-        self.leader.confirm_lead(shard_copy.shard).await?;
+        self.leader.term.confirm_lead(shard_copy.shard).await?;
         self.cluster.backend(shard_copy.shard)?.run(self.namespace.database(), command).await
     }
 

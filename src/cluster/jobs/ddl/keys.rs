@@ -3,8 +3,8 @@
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
 
-use super::super::KeyIndex;
 use super::super::collections::{Listed, create_indexes, indexes, is_empty};
+use super::super::key_index::{KeyIndex, check_unique_indexes};
 use super::super::mover::announce;
 use super::super::reshard::QUARANTINE_POLL;
 use super::{Script, ok};
@@ -12,7 +12,7 @@ use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
-use crate::core::routing::index::{is_key_index, unenforceable};
+use crate::core::routing::index::is_key_index;
 use crate::core::routing::records::{Bounds, CollectionRecord};
 use crate::core::routing::{Change, Collection, Marks, Namespace, zones};
 use crate::core::wire::{Doc, DocBuf, Value};
@@ -174,12 +174,6 @@ pub async fn check_indexes(
             ),
         )),
     }
-}
-
-pub fn check_unique_indexes(indexes: &[DocBuf], pattern: &KeyPattern) -> Result<()> {
-    let cause =
-        indexes.iter().find_map(|index| unenforceable(index.doc(), pattern, !index.doc().has("collation")));
-    cause.map_or(Ok(()), |cause| Err(Error::new(Code::INVALID_OPTIONS, cause)))
 }
 
 fn has_key_index(indexes: &[DocBuf], pattern: &KeyPattern, is_unique: bool) -> bool {

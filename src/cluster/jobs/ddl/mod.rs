@@ -22,7 +22,7 @@ pub use databases::{check_backend, user_databases};
 pub use gather::next_part;
 pub use gather::{can_untrack, check_movable};
 pub use joining::check_arbiters;
-pub use keys::{check_keyable, check_unique_indexes};
+pub use keys::check_keyable;
 pub use primary::movable_collections;
 pub use removal::Remains;
 
@@ -33,13 +33,15 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
+use super::barriers::barrier;
 use super::changes::mark_time;
 use super::collections::with_ids;
-use super::leader::{Leader, REFUSED, barrier};
+use super::leader::Leader;
 use super::mover::steps::abandon_copies;
 use super::reshard::machine::aborted;
 use super::reshard::steps::Reshard;
 use super::signals::Signals;
+use super::term::REFUSED;
 use super::{range_deletion, users};
 use crate::cluster::catalog::JobRecord;
 use crate::cluster::context::Cluster;

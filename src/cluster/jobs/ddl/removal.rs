@@ -102,7 +102,7 @@ impl Script<'_> {
         }
         self.leave_collections(shard).await?;
         // With no collection left to watch there, this gives the shard its profilers back.
-        direct::look(self.leader, shard, Duration::MAX).await;
+        direct::look(&self.leader.term, &self.leader.direct_clients, shard, Duration::MAX).await;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
         let heir = self

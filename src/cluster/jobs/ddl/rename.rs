@@ -263,8 +263,8 @@ impl Rename<'_> {
                 return Err(Error::new(Code::OPERATION_FAILED, message));
             }
             if self.target.is_none_or(|target| target.copy_on(shard_copy.shard).is_none())
-                && let Some(misplaced_one) = self.found(shard_copy.shard).await?
-                && (misplaced_one.kind() != "collection" || !is_empty(&backend, to).await?)
+                && let Some(existing) = self.found(shard_copy.shard).await?
+                && (existing.kind() != "collection" || !is_empty(&backend, to).await?)
             {
                 return exists(format!(
                     "the shard {} has a {to} that didn't come through a proxy; rename it there, which keeps what it holds",

@@ -18,9 +18,11 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::leader::{Leader, views_over};
+use super::barriers::views_over;
 use super::signals::Signals;
+use super::term::Term;
 use crate::cluster::context::Cluster;
+use crate::cluster::fence::Routes;
 use crate::core::error::{Code, Result};
 use crate::core::routing::records::{CollectionRecord, DirectClient};
 use crate::core::routing::{Change, Collection, Namespace, ShardId, ShardSet, Table};
@@ -96,31 +98,41 @@ pub fn is_used(table: &Table, namespace: &Namespace) -> bool {
 }
 
 /// Runs for as long as the cluster has the shard.
-pub async fn keep_watch(leader: &Leader, shard: ShardId) {
-    while leader.cluster.table().shard(shard).is_ok() {
-        look(leader, shard, CONNECTIONS_AGE_MAX).await;
+pub async fn keep_watch(term: &Term<Arc<Cluster>>, direct_clients: &DirectClientWatch, shard: ShardId) {
+    while term.table().shard(shard).is_ok() {
+        look(term, direct_clients, shard, CONNECTIONS_AGE_MAX).await;
         sleep(TICK).await;
     }
 }
 
 /// For a job that is about to take a collection's data from these shards. Like a commit, it must not be cancelled.
-pub async fn first_look(leader: &Leader, namespace: &Namespace, shards: &ShardSet) {
-    leader.direct_clients.want(std::slice::from_ref(namespace));
-    join_all(shards.iter().map(|shard| look(leader, shard, Duration::ZERO))).await;
+pub async fn first_look(
+    term: &Term<Arc<Cluster>>,
+    direct_clients: &DirectClientWatch,
+    namespace: &Namespace,
+    shards: &ShardSet,
+) {
+    direct_clients.want(std::slice::from_ref(namespace));
+    join_all(shards.iter().map(|shard| look(term, direct_clients, shard, Duration::ZERO))).await;
 }
 
 /// Returns once no client is named for the collection.
-pub async fn await_absence(cluster: &Cluster, namespace: &Namespace, signals: &Signals) -> Result<()> {
-    if is_used(&cluster.table(), namespace) {
+pub async fn await_absence(routes: &Routes, namespace: &Namespace, signals: &Signals) -> Result<()> {
+    if is_used(&routes.table(), namespace) {
         signals.report(AWAITING);
-        cluster.routes.wait_for(|table| !is_used(table, namespace)).await;
+        routes.wait_for(|table| !is_used(table, namespace)).await;
     }
     Ok(())
 }
 
 /// Like a commit, it must not be cancelled.
-pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration) {
-    let (cluster, direct_clients) = (&*leader.cluster, &leader.direct_clients);
+pub async fn look(
+    term: &Term<Arc<Cluster>>,
+    direct_clients: &DirectClientWatch,
+    shard: ShardId,
+    connections_age_max: Duration,
+) {
+    let cluster = &*term.cluster;
     let new = || Arc::new(tokio::sync::Mutex::new(Post::new(cluster, shard)));
     let post = direct_clients.posts.lock().entry(shard).or_insert_with(new).clone();
     let mut post = post.lock().await;
@@ -135,7 +147,7 @@ pub async fn look(leader: &Leader, shard: ShardId, connections_age_max: Duration
     // The names come first, so that no job finds the first look over and its result missing.
     if !changed_records(&cluster.table(), shard, &post).is_empty() {
         // The next look tries again if this fails.
-        let _ = leader.commit(|change| name_clients(change, shard, &post)).await;
+        let _ = term.commit(|change| name_clients(change, shard, &post)).await;
     }
     if let Some(names) = early {
         direct_clients.early.lock().insert(shard, (names, Moment::now()));

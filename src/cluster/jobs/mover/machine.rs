@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::super::barriers::barrier;
 use super::super::copy::attempts::{Attempts, Recovery};
 use super::super::copy::rounds::{Next, Rounds};
 use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
-use super::super::leader::barrier;
 use super::steps::{Move, MoveStep};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::{Code, Error, Result};
@@ -49,7 +49,7 @@ pub enum Action {
     Transfer(Work),
 }
 
-/// Named for the action that is under way.
+/// Each state is named for the action that is under way.
 #[derive(Debug)]
 enum State {
     Starting,
@@ -105,12 +105,12 @@ impl Mover {
         self.is_cancelled = true;
     }
 
-    /// A paused copy keeps up with the writers, and takes no hold.
+    /// A paused copy keeps up with the writers, and begins no critical section.
     pub fn set_paused(&mut self, is_paused: bool) {
         self.rounds.is_paused = is_paused;
     }
 
-    /// When the driver must release the hold if this action is still under way.
+    /// Gives the time at which the driver must end the critical section if this action is still under way.
     pub fn release_at(&self, action: &Action) -> Option<Moment> {
         let is_timed =
             matches!(self.state, State::InRounds) && !matches!(action, Action::Commit(_) | Action::Reach(_));
@@ -139,7 +139,8 @@ impl Mover {
             (State::Announcing, _) => {
                 let recipients = self.order.spec.recipients();
                 let barriers = recipients.iter().map(|to| self.barrier(table, to, Awaited::Unfiltered));
-                // The donor's barrier strikes dead proxies now, rather than while the ranges are on hold.
+                // The donor's barrier revokes dead proxies' leases now, rather than during the critical
+                // section.
                 (State::Fencing, Action::PassOrMakeWay(barriers.chain([self.drain(table)?]).collect()))
             }
             (State::Fencing, _) => (State::Beginning, self.begin(table, false)?),
@@ -152,7 +153,7 @@ impl Mover {
                 (State::InRounds, Action::Transfer(Work::Copy))
             }
             (State::InRounds, outcome) => self.go_round(outcome, table, now)?,
-            (State::BeforeCommit(commit_migration), _) => (State::Ending, Action::Commit(commit_migration)),
+            (State::BeforeCommit(commit), _) => (State::Ending, Action::Commit(commit)),
             (state, outcome) => {
                 return Err(Error::internal(format!("the mover got {outcome:?} while {state:?}")));
             }
@@ -180,8 +181,8 @@ impl Mover {
             Next::Drain => Action::Pass(vec![self.drain(table)?]),
             Next::Ready(Outcome::Concluded(conclusion)) => {
                 let reply = raw! { "millis" => now.since(self.began).as_millis() as i64, "ok" => 1.0 };
-                let commit_migration = MoveStep::CommitMigration { from, conclusion, reply };
-                return Ok((State::BeforeCommit(commit_migration), Action::Reach(hooks::Step::BeforeCommit)));
+                let commit = MoveStep::CommitMigration { from, conclusion, reply };
+                return Ok((State::BeforeCommit(commit), Action::Reach(hooks::Step::BeforeCommit)));
             }
             Next::Ready(outcome) => return Err(Error::internal(format!("the mover concluded {outcome:?}"))),
         };

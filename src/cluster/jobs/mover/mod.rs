@@ -1,7 +1,7 @@
-//! Moves ranges of one donor to their recipients in one pass: announce, copy, catch up, hold, flip. The
-//! donor's copies are deleted by a sweep.
+//! Moves ranges of one donor to their recipients in one pass: announce, copy, catch up, enter the critical
+//! section, commit the migration. A range deletion then removes the donor's orphans.
 //!
-//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file does the I/O.
+//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file drives them.
 
 pub mod machine;
 pub mod steps;
@@ -13,51 +13,67 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collections::replicate;
+use super::access::{JobSettings, Lead};
+use super::copy::access::CopyAccess;
 use super::copy::work::{Outcome, Work};
 use super::copy::{Copy, Plan};
-use super::leader::Leader;
 use super::signals::Signals;
-use super::{KeyIndex, direct, hooks};
+use super::{direct, hooks};
+use crate::cluster::fence::access::ShardAccess;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{DocBuf, Timestamp};
-use crate::support::clock::Moment;
+use crate::support::clock::{Clock, Moment};
 use machine::{Action, Mover};
 use steps::{Move, MoveStep};
 
 /// For how long the balancer's move goes on copying while a user's job waits for it.
 const COURTESY: Duration = Duration::from_secs(10);
 
-struct Driver<'a> {
-    leader: &'a Leader,
+pub trait MoveAccess: CopyAccess {
+    /// Fails unless the donor can scan ranges of the shard key.
+    async fn check_donor(&self, collection: &Collection, from: ShardId) -> Result<()>;
+
+    /// Gives the recipient its copy of the collection, and fails if it has a document in its ranges.
+    /// Gives that copy's UUID, and a time from before that check.
+    async fn prepare_recipient(
+        &self,
+        order: &Move,
+        collection: &Collection,
+        from: ShardId,
+        to: ShardId,
+    ) -> Result<(ShardId, Uuid, Timestamp)>;
+
+    fn count_move(&self, has_succeeded: bool);
+}
+
+struct Driver<'a, L: MoveAccess> {
+    leader: &'a L,
     order: &'a Move,
-    copy: Option<Copy>,
+    copy: Option<Copy<L>>,
     signals: &'a Signals,
-    asked_to_make_way: Option<Instant>,
+    asked_to_make_way: Option<Moment>,
 }
 
 /// Gives the move's reply, or none if it has gone back into the queue to make way.
-pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocBuf> {
-    let settings = &leader.cluster.settings;
-    let hold_limit = Duration::from_millis(settings.hold_limit_ms);
-    let mut mover = Mover::new(order.clone(), hold_limit, settings.verify_moves, Moment::now());
+pub async fn run<L: MoveAccess>(leader: &L, order: Move, signals: &Signals) -> Option<DocBuf> {
+    let (JobSettings { hold_limit, verifies, .. }, clock) = (leader.settings(), leader.term().clock());
+    let mut mover = Mover::new(order.clone(), hold_limit, verifies, clock.now());
     let mut driver = Driver { leader, order: &order, copy: None, signals, asked_to_make_way: None };
     let (mut outcome, mut last_reply) = (Ok(Outcome::Done), None);
     loop {
         if signals.cancelled.is_cancelled() {
             mover.cancel();
         }
-        let table = leader.cluster.table();
-        mover.set_paused(leader.direct_clients.objects(&table, &order.namespace));
-        let Some(action) = mover.next(outcome, &table, Moment::now()) else {
+        let table = leader.term().table();
+        mover.set_paused(leader.awaits_direct_clients(&table, &order.namespace));
+        let Some(action) = mover.next(outcome, &table, clock.now()) else {
             let outcome = last_reply.as_ref().map(|reply: &DocBuf| reply.doc().int("code"));
-            // One that was cancelled has neither moved nor failed.
+            // A move that was cancelled has neither succeeded nor failed.
             if let Some(code) = outcome.filter(|code| *code != Some(Code::INTERRUPTED.0.into())) {
-                leader.cluster.metrics.move_ended(code.is_none());
+                leader.count_move(code.is_none());
             }
             return last_reply;
         };
@@ -77,31 +93,32 @@ pub async fn run(leader: &Leader, order: Move, signals: &Signals) -> Option<DocB
 }
 
 /// Tells operators, and tests, which action comes next.
-pub async fn announce(leader: &Leader, namespace: &Namespace, signals: &Signals, action: &'static str) {
+pub async fn announce<L: Lead>(leader: &L, namespace: &Namespace, signals: &Signals, action: &'static str) {
     // The manual names this target for `RUST_LOG`.
     tracing::debug!(target: "shardgate::jobs::mover", %namespace, action, "moving");
-    signals.report(if direct::is_used(&leader.cluster.table(), namespace) {
+    signals.report(if direct::is_used(&leader.term().table(), namespace) {
         direct::AWAITING
     } else {
         action
     });
-    leader.hooks.reach(namespace, hooks::Step::Before(action)).await;
+    leader.reach(namespace, hooks::Step::Before(action)).await;
 }
 
-/// Releases the job's hold if the action is still under way at `release`. The action is left to
-/// finish, since a batch cut short would spoil the whole copy.
-pub async fn within_critical_section<T>(
-    leader: &Leader,
+/// Ends the job's critical section if the action is still under way at `release`. The action is left to finish,
+/// since a batch cut short would spoil the whole copy.
+pub async fn within_critical_section<L: Lead, T>(
+    leader: &L,
     job: ObjectId,
     release: Option<Moment>,
     acting: impl Future<Output = T>,
 ) -> T {
     let Some(release) = release else { return acting.await };
-    let mut acting = std::pin::pin!(acting);
+    let (mut acting, clock) = (std::pin::pin!(acting), leader.term().clock());
     tokio::select! {
+        biased;
         outcome = &mut acting => outcome,
-        () = sleep(release.since(Moment::now())) => {
-            let releasing = leader.commit(|change| {
+        () = clock.sleep(release.since(clock.now())) => {
+            let releasing = leader.term().commit(|change| {
                 change.release(job);
                 Ok(())
             });
@@ -111,63 +128,65 @@ pub async fn within_critical_section<T>(
 }
 
 /// Does one step of a copy, and keeps to the limit on its rate.
-pub async fn perform(
-    leader: &Leader,
+pub async fn perform<L: CopyAccess>(
+    leader: &L,
     signals: &Signals,
-    copy: Option<&mut Copy>,
+    copy: Option<&mut Copy<L>>,
     work: Work,
 ) -> Result<Outcome> {
     let copy = copy.ok_or_else(|| Error::internal("the copy hasn't begun"))?;
     let outcome = copy.perform(work).await;
-    leader.meter.count(&leader.cluster, signals, std::mem::take(&mut copy.copied)).await;
+    leader.count_copied(signals, std::mem::take(&mut copy.copied)).await;
     outcome
 }
 
-impl Driver<'_> {
+impl<L: MoveAccess> Driver<'_, L> {
     async fn act(&mut self, action: Action) -> Result<Outcome> {
-        let cluster = &self.leader.cluster;
+        let term = self.leader.term();
+        let (fence, clock) = (term.fence(), term.clock());
         match action {
             Action::Commit(step) => {
                 if let MoveStep::CommitMigration { from, conclusion, .. } = &step {
-                    let (table, Move { namespace, spec, .. }) = (cluster.table(), self.order);
+                    let (table, Move { namespace, spec, .. }) = (term.table(), self.order);
                     let (from, to) = (table.shard_name(*from), table.shard_name(spec.to));
                     let (ranges, documents) =
                         (spec.ranges().count(), conclusion.documents.values().sum::<i64>());
                     tracing::info!(%namespace, from, to, ranges, documents, min = ?spec.bounds.min, "flipping a chunk");
                 }
-                self.leader.commit(|change| self.order.apply(step, change)).await?;
+                self.leader.term().commit(|change| self.order.apply(step, change)).await?;
             }
             Action::Pass(barriers) => {
-                match self.signals.cancelled.run_until_cancelled(cluster.fence.pass(&barriers)).await {
+                match self.signals.cancelled.run_until_cancelled(fence.pass(&barriers)).await {
                     Some(passed) => passed?,
                     None => return Ok(Outcome::Interrupted),
                 }
             }
-            Action::PassOrMakeWay(barriers) => return self.or_make_way(cluster.fence.pass(&barriers)).await,
+            Action::PassOrMakeWay(barriers) => return self.or_make_way(fence.pass(&barriers)).await,
             Action::AwaitRouting(version) => {
                 // The delete that we wait for can't end while a recipient is away.
                 let next = async {
-                    let changed = || cluster.routes.wait_for(|table| table.version > version);
-                    while timeout(Duration::from_secs(1), changed()).await.is_err() {
+                    let changed = || fence.routes.wait_for(|table| table.version > version);
+                    while clock.timeout(Duration::from_secs(1), changed()).await.is_none() {
                         for to in self.order.spec.recipients().iter() {
-                            cluster.backend(to)?.latest_time().await?;
+                            fence.shard(to)?.latest_time().await?;
                         }
                     }
                     Ok(())
                 };
                 return self.or_make_way(next).await;
             }
-            Action::Pause(duration) if direct::is_used(&cluster.table(), &self.order.namespace) => {
-                return self.or_make_way(sleep(duration).map(Ok)).await;
+            Action::Pause(duration) if direct::is_used(&term.table(), &self.order.namespace) => {
+                return self.or_make_way(clock.sleep(duration).map(Ok)).await;
             }
-            Action::Pause(duration) => sleep(duration).await,
-            Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
+            Action::Pause(duration) => clock.sleep(duration).await,
+            Action::Reach(step) => self.leader.reach(&self.order.namespace, step).await,
             Action::Prepare { from } => {
                 let namespace = &self.order.namespace;
-                direct::first_look(self.leader, namespace, &[from].into_iter().collect()).await;
-                if direct::is_used(&cluster.table(), namespace)
-                    && let Outcome::Interrupted =
-                        self.or_make_way(direct::await_absence(cluster, namespace, self.signals)).await?
+                self.leader.look_for_direct_clients(namespace, &[from].into_iter().collect()).await;
+                if direct::is_used(&term.table(), namespace)
+                    && let Outcome::Interrupted = self
+                        .or_make_way(direct::await_absence(&fence.routes, namespace, self.signals))
+                        .await?
                 {
                     return Ok(Outcome::Interrupted);
                 }
@@ -175,7 +194,7 @@ impl Driver<'_> {
             }
             Action::Begin { from, token, resumes } => {
                 self.copy = None;
-                self.copy = Some(self.plan(from, token)?.begin(cluster, resumes).await?);
+                self.copy = Some(self.plan(from, token)?.begin(self.leader, resumes).await?);
             }
             Action::Transfer(work) => return self.transfer(work).await,
         }
@@ -186,16 +205,17 @@ impl Driver<'_> {
         // A wait that is as good as over is worth finishing.
         let interrupted = async {
             self.signals.make_way.cancelled().await;
-            sleep(Duration::from_millis(250)).await;
+            self.leader.term().clock().sleep(Duration::from_millis(250)).await;
         };
         tokio::select! {
+            biased;
             result = wait => result.and(Ok(Outcome::Done)),
             () = interrupted => Ok(Outcome::Interrupted),
             () = self.signals.cancelled.cancelled() => Ok(Outcome::Interrupted),
         }
     }
 
-    /// The balancer's move of many chunks can take hours, and it can ask for it again. So it makes way.
+    /// The balancer's move makes way for a user's job, since it can take hours and can be asked for again.
     async fn transfer(&mut self, work: Work) -> Result<Outcome> {
         if let (Work::Save, Some(copy)) = (&work, &self.copy) {
             copy.record_watches(self.leader).await?;
@@ -203,9 +223,12 @@ impl Driver<'_> {
         let may_make_way = self.order.spec.is_by_balancer && matches!(work, Work::Copy | Work::Verify);
         let courtesy = async {
             self.signals.make_way.cancelled().await;
-            sleep_until(*self.asked_to_make_way.get_or_insert_with(Instant::now) + COURTESY).await;
+            let clock = self.leader.term().clock();
+            let deadline = *self.asked_to_make_way.get_or_insert(clock.now()) + COURTESY;
+            clock.sleep(deadline.since(clock.now())).await;
         };
         tokio::select! {
+            biased;
             outcome = perform(self.leader, self.signals, self.copy.as_mut(), work) => return outcome,
             () = courtesy, if may_make_way => {}
         }
@@ -215,7 +238,7 @@ impl Driver<'_> {
     }
 
     fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {
-        let table = self.leader.cluster.table();
+        let table = self.leader.term().table();
         let (collection, copies) = (table.sharded(&self.order.namespace)?, self.order.incoming(&table));
         let on = |to| {
             let own = copies.iter().filter(|copy| copy.record.shard == to);
@@ -237,37 +260,12 @@ impl Driver<'_> {
     }
 
     async fn prepare(&self, from: ShardId) -> Result<Outcome> {
-        let (table, recipients) = (self.leader.cluster.table(), self.order.spec.recipients());
+        let (table, recipients) = (self.leader.term().table(), self.order.spec.recipients());
         let collection = table.sharded(&self.order.namespace)?;
-        KeyIndex::on(&self.leader.cluster, collection, from).await?;
-        let prepared = try_join_all(recipients.iter().map(|to| self.prepare_on(collection, from, to)));
+        self.leader.check_donor(collection, from).await?;
+        let prepared = try_join_all(
+            recipients.iter().map(|to| self.leader.prepare_recipient(self.order, collection, from, to)),
+        );
         prepared.await.map(Outcome::Prepared)
-    }
-
-    /// Checks a recipient before the catalog records its ranges as foreign there, since whatever is
-    /// in a foreign range may be deleted.
-    async fn prepare_on(
-        &self,
-        collection: &Collection,
-        from: ShardId,
-        to: ShardId,
-    ) -> Result<(ShardId, Uuid, Timestamp)> {
-        let (cluster, Move { namespace, spec, .. }) = (&self.leader.cluster, self.order);
-        let (donor, recipient) = (cluster.backend(from)?, cluster.backend(to)?);
-        let uuid = replicate(&donor, &recipient, namespace, collection.copy_on(to).is_some()).await?;
-        let (index, time) = (KeyIndex::on(cluster, collection, to).await?, recipient.latest_time().await?);
-        for (bounds, _) in spec.ranges().filter(|(_, own)| *own == to) {
-            if let Some(misplaced_one) =
-                index.first_in(&recipient, &bounds.range(&collection.pattern)?, uuid).await?
-            {
-                let message = format!(
-                    "the shard {} already has {misplaced_one:?} in this range, and no move put it there; \
-                     `shardgate check --repair` puts it where it belongs",
-                    recipient.name
-                );
-                return Err(Error::new(Code::OPERATION_FAILED, message));
-            }
-        }
-        Ok((to, uuid, time))
     }
 }

@@ -25,21 +25,21 @@ pub struct Move {
 
 #[derive(Debug)]
 pub enum MoveStep {
-    /// Unsettles the collection, and records each range as foreign on its recipient. For each
-    /// recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
+    /// Notes that the collection may have orphans, and records each range as orphaned on its recipient. For
+    /// each recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
     Announce(Vec<(ShardId, Uuid, Timestamp)>),
-    /// Releases the hold, and draws a new token under which the copy goes on.
+    /// Ends the critical section, and draws a new fencing token under which the copy goes on.
     Resume,
     EnterCriticalSection {
         insists: bool,
     },
-    /// Changes the owners, makes the donor's copies leftovers, and finishes the job.
+    /// Changes the owners, makes the donor's ranges due for deletion, and finishes the job.
     CommitMigration {
         from: ShardId,
         conclusion: Conclusion,
         reply: DocBuf,
     },
-    /// Makes the recipients' copies leftovers. With a reply the job ends; without, it starts again.
+    /// Makes the recipients' ranges due for deletion. With a reply the job ends; without, it starts again.
     RollBack {
         reply: Option<DocBuf>,
     },
@@ -71,7 +71,7 @@ impl Move {
         Ok(self.chunks(table)?.1[0].0.shard)
     }
 
-    /// An operator may forbid it at any time before the flip.
+    /// An operator may forbid the move at any time before the migration commit.
     pub fn check_allowed(&self, table: &Table) -> Result<()> {
         check_may_move(table.sharded(&self.namespace)?)?;
         self.spec.ranges().try_for_each(|(_, to)| table.check_open(to))
@@ -138,7 +138,7 @@ impl Move {
             record.orphaned.push(OrphanRangeRecord {
                 job: Some(self.job),
                 token: Some(change.version),
-                ..due_range(bounds, to, change.version, time)
+                ..orphan_range(bounds, to, change.version, time)
             });
         }
         change.put_collection(record);
@@ -164,15 +164,13 @@ impl Move {
             record.orphaned.push(OrphanRangeRecord {
                 documents,
                 left: Some(marked),
-                ..due_range(&copy.bounds, from, change.version, marked)
+                ..orphan_range(&copy.bounds, from, change.version, marked)
             });
             let chunks = collection.chunks.within(range).count() as i64;
             let outcome = raw! { "note" => "success", "documents" => documents, "chunks" => chunks };
             self.log(change, (&copy.bounds, from, copy.shard), outcome);
         }
-        min_cluster_times
-            .iter()
-            .for_each(|&(to, min_cluster_time)| record.raise_min_cluster_time(to, min_cluster_time));
+        min_cluster_times.iter().for_each(|&(to, time)| record.raise_min_cluster_time(to, time));
         change.put_ordering_point(
             &self.namespace,
             [(from, marked)].into_iter().chain(min_cluster_times).collect(),
@@ -212,7 +210,7 @@ impl Move {
     }
 }
 
-fn due_range(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> OrphanRangeRecord {
+fn orphan_range(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) -> OrphanRangeRecord {
     let (id, bounds) = (ObjectId::new(), bounds.clone());
     OrphanRangeRecord {
         id,
@@ -230,7 +228,7 @@ fn due_range(bounds: &Bounds, shard: ShardId, since: i64, untouched: Timestamp) 
     }
 }
 
-/// Makes a leftover of what a job was copying in.
+/// Makes the ranges that a job was copying in due for deletion.
 pub fn abandon_copies(change: &mut Change, job: ObjectId) {
     let is_own = |orphaned: &OrphanRangeRecord| orphaned.job == Some(job);
     for collection in change.table.collections().filter(|own| own.record.orphaned.iter().any(is_own)) {

@@ -1,4 +1,4 @@
-//! Lists what a sweep must delete, in the order in which the shard stores it. In the order of a hashed
+//! Lists what a range deletion must delete, in the order in which the shard stores it. In the order of a hashed
 //! key, each document would dirty a page of its own.
 
 use std::collections::VecDeque;
@@ -13,13 +13,13 @@ use crate::core::key::{Key, KeyRange, RangeMap};
 use crate::core::routing::ShardId;
 use crate::core::wire::{DocBuf, Timestamp, ValueBuf};
 
-/// So many are sorted at a time.
+/// At most this many `_id`s are sorted at a time.
 const IDS_MAX: usize = 250_000;
 const ID_BYTES_MAX: usize = 16 * 1024 * 1024;
 /// What an entry of the index of `_id` takes in the cache.
 const ENTRY_BYTES: usize = 64;
 
-/// The sweep looks each document up again, since its `_id` may have come to mean another.
+/// The range deletion looks each document up again, since its `_id` may have come to mean another.
 pub struct Backlog {
     fields: DocBuf,
     /// A scan of the whole collection for each stripe that is still to do. The key's index then shows what is left.

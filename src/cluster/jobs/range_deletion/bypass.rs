@@ -1,5 +1,5 @@
-//! Notices writes that reached a foreign range without going through a proxy, and notes them, so
-//! that the sweep destroys only what a move left there.
+//! Notices writes that reached an orphan range without going through a proxy, and notes them, so that the range
+//! deletion destroys only what a move left there.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -40,11 +40,13 @@ pub struct Watch {
 /// The documents in the ranges that may exist nowhere else, each with its range.
 #[derive(Default)]
 struct Misplaced {
-    /// Written around the proxy.
+    /// These were written around the proxy.
     direct: BTreeMap<ValueBuf, ObjectId>,
-    /// Updated late by a struck proxy, which may have changed the key of a document that the shard owned.
+    /// These were updated late under a revoked lease, which may have changed the key of a document that the
+    /// shard owned.
     displaced: BTreeMap<ValueBuf, ObjectId>,
-    /// Those, and the writes of a quarantine, which stop no sweep. Each has the origin of its first write.
+    /// All of the above, and the writes of a quarantine, which stop no range deletion. Each has the origin of
+    /// its first write.
     all: BTreeMap<ValueBuf, (ObjectId, Origin)>,
 }
 
@@ -73,7 +75,7 @@ impl Watch {
         })
     }
 
-    /// For a collection that the shard has renamed, and the catalog hasn't.
+    /// Gives the watch the name of a collection that the shard has renamed, and the catalog hasn't.
     pub fn stored_as(self, name: &Namespace) -> Self {
         Watch { name: name.clone(), ..self }
     }
@@ -86,21 +88,19 @@ impl Watch {
                 "a look for writes around the proxy was interrupted",
             ));
         }
-        let mut misplaced_ones = Misplaced::default();
-        let blindness = match self.follow(&mut misplaced_ones, cluster).await {
+        let mut misplaced = Misplaced::default();
+        let blindness = match self.follow(&mut misplaced, cluster).await {
             Ok(()) => None,
             Err(error) if error.is(Code::HISTORY_LOST) => Some("its oplog is too short"),
             Err(error) if error.is(EVENT_TOO_LARGE) => Some("an update was too large for a change stream"),
             Err(error) => return Err(error),
         };
-        self.notes
-            .put(&Vec::from_iter(misplaced_ones.all.iter().map(|(id, own)| (id, own.0, own.1))))
-            .await?;
+        self.notes.put(&Vec::from_iter(misplaced.all.iter().map(|(id, own)| (id, own.0, own.1)))).await?;
         self.has_missed = false;
         let problem = |(_, (range, untouched)): &(_, (ObjectId, Timestamp))| {
             // A watch that starts later may yet see all that concerns the other ranges.
             let blindness = blindness.filter(|_| *untouched == self.since);
-            let cause = self.explain(*range, &misplaced_ones, blindness)?;
+            let cause = self.explain(*range, &misplaced, blindness)?;
             Some(Problem { range: *range, untouched: *untouched, cause, is_blind: blindness.is_some() })
         };
         Ok(self.ranges.iter().filter_map(problem).collect())
@@ -111,17 +111,12 @@ impl Watch {
     }
 
     /// Resuming accepts all of the causes, so none may hide another.
-    fn explain(
-        &self,
-        range: ObjectId,
-        misplaced_ones: &Misplaced,
-        blindness: Option<&str>,
-    ) -> Option<String> {
-        let inside = |misplaced_ones: &BTreeMap<ValueBuf, ObjectId>| {
-            Vec::from_iter(misplaced_ones.iter().filter(|(_, own)| **own == range).map(|(id, _)| id.clone()))
+    fn explain(&self, range: ObjectId, misplaced: &Misplaced, blindness: Option<&str>) -> Option<String> {
+        let inside = |misplaced: &BTreeMap<ValueBuf, ObjectId>| {
+            Vec::from_iter(misplaced.iter().filter(|(_, own)| **own == range).map(|(id, _)| id.clone()))
         };
         let (displaced, direct, mut causes) =
-            (inside(&misplaced_ones.displaced), inside(&misplaced_ones.direct), Vec::new());
+            (inside(&misplaced.displaced), inside(&misplaced.direct), Vec::new());
         let shard = &self.backend.name;
         if !displaced.is_empty() {
             causes.push(format!(
@@ -146,24 +141,19 @@ impl Watch {
         (!causes.is_empty()).then(|| causes.join("; also, "))
     }
 
-    async fn follow(&mut self, misplaced_ones: &mut Misplaced, cluster: &Cluster) -> Result<()> {
+    async fn follow(&mut self, misplaced: &mut Misplaced, cluster: &Cluster) -> Result<()> {
         self.changes.mark().await?;
         loop {
             let mut events = self.changes.read().await?;
             events.documents.retain(|written| written.time > self.since);
-            self.judge(events.documents, misplaced_ones, cluster).await?;
+            self.judge(events.documents, misplaced, cluster).await?;
             if events.has_marker {
                 return Ok(());
             }
         }
     }
 
-    async fn judge(
-        &self,
-        events: Vec<Written>,
-        misplaced_ones: &mut Misplaced,
-        cluster: &Cluster,
-    ) -> Result<()> {
+    async fn judge(&self, events: Vec<Written>, misplaced: &mut Misplaced, cluster: &Cluster) -> Result<()> {
         // Events don't carry the key, so the documents are looked up.
         let written = events.iter().filter(|written| written.operation != Operation::Delete);
         let mut inside = self.keys_on(cluster, self.shard, written.map(|written| &written.id)).await?;
@@ -176,9 +166,9 @@ impl Watch {
             let found = inside.get(&id).and_then(|key| Some((key, self.ranges.get(key)?)));
             if operation == Operation::Delete {
                 _ = (
-                    misplaced_ones.direct.remove(&id),
-                    misplaced_ones.displaced.remove(&id),
-                    misplaced_ones.all.remove(&id),
+                    misplaced.direct.remove(&id),
+                    misplaced.displaced.remove(&id),
+                    misplaced.all.remove(&id),
                 );
             } else if let Some((key, &(range, _))) = found.filter(|(_, (_, untouched))| time > *untouched) {
                 let origin = match operation {
@@ -186,11 +176,11 @@ impl Watch {
                     Operation::Insert => Origin::Inserted,
                     _ => Origin::Updated,
                 };
-                misplaced_ones.all.entry(id.clone()).or_insert((range, origin)).0 = range;
+                misplaced.all.entry(id.clone()).or_insert((range, origin)).0 = range;
                 if !is_late {
-                    misplaced_ones.direct.insert(id, range);
+                    misplaced.direct.insert(id, range);
                 } else if operation == Operation::Update && !self.is_at_owner(&id, key, cluster).await? {
-                    misplaced_ones.displaced.insert(id, range);
+                    misplaced.displaced.insert(id, range);
                 }
             }
         }

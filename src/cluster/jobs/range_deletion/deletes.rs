@@ -1,8 +1,8 @@
 //! Notices a direct client's deletes in a range that has left the shard. They removed only orphans, so
 //! the documents live on at their owner, though the client was told otherwise.
 //!
-//! Reading every delete would cost the shard nearly as much as the sweep does. So the oplog is read only
-//! if the sweep has met fewer documents than the move left, or other direct writes may hide that.
+//! Reading every delete would cost the shard nearly as much as the range deletion does. So the oplog is read
+//! only if that has met fewer documents than the move left, or other direct writes may hide the difference.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, OrphanRange, ShardSet};
 use crate::core::wire::Timestamp;
 
-/// Saves each such delete for a repair to list. The ranges are all on one shard, and have been swept.
+/// Saves each such delete for a repair to list. The ranges are all on one shard, and have been emptied.
 pub async fn save_direct(
     cluster: &Cluster,
     collection: &Arc<Collection>,

@@ -17,7 +17,7 @@ use crate::core::key::RangeMap;
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::DocBuf;
 
-/// The watch keeps this close to the present, so that a round under a hold has little to read.
+/// The watch keeps this close to the present, so that a round in a critical section has little to read.
 const PERIOD: Duration = Duration::from_millis(500);
 
 /// A watch over the ranges that one move is copying to one shard.
@@ -31,7 +31,7 @@ struct Shared {
     namespace: Namespace,
     shard: ShardId,
     ids: Vec<ObjectId>,
-    /// Without one, the next look begins at the time that the catalog has for the ranges.
+    /// Without a watch, the next look begins at the time that the catalog has for the ranges.
     seen: Mutex<Option<(Watch, Look)>>,
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 
+use super::super::barriers::barrier;
 use super::super::hooks;
-use super::super::leader::barrier;
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::records::OrphanRangeRecord;
@@ -28,7 +28,7 @@ pub struct RangeDeleter {
     ids: Vec<ObjectId>,
     pause: Duration,
     state: State,
-    /// A struck proxy could still land a write in the range, so it must be swept again.
+    /// A proxy whose lease was revoked could still land a write in the range, so it must be deleted again.
     is_quarantined: bool,
     batches: u64,
 }
@@ -39,7 +39,7 @@ pub enum Action {
     /// Raise the copy token to this, so that the aborted mover can add nothing.
     Seal(i64),
     CheckQuarantine,
-    /// Take a new sweep token, and start from the range's first key.
+    /// Take a new fencing token, and start from the range's first key.
     Claim,
     Delete,
     Pause(Duration),
@@ -64,7 +64,7 @@ pub struct Problem {
 #[derive(Debug)]
 pub enum Outcome {
     Done,
-    /// Another sweep of the shard should go first, and the barrier has not been passed.
+    /// Another range deletion on the shard should go first, and the barrier has not been passed.
     Yielded,
     Quarantined(bool),
     /// The range was empty at this time, which a majority has.
@@ -73,7 +73,7 @@ pub enum Outcome {
     Blocked(Vec<Problem>),
 }
 
-/// Named for the action that is under way.
+/// Each state is named for the action that is under way.
 #[derive(Clone, Copy)]
 enum State {
     Starting,
@@ -86,7 +86,8 @@ enum State {
 }
 
 impl RangeDeleter {
-    /// For this leftover, and for the others that the same flip or roll-back left on its shard.
+    /// Takes on this orphan range, and the others that the same migration commit or roll-back left on its
+    /// shard.
     pub fn new(namespace: Namespace, id: ObjectId, pause: Duration, table: &Table) -> Self {
         let all = || {
             table
@@ -101,26 +102,20 @@ impl RangeDeleter {
         RangeDeleter { namespace, ids, pause, state: State::Starting, is_quarantined: false, batches: 0 }
     }
 
-    /// `None` once one of the leftovers is gone or blocked, or after an error or a quarantined pass:
-    /// the ranges stay filtered, and get another sweep after the shard's other leftovers.
+    /// Gives `None` once one of the ranges is gone or blocked. It does so too after an error or a pass in
+    /// quarantine: the ranges then stay filtered, and get another pass after the shard's other orphan ranges.
     pub fn next(&mut self, outcome: Result<Outcome>, table: &Table) -> Option<Action> {
-        let due_range = &self.due_ranges(table)?[0].record;
+        let first = &self.due_ranges(table)?[0].record;
         let (state, action) = match (self.state, outcome) {
             (State::Resting, _) | (_, Ok(Outcome::Yielded)) => return None,
             (_, Err(_)) => (State::Resting, Action::Pause(RETRY_PAUSE)),
             (_, Ok(Outcome::Blocked(problems))) => (State::Resting, Action::Block(problems)),
-            (State::Starting, _) => match due_range.token {
+            (State::Starting, _) => match first.token {
                 // The shard never owned these copies, so no request reads them.
                 Some(token) => (State::BeforeClaim, Action::Seal(token + 1)),
                 None => (
                     State::Fencing,
-                    Action::Pass(barrier(
-                        table,
-                        due_range.since,
-                        &self.namespace,
-                        due_range.shard,
-                        Awaited::Any,
-                    )),
+                    Action::Pass(barrier(table, first.since, &self.namespace, first.shard, Awaited::Any)),
                 ),
             },
             (State::Fencing, _) => (State::Checking, Action::CheckQuarantine),
@@ -176,7 +171,7 @@ impl RangeDeleter {
 }
 
 impl Look {
-    /// It has seen nothing yet.
+    /// Makes a look that has seen nothing yet.
     pub fn of(watched: &[&OrphanRange]) -> Look {
         let ranges = watched.iter().map(|own| (own.record.id, own.record.untouched)).collect();
         Look { ranges, problems: Vec::new(), time: Timestamp { time: 0, increment: 0 } }
@@ -218,7 +213,7 @@ fn block_range(namespace: &Namespace, problems: &[Problem], orphaned: &mut Orpha
         .for_each(|own| own.block(namespace, orphaned));
 }
 
-/// Lets a blocked sweep go on. It will save and delete the documents that have been noted.
+/// Lets a blocked range deletion go on. It will save and delete the documents that have been noted.
 pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Result<()> {
     edit(change, namespace, |orphaned| {
         if orphaned.id == id {
@@ -227,7 +222,7 @@ pub fn resume(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Resul
     })
 }
 
-/// Has the sweep of this range save each document that differs from its owner's.
+/// Has the deletion of this range save each document that differs from its owner's.
 pub fn doubt(change: &mut Change, namespace: &Namespace, id: ObjectId) -> Result<()> {
     edit(change, namespace, |orphaned| orphaned.doubted |= orphaned.id == id)
 }
@@ -263,7 +258,7 @@ mod tests {
     use crate::core::routing::fixture::{MemoryCatalog, json};
     use crate::core::routing::records::Bounds;
 
-    /// The actions of a sweep of one batch.
+    /// Gives the actions of a range deletion that takes one batch.
     fn range_deletion(token: Option<i64>, is_quarantined: bool) -> String {
         let (mut catalog, id) = (MemoryCatalog::new(), ObjectId::new());
         catalog.shard("db.c", r#"{"k": 1}"#, &[r#"{"k": 100}"#], |record| {

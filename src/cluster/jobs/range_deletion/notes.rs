@@ -1,5 +1,5 @@
-//! Remembers which documents of a foreign range were written on the shard itself, so that they are
-//! saved before anything deletes them. The notes are kept on that shard, and outlast its oplog.
+//! Remembers which documents of an orphan range were written on the shard itself, so that they are saved before
+//! anything deletes them. The notes are kept on that shard, and outlast its oplog.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -55,7 +55,7 @@ impl Notes {
         Ok(())
     }
 
-    /// For ranges whose shard has just failed to show their writes.
+    /// Takes every document in the ranges for written, since their shard has just failed to show its writes.
     pub(super) fn doubt(&mut self) {
         let doubted = |(range, record): &(_, OrphanRangeRecord)| {
             (KeyRange::clone(range), OrphanRangeRecord { doubted: true, ..record.clone() })
@@ -85,8 +85,8 @@ impl Notes {
         self.sift(cluster, found, false).await
     }
 
-    /// For ranges that have been deleted.
-    pub(super) async fn forget(&self) -> Result<()> {
+    /// Removes the notes, once their ranges have been deleted.
+    pub async fn forget(&self) -> Result<()> {
         let deletes = list![raw! { "q" => self.filter(), "limit" => 0, "hint" => "_id_" }];
         let command =
             raw! { "delete" => DIRECT_WRITES, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
@@ -179,7 +179,7 @@ impl Notes {
     }
 }
 
-/// A digest, since an `_id` can be as large as a document.
+/// A note is known by a digest, since an `_id` can be as large as a document.
 fn name_of(range: ObjectId, id: &ValueBuf) -> String {
     let digest = Sha256::new().chain_update([id.value().kind]).chain_update(id.value().bytes).finalize();
     format!("{range} {}", hex::encode(&digest[..16]))

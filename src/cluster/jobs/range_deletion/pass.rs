@@ -1,4 +1,4 @@
-//! One pass over the leftover ranges of one move, under one token.
+//! One pass over the orphan ranges of one move, under one fencing token.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -31,16 +31,15 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// The leftovers are all on one shard.
+    /// The ranges are all on one shard.
     pub async fn claim(
         leader: &Leader,
         collection: &Arc<Collection>,
-        due_ranges: &[&OrphanRange],
+        orphaned: &[&OrphanRange],
         watch: Watch,
     ) -> Result<Self> {
-        let (cluster, shard) = (&leader.cluster, due_ranges[0].record.shard);
-        let ranges: RangeMap<_> =
-            due_ranges.iter().map(|left| (left.range.clone(), left.record.id)).collect();
+        let (cluster, shard) = (&leader.cluster, orphaned[0].record.shard);
+        let ranges: RangeMap<_> = orphaned.iter().map(|left| (left.range.clone(), left.record.id)).collect();
         let source = Source::new(cluster, collection, shard, ranges.joined(), true).await?;
         let mut batches =
             Batches::claim(cluster, collection, shard, Role::RangeDeletion, leader.draw_token()).await?;
@@ -50,7 +49,7 @@ impl Pass {
         let changes = orphan_count_changes(&source.backend, collection.namespace()).await?;
         let documents =
             |left: &&OrphanRange| left.record.documents + changes.get(&left.record.id).unwrap_or(&0);
-        let mut sizes = Vec::from_iter(due_ranges.iter().map(|left| (left.range.clone(), documents(left))));
+        let mut sizes = Vec::from_iter(orphaned.iter().map(|left| (left.range.clone(), documents(left))));
         sizes.sort_by(|(a, _), (b, _)| a.min.cmp(&b.min));
         let backlog = Backlog::new(cluster, (&source, shard), sizes, batches.token.time).await?;
         batches.pace.leave_out(backlog.counted_indexes(&source));

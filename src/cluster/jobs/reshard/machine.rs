@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::super::barriers::barrier;
 use super::super::copy::attempts::{Attempts, Recovery};
 use super::super::copy::rounds::{Next, Rounds};
 use super::super::copy::work::{Outcome, Work};
 use super::super::hooks;
-use super::super::leader::barrier;
 use super::steps::{Reshard, ReshardStep};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::{Code, Error, Result};
@@ -34,7 +34,7 @@ pub enum Action {
     Reach(hooks::Step),
     /// Choose the chunks, and commit [`ReshardStep::ListTemporary`].
     ListTemporary,
-    /// Make the draft's collections, and commit [`ReshardStep::Place`].
+    /// Make the temporary resharding collection on its shards, and commit [`ReshardStep::Place`].
     Place,
     /// Pass these, and wait until none of their shards is in quarantine: a late write would land in
     /// the new collection by the old key. Then give older cursors up to `grace` to end.
@@ -47,11 +47,11 @@ pub enum Action {
         resumes: bool,
     },
     Transfer(Work),
-    /// Put the draft in the original's place on each shard, and finish the job.
+    /// Put the temporary resharding collection in the original's place on each shard, and finish the job.
     Switch,
 }
 
-/// Named for the action that is under way.
+/// Each state is named for the action that is under way.
 #[derive(Clone, Copy)]
 enum State {
     Starting,
@@ -101,17 +101,17 @@ impl Resharder {
         Some(action)
     }
 
-    /// The next action ends the job, unless the draft has been chosen.
+    /// The next action ends the job, unless the temporary resharding collection has been chosen.
     pub fn cancel(&mut self) {
         self.is_cancelled = true;
     }
 
-    /// A paused copy keeps up with the writers, and takes no hold.
+    /// A paused copy keeps up with the writers, and begins no critical section.
     pub fn set_paused(&mut self, is_paused: bool) {
         self.rounds.is_paused = is_paused;
     }
 
-    /// When the driver must release the hold if this action is still under way.
+    /// Gives the time at which the driver must end the critical section if this action is still under way.
     pub fn release_at(&self, action: &Action) -> Option<Moment> {
         let is_timed =
             matches!(self.state, State::InRounds) && !matches!(action, Action::Commit(_) | Action::Reach(_));
@@ -123,7 +123,7 @@ impl Resharder {
             State::Starting | State::Ending => self.start(table)?,
             State::RollingBack => (State::Starting, Action::Pause(self.attempts.pause())),
             State::ListingTemporary => (State::Placing, Action::Place),
-            // Strikes dead proxies now, rather than while the collection is on hold.
+            // This revokes dead proxies' leases now, rather than during the critical section.
             State::Placing => (State::Fencing, self.drain(table, Duration::ZERO)?),
             State::Fencing => (State::Beginning, Action::Begin { resumes: false }),
             State::Resuming => (State::BeforeReopening, Action::Pause(self.attempts.pause())),
@@ -145,7 +145,7 @@ impl Resharder {
         if self.order.temporary(table).is_ok() {
             return Ok((State::Starting, Action::Commit(ReshardStep::Abandon { reply: None })));
         }
-        // With no leftovers, each shard owns all that it has.
+        // Once no orphans are left, each shard owns all that it has.
         let orphaned = &self.order.original(table)?.record.orphaned;
         if let Some(blockage) = orphaned.iter().find_map(OrphanRangeRecord::blockage) {
             return Err(Error::new(Code::OPERATION_FAILED, format!("{}, since {blockage}", self.stays())));
@@ -169,7 +169,7 @@ impl Resharder {
                 Next::EnterCriticalSection { insists } => {
                     Action::Commit(ReshardStep::EnterCriticalSection { insists })
                 }
-                // The switch ends open cursors, so at first they may make the hold run out.
+                // The switch ends open cursors, so at first they may make the critical section run out.
                 Next::Drain if self.rounds.insists() => self.drain(table, self.hold_limit / 4)?,
                 Next::Drain => self.drain(table, self.hold_limit * 2)?,
                 Next::Ready(_) => return Ok((State::BeforeChoice, Action::Reach(hooks::Step::BeforeCommit))),
@@ -178,9 +178,9 @@ impl Resharder {
     }
 
     fn drain(&self, table: &Table, grace: Duration) -> Result<Action> {
-        let shard_copies = self.order.original(table)?.shards_with_copy();
+        let shards = self.order.original(table)?.shards_with_copy();
         let on = |shard| barrier(table, table.version, &self.order.namespace, shard, Awaited::Commands);
-        Ok(Action::Drain { barriers: shard_copies.iter().map(on).collect(), grace })
+        Ok(Action::Drain { barriers: shards.iter().map(on).collect(), grace })
     }
 
     fn fail(&mut self, error: &Error, table: &Table) -> (State, Action) {

@@ -1,58 +1,90 @@
-//! `reshardCollection`. A hidden *draft* of the collection is filled by the new key, as a move fills
-//! its recipient, and is then renamed over the original on each shard.
+//! `reshardCollection`. A temporary resharding collection is filled by the new key, as a move fills its
+//! recipient, and is then renamed over the original on each shard.
 //!
-//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and the other files do the I/O.
+//! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file drives them.
 
 pub mod machine;
 pub mod steps;
-mod temporary;
+pub mod temporary;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bson::Uuid;
 use futures_util::future::try_join_all;
-use tokio::time::{sleep, timeout};
 
+use super::access::JobSettings;
+use super::copy::access::CopyAccess;
 use super::copy::work::Outcome;
 use super::copy::{Copy, Plan};
-use super::leader::Leader;
+use super::direct;
 use super::mover::{announce, perform, within_critical_section};
 use super::signals::Signals;
-use super::{ddl, direct};
-use crate::cluster::catalog::JobRecord;
+use crate::cluster::catalog::{JobRecord, ProgressRecord};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
-use crate::core::routing::Collection;
+use crate::core::routing::{Collection, ShardId, Table};
 use crate::core::task::ReshardSpec;
-use crate::support::clock::Moment;
+use crate::support::clock::Clock;
 use machine::{Action, Resharder};
 use steps::{Reshard, ReshardStep};
 pub use temporary::plan;
 
 pub(super) const QUARANTINE_POLL: Duration = Duration::from_millis(250);
 
-struct Driver<'a> {
-    leader: &'a Leader,
+pub trait ReshardAccess: CopyAccess {
+    /// Chooses the new chunks, and changes nothing.
+    async fn plan_chunks(
+        &self,
+        table: &Table,
+        original: &Collection,
+        spec: &ReshardSpec,
+    ) -> Result<temporary::Plan>;
+
+    /// Makes the temporary resharding collection on its shards, and gives its UUIDs, the primary shard's first.
+    async fn create_temporary(
+        &self,
+        original: &Collection,
+        temporary: &Collection,
+    ) -> Result<Vec<(ShardId, Uuid)>>;
+
+    /// Renames it over the original on each shard. That finishes the job, unless it gives an error.
+    async fn switch(
+        &self,
+        job: &JobRecord,
+        signals: &Signals,
+        order: &Reshard,
+        spec: &ReshardSpec,
+    ) -> Result<()>;
+}
+
+struct Driver<'a, L: ReshardAccess> {
+    leader: &'a L,
     job: &'a JobRecord,
     order: &'a Reshard,
     spec: &'a ReshardSpec,
     signals: &'a Signals,
-    copy: Option<Copy>,
+    copy: Option<Copy<L>>,
 }
 
-pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, signals: &Signals) {
-    let (order, settings) = (Reshard { job: job.id, namespace: job.scope.clone() }, &leader.cluster.settings);
-    let mut machine =
-        Resharder::new(order.clone(), Duration::from_millis(settings.hold_limit_ms), settings.verify_moves);
+pub(super) async fn run<L: ReshardAccess>(
+    leader: &L,
+    job: &JobRecord,
+    spec: &ReshardSpec,
+    signals: &Signals,
+) {
+    let order = Reshard { job: job.id, namespace: job.scope.clone() };
+    let JobSettings { hold_limit, verifies, .. } = leader.settings();
+    let mut machine = Resharder::new(order.clone(), hold_limit, verifies);
     let mut driver = Driver { leader, job, order: &order, spec, signals, copy: None };
     let mut outcome = Ok(Outcome::Done);
     loop {
         if signals.cancelled.is_cancelled() {
             machine.cancel();
         }
-        let table = leader.cluster.table();
-        machine.set_paused(leader.direct_clients.objects(&table, &job.scope));
-        let Some(action) = machine.next(outcome, &table, Moment::now()) else { return };
+        let table = leader.term().table();
+        machine.set_paused(leader.awaits_direct_clients(&table, &job.scope));
+        let Some(action) = machine.next(outcome, &table, leader.term().clock().now()) else { return };
         announce(leader, &job.scope, signals, action.name()).await;
         outcome =
             within_critical_section(leader, job.id, machine.release_at(&action), driver.act(action)).await;
@@ -62,39 +94,40 @@ pub(super) async fn run(leader: &Leader, job: &JobRecord, spec: &ReshardSpec, si
     }
 }
 
-impl Driver<'_> {
+impl<L: ReshardAccess> Driver<'_, L> {
     async fn act(&mut self, action: Action) -> Result<Outcome> {
-        let (cluster, table, cancelled) =
-            (&self.leader.cluster, self.leader.cluster.table(), &self.signals.cancelled);
+        let (term, table, cancelled) =
+            (self.leader.term(), self.leader.term().table(), &self.signals.cancelled);
         match action {
             Action::Commit(ReshardStep::Choose) => {
                 let copied = self.copy.iter().flat_map(Copy::marked).collect();
-                self.leader.commit(|change| self.order.choose(change, copied)).await?;
+                self.leader.term().commit(|change| self.order.choose(change, copied)).await?;
             }
             Action::Commit(step) => self.commit(step).await?,
             Action::AwaitRouting(version) => {
-                cancelled.run_until_cancelled(cluster.routes.wait_for(|table| table.version > version)).await;
+                cancelled
+                    .run_until_cancelled(term.fence().routes.wait_for(|table| table.version > version))
+                    .await;
             }
-            Action::Pause(duration) => sleep(duration).await,
-            Action::Reach(step) => self.leader.hooks.reach(&self.order.namespace, step).await,
+            Action::Pause(duration) => term.clock().sleep(duration).await,
+            Action::Reach(step) => self.leader.reach(&self.order.namespace, step).await,
             Action::ListTemporary => {
                 let namespace = &self.order.namespace;
-                direct::first_look(self.leader, namespace, &self.order.original(&table)?.shards_with_copy())
+                self.leader
+                    .look_for_direct_clients(namespace, &self.order.original(&table)?.shards_with_copy())
                     .await;
                 // The machine hears of the cancellation before it hears of this outcome.
                 if cancelled
-                    .run_until_cancelled(direct::await_absence(cluster, namespace, self.signals))
+                    .run_until_cancelled(direct::await_absence(&term.fence().routes, namespace, self.signals))
                     .await
                     .is_none()
                 {
                     return Ok(Outcome::Done);
                 }
-                let table = cluster.table();
-                let plan = plan(cluster, &table, self.order.original(&table)?, self.spec).await?;
-                *self.signals.progress.lock() = crate::cluster::catalog::ProgressRecord {
-                    total: Some(plan.size.bytes),
-                    ..Default::default()
-                };
+                let table = term.table();
+                let plan = self.leader.plan_chunks(&table, self.order.original(&table)?, self.spec).await?;
+                *self.signals.progress.lock() =
+                    ProgressRecord { total: Some(plan.size.bytes), ..Default::default() };
                 self.commit(ReshardStep::ListTemporary {
                     pattern: plan.pattern,
                     layout: plan.layout,
@@ -103,9 +136,10 @@ impl Driver<'_> {
                 .await?;
             }
             Action::Place => {
-                let shard_copies =
-                    temporary::create(cluster, self.order.original(&table)?, self.order.temporary(&table)?)
-                        .await?;
+                let shard_copies = self
+                    .leader
+                    .create_temporary(self.order.original(&table)?, self.order.temporary(&table)?)
+                    .await?;
                 self.commit(ReshardStep::Place(shard_copies)).await?;
             }
             Action::Drain { barriers, grace } => {
@@ -115,44 +149,44 @@ impl Driver<'_> {
             Action::Begin { resumes } => {
                 self.copy = None;
                 let plan = copy_plan(self.order.original(&table)?, self.order.temporary(&table)?);
-                self.copy = Some(plan.begin(cluster, resumes).await?);
+                self.copy = Some(plan.begin(self.leader, resumes).await?);
             }
             Action::Transfer(work) => {
                 return perform(self.leader, self.signals, self.copy.as_mut(), work).await;
             }
             Action::Switch => {
                 self.copy = None;
-                ddl::switch(self.leader, self.job, self.signals, self.order, self.spec).await?;
+                self.leader.switch(self.job, self.signals, self.order, self.spec).await?;
             }
         }
         Ok(Outcome::Done)
     }
 
     async fn commit(&self, step: ReshardStep) -> Result<()> {
-        self.leader.commit(|change| self.order.apply(step, change)).await.map(drop)
+        self.leader.term().commit(|change| self.order.apply(step, change)).await.map(drop)
     }
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
-        let cluster = &self.leader.cluster;
-        cluster.fence.pass(&barriers).await?;
-        while try_join_all(barriers.iter().map(|barrier| cluster.fence.is_quarantined(barrier.shard)))
+        let (fence, clock) = (self.leader.term().fence(), self.leader.term().clock());
+        fence.pass(&barriers).await?;
+        while try_join_all(barriers.iter().map(|barrier| fence.is_quarantined(barrier.shard)))
             .await?
             .contains(&true)
         {
             self.signals.report("await a struck proxy");
-            sleep(QUARANTINE_POLL).await;
-            // Only a barrier follows up a strike, and a deposed leader may have made one since.
-            cluster.fence.pass(&barriers).await?;
+            clock.sleep(QUARANTINE_POLL).await;
+            // Only a barrier follows up a revocation, and a deposed leader may have made one since.
+            fence.pass(&barriers).await?;
         }
         if !grace.is_zero() {
             barriers.iter_mut().for_each(|barrier| barrier.awaited = Awaited::Any);
-            let _ = timeout(grace, cluster.fence.pass(&barriers)).await;
+            clock.timeout(grace, fence.pass(&barriers)).await;
         }
         Ok(())
     }
 }
 
-/// It reads even the shards without a chunk: whatever they have would be lost in the switch.
+/// The copy reads even the shards without a chunk, since whatever they have would be lost in the switch.
 fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>) -> Plan {
     let id = temporary.record.made_by;
     let whole = |shard| (shard, [(temporary.pattern.full_range(), id)].into_iter().collect());

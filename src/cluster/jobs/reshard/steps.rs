@@ -23,29 +23,31 @@ pub struct Reshard {
 
 #[derive(Debug)]
 pub enum ReshardStep {
-    /// Lists the draft before any shard has it, so that nothing is left behind unknown.
+    /// Lists the temporary resharding collection before any shard has it, so that nothing is left behind
+    /// unknown.
     ListTemporary {
         pattern: KeyPattern,
         layout: Layout,
         marks: Marks,
     },
-    /// Its collections on the shards, the primary shard's first.
+    /// Records the shards' copies of the temporary collection, the primary shard's first.
     Place(Vec<(ShardId, Uuid)>),
-    /// Releases the hold, and raises the draft's version, which is the token of its copy.
+    /// Ends the critical section, and raises the temporary collection's version, which is the fencing token of
+    /// its copy.
     Resume,
     EnterCriticalSection {
         insists: bool,
     },
-    /// From here the job only goes on.
+    /// Chooses the temporary collection over the original. After this the job can't go back.
     Choose,
-    /// With a reply the job ends; without, it starts again.
+    /// With a reply the job ends. Without one, it starts again.
     Abandon {
         reply: Option<DocBuf>,
     },
 }
 
 impl Reshard {
-    /// The draft of the present attempt.
+    /// Gives the temporary resharding collection of the present attempt.
     pub fn temporary<'t>(&self, table: &'t Table) -> Result<&'t Arc<Collection>> {
         let is_own = |own: &&Arc<Collection>| {
             own.record.made_by == self.job && own.record.temporary != Some(ReshardingState::Abandoned)
@@ -53,7 +55,7 @@ impl Reshard {
         table.temporary_collections().find(is_own).ok_or_else(|| Error::internal("resharding has no draft"))
     }
 
-    /// Whether the shards have the draft, and so perhaps a checkpoint of its copy.
+    /// Whether the shards have the temporary resharding collection, and so perhaps a checkpoint of its copy.
     pub fn is_placed(&self, table: &Table) -> bool {
         self.temporary(table).is_ok_and(|temporary| !temporary.record.shard_copies.is_empty())
     }
@@ -136,7 +138,7 @@ impl Reshard {
     }
 
     pub fn abandon(&self, change: &mut Change, reply: Option<DocBuf>) {
-        // It may not have got as far as a draft.
+        // The job may not have got as far as a temporary resharding collection.
         let _ = self.mark(change, ReshardingState::Abandoned);
         let Some(reply) = reply else { return change.release(self.job) };
         change.log(
@@ -147,8 +149,9 @@ impl Reshard {
         change.finish(self.job, reply);
     }
 
-    /// Once every shard has put the draft in the original's place. `record` is the draft's, with the
-    /// floors of that, and `sessions` are those of the original's shards.
+    /// Call this once every shard has put the temporary resharding collection in the original's place. `record`
+    /// is that collection's, with the minimum cluster times of the swap, and `sessions` are those of the
+    /// original's shards.
     pub fn replace(
         &self,
         change: &mut Change,

@@ -1,11 +1,11 @@
-//! Chooses a draft's chunks, and makes its collections.
+//! Chooses the chunks of a temporary resharding collection, and makes it on its shards.
 
 use bson::Uuid;
 use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, as_spec, create_indexes, indexes, key_of};
-use super::super::ddl::check_unique_indexes;
 use super::super::fencing_token::{FencedSession, Role};
+use super::super::key_index::check_unique_indexes;
 use super::super::{KeyIndex, Size, size_of};
 use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
@@ -17,14 +17,14 @@ use crate::core::task::ReshardSpec;
 use crate::core::wire::List;
 
 const SAMPLES_PER_CHUNK: usize = 20;
-/// Enough to give each of a few shards its share within some percent.
+/// This many samples give each of a few shards its share within some percent.
 const SAMPLES_MIN: usize = 2000;
 
 pub struct Plan {
     pub pattern: KeyPattern,
     pub layout: Layout,
     pub marks: Marks,
-    /// Of the whole collection.
+    /// The size of the whole collection.
     pub size: Size,
     /// New keys, drawn evenly from all documents.
     pub sample: Vec<Key>,
@@ -96,7 +96,7 @@ async fn sample(
     Ok((total, keys))
 }
 
-/// With the original's options and indexes, and an index for the new key.
+/// Makes the temporary collection with the original's options and indexes, and an index for the new key.
 pub async fn create(
     cluster: &Cluster,
     original: &Collection,
@@ -115,7 +115,8 @@ pub async fn create(
     }
     let make = async |shard| {
         let backend = cluster.backend(shard)?;
-        // Under the token, or a paused leader could make it again after it has been discarded.
+        // It is made under the fencing token, or a paused leader could make it again after it has been
+        // discarded.
         let mut session =
             FencedSession::claim(backend.clone(), temporary, Role::Copy, temporary.record.version).await?;
         let mut create = raw! { "create" => name.collection(), "readConcern" => raw! { "level" => "local" } }

@@ -26,7 +26,7 @@ struct Rig {
 /// What the script wants instead of plain success.
 enum Twist {
     Outcome(Result<Outcome>),
-    /// The hold's limit passes during this action.
+    /// The critical section's limit passes during this action.
     Overrun,
     Crash,
     /// The move is cancelled during this action.
@@ -79,7 +79,7 @@ impl Rig {
     fn succeed(&mut self, action: Action) -> Result<Outcome> {
         match action {
             Action::Commit(step) => self.catalog.commit(|change| self.order.apply(step, change).unwrap()),
-            // The sweep has deleted the leftovers.
+            // The range deletion has removed the orphans.
             Action::AwaitRouting(_) => {
                 let record = CollectionRecord { orphaned: Vec::new(), ..self.record().clone() };
                 self.catalog.commit(|change| change.put_collection(record));
@@ -121,7 +121,8 @@ impl Rig {
         self.trace.iter().skip_while(|&&done| done != name).copied().collect::<Vec<_>>().join(", ")
     }
 
-    /// The job has ended with this code, with one leftover on the shard that doesn't own the range.
+    /// Asserts that the job has ended with this code, and left one orphan range on the shard that doesn't own
+    /// it.
     fn assert_ended(&self, code: Option<i64>) {
         let (owner, other) = if code.is_none() { (1, 0) } else { (0, 1) };
         assert_eq!(
