@@ -36,8 +36,8 @@ pub struct Holder {
     proxy: Option<SocketAddr>,
     application: Option<String>,
     user: Option<Arc<User>>,
-    pub(super) began: DateTime,
-    /// In milliseconds, like `began`.
+    pub began: DateTime,
+    /// The time of its last use, in milliseconds since the Unix epoch.
     used: AtomicI64,
 }
 
@@ -60,7 +60,7 @@ impl Holder {
     }
 
     /// A cursor's id is text here, since JSON would round it.
-    pub(super) fn describe(&self) -> DocBuf {
+    pub fn describe(&self) -> DocBuf {
         let user = self.user.as_ref().map(|user| format!("{}@{}", user.name, user.database));
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let (kind, id, namespace, command) = match &self.subject {

@@ -1,5 +1,5 @@
-//! Saves what a direct client wrote to a collection between a job's last look at it and the drop or the
-//! swap that followed. No hold stops such a client, and by now only the oplog has its writes.
+//! Saves what a direct client wrote to a collection between a job's last look at it and the drop or the swap
+//! that followed. No critical section stops such a client, and by now only the oplog has its writes.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use bson::oid::ObjectId;
 use super::changes::{Changes, Operation, Written};
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Origin;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::signals::Signals;
 use super::size::Size;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 
 /// How soon a change of the limit takes effect.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
@@ -25,7 +25,7 @@ struct Account {
 }
 
 impl Meter {
-    /// Counts a batch, and waits until the limit allows for it. Never call it under a hold.
+    /// Counts a batch, and waits until the limit allows for it. Never wait like this in a critical section.
     pub async fn count(&self, cluster: &Cluster, signals: &Signals, batch: Size) {
         {
             let mut progress = signals.progress.lock();

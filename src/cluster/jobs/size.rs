@@ -2,7 +2,7 @@
 
 use super::fencing_token::orphan_count_changes;
 use crate::cluster::backend::Backend;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf};
@@ -20,7 +20,7 @@ pub struct Size {
 }
 
 impl Size {
-    /// From the reply to `dataSize`.
+    /// Reads the reply to `dataSize`.
     pub fn of(reply: Doc) -> Size {
         Size { documents: reply.int("numObjects").unwrap_or(0), bytes: reply.int("size").unwrap_or(0) }
     }

@@ -3,6 +3,8 @@
 mod caller;
 mod commit;
 mod concern;
+pub mod delivery;
+mod outgoing;
 mod overload;
 mod partial;
 mod replay;
@@ -28,7 +30,7 @@ pub use transaction::{Transaction, rerouted};
 pub use trial::lenient;
 
 use crate::cluster::auth::User;
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
 use crate::support::clock::Moment;
@@ -139,7 +141,7 @@ impl Sessions {
         transaction.abandon(cluster).await;
     }
 
-    /// Aborts the open transactions that keep an insisting hold of this table waiting.
+    /// Aborts the open transactions that keep a critical section of this table waiting, if it insists.
     pub async fn make_way(&self, cluster: &Cluster, table: &Table) {
         let is_in_the_way = |transaction: &&Arc<Transaction>| {
             let mut insisting = table.critical_sections.iter().filter(|section| section.record.insists);

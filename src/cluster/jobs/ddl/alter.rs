@@ -88,7 +88,7 @@ impl Script<'_> {
             namespaces: Vec::new(),
             awaited: Awaited::Writes,
         };
-        self.cluster.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
+        self.cluster.fence.pass(&Vec::from_iter(shard_copies.iter().map(on))).await
     }
 
     /// Runs the command on every shard. Orphans can fail an index that the owned documents allow, so if only
@@ -159,7 +159,7 @@ impl Script<'_> {
         // fields.
         let command =
             lenient(&command.with("collectionUUID", shard_copy.uuid)).doc().with("writeConcern", majority());
-        self.leader.confirm_lead(shard_copy.shard).await?;
+        self.leader.term.confirm_lead(shard_copy.shard).await?;
         self.cluster.backend(shard_copy.shard)?.run(self.namespace.database(), command).await
     }
 

@@ -3,8 +3,8 @@
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
 
-use super::super::KeyIndex;
 use super::super::collections::{Listed, create_indexes, indexes, is_empty};
+use super::super::key_index::{KeyIndex, check_unique_indexes};
 use super::super::mover::announce;
 use super::super::reshard::QUARANTINE_POLL;
 use super::{Script, ok};
@@ -12,7 +12,7 @@ use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
-use crate::core::routing::index::{is_key_index, unenforceable};
+use crate::core::routing::index::is_key_index;
 use crate::core::routing::records::{Bounds, CollectionRecord};
 use crate::core::routing::{Change, Collection, Marks, Namespace, zones};
 use crate::core::wire::{Doc, DocBuf, Value};
@@ -69,8 +69,9 @@ impl Script<'_> {
         check().await?;
         self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
         // A late write could change a field that is about to be part of the key.
-        let is_quarantined =
-            async || try_join_all(shard_copies.iter().map(|shard| self.cluster.is_quarantined(shard))).await;
+        let is_quarantined = async || {
+            try_join_all(shard_copies.iter().map(|shard| self.cluster.fence.is_quarantined(shard))).await
+        };
         while is_quarantined().await?.contains(&true) {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {
@@ -174,12 +175,6 @@ pub async fn check_indexes(
             ),
         )),
     }
-}
-
-pub fn check_unique_indexes(indexes: &[DocBuf], pattern: &KeyPattern) -> Result<()> {
-    let cause =
-        indexes.iter().find_map(|index| unenforceable(index.doc(), pattern, !index.doc().has("collation")));
-    cause.map_or(Ok(()), |cause| Err(Error::new(Code::INVALID_OPTIONS, cause)))
 }
 
 fn has_key_index(indexes: &[DocBuf], pattern: &KeyPattern, is_unique: bool) -> bool {

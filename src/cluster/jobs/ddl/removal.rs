@@ -10,7 +10,8 @@ use super::configure::check_may_leave;
 use super::databases::user_databases;
 use super::shard_copies::check_no_unlisted_collection;
 use super::{Script, ok};
-use crate::cluster::fence::{Awaited, Cluster};
+use crate::cluster::context::Cluster;
+use crate::cluster::fence::Awaited;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Change, Namespace, OrderingEvent, ShardId, ShardSet, Table};
@@ -101,7 +102,7 @@ impl Script<'_> {
         }
         self.leave_collections(shard).await?;
         // With no collection left to watch there, this restores the shard's profiler settings.
-        direct::look(self.leader, shard, Duration::MAX).await;
+        direct::look(&self.leader.term, &self.leader.direct_clients, shard, Duration::MAX).await;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
         self.drop_empty_copies(shard).await?;
         let heir = self

@@ -11,13 +11,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::super::leader::Leader;
 use super::bypass::Watch;
 use super::machine::{self, Look};
-use crate::cluster::fence::Cluster;
+use crate::cluster::context::Cluster;
 use crate::core::error::{Error, Result};
 use crate::core::key::RangeMap;
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::DocBuf;
 
-/// The watch keeps this close to the present, so that a round under a hold has little to read.
+/// The watch keeps this close to the present, so that a round in a critical section has little to read.
 const PERIOD: Duration = Duration::from_millis(500);
 
 /// A watch over the ranges that one move is copying to one shard.
@@ -32,7 +32,7 @@ struct Shared {
     shard: ShardId,
     ids: Vec<ObjectId>,
     has_grown: Notify,
-    /// Without one, the next look begins at the time that the catalog has for the ranges.
+    /// Without a watch, the next look begins at the time that the catalog has for the ranges.
     seen: Mutex<Option<(Watch, Look)>>,
 }
 
@@ -66,7 +66,7 @@ impl Incoming {
     }
 
     /// The stream has to pass over the move's own inserts, and does so in the background.
-    pub fn note_inserts(&self) {
+    pub fn catch_up_soon(&self) {
         self.shared.has_grown.notify_one();
     }
 

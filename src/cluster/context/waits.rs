@@ -12,10 +12,11 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::gate::{Gate, GateStore, OldPins};
-use super::lease::incarnation_of;
-use super::{Awaited, Barrier, Cluster};
+use super::Cluster;
 use crate::cluster::catalog::JobRecord;
+use crate::cluster::fence::gate::{Gate, GateStore, OldPins};
+use crate::cluster::fence::lease::incarnation_of;
+use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, OWN_DATABASE, OrphanRange, ShardId, Table};
 use crate::core::task::Task;
@@ -76,7 +77,7 @@ impl Waits {
         Waits { gates, reports: Vec::new() }
     }
 
-    /// Without this, every obstacle is a proxy.
+    /// Adds the proxies' reports. Without them, every obstacle is a whole proxy.
     pub async fn with_holders(mut self, cluster: &Cluster) -> Result<Waits> {
         if !self.gates.is_empty() {
             let found = cluster.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
@@ -129,7 +130,7 @@ impl Waits {
     }
 }
 
-/// The ranges that a job has announced, and not yet flipped.
+/// Gives the ranges that a job has announced, and whose migration it has yet to commit.
 pub fn incoming<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     let collections = table.eventful().filter(|own| job.scope.overlaps(own.namespace()));
     collections.flat_map(|own| ranges_of(own)).filter(|(_, range)| range.record.job == Some(job.id)).collect()
@@ -152,7 +153,8 @@ fn all_barriers(table: &Table) -> Vec<Barrier> {
     barriers(table.eventful().flat_map(|collection| ranges_of(collection)))
 }
 
-/// Those that the mover and the sweep pass for these ranges. Of two alike, the later covers the earlier.
+/// Gives the barriers that the mover and the range deletion pass for these ranges. Of two alike, the later
+/// covers the earlier.
 fn barriers<'t>(ranges: impl Iterator<Item = Range<'t>>) -> Vec<Barrier> {
     let mut versions: BTreeMap<(&Namespace, ShardId, Awaited), i64> = BTreeMap::new();
     for (collection, OrphanRange { record, range }) in ranges {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Shard;
+use super::LiveShard;
 use crate::cluster::backend::Backend;
 use crate::core::command::majority;
 use crate::core::error::{Code, Result};
@@ -13,10 +13,10 @@ pub const SCRATCH: &str = "scratch";
 /// What proxies must agree on about a session. Each note expires some time after its `made`.
 pub const NOTES: &str = "notes";
 
-/// Longer than a session lives without use.
+/// A note lasts longer than a session lives without use.
 const NOTE_SECONDS: i32 = 3600;
 
-impl Shard {
+impl LiveShard {
     pub async fn with_workspace(&self) -> Result<&Arc<Backend>> {
         let make = async {
             let expiry = raw! { "key" => raw! { "made" => 1 }, "name" => "made", "expireAfterSeconds" => NOTE_SECONDS };
