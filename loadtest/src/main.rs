@@ -72,7 +72,9 @@ async fn run(cli: Cli) -> Result<bool> {
     match cli.benchmark {
         // The benchmarks keep to one thread, which leaves the other cores to the servers.
         Benchmark::Run(args) => {
-            tokio::task::spawn_blocking(|| Runtime::new()?.block_on(run::run(*args))).await?
+            // The driver can panic if its runtime stops while it ends its sessions, so this one never stops.
+            let runtime: &Runtime = Box::leak(Box::new(Runtime::new()?));
+            tokio::task::spawn_blocking(|| runtime.block_on(run::run(*args))).await?
         }
         Benchmark::Compare(args) => compare::run(&program, &args).await,
         Benchmark::Growth => growth::run(&program).await.and(Ok(true)),
