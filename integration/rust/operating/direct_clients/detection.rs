@@ -28,6 +28,14 @@ async fn stranger(cluster: &Cluster, shard: usize, name: &str) -> Client {
     client
 }
 
+/// A client that is connected to a secondary of rs0 alone.
+async fn on_secondary(cluster: &Cluster, name: &str) -> Client {
+    let set = &cluster.shards.sets[0];
+    let primary = set.primary().await.unwrap().address();
+    let secondary = set.members().iter().find(|member| member.address() != primary).unwrap().address();
+    connect(&format!("mongodb://{secondary}/?directConnection=true&appName={name}")).await
+}
+
 async fn profiler(db: &Db, shard: usize) -> Document {
     db.direct(shard).run_command(doc! { "profile": -1 }).await.unwrap()
 }
@@ -217,10 +225,7 @@ fn readers_of_a_secondary_and_of_a_view_are_named() {
         let db = cluster.db("app").await;
         db.shard("c", doc! { "k": 1 }).await;
         db.ok(doc! { "create": "open", "viewOn": "c", "pipeline": [] }).await;
-        let set = &cluster.shards.sets[0];
-        let primary = set.primary().await.unwrap().address();
-        let secondary = set.members().iter().find(|member| member.address() != primary).unwrap().address();
-        let analyst = connect(&format!("mongodb://{secondary}/?directConnection=true&appName=analyst")).await;
+        let analyst = on_secondary(&cluster, "analyst").await;
         let is_named = async |client: &Client, collection, name: &str| {
             client.database("app").collection::<Document>(collection).find_one(doc! {}).await.unwrap();
             let named = rows(&db.listing("c").await.unwrap(), "directClients");
@@ -234,5 +239,40 @@ fn readers_of_a_secondary_and_of_a_view_are_named() {
         cluster.proxy.shutdown().await;
         let setting = analyst.database("app").run_command(doc! { "profile": -1 }).await.unwrap();
         assert!(number(&setting, "was") == 0 && !setting.contains_key("filter"), "{setting}");
+    });
+}
+
+#[test]
+fn reads_that_a_primary_mirrors_to_its_secondaries_name_nobody() {
+    run(async {
+        let cluster = Cluster::start(&[2]).await;
+        let db = cluster.db("app").await;
+        db.shard("c", doc! { "k": 1 }).await;
+        db.insert("c", hundred()).await;
+        let admin = stranger(&cluster, 0, "agent").await.database("admin");
+        admin.run_command(doc! { "setParameter": 1, "mirrorReads": { "samplingRate": 1.0 } }).await.unwrap();
+        let analyst = on_secondary(&cluster, "analyst").await;
+        let is_watched = async || {
+            analyst.database("app").run_command(doc! { "profile": -1 }).await.unwrap().contains_key("filter")
+        };
+        eventually("the secondary is watched", is_watched).await;
+
+        // The profiler cuts the second command short, and so loses its mark.
+        for filter in [doc! { "k": 1 }, doc! { "k": { "$in": Vec::from_iter(0..20_000) } }] {
+            db.find("c", filter.clone()).await;
+            db.collection("c").update_one(filter, doc! { "$set": { "v": 1 } }).await.unwrap();
+        }
+        eventually("the secondary has run them", async || {
+            let status = admin.run_command(doc! { "serverStatus": 1, "mirroredReads": 1 }).await.unwrap();
+            let reads = status.get_document("mirroredReads").unwrap();
+            number(reads, "sent") >= 4 && reads.get("pending").is_none_or(|_| number(reads, "pending") == 0)
+        })
+        .await;
+        // The look that finds this read has seen the earlier ones too.
+        analyst.database("app").collection::<Document>("c").find_one(doc! {}).await.unwrap();
+        let named = async || rows(&db.listing("c").await.unwrap(), "directClients");
+        let expected = doc! { "shard": 0, "host": "127.0.0.1", "appName": "analyst", "writes": false };
+        eventually("the real reader is named", async || named().await.contains(&expected)).await;
+        assert_eq!(named().await, [expected]);
     });
 }

@@ -15,6 +15,8 @@ use crate::core::wire::{Doc, DocBuf, List};
 const PROFILE: &str = "system.profile";
 /// A namespace that is added to our profiler filter, so that the filter can be recognised as ours.
 const MARK: &str = "_shardgate.directClients";
+/// A primary mirrors some of its reads, and of its updates as reads, to warm the secondaries' caches.
+const MIRRORED: &str = "command.mirrored";
 const USES_MAX: i32 = 2000;
 const WRITES: [&str; 4] = ["insert", "update", "remove", "bulkWrite"];
 /// These fields identify a `findAndModify`, even if its command was too large to be recorded.
@@ -69,7 +71,8 @@ pub async fn turn_on(
     names: &[&Namespace],
 ) -> Result<()> {
     let names: List = names.iter().map(|name| name.as_str()).chain([MARK]).collect();
-    let direct = raw! { "appName" => not_ours(), "ns" => raw! { "$in" => names } };
+    let direct =
+        raw! { "appName" => not_ours(), "ns" => raw! { "$in" => names }, MIRRORED => raw! { "$ne" => true } };
     let slow = raw! { "millis" => raw! { "$gte" => setting.slow_ms } };
     let command = raw! { "profile" => 1, "filter" => raw! { "$or" => list![direct, slow] } };
     member.run(database, command).await.map(drop)
@@ -93,14 +96,31 @@ pub async fn give_back(cluster: &Cluster, record: &ProfilerRecord) -> Result<()>
     cluster.catalog.forget_profiler(record).await
 }
 
+/// Filters for the reads that the members of a replica set send to each other. They have no `appName`, so they
+/// would pass for those of a client.
+fn members_own_reads() -> List {
+    // A member in its initial sync reads by UUID, which no driver does.
+    let by_uuid = ["command.find", "command.count", "originatingCommand.find"];
+    let mut reads: List = by_uuid.iter().map(|path| raw! { path => raw! { "$type" => "binData" } }).collect();
+    reads.push(raw! { MIRRORED => true });
+    // That mark is lost if the command is too large to be recorded.
+    let absent = || raw! { "$exists" => false };
+    let mut large = raw! {
+        "command.$truncated" => raw! { "$exists" => true }, "appName" => absent(),
+        "op" => raw! { "$in" => list!["query", "command"] },
+    }
+    .into_builder();
+    SIGNS_OF_WRITES.iter().for_each(|sign| _ = large.put(sign, absent()));
+    reads.push(large.finish());
+    reads
+}
+
 /// The latest reads and writes of documents by direct clients, up to this age.
 pub async fn uses(member: &Arc<Server>, database: &str, age: Duration) -> Result<Vec<Use>> {
     let signs = SIGNS_OF_WRITES.iter().chain(&SIGNS_OF_READS);
     let mut kinds: List = signs.map(|sign| raw! { sign => raw! { "$exists" => true } }).collect();
     kinds.push(raw! { "op" => raw! { "$in" => WRITES.iter().chain(&["query"]).collect::<List>() } });
-    // A member in its initial sync reads by UUID, which no driver does.
-    let by_uuid = |field: &str| raw! { format!("{field}.find") => raw! { "$type" => "binData" } };
-    let mut harmless = list![by_uuid("command"), by_uuid("originatingCommand")];
+    let mut harmless = members_own_reads();
     harmless.extend(
         STATISTICS.map(|stage| raw! { format!("command.pipeline.{stage}") => raw! { "$exists" => true } }),
     );
