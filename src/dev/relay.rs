@@ -4,10 +4,14 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
+use bson::Document;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// Where the body of an OP_MSG reply starts, after the header, the flags and the section's kind.
+const BODY_OFFSET: usize = 21;
 
 /// Passes MongoDB's messages to and from one server, on the current runtime, until it is dropped.
 #[derive(Debug)]
@@ -28,6 +32,7 @@ pub struct Interception {
 struct State {
     links: Mutex<Vec<Arc<Link>>>,
     traps: Mutex<Vec<Arc<Trap>>>,
+    editor: OnceLock<fn(&mut Document)>,
 }
 
 #[derive(Debug)]
@@ -68,6 +73,11 @@ impl Relay {
                 link.ended.cancel();
             }
         }
+    }
+
+    /// Changes each later reply, so that the server can stand in for another version. The first editor stays.
+    pub fn edit_replies(&self, editor: fn(&mut Document)) {
+        self.state.editor.get_or_init(|| editor);
     }
 
     /// Holds back the next request that contains `text`. The server's end of its connection stays
@@ -125,15 +135,31 @@ impl State {
                 to_server.write_all(&request).await?;
             }
         };
+        let answering = async {
+            loop {
+                to_sender.write_all(&self.edited(read_message(&mut replies).await?)).await?;
+            }
+        };
         let (trap, request) = tokio::select! {
             held = until_hung_up => held?,
-            copied = tokio::io::copy(&mut replies, &mut to_sender) => return copied.map(drop),
+            ended = answering => return ended,
         };
         drop(sender);
         trap.released.cancelled().await;
         server.write_all(&request).await?;
         // A server that saw the connection close might not run the request.
         read_message(&mut server).await.map(drop)
+    }
+
+    fn edited(&self, reply: Vec<u8>) -> Vec<u8> {
+        let edit = || {
+            let (editor, (head, body)) = (self.editor.get()?, reply.split_at_checked(BODY_OFFSET)?);
+            let mut body = Document::from_reader(body).ok()?;
+            editor(&mut body);
+            let body = body.to_vec().ok()?;
+            Some([&((BODY_OFFSET + body.len()) as u32).to_le_bytes(), &head[4..], &body].concat())
+        };
+        edit().unwrap_or(reply)
     }
 
     fn spring(&self, request: &[u8]) -> Option<Arc<Trap>> {

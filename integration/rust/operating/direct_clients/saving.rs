@@ -195,6 +195,21 @@ fn a_direct_delete_of_an_orphan_is_saved_and_listed_as_a_conflict() {
 }
 
 #[test]
+fn a_known_clients_delete_of_an_orphan_is_saved_in_spite_of_a_ttl_index() {
+    run(async {
+        let (db, stop) = just_moved("saving_deleted_ttl").await;
+        let expiry = doc! { "key": { "at": 1 }, "name": "at", "expireAfterSeconds": 0 };
+        db.ok(doc! { "createIndexes": "c", "indexes": [expiry] }).await;
+        db.admin(doc! { "setAllowDirectClients": db.ns("c"), "allowDirectClients": true }).await;
+        around(&db, 0).delete_one(doc! { "_id": 3 }).await.unwrap();
+        drop(stop);
+        db.await_settled("c").await;
+        let found = saved(&db).await;
+        assert!(matches!(&found[..], [(origin, _)] if origin == "deleted"), "{found:?}");
+    });
+}
+
+#[test]
 fn an_insert_just_before_the_drop_of_an_emptied_collection_outlives_a_crash() {
     run(async {
         let cluster = Cluster::start(&[1, 1]).await;
