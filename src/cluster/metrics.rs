@@ -83,9 +83,7 @@ impl Metrics {
         if self.recorder.is_none() {
             return;
         }
-        // A command that is sent under an alias counts as "other".
-        let id = if command.is_alias() { CommandId::Unknown } else { command.id };
-        let (series, command) = (&self.commands[id as usize], id.spec().label);
+        let (series, command) = (&self.commands[command.id as usize], command.spec().label);
         let fan_out = reach.0.load(Relaxed).count_ones().min(2) as usize;
         let seconds =
             || histogram!("shardgate_request_seconds", "command" => command, "shards" => FAN_OUTS[fan_out]);

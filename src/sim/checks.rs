@@ -28,7 +28,7 @@ pub fn one_owner(world: &World, before: &Table, committed: &ChunkRecord) {
     let chunk = |table: &Table| {
         table.collection(&committed.ns)?.chunks.all().find(|chunk| chunk.id == committed.id).cloned()
     };
-    let old = chunk(before).expect("a flip keeps the chunk's id");
+    let old = chunk(before).expect("a migration commit keeps the chunk's id");
     for proxy in world.proxies.borrow().iter().filter(|proxy| proxy.is_serving()) {
         let table = proxy.table();
         let is_blocked = table

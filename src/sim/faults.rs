@@ -28,7 +28,7 @@ const MOVE_STEPS: [&str; 19] = [
     "resume",
     "hold",
     "conclude",
-    "flip",
+    "commit",
     "await readers",
     "check quarantine",
     "claim",
@@ -36,7 +36,7 @@ const MOVE_STEPS: [&str; 19] = [
     "finish",
     "settle",
 ];
-const REVOCATION_STEPS: [&str; 3] = ["strike", "expel", "stamp"];
+const REVOCATION_STEPS: [&str; 3] = ["revoke", "expel", "stamp"];
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {

@@ -24,11 +24,11 @@ fn schedules_keep_every_promise() {
     run_schedules(
         0,
         &[
-            "flips",
+            "migration commits",
             "moves to several shards",
             "resumed copies",
             "roll-backs",
-            "strikes",
+            "revocations",
             "crashes",
             "failovers",
             "late writes",
@@ -47,7 +47,7 @@ fn schedules_that_reshard_and_gather_keep_every_promise() {
             "resumed copies",
             "discarded drafts",
             "gathered collections",
-            "strikes",
+            "revocations",
             "crashes",
             "failovers",
         ],
@@ -134,7 +134,7 @@ fn without_the_lease_check_on_reply_a_write_is_lost() {
 }
 
 #[test]
-fn without_the_wait_after_a_strike_a_write_is_lost() {
+fn without_the_wait_after_a_revocation_a_write_is_lost() {
     is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 205);
 }
 
@@ -164,7 +164,7 @@ fn without_linearizable_renewals_a_key_has_two_owners() {
 }
 
 #[test]
-fn without_a_renewal_after_a_flip_a_deposed_primary_hides_a_document() {
+fn without_a_renewal_after_a_migration_commit_a_deposed_primary_hides_a_document() {
     is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 4);
 }
 

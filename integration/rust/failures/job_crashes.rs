@@ -38,17 +38,17 @@ const STEPS: [(Kind, &[&str]); 6] = [
             "verify",
             "hold",
             "conclude",
-            "flip",
+            "commit",
             "switch",
             "rename",
             "rename the rest",
             "record",
         ],
     ),
-    (Kind::Unshard, &["copy", "flip", "delete", "rekey"]),
+    (Kind::Unshard, &["copy", "commit", "delete", "rekey"]),
     (Kind::MoveCollection, &["confirm", "prepare", "conclude"]),
-    (Kind::MovePrimary, &["confirm", "flip"]),
-    (Kind::HandOver, &["hold", "flip", "drop views"]),
+    (Kind::MovePrimary, &["confirm", "commit"]),
+    (Kind::HandOver, &["hold", "commit", "drop views"]),
     (Kind::Refine, &["rekey"]),
 ];
 
@@ -145,7 +145,7 @@ fn a_leader_paused_at_each_step_harms_nothing_when_it_wakes() {
         // These need no quarantine to end, so they are done before the old leader goes on with them.
         for case in cases
             .iter_mut()
-            .filter(|case| ["Reshard_switch", "Reshard_rename", "HandOver_flip"].contains(&&*case.db.name))
+            .filter(|case| ["Reshard_switch", "Reshard_rename", "HandOver_commit"].contains(&&*case.db.name))
         {
             eventually("the job has ended", async || case.job.as_ref().unwrap().is_finished()).await;
             case.traffic.progress().await;

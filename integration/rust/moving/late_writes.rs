@@ -58,7 +58,7 @@ fn a_move_waits_for_the_write_of_a_client_that_has_left_and_outlives_its_own_cli
 }
 
 #[test]
-fn the_write_of_a_killed_proxy_that_lands_after_the_flip_ends_up_nowhere() {
+fn the_write_of_a_killed_proxy_that_lands_after_the_migration_commit_ends_up_nowhere() {
     run(async {
         let (shards, program, db) = start().await;
         let (_client, delay) = delayed_insert(&shards, &db).await;

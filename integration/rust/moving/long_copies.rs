@@ -170,8 +170,8 @@ fn a_range_deletion_that_waits_outlasts_the_oplog() {
         let moving =
             db.start(doc! { "moveChunk": "iot.c", "find": { "k": 0 }, "to": "rs1", "_waitForDelete": true });
         stop.reached().await;
-        let flip = oplog_end(&cluster, -1).await;
-        while oplog_end(&cluster, 1).await <= flip {
+        let commit = oplog_end(&cluster, -1).await;
+        while oplog_end(&cluster, 1).await <= commit {
             add_megabytes(&db, "other", 22).await;
             let seen =
                 doc! { "_id": "iot.c", "foreign.untouched": { "$gte": oplog_end(&cluster, -1).await } };

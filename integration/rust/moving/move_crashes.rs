@@ -26,7 +26,7 @@ const STEPS: [&str; 17] = [
     "verify",
     "hold",
     "conclude",
-    "flip",
+    "commit",
     "await readers",
     "check quarantine",
     "claim",
@@ -121,7 +121,7 @@ fn a_leader_paused_past_its_lease_at_each_step_harms_nothing_when_it_wakes() {
         for shuttle in &mut shuttles {
             let unfinished = doc! { "scope": shuttle.db.ns("c"), "finished": null };
             let jobs = cluster.shards.direct[0].database("_shardgate").collection::<bson::Document>("jobs");
-            eventually("the move has flipped", async || {
+            eventually("the move has committed", async || {
                 jobs.count_documents(unfinished.clone()).await.unwrap() == 0
             })
             .await;

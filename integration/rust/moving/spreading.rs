@@ -12,10 +12,10 @@ use crate::moving::long_copies::{Readings, cluster_with, server_status};
 /// The recipients of each of the balancer's moves that has succeeded.
 async fn passes(cluster: &Cluster) -> Vec<usize> {
     let changelog = cluster.shards.direct[0].database("_shardgate").collection::<Document>("junctures");
-    let mut flips = changelog.find(doc! { "scope": "iot.c" }).sort(doc! { "version": 1 }).await.unwrap();
+    let mut commits = changelog.find(doc! { "scope": "iot.c" }).sort(doc! { "version": 1 }).await.unwrap();
     let mut recipients = Vec::new();
-    while flips.advance().await.unwrap() {
-        recipients.push(flips.deserialize_current().unwrap().get_array("times").unwrap().len() - 1);
+    while commits.advance().await.unwrap() {
+        recipients.push(commits.deserialize_current().unwrap().get_array("times").unwrap().len() - 1);
     }
     recipients
 }

@@ -80,7 +80,7 @@ pub async fn paused_proxy(cluster: &Cluster) -> Client {
 }
 
 #[test]
-fn a_struck_proxys_late_write_is_neither_seen_nor_acknowledged_by_its_retry() {
+fn a_late_write_under_a_revoked_lease_is_neither_seen_nor_acknowledged_by_its_retry() {
     run(async {
         let cluster = Cluster::start(&[1, 1]).await;
         let db = cluster.db("late").await;
@@ -140,7 +140,7 @@ fn a_document_that_a_late_update_carries_into_a_moved_range_is_not_swept_away() 
 }
 
 #[test]
-fn a_collection_is_not_sharded_while_a_struck_proxy_could_write_it_as_an_unsharded_one() {
+fn a_collection_is_not_sharded_while_a_proxy_with_a_revoked_lease_could_write_it_as_an_unsharded_one() {
     run(async {
         let cluster = Cluster::start(&[1]).await;
         let db = cluster.db("late_shard").await;

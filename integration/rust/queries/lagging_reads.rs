@@ -85,7 +85,7 @@ async fn read_all(db: &Db, limit_ms: i32) -> usize {
 }
 
 #[test]
-fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
+fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_migration_commit_and_a_range_deletion() {
     run(async {
         let shards = Shards::start_with(&[2, 2], &["--setParameter", "enableTestCommands=1"]).await;
         let (mut donor, mut recipient) = tokio::join!(Secondary::of(&shards, 0), Secondary::of(&shards, 1));
@@ -108,15 +108,16 @@ fn a_lagging_secondary_shows_no_gap_or_duplicate_around_a_flip_and_a_settle() {
 
         // The recipient's secondary lacks the range that it comes to own.
         tokio::join!(donor.stall(), recipient.stall());
-        let [copied, flipped] = [Step::Copied, Step::Committed].map(|step| proxy.stop_at(&db.ns("c"), step));
+        let [copied, committed] =
+            [Step::Copied, Step::Committed].map(|step| proxy.stop_at(&db.ns("c"), step));
         let reading = async {
             copied.reached().await;
             read_all(&db, 300).await;
             drop(copied);
-            flipped.reached().await;
+            committed.reached().await;
             assert!(read_all(&db, 300).await > 0);
             tokio::join!(read_all(&db, 0), recipient.catch_up());
-            drop(flipped);
+            drop(committed);
         };
         tokio::join!(db.move_key("c", doc! { "k": 50 }, 1), reading);
 

@@ -19,7 +19,7 @@ const STOPS: [(Step, bool); 5] = [
 /// At each stop, moves the keys from 10 up of collection `c` from rs0 to rs1, which doesn't have it yet.
 /// `then` runs as soon as the DDL is done, and `check` once all is quiet.
 fn race(name: &str, ddl: impl Fn(&Db) -> Document, then: impl AsyncFn(&Db), check: impl AsyncFn(&Db)) {
-    let case = async |(index, (step, has_flipped)): (usize, (Step, bool))| {
+    let case = async |(index, (step, has_committed)): (usize, (Step, bool))| {
         let cluster = shared().await;
         let db = cluster.db(&format!("race_{name}_{index}")).await;
         db.shard("c", doc! { "k": 1 }).await;
@@ -39,7 +39,7 @@ fn race(name: &str, ddl: impl Fn(&Db) -> Document, then: impl AsyncFn(&Db), chec
                 };
                 then(&db).await;
             };
-            if has_flipped {
+            if has_committed {
                 changing.await;
                 return drop(stop);
             }

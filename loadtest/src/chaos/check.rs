@@ -134,7 +134,7 @@ impl Checker<'_> {
         }
     }
 
-    /// The one documented exception: the parts of a struck proxy's `updateMany` may land at different
+    /// The one documented exception: the parts of an `updateMany` under a revoked lease may land at different
     /// times, each on its shard, while the document moves.
     fn repeated(&mut self, stored: &Stored, write: &Write) {
         let times = stored.writes.iter().filter(|id| **id == write.id).count();

@@ -121,8 +121,10 @@ impl Faults<'_> {
     async fn await_moves(&self) -> Result<()> {
         let (since, deadline) = (bson::DateTime::now(), Instant::now() + RECOVERY_LIMIT);
         loop {
-            let flips = self.testbed.flips(since, self.recorder).await.unwrap_or_default();
-            if flips.iter().map(|flip| &flip.namespace).collect::<HashSet<_>>().len() == TABLES.len() {
+            let migrations = self.testbed.migrations(since, self.recorder).await.unwrap_or_default();
+            if migrations.iter().map(|migration| &migration.namespace).collect::<HashSet<_>>().len()
+                == TABLES.len()
+            {
                 return Ok(());
             }
             ensure!(Instant::now() < deadline, "moves stand still, {RECOVERY_LIMIT:?} after the last fault");
@@ -146,7 +148,7 @@ async fn cut(relays: &[Relay], name: &str, rng: &mut SmallRng) {
     }
 }
 
-/// Some requests arrive after their senders have given up, retried, or been struck.
+/// Some requests arrive after their senders have given up, retried, or lost their leases.
 async fn delay(relays: &[Relay], rng: &mut SmallRng) {
     let mut held = Vec::new();
     for _ in 0..6 {

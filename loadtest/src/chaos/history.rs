@@ -20,7 +20,7 @@ pub enum Event {
     Read(Read),
     Move(Move),
     Fault(Fault),
-    Flip(Flip),
+    Migration(Migration),
     Stored(Stored),
     /// What went wrong outside any operation, such as a proxy's panic.
     Trouble(String),
@@ -130,7 +130,7 @@ pub enum FaultKind {
 
 /// A chunk changed its owner, as the catalog's changelog has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Flip {
+pub struct Migration {
     pub namespace: String,
     pub time: Time,
 }
@@ -150,7 +150,7 @@ pub struct History {
     pub reads: Vec<Read>,
     pub moves: Vec<Move>,
     pub faults: Vec<Fault>,
-    pub flips: Vec<Flip>,
+    pub migrations: Vec<Migration>,
     pub stored: Vec<Stored>,
     pub troubles: Vec<String>,
 }
@@ -189,7 +189,7 @@ impl History {
                 Event::Read(read) => history.reads.push(read),
                 Event::Move(moved) => history.moves.push(moved),
                 Event::Fault(fault) => history.faults.push(fault),
-                Event::Flip(flip) => history.flips.push(flip),
+                Event::Migration(migration) => history.migrations.push(migration),
                 Event::Stored(stored) => history.stored.push(stored),
                 Event::Trouble(trouble) => history.troubles.push(trouble),
             }

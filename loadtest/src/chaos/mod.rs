@@ -83,8 +83,8 @@ async fn record(program: &Path, args: &Args, path: &Path) -> Result<()> {
     for error in outcomes.into_iter().filter_map(Result::err) {
         recorder.record(Event::Trouble(format!("{error:#}")))?;
     }
-    for flip in testbed.flips(bson::DateTime::MIN, recorder).await? {
-        recorder.record(Event::Flip(flip))?;
+    for migration in testbed.migrations(bson::DateTime::MIN, recorder).await? {
+        recorder.record(Event::Migration(migration))?;
     }
     for table in TABLES {
         for stored in table.stored(&testbed.direct, &table.chunks(&testbed.catalog).await?).await? {

@@ -17,7 +17,7 @@ pub fn print(history: &History) -> bool {
     let faults = tally(history.faults.iter().map(|fault| format!("{:?}", fault.kind)));
     println!(
         "Faults: {faults}\nChunks moved: {}; documents at the end: {}",
-        history.flips.len(),
+        history.migrations.len(),
         history.stored.len()
     );
     let is_prompt = print_stalls(&stalls::measure(history));
@@ -30,7 +30,7 @@ pub fn print(history: &History) -> bool {
     }
     history.troubles.iter().for_each(|trouble| println!("Trouble: {trouble}"));
     println!(
-        "Unacknowledged updateMany of a struck proxy that reached a document twice: {}",
+        "Unacknowledged updateMany under a revoked lease that reached a document twice: {}",
         findings.late_updates.len()
     );
     println!("Local reads of a write that a failover rolled back: {}", findings.rolled_back_reads);

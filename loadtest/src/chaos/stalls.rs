@@ -30,10 +30,11 @@ pub fn measure(history: &History) -> Vec<Stall<'_>> {
             history.writes.iter().filter(|write| write.via.is_some_and(|via| via != fault.target));
         let writes = elsewhere.map(|write| (write.kind, write.span.start, write.acknowledged_at()));
         // A move is always being asked for.
-        let flips = history.flips.iter().map(|flip| (&flip.namespace, 0, Some(flip.time)));
+        let migrations =
+            history.migrations.iter().map(|migration| (&migration.namespace, 0, Some(migration.time)));
         let is_alone = history.faults.iter().filter(|other| other.span.overlaps(window)).count() == 1;
         let move_gap = |gap| MOVE_GAP + rest_within(gap);
-        (is_alone, slowest(writes, window, |_| WRITE_WAIT), slowest(flips, window, move_gap))
+        (is_alone, slowest(writes, window, |_| WRITE_WAIT), slowest(migrations, window, move_gap))
     };
     let silences = history.faults.iter().filter(|fault| fault.kind.silences_a_proxy());
     silences
@@ -73,21 +74,23 @@ fn slowest<K: Ord>(
 
 #[cfg(test)]
 mod tests {
-    use super::super::history::{FaultKind, Flip, Outcome, Write, WriteKind};
+    use super::super::history::{FaultKind, Migration, Outcome, Write, WriteKind};
     use super::*;
 
     /// Proxy 0 dies at second 100.
-    fn history(flips: &[(&str, Time)]) -> History {
-        let flip =
-            |&(namespace, second): &(&str, Time)| Flip { namespace: namespace.into(), time: second * SECOND };
+    fn history(migrations: &[(&str, Time)]) -> History {
+        let migration = |&(namespace, second): &(&str, Time)| Migration {
+            namespace: namespace.into(),
+            time: second * SECOND,
+        };
         let span = Span { start: 100 * SECOND, end: 101 * SECOND };
         let faults = vec![Fault { kind: FaultKind::KillProxy, target: 0, span }];
-        History { faults, flips: flips.iter().map(flip).collect(), ..History::default() }
+        History { faults, migrations: migrations.iter().map(migration).collect(), ..History::default() }
     }
 
     #[test]
     fn moves_stall_until_the_last_long_gap_of_the_slowest_collection_ends() {
-        let stall = |flips: &[_]| measure(&history(flips))[0].moves;
+        let stall = |migrations: &[_]| measure(&history(migrations))[0].moves;
         assert_eq!(stall(&[("a", 99), ("a", 113), ("a", 116), ("a", 140)]), 13 * SECOND);
         assert_eq!(stall(&[("a", 109), ("a", 118)]), 18 * SECOND, "one move doesn't hide a second stall");
         assert_eq!(stall(&[("a", 113), ("a", 116), ("b", 120)]), 20 * SECOND);

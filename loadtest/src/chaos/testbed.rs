@@ -14,7 +14,7 @@ use mongodb::{Client, Database};
 use shardgate::dev::{Process, Relay, ReplicaSet, free_address};
 use tokio::sync::Mutex;
 
-use super::history::{Flip, Recorder};
+use super::history::{Migration, Recorder};
 use super::{PROXIES, SHARDS};
 
 /// A move waits for the cursors and transactions of a client that was cut off, until they time out.
@@ -68,17 +68,17 @@ impl Testbed {
     }
 
     /// The moves that have changed an owner since that time.
-    pub async fn flips(&self, since: bson::DateTime, recorder: &Recorder) -> Result<Vec<Flip>> {
+    pub async fn migrations(&self, since: bson::DateTime, recorder: &Recorder) -> Result<Vec<Migration>> {
         let filter = doc! { "what": "moveChunk.from", "details.note": "success", "time": { "$gt": since } };
         let entries: Vec<Document> =
             self.catalog.collection("changelog").find(filter).await?.try_collect().await?;
-        let flip = |entry: &Document| {
-            Ok(Flip {
+        let migration = |entry: &Document| {
+            Ok(Migration {
                 namespace: entry.get_str("ns")?.into(),
                 time: recorder.time_of(*entry.get_datetime("time")?),
             })
         };
-        entries.iter().map(flip).collect()
+        entries.iter().map(migration).collect()
     }
 
     /// Whether no job is left, and no collection has foreign documents on record.

@@ -137,7 +137,10 @@ impl ShardAccess for LiveShard {
             primary.kill_transactions(&operations).await?;
             sleep(KILL_PAUSE).await;
         }
-        Err(Error::new(Code::EXCEEDED_TIME_LIMIT, format!("operations of the struck proxy {name} won't end")))
+        Err(Error::new(
+            Code::EXCEEDED_TIME_LIMIT,
+            format!("the operations of {name}, whose lease was revoked, won't end"),
+        ))
     }
 
     async fn learn_defaults(&self) {

@@ -176,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_live_proxy_is_never_struck_for_its_cursor() {
+    fn a_live_proxy_never_loses_its_lease_for_its_cursor() {
         let barrier = barrier(Awaited::Any);
         let mut progress = BarrierProgress::new(&barrier);
         for beat in 0..100 {
@@ -186,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn a_silent_proxy_is_struck_and_then_its_lease_is_waited_out() {
+    fn a_silent_proxys_lease_is_revoked_and_then_waited_out() {
         let barrier = barrier(Awaited::Writes);
         let mut progress = BarrierProgress::new(&barrier);
         let mut gate = gate(9, Vec::new(), 0);
@@ -212,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn a_strike_that_is_rolled_back_opens_no_way() {
+    fn a_revocation_that_is_rolled_back_opens_no_way() {
         let (barrier, listed) = (barrier(Awaited::Writes), gate(9, Vec::new(), 0));
         let mut progress = BarrierProgress::new(&barrier);
         assert_eq!(progress.next(&listed, at(0)), BarrierStep::Wait);
@@ -223,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_suspect_is_struck_early() {
+    fn only_the_suspects_lease_is_revoked_early() {
         let barrier = barrier(Awaited::Writes);
         let mut gate = gate(9, Vec::new(), 0);
         gate.proxies = [("shardgate-a-1".to_owned(), gate.proxies["p"].clone())].into();

@@ -86,7 +86,11 @@ impl<S: ShardAccess> Fence<S> {
                     clock.sleep((waited / 8).min(POLL_PAUSE_MAX)).await;
                 }
                 BarrierStep::Revoke(name) => {
-                    tracing::warn!(shard = shard.name(), proxy = name, "striking a silent proxy");
+                    tracing::warn!(
+                        shard = shard.name(),
+                        proxy = name,
+                        "revoking the lease of a silent proxy"
+                    );
                     shard.revoke(&name).await?;
                     if suspect.is_none() {
                         self.suspect(incarnation_of(&name));
@@ -105,7 +109,7 @@ async fn outlast_and_kill<S: ShardAccess>(shard: &S, name: &str) -> Result<()> {
         shard = shard.name(),
         proxy = name,
         ?limit,
-        "a struck proxy's late writes expire at this cluster time"
+        "the late writes under a revoked lease expire at this cluster time"
     );
     loop {
         // A linearizable read is a write too, and so moves the clock of an idle shard.

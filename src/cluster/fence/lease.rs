@@ -175,7 +175,7 @@ mod tests {
     }
 
     #[test]
-    fn an_answer_from_before_a_strike_is_never_confirmed() {
+    fn an_answer_from_before_a_revocation_is_never_confirmed() {
         let mut lease = renewed_at(10);
         lease.saw(&gate(2, "another"), at(20));
         assert_eq!(lease.next(2), LeaseStep::Register("shardgate-p-2".into()));

@@ -103,7 +103,7 @@ impl<S: ShardAccess> LeasedShard<S> {
                 let Some(entry) = seen.proxies.get(name) else {
                     tracing::warn!(
                         shard = self.name(),
-                        "struck from the gate for being silent; registering again"
+                        "the leader has revoked our lease, since we were silent; registering again"
                     );
                     return Ok(Duration::ZERO);
                 };

@@ -81,7 +81,7 @@ impl Sampler {
     pub fn see(&self, command: &Command, user: Option<&User>, namespace: Option<&Namespace>, table: &Table) {
         // All statements of a command get the same time, since the order within a batch shows no trend.
         let now = Now::new(bson::DateTime::now);
-        match (Kind::of(command.id).filter(|_| !command.is_alias()), namespace) {
+        match (Kind::of(command.id), namespace) {
             (Some(kind), Some(namespace)) => {
                 self.offer(command, user, (namespace, kind), table, &now, entries(command))
             }

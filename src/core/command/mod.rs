@@ -103,11 +103,6 @@ impl<'a> Command<'a> {
         self.id.spec()
     }
 
-    /// Whether the client used another name than the first in the command's row.
-    pub fn is_alias(&self) -> bool {
-        self.spec().names.iter().skip(1).any(|&alias| alias == self.name)
-    }
-
     /// The collection that the command names.
     pub fn namespace(&self) -> Option<Namespace> {
         Some(Namespace::new(self.database, self.subject.as_str()?))

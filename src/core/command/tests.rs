@@ -70,12 +70,9 @@ fn a_metric_label_is_the_commands_name() {
 
 #[test]
 fn an_alias_has_its_commands_id_and_keeps_its_spelling() {
-    for (name, is_alias) in [("findAndModify", false), ("findandmodify", true)] {
+    for name in ["findAndModify", "findandmodify"] {
         let message = Message { body: raw! { name => "c", "$db" => "d" }, sequences: Vec::new() };
         let command = Command::parse(&message).unwrap();
-        assert_eq!(
-            (command.id, command.name, command.is_alias()),
-            (CommandId::FindAndModify, name, is_alias)
-        );
+        assert_eq!((command.id, command.name), (CommandId::FindAndModify, name));
     }
 }

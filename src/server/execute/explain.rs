@@ -2,6 +2,7 @@
 
 use super::fan_out::ask_parts;
 use crate::cluster::session::Caller;
+use crate::core::command::CommandId;
 use crate::core::error::Result;
 use crate::core::plan::Explain;
 use crate::core::routing::{ShardId, Table};
@@ -24,7 +25,7 @@ pub async fn run(caller: &Caller<'_>, explain: Explain) -> Result<DocBuf> {
         .map(|((shard, _), reply)| explained(&table, *shard, reply))
         .collect();
     let mut reply = Builder::new();
-    if explain.command.doc().has("aggregate") {
+    if CommandId::of_body(explain.command.doc()) == CommandId::Aggregate {
         add_pipeline(&mut reply, &explain, &shards);
     } else {
         reply.put("queryPlanner", query_planner(&explain, &shards));

@@ -171,7 +171,7 @@ impl World {
             if let Edit::Chunk(chunk) = edit
                 && stored.collection(&chunk.ns).is_some()
             {
-                self.count("flips");
+                self.count("migration commits");
                 recipients.insert(&chunk.shard);
                 checks::one_owner(self, &stored, chunk);
             }

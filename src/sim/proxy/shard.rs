@@ -130,11 +130,11 @@ impl GateAccess for ModelShard {
 
     async fn revoke(&self, name: &str) -> Result<()> {
         note!(self.world, "{} revokes the lease of {name} on {}", self.proxy(), self.name);
-        self.proxy().reach("strike", self.id).await;
+        self.proxy().reach("revoke", self.id).await;
         let (world, name) = (self.world.clone(), name.to_owned());
         let revoke = move |gate: &mut Gate, member: &Member| {
             if gate.proxies.remove(&name).is_some() {
-                world.count("strikes");
+                world.count("revocations");
                 // A barrier doesn't wait out a lease whose operations it finds killed already.
                 let killed = (!world.has(Safeguard::WaitAfterRevocation)).then(|| {
                     member.kill_operations(&name);

@@ -39,7 +39,7 @@ pub struct Table {
 pub struct Pause {
     pub chunk: usize,
     pub to: usize,
-    pub flipped: bool,
+    pub committed: bool,
 }
 
 pub fn collation(dice: &mut Dice) -> Document {
@@ -92,7 +92,7 @@ impl Layout {
         }
         let pause = dice.one_in(3).then(|| {
             let chunk = dice.below(tables[0].owners.len());
-            Pause { chunk, to: (tables[0].owners[chunk] + 1 + dice.below(2)) % 3, flipped: dice.one_in(2) }
+            Pause { chunk, to: (tables[0].owners[chunk] + 1 + dice.below(2)) % 3, committed: dice.one_in(2) }
         });
         let views = views(dice, default, !palette.extremes);
         Self {

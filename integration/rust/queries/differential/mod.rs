@@ -141,7 +141,7 @@ impl Run {
         distribute(&db, &arena.layout).await;
 
         if let Some(pause) = arena.layout.pause {
-            let step = if pause.flipped { Step::Committed } else { Step::Copied };
+            let step = if pause.committed { Step::Committed } else { Step::Copied };
             let stop = self.cluster.proxy.stop_at(&db.ns("c"), step);
             let chunks = db.chunks("c").await;
             let cases = async {

@@ -94,7 +94,11 @@ async fn on_the_donor(db: &Db) {
     let reports = db.config("changelog", doc! { "what": "rangeDeletion.expired", "ns": db.ns("c") }).await;
     let reason = reports[0].get_document("details").unwrap().get_str("reason").unwrap();
     assert!(reason.contains("deleted 3 of the orphans on rs0"), "{reason}");
-    assert!(reason.contains("2 of them live on") && ["_id 1, 2", "_id 2, 1"].iter().any(|ids| reason.ends_with(ids)), "{reason}");
+    assert!(
+        reason.contains("2 of them live on")
+            && ["_id 1, 2", "_id 2, 1"].iter().any(|ids| reason.ends_with(ids)),
+        "{reason}"
+    );
     assert!(rows(&db.admin(doc! { "listSavedDocuments": db.ns("c") }).await, "saved").is_empty());
     let late = Stream::of(db, doc! { "resumeAfter": start }).await;
     assert_eq!(deletes(db, vec![late], [-11, 111]).await, [["delete 4", "delete 5"]]);

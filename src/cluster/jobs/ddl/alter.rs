@@ -9,7 +9,7 @@ use super::builds::{BUILD_ABORTED, Ender, is_named};
 use super::{Script, ok};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::cluster::session::lenient;
-use crate::core::command::majority;
+use crate::core::command::{CommandId, majority};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::index::{is_key_index, unenforceable};
 use crate::core::routing::records::ShardCopyRecord;
@@ -40,8 +40,9 @@ impl Script<'_> {
             self.outlast_old_leader(shard_copies).await?;
         }
         self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
+        let id = CommandId::of_body(command);
         let running = self.run_despite_orphans(shard_copies, command);
-        let (mut results, ender) = match command.has("createIndexes") {
+        let (mut results, ender) = match id == CommandId::CreateIndexes {
             true => self.unless_dropped(collection, command, running).await,
             false => (running.await, None),
         };
@@ -55,11 +56,11 @@ impl Script<'_> {
         // An index that some shard lacks is as good as dropped there.
         let may_be_missing = is_resumed || results.iter().any(Result::is_ok);
         let is_failure =
-            |error: &&Error| !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && !command.has("collMod"));
+            |error: &&Error| !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && id != CommandId::CollMod);
         let mut failures = results.iter().filter_map(|result| result.as_ref().err()).filter(is_failure);
         let reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
             // Also for a build that was killed, which must not start again.
-            Some(error) if !error.is_transient() && command.has("createIndexes") => {
+            Some(error) if !error.is_transient() && id == CommandId::CreateIndexes => {
                 self.undo_indexes(shard_copies, command).await?;
                 error.to_reply()
             }

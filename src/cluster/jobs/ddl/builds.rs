@@ -50,7 +50,7 @@ pub fn are_apart(one: Doc, other: Doc) -> bool {
         // A text index is listed under a different key than it was created with, so it can't be matched.
         let is_text = wish.kind == kind::DOCUMENT && wish.as_doc().is_some_and(|key| key.has("_fts"));
         let is_wide = is_text || wish.as_str() == Some("*");
-        build.has("createIndexes")
+        CommandId::of_body(build) == CommandId::CreateIndexes
             && !is_wide
             && !build.array("indexes").docs().any(|index| is_named(index, wish))
     };

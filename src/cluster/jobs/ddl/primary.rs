@@ -55,7 +55,7 @@ impl Script<'_> {
             if movable_collections(self.cluster, &self.cluster.table(), database, to).await?.is_empty() {
                 let views = views(&*self.cluster.backend(from)?, database).await?;
                 self.put_views_on(to, &views).await?;
-                self.leader.hooks.reach(self.namespace, Step::Before("flip")).await;
+                self.leader.hooks.reach(self.namespace, Step::Before("commit")).await;
                 let (min_cluster_time, times) =
                     (self.database_min_cluster_time(to).await?, self.mark([from, to]).await?);
                 let record = |change: &mut Change| {

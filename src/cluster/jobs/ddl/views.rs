@@ -6,7 +6,7 @@
 use super::super::collections::views;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
-use crate::core::command::majority;
+use crate::core::command::{CommandId, majority};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ViewRecord;
 use crate::core::routing::{Change, Table};
@@ -57,10 +57,11 @@ impl Script<'_> {
         let (table, database, name) =
             (self.cluster.table(), self.namespace.database(), self.namespace.collection());
         let mut listed = views(&*self.cluster.backend(table.primary(database))?, database).await?;
-        if command.has("drop") {
+        let id = CommandId::of_body(command);
+        if id == CommandId::Drop {
             return Ok(());
         }
-        listed.retain(|view| view.name != name || !(command.has("collMod") && command.has("pipeline")));
+        listed.retain(|view| view.name != name || !(id == CommandId::CollMod && command.has("pipeline")));
         let options = command.with("room", &[0u8; ADDED_BYTES_MAX][..]);
         listed.push(ViewRecord { name: name.to_owned(), options });
         check_views_fit(&table, database, &listed)

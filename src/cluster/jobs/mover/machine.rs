@@ -264,7 +264,7 @@ impl Action {
             Action::Commit(MoveStep::Announce(_)) => "announce",
             Action::Commit(MoveStep::Resume) => "resume",
             Action::Commit(MoveStep::EnterCriticalSection { .. }) => "hold",
-            Action::Commit(MoveStep::CommitMigration { .. }) => "flip",
+            Action::Commit(MoveStep::CommitMigration { .. }) => "commit",
             Action::Commit(MoveStep::RollBack { reply: None }) => "roll back",
             Action::Commit(MoveStep::RollBack { .. }) => "end",
             Action::Pass(_) | Action::PassOrMakeWay(_) => "barrier",

@@ -151,7 +151,7 @@ impl<L: MoveAccess> Driver<'_, L> {
                     let (from, to) = (table.shard_name(*from), table.shard_name(spec.to));
                     let (ranges, documents) =
                         (spec.ranges().count(), conclusion.documents.values().sum::<i64>());
-                    tracing::info!(%namespace, from, to, ranges, documents, min = ?spec.bounds.min, "flipping a chunk");
+                    tracing::info!(%namespace, from, to, ranges, documents, min = ?spec.bounds.min, "committing a move");
                 }
                 self.leader.term().commit(|change| self.order.apply(step, change)).await?;
             }

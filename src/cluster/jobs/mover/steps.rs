@@ -150,7 +150,7 @@ impl Move {
         let (Conclusion { documents, min_cluster_times, marked, sessions }, table) =
             (conclusion, change.table);
         if !self.is_in_critical_section(table) {
-            return Err(Error::internal("a range that isn't on hold can't flip"));
+            return Err(Error::internal("a range outside a critical section can't change its owner"));
         }
         self.check_allowed(table)?;
         let (collection, chunks) = self.chunks(table)?;

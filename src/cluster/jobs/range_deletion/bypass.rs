@@ -120,8 +120,8 @@ impl Watch {
         let shard = &self.backend.name;
         if !displaced.is_empty() {
             causes.push(format!(
-                "{} is only on {shard}, in a range which that shard doesn't own, and a struck proxy's late update \
-                 may have put it there; end that proxy",
+                "{} is only on {shard}, in a range which that shard doesn't own, and a late update by a proxy whose \
+                 lease was revoked may have put it there; end that proxy",
                 naming(&displaced)
             ));
         }

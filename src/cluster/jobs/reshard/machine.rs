@@ -215,7 +215,7 @@ impl Action {
             Action::Place | Action::Commit(ReshardStep::Place(_)) => "announce",
             Action::Commit(ReshardStep::Resume) => "resume",
             Action::Commit(ReshardStep::EnterCriticalSection { .. }) => "hold",
-            Action::Commit(ReshardStep::Choose) => "flip",
+            Action::Commit(ReshardStep::Choose) => "commit",
             Action::Commit(ReshardStep::Abandon { reply: None }) => "roll back",
             Action::Commit(ReshardStep::Abandon { .. }) => "end",
             Action::AwaitRouting(_) => "await delete",

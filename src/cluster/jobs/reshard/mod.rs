@@ -173,7 +173,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
             .await?
             .contains(&true)
         {
-            self.signals.report("await a struck proxy");
+            self.signals.report("await a revoked lease");
             clock.sleep(QUARANTINE_POLL).await;
             // Only a barrier follows up a revocation, and a deposed leader may have made one since.
             fence.pass(&barriers).await?;

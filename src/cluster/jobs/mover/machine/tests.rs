@@ -155,7 +155,7 @@ fn a_quiet_move_takes_each_step_once() {
     rig.run(|_, _| None);
     assert_eq!(
         rig.after("prepare"),
-        "prepare, announce, barrier, begin, copy, mark, read changes, hold, barrier, mark, read changes, conclude, flip"
+        "prepare, announce, barrier, begin, copy, mark, read changes, hold, barrier, mark, read changes, conclude, commit"
     );
     rig.assert_ended(None);
     assert_eq!(
@@ -165,7 +165,7 @@ fn a_quiet_move_takes_each_step_once() {
 }
 
 #[test]
-fn changes_up_to_the_marker_are_copied_before_the_flip() {
+fn changes_up_to_the_marker_are_copied_before_the_commit() {
     let mut rig = Rig::new();
     let mut synced = Vec::new();
     rig.run(|action, before| match (action, before) {
@@ -179,19 +179,19 @@ fn changes_up_to_the_marker_are_copied_before_the_flip() {
         }
         _ => None,
     });
-    assert_eq!(rig.after("hold"), "hold, barrier, mark, read changes, read changes, sync, conclude, flip");
+    assert_eq!(rig.after("hold"), "hold, barrier, mark, read changes, read changes, sync, conclude, commit");
     assert_eq!(synced, [ValueBuf::new(1), ValueBuf::new(2)]);
 }
 
 #[test]
-fn a_flip_follows_a_barrier_and_a_marker_under_one_unbroken_hold() {
+fn a_commit_follows_a_barrier_and_a_marker_under_one_unbroken_hold() {
     for late in [("barrier", 1), ("mark", 1), ("read changes", 1), ("conclude", 0)] {
         let mut rig = Rig::new();
         rig.run(|action, before| ((action.name(), before) == late).then_some(Twist::Overrun));
         let critical_sections: Vec<_> = rig.trace.split(|&name| name == "hold").collect();
         assert_eq!(critical_sections.len(), 3, "{late:?}");
         assert!(
-            critical_sections[2].ends_with(&["barrier", "mark", "read changes", "conclude", "flip"]),
+            critical_sections[2].ends_with(&["barrier", "mark", "read changes", "conclude", "commit"]),
             "{late:?}"
         );
         rig.assert_ended(None);
@@ -215,7 +215,7 @@ fn after_a_hold_that_clients_used_up_they_get_time_before_the_next() {
     });
     assert_eq!(
         rig.after("hold"),
-        "hold, barrier, mark, read changes, sync, mark, read changes, hold, barrier, mark, read changes, conclude, flip"
+        "hold, barrier, mark, read changes, sync, mark, read changes, hold, barrier, mark, read changes, conclude, commit"
     );
 }
 
@@ -230,7 +230,7 @@ fn a_backlog_that_stops_shrinking_is_worked_off_under_holds() {
     assert_eq!(
         rig.after("mark"),
         "mark, read changes, sync, sync, mark, read changes, sync, sync, \
-         hold, barrier, mark, read changes, sync, hold, sync, barrier, mark, read changes, conclude, flip"
+         hold, barrier, mark, read changes, sync, hold, sync, barrier, mark, read changes, conclude, commit"
     );
     rig.assert_ended(None);
 }
@@ -320,9 +320,9 @@ fn a_difference_ends_the_move_unless_the_document_has_changed() {
 }
 
 #[test]
-fn a_move_can_be_cancelled_until_its_flip() {
+fn a_move_can_be_cancelled_until_its_commit() {
     for (step, code) in
-        [("announce", Some(11601)), ("copy", Some(11601)), ("conclude", Some(11601)), ("flip", None)]
+        [("announce", Some(11601)), ("copy", Some(11601)), ("conclude", Some(11601)), ("commit", None)]
     {
         let mut rig = Rig::new();
         rig.run(|action, _| (action.name() == step).then_some(Twist::Cancel));
@@ -385,7 +385,7 @@ fn a_copy_that_gains_between_its_failures_goes_on_from_each_checkpoint() {
 }
 
 #[test]
-fn several_ranges_are_held_and_flipped_together() {
+fn several_ranges_are_held_and_committed_together() {
     let mut rig = Rig::new();
     let cuts = [100, 200, 300, 400, 500, 600].map(|key| format!(r#"{{"k": {key}}}"#));
     rig.catalog.shard("db.d", r#"{"k": 1}"#, &cuts.each_ref().map(String::as_str), |_| {});
@@ -403,7 +403,7 @@ fn several_ranges_are_held_and_flipped_together() {
         .zip([1, 2, 1])
         .map(|(chunk, to)| (chunk.range.clone(), ShardId(to)));
     rig.order.spec = MoveSpec::of_chunks(collection, chunks.collect()).unwrap();
-    rig.run(|action, _| (action.name() == "flip").then_some(Twist::Crash));
+    rig.run(|action, _| (action.name() == "commit").then_some(Twist::Crash));
     assert_eq!((rig.catalog.table.critical_sections.len(), owners(&rig)), (3, vec![0, 1, 2, 0, 1, 2, 0]));
     rig.run(|_, _| None);
     assert_eq!((rig.catalog.table.critical_sections.len(), owners(&rig)), (0, vec![1, 1, 2, 2, 1, 2, 1]));
