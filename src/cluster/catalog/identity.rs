@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bson::oid::ObjectId;
-use bson::{Document, doc};
+use bson::{Document, RawDocumentBuf, doc};
 use mongodb::options::ReadConcern;
 use serde::Deserialize;
 
@@ -51,9 +51,9 @@ impl Catalog {
     }
 
     async fn read_identity(&self, concern: ReadConcern) -> Result<IdentityRecord> {
-        let records = self.database().collection(IDENTITY);
+        let records = self.database().collection::<RawDocumentBuf>(IDENTITY);
         let record = records.find_one(doc! { "_id": IDENTITY }).read_concern(concern).max_time(UNLIMITED);
-        Ok(record.await?.unwrap_or_default())
+        record.await?.map_or_else(|| Ok(IdentityRecord::default()), |stored| super::record(&stored, IDENTITY))
     }
 
     pub async fn put_members(&self, members: &Membership) -> Result<()> {

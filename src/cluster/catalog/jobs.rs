@@ -13,7 +13,7 @@ use super::{Catalog, UNLIMITED};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::task::Task;
-use crate::core::wire::{DOCUMENT_BYTES_MAX, DocBuf};
+use crate::core::wire::{DOCUMENT_BYTES_MAX, DocBuf, read_record};
 
 /// This is far more than any valid namespace. A shorter invalid name gets the shard's own error.
 const SCOPE_BYTES_MAX: usize = 64 * 1024;
@@ -62,7 +62,7 @@ impl Queue {
 }
 
 fn read(stored: RawDocumentBuf) -> Result<JobRecord, UnreadableJob> {
-    bson::deserialize_from_slice(stored.as_bytes()).map_err(|error| {
+    read_record(stored.as_bytes()).map_err(|error| {
         let id = stored.get_object_id("_id").ok();
         let is_queued = id.is_some() && stored.get_bool("started").is_ok_and(|started| !started);
         let stored = DocBuf::from(stored);

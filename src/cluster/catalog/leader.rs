@@ -7,7 +7,7 @@ use bson::doc;
 use mongodb::options::{ReturnDocument, WriteConcern};
 use serde::Deserialize;
 
-use super::{Catalog, UNLIMITED};
+use super::Catalog;
 use crate::cluster::backend::{DRIVER_NAME, Identity, Lane, ReadPreference};
 use crate::core::command::majority;
 use crate::core::error::{Result, fully_succeeded};
@@ -23,13 +23,7 @@ pub struct LeaderRecord {
 
 impl Catalog {
     pub async fn leader(&self) -> Result<LeaderRecord> {
-        Ok(self
-            .database()
-            .collection("leader")
-            .find_one(doc! { "_id": "leader" })
-            .max_time(UNLIMITED)
-            .await?
-            .unwrap_or_default())
+        Ok(self.records_in("leader", doc! { "_id": "leader" }).await?.pop().unwrap_or_default())
     }
 
     /// Aborts the catalog transactions that have been open for over a second. A proxy that died or froze in

@@ -18,9 +18,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{Document, RawDocument, RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
 use mongodb::options::{DatabaseOptions, Hint, ReadConcern, WriteConcern};
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 
 pub use identity::IdentityRecord;
@@ -36,6 +37,7 @@ use crate::cluster::backend::Backend;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CATALOG_FORMAT, FORMAT};
 use crate::core::routing::{OWN_DATABASE, ShardId, Snapshot};
+use crate::core::wire::read_record;
 
 /// The `maxTimeMS` of each read, which the set's `defaultMaxTimeMS` would otherwise cut short.
 const UNLIMITED: Duration = Duration::ZERO;
@@ -114,6 +116,12 @@ impl Catalog {
         Ok(former.and_then(|former| former.get_i32("_id").ok()).map(|number| ShardId(number as u16)))
     }
 
+    /// The records in the collection `name` that match `filter`.
+    async fn records_in<T: DeserializeOwned>(&self, name: &str, filter: Document) -> Result<Vec<T>> {
+        let rows = self.database().collection(name).find(filter).max_time(UNLIMITED).await?;
+        rows.try_collect::<Vec<RawDocumentBuf>>().await?.iter().map(|stored| record(stored, name)).collect()
+    }
+
     fn collection(&self, name: &str) -> mongodb::Collection<Document> {
         self.database().collection(name)
     }
@@ -149,12 +157,13 @@ fn check_up_to(format: i32, highest: i32) -> Result<()> {
     Ok(())
 }
 
-fn records<T: serde::de::DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) -> Result<Vec<T>> {
-    let read = |record: &bson::RawDocument| {
-        bson::deserialize_from_slice(record.as_bytes())
-            .map_err(|error| Error::internal(format!("a record in the catalog's {name} is damaged: {error}")))
-    };
-    rows.iter().filter_map(|row| row.get_document(name).ok()).map(read).collect()
+fn records<T: DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) -> Result<Vec<T>> {
+    rows.iter().filter_map(|row| row.get_document(name).ok()).map(|stored| record(stored, name)).collect()
+}
+
+fn record<T: DeserializeOwned>(stored: &RawDocument, name: &str) -> Result<T> {
+    read_record(stored.as_bytes())
+        .map_err(|error| Error::internal(format!("a record in the catalog's {name} is damaged: {error}")))
 }
 
 /// Every error of the driver is about the catalog, since nothing else is reached through the driver.

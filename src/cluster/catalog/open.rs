@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
 use mongodb::options::WriteConcern;
 use tokio::sync::{Notify, watch};
 
@@ -76,14 +75,7 @@ impl Catalog {
     }
 
     pub async fn shards(&self) -> Result<Vec<ShardRecord>> {
-        Ok(self
-            .database()
-            .collection("shards")
-            .find(doc! {})
-            .max_time(UNLIMITED)
-            .await?
-            .try_collect()
-            .await?)
+        self.records_in("shards", doc! {}).await
     }
 }
 

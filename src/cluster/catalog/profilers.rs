@@ -6,7 +6,7 @@ use super::Catalog;
 use crate::core::command::majority;
 use crate::core::error::Result;
 use crate::core::routing::{OWN_DATABASE, ShardId};
-use crate::core::wire::DocBuf;
+use crate::core::wire::{DocBuf, read_record};
 
 const PROFILERS: &str = "profilers";
 
@@ -26,7 +26,7 @@ pub struct ProfilerRecord {
 impl Catalog {
     pub async fn profilers(&self) -> Result<Vec<ProfilerRecord>> {
         let records = self.backend.read(OWN_DATABASE, raw! { "find" => PROFILERS }).await?;
-        records.iter().map(|record| Ok(bson::deserialize_from_slice(record.bytes())?)).collect()
+        records.iter().map(|record| Ok(read_record(record.bytes())?)).collect()
     }
 
     pub async fn put_profiler(&self, record: &ProfilerRecord) -> Result<()> {

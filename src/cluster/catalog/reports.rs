@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, UNLIMITED, by_id};
@@ -44,13 +43,7 @@ pub struct ProgressRecord {
 
 impl Catalog {
     pub async fn balancer_state(&self) -> Result<BalancerState> {
-        Ok(self
-            .database()
-            .collection("balancer")
-            .find_one(doc! {})
-            .max_time(UNLIMITED)
-            .await?
-            .unwrap_or_default())
+        Ok(self.records_in("balancer", doc! {}).await?.pop().unwrap_or_default())
     }
 
     pub async fn put_balancer_state(&self, state: &BalancerState) -> Result<()> {
@@ -135,14 +128,7 @@ impl Catalog {
     }
 
     pub async fn progress_of(&self, jobs: Vec<ObjectId>) -> Result<Vec<ProgressRecord>> {
-        Ok(self
-            .database()
-            .collection("progress")
-            .find(doc! { "_id": { "$in": jobs } })
-            .max_time(UNLIMITED)
-            .await?
-            .try_collect()
-            .await?)
+        self.records_in("progress", doc! { "_id": { "$in": jobs } }).await
     }
 
     /// Lists a running proxy in `config.mongos`.

@@ -20,7 +20,7 @@ use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, OWN_DATABASE, OrphanRange, ShardId, Table};
 use crate::core::task::Task;
-use crate::core::wire::DocBuf;
+use crate::core::wire::{DocBuf, read_record};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(500);
 /// A report needs no majority, so one that hasn't changed is still written again.
@@ -81,7 +81,7 @@ impl Waits {
     pub async fn with_holders(mut self, cluster: &Cluster) -> Result<Waits> {
         if !self.gates.is_empty() {
             let found = cluster.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
-            let parse = |report: &DocBuf| bson::deserialize_from_slice(report.bytes()).ok();
+            let parse = |report: &DocBuf| read_record(report.bytes()).ok();
             self.reports = found.iter().filter_map(parse).collect();
         }
         Ok(self)

@@ -13,7 +13,7 @@ use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::FORMAT;
 use crate::core::routing::{Namespace, OWN_DATABASE};
-use crate::core::wire::{Doc, DocBuf, Timestamp};
+use crate::core::wire::{Doc, DocBuf, Timestamp, read_record};
 
 /// A gate operation is tried again rather than waited for.
 pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -244,5 +244,5 @@ impl GateStore<'_> {
 
 fn parse(gate: Doc) -> Result<Gate> {
     check_format(gate.int("format").unwrap_or(0) as i32)?;
-    Ok(bson::deserialize_from_slice(gate.bytes())?)
+    Ok(read_record(gate.bytes())?)
 }

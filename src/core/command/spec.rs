@@ -5,6 +5,7 @@ use super::privilege::{Privilege, Scope};
 #[derive(Clone, Copy, Debug)]
 pub struct Spec {
     /// The command's name, followed by its aliases.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the tests check the lookup by name against it"))]
     pub names: &'static [&'static str],
     pub route: CommandRoute,
     /// It is checked only when the proxy acts under its own account. Otherwise the shards check the user.

@@ -5,12 +5,14 @@ mod build;
 mod compress;
 mod message;
 mod raw;
+mod record;
 mod reply;
 
 pub use build::{Builder, DocBuf, Encode, List, ValueBuf};
 pub use compress::Compressor;
 pub use message::{Frame, Header, Message, Outgoing, Preview, Sequence, frame_length};
 pub use raw::{Doc, Element, Elements, Timestamp, Value, kind};
+pub use record::read_record;
 pub use reply::cursor_reply;
 
 pub const DOCUMENT_BYTES_MAX: usize = 16 * 1024 * 1024;

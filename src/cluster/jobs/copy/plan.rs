@@ -15,7 +15,7 @@ use super::recipient::Recipient;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyRange, RangeMap};
 use crate::core::routing::{Collection, ShardId, ShardSet};
-use crate::core::wire::{Doc, Timestamp};
+use crate::core::wire::{Doc, Timestamp, read_record};
 
 pub struct Plan {
     pub original: Arc<Collection>,
@@ -91,7 +91,7 @@ impl Plan {
     }
 
     fn checkpoint_in(&self, token: Doc) -> Result<Checkpoint> {
-        let stored = token.doc("checkpoint").map(|stored| bson::deserialize_from_slice(stored.bytes()));
+        let stored = token.doc("checkpoint").map(|stored| read_record(stored.bytes()));
         let own = stored.transpose()?.filter(|checkpoint: &Checkpoint| checkpoint.id == self.id);
         own.ok_or_else(|| Error::new(Code::HISTORY_LOST, "the copy stopped before its first checkpoint"))
     }
