@@ -2,8 +2,8 @@
 
 mod cli;
 
+use std::mem::ManuallyDrop;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -12,14 +12,10 @@ use tokio::runtime::Runtime;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// For tasks that are busy when the program ends, such as a lookup of a host name.
-const EXIT_WAIT: Duration = Duration::from_secs(1);
-
 fn run() -> Result<ExitCode> {
-    let runtime = Runtime::new().context("can't start the threads")?;
-    let result = runtime.block_on(cli::Cli::parse().run());
-    runtime.shutdown_timeout(EXIT_WAIT);
-    result
+    // The runtime ends only with the process, since the driver can panic if it stops while sessions are ended.
+    let runtime = ManuallyDrop::new(Runtime::new().context("can't start the threads")?);
+    runtime.block_on(cli::Cli::parse().run())
 }
 
 fn main() -> ExitCode {
