@@ -1,5 +1,8 @@
 //! The `shardgate` program, run as an operator runs it.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod hot_functions;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};

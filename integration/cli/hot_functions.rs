@@ -1,0 +1,24 @@
+//! A release build lays out its functions by a list of their names, and the linker ignores a name that is gone.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+/// The list starts with the busiest functions. A rename further down costs too little to demand a new list.
+const CHECKED: usize = 60;
+
+#[test]
+fn the_busiest_functions_still_have_their_listed_names() {
+    let listing = Command::new("nm").args(["--no-sort", env!("CARGO_BIN_EXE_shardgate")]).output().unwrap();
+    let listing = String::from_utf8(listing.stdout).unwrap();
+    let symbols = listing.lines().filter_map(|line| line.rsplit(' ').next()?.rsplit_once("17h"));
+    let present = HashSet::<&str>::from_iter(symbols.map(|(name, _)| name));
+    let listed = include_str!("../../packaging/hot-functions.txt").lines().take(CHECKED);
+    let own = Vec::from_iter(
+        listed.filter(|name| name.contains("shardgate")).filter_map(|name| name.strip_suffix("17h*")),
+    );
+    let gone = Vec::from_iter(own.iter().filter(|name| !present.contains(*name)));
+    assert!(
+        !own.is_empty() && gone.is_empty(),
+        "renew packaging/hot-functions.txt, as docs/performance.md says: {gone:#?}"
+    );
+}
