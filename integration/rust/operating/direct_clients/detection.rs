@@ -274,5 +274,12 @@ fn reads_that_a_primary_mirrors_to_its_secondaries_name_nobody() {
         let expected = doc! { "shard": 0, "host": "127.0.0.1", "appName": "analyst", "writes": false };
         eventually("the real reader is named", async || named().await.contains(&expected)).await;
         assert_eq!(named().await, [expected]);
+
+        let nameless = connect(&cluster.shards.sets[0].uri()).await;
+        eventually("a reader without an appName is named too", async || {
+            nameless.database("app").collection::<Document>("c").find_one(doc! {}).await.unwrap();
+            named().await.len() == 2
+        })
+        .await;
     });
 }

@@ -102,16 +102,15 @@ fn members_own_reads() -> List {
     // A member in its initial sync reads by UUID, which no driver does.
     let by_uuid = ["command.find", "command.count", "originatingCommand.find"];
     let mut reads: List = by_uuid.iter().map(|path| raw! { path => raw! { "$type" => "binData" } }).collect();
-    reads.push(raw! { MIRRORED => true });
-    // That mark is lost if the command is too large to be recorded.
+    // A mirrored read has no mark on 6.0, or if its command is too large to be recorded. But it has no session
+    // either, which drivers give every read.
     let absent = || raw! { "$exists" => false };
-    let mut large = raw! {
-        "command.$truncated" => raw! { "$exists" => true }, "appName" => absent(),
-        "op" => raw! { "$in" => list!["query", "command"] },
+    let mut mirrored = raw! {
+        "command.lsid" => absent(), "appName" => absent(), "op" => raw! { "$in" => list!["query", "command"] },
     }
     .into_builder();
-    SIGNS_OF_WRITES.iter().for_each(|sign| _ = large.put(sign, absent()));
-    reads.push(large.finish());
+    SIGNS_OF_WRITES.iter().for_each(|sign| _ = mirrored.put(sign, absent()));
+    reads.push(mirrored.finish());
     reads
 }
 
