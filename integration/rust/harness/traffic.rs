@@ -10,7 +10,7 @@ use mongodb::Collection;
 use mongodb::error::RETRYABLE_WRITE_ERROR;
 use tokio::task::JoinSet;
 
-use super::{Db, connect, eventually, ids, number, sorted_ids};
+use super::{Db, connect, driver_code, eventually, ids, number, sorted_ids};
 
 /// The load on collection `c`, whose documents have `_id` and `k` from 0 up to [`Traffic::DOCUMENTS`].
 pub struct Traffic {
@@ -28,6 +28,7 @@ struct Tally {
     /// The increments whose retry failed too, and which may have run.
     unsure: Vec<AtomicI64>,
     may_be_unsure: AtomicBool,
+    may_be_refused: AtomicBool,
     stopping: AtomicBool,
 }
 
@@ -64,6 +65,11 @@ impl Traffic {
     /// A driver retries once, so a write that two failovers interrupt fails, as on one replica set.
     pub fn expect_several_failovers(&self) {
         self.tally.may_be_unsure.store(true, SeqCst);
+    }
+
+    /// A write through a proxy whose lease is revoked has an unknown outcome, and its retry is refused.
+    pub fn expect_revocations(&self) {
+        self.tally.may_be_refused.store(true, SeqCst);
     }
 
     /// Starts clients that would see any error: increments, `updateMany` and full scans.
@@ -133,7 +139,10 @@ impl Role {
                     collection.update_one(doc! { field: id }, doc! { "$inc": { "single": 1 } }).await;
                 let is_unsure =
                     outcome.as_ref().is_err_and(|error| error.contains_label(RETRYABLE_WRITE_ERROR));
-                if is_unsure && tally.may_be_unsure.load(SeqCst) {
+                let is_refused = outcome.as_ref().is_err_and(|error| driver_code(error) == Some(217));
+                if (is_unsure && tally.may_be_unsure.load(SeqCst))
+                    || (is_refused && tally.may_be_refused.load(SeqCst))
+                {
                     tally.unsure[id as usize].fetch_add(1, SeqCst);
                     return false;
                 }

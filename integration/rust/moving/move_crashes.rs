@@ -59,7 +59,7 @@ impl Shuttle {
         db.admin(doc! { "enableSharding": &db.name, "primaryShard": "rs0" }).await;
         db.shard("c", doc! { "k": 1 }).await;
         db.split("c", doc! { "k": 50 }).await;
-        let mut traffic = Traffic::new(&db).await.resting(Duration::from_millis(200));
+        let mut traffic = Traffic::new(&db).await.resting(Duration::from_millis(400));
         traffic.add_retrying_clients(&db);
         let (mover, last) = (db.clone(), CancellationToken::new());
         let is_last = last.clone();
@@ -117,6 +117,8 @@ fn a_leader_paused_past_its_lease_at_each_step_harms_nothing_when_it_wakes() {
     run(async {
         let (leader, cluster, mut shuttles) = frozen_leader().await;
         shuttles.iter().for_each(|shuttle| shuttle.last.cancel());
+        // So many moves at once can keep the woken proxy from its gate for long enough to lose its lease again.
+        shuttles.iter().for_each(|shuttle| shuttle.traffic.expect_revocations());
         // Its connections stay open, so the old copies stay in quarantine until it wakes.
         for shuttle in &mut shuttles {
             let unfinished = doc! { "scope": shuttle.db.ns("c"), "finished": null };
