@@ -21,7 +21,7 @@ pub mod dev;
 mod sim;
 
 #[cfg(feature = "hooks")]
-pub use crate::cluster::jobs::{Step, Stop};
+pub use crate::cluster::hooks::{Step, Stop};
 pub use crate::cluster::recovery::{Recovered, Recovery};
 #[doc(hidden)]
 pub use crate::core::{shell::shell_literal, spelling::closest};

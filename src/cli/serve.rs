@@ -80,6 +80,9 @@ pub struct Args {
     /// How long a request waits for a primary or a lease [default: 30000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     failover_wait_ms: Option<u64>,
+    /// How far a shard's clock may be ahead, for the other shards to follow it [default: 120000]
+    #[arg(long, value_name = "MS", help_heading = "Tuning")]
+    max_clock_skew_ms: Option<u64>,
     /// How long an idle cursor lives [default: 1800000]
     #[arg(long, value_name = "MS", help_heading = "Tuning")]
     cursor_timeout_ms: Option<u64>,
@@ -146,6 +149,7 @@ impl Args {
         settings.pool_size = self.pool_size.unwrap_or(settings.pool_size);
         settings.pool_wait_ms = self.pool_wait_ms.unwrap_or(settings.pool_wait_ms);
         settings.failover_wait_ms = self.failover_wait_ms.unwrap_or(settings.failover_wait_ms);
+        settings.max_clock_skew_ms = self.max_clock_skew_ms.unwrap_or(settings.max_clock_skew_ms);
         settings.cursor_timeout_ms = self.cursor_timeout_ms.unwrap_or(settings.cursor_timeout_ms);
         settings.hold_limit_ms = self.hold_limit_ms.unwrap_or(settings.hold_limit_ms);
         settings.delete_pause_ms = self.delete_pause_ms.unwrap_or(settings.delete_pause_ms);

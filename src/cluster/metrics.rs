@@ -75,6 +75,9 @@ impl Metrics {
         for outcome in ["moved", "failed"] {
             metrics.make(|| counter!("shardgate_moves_total", "outcome" => outcome));
         }
+        for outcome in ["committed", "aborted", "redone", "conflicted"] {
+            metrics.make(|| counter!("shardgate_commit_recoveries_total", "outcome" => outcome));
+        }
         metrics.make(|| histogram!("shardgate_hold_wait_seconds"));
         metrics
     }
@@ -113,6 +116,10 @@ impl Metrics {
             counter!("shardgate_moves_total", "outcome" => if has_moved { "moved" } else { "failed" })
                 .increment(1)
         });
+    }
+
+    pub fn commit_recovered(&self, outcome: &'static str) {
+        self.make(|| counter!("shardgate_commit_recoveries_total", "outcome" => outcome).increment(1));
     }
 
     pub fn copied(&self, bytes: i64) {

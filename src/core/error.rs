@@ -53,10 +53,13 @@ impl Code {
     pub const PLAN_KILLED: Code = Code(175, "QueryPlanKilled");
     pub const INCOMPLETE_HISTORY: Code = Code(217, "IncompleteTransactionHistory");
     pub const TRANSACTION_TOO_OLD: Code = Code(225, "TransactionTooOld");
+    pub const CLOCK_SKEW: Code = Code(205, "ClusterTimeFailsRateLimiter");
+    pub const SNAPSHOT_UNAVAILABLE: Code = Code(246, "SnapshotUnavailable");
     pub const CURSOR_KILLED: Code = Code(237, "CursorKilled");
     pub const SNAPSHOT_TOO_OLD: Code = Code(239, "SnapshotTooOld");
     pub const NO_SUCH_TRANSACTION: Code = Code(251, "NoSuchTransaction");
     pub const TRANSACTION_COMMITTED: Code = Code(256, "TransactionCommitted");
+    pub const TRANSACTION_TOO_BIG: Code = Code(257, "TransactionTooLarge");
     pub const INVALID_RESUME_TOKEN: Code = Code(260, "InvalidResumeToken");
     pub const EXCEEDED_TIME_LIMIT: Code = Code(262, "ExceededTimeLimit");
     pub const NOT_IN_TRANSACTION: Code = Code(263, "OperationNotSupportedInTransaction");
@@ -140,6 +143,11 @@ impl Error {
     /// too large only after the statements have run.
     pub(crate) fn hides_outcomes_of(&self, statements: usize) -> bool {
         statements > 1 && self.is(Code::TOO_LARGE)
+    }
+
+    /// The position of the statement that failed, if this is one of a reply's write errors.
+    pub fn statement(&self) -> Option<usize> {
+        self.0.reply.as_ref()?.doc().int("index")?.try_into().ok()
     }
 
     fn has_label(&self, label: &str) -> bool {

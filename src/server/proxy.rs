@@ -15,7 +15,7 @@ use crate::cluster::balancer;
 use crate::cluster::catalog::Catalog;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::gate::Gate;
-use crate::cluster::jobs::{self, Hooks};
+use crate::cluster::jobs;
 use crate::cluster::recovery::check_original;
 use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
@@ -39,8 +39,6 @@ pub struct Proxy {
     frontend: Arc<Frontend>,
     resigned: CancellationToken,
     _workers: Arc<Workers>,
-    #[cfg(feature = "hooks")]
-    hooks: Arc<Hooks>,
 }
 
 impl Proxy {
@@ -61,8 +59,8 @@ impl Proxy {
         let workers =
             Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
         let cluster = join_cluster(settings).await?;
-        let (hooks, resigned) = (Arc::<Hooks>::default(), CancellationToken::new());
-        let campaign = jobs::campaign(cluster.clone(), hooks.clone(), beside_jobs).await;
+        let resigned = CancellationToken::new();
+        let campaign = jobs::campaign(cluster.clone(), cluster.hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
         let leader = cluster.clone();
         cluster.spawn(async move {
@@ -79,15 +77,7 @@ impl Proxy {
         cluster.spawn(frontend.clone().stay_listed());
         cluster.spawn(drop_abandoned_workspaces(cluster.clone()));
         cluster.spawn(frontend.clone().accept(listener, workers.clone()));
-        Ok(Proxy {
-            address,
-            http_address,
-            frontend,
-            resigned,
-            _workers: workers,
-            #[cfg(feature = "hooks")]
-            hooks,
-        })
+        Ok(Proxy { address, http_address, frontend, resigned, _workers: workers })
     }
 
     /// Where clients connect.
@@ -145,10 +135,10 @@ impl Proxy {
         })
     }
 
-    /// Stops this proxy's next move or rename of `namespace` at `step`, until the result is dropped.
+    /// Stops this proxy's next move, rename or commit of `namespace` at `step`, until the result is dropped.
     #[cfg(feature = "hooks")]
-    pub fn stop_at(&self, namespace: &str, step: jobs::Step) -> jobs::Stop {
-        self.hooks.stop_at(namespace, step)
+    pub fn stop_at(&self, namespace: &str, step: crate::Step) -> crate::Stop {
+        self.frontend.router.cluster.hooks.stop_at(namespace, step)
     }
 }
 

@@ -49,6 +49,8 @@ pub struct Settings {
     pub pool_wait_ms: u64,
     /// How long a request waits for a primary or a lease.
     pub failover_wait_ms: u64,
+    /// How far a shard's cluster time may be ahead of the middle wall clock, for the other shards to follow it.
+    pub max_clock_skew_ms: u64,
     /// How long an idle cursor lives.
     pub cursor_timeout_ms: u64,
     /// The longest that a move's critical section may pause a range.
@@ -90,6 +92,7 @@ impl Settings {
             pool_size: 128,
             pool_wait_ms: 10_000,
             failover_wait_ms: 30_000,
+            max_clock_skew_ms: 120_000,
             cursor_timeout_ms: 1_800_000,
             hold_limit_ms: 500,
             delete_pause_ms: 0,
@@ -169,6 +172,7 @@ impl Settings {
             ("pool_size", within("pool_size", self.pool_size as u64, 1, POOL_SIZE_MAX as u64)),
             duration("pool_wait_ms", self.pool_wait_ms, 1),
             duration("failover_wait_ms", self.failover_wait_ms, 1),
+            duration("max_clock_skew_ms", self.max_clock_skew_ms, 1000),
             duration("cursor_timeout_ms", self.cursor_timeout_ms, 1),
             duration("hold_limit_ms", self.hold_limit_ms, 1),
             duration("delete_pause_ms", self.delete_pause_ms, 0),

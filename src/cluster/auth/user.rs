@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 use bson::Uuid;
+use sha2::{Digest, Sha256};
 
 use super::Privileges;
 use super::scram::Keys;
@@ -26,6 +27,11 @@ pub struct User {
 impl User {
     pub fn is_dropped(&self) -> bool {
         self.is_dropped.load(Relaxed)
+    }
+
+    /// The `uid` by which mongod tells this user's sessions from those of others.
+    pub fn digest(&self) -> [u8; 32] {
+        Sha256::digest(format!("{}@{}", self.name, self.database)).into()
     }
 
     /// 0 stands for the proxy, and for every client if there is no authentication.

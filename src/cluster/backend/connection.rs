@@ -70,6 +70,7 @@ impl Connection {
         let greeted =
             Connection::greet(&server.address, server.dialer.tls.load_full(), identity.app_name, asks).await;
         let (mut connection, hello) = greeted.map_err(|cause| server.unreachable(cause))?;
+        server.hear_term(hello.doc().term().unwrap_or(0));
         if let Some(user) = identity.user {
             let keys = user.keys.load_full();
             let mechanism = keys.salting.mechanism;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use bson::Uuid;
 
@@ -11,6 +12,8 @@ use crate::core::command::{Command, majority};
 use crate::core::error::{Error, Result, fully_succeeded};
 use crate::core::own_session::marked;
 use crate::core::wire::{Doc, DocBuf, List, Sequence, Timestamp};
+
+const LIFETIME: &str = "transactionLifetimeLimitSeconds";
 
 static APP_NAME: LazyLock<Arc<str>> = LazyLock::new(|| "shardgate".into());
 
@@ -47,9 +50,8 @@ impl Backend {
         let identity = identity(None, request.unwrap_or(command.doc()));
         let mut connection = self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?;
         let reply = exchange(&mut connection, command, sequences).await?;
-        if let Some(time) = reply.doc().doc("$clusterTime") {
-            *self.cluster_time.lock() = Some(time.to_buf());
-        }
+        let durable = reply.doc().doc("$replData").and_then(|data| data.doc("lastOpCommitted")?.get("ts"));
+        durable.and_then(|time| time.as_timestamp()).inspect(|time| self.gossip().hear_majority(*time));
         Ok((connection.server.clone(), fully_succeeded(reply)?))
     }
 
@@ -88,29 +90,28 @@ impl Backend {
         reply.doc().operation_time().ok_or_else(|| Error::internal(format!("{} reports no time", self.name)))
     }
 
-    pub async fn learn_default_read_concern(&self) {
-        if let Ok(reply) = self.run("admin", raw! { "getDefaultRWConcern" => 1, "inMemory" => true }).await {
+    /// Reads the set's settings that the proxy acts on. The last ones stay if it doesn't answer.
+    pub async fn learn_settings(&self) {
+        let (defaults, limit) = tokio::join!(
+            self.run("admin", raw! { "getDefaultRWConcern" => 1, "inMemory" => true }),
+            self.run("admin", raw! { "getParameter" => 1, LIFETIME => 1 })
+        );
+        if let Ok(reply) = defaults {
             let level = reply.doc().doc("defaultReadConcern").and_then(|concern| concern.str("level"));
             self.defaults_to_majority.store(level == Some("majority"), Relaxed);
         }
+        if let Some(seconds) = limit.ok().and_then(|reply| reply.doc().int(LIFETIME)) {
+            self.transaction_lifetime.store(seconds.unsigned_abs(), Relaxed);
+        }
+    }
+
+    /// The age at which the set aborts a transaction.
+    pub fn transaction_lifetime(&self) -> Duration {
+        Duration::from_secs(self.transaction_lifetime.load(Relaxed))
     }
 
     pub fn defaults_to_majority(&self) -> bool {
         self.defaults_to_majority.load(Relaxed)
-    }
-
-    /// The latest `$clusterTime` that has been seen. This doesn't contact the set.
-    pub fn cluster_time(&self) -> Option<DocBuf> {
-        self.cluster_time.lock().clone()
-    }
-
-    /// A `$clusterTime` that lets a secondary accept `time` before it has heard of it.
-    pub async fn cluster_time_reaching(&self, time: Timestamp) -> Result<Option<DocBuf>> {
-        let known = self.cluster_time();
-        if known.as_ref().and_then(|known| known.doc().get("clusterTime")?.as_timestamp()) >= Some(time) {
-            return Ok(known);
-        }
-        Ok(self.run("admin", raw! { "ping" => 1 }).await?.doc().doc("$clusterTime").map(Doc::to_buf))
     }
 }
 
@@ -248,8 +249,19 @@ pub struct ControlSession {
 
 impl ControlSession {
     pub fn new(backend: Arc<Backend>) -> Self {
-        let lsid = raw! { "id" => marked(Uuid::new().bytes()) };
-        ControlSession { backend, lsid, number: 0, is_open: false, request: None }
+        ControlSession::named(backend, marked(Uuid::new().bytes()), 1)
+    }
+
+    /// Moves and change streams take the writes of this session for a client's. `first` numbers its first
+    /// transaction.
+    pub fn named(backend: Arc<Backend>, id: Uuid, first: i64) -> Self {
+        ControlSession {
+            backend,
+            lsid: raw! { "id" => id },
+            number: first - 1,
+            is_open: false,
+            request: None,
+        }
     }
 
     /// Marks the statements as work for a client's command, which can make them slow. When connections are

@@ -1,12 +1,15 @@
 //! Replica sets behind the proxy: who their members are, and pooled connections to each.
 
 mod account;
+mod clock;
 mod connection;
 mod control;
 mod dialer;
+mod gossip;
 mod guardrails;
 mod lane;
 mod members;
+pub mod oplog;
 mod overload;
 mod pool;
 mod preference;
@@ -17,15 +20,15 @@ mod topology;
 mod trust;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use account::check_account;
+pub use clock::ClusterClock;
 pub use connection::{ConnectionId, Identity};
 pub use control::{ControlCursor, ControlSession};
 use dialer::Dialer;
@@ -41,7 +44,6 @@ pub use trust::Trust;
 
 use crate::cluster::auth::Account;
 use crate::core::error::{Code, Error, Result};
-use crate::core::wire::DocBuf;
 use crate::support::future::boxed;
 use crate::support::settings::Settings;
 
@@ -60,8 +62,8 @@ pub struct Backend {
     dialer: Arc<Dialer>,
     topology: Arc<Topology>,
     failover_wait: Duration,
-    /// The set's latest signed `$clusterTime` that we have seen.
-    cluster_time: Mutex<Option<DocBuf>>,
+    /// The set's `transactionLifetimeLimitSeconds`.
+    transaction_lifetime: AtomicU64,
     /// Whether a read that names no level is a majority read.
     defaults_to_majority: AtomicBool,
 }
@@ -116,7 +118,7 @@ impl Backend {
             dialer,
             topology,
             failover_wait,
-            cluster_time: Mutex::default(),
+            transaction_lifetime: 60.into(),
             defaults_to_majority: false.into(),
         })
     }

@@ -11,11 +11,12 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use super::connection::{Connection, ConnectionId, Identity};
+use super::gossip::is_unknown_key;
 use super::lane::{Lane, Loan, Quota};
 use super::{CONNECT_TIMEOUT, Server};
 use crate::cluster::auth::User;
 use crate::core::error::{Code, Error, Result, is_state_change};
-use crate::core::wire::{Doc, DocBuf, MESSAGE_BYTES_MAX, Sequence};
+use crate::core::wire::{Doc, DocBuf, MESSAGE_BYTES_MAX, Sequence, Timestamp};
 use crate::support::clock::Moment;
 use crate::support::future::boxed;
 use crate::support::memory::Room;
@@ -215,7 +216,7 @@ impl Pooled {
     ) -> Result<DocBuf> {
         let size =
             body.bytes().len() + sequences.iter().map(|sequence| sequence.bytes.len() + 64).sum::<usize>();
-        if size > MESSAGE_BYTES_MAX - 64 {
+        if size > MESSAGE_BYTES_MAX - 256 {
             return Err(Error::new(
                 Code::INVALID_LENGTH,
                 "the request is too large for a shard; send less at once",
@@ -224,6 +225,9 @@ impl Pooled {
         let server = &self.server;
         let mut connection =
             self.connection.take().ok_or_else(|| server.unreachable("the connection broke"))?;
+        let mut body = body.into_builder();
+        server.gossip.stamp(&mut body);
+        let body = body.finish();
         let lost = &server.pool.shelf(self.lane).lost;
         let (lane, loan, busy) = (self.lane, &mut self.loan, &mut connection);
         let exchange = async move {
@@ -241,8 +245,11 @@ impl Pooled {
             Either::Left((reply, _)) => reply.map_err(|cause| server.unreachable(cause))?,
             Either::Right(_) => return Err(server.unreachable("it stopped answering heartbeats")),
         };
-        match error_code(reply.doc()) {
+        let (code, time) = code_and_time(reply.doc());
+        time.inspect(|time| server.gossip.hear(*time));
+        match code {
             Some(code) if is_state_change(code) => server.is_suspect.store(true, Relaxed),
+            Some(code) if is_unknown_key(code) => server.gossip.forget_keys(),
             // mongod logs a connection out for good when its user is dropped or replaced.
             Some(13)
                 if reply
@@ -260,14 +267,21 @@ impl Pooled {
     }
 }
 
-/// Also looks in `writeConcernError`: a primary that steps down reports that there, with `ok: 1`, to the
-/// writes that wait for replication.
-fn error_code(reply: Doc) -> Option<i64> {
-    reply.into_iter().find_map(|field| match field.name {
-        b"code" => field.value.as_int(),
-        b"writeConcernError" => field.value.as_doc()?.int("code"),
-        _ => None,
-    })
+/// A reply's error code and cluster time. The code may be in `writeConcernError`: a primary that steps down
+/// reports that there, with `ok: 1`, to the writes that wait for replication.
+fn code_and_time(reply: Doc) -> (Option<i64>, Option<Timestamp>) {
+    let (mut code, mut time) = (None, None);
+    for field in reply {
+        match field.name {
+            b"code" => code = code.or(field.value.as_int()),
+            b"writeConcernError" => code = code.or(field.value.as_doc().and_then(|error| error.int("code"))),
+            b"$clusterTime" => {
+                time = field.value.as_doc().and_then(|own| own.get("clusterTime")?.as_timestamp())
+            }
+            _ => {}
+        }
+    }
+    (code, time)
 }
 
 impl Drop for Pooled {

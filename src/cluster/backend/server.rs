@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::CONNECT_TIMEOUT;
 use super::connection::Identity;
 use super::dialer::Dialer;
+use super::gossip::Gossip;
 use super::lane::Lane;
 use super::pool::{Limits, Pool, Pooled};
 use crate::core::error::{Code, Error, Result};
@@ -22,14 +23,19 @@ pub struct Server {
     /// Set when the member failed to answer, or said that it isn't the primary. The driver's monitor can't be
     /// told of that, and may take a while to notice.
     pub(super) is_suspect: AtomicBool,
+    pub(super) gossip: Arc<Gossip>,
+    /// The last election term in which the member is known to have been the primary.
+    term: AtomicI64,
     last_write_ms: AtomicI64,
 }
 
 impl Server {
-    pub(super) fn new(address: String, dialer: Arc<Dialer>, limits: Limits) -> Self {
+    pub(super) fn new(address: String, dialer: Arc<Dialer>, gossip: Arc<Gossip>, limits: Limits) -> Self {
         Server {
             address,
             dialer,
+            gossip,
+            term: AtomicI64::new(0),
             pool: Pool::new(limits),
             is_suspect: AtomicBool::new(false),
             last_write_ms: AtomicI64::new(0),
@@ -47,9 +53,9 @@ impl Server {
         if as_primary && connection.server.is_suspect.load(Relaxed) {
             let hello = raw! { "hello" => 1, "$db" => "admin" };
             let hello = boxed(|| timeout(CONNECT_TIMEOUT, connection.exchange(hello, &[]))).await;
-            if !matches!(hello, Ok(Ok(reply)) if reply.doc().flag("isWritablePrimary")) {
-                return Err(connection.server.unreachable("it is not the primary"));
-            }
+            let hello = hello.ok().and_then(Result::ok).filter(|reply| reply.doc().flag("isWritablePrimary"));
+            let hello = hello.ok_or_else(|| connection.server.unreachable("it is not the primary"))?;
+            connection.server.hear_term(hello.doc().term().unwrap_or(0));
             connection.server.is_suspect.store(false, Relaxed);
         }
         Ok(connection)
@@ -63,6 +69,18 @@ impl Server {
 
     pub(super) fn trim(&self, is_stale: &impl Fn(&str, Duration) -> bool) {
         self.pool.trim(is_stale);
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Relaxed)
+    }
+
+    pub fn term(&self) -> i64 {
+        self.term.load(Relaxed)
+    }
+
+    pub(super) fn hear_term(&self, term: i64) {
+        self.term.fetch_max(term, Relaxed);
     }
 
     pub(super) fn heard(&self, last_write: bson::DateTime) {

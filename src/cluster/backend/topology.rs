@@ -17,8 +17,10 @@ use tokio::sync::Notify;
 
 use super::Server;
 use super::dialer::Dialer;
+use super::gossip::Gossip;
 use super::pool::Limits;
 use super::trust::Trust;
+use crate::core::wire::term_of_election;
 use crate::support::settings::Settings;
 
 pub struct Topology {
@@ -27,6 +29,7 @@ pub struct Topology {
     servers: Mutex<HashMap<String, Arc<Server>>>,
     changed: Notify,
     pub trust: Trust,
+    pub gossip: Arc<Gossip>,
     /// Counts the drivers that have watched the set. Events from all but the latest are ignored.
     watchers: AtomicU64,
     dialer: Arc<Dialer>,
@@ -49,6 +52,7 @@ impl Topology {
             servers: Mutex::default(),
             changed: Notify::new(),
             trust: Trust::default(),
+            gossip: Arc::default(),
             watchers: AtomicU64::new(0),
             dialer,
             limits: Limits {
@@ -66,6 +70,14 @@ impl Topology {
             _ if topology.watchers.load(Relaxed) != watcher => {}
             SdamEvent::TopologyDescriptionChanged(event) => topology.describe(&event.new_description),
             SdamEvent::ServerHeartbeatSucceeded(event) => {
+                if let (Ok(election), Ok(time)) =
+                    (event.reply.get_object_id("electionId"), event.reply.get_datetime("localTime"))
+                {
+                    topology
+                        .server(event.server_address.to_string())
+                        .hear_term(term_of_election(election.bytes()));
+                    topology.gossip.hear_wall_clock(*time);
+                }
                 let last_write =
                     event.reply.get_document("lastWrite").and_then(|last| last.get_datetime("lastWriteDate"));
                 if let Ok(last_write) = last_write {
@@ -114,7 +126,8 @@ impl Topology {
     }
 
     fn server(&self, address: String) -> Arc<Server> {
-        let new = || Arc::new(Server::new(address.clone(), self.dialer.clone(), self.limits));
+        let new =
+            || Arc::new(Server::new(address.clone(), self.dialer.clone(), self.gossip.clone(), self.limits));
         self.servers.lock().entry(address.clone()).or_insert_with(new).clone()
     }
 

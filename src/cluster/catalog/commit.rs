@@ -11,9 +11,9 @@ use serde::Serialize;
 use super::{Catalog, by_id};
 use crate::core::command::majority;
 use crate::core::error::Result;
-use crate::core::routing::records::{ChunkRecord, RemovalRecord, binary};
+use crate::core::routing::records::{ChunkRecord, RemovalRecord, RoutingRecord, binary};
 use crate::core::routing::{Change, Edit, OWN_DATABASE};
-use crate::core::wire::DocBuf;
+use crate::core::wire::{DocBuf, Timestamp};
 
 /// A finished job whose record is larger than this drops its task, so that the reply fits.
 const FINISHED_BYTES_MAX: i32 = 1 << 20;
@@ -21,11 +21,12 @@ const FINISHED_BYTES_MAX: i32 = 1 << 20;
 impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
     /// from. Whether it took effect shows in the next [`Catalog::load`].
-    pub async fn commit(&self, change: &Change<'_>) -> Result<()> {
+    pub async fn commit(&self, change: &Change<'_>, time: Option<Timestamp>) -> Result<()> {
         let mut session = self.backend.driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
         let routing = self.database().collection("routing");
-        let replace = routing.replace_one(origin_of(change), change.routing()).hint(by_id());
+        let replace =
+            routing.replace_one(origin_of(change), RoutingRecord { time, ..change.routing() }).hint(by_id());
         let routing = replace.session(&mut session).await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);

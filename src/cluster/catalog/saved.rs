@@ -32,6 +32,12 @@ pub enum Origin {
     Deleted,
     /// A repair removed the document from the wrong shard, where no move had left it.
     Misplaced,
+    /// A committed transaction's version, which its redo didn't write since another write had taken the document.
+    Unapplied,
+    /// The same for a transaction that deleted the document. The entry has only the `_id`.
+    UnappliedDelete,
+    /// A write that no proxy acknowledged, and that a redo overwrote. For a delete, the entry has only the `_id`.
+    Overwritten,
 }
 
 pub struct Saved {
@@ -53,13 +59,18 @@ impl Origin {
             Origin::Change => "change",
             Origin::Deleted => "deleted",
             Origin::Misplaced => "misplaced",
+            Origin::Unapplied => "unapplied",
+            Origin::UnappliedDelete => "unappliedDelete",
+            Origin::Overwritten => "overwritten",
         }
     }
 
     /// Reads the field `origin` of a record.
     pub fn of(record: Doc) -> Origin {
         use Origin::*;
-        let mut known = [Inserted, Updated, Late, Change, Deleted, Misplaced].into_iter();
+        let mut known =
+            [Inserted, Updated, Late, Change, Deleted, Misplaced, Unapplied, UnappliedDelete, Overwritten]
+                .into_iter();
         known.find(|own| Some(own.name()) == record.str("origin")).unwrap_or(Unknown)
     }
 }
@@ -92,7 +103,7 @@ impl Catalog {
         }
         if !documents.is_empty() {
             let documents = documents.len();
-            tracing::warn!(%namespace, shard, documents, "saved what was written around the proxy; see `shardgate saved`");
+            tracing::warn!(%namespace, shard, documents, "saved documents that no client sees; see `shardgate saved`");
         }
         Ok(())
     }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join;
 use tokio::sync::Mutex;
 
 use super::{Cluster, LiveShard, Shard};
-use crate::cluster::backend::Backend;
+use crate::cluster::backend::{Backend, Lane};
+use crate::cluster::commit::{LiveLedgers, resolver};
 use crate::cluster::fence::access::{FenceOwner, Sight};
 use crate::cluster::fence::lease::LEASE;
 use crate::cluster::fence::{Fence, Routes};
@@ -84,6 +86,8 @@ impl Cluster {
         if snapshot.routing.version <= old.version {
             return Ok(());
         }
+        // Whatever this table routes is then later than all that the leader had seen when it made the table.
+        snapshot.routing.time.inspect(|time| _ = self.clock.advance(*time));
         let table = Arc::new(old.advanced(snapshot)?);
         let shards = Arc::clone(&self.fence.shards());
         let mut added = Vec::new();
@@ -97,6 +101,7 @@ impl Cluster {
                     Arc::new(self.runtime.spawn(start).await.map_err(Error::internal)??)
                 }
             };
+            backend.share_clock(&self.clock);
             let latency = self.metrics.shard_latency(&record.name);
             let access = LiveShard::new(backend, self.catalog.cluster_id, latency);
             added.push(Shard::new(record.number, access, &self.incarnation));
@@ -114,7 +119,9 @@ impl Cluster {
     fn start_leasing(self: &Arc<Self>, shard: Arc<Shard>) {
         let cluster = self.clone();
         self.spawn(async move {
-            shard.removed.run_until_cancelled(shard.keep_lease(&cluster)).await.unwrap_or_default()
+            let ledgers = LiveLedgers(&cluster);
+            let attending = Lane::Barrier.carry(resolver::attend(&ledgers, &shard));
+            shard.removed.run_until_cancelled(join(shard.keep_lease(&cluster), attending)).await;
         });
     }
 

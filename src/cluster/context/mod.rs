@@ -1,5 +1,6 @@
 //! What one proxy knows of its cluster, and what all of its requests and jobs share.
 
+mod clock;
 mod identity;
 mod loading;
 mod shard;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 pub use loading::Loads;
@@ -18,9 +20,11 @@ pub use shard::{LiveShard, Shard};
 pub use workspace::{NOTES, SCRATCH};
 
 use crate::cluster::auth::Account;
-use crate::cluster::backend::Backend;
+use crate::cluster::backend::{Backend, ClusterClock};
 use crate::cluster::catalog::Catalog;
+use crate::cluster::commit::snapshot::Snapshots;
 use crate::cluster::fence::{Fence, Routes};
+use crate::cluster::hooks::Hooks;
 use crate::cluster::metrics::Metrics;
 use crate::cluster::traffic::Sampler;
 use crate::core::error::Result;
@@ -34,12 +38,17 @@ pub struct Cluster {
     pub incarnation: String,
     pub settings: Settings,
     pub catalog: Arc<Catalog>,
+    pub clock: Arc<ClusterClock>,
     pub fence: Fence<LiveShard>,
     /// These are the fence's routes, which most requests need without the rest of it.
     pub routes: Arc<Routes>,
+    pub hooks: Arc<Hooks>,
     pub metrics: Metrics,
     pub sampler: Sampler,
     pub merge_memory: MergeMemory,
+    /// The KiB that open transactions may still keep of the documents that they have changed.
+    pub write_set_memory: Arc<Semaphore>,
+    pub snapshots: Snapshots,
     first: Arc<Backend>,
     loads: Loads,
     witness: identity::Witness,
@@ -55,6 +64,8 @@ impl Cluster {
         first: Arc<Backend>,
     ) -> Result<Arc<Cluster>> {
         let incarnation = format!("{:016x}", rand::random::<u64>());
+        let clock = Arc::new(ClusterClock::new(settings.max_clock_skew_ms));
+        clock.compare_wall_clocks([first.gossip().wall_lead()].into_iter());
         let catalog_set = LiveShard::new(catalog.backend.clone(), catalog.cluster_id, None);
         let catalog_set = Shard::new(ShardId::CATALOG, catalog_set, &incarnation);
         let fence =
@@ -64,8 +75,12 @@ impl Cluster {
             metrics: Metrics::new(settings.http.is_some()),
             sampler: Sampler::new(&settings),
             merge_memory: MergeMemory::new(settings.max_buffered_mb),
+            write_set_memory: Arc::new(Semaphore::new(settings.max_buffered_mb * 1024)),
+            snapshots: Snapshots::default(),
             settings,
             catalog,
+            clock,
+            hooks: Arc::default(),
             routes: fence.routes.clone(),
             fence,
             first,
@@ -81,6 +96,7 @@ impl Cluster {
             tokio::join!(
                 follower.catalog.watch(|| follower.table().version),
                 follower.follow_catalog(),
+                follower.compare_wall_clocks(),
                 follower.watch_identity(),
                 follower.report_holders(),
                 metrics.upkeep(),

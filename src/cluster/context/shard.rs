@@ -7,17 +7,20 @@ use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 use metrics::Histogram;
 use tokio::sync::OnceCell;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::cluster::backend::{Backend, Shares, Trust};
-use crate::cluster::fence::access::{GateAccess, ReadLevel, ShardAccess, Sight};
+use crate::cluster::fence::access::{GateAccess, LedgerView, ReadLevel, ShardAccess, Sight};
 use crate::cluster::fence::gate::{Entry, Gate, RevocationEvent};
+use crate::cluster::fence::ledger::{LEDGER, Ledger};
 use crate::cluster::fence::{GateStore, LeasedShard};
 use crate::core::error::{Code, Error, Result};
+use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::Timestamp;
 use crate::support::clock::SystemClock;
 
+const LEDGER_WAIT: Duration = Duration::from_secs(10);
 const KILL_PAUSE: Duration = Duration::from_millis(100);
 
 pub type Shard = LeasedShard<LiveShard>;
@@ -29,13 +32,14 @@ pub struct LiveShard {
     pub trials: Shares,
     pub(super) removed: CancellationToken,
     pub(super) has_workspace: OnceCell<()>,
+    pub(super) has_ledger: OnceCell<()>,
     cluster_id: ObjectId,
 }
 
 impl LiveShard {
     pub(super) fn new(backend: Arc<Backend>, cluster_id: ObjectId, latency: Option<Histogram>) -> Self {
-        let (trials, removed, has_workspace) = Default::default();
-        LiveShard { backend, latency, trials, removed, has_workspace, cluster_id }
+        let (trials, removed, has_workspace, has_ledger) = Default::default();
+        LiveShard { backend, latency, trials, removed, has_workspace, has_ledger, cluster_id }
     }
 
     fn gate(&self) -> GateStore<'_> {
@@ -143,8 +147,39 @@ impl ShardAccess for LiveShard {
         ))
     }
 
+    async fn read_ledger(&self, view: LedgerView) -> Result<Ledger> {
+        let concern = match view {
+            LedgerView::Local => raw! { "level" => "local" },
+            LedgerView::Linearizable => raw! { "level" => "linearizable" },
+            LedgerView::Snapshot(time) => raw! { "level" => "snapshot", "atClusterTime" => time },
+        };
+        // The records must come in one batch, since a later one may be from another term.
+        let find = raw! {
+            "find" => LEDGER, "projection" => raw! { "changes" => 0 }, "hint" => "_id_", "batchSize" => i32::MAX,
+            "readConcern" => concern, "maxTimeMS" => LEDGER_WAIT.as_millis() as i64, "$replData" => 1,
+        };
+        let reading = async { self.with_ledger().await?.run(OWN_DATABASE, find).await };
+        let reply = match timeout(LEDGER_WAIT, reading).await {
+            Ok(result) if !result.as_ref().is_err_and(|error| error.is(Code::MAX_TIME_EXPIRED)) => result?,
+            _ => {
+                return Err(Error::new(
+                    Code::EXCEEDED_TIME_LIMIT,
+                    format!("{} has no primary with a majority", self.name()),
+                ));
+            }
+        };
+        let term = reply.doc().term().filter(|_| reply.doc().cursor_id() == 0);
+        let term =
+            term.ok_or_else(|| Error::internal(format!("{} has too many unfinished commits", self.name())))?;
+        Ledger::new(term, reply.doc().operation_time(), reply.doc().cursor_batch().docs())
+    }
+
+    async fn learn_keys(&self) -> Result<()> {
+        self.backend.learn_keys().await
+    }
+
     async fn learn_defaults(&self) {
-        let _ = self.backend.learn_default_read_concern().await;
+        self.backend.learn_settings().await;
     }
 
     fn close_idle(&self, is_unwanted: impl Fn(&str, Duration) -> bool) {

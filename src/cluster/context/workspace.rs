@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::LiveShard;
 use crate::cluster::backend::Backend;
+use crate::cluster::fence::ledger::LEDGER;
 use crate::core::command::majority;
 use crate::core::error::{Code, Result};
 use crate::core::routing::OWN_DATABASE;
@@ -23,15 +24,24 @@ impl LiveShard {
             self.backend
                 .run(OWN_DATABASE, raw! { "createIndexes" => NOTES, "indexes" => list![expiry] })
                 .await?;
-            match self
-                .backend
-                .run(OWN_DATABASE, raw! { "create" => SCRATCH, "writeConcern" => majority() })
-                .await
-            {
-                Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error),
-                _ => Ok(()),
-            }
+            self.create(SCRATCH).await
         };
         self.has_workspace.get_or_try_init(|| make).await.and(Ok(&self.backend))
+    }
+
+    /// A transaction can write only to a ledger that is older than its snapshot, so the first sweep makes it.
+    pub(super) async fn with_ledger(&self) -> Result<&Arc<Backend>> {
+        self.has_ledger.get_or_try_init(|| self.create(LEDGER)).await.and(Ok(&self.backend))
+    }
+
+    async fn create(&self, collection: &str) -> Result<()> {
+        match self
+            .backend
+            .run(OWN_DATABASE, raw! { "create" => collection, "writeConcern" => majority() })
+            .await
+        {
+            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error),
+            _ => Ok(()),
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::gate::{Entry, Gate, RevocationEvent};
+use super::ledger::Ledger;
 use super::{Fence, LeasedShard};
 use crate::cluster::backend::Trust;
 use crate::core::error::Result;
@@ -19,6 +20,15 @@ pub type Sight = (Gate, Option<Timestamp>);
 pub enum ReadLevel {
     Local,
     Linearizable,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LedgerView {
+    Local,
+    Linearizable,
+    /// One moment that a majority has: this one, or else a recent one. The other views may miss a record that
+    /// comes or goes while they read.
+    Snapshot(Option<Timestamp>),
 }
 
 /// One shard's gate. Each write waits for a majority, except for an acknowledgement.
@@ -69,7 +79,13 @@ pub trait ShardAccess: GateAccess {
     /// Returns once the primary runs nothing, and has no transaction open, for this registration.
     async fn kill_operations(&self, name: &str) -> Result<()>;
 
-    /// Refreshes what requests must know of the replica set's defaults. It runs beside each renewal.
+    /// Reads the records of commits on the primary.
+    async fn read_ledger(&self, view: LedgerView) -> Result<Ledger>;
+
+    /// Learns how to tell the replica set the cluster time. No lease is renewed without that.
+    async fn learn_keys(&self) -> Result<()>;
+
+    /// Refreshes what requests must know of the replica set's settings. It runs beside each renewal.
     async fn learn_defaults(&self);
 
     /// `is_unwanted` gets each idle connection's `appName`, and the time for which it has been idle.

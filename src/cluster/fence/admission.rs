@@ -11,6 +11,7 @@ use tokio::sync::{Notify, watch};
 
 use super::Pin;
 use super::access::ShardAccess;
+use super::doubts_driver::Sweeps;
 use super::lease::Lease;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
@@ -25,6 +26,7 @@ const ABSENCE_POLL: Duration = Duration::from_millis(100);
 pub struct LeasedShard<S> {
     pub id: ShardId,
     access: S,
+    pub sweeps: Sweeps,
     pub(super) lease: ArcSwap<Lease>,
     pub(super) lease_changed: watch::Sender<()>,
     is_given_up: AtomicBool,
@@ -53,6 +55,7 @@ impl<S: ShardAccess> LeasedShard<S> {
         Arc::new(LeasedShard {
             id,
             access,
+            sweeps: Sweeps::default(),
             lease: ArcSwap::from_pointee(Lease::new(incarnation)),
             lease_changed: watch::Sender::new(()),
             is_given_up: false.into(),

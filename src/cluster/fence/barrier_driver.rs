@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 
-use super::Fence;
 use super::access::{ReadLevel, ShardAccess};
 use super::barrier::{Awaited, Barrier, BarrierProgress, BarrierStep};
 use super::expiry::limit_after;
 use super::gate::RevocationEvent;
 use super::lease::incarnation_of;
+use super::{Fence, LeasedShard};
 use crate::cluster::backend::Lane;
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
@@ -74,7 +74,15 @@ impl<S: ShardAccess> Fence<S> {
             };
             (reached, must_raise) = (clock.now(), step == BarrierStep::Confirm);
             match step {
-                BarrierStep::Passed => return Ok(()),
+                BarrierStep::Passed
+                    if barrier.awaited == Awaited::Unfiltered || barrier.namespaces.is_empty() =>
+                {
+                    return Ok(());
+                }
+                // A proxy that has lost its lease leaves no pin, but its commit may still have to be redone.
+                BarrierStep::Passed => {
+                    return shard.await_commits(|intent| intent.touches(&barrier.namespaces)).await;
+                }
                 BarrierStep::Confirm => {}
                 BarrierStep::Wait => {
                     let waited = reached.since(began);
@@ -103,7 +111,7 @@ impl<S: ShardAccess> Fence<S> {
 }
 
 /// Kills the operations of a revoked registration until the shard would refuse its harmful late writes.
-async fn outlast_and_kill<S: ShardAccess>(shard: &S, name: &str) -> Result<()> {
+async fn outlast_and_kill<S: ShardAccess>(shard: &LeasedShard<S>, name: &str) -> Result<()> {
     let limit = limit_after(shard.latest_time().await?);
     tracing::info!(
         shard = shard.name(),
@@ -117,6 +125,8 @@ async fn outlast_and_kill<S: ShardAccess>(shard: &S, name: &str) -> Result<()> {
         if gate.revoked.get(name).is_none_or(|revocation| revocation.killed.is_some()) {
             return Ok(());
         }
+        // Killing a transaction whose commit may be decided would free its documents ahead of the redo.
+        shard.await_commits(|intent| intent.proxy == name).await?;
         shard.kill_operations(name).await?;
         // A dead proxy has no connection left, and so needs no quarantine.
         if !shard.is_connected(name).await? {

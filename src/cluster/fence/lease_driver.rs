@@ -20,7 +20,8 @@ impl<S: ShardAccess> LeasedShard<S> {
             tokio::join!(
                 self.renew(owner),
                 self.keep_acknowledging(&owner.fence().routes),
-                self.read_at_wanted_times()
+                self.read_at_wanted_times(),
+                self.keep_sweeping()
             )
         };
         Lane::Lease.carry(keeping).await;
@@ -91,7 +92,9 @@ impl<S: ShardAccess> LeasedShard<S> {
             }
             LeaseStep::Renew => {
                 let learning = self.clock().timeout(RENEWAL_PERIOD, self.learn_defaults());
-                let (seen, time) = tokio::join!(self.examine(owner), learning).0?;
+                let (sight, keys, _) = tokio::join!(self.examine(owner), self.learn_keys(), learning);
+                let (seen, time) = sight?;
+                keys?;
                 lease.saw(&seen, asked);
                 lease.renewed_at(time);
                 let own = lease.name_prefix();

@@ -4,16 +4,20 @@
 //! acknowledge the versions that they have moved on to. A proxy uses a shard only under a *lease*,
 //! which it renews by finding itself still in the gate. A *barrier* passes once no proxy can act on an
 //! older version. [`lease`] and [`barrier`] decide, and the drivers beside them act through [`access`].
+//! [`doubts`] keeps writes off the documents of a transaction that a shard may have lost during its commit.
 
 pub mod access;
 mod admission;
 pub mod barrier;
 mod barrier_driver;
+pub mod doubts;
+mod doubts_driver;
 pub mod expiry;
 pub mod gate;
 mod holder;
 pub mod lease;
 mod lease_driver;
+pub mod ledger;
 mod pins;
 mod quarantine;
 mod standing;

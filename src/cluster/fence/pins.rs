@@ -196,6 +196,10 @@ impl Pin {
         recipients
     }
 
+    pub fn namespaces(&self) -> Vec<Namespace> {
+        self.pins().lock()[self.slot].access.namespaces.to_vec()
+    }
+
     /// Says whose it is, for operators. Its later clones have the same holder.
     pub fn name(&self, holder: &Arc<Holder>) {
         self.pins().lock()[self.slot].holder = Some(holder.clone());

@@ -5,9 +5,9 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 use tokio::sync::watch;
 
-use super::hooks::Step;
 use super::term::{ChangeStore, Term};
 use crate::cluster::catalog::{JobRecord, LeaderRecord, ProgressRecord, Queue, UnreadableJob};
+use crate::cluster::hooks::Step;
 use crate::core::error::Result;
 use crate::core::routing::{Namespace, ShardSet, Table};
 use crate::core::task::Task;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Hooks;
 use super::direct::DirectClientWatch;
 use super::meter::Meter;
 use super::term::Term;
 use crate::cluster::context::Cluster;
+use crate::cluster::hooks::Hooks;
 use crate::core::error::Result;
 use crate::core::routing::{Change, Table};
 

@@ -15,7 +15,6 @@ pub mod direct;
 pub mod election;
 pub mod errands;
 pub mod fencing_token;
-pub mod hooks;
 mod identity;
 mod key_index;
 pub mod last_writes;
@@ -49,9 +48,6 @@ pub use ddl::{
     Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections, user_databases,
 };
 pub use fencing_token::orphan_count_changes;
-pub use hooks::Hooks;
-#[cfg(feature = "hooks")]
-pub use hooks::{Step, Stop};
 pub use identity::COUNTER_PERIOD;
 pub use key_index::KeyIndex;
 pub use live::campaign;

@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep};
 use super::leader::Leader;
 use crate::core::error::Result;
 use crate::core::routing::records::CATALOG_FORMAT;
+use crate::core::routing::{Namespace, OrderingEvent};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// Each note leads to a change of the routing when it expires.
@@ -55,6 +56,11 @@ impl Upkeep<'_> {
     async fn upgrade(&self) -> Result<()> {
         let raise = self.leader.commit(|change| {
             change.format = CATALOG_FORMAT;
+            // Change streams learn from this since when the shards have shared a clock.
+            if change.table.shards().len() > 1 {
+                let times = vec![(change.table.default_shard(), self.leader.cluster.clock.now())];
+                change.put_ordering_point(&Namespace::everything(), times, OrderingEvent::Data {});
+            }
             Ok(())
         });
         raise.await.map(|_| tracing::info!(format = CATALOG_FORMAT, "raised the catalog's format"))

@@ -67,7 +67,7 @@ async fn commit(
         let version = seen.fold(table.version, i64::max) + VERSION_MARGIN;
         let mut change = Change { version, epoch: version, ..Change::new(&table) };
         build(&mut change).await?;
-        let failure = catalog.commit(&change).await.err();
+        let failure = catalog.commit(&change, None).await.err();
         table = load(catalog).await?;
         if table.epoch >= version {
             return Ok(version);

@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::concern::{ShardConcern, translate};
+use super::concern::translate;
 use super::delivery::deliver;
 use super::outgoing::Outgoing;
+use super::write_set::Tracker;
 use super::{Effects, Transaction};
 use crate::cluster::auth::User;
 use crate::cluster::backend::{Lane, ReadPreference, Server, lifted_time_limit};
 use crate::cluster::context::{Cluster, Shard};
 use crate::cluster::fence::{Peer, Pin, expiry};
 use crate::cluster::metrics::Reach;
-use crate::core::command::Command;
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, Result, succeeded};
-use crate::core::routing::ShardId;
+use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 use crate::support::future::boxed;
 use crate::support::memory::Room;
@@ -39,6 +40,8 @@ pub struct Caller<'a> {
     pub deadline: Option<Instant>,
     /// Each shard's data agrees with the routing only from its minimum cluster time on.
     pub min_cluster_times: &'a [(ShardId, Timestamp)],
+    /// The time at which its reads go, if it is a snapshot read outside a transaction.
+    pub snapshot: Option<Timestamp>,
     pub reach: Option<&'a Reach>,
     pub effects: Option<&'a Effects>,
     pub peer: Option<&'a Peer<'a>>,
@@ -57,6 +60,8 @@ pub enum Purpose<'a> {
     Write,
     /// A `getMore`, for the member that has the cursor.
     More(&'a Arc<Server>, Lane),
+    /// A command of the proxy's own, by which it keeps track of the caller's transaction.
+    Record,
     /// A commit, an abort or a kill.
     Release,
 }
@@ -64,6 +69,8 @@ pub enum Purpose<'a> {
 pub struct Answer {
     pub reply: DocBuf,
     pub server: Arc<Server>,
+    /// For a write that reports one, the member's election term.
+    pub term: Option<i64>,
 }
 
 impl<'a> Caller<'a> {
@@ -78,6 +85,7 @@ impl<'a> Caller<'a> {
             transaction: None,
             deadline,
             min_cluster_times: &[],
+            snapshot: None,
             reach: None,
             effects: None,
             peer: None,
@@ -86,7 +94,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Don't use this for a statement of a transaction, which belongs to its user.
+    /// In a transaction, the account acts in the user's session.
     pub fn elevated(&self) -> Self {
         Caller { is_elevated: true, ..*self }
     }
@@ -105,15 +113,44 @@ impl<'a> Caller<'a> {
         sequences: &[Sequence],
         purpose: Purpose<'_>,
     ) -> Result<Answer> {
-        match self.pin {
-            // A transaction's statements take effect only if its commit follows under the same lease.
-            Some(pin)
-                if pin.must_expire && self.transaction.is_none() && matches!(purpose, Purpose::Write) =>
-            {
+        match (self.transaction, self.pin) {
+            // A transaction's statements need no expiry, since its commit must follow under the same lease.
+            (Some(transaction), _) => {
+                boxed(|| self.relay_in(transaction, id, body, sequences, purpose)).await
+            }
+            (None, Some(pin)) if pin.must_expire && matches!(purpose, Purpose::Write) => {
                 boxed(|| self.relay_expiring(id, body, sequences)).await
             }
             _ => self.exchange(id, body, sequences, purpose).await,
         }
+    }
+
+    /// Keeps track of what the transaction reads and writes, in case it goes on to another shard.
+    async fn relay_in(
+        &self,
+        transaction: &Transaction,
+        shard: ShardId,
+        body: Doc<'_>,
+        sequences: &[Sequence],
+        purpose: Purpose<'_>,
+    ) -> Result<Answer> {
+        let is_tracked = matches!(purpose, Purpose::Write) && transaction.state.lock().has_stand_in_on(shard);
+        let answer = if is_tracked {
+            let name = body.first().and_then(|first| first.value.as_str()).unwrap_or_default();
+            let namespace = Namespace::new(body.str("$db").unwrap_or_default(), name);
+            let tracker = Tracker { caller: self, transaction, shard, namespace };
+            boxed(|| tracker.send(body, sequences)).await?
+        } else {
+            self.exchange(shard, body, sequences, purpose).await?
+        };
+        let mut state = transaction.state.lock();
+        if matches!(purpose, Purpose::Read | Purpose::Look | Purpose::Write)
+            && state.table.shards().len() > 1
+            && answer.reply.doc().flag("ok")
+        {
+            state.footprint.note(shard, body, sequences, answer.reply.doc());
+        }
+        Ok(answer)
     }
 
     /// A write can also expire while it waits on the shard, or if the shard's clock jumps. It then goes again.
@@ -134,7 +171,7 @@ impl<'a> Caller<'a> {
         Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so it has not run; send it again")))
     }
 
-    async fn exchange(
+    pub(super) async fn exchange(
         &self,
         id: ShardId,
         body: Doc<'_>,
@@ -149,8 +186,8 @@ impl<'a> Caller<'a> {
             _ => ReadPreference::PRIMARY.clone(),
         };
         let starts = match (self.transaction, purpose) {
-            (Some(transaction), Purpose::Read | Purpose::Look | Purpose::Write) => transaction.join(id)?,
-            _ => false,
+            (None, _) | (_, Purpose::More(..) | Purpose::Release) => false,
+            (Some(transaction), _) => transaction.join(id, &shard.backend)?,
         };
         let lane = match purpose {
             Purpose::Release => Lane::Release,
@@ -195,23 +232,32 @@ impl<'a> Caller<'a> {
         purpose: Purpose<'_>,
         starts: bool,
         is_primary: bool,
-    ) -> Result<ShardConcern> {
-        let given = match self.transaction {
-            _ if matches!(purpose, Purpose::More(..) | Purpose::Release) => {
-                return Ok(ShardConcern::default());
+    ) -> Result<Option<DocBuf>> {
+        let own;
+        let given = match (self.transaction, self.snapshot) {
+            (Some(transaction), _) if starts => {
+                own = transaction.opening_concern();
+                own.as_ref().map(DocBuf::doc)
             }
-            Some(transaction) if starts => transaction.read_concern.as_ref().map(DocBuf::doc),
-            Some(_) if self.command.starts_transaction => None,
+            _ if matches!(purpose, Purpose::More(..) | Purpose::Record | Purpose::Release) => {
+                return Ok(None);
+            }
+            (Some(_), _) if self.command.starts_transaction => None,
             // A write acts on the latest data, whatever the set's default read concern.
-            None if matches!(purpose, Purpose::Look) => {
-                let given = body.doc("readConcern").map_or_else(|| raw! { "level" => "local" }, Doc::to_buf);
-                return Ok(ShardConcern { read_concern: Some(given), cluster_time: None });
+            (None, _) if matches!(purpose, Purpose::Look) => {
+                return Ok(Some(
+                    body.doc("readConcern").map_or_else(|| raw! { "level" => "local" }, Doc::to_buf),
+                ));
+            }
+            (None, Some(time)) => {
+                own = Some(raw! { "level" => "snapshot", "atClusterTime" => time });
+                own.as_ref().map(DocBuf::doc)
             }
             _ => self.command.read_concern.and_then(|_| body.doc("readConcern")),
         };
         let min_cluster_time =
             self.min_cluster_times.iter().filter(|(id, _)| *id == shard.id).map(|(_, time)| *time).max();
-        translate(given, is_primary, min_cluster_time, &shard.backend).await
+        translate(given, is_primary, min_cluster_time, shard).await
     }
 
     /// Replaces the fields that mean something else on a shard than they do on a router.
@@ -219,14 +265,18 @@ impl<'a> Caller<'a> {
         &self,
         shard: ShardId,
         body: Doc,
-        concern: ShardConcern,
+        read_concern: Option<DocBuf>,
         starts: bool,
         purpose: Purpose,
     ) -> DocBuf {
-        let mut builder = Builder::with_capacity(body.bytes().len() + 64);
+        let mut builder = Builder::with_capacity(body.bytes().len() + 192);
+        let session =
+            self.transaction.and_then(|transaction| transaction.session_on(shard, self.is_elevated));
         for field in body {
             match field.name {
-                b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" => {}
+                b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" | b"$replData" => {}
+                b"lsid" if let Some((lsid, _)) = &session => drop(builder.put(field.name, lsid)),
+                b"txnNumber" if let Some((_, number)) = &session => drop(builder.put(field.name, number)),
                 b"maxTimeMS" if self.deadline.is_some() => {}
                 b"collectionUUID" => drop(builder.put(field.name, self.uuid_on(shard, field.value))),
                 // Without a reply we couldn't tell when the write has ended, and its pin may go.
@@ -238,15 +288,17 @@ impl<'a> Caller<'a> {
                 _ => drop(builder.put(field.name, field.value)),
             }
         }
-        let left = self.deadline.filter(|_| !matches!(purpose, Purpose::More(..)));
+        let is_more =
+            || matches!(purpose, Purpose::More(..)) || CommandId::of_body(body) == CommandId::GetMore;
+        let left = self.deadline.filter(|_| !is_more());
         let left =
             left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
         // A set's default limit is for its clients' reads, not for a part of a write or for the catalog.
-        let is_own = matches!(purpose, Purpose::Look) || shard == ShardId::CATALOG;
+        let is_own = matches!(purpose, Purpose::Look | Purpose::Record) || shard == ShardId::CATALOG;
         let lifted = || is_own.then(|| lifted_time_limit(body)).flatten();
         builder
             .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));
-        builder.put("readConcern", concern.read_concern).put("$clusterTime", concern.cluster_time);
+        builder.put("readConcern", read_concern).put("$replData", asks_for_term(body, purpose).then_some(1));
         builder.put("startTransaction", starts.then_some(true)).finish()
     }
 
@@ -260,6 +312,12 @@ impl<'a> Caller<'a> {
             .and_then(|collection| collection.copy_on(shard))
             .map_or(given.to_buf(), |shard_copy| ValueBuf::new(shard_copy.uuid))
     }
+}
+
+/// The replies of `insert`, `update` and `delete` give the member's term by themselves.
+pub(super) fn asks_for_term(body: Doc, purpose: Purpose) -> bool {
+    matches!(purpose, Purpose::Write)
+        && body.first().is_some_and(|first| !matches!(first.name, b"insert" | b"update" | b"delete"))
 }
 
 fn expired() -> Error {

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::replay;
 use crate::cluster::fence::access::ShardAccess;
+use crate::cluster::fence::doubts::Ticket;
 use crate::cluster::fence::{Fence, LeasedShard, Pin};
 use crate::core::error::{Code, Error, Result};
+use crate::core::routing::ShardId;
 use crate::core::wire::Timestamp;
 use crate::support::clock::Clock;
 use crate::support::future::outlined;
@@ -34,6 +36,8 @@ pub trait Request {
 
     fn is_write(&self) -> bool;
 
+    fn in_transaction(&self) -> bool;
+
     /// Ends `wait` at the client's time limit.
     async fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T>;
 
@@ -41,6 +45,9 @@ pub trait Request {
 
     /// The connection must have `name` as its `appName`, by which a barrier finds its operations.
     async fn connect(&self, name: &Arc<str>) -> Result<Self::Connection>;
+
+    /// The last election term in which the member is known to have been the primary.
+    fn term_of(&self, connection: &Self::Connection) -> i64;
 
     fn receipt(&self, connection: &Self::Connection) -> Self::Receipt;
 
@@ -52,6 +59,9 @@ pub trait Request {
 
     /// Takes a reply whose lease is yet to be checked.
     fn receive(&self, reply: Self::Reply, receipt: Self::Receipt) -> Result<Self::Answer>;
+
+    /// The term in which a write has run, or a later one. A write that has failed as a whole may give none.
+    fn term_in(&self, answer: &Self::Answer) -> Option<i64>;
 
     /// Takes note of an answer that came under the lease. Tells if it replays a write to a sharded collection.
     fn accept(&self, answer: &Self::Answer) -> Result<Option<Replay>>;
@@ -70,7 +80,7 @@ pub struct Replay {
 pub async fn deliver<R: Request>(request: &R) -> Result<R::Answer> {
     let prepare = || async { Ok((request.prepare().await?, connect(request).await?)) };
     // The future is pinned here so that it isn't copied into each wrapper.
-    let (prepared, (mut connection, name)) = request.in_time(pin!(prepare())).await?;
+    let (prepared, (mut connection, name, ticket)) = request.in_time(pin!(prepare())).await?;
     let receipt = request.receipt(&connection);
     let pin = request.pin().filter(|_| request.is_write());
     let mut unanswered = Unanswered { request, receipt: &receipt, name: &name, pin };
@@ -82,20 +92,39 @@ pub async fn deliver<R: Request>(request: &R) -> Result<R::Answer> {
         let cause = format!("this proxy lost its lease on the shard {}", request.shard().name());
         return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}, so the outcome is unknown")));
     }
+    if let Some((ticket, term)) = ticket.zip(request.term_in(&answer))
+        && !request.shard().honours(ticket, term)
+    {
+        let (shard, wait) = (request.shard(), request.fence().failover_wait);
+        outlined(|| shard.vouch_for(ticket, term, request.pin(), request.in_transaction(), wait)).await?;
+    }
     if let Some(replayed) = request.accept(&answer)? {
         outlined(|| replay::check(request, replayed)).await.map_err(Error::without_labels)?;
     }
     Ok(answer)
 }
 
-/// Taking a connection can outlast the lease, so the lease is checked on both sides of that.
-async fn connect<R: Request>(request: &R) -> Result<(R::Connection, Arc<str>)> {
+/// Taking a connection can outlast the lease, so the lease is checked on both sides of that. A write also gets
+/// its ticket, which depends on the member that the connection leads to.
+async fn connect<R: Request>(request: &R) -> Result<(R::Connection, Arc<str>, Option<Ticket>)> {
+    let (shard, wait) = (request.shard(), request.fence().failover_wait);
     loop {
-        let name = request.shard().admit(request.pin(), request.fence().failover_wait).await?;
+        let name = shard.admit(request.pin(), wait).await?;
         let connection = request.connect(&name).await?;
-        if request.shard().still_holds(&name, request.fence().failover_wait).await {
-            return Ok((connection, name));
+        if !shard.still_holds(&name, wait).await {
+            continue;
         }
+        if !request.is_write() || shard.id == ShardId::CATALOG {
+            return Ok((connection, name, None));
+        }
+        let term = request.term_of(&connection);
+        if let Some(ticket) = shard.ticket(term, request.pin()) {
+            return Ok((connection, name, Some(ticket)));
+        }
+        drop(connection);
+        let unsent =
+            |cause| Error::new(Code::EXCEEDED_TIME_LIMIT, format!("{cause}, so nothing was sent to it"));
+        outlined(|| shard.await_ticket(term, request.pin(), true, wait)).await.map_err(unsent)?;
     }
 }
 

@@ -4,14 +4,19 @@ mod caller;
 mod commit;
 mod concern;
 pub mod delivery;
+mod footprint;
+mod joint;
+mod moment;
 mod outgoing;
 mod overload;
 mod partial;
+mod recovery;
 mod replay;
 mod scans;
-mod snapshot;
+mod statement;
 mod transaction;
 mod trial;
+mod write_set;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,16 +27,19 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 pub use caller::{Answer, Caller, Purpose};
+pub use concern::time_in;
+use moment::Habits;
 pub use overload::Effects;
 pub use partial::is_left_out;
 pub use replay::was_replayed;
-pub use snapshot::keep_on_shard;
 pub use transaction::{Transaction, rerouted};
 pub use trial::lenient;
 
 use crate::cluster::auth::User;
+use crate::cluster::commit::stand_in::Salt;
 use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
+use crate::core::plan::Access;
 use crate::core::routing::Table;
 use crate::support::clock::Moment;
 
@@ -52,13 +60,18 @@ pub struct Sessions {
     transactions: Mutex<HashMap<SessionKey, Arc<Transaction>>>,
     /// Their sessions have moved on, but a commit may still be on its way, so they keep their pins.
     in_doubt: Mutex<Vec<Arc<Transaction>>>,
+    habits: Habits,
 }
 
 impl Sessions {
     /// Replaces the session's last transaction, which is aborted if it was still open.
     pub async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
         let (session, number) = identify(caller)?;
-        let transaction = Arc::new(Transaction::new(caller, number));
+        // Each new salt makes a new session on the shards, so the last one is kept if it can be.
+        let salt =
+            self.transactions.lock().get(&session).filter(|last| last.has_ended()).map(|last| last.salt);
+        let (salt, kind) = (salt.unwrap_or_else(Salt::random), self.habits.kind_of(caller.command));
+        let transaction = Arc::new(Transaction::new(caller, number, salt, kind));
         if transaction.envelope.bytes().len()
             + transaction.read_concern.as_ref().map_or(0, |own| own.bytes().len())
             > ENVELOPE_BYTES_MAX
@@ -123,7 +136,26 @@ impl Sessions {
         })
     }
 
-    pub async fn end(&self, cluster: &Cluster, is_ended: Selection<'_>) {
+    /// Readies a transaction for a statement that touches `access`.
+    pub async fn before_statement(
+        &self,
+        caller: &Caller<'_>,
+        transaction: &Transaction,
+        access: &Access,
+    ) -> Result<()> {
+        transaction.open(caller, access, &self.habits).await
+    }
+
+    /// Fails if the statement's reply must not reach the client.
+    pub async fn after_statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<()> {
+        if transaction.is_checked_each_time() {
+            transaction.check_moment(caller, &self.habits).await
+        } else {
+            Ok(())
+        }
+    }
+
+    pub async fn end(&self, cluster: &Arc<Cluster>, is_ended: Selection<'_>) {
         let is_ended =
             |(_, id): &SessionKey, own: &mut Arc<Transaction>| is_ended(own.user.as_ref(), Some(*id));
         let ended: Vec<_> = self.transactions.lock().extract_if(is_ended).collect();
@@ -134,7 +166,7 @@ impl Sessions {
         self.transactions.lock().values().any(|transaction| transaction.is_pinning())
     }
 
-    async fn forget(&self, cluster: &Cluster, transaction: Arc<Transaction>) {
+    async fn forget(&self, cluster: &Arc<Cluster>, transaction: Arc<Transaction>) {
         if transaction.is_pinning() {
             self.in_doubt.lock().push(transaction.clone());
         }
@@ -142,7 +174,7 @@ impl Sessions {
     }
 
     /// Aborts the open transactions that keep a critical section of this table waiting, if it insists.
-    pub async fn make_way(&self, cluster: &Cluster, table: &Table) {
+    pub async fn make_way(&self, cluster: &Arc<Cluster>, table: &Table) {
         let is_in_the_way = |transaction: &&Arc<Transaction>| {
             let mut insisting = table.critical_sections.iter().filter(|section| section.record.insists);
             insisting.any(|section| transaction.holds_up(&section.record.scope, table.version))
@@ -152,7 +184,7 @@ impl Sessions {
     }
 
     /// Lets go of the transactions that their shards have timed out, and forgets idle sessions.
-    pub async fn expire(&self, cluster: &Cluster) {
+    pub async fn expire(&self, cluster: &Arc<Cluster>) {
         let now = Moment::now();
         let open: Vec<_> = {
             let mut transactions = self.transactions.lock();

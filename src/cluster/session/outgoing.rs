@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::concern::ShardConcern;
+use super::caller::asks_for_term;
 use super::delivery::{Replay, Request, outlast_write};
 use super::{Answer, Caller, Purpose, was_replayed};
 use crate::cluster::backend::{Backend, ConnectionId, Identity, Lane, Pooled, ReadPreference, Server};
@@ -37,7 +37,7 @@ impl<'a> Outgoing<'a> {
 
 impl Request for Outgoing<'_> {
     type Shard = LiveShard;
-    type Prepared = ShardConcern;
+    type Prepared = Option<DocBuf>;
     type Connection = Pooled;
     type Receipt = (Arc<Server>, ConnectionId);
     type Reply = DocBuf;
@@ -59,11 +59,15 @@ impl Request for Outgoing<'_> {
         matches!(self.purpose, Purpose::Write)
     }
 
+    fn in_transaction(&self) -> bool {
+        self.caller.transaction.is_some()
+    }
+
     fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
         self.caller.in_time(wait)
     }
 
-    fn prepare(&self) -> impl Future<Output = Result<ShardConcern>> {
+    fn prepare(&self) -> impl Future<Output = Result<Option<DocBuf>>> {
         self.caller.concern(&self.shard, self.body, self.purpose, self.starts, self.preference.is_primary())
     }
 
@@ -77,11 +81,15 @@ impl Request for Outgoing<'_> {
         }
     }
 
+    fn term_of(&self, connection: &Pooled) -> i64 {
+        connection.server.term()
+    }
+
     fn receipt(&self, connection: &Pooled) -> Self::Receipt {
         (connection.server.clone(), connection.id())
     }
 
-    async fn send(&self, concern: ShardConcern, connection: &mut Pooled) -> Result<DocBuf> {
+    async fn send(&self, concern: Option<DocBuf>, connection: &mut Pooled) -> Result<DocBuf> {
         let id = self.shard.id;
         let body = self.caller.finish(id, self.body, concern, self.starts, self.purpose);
         self.caller.reach.inspect(|reach| reach.add(id));
@@ -104,10 +112,31 @@ impl Request for Outgoing<'_> {
     }
 
     fn receive(&self, reply: DocBuf, (server, _): Self::Receipt) -> Result<Answer> {
-        match self.room().and_then(Room::refusal) {
-            Some(refusal) => Err(self.caller.discard(&server, &reply, refusal)),
-            None => Ok(Answer { reply, server }),
+        if let Some(refusal) = self.room().and_then(Room::refusal) {
+            return Err(self.caller.discard(&server, &reply, refusal));
         }
+        if self.shard.id == ShardId::CATALOG {
+            // The catalog's replica set may have a clock of its own.
+            let reply = reply.doc().without(&["$clusterTime", "operationTime"]).finish();
+            return Ok(Answer { reply, server, term: None });
+        }
+        if !self.is_write() {
+            return Ok(Answer { reply, server, term: None });
+        }
+        if server.is_suspect() {
+            self.shard.sweeps.shake();
+        }
+        let term = reply.doc().term();
+        let reply = if asks_for_term(self.body, self.purpose) {
+            reply.doc().without(&["$replData"]).finish()
+        } else {
+            reply
+        };
+        Ok(Answer { reply, server, term })
+    }
+
+    fn term_in(&self, answer: &Answer) -> Option<i64> {
+        answer.term
     }
 
     fn accept(&self, answer: &Answer) -> Result<Option<Replay>> {

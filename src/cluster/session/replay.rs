@@ -2,6 +2,7 @@
 //!
 //! A late write from a proxy whose lease was revoked leaves history like any other, but it may have landed
 //! in a range that had moved on, where a range deletion removes it. Replaying it would acknowledge a lost write.
+//! The same goes for a write that the redo of a transaction may have overwritten.
 
 use super::delivery::{Replay, Request};
 use crate::core::error::{Code, Error, Result};
@@ -12,7 +13,9 @@ pub fn was_replayed(reply: Doc) -> bool {
 }
 
 pub async fn check(request: &impl Request, Replay { has_written_more }: Replay) -> Result<()> {
-    let quarantines = request.fence().quarantines(request.shard().id).await?;
+    let mut quarantines = request.fence().quarantines(request.shard().id).await?;
+    quarantines
+        .extend(request.shard().sweeps.doubts().overwrites.iter().map(|own| (own.from, Some(own.until))));
     if quarantines.is_empty() {
         return Ok(());
     }
@@ -22,7 +25,7 @@ pub async fn check(request: &impl Request, Replay { has_written_more }: Replay) 
         last > Some(from) && (has_written_more || until.is_none() || last <= until)
     };
     if quarantines.iter().any(is_late) {
-        let cause = "the first attempt at this write ran while a proxy was cut off from the shard, so its outcome is unknown";
+        let cause = "the first attempt at this write ran while a proxy was cut off from the shard or the shard was recovering a transaction, so its outcome is unknown";
         return Err(Error::new(
             Code::INCOMPLETE_HISTORY,
             format!("{cause}; read the documents to see whether it took effect"),

@@ -1,26 +1,41 @@
-//! A client's transaction: it reads on any shard, and writes on one.
+//! A client's transaction: its shards, its pins, and the session that it has on each shard.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bson::Uuid;
 use parking_lot::Mutex;
 
 use super::Caller;
+use super::concern::time_in;
+use super::footprint::Footprint;
+use super::joint::Joint;
+use super::write_set::WriteSet;
 use crate::cluster::auth::User;
+use crate::cluster::backend::Backend;
+use crate::cluster::commit::snapshot::Snapshot;
+use crate::cluster::commit::stand_in::Salt;
 use crate::cluster::fence::{Holder, Pin, Routes, Subject};
 use crate::core::error::{Code, Error, Result};
-use crate::core::plan::{Access, snapshot_across_shards};
+use crate::core::plan::Access;
+use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{Namespace, ShardId, ShardSet, Table};
-use crate::core::wire::{Doc, DocBuf};
+use crate::core::wire::{Doc, DocBuf, Timestamp};
 use crate::support::clock::Moment;
 
 pub struct Transaction {
     pub number: i64,
     pub(super) user: Option<Arc<User>>,
     pub(super) began: Moment,
-    /// The fields that name it to a shard.
+    /// The fields by which the client names it.
     pub(super) envelope: DocBuf,
     pub(super) read_concern: Option<DocBuf>,
+    pub(super) salt: Salt,
+    /// Transactions that begin alike have the same kind.
+    pub(super) kind: usize,
     pub(super) state: Mutex<State>,
+    /// This is held from the first attempt at a commit until the deciding shard may be asked.
+    pub(super) preparing: tokio::sync::Mutex<()>,
     holder: Arc<Holder>,
 }
 
@@ -29,11 +44,26 @@ pub struct Transaction {
 pub(super) struct State {
     /// Every statement is planned by this one table.
     pub table: Arc<Table>,
-    pub participants: ShardSet,
-    pub writer: Option<ShardId>,
+    /// This shard sees the client's own session, and decides a commit on several shards.
+    pub first: Option<ShardId>,
+    pub participants: BTreeMap<ShardId, Participant>,
+    pub writers: ShardSet,
     pub phase: Phase,
-    /// The pins are kept until the writer can no longer commit.
+    /// The pins are kept until the deciding shard can no longer commit.
     pub pins: Vec<(Namespace, Pin)>,
+    /// Once this is set, the shards that join open the transaction at its time.
+    pub snapshot: Option<Arc<Snapshot>>,
+    pub footprint: Footprint,
+    pub write_sets: BTreeMap<ShardId, WriteSet>,
+    /// A commit on several shards, from when it is prepared until it has ended on all.
+    pub joint: Option<Arc<Joint>>,
+}
+
+pub(super) struct Participant {
+    /// The shard keeps the transaction until then, at least.
+    pub expires: Moment,
+    /// If the transaction didn't open at the time of its snapshot, it sees every write up to this time.
+    pub sees: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -45,11 +75,30 @@ pub(super) enum Phase {
     Aborted,
 }
 
+impl State {
+    pub fn shards(&self) -> ShardSet {
+        self.participants.keys().copied().collect()
+    }
+
+    /// Proxies of the catalog's first format know nothing of intents, so until they have all gone a transaction
+    /// writes on one shard, in the client's session.
+    pub fn may_write_on_several(&self) -> bool {
+        self.table.format >= CATALOG_FORMAT
+    }
+
+    pub fn has_stand_in_on(&mut self, shard: ShardId) -> bool {
+        *self.first.get_or_insert(shard) != shard && self.may_write_on_several()
+    }
+
+    /// The shard whose commit is that of the whole transaction, if it has written.
+    pub fn decider(&self) -> Option<ShardId> {
+        if self.writers.len() > 1 { self.first } else { self.writers.only() }
+    }
+}
+
 impl Transaction {
-    pub(super) fn new(caller: &Caller, number: i64) -> Self {
+    pub(super) fn new(caller: &Caller, number: i64, salt: Salt, kind: usize) -> Self {
         let (command, user) = (caller.command, caller.user.cloned());
-        let envelope = command.derive(raw! {}).finish().doc().without(&["$db", "comment"]).finish();
-        let read_concern = command.read_concern.map(Doc::to_buf);
         let holder = Holder::new(
             Subject::Transaction { session: command.session().unwrap_or_default() },
             caller.peer,
@@ -59,9 +108,12 @@ impl Transaction {
             number,
             user,
             began: Moment::now(),
-            envelope,
-            read_concern,
+            envelope: envelope_of(caller),
+            read_concern: command.read_concern.map(Doc::to_buf),
+            salt,
+            kind,
             state: Mutex::default(),
+            preparing: tokio::sync::Mutex::default(),
             holder,
         }
     }
@@ -74,6 +126,10 @@ impl Transaction {
     pub fn adopt(&self, routes: &Arc<Routes>, table: Arc<Table>, access: &Access) -> bool {
         {
             let mut state = self.state.lock();
+            // Only the first shard may create collections, and those are made on their database's primary shard.
+            let primary = access.namespaces.first().map(|namespace| table.primary(namespace.database()));
+            state.first =
+                primary.filter(|primary| access.shards.contains(*primary)).or(access.shards.iter().next());
             (state.table, state.pins) = (table, Vec::new());
             if state.phase != Phase::Open {
                 return true;
@@ -126,27 +182,59 @@ impl Transaction {
         self.state.lock().pins.iter().map(|(_, pin)| pin.clone()).collect()
     }
 
+    pub(super) fn namespaces(&self) -> Vec<Namespace> {
+        self.state.lock().pins.iter().map(|(namespace, _)| namespace.clone()).collect()
+    }
+
     /// True if the shard is new to the transaction, which must then be started there.
-    pub(super) fn join(&self, shard: ShardId) -> Result<bool> {
+    pub(super) fn join(&self, shard: ShardId, backend: &Backend) -> Result<bool> {
         let mut state = self.state.lock();
         if state.phase == Phase::Aborted {
             return Err(aborted());
         }
-        if state.participants.contains(shard) {
+        if state.participants.contains_key(&shard) {
             return Ok(false);
         }
-        let level = self.read_concern.as_ref().and_then(|concern| concern.doc().str("level"));
-        if level == Some("snapshot") && !state.participants.is_empty() {
-            return Err(snapshot_across_shards());
-        }
-        state.participants.insert(shard);
+        let participant = Participant {
+            expires: Moment::now() + backend.transaction_lifetime(),
+            sees: state.snapshot.is_none().then(|| backend.gossip().reached()),
+        };
+        state.participants.insert(shard, participant);
         Ok(true)
+    }
+
+    /// The read concern of the statement that starts the transaction on a shard.
+    pub(super) fn opening_concern(&self) -> Option<DocBuf> {
+        match &self.state.lock().snapshot {
+            Some(own) if self.named_time().is_none() => {
+                Some(raw! { "level" => "snapshot", "atClusterTime" => own.time })
+            }
+            _ => self.read_concern.clone(),
+        }
+    }
+
+    /// The `atClusterTime` that the client has asked for.
+    pub(super) fn named_time(&self) -> Option<Timestamp> {
+        time_in(self.read_concern.as_ref()?.doc(), "atClusterTime")
+    }
+
+    /// The `lsid` and `txnNumber` for a shard, unless they are the client's. `is_elevated` is for the proxy's
+    /// account, which must name the session's user too.
+    pub(super) fn session_on(&self, shard: ShardId, is_elevated: bool) -> Option<(DocBuf, i64)> {
+        let salt = self.state.lock().has_stand_in_on(shard).then_some(self.salt);
+        let user = self.user.as_deref().filter(|_| is_elevated);
+        (salt.is_some() || user.is_some()).then(|| session_in(self.envelope.doc(), salt, user))
+    }
+
+    /// The fields that name the transaction to a shard.
+    pub(super) fn envelope_on(&self, shard: ShardId, is_elevated: bool) -> DocBuf {
+        let session = self.session_on(shard, is_elevated);
+        session.map_or_else(|| self.envelope.clone(), |session| with_session(self.envelope.doc(), session))
     }
 
     /// The shard has shed the statement that was to start the transaction there.
     pub(super) fn leave(&self, shard: ShardId) {
-        let mut state = self.state.lock();
-        state.participants = state.participants.iter().filter(|&other| other != shard).collect();
+        self.state.lock().participants.remove(&shard);
     }
 
     /// Whether it has ended without a trace, so that its number is still free.
@@ -155,25 +243,26 @@ impl Transaction {
         state.phase == Phase::Aborted && state.participants.is_empty()
     }
 
-    /// Only a statement that changed something counts as a write, so one that merely looked on other shards is
-    /// welcome.
+    /// Only a statement that changed something counts as a write, so one that merely looked on other shards
+    /// leaves the commit as cheap as it was.
     pub(super) fn wrote_on(&self, shard: ShardId) -> Result<()> {
         let mut state = self.state.lock();
-        match *state.writer.get_or_insert(shard) {
-            first if first == shard => Ok(()),
-            first => Err(Error::unsupported(format!(
-                "a transaction can write on only one shard, and this one wrote on {} and on {}, so it was aborted; \
-                 give the documents that change together the same shard key value",
-                state.table.shard_name(first),
-                state.table.shard_name(shard),
-            ))),
+        if !state.may_write_on_several() && state.writers.iter().any(|other| other != shard) {
+            return Err(Error::unsupported(
+                "a transaction can write on several shards only once every proxy has been upgraded, so this one was \
+                 aborted; upgrade or stop the older proxies, which `shardgate status` lists",
+            ));
         }
+        state.writers.insert(shard);
+        Ok(())
     }
 
-    /// Drivers send this back with the commit, so that another proxy can learn the outcome.
+    /// Drivers send this back with the commit or the abort, so that another proxy can end the transaction.
     pub fn recovery_token(&self) -> DocBuf {
         let state = self.state.lock();
-        raw! { "recoveryShardId" => state.writer.map(|writer| state.table.shard_name(writer)) }
+        let name = |shard: Option<ShardId>| shard.map(|shard| state.table.shard_name(shard));
+        let first = state.first.filter(|_| state.may_write_on_several() && state.table.shards().len() > 1);
+        raw! { "recoveryShardId" => name(state.decider()), "firstShardId" => name(first), "salt" => first.map(|_| self.salt.number()) }
     }
 
     /// Whether it is open, and pins `scope` by a table older than `version`.
@@ -184,26 +273,33 @@ impl Transaction {
             && state.pins.iter().any(|(pinned, _)| pinned.overlaps(scope))
     }
 
-    /// Only the first statement on a shard names the snapshot, but any may read a collection that has moved since.
-    pub fn check_snapshot(&self, access: &Access) -> Result<()> {
-        let time =
-            self.read_concern.as_ref().and_then(|concern| concern.doc().get("atClusterTime")?.as_timestamp());
-        let Some(time) = time else { return Ok(()) };
-        let table = self.table();
-        let shard_copies = access
-            .namespaces
-            .iter()
-            .filter_map(|name| table.collection(name))
-            .flat_map(|own| &own.record.shard_copies);
-        let min_cluster_times = shard_copies
-            .filter(|shard_copy| access.shards.contains(shard_copy.shard))
-            .filter_map(|shard_copy| shard_copy.min_cluster_time);
-        super::concern::check_snapshot(time, min_cluster_times.max())
-    }
-
     pub(super) fn is_pinning(&self) -> bool {
         !self.state.lock().pins.is_empty()
     }
+
+    /// Whether it has ended on every shard, so that the session's next transaction can have the same stand-ins.
+    pub(super) fn has_ended(&self) -> bool {
+        let state = self.state.lock();
+        state.phase != Phase::Open && state.pins.is_empty() && state.joint.is_none()
+    }
+}
+
+/// The fields by which a client's command names its transaction.
+pub(super) fn envelope_of(caller: &Caller) -> DocBuf {
+    caller.command.derive(raw! {}).finish().doc().without(&["$db", "comment"]).finish()
+}
+
+/// The `lsid` and `txnNumber` of a client's envelope, for the stand-in of this salt and naming this user.
+pub(super) fn session_in(envelope: Doc, salt: Option<Salt>, user: Option<&User>) -> (DocBuf, i64) {
+    let (lsid, number) = (envelope.doc("lsid").unwrap_or(Doc::EMPTY), envelope.int("txnNumber").unwrap_or(0));
+    let id = lsid.get("id").and_then(|id| id.as_uuid()).unwrap_or(Uuid::from_bytes([0; 16]));
+    let (id, number) = salt.map_or((id, number), |salt| salt.apply(id, number));
+    let lsid = lsid.with("id", id);
+    (user.map_or_else(|| lsid.clone(), |user| lsid.doc().with("uid", &user.digest()[..])), number)
+}
+
+pub(super) fn with_session(envelope: Doc, (lsid, number): (DocBuf, i64)) -> DocBuf {
+    envelope.without(&["lsid", "txnNumber"]).put("lsid", lsid).put("txnNumber", number).finish()
 }
 
 pub(super) fn aborted() -> Error {

@@ -34,6 +34,7 @@ pub struct Command<'a> {
     pub write_concern: Option<Doc<'a>>,
     pub read_preference: Option<Doc<'a>>,
     pub max_time_ms: Option<i64>,
+    pub cluster_time: Option<Doc<'a>>,
 }
 
 impl<'a> Command<'a> {
@@ -56,6 +57,7 @@ impl<'a> Command<'a> {
             write_concern: None,
             read_preference: None,
             max_time_ms: None,
+            cluster_time: None,
         };
         for field in body {
             let value = field.value;
@@ -76,6 +78,10 @@ impl<'a> Command<'a> {
                 }
                 b"$readPreference" => {
                     command.read_preference.replace(value.as_doc().ok_or_else(mistyped)?).is_none()
+                }
+                b"$clusterTime" => {
+                    command.cluster_time = value.as_doc();
+                    true
                 }
                 b"maxTimeMS" => {
                     // A value that is out of range is left for the shard to report.

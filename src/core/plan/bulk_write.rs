@@ -60,7 +60,9 @@ impl<'a> Planner<'a, '_> {
                 _ => shards = None,
             }
         }
-        if let Some(shard) = shards.as_ref().and_then(ShardSet::only) {
+        // On all but its first shard, a transaction must keep track of each statement.
+        let may_forward = !command.continues_transaction() || self.table.shards().len() == 1;
+        if let Some(shard) = shards.as_ref().and_then(ShardSet::only).filter(|_| may_forward) {
             return Ok(Plan::Forward(self.forward(shard, true)));
         }
         let operations = command.documents("ops")?;

@@ -40,7 +40,7 @@ pub use explain::Explain;
 pub use find::can_be_filtered_by_proxy;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
-pub use planner::{REPAIR_COMMENT, and, snapshot_across_shards};
+pub use planner::{REPAIR_COMMENT, and};
 pub use references::{reached_from, references};
 pub use reports::{ORPHAN_COUNT_CHANGES, ROWS, Rows};
 pub use statistics::{Statistics, Summary};

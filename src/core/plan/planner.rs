@@ -47,13 +47,17 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
-        // A snapshot session's next read must name this read's time, and a merged reply doesn't carry it.
-        let is_merged =
-            || matches!(plan, Plan::Scatter(_) | Plan::Count(_) | Plan::Distinct(_) | Plan::Aggregate(_));
-        let loses_time = self.is_snapshot_read() && is_merged();
         let Planner { command, access, is_blocked, incomplete, min_cluster_times, .. } = self;
-        if loses_time || (command.read_level() == Some("snapshot") && access.shards.len() > 1) {
-            return Err(snapshot_across_shards());
+        if command.read_level() == Some("snapshot")
+            && !command.in_transaction
+            && access.writes
+            && !matches!(plan, Plan::Forward(_))
+        {
+            let cure = "use a transaction, or the read concern majority";
+            return Err(Error::new(
+                Code::INVALID_OPTIONS,
+                format!("a write can't have the read concern snapshot; {cure}"),
+            ));
         }
         let runs_on_shards = matches!(
             plan,
@@ -253,13 +257,6 @@ impl Targets<'_> {
 
 fn is_repair(command: &Command) -> bool {
     command.id == CommandId::Insert && command.body.str("comment") == Some(REPAIR_COMMENT)
-}
-
-pub fn snapshot_across_shards() -> Error {
-    Error::unsupported(
-        "a snapshot can't span shards, since each has its own clock; \
-         use the read concern majority, or name the shard key so that one shard answers",
-    )
 }
 
 pub fn and(filter: Doc, condition: Doc) -> DocBuf {

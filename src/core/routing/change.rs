@@ -119,6 +119,7 @@ impl<'a> Change<'a> {
             critical_sections: self.critical_sections.clone(),
             upgraded,
             expired,
+            time: None,
         }
     }
 

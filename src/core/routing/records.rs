@@ -46,6 +46,9 @@ pub struct RoutingRecord {
     /// This version is older than the retry window. The sessions and removals up to it are gone.
     #[serde(default)]
     pub expired: i64,
+    /// The leader's cluster time when it stored this version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<Timestamp>,
 }
 
 impl RoutingRecord {
@@ -58,6 +61,7 @@ impl RoutingRecord {
             critical_sections: Vec::new(),
             upgraded: 1,
             expired: 0,
+            time: None,
         }
     }
 

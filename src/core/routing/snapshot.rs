@@ -35,7 +35,8 @@ type Parts = HashMap<Uuid, (Vec<ChunkRecord>, Vec<RetriesRecord>)>;
 
 impl Table {
     pub fn advanced(&self, mut snapshot: Snapshot) -> Result<Table> {
-        let RoutingRecord { format, version, epoch, upgraded, expired, critical_sections } = snapshot.routing;
+        let RoutingRecord { format, version, epoch, upgraded, expired, critical_sections, .. } =
+            snapshot.routing;
         snapshot.shards.sort_by_key(|shard| shard.number);
         let (retired, donors) = (self.retired.clone(), self.donors.clone());
         let shards = snapshot.shards;

@@ -310,7 +310,7 @@ encode_as! {
     bool, kind::BOOL, |flag| [u8::from(*flag)];
     Doc<'_>, kind::DOCUMENT, |doc| doc.0;
     DocBuf, kind::DOCUMENT, |doc| doc.0;
-    Timestamp, kind::TIMESTAMP, |at| (u64::from(at.time) << 32 | u64::from(at.increment)).to_le_bytes();
+    Timestamp, kind::TIMESTAMP, |at| super::pack(*at).to_le_bytes();
     bson::DateTime, kind::DATE, |date| date.timestamp_millis().to_le_bytes();
     bson::oid::ObjectId, kind::OBJECT_ID, |id| id.bytes();
     bson::Uuid, kind::BINARY, |id| [&[16, 0, 0, 0, 4], &id.bytes()[..]].concat();

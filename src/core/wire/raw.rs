@@ -56,6 +56,15 @@ pub struct Element<'a> {
 #[derive(Clone)]
 pub struct Elements<'a>(&'a [u8]);
 
+/// A timestamp as one number, which sorts alike.
+pub fn pack(time: Timestamp) -> u64 {
+    u64::from(time.time) << 32 | u64::from(time.increment)
+}
+
+pub fn unpack(both: u64) -> Timestamp {
+    Timestamp { time: (both >> 32) as u32, increment: both as u32 }
+}
+
 impl<'a> Doc<'a> {
     pub const EMPTY: Doc<'static> = Doc(&[5, 0, 0, 0, 0]);
 

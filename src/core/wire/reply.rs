@@ -17,6 +17,20 @@ impl<'a> Doc<'a> {
     pub fn operation_time(self) -> Option<Timestamp> {
         self.get("operationTime")?.as_timestamp()
     }
+
+    /// The member's election term. Plain writes and `hello` report it, and other commands do if they are sent
+    /// with `$replData: 1`.
+    pub fn term(self) -> Option<i64> {
+        self.iter().find_map(|field| match field.name {
+            b"electionId" => Some(term_of_election(field.value.bytes.try_into().ok()?)),
+            b"$replData" => field.value.as_doc()?.int("term"),
+            _ => None,
+        })
+    }
+}
+
+pub fn term_of_election([_, _, _, _, term @ ..]: [u8; 12]) -> i64 {
+    i64::from_be_bytes(term)
 }
 
 /// The reply to the command that opens a cursor, or to a `getMore`.
@@ -32,7 +46,7 @@ pub fn cursor_reply(
 }
 
 /// A nested document that is written in place, which saves a copy of a large batch.
-struct Fields<'a>(&'a [(&'a str, &'a dyn Encode)]);
+pub struct Fields<'a>(pub &'a [(&'a str, &'a dyn Encode)]);
 
 impl Encode for Fields<'_> {
     fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {

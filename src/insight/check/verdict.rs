@@ -34,12 +34,23 @@ pub async fn on(
     let conflict = |cause: &str| Ok(Verdict::Conflict(cause.to_owned()));
     let or_insist = |cause: &str| conflict(&format!("{cause}; --insert-missing inserts it all the same"));
     match origin {
-        Origin::Deleted if live.is_empty() => return Ok(Verdict::Redundant),
+        Origin::Deleted | Origin::UnappliedDelete if live.is_empty() => return Ok(Verdict::Redundant),
         Origin::Deleted => return conflict("it was deleted there, and lives on in the cluster"),
+        Origin::UnappliedDelete => {
+            return conflict("a committed transaction deleted it, and another write kept it");
+        }
+        Origin::Overwritten => {
+            return conflict("a committed transaction replaced this write, which no proxy acknowledged");
+        }
         Origin::Change => {
             return conflict("the cluster's version may lack an update, whose changes are saved");
         }
         _ if live.contains(document) => return Ok(Verdict::Redundant),
+        Origin::Unapplied if !live.is_empty() => {
+            return conflict(
+                "a committed transaction wrote this version, and another write changed the same fields",
+            );
+        }
         _ if !live.is_empty() => return conflict("the cluster has another document with this _id"),
         _ => {}
     }

@@ -16,6 +16,7 @@ mod repair;
 mod reply;
 mod restore_users;
 mod sessions;
+mod snapshot;
 mod statistics;
 mod users;
 mod watch;
@@ -40,6 +41,7 @@ use crate::core::wire::DocBuf;
 use crate::server::admin;
 use crate::server::authorization::Directory;
 use crate::server::cursor::Cursors;
+use crate::server::watch::Tails;
 use crate::support::future::boxed;
 
 pub struct Router {
@@ -47,6 +49,7 @@ pub struct Router {
     pub cursors: Cursors,
     pub users: Directory,
     sessions: Sessions,
+    tails: Arc<Tails>,
 }
 
 impl Router {
@@ -56,6 +59,7 @@ impl Router {
             cursors: Cursors::default(),
             users: Directory::default(),
             sessions: Sessions::default(),
+            tails: Arc::default(),
         }
     }
 
@@ -67,6 +71,7 @@ impl Router {
         peer: &Peer<'_>,
         reach: &Reach,
     ) -> DocBuf {
+        command.cluster_time.inspect(|gossiped| self.cluster.hear_client(*gossiped));
         let effects = Effects::default();
         let caller = Caller {
             reach: Some(reach),
@@ -92,7 +97,7 @@ impl Router {
             _ => self.outside_transaction(&caller).await,
         };
         let reply = result.unwrap_or_else(|error| reply::of_error(&error, command));
-        self.stamp(if effects.are_possible() { reply::after_effects(reply, command) } else { reply })
+        self.cluster.stamp(if effects.are_possible() { reply::after_effects(reply, command) } else { reply })
     }
 
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
@@ -104,6 +109,8 @@ impl Router {
                 boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
                 is_elevated = boxed(|| authorize::may_elevate(caller, &table, &plan)).await;
             }
+            let timed =
+                snapshot::depends_on_time(caller.command, &table, &plan, &access).then(|| access.clone());
             let pin = match plan {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {
@@ -140,14 +147,12 @@ impl Router {
                     self.cluster.routes.pin(table, access)
                 }
             };
-            if pin.is_some() {
-                return self
-                    .execute(
-                        &Caller { min_cluster_times: &min_cluster_times, is_elevated, ..*caller },
-                        plan,
-                        pin,
-                    )
-                    .await;
+            if let Some(pin) = pin {
+                let caller = &Caller { min_cluster_times: &min_cluster_times, is_elevated, ..*caller };
+                return match timed {
+                    Some(access) => boxed(|| self.read_in_time(caller, plan, pin, access)).await,
+                    None => self.execute(caller, plan, Some(pin)).await,
+                };
             }
         }
     }
@@ -215,10 +220,14 @@ impl Router {
             let table = transaction.table();
             boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
         }
-        transaction.check_snapshot(&access)?;
         self.sample(caller, &plan, &access, &transaction.table());
         let pin = transaction.pin(&self.cluster.routes, &access)?;
-        self.execute(caller, plan, pin).await
+        self.sessions.before_statement(caller, transaction, &access).await?;
+        let reply = self.execute(caller, plan, pin).await?;
+        if reply.doc().flag("ok") && !reply.doc().has("writeErrors") {
+            self.sessions.after_statement(caller, transaction).await?;
+        }
+        Ok(reply)
     }
 
     fn sample(&self, caller: &Caller, plan: &Plan, access: &Access, table: &Table) {

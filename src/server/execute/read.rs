@@ -3,9 +3,9 @@
 use super::Router;
 use crate::cluster::backend::around_notablescan;
 use crate::cluster::fence::Pin;
-use crate::cluster::session::{Caller, Purpose, keep_on_shard};
+use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::CommandId;
-use crate::core::error::{Error, Result};
+use crate::core::error::Result;
 use crate::core::plan::{Forward, Scatter, can_be_filtered_by_proxy};
 use crate::core::routing::{Namespace, ShardId, ShardSet};
 use crate::core::wire::DocBuf;
@@ -31,11 +31,6 @@ impl Router {
             answer = boxed(|| caller.send(shard, hinted.doc(), &[], Purpose::Read)).await?;
         }
         let remote = (answer.reply.doc().cursor_id() != 0).then(|| Remote::new(caller, shard, &answer));
-        if command.read_level() == Some("snapshot") && !command.in_transaction {
-            boxed(|| keep_on_shard(caller, shard, answer.reply.doc()))
-                .await
-                .map_err(Error::without_labels)?;
-        }
         let Some(remote) = remote else {
             return Ok(match cursor_namespace {
                 Some(namespace) => relabel(answer.reply, 0, namespace.as_str()),

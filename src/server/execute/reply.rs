@@ -1,15 +1,17 @@
-//! Completes replies with error labels and with the cluster times that drivers pass around.
+//! Gives errors the labels that tell a driver whether to retry.
 
-use super::Router;
 use crate::core::command::{Command, Retry};
 use crate::core::error::{Code, Error, RETRYABLE, has_label};
-use crate::core::wire::{DocBuf, List, Timestamp};
+use crate::core::wire::{DocBuf, List};
 
 /// A shard's error keeps its own labels. The proxy's errors get one exactly when a retry is safe.
 pub fn of_error(error: &Error, command: &Command) -> DocBuf {
     let label = match error {
         _ if error.is_from_shard() && error.to_reply().doc().has("errorLabels") => None,
         _ if error.is(Code::NO_SUCH_TRANSACTION) => Some("TransientTransactionError"),
+        _ if error.is(Code::SNAPSHOT_UNAVAILABLE) && command.in_transaction => {
+            Some("TransientTransactionError")
+        }
         _ => retry_label(command).filter(|_| error.is_transient()),
     };
     label.map_or_else(|| error.to_reply(), |label| error.to_reply().doc().with("errorLabels", list![label]))
@@ -39,24 +41,4 @@ pub fn after_effects(reply: DocBuf, command: &Command) -> DocBuf {
     let kept: List =
         labels.filter(|label| ![RETRYABLE, "NoWritesPerformed"].contains(label)).chain(safe).collect();
     reply.doc().with("errorLabels", (!kept.is_empty()).then_some(kept))
-}
-
-impl Router {
-    /// Adds `$clusterTime` and `operationTime` to a reply that the proxy built. Drivers need them for causal
-    /// sessions. When a driver sends a time back, the proxy uses only its presence, never its value.
-    pub fn stamp(&self, reply: DocBuf) -> DocBuf {
-        if reply.doc().has("$clusterTime") {
-            return reply;
-        }
-        let known = self.cluster.default_backend().ok().and_then(|first| first.cluster_time());
-        let Some(known) = known else { return reply };
-        let latest: Option<Timestamp> = known.doc().get("clusterTime").and_then(|time| time.as_timestamp());
-        let own = reply.doc().operation_time();
-        let missing = latest.filter(|_| !reply.doc().has("operationTime"));
-        let mut stamped = reply.into_builder();
-        stamped
-            .put("$clusterTime", known.doc().with("clusterTime", latest.max(own)))
-            .put("operationTime", missing)
-            .finish()
-    }
 }

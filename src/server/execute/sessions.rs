@@ -9,13 +9,17 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Router, fan_out};
 use crate::cluster::auth::User;
+use crate::cluster::commit::LiveLedgers;
+use crate::cluster::commit::snapshot::pause;
 use crate::cluster::session::Caller;
 use crate::core::command::CommandId;
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::Table;
+use crate::core::routing::{ShardSet, Table};
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::server::authorization::{Rules, fresh_privileges};
 
+/// This is long enough for the commit of a dead proxy to be finished.
+const COMMIT_WAIT: Duration = Duration::from_secs(6);
 const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
 /// This is well within the 30 minutes after which a shard ends an idle session and its cursors.
 const REFRESH_PERIOD: Duration = Duration::from_secs(300);
@@ -65,12 +69,28 @@ impl Router {
         let shards = self.cluster.table().shard_ids();
         let telling = fan_out::broadcast(caller, &shards);
         match command.id {
+            _ if (is_any || means_all) && shards.len() > 1 => self.between_commits(&shards, telling).await,
             // A client that is closing shouldn't wait for a shard that is down.
             CommandId::EndSessions => {
                 timeout(Duration::from_secs(1), telling).await.unwrap_or(Ok(raw! { "ok" => 1.0 }))
             }
             _ => telling.await,
         }
+    }
+
+    /// Killing all sessions also kills the stand-ins of commits that have been decided, so it waits for a gap.
+    async fn between_commits<T>(&self, shards: &ShardSet, kill: impl Future<Output = T>) -> T {
+        let ledgers = LiveLedgers(&self.cluster);
+        let used: ShardSet = shards
+            .iter()
+            .filter(|&id| self.cluster.shard(id).is_ok_and(|own| own.sweeps.doubts().is_used))
+            .collect();
+        pause(&ledgers, &used, true).await;
+        let finished = async |id| self.cluster.shard(id)?.await_commits(|_| true).await;
+        let _ = timeout(COMMIT_WAIT, join_all(used.iter().map(finished))).await;
+        let outcome = kill.await;
+        pause(&ledgers, &used, false).await;
+        outcome
     }
 
     /// Expires cursors and transactions, clears the way for moves, and refreshes users. It never returns.

@@ -17,8 +17,10 @@ impl Router {
         let command = caller.command;
         let namespace =
             command.namespace().unwrap_or_else(|| Namespace::new(command.database, "$cmd.aggregate"));
-        let (watch, wanted) =
-            (caller.in_time(Watch::open(caller, order)).await?, rand::random_range(1..i64::MAX));
+        let (mut watch, wanted) = (
+            caller.in_time(Watch::open(caller, order, self.tails.clone())).await?,
+            rand::random_range(1..i64::MAX),
+        );
         let reply = watch.first_reply(namespace.as_str(), wanted);
         let cursor =
             Cursor { namespace: namespace.to_string(), source: Source::Changes(Box::new(watch)), pin: None };

@@ -46,10 +46,12 @@ impl Client {
         if let Some(failure) = &failure
             && let Some(reply) = boxed(|| failure.before(command)).await?
         {
-            return Ok(self.frontend.router.stamp(reply));
+            return Ok(self.frontend.router.cluster.stamp(reply));
         }
         let reply = match self.answer_locally(command, header).await {
-            Some(result) => self.frontend.router.stamp(result.unwrap_or_else(|error| error.to_reply())),
+            Some(result) => {
+                self.frontend.router.cluster.stamp(result.unwrap_or_else(|error| error.to_reply()))
+            }
             None => self.route(command).await,
         };
         Ok(match failure {
@@ -77,7 +79,7 @@ impl Client {
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
             router.cluster.metrics.request(command, &reach, Duration::ZERO, false);
-            return router.stamp(of_error(&error, command));
+            return router.cluster.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());
         let peer = Peer { address: self.peer, proxy, application: self.application.as_deref() };

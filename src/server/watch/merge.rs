@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::shard_events::ShardEvents;
-use crate::core::plan::watch::token::{Position, Token};
-use crate::core::routing::{Namespace, OrderingEvent, OrderingPoint, ShardId, Table};
-use crate::core::wire::{DocBuf, Timestamp};
+use crate::core::plan::watch::token::{Cut, Position, Token};
+use crate::core::routing::records::CATALOG_FORMAT;
+use crate::core::routing::{Namespace, OrderingEvent, OrderingPoint, ShardId, ShardSet, Table};
+use crate::core::wire::{DocBuf, Timestamp, unpack};
 
 pub struct Merge {
     scope: Namespace,
@@ -20,22 +21,24 @@ pub struct Merge {
     /// resume tokens, which work with or without a proxy.
     pub is_plain: bool,
     pub is_invalidated: bool,
-    /// The time of the last event.
-    time: Timestamp,
+    /// The shards that may have something that is watched. The others' events wait for these.
+    needed: ShardSet,
+    /// The client has had the events up to here.
+    pub cut: Cut,
 }
 
 impl Merge {
     pub fn new(scope: Namespace, table: Arc<Table>, sources: Vec<ShardEvents>) -> Merge {
-        let (ordering_points, time) = (VecDeque::new(), Timestamp { time: 0, increment: 0 });
         Merge {
             scope,
             table,
             sources,
-            ordering_points,
+            ordering_points: VecDeque::new(),
             ordering_points_seen: 0,
             is_plain: false,
             is_invalidated: false,
-            time,
+            needed: ShardSet::default(),
+            cut: Cut::before(unpack(0)),
         }
     }
 
@@ -61,7 +64,7 @@ impl Merge {
                     (Ok(at), Some(time))
                         if self.sources[at].position.is_some() && !self.sources[at].has_passed(time) =>
                     {
-                        self.sources[at].position = Some(Position::just_after(time))
+                        self.sources[at].start_at(Position::just_after(time))
                     }
                     _ => {}
                 },
@@ -74,29 +77,54 @@ impl Merge {
             }
             self.ordering_points.push_back(ordering_point);
         }
-    }
-
-    /// The earliest event that needn't wait, if there is one.
-    pub fn peek(&mut self) -> Option<(ShardId, DocBuf)> {
-        if self.is_invalidated {
-            return None;
-        }
-        self.sources.iter_mut().for_each(ShardEvents::settle);
         self.forget_passed();
-        let heads =
-            self.sources.iter().filter_map(|shard_events| Some((shard_events.shard, shard_events.head()?)));
-        let free = heads.filter(|&(shard, (time, _))| !self.must_wait(shard, time));
-        free.min_by_key(|(_, (time, _))| *time).map(|(shard, (_, event))| (shard, event.clone()))
+        self.find_needed();
     }
 
-    /// Whether an event must wait. It waits for all ordering points up to its shard's last one before it,
-    /// since a document may have come by way of another shard. It never waits for a later ordering point, so
-    /// no two shards' streams wait for each other.
-    fn must_wait(&self, shard: ShardId, time: Timestamp) -> bool {
-        let own =
-            self.ordering_points.iter().enumerate().filter_map(|(at, own)| Some((at, own.time_on(shard)?)));
-        let open = self.ordering_points.iter().position(|ordering_point| !self.is_passed(ordering_point));
-        open.is_some_and(|open| own.take_while(|(_, own)| *own < time).any(|(at, _)| at >= open))
+    /// The earliest event, once no shard can have an earlier one.
+    pub fn peek(&mut self) -> Option<(ShardId, DocBuf)> {
+        self.sources.iter_mut().for_each(ShardEvents::settle);
+        if self.forget_passed() {
+            self.find_needed();
+        }
+        let (time, shard, event) = self.earliest()?;
+        self.in_the_way(time, shard).next().is_none().then(|| (shard, event.clone()))
+    }
+
+    /// The time of the earliest event, with the shards that have yet to pass it.
+    pub fn awaited(&self) -> Option<(Timestamp, ShardSet)> {
+        let (time, shard, _) = self.earliest()?;
+        Some((time, self.in_the_way(time, shard).collect()))
+    }
+
+    fn earliest(&self) -> Option<(Timestamp, ShardId, &DocBuf)> {
+        let heads = self.sources.iter().filter(|own| !self.is_invalidated && !self.is_held(own));
+        let heads = heads.filter_map(|own| own.head().map(|(time, event)| (time, own.shard, event)));
+        heads.min_by_key(|(time, shard, _)| (*time, *shard))
+    }
+
+    fn in_the_way(&self, time: Timestamp, shard: ShardId) -> impl Iterator<Item = ShardId> {
+        let earlier = self.open_sources().filter(move |own| (own.frontier(), own.shard) < (time, shard));
+        earlier.filter(move |own| own.shard != shard && !self.is_held(own)).map(|own| own.shard)
+    }
+
+    fn open_sources(&self) -> impl Iterator<Item = &ShardEvents> {
+        self.sources.iter().filter(|own| self.needs(own.shard) && !own.has_ended())
+    }
+
+    /// Before all proxies carried the cluster time, a write on a move's recipient could have an earlier time
+    /// than the last one on its donor. Such an event waits for all ordering points up to its shard's last one
+    /// before it, since a document may have come by way of another shard. It never waits for a later ordering
+    /// point, so no two shards' streams wait for each other.
+    fn is_held(&self, source: &ShardEvents) -> bool {
+        let is_unclocked =
+            |own: &&OrderingPoint| self.table.format < CATALOG_FORMAT || own.version < self.table.upgraded;
+        let unclocked = self.ordering_points.iter().take_while(is_unclocked);
+        let Some(open) = unclocked.clone().position(|own| !self.is_passed(own)) else { return false };
+        let own = unclocked.enumerate().filter_map(|(at, own)| Some((at, own.time_on(source.shard)?)));
+        source
+            .head()
+            .is_some_and(|(time, _)| own.take_while(|(_, own)| *own < time).any(|(at, _)| at >= open))
     }
 
     fn is_passed(&self, ordering_point: &OrderingPoint) -> bool {
@@ -106,13 +134,14 @@ impl Merge {
     }
 
     /// Forgets the ordering points that every shard has passed. They go a whole routing version at a time,
-    /// since a resume token records only the version.
-    fn forget_passed(&mut self) {
+    /// since a resume token of format 1 records only the version. Tells whether any has gone.
+    fn forget_passed(&mut self) -> bool {
+        let before = self.ordering_points.len();
         while let Some(version) = self.ordering_points.front().map(|first| first.version) {
             let group =
                 self.ordering_points.iter().take_while(|ordering_point| ordering_point.version == version);
             if !group.clone().all(|ordering_point| self.is_passed(ordering_point)) {
-                return;
+                break;
             }
             for ordering_point in self.ordering_points.drain(..group.count()) {
                 if let OrderingEvent::Leave { shard, .. } = ordering_point.event {
@@ -120,11 +149,22 @@ impl Merge {
                 }
             }
         }
+        self.ordering_points.len() < before
     }
 
-    pub fn advance(&mut self, shard: ShardId) {
-        self.time = self.head_time(shard).unwrap_or(self.time);
-        self.shard_events(shard).into_iter().for_each(ShardEvents::advance);
+    /// Moves past the shard's next event. If the client is to get it, gives its resume token.
+    pub fn advance(&mut self, shard: ShardId, is_shown: bool) -> Option<DocBuf> {
+        let source = self.shard_events(shard)?;
+        let (time, own) =
+            source.head().and_then(|(time, event)| Some((time, event.doc().doc("_id")?.to_buf())))?;
+        source.advance();
+        if !is_shown {
+            return None;
+        }
+        if !self.cut.is_after(time, shard) {
+            self.cut = Cut { time, event: Some((shard, own)) };
+        }
+        Some(self.token_at_cut(Some(shard)))
     }
 
     /// Whether the shard was the database's primary shard at its next event. The other shards' DDL events are
@@ -181,26 +221,54 @@ impl Merge {
 
     /// Whether the stream can't go on without this shard.
     pub fn needs(&self, shard: ShardId) -> bool {
-        let mut watched = self.table.collections().filter(|own| own.namespace().overlaps(&self.scope));
-        self.scope == Namespace::everything()
-            || self.table.primary(self.scope.database()) == shard
-            || watched.any(|own| own.copy_on(shard).is_some())
-            || self.ordering_points.iter().any(|ordering_point| ordering_point.time_on(shard).is_some())
+        self.needed.contains(shard)
     }
 
-    pub fn token(&self) -> DocBuf {
-        let positions: Vec<_> = self
-            .sources
-            .iter()
-            .filter_map(|shard_events| Some((shard_events.shard, shard_events.position.clone()?)))
-            .collect();
-        if let ([(_, Position::After(token))], true) = (&positions[..], self.is_plain) {
+    fn find_needed(&mut self) {
+        let mut needed = ShardSet::from_iter([self.table.primary(self.scope.database())]);
+        if self.scope == Namespace::everything() {
+            needed.extend(self.sources.iter().map(|own| own.shard));
+        }
+        let within = self
+            .scope
+            .is_database()
+            .then(|| self.table.collections().filter(|own| own.namespace().overlaps(&self.scope)));
+        for collection in within.into_iter().flatten().chain(self.table.collection(&self.scope)) {
+            needed.extend(collection.shards_with_copy().iter());
+        }
+        needed.extend(self.ordering_points.iter().flat_map(|own| &own.times).map(|(shard, _)| *shard));
+        self.needed = needed;
+    }
+
+    /// The token after all that the client has had, which also moves on while nothing happens.
+    pub fn token(&mut self) -> DocBuf {
+        let frontier = self.open_sources().map(ShardEvents::frontier).min();
+        if let Some(time) = frontier.filter(|time| *time > self.cut.time && !self.is_invalidated) {
+            self.cut = Cut::before(time);
+        }
+        self.token_at_cut(None)
+    }
+
+    /// `last` is the shard of the event that the token is for.
+    fn token_at_cut(&self, last: Option<ShardId>) -> DocBuf {
+        if let ([ShardEvents { position: Some(Position::After(token)), .. }], true) =
+            (&self.sources[..], self.is_plain)
+        {
             return token.clone();
         }
-        let time =
-            positions.iter().map(|(_, position)| position.time()).min().unwrap_or(self.time).max(self.time);
+        // While older proxies run, a stream may be resumed on one of them.
         let version = self.ordering_points.front().map_or(self.table.version, |first| first.version - 1);
-        Token { version, positions, is_invalidation: self.is_invalidated }.encode(time)
+        let version = (self.table.format < CATALOG_FORMAT).then_some(version);
+        let is_at_cut = |own: &ShardEvents| {
+            let is_behind =
+                self.needs(own.shard) && !own.has_ended() && self.cut.is_after(own.frontier(), own.shard);
+            let is_ahead = own.exception.is_some_and(|time| time >= self.cut.time);
+            let is_cut_here = self.cut.event.as_ref().is_some_and(|(shard, _)| *shard == own.shard);
+            is_cut_here || !(is_behind || is_ahead || last == Some(own.shard))
+        };
+        let apart = self.sources.iter().filter(|own| version.is_some() || !is_at_cut(own));
+        let positions = apart.filter_map(|own| Some((own.shard, own.resume_position()?))).collect();
+        Token { cut: self.cut.clone(), positions, version, is_invalidation: self.is_invalidated }.encode()
     }
 
     fn head_time(&self, shard: ShardId) -> Option<Timestamp> {
@@ -219,6 +287,7 @@ mod tests {
 
     use super::super::reader::Fetched;
     use super::*;
+    use crate::core::plan::watch::token::time_of;
 
     const SHARDS: usize = 3;
     const DOCUMENTS: usize = 4;
@@ -234,7 +303,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2048, rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
 
-        /// Shards' clocks are unrelated, and a recipient's time may be from long before the migration commit.
+        /// In a catalog of format 1, shards' clocks are unrelated, and a recipient's time may be from long before the migration commit.
         #[test]
         fn each_documents_events_keep_their_order_however_the_shards_answer(
             mut clocks in [1u32..50, 1u32..50, 1u32..50],
@@ -269,17 +338,59 @@ mod tests {
                 if merge.sources[shard].is_hungry() {
                     let log = &mut logs[shard];
                     let events = log.drain(..size.min(log.len())).map(|(_, event)| event).collect();
-                    let reached = log.front().map_or(clocks[shard], |(next, _)| next - 1);
-                    merge.sources[shard].receive(Fetched { reader: None, events, token: token(reached) });
+                    let reached = log.front().map_or(1000, |(next, _)| next - 1);
+                    merge.sources[shard].receive(Fetched { reader: None, events, token: token(reached), is_at_end: log.is_empty() });
                 }
                 while let Some((shard, event)) = merge.peek() {
                     let count = &mut seen[event.doc().int("d").unwrap() as usize];
                     *count += 1;
                     prop_assert_eq!(event.doc().int("n"), Some(i64::from(*count)));
-                    merge.advance(shard);
+                    merge.advance(shard, true);
                 }
             }
             prop_assert_eq!(seen, writes);
+        }
+
+        /// The stream is resumed from each token that it gives.
+        #[test]
+        fn events_come_in_the_order_of_their_times_and_each_token_resumes_after_its_own(
+            writes in prop::collection::btree_set((1u32..20, 0..SHARDS), 0..30),
+            answers in prop::collection::vec((0..SHARDS, 0usize..4), 0..60),
+        ) {
+            let table = Arc::new(Table { format: CATALOG_FORMAT, ..Table::default() });
+            let (mut cut, mut seen, mut tokens) = (Cut::before(at(0)), Vec::new(), Vec::new());
+            let mut answers = answers.into_iter().chain((0..SHARDS).cycle().map(|shard| (shard, 2)));
+            while seen.len() < writes.len() {
+                let positions = Vec::from_iter((0..SHARDS).map(|shard| cut.position_of(ShardId(shard as u16))));
+                let mut logs = Vec::from_iter(positions.iter().enumerate().map(|(shard, position)| {
+                    let first = position.time().increment + u32::from(matches!(position, Position::After(_)));
+                    VecDeque::from_iter(writes.iter().filter(|own| own.1 == shard && own.0 >= first).map(|own| own.0))
+                }));
+                let sources = positions.into_iter().enumerate().map(|(shard, own)| ShardEvents::new(ShardId(shard as u16), Some(own)));
+                let mut merge = Merge::new(Namespace::everything(), table.clone(), sources.collect());
+                merge.learn(table.clone(), Vec::new());
+                let (shard, event) = loop {
+                    let (shard, size) = answers.next().unwrap();
+                    if merge.sources[shard].is_hungry() {
+                        let log = &mut logs[shard];
+                        let events = Vec::from_iter(log.drain(..size.min(log.len())).map(|time| raw! { "_id" => token(time) }));
+                        let reached = log.front().map_or(1000, |next| next - 1);
+                        merge.sources[shard].receive(Fetched { reader: None, events, token: token(reached), is_at_end: true });
+                    }
+                    if let Some(next) = merge.peek() {
+                        break next;
+                    }
+                };
+                seen.push((time_of(event.doc().doc("_id").unwrap()).unwrap().increment, usize::from(shard.0)));
+                let own = merge.advance(shard, true).unwrap();
+                let resumed = if seen.len() % 2 == 0 { own.clone() } else { merge.token() };
+                let resumed = Token::decode(resumed.doc()).unwrap().unwrap();
+                prop_assert_eq!(resumed.positions, []);
+                cut = resumed.cut;
+                tokens.push(own.doc().str("_data").unwrap().to_owned());
+            }
+            prop_assert_eq!(seen, Vec::from_iter(writes));
+            prop_assert!(tokens.is_sorted_by(|a, b| a < b));
         }
     }
 }

@@ -1,13 +1,14 @@
-//! Change streams: one on each shard, merged.
+//! Change streams: one on each shard, merged by cluster time.
 //!
-//! A shard's events keep their order. Between shards, the catalog's ordering points say which events must
-//! wait for which, and which shard's DDL events counted at the time.
+//! An event goes out once every other shard that may have something watched has passed its time. The catalog's
+//! ordering points say which shards those were in the past, and which shard's DDL events counted.
 
 mod merge;
 mod orphans;
 mod reader;
 mod shard_events;
 mod start;
+mod tail;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,22 +17,25 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use merge::Merge;
 use reader::{Fetched, Request};
+use shard_events::POLL_WAIT_MAX;
+pub use tail::Tails;
 
+use crate::cluster::commit::stand_in::unmasked;
+use crate::cluster::context::Cluster;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::watch::SPECIAL;
-use crate::core::routing::{Namespace, ShardId, TEMPORARY_PREFIX};
-use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, Value, cursor_reply};
+use crate::core::routing::{Namespace, ShardId, ShardSet, TEMPORARY_PREFIX};
+use crate::core::wire::{DOCUMENT_BYTES_MAX, Doc, DocBuf, List, Timestamp, Value, cursor_reply};
 
 /// How long a `getMore` without `maxTimeMS` waits for events, as on mongod.
 const WAIT_DEFAULT: Duration = Duration::from_secs(1);
-/// The longest wait on one shard. A shard reports its position only when it answers, and another shard's
-/// events may be waiting for that.
-const SHARD_WAIT_MAX: Duration = Duration::from_millis(500);
+/// A stream that waits looks this often for a shard that has joined.
+const SLEEP_MAX: Duration = Duration::from_millis(500);
 const FETCH_EVENTS_MAX: usize = 1000;
 
 /// Reads a document by its `_id`, wherever it is now.
@@ -47,6 +51,7 @@ pub trait Finder: Sync {
 pub struct Watch {
     request: Arc<Request>,
     merge: Merge,
+    tails: Arc<Tails>,
     /// The fetches in flight. They outlive a `getMore`, since giving one up would lose its connection and
     /// events.
     fetches: FuturesUnordered<JoinHandle<(ShardId, Result<Fetched>)>>,
@@ -57,6 +62,7 @@ pub struct Watch {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum News {
     Nothing,
+    /// Some shard has got further.
     Writes,
     /// Events that only the latest routing can place.
     Surprise,
@@ -64,7 +70,7 @@ enum News {
 
 impl Watch {
     /// The reply to the `aggregate`. As on mongos, it has no events.
-    pub fn first_reply(&self, namespace: &str, id: i64) -> DocBuf {
+    pub fn first_reply(&mut self, namespace: &str, id: i64) -> DocBuf {
         self.reply(namespace, id, true, List::new())
     }
 
@@ -83,22 +89,78 @@ impl Watch {
             while let Some(fetched) = self.fetches.next().now_or_never().flatten() {
                 self.receive(fetched.map_err(Error::internal)?)?;
             }
+            self.follow_tails(caller.cluster)?;
             self.learn(caller).await?;
             self.fill(caller, finder, &mut batch, size).await?;
             if !batch.is_empty() || self.merge.is_invalidated {
                 break;
             }
-            let left = deadline.saturating_duration_since(Instant::now());
-            if !left.is_zero() || !has_asked {
-                self.ask(caller, size.min(FETCH_EVENTS_MAX), left.min(SHARD_WAIT_MAX));
+            // What is on its way already is worth a short wait beyond the client's limit.
+            let (left, awaited) = (deadline.saturating_duration_since(Instant::now()), self.merge.awaited());
+            self.follow_tails(caller.cluster)?;
+            if !left.is_zero() || !has_asked || awaited.is_some() {
+                self.ask(caller, size.min(FETCH_EVENTS_MAX), left.min(WAIT_DEFAULT));
                 has_asked = true;
             }
-            match timeout_at(deadline + SHARD_WAIT_MAX, self.fetches.next()).await {
-                Ok(Some(fetched)) => self.receive(fetched.map_err(Error::internal)?)?,
-                _ => break,
+            let is_busy = awaited.is_some() || !self.fetches.is_empty();
+            let until = if is_busy { deadline + POLL_WAIT_MAX } else { deadline };
+            if Instant::now() >= until {
+                break;
+            }
+            if self.news == News::Nothing {
+                self.sleep(awaited, until.min(Instant::now() + SLEEP_MAX)).await?;
             }
         }
         Ok(self.reply(namespace, if self.merge.is_invalidated { 0 } else { id }, false, batch))
+    }
+
+    /// Waits for a fetch or a tail. `awaited` is the time that an event needs some shards to pass.
+    async fn sleep(&mut self, awaited: Option<(Timestamp, ShardSet)>, until: Instant) -> Result<()> {
+        let mut changes = FuturesUnordered::new();
+        for source in &mut self.merge.sources {
+            let time =
+                awaited.as_ref().filter(|(_, shards)| shards.contains(source.shard)).map(|(time, _)| *time);
+            if let Some(follower) = &mut source.follower {
+                time.inspect(|time| follower.want(*time));
+                changes.push(follower.changed(time.is_some()));
+            }
+        }
+        let fetched = tokio::select! {
+            Some(fetched) = self.fetches.next() => fetched,
+            Some(()) = changes.next() => return Ok(()),
+            () = sleep_until(until) => return Ok(()),
+        };
+        drop(changes);
+        self.receive(fetched.map_err(Error::internal)?)
+    }
+
+    /// With one shard there is nothing to order, and the stream waits on that shard itself.
+    fn follow_tails(&mut self, cluster: &Cluster) -> Result<()> {
+        let needed = ShardSet::from_iter(
+            self.merge.sources.iter().map(|own| own.shard).filter(|own| self.merge.needs(*own)),
+        );
+        let is_merged = self.merge.sources.len() > 1;
+        for source in &mut self.merge.sources {
+            let Some(shard) = cluster.shard(source.shard).ok().filter(|_| is_merged && source.left.is_none())
+            else {
+                source.follower = None;
+                source.poll();
+                continue;
+            };
+            if needed.len() > 1 && needed.contains(source.shard) {
+                shard.backend.check_clock()?;
+            }
+            if source.follower.is_none() {
+                source.follower = self.tails.follow(cluster, source.shard, &self.request.order.scope).ok();
+            }
+            // Without the lease, the routing may lack a move to a shard that the stream doesn't wait for.
+            if shard.lease_left().is_zero() {
+                source.poll();
+            } else if source.follow_tail() && self.news == News::Nothing {
+                self.news = News::Writes;
+            }
+        }
+        Ok(())
     }
 
     pub fn buffered_bytes(&self) -> usize {
@@ -125,8 +187,9 @@ impl Watch {
                     event.doc().doc(SPECIAL).is_some_and(|event| event.str("operationType") != Some("update"))
                 };
                 self.news = match &fetched.events[..] {
-                    [] => self.news,
-                    events if !is_needed || events.iter().any(is_definition) => News::Surprise,
+                    events if (!is_needed && !events.is_empty()) || events.iter().any(is_definition) => {
+                        News::Surprise
+                    }
                     _ if self.news == News::Nothing => News::Writes,
                     _ => self.news,
                 };
@@ -145,7 +208,7 @@ impl Watch {
         let (cluster, scope) = (caller.cluster, &self.request.order.scope);
         let mut table = cluster.table();
         let is_moving = || {
-            let mut watched = table.collections().filter(|own| own.namespace().overlaps(scope));
+            let mut watched = table.eventful().filter(|own| own.namespace().overlaps(scope));
             table.critical_sections_on(scope).next().is_some()
                 || watched.any(|own| own.record.orphaned.iter().any(|orphaned| orphaned.job.is_some()))
         };
@@ -178,8 +241,8 @@ impl Watch {
                 Some(special) => Box::pin(self.judge(caller, finder, shard, special)).await?,
                 None => Some(event.clone()),
             };
-            self.merge.advance(shard);
-            batch.extend(shown.map(|shown| shown.doc().with("_id", self.merge.token())));
+            let token = self.merge.advance(shard, shown.is_some());
+            batch.extend(shown.map(|shown| unmasked(shown.doc()).unwrap_or(shown).doc().with("_id", token)));
         }
         Ok(())
     }
@@ -237,7 +300,7 @@ impl Watch {
         }
     }
 
-    fn reply(&self, namespace: &str, id: i64, is_first: bool, batch: List) -> DocBuf {
+    fn reply(&mut self, namespace: &str, id: i64, is_first: bool, batch: List) -> DocBuf {
         let reply = cursor_reply(namespace, id, is_first, batch, None);
         let cursor = reply.doc().doc("cursor").unwrap_or(Doc::EMPTY);
         reply.doc().with("cursor", cursor.with("postBatchResumeToken", self.merge.token()))

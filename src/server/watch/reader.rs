@@ -10,7 +10,7 @@ use crate::cluster::context::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::watch::Order;
-use crate::core::plan::watch::token::Position;
+use crate::core::plan::watch::token::{Position, time_of};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List};
 
@@ -54,12 +54,14 @@ pub struct Fetched {
     pub events: Vec<DocBuf>,
     /// The shard's resume token after these events.
     pub token: DocBuf,
+    /// Whether the shard has read its oplog to the end, so that it has no more events of that token's time.
+    pub is_at_end: bool,
 }
 
 impl Request {
     pub fn new(caller: &Caller, order: Order) -> Result<Request> {
         let command = caller.command;
-        // A time from one shard means nothing to another.
+        // A stream starts after all that its client has seen, and an idle shard would only wait for that time.
         let concern = command.read_concern.map(|concern| concern.without(&["afterClusterTime"]).finish());
         Ok(Request {
             order,
@@ -94,6 +96,7 @@ impl Request {
 
 impl Fetch {
     pub async fn run(self, reader: Option<StreamReader>) -> Result<Fetched> {
+        let goes_on = reader.is_some();
         let (mut reader, reply) = match (reader, &self.former) {
             (Some(reader), _) => self.go_on(reader).await?,
             (None, None) => self.open(self.cluster.backend(self.shard).map_err(|_| has_just_left())?).await?,
@@ -107,7 +110,10 @@ impl Fetch {
             check.drop_false_deletes(&mut events, &mut reader.expiring).await?;
         }
         let token = reply.doc().doc("cursor").and_then(|cursor| cursor.doc("postBatchResumeToken"));
+        // A stream that has just started gives its start as its position, even if that is still to come.
+        let has_scanned = token.and_then(time_of) <= reply.doc().operation_time();
         Ok(Fetched {
+            is_at_end: goes_on && has_scanned && reply.doc().cursor_batch().is_empty(),
             reader: Some(reader).filter(|reader| reader.id != 0),
             events,
             token: token
@@ -148,7 +154,7 @@ impl Fetch {
     async fn go_on(&self, mut reader: StreamReader) -> Result<(StreamReader, DocBuf)> {
         let command = raw! {
             "getMore" => reader.id, "collection" => reader.namespace.split_once('.').unwrap_or_default().1,
-            "batchSize" => self.size as i64, "maxTimeMS" => self.wait.as_millis() as i64 + 1,
+            "batchSize" => self.size as i64, "maxTimeMS" => self.wait.as_millis() as i64,
         };
         let command = command.doc().without(&[]).extend(self.request.envelope.doc()).finish();
         let mut connection = reader.server.clone().connect(Lane::Tail, self.identity(), false).await?;

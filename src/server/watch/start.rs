@@ -9,13 +9,16 @@ use futures_util::stream::FuturesUnordered;
 use super::merge::Merge;
 use super::reader::Request;
 use super::shard_events::ShardEvents;
-use super::{News, Watch};
+use super::{News, Tails, Watch};
 use crate::cluster::catalog::ORDERING_POINTS_KEPT;
+use crate::cluster::commit::LiveLedgers;
+use crate::cluster::commit::snapshot::answering;
 use crate::cluster::context::Cluster;
 use crate::cluster::session::Caller;
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::watch::token::{Position, Token, time_of};
 use crate::core::plan::watch::{Order, Start};
+use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{OrderingEvent, OrderingPoint, ShardId, Table};
 use crate::core::wire::Timestamp;
 
@@ -23,43 +26,22 @@ use crate::core::wire::Timestamp;
 const SKEW_MS: i64 = 3600 * 1000;
 
 impl Watch {
-    pub async fn open(caller: &Caller<'_>, order: Order) -> Result<Watch> {
+    pub async fn open(caller: &Caller<'_>, order: Order, tails: Arc<Tails>) -> Result<Watch> {
         let request = Arc::new(Request::new(caller, order)?);
-        loop {
-            let merge = place(caller.cluster, &request.order).await?;
-            let mut watch = Watch {
-                request: request.clone(),
-                merge,
-                fetches: FuturesUnordered::new(),
-                news: News::Writes,
-            };
-            watch.open_shard_events(caller).await?;
-            watch.learn(caller).await?;
-            // Start again if an ordering point came meanwhile. Each shard had its own "now", so a write
-            // before a move might show, and the one after it not.
-            if !matches!(request.order.start, Start::Now) || watch.merge.ordering_points_seen == 0 {
-                return Ok(watch);
-            }
-        }
+        let merge = place(caller.cluster, &request.order).await?;
+        let mut watch = Watch { request, merge, tails, fetches: FuturesUnordered::new(), news: News::Writes };
+        watch.open_shard_events(caller).await?;
+        watch.follow_tails(caller.cluster)?;
+        watch.learn(caller).await.and(Ok(watch))
     }
 
     async fn open_shard_events(&mut self, caller: &Caller<'_>) -> Result<()> {
         for at in 0..self.merge.sources.len() {
             let shard = self.merge.sources[at].shard;
-            let down = caller
-                .cluster
-                .backend(shard)
-                .ok()
-                .filter(|own| !own.has_primary() && !self.merge.needs(shard));
+            let is_down =
+                caller.cluster.backend(shard).is_ok_and(|own| !own.has_primary()) && !self.merge.needs(shard);
             let shard_events = &mut self.merge.sources[at];
-            if let Some(down) = &down
-                && shard_events.position.is_none()
-            {
-                let last_heard =
-                    down.cluster_time().and_then(|own| own.doc().get("clusterTime")?.as_timestamp());
-                shard_events.position = last_heard.map(Position::just_after);
-            }
-            if shard_events.is_hungry() && (down.is_none() || shard_events.position.is_none()) {
+            if shard_events.is_hungry() && !is_down {
                 self.fetches.push(tokio::spawn(shard_events.fetch(
                     caller.cluster,
                     &self.request,
@@ -80,14 +62,37 @@ async fn place(cluster: &Arc<Cluster>, order: &Order) -> Result<Merge> {
     let mut table = cluster.table();
     let (sources, ordering_points) = match &order.start {
         Start::Now => {
-            (table.shard_ids().iter().map(|shard| ShardEvents::new(shard, None)).collect(), Vec::new())
+            let start = if table.shards().len() > 1 { Some(present(cluster).await) } else { None };
+            (
+                table.shard_ids().iter().map(|shard| ShardEvents::new(shard, start.clone())).collect(),
+                Vec::new(),
+            )
         }
-        Start::Token(Token { version, positions, .. }) => {
+        Start::Token(Token { version: None, cut, positions, .. }) => {
+            table = cluster.reload().await?;
+            let earliest =
+                positions.iter().map(|(_, position)| position.time()).fold(cut.time, Timestamp::min);
+            let (mut sources, ordering_points) = from_time(cluster, &table, earliest).await?;
+            if cut.event.as_ref().is_some_and(|(shard, _)| sources.iter().all(|own| own.shard != *shard)) {
+                return Err(lost("its token names other shards than the cluster had"));
+            }
+            for source in &mut sources {
+                let apart =
+                    positions.iter().find(|(shard, _)| *shard == source.shard).map(|(_, own)| own.clone());
+                source.exception = apart.as_ref().map(Position::time);
+                source.start_at(apart.unwrap_or_else(|| cut.position_of(source.shard)));
+            }
+            (sources, ordering_points)
+        }
+        Start::Token(Token { version: Some(version), positions, .. }) => {
             if *version > table.version {
                 table = cluster.reload().await?;
             }
-            let sources =
-                positions.iter().map(|(shard, position)| ShardEvents::new(*shard, Some(position.clone())));
+            let sources = positions.iter().map(|(shard, position)| {
+                let mut source = ShardEvents::new(*shard, Some(position.clone()));
+                source.exception = Some(position.time());
+                source
+            });
             let ordering_points = match *version {
                 version if version > table.version => return Err(lost("its token is from another cluster")),
                 version if version == table.version => Vec::new(),
@@ -116,12 +121,16 @@ async fn place(cluster: &Arc<Cluster>, order: &Order) -> Result<Merge> {
             let first = sources.first_mut().filter(|shard_events| shard_events.shard == ShardId::FIRST);
             let first =
                 first.ok_or_else(|| lost("its token is from a replica set that is not in the cluster"))?;
-            (first.position, first.resumes) = (Some(Position::After(token.clone())), *resumes);
+            first.start_at(Position::After(token.clone()));
+            (first.resumes, first.exception) = (*resumes, Some(time));
             (sources, ordering_points)
         }
     };
     let mut merge = Merge::new(order.scope.clone(), table.clone(), sources);
     merge.learn(table.clone(), ordering_points);
+    if let Start::Token(Token { version: None, cut, .. }) = &order.start {
+        merge.cut = cut.clone();
+    }
     let staying = merge
         .sources
         .iter()
@@ -136,8 +145,17 @@ async fn place(cluster: &Arc<Cluster>, order: &Order) -> Result<Merge> {
     Ok(merge)
 }
 
-/// Starts each shard at `time`. Each shard numbers the writes within a second by itself, so with several
-/// shards the stream starts at the beginning of that second.
+/// A position after every write that has been acknowledged, and before every write that is yet to be sent.
+async fn present(cluster: &Arc<Cluster>) -> Position {
+    answering(&LiveLedgers(cluster)).await;
+    let now = cluster.clock.now();
+    // The second round takes that time to the shards, so that their next writes are later through any proxy.
+    answering(&LiveLedgers(cluster)).await;
+    Position::just_after(now)
+}
+
+/// Starts each shard at `time`. Before the shards shared a clock, each numbered the writes within a second by
+/// itself, so a stream from then starts at the beginning of that second.
 async fn from_time(
     cluster: &Cluster,
     table: &Table,
@@ -150,9 +168,13 @@ async fn from_time(
         OrderingEvent::Leave { shard, .. } => Some(shard),
         _ => None,
     }));
+    let is_upgrade = |own: &&OrderingPoint| own.version == table.upgraded;
+    let upgraded =
+        ordering_points.iter().filter(is_upgrade).flat_map(|own| &own.times).map(|(_, time)| *time).max();
+    let is_clocked = table.format >= CATALOG_FORMAT && upgraded < Some(time);
     let time = match shards.only() {
         Some(ShardId::FIRST) if cluster.catalog.last_former_shard().await?.is_none() => time,
-        _ => check_age(time).and(Ok(Timestamp { increment: 0, ..time }))?,
+        _ => check_age(time).and(Ok(if is_clocked { time } else { Timestamp { increment: 0, ..time } }))?,
     };
     Ok((
         shards.iter().map(|shard| ShardEvents::new(shard, Some(Position::From(time)))).collect(),

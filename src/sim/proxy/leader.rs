@@ -7,10 +7,10 @@ use tokio::sync::mpsc;
 
 use super::Proxy;
 use crate::cluster::catalog::JobRecord;
+use crate::cluster::hooks::Step;
 use crate::cluster::jobs::access::{JobSettings, Lead};
 use crate::cluster::jobs::election;
 use crate::cluster::jobs::errands::{self, Chore, Errand, ErrandAccess};
-use crate::cluster::jobs::hooks::Step;
 use crate::cluster::jobs::runner::{self, Tasks};
 use crate::cluster::jobs::signals::Signals;
 use crate::cluster::jobs::term::Term;

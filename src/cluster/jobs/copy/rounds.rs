@@ -7,9 +7,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::super::hooks;
 use super::verification::Verification;
 use super::work::{Failure, Outcome, Work};
+use crate::cluster::hooks;
 use crate::core::error::Error;
 use crate::core::wire::ValueBuf;
 use crate::support::clock::Moment;

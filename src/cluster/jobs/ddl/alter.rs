@@ -4,10 +4,10 @@ use futures_util::future::{join_all, try_join_all};
 use tokio::time::timeout;
 
 use super::super::collections::indexes;
-use super::super::hooks::Step;
 use super::builds::{BUILD_ABORTED, Ender, is_named};
 use super::{Script, ok};
 use crate::cluster::fence::{Awaited, Barrier};
+use crate::cluster::hooks::Step;
 use crate::cluster::session::lenient;
 use crate::core::command::{CommandId, majority};
 use crate::core::error::{Code, Error, Result};

@@ -9,7 +9,6 @@ use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use super::super::collections::{Listed, is_empty, views};
-use super::super::hooks::Step;
 use super::super::last_writes::{announce_drop, forget_drop, save_last_writes};
 use super::super::mover::announce;
 use super::super::mover::steps::{Move, check_may_move};
@@ -20,6 +19,7 @@ use super::views::check_views_fit;
 use super::{Script, ok};
 use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
+use crate::cluster::hooks::Step;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::KeyPattern;
 use crate::core::routing::records::{CollectionRecord, ShardCopyRecord};

@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::super::collections::{Listed, is_empty, replicate, views};
-use super::super::hooks::Step;
 use super::super::reshard::machine::aborted;
 use super::shard_copies::unlisted_collections_on;
 use super::{Script, ok};
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::Awaited;
+use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{ShardCopyRecord, ViewRecord};

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::super::collections::{Listed, is_empty};
-use super::super::hooks::Step;
 use super::super::last_writes::announced_drops;
 use super::super::{direct, users};
 use super::configure::check_may_leave;
@@ -12,6 +11,8 @@ use super::shard_copies::check_no_unlisted_collection;
 use super::{Script, ok};
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::Awaited;
+use crate::cluster::fence::access::{LedgerView, ShardAccess};
+use crate::cluster::hooks::Step;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Change, Namespace, OrderingEvent, ShardId, ShardSet, Table};
@@ -131,6 +132,7 @@ impl Script<'_> {
             }
             users::copy_to_all(self.cluster).await?;
         }
+        self.await_empty_ledger(shard).await?;
         self.leader.hooks.reach(self.namespace, Step::Before("unlist")).await;
         let times = self.mark(Vec::from_iter([shard].into_iter().chain(heir))).await?;
         self.finish(ok(), |change| {
@@ -149,6 +151,27 @@ impl Script<'_> {
             Ok(())
         })
         .await
+    }
+
+    /// Another shard may still need a decision that is stored here. Its proxy removes it within moments.
+    async fn await_empty_ledger(&self, shard: ShardId) -> Result<()> {
+        let shard = self.cluster.shard(shard)?;
+        let emptying = async {
+            loop {
+                let ledger = shard.read_ledger(LedgerView::Linearizable).await?;
+                if ledger.open.is_empty() && ledger.decisions.is_empty() {
+                    return Ok(());
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::time::timeout(self.cluster.failover_wait(), emptying).await.unwrap_or_else(|_| {
+            let cause = format!("{} takes part in a commit that has yet to finish", shard.backend.name);
+            Err(Error::new(
+                Code::OPERATION_FAILED,
+                format!("{cause}; `shardgate status` names the shard that it waits for"),
+            ))
+        })
     }
 
     async fn leave_collections(&self, shard: ShardId) -> Result<()> {

@@ -15,13 +15,13 @@ use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, is_empty};
 use super::super::fencing_token::{self, FencedSession, Role, orphan_count_changes};
-use super::super::hooks::Step;
 use super::super::last_writes::save_last_writes;
 use super::super::range_deletion::{self, machine::Problem};
 use super::super::reshard::steps::Reshard;
 use super::super::reshard::steps::ReshardStep::Abandon;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
+use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{CollectionRecord, ZoneRecord};

@@ -18,7 +18,7 @@ use crate::core::wire::DocBuf;
 
 impl ChangeStore for Arc<Cluster> {
     async fn store_change(&self, change: &Change<'_>) -> Result<()> {
-        self.catalog.commit(change).await
+        self.catalog.commit(change, Some(self.clock.now())).await
     }
 
     async fn load_unless_at(&self, version: i64) -> Result<Arc<Table>> {

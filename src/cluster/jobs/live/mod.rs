@@ -14,7 +14,6 @@ use tokio::task::{Id, JoinSet};
 
 use super::access::{JobSettings, Lead};
 use super::errands::{self, Chore, Errand, ErrandAccess};
-use super::hooks::{Hooks, Step};
 use super::leader::Leader;
 use super::range_deletion::watch_for_direct_writes;
 use super::reshard::steps::Reshard;
@@ -25,6 +24,7 @@ use super::term::Term;
 use super::{ddl, direct, election, identity, upkeep};
 use crate::cluster::catalog::JobRecord;
 use crate::cluster::context::Cluster;
+use crate::cluster::hooks::{Hooks, Step};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::core::task::ReshardSpec;

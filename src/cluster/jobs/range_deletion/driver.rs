@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 
 use super::super::access::Lead;
-use super::super::hooks;
 use super::machine::{self, Action, Outcome, Problem, RangeDeleter};
 use crate::cluster::fence::access::ShardAccess;
+use crate::cluster::hooks;
 use crate::core::error::{Error, Result};
 use crate::core::routing::records::Incomplete;
 use crate::core::routing::{Collection, Namespace, OrphanRange, ShardId, ShardSet};

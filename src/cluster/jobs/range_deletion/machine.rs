@@ -5,8 +5,8 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 
 use super::super::barriers::barrier;
-use super::super::hooks;
 use crate::cluster::fence::{Awaited, Barrier};
+use crate::cluster::hooks;
 use crate::core::error::Result;
 use crate::core::routing::records::OrphanRangeRecord;
 use crate::core::routing::{Change, Namespace, OrphanRange, Table};

@@ -110,11 +110,13 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         MergePart { input, shard, database: database.to_owned(), stages: Vec::new(), joined: Vec::new() }
     }
 
-    /// Whether the merging shard can read the namespace in place. In a transaction it never can: a merge part
-    /// runs outside the transaction, which couldn't read a temporary collection.
+    /// Whether the merging shard can read the namespace in place. In a transaction or a snapshot it never can:
+    /// a merge part runs outside those, which couldn't read a temporary collection.
     pub fn merger_has(&mut self, namespace: &Namespace) -> Result<bool> {
         let shard = self.planner.table.primary(self.planner.command.database);
-        Ok(!self.planner.command.in_transaction && self.is_all_on(shard, namespace)?)
+        Ok(!self.planner.command.in_transaction
+            && !self.planner.is_snapshot_read()
+            && self.is_all_on(shard, namespace)?)
     }
 
     pub fn merger_has_all_for(&mut self, stage: &DocBuf) -> Result<bool> {

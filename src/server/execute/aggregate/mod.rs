@@ -29,7 +29,7 @@ const INNER_BATCH: usize = 1000;
 struct Run<'a> {
     /// The client's caller, for the collections that the client reads.
     caller: &'a Caller<'a>,
-    /// Like `caller`, but outside any transaction.
+    /// Like `caller`, but outside any transaction or snapshot.
     detached: &'a Caller<'a>,
     /// Like `detached`, but always on the primary.
     on_primary: &'a Caller<'a>,
@@ -42,11 +42,12 @@ pub async fn run(router: &Router, caller: &Caller<'_>, plan: &Aggregation) -> Re
         txn_number: None,
         in_transaction: false,
         starts_transaction: false,
+        read_concern: caller.command.read_concern.filter(|_| caller.snapshot.is_none()),
         read_preference: caller.command.read_preference.filter(|_| !caller.command.in_transaction),
         ..*caller.command
     };
     let primary = Command { read_preference: None, ..outside };
-    let detached = &Caller { command: &outside, transaction: None, ..*caller };
+    let detached = &Caller { command: &outside, transaction: None, snapshot: None, ..*caller };
     let on_primary = &Caller { command: &primary, ..*detached };
     let options = match &plan.preparation {
         Some(preparation) => prepare::options(detached, preparation, plan.options.clone()).await?,

@@ -106,7 +106,8 @@ async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s
         let find = command.derive(find).extend(search.look.doc()).extend(part.options.doc()).finish();
         // An index's keys aren't in the Stable API. The write itself stays strict.
         let find = if search.index.is_some() && command.is_strict() { lenient(&find) } else { find };
-        let Answer { reply, server } = sender.caller.send(part.shard, find.doc(), &[], Purpose::Look).await?;
+        let Answer { reply, server, .. } =
+            sender.caller.send(part.shard, find.doc(), &[], Purpose::Look).await?;
         let reply = succeeded(reply)?;
         Ok(reply.doc().cursor_batch().docs().next().map(|document| (part, reply.share(document), server)))
     };

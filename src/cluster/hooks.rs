@@ -1,14 +1,14 @@
-//! Places at which a test can stop a job. Without the feature `hooks` nothing can set one.
+//! Places at which a test can stop a job or a commit. Without the feature `hooks` nothing can set one.
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::core::routing::Namespace;
 
-/// A point in a move or a rename.
+/// A point in a move, a rename or a commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// The mover or the range deletion is about to take the action of this name.
+    /// The mover, the range deletion or a commit is about to take the action of this name.
     Before(&'static str),
     /// The range has been copied, and not caught up.
     Copied,

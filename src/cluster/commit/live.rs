@@ -1,0 +1,291 @@
+//! The commands by which commits are finished on mongod.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::access::{Ended, Ledgers, Put, RedoTransaction, Rewrite};
+use super::change::Change;
+use super::snapshot::Pauses;
+use super::stand_in::{self, Salt};
+use crate::cluster::backend::oplog::LoggedWrite;
+use crate::cluster::backend::{ControlSession, Lane};
+use crate::cluster::catalog::Origin;
+use crate::cluster::context::{Cluster, LiveShard};
+use crate::cluster::fence::Fence;
+use crate::cluster::fence::ledger::{Branch, Intent, LEDGER, SWITCH, commit_of, marker_id};
+use crate::cluster::hooks::Step;
+use crate::core::command::majority;
+use crate::core::error::{Code, Error, Result};
+use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
+use crate::core::wire::{Doc, DocBuf, List, Sequence, Timestamp, ValueBuf, batches};
+
+/// An intent's changes are cut into pieces of this size, each in a record of its own.
+const PIECE_BYTES: usize = 8 << 20;
+const COMMAND_BYTES_MAX: usize = 4 << 20;
+const COMMAND_ENTRIES_MAX: usize = 10_000;
+/// With more writes than this since an intent, all are taken for acknowledged.
+const REWRITES_MAX: usize = 1_000_000;
+
+#[derive(Clone, Copy)]
+pub struct LiveLedgers<'a>(pub &'a Arc<Cluster>);
+
+pub struct LiveRedo(ControlSession);
+
+/// The `update` commands that store an intent, with their statements. While a reader has asked commits to wait,
+/// the very first statement fails with `TypeMismatch`, unless the commit `insists`.
+pub fn intent_commands(intent: &Intent, changes: &[u8], insists: bool) -> Result<Vec<(DocBuf, Sequence)>> {
+    let upsert =
+        |id: &str, update: DocBuf| raw! { "q" => raw! { "_id" => id }, "u" => update, "upsert" => true };
+    let pieces = Vec::from_iter(changes.chunks(PIECE_BYTES));
+    let head = intent.record()?.doc().with("changes", pieces.first().copied().unwrap_or_default());
+    let switch = upsert(SWITCH, raw! { if insists { "$set" } else { "$inc" } => raw! { "paused" => 0 } });
+    let mut commands = vec![vec![switch, upsert(&intent.id, head.doc().with("pieces", pieces.len() as i32))]];
+    for (number, piece) in pieces.iter().enumerate().skip(1) {
+        commands.push(vec![upsert(&piece_id(&intent.id, number), raw! { "changes" => piece })]);
+    }
+    let body = raw! { "update" => LEDGER, "writeConcern" => majority(), "$db" => OWN_DATABASE };
+    Ok(commands
+        .iter()
+        .map(|own| (body.clone(), Sequence::new("updates", own.iter().map(DocBuf::doc))))
+        .collect())
+}
+
+fn piece_id(commit: &str, number: usize) -> String {
+    format!("{commit}.{number}")
+}
+
+/// Cuts items into as many as one command takes.
+fn commandfuls<T>(items: &[T], size: impl Fn(&T) -> usize + Copy) -> impl Iterator<Item = &[T]> {
+    items.chunks(COMMAND_ENTRIES_MAX).flat_map(move |items| batches(items, COMMAND_BYTES_MAX, size))
+}
+
+impl LiveLedgers<'_> {
+    async fn end(&self, name: &str, branch: &Branch, done: Ended) -> Result<Ended> {
+        let command = raw! { name => 1, "writeConcern" => majority() }
+            .into_builder()
+            .extend(branch.envelope.doc())
+            .finish();
+        match self.0.backend(branch.shard)?.run_in(Lane::Release, None, command).await {
+            Ok(_) => Ok(done),
+            Err(error) if error.is(Code::TRANSACTION_COMMITTED) => Ok(Ended::Committed),
+            Err(error) if error.is(Code::NO_SUCH_TRANSACTION) => Ok(Ended::Aborted),
+            Err(error) if error.is(Code::TRANSACTION_TOO_OLD) => Ok(Ended::Superseded),
+            // mongod has aborted a transaction whose commit failed for a reason of its own.
+            Err(error) if error.is(Code::WRITE_CONFLICT) => Ok(Ended::Aborted),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Ledgers for LiveLedgers<'_> {
+    type Shard = LiveShard;
+    type Redo = LiveRedo;
+
+    fn fence(&self) -> &Fence<LiveShard> {
+        &self.0.fence
+    }
+
+    async fn reload(&self) -> Result<()> {
+        self.0.reload().await.map(drop)
+    }
+
+    fn now(&self) -> Timestamp {
+        self.0.clock.now()
+    }
+
+    async fn reach(&self, step: &'static str, _: ShardId, namespaces: &[Namespace]) {
+        for namespace in namespaces.iter().filter(|_| cfg!(feature = "hooks")) {
+            self.0.hooks.reach(namespace, Step::Before(step)).await;
+        }
+    }
+
+    async fn commit(&self, branch: &Branch) -> Result<Ended> {
+        self.end("commitTransaction", branch, Ended::Committed).await
+    }
+
+    async fn abort(&self, branch: &Branch) -> Result<Ended> {
+        self.end("abortTransaction", branch, Ended::Aborted).await
+    }
+
+    async fn forget(&self, shard: ShardId, record_ids: &[String]) -> Result<()> {
+        let (intents, others): (Vec<_>, Vec<_>) = record_ids.iter().partition(|id| commit_of(id) == *id);
+        let delete = |ids: &[&String]| raw! { "q" => raw! { "_id" => raw! { "$in" => ids.iter().collect::<List>() } }, "limit" => 0 };
+        let deletes: List = intents
+            .chunks(COMMAND_ENTRIES_MAX)
+            .chain(others.chunks(COMMAND_ENTRIES_MAX))
+            .map(delete)
+            .collect();
+        let command = raw! { "delete" => LEDGER, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
+        self.0.backend(shard)?.run(OWN_DATABASE, command).await.map(drop)
+    }
+
+    async fn begin_redo(&self, intent: &Intent) -> Result<Option<(LiveRedo, Vec<Change>)>> {
+        // With another stand-in for the same session, the redo's change events name the client's transaction.
+        let envelope = intent.own.envelope.doc();
+        let session = envelope.doc("lsid").and_then(|lsid| lsid.get("id")?.as_uuid());
+        let original =
+            session.zip(envelope.int("txnNumber")).and_then(|(id, number)| stand_in::original(id, number));
+        let (id, number) = original.ok_or_else(|| Error::internal("an intent names no session"))?;
+        let (id, number) = Salt::random().apply(id, number);
+        let mut session = ControlSession::named(self.0.backend(intent.own.shard)?, id, number);
+        let (mut bytes, mut pieces, mut number) = (Vec::new(), 1, 0);
+        while number < pieces {
+            let id = if number == 0 { intent.id.clone() } else { piece_id(&intent.id, number) };
+            let take = raw! { "findAndModify" => LEDGER, "query" => raw! { "_id" => id }, "remove" => true };
+            let reply = session.run(OWN_DATABASE, take, &[]).await?;
+            let Some(record) = reply.doc().doc("value") else {
+                session.abort().await;
+                return Ok(None);
+            };
+            bytes.extend_from_slice(
+                record.get("changes").and_then(|piece| piece.as_binary()).unwrap_or_default().1,
+            );
+            (pieces, number) = (record.int("pieces").map_or(pieces, |count| count as usize), number + 1);
+        }
+        let marker =
+            raw! { "insert" => LEDGER, "documents" => list![raw! { "_id" => marker_id(&intent.id) }] };
+        match session.run(OWN_DATABASE, marker, &[]).await {
+            Err(error) if error.is(Code::DUPLICATE_KEY) => Ok(None),
+            result => result.and(Ok(Some((LiveRedo(session), Change::decode(bytes.into())?)))),
+        }
+    }
+
+    async fn rewrites(&self, intent: &Intent) -> Result<Option<Vec<Rewrite>>> {
+        let (backend, ledger) = (self.0.backend(intent.own.shard)?, Namespace::new(OWN_DATABASE, LEDGER));
+        let scopes = Vec::from_iter(intent.namespaces.iter().chain([&ledger]).cloned());
+        let writes = backend.writes_after(intent.time, &scopes, REWRITES_MAX).await?.unwrap_or_default();
+        let is_intent =
+            |own: &LoggedWrite| own.namespace == ledger && own.id.value().as_str() == Some(&intent.id);
+        let mut writes = writes.into_iter().skip_while(|own| !is_intent(own));
+        let Some(stored) = writes.next() else { return Ok(None) };
+        let mut expiring = Vec::new();
+        for namespace in &intent.namespaces {
+            let indexes = match backend
+                .read(namespace.database(), raw! { "listIndexes" => namespace.collection() })
+                .await
+            {
+                Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => continue,
+                result => result?,
+            };
+            expiring.extend(
+                indexes.iter().any(|index| index.doc().has("expireAfterSeconds")).then_some(namespace),
+            );
+        }
+        let rewrite = |own: LoggedWrite| Rewrite {
+            is_expiry: own.is_sessionless_delete && expiring.contains(&&own.namespace),
+            delay: Duration::from_millis((own.wall_ms - stored.wall_ms).max(0) as u64),
+            namespace: own.namespace,
+            id: own.id,
+            term: own.term,
+        };
+        Ok(Some(writes.map(rewrite).collect()))
+    }
+
+    async fn save(&self, shard: ShardId, namespace: &Namespace, versions: &[(Origin, DocBuf)]) -> Result<()> {
+        self.0.catalog.save(namespace, self.0.table().shard_name(shard), versions).await
+    }
+
+    fn count(&self, outcome: &'static str) {
+        self.0.metrics.commit_recovered(outcome);
+    }
+}
+
+impl Pauses for LiveLedgers<'_> {
+    async fn pause_commits(&self, shard: ShardId, is_paused: bool) -> Result<()> {
+        let paused = if is_paused { ValueBuf::new("for a snapshot") } else { ValueBuf::new(0) };
+        let update = raw! { "q" => raw! { "_id" => SWITCH }, "u" => raw! { "paused" => paused } };
+        let command =
+            raw! { "update" => LEDGER, "updates" => list![update], "writeConcern" => raw! { "w" => 1 } };
+        self.0.backend(shard)?.run(OWN_DATABASE, command).await.map(drop)
+    }
+
+    async fn reach_time(&self, shard: ShardId, time: Timestamp) -> Result<()> {
+        let backend = self.0.backend(shard)?;
+        backend.check_clock()?;
+        backend.reach(time).await
+    }
+}
+
+impl RedoTransaction for LiveRedo {
+    async fn read(&mut self, namespace: &Namespace, ids: &[ValueBuf]) -> Result<Vec<DocBuf>> {
+        let mut found = Vec::new();
+        for find in finds(namespace, ids) {
+            let mut reply = self.0.run(namespace.database(), find, &[]).await?;
+            loop {
+                found.extend(reply.doc().cursor_batch().docs().map(|document| reply.share(document)));
+                let Some(more) = get_more(namespace, reply.doc()) else { break };
+                reply = self.0.run(namespace.database(), more, &[]).await?;
+            }
+        }
+        Ok(found)
+    }
+
+    async fn write(&mut self, namespace: &Namespace, puts: &[Put]) -> Result<Option<(usize, Error)>> {
+        let by_id = |id| raw! { "_id" => raw! { "$eq" => id } };
+        let statement = |put: &Put| match put {
+            Put::Delete(id) => (["delete", "deletes"], raw! { "q" => by_id(Some(id.clone())), "limit" => 1 }),
+            // mongod logs a pipeline's result as an update of the fields that differ, as it did the client's.
+            Put::Update(new) => {
+                let pipeline = list![raw! { "$replaceWith" => raw! { "$literal" => new } }];
+                (
+                    ["update", "updates"],
+                    raw! { "q" => by_id(new.doc().get("_id").map(|id| id.to_buf())), "u" => pipeline },
+                )
+            }
+            Put::Insert(new) => (["insert", "documents"], new.clone()),
+        };
+        let (statements, mut done) = (Vec::from_iter(puts.iter().map(statement)), 0);
+        let alike = statements.chunk_by(|a, b| a.0 == b.0);
+        for batch in Vec::from_iter(alike.flat_map(|alike| commandfuls(alike, |(_, own)| own.bytes().len())))
+        {
+            let [name, field] = batch[0].0;
+            let command = raw! { name => namespace.collection(), "bypassDocumentValidation" => (name != "delete").then_some(true) };
+            let sequence = Sequence::new(field, batch.iter().map(|(_, statement)| statement.doc()));
+            match self.0.run(namespace.database(), command, &[sequence]).await {
+                Ok(_) => done += batch.len(),
+                Err(error) => {
+                    let at = error.statement().filter(|_| !error.is_transient() && is_lasting(&error));
+                    return at.map_or(Err(error.clone()), |at| Ok(Some((done + at, error))));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    async fn commit(mut self, record: Option<DocBuf>) -> Result<()> {
+        if let Some(record) = record {
+            self.0.run(OWN_DATABASE, raw! { "insert" => LEDGER, "documents" => list![record] }, &[]).await?;
+        }
+        self.0.commit().await.map(drop)
+    }
+}
+
+/// Whether a statement's error is about its document, and not about the state that the shard is in.
+fn is_lasting(error: &Error) -> bool {
+    let passing = [
+        Code::WRITE_CONFLICT,
+        Code::TRANSACTION_TOO_LARGE,
+        Code::INTERRUPTED,
+        Code::MAX_TIME_EXPIRED,
+        Code::OUT_OF_MEMORY,
+    ];
+    !passing.iter().any(|code| error.is(*code))
+}
+
+/// The `find` commands that read the documents with these `_id`s, each of them at least once.
+pub fn finds(namespace: &Namespace, ids: &[ValueBuf]) -> Vec<DocBuf> {
+    let find = |ids: &[ValueBuf]| {
+        let filter = match ids {
+            [id] => raw! { "$eq" => id },
+            _ => raw! { "$in" => ids.iter().collect::<List>() },
+        };
+        raw! { "find" => namespace.collection(), "filter" => raw! { "_id" => filter }, "batchSize" => ids.len() as i32 + 1 }
+    };
+    commandfuls(ids, |id| id.value().bytes.len() + 8).map(find).collect()
+}
+
+/// The command for the batch after this reply's, if there is one.
+pub fn get_more(namespace: &Namespace, reply: Doc) -> Option<DocBuf> {
+    (reply.cursor_id() != 0)
+        .then(|| raw! { "getMore" => reply.cursor_id(), "collection" => namespace.collection() })
+}
