@@ -39,6 +39,8 @@ pub struct Data {
     pub checkpoints: Rc<BTreeMap<(Id, Role), DocBuf>>,
     /// `config.transactions`, by client.
     pub sessions: Rc<BTreeMap<u8, Session>>,
+    /// The records of commits on several shards, by `_id`.
+    pub ledger: Rc<BTreeMap<String, DocBuf>>,
     pub catalog: Option<Rc<Catalog>>,
 }
 

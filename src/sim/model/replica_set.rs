@@ -110,6 +110,11 @@ impl Member {
         })
     }
 
+    /// Its term as replies give it. mongod counts from 1.
+    pub fn election(&self) -> i64 {
+        self.term as i64 + 1
+    }
+
     pub fn is_deposed(&self) -> bool {
         self.executor.now() >= self.deposed.get()
     }

@@ -29,6 +29,8 @@ struct Exchange<'a, T> {
     pin: &'a Pin,
     kind: Kind<T>,
     serve: Cell<Option<Serve<T>>>,
+    /// The term of the member that has run the command.
+    term: Rc<Cell<i64>>,
     /// The answer, from when it arrives until it has passed the lease check.
     unchecked: RefCell<Option<Result<T>>>,
 }
@@ -42,7 +44,15 @@ impl Proxy {
         serve: impl FnOnce(Reply<T>, Rc<Socket>) + 'static,
     ) -> Result<T> {
         let (shard, serve) = (self.fence.shard(shard)?, Cell::new(Some(Box::new(serve) as Serve<T>)));
-        let exchange = Exchange { proxy: self, shard, pin, kind, serve, unchecked: RefCell::default() };
+        let exchange = Exchange {
+            proxy: self,
+            shard,
+            pin,
+            kind,
+            serve,
+            term: Rc::default(),
+            unchecked: RefCell::default(),
+        };
         let delivered = deliver(&exchange).await;
         if delivered.as_ref().is_err_and(|error| error.is(Code::INCOMPLETE_HISTORY)) {
             self.world.count("retries refused");
@@ -78,6 +88,10 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
         matches!(self.kind, Kind::Write(..))
     }
 
+    fn in_transaction(&self) -> bool {
+        false
+    }
+
     async fn in_time<U>(&self, wait: impl Future<Output = Result<U>>) -> Result<U> {
         wait.await
     }
@@ -94,6 +108,10 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
         })
     }
 
+    fn term_of(&self, socket: &Rc<Socket>) -> i64 {
+        socket.member.election()
+    }
+
     fn receipt(&self, socket: &Rc<Socket>) -> Self::Receipt {
         (socket.member.term, Rc::downgrade(socket))
     }
@@ -103,7 +121,12 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
         self.proxy.reach(if self.is_write() { "write" } else { "read" }, self.shard.id).await;
         let (link, carried) = (self.proxy.link(self.shard.id), socket.clone());
         let serve = self.serve.take().expect("a command is sent once");
-        match link.send(socket.member.clone(), move |reply| serve(reply, carried)).await {
+        let term = self.term.clone();
+        let serve = move |reply: Reply<T>| {
+            term.set(reply.member.election());
+            serve(reply, carried);
+        };
+        match link.send(socket.member.clone(), serve).await {
             Err(error) if !error.is_from_shard() => Err(error),
             reply => {
                 link.idle.borrow_mut().push(socket.clone());
@@ -128,6 +151,10 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     fn receive(&self, reply: Result<T>, _: Self::Receipt) -> Result<Result<T>> {
         self.unchecked.replace(Some(reply.clone()));
         Ok(reply)
+    }
+
+    fn term_in(&self, answer: &Result<T>) -> Option<i64> {
+        answer.is_ok().then(|| self.term.get())
     }
 
     fn accept(&self, answer: &Result<T>) -> Result<Option<Replay>> {

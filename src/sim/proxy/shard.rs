@@ -7,11 +7,12 @@ use futures_util::future::try_join_all;
 
 use super::Proxy;
 use crate::cluster::backend::Trust;
-use crate::cluster::fence::access::{GateAccess, ReadLevel, ShardAccess, Sight};
+use crate::cluster::fence::access::{GateAccess, LedgerView, ReadLevel, ShardAccess, Sight};
 use crate::cluster::fence::gate::{Entry, Gate, OPERATION_TIMEOUT, Revocation, RevocationEvent};
+use crate::cluster::fence::ledger::Ledger;
 use crate::core::error::{Code, Result};
 use crate::core::routing::ShardId;
-use crate::core::wire::Timestamp;
+use crate::core::wire::{DocBuf, Timestamp};
 use crate::sim::executor::ProcessClock;
 use crate::sim::model::{Concern, Event, Link, Member, refusal};
 use crate::sim::world::{Safeguard, World};
@@ -215,6 +216,23 @@ impl ShardAccess for ModelShard {
             Ok(())
         };
         self.link.run(Concern::Local, kill).await
+    }
+
+    async fn read_ledger(&self, view: LedgerView) -> Result<Ledger> {
+        let read = move |member: &Rc<Member>| {
+            let entry = match view {
+                LedgerView::Snapshot(time) => member.majority(time, 0)?.0,
+                _ => member.latest(),
+            };
+            Ledger::new(member.election(), Some(entry.time), entry.data.ledger.values().map(DocBuf::doc))
+        };
+        let concern =
+            if matches!(view, LedgerView::Linearizable) { Concern::Linearizable } else { Concern::Local };
+        self.link.run_within(Duration::from_secs(10), concern, read).await
+    }
+
+    async fn learn_keys(&self) -> Result<()> {
+        Ok(())
     }
 
     async fn learn_defaults(&self) {}
