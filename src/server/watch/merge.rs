@@ -357,7 +357,9 @@ mod tests {
             writes in prop::collection::btree_set((1u32..20, 0..SHARDS), 0..30),
             answers in prop::collection::vec((0..SHARDS, 0usize..4), 0..60),
         ) {
-            let table = Arc::new(Table { format: CATALOG_FORMAT, ..Table::default() });
+            let mut table = Table::default();
+            table.format = CATALOG_FORMAT;
+            let table = Arc::new(table);
             let (mut cut, mut seen, mut tokens) = (Cut::before(at(0)), Vec::new(), Vec::new());
             let mut answers = answers.into_iter().chain((0..SHARDS).cycle().map(|shard| (shard, 2)));
             while seen.len() < writes.len() {
