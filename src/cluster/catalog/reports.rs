@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{Document, doc};
+use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, UNLIMITED, by_id};
@@ -97,11 +98,14 @@ impl Catalog {
             .await? as usize)
     }
 
-    /// Whether a proxy is running that can't read the present format.
-    pub async fn has_older_proxy(&self) -> Result<bool> {
+    /// The addresses of the running proxies that can't read the present format.
+    pub async fn older_proxies(&self) -> Result<Vec<String>> {
         let is_live = doc! { "$gt": ["$ping", { "$subtract": ["$$NOW", PING_AGE_MAX_MS] }] };
         let older = doc! { "format": { "$not": { "$gte": CATALOG_FORMAT } }, "$expr": is_live };
-        Ok(self.collection("mongos").find_one(older).hint(by_id()).max_time(UNLIMITED).await?.is_some())
+        let proxies = self.collection("mongos");
+        let found: Vec<_> =
+            proxies.find(older).hint(by_id()).max_time(UNLIMITED).await?.try_collect().await?;
+        Ok(found.iter().filter_map(|own| Some(own.get_str("_id").ok()?.to_owned())).collect())
     }
 
     /// Deletes the oldest entries of a log that has grown too long.

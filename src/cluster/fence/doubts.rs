@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::ledger::{Intent, Ledger, Overwrite};
+use super::ledger::{Decision, Intent, Ledger, Overwrite};
 use crate::core::wire::Timestamp;
 use crate::support::clock::Moment;
 
@@ -30,6 +30,7 @@ pub struct Doubts {
     open: Vec<Doubt>,
     /// When each record that only awaits its removal was first seen, by its commit's id.
     leftovers: BTreeMap<String, Moment>,
+    decisions: Vec<Decision>,
     pub overwrites: Vec<Overwrite>,
     pub is_used: bool,
 }
@@ -68,7 +69,8 @@ impl Doubts {
             Doubt { intent, seen, blocks_from }
         };
         let done = ledger.marked.into_iter().map(|intent| intent.id);
-        let done = done.chain(ledger.decisions.into_iter().map(|decision| decision.id)).chain(ledger.strays);
+        let done =
+            done.chain(ledger.decisions.iter().map(|decision| decision.id.clone())).chain(ledger.strays);
         let leftovers = done.map(|id| (self.leftovers.get(&id).copied().unwrap_or(now), id));
         let open = Vec::from_iter(ledger.open.into_iter().map(doubt));
         // A reply's term is from after the read, so it proves nothing unless an earlier reply had it too.
@@ -82,6 +84,7 @@ impl Doubts {
             time: ledger.time,
             open,
             leftovers: leftovers.map(|(seen, id)| (id, seen)).collect(),
+            decisions: ledger.decisions,
             overwrites: ledger.overwrites,
             is_used: ledger.is_used,
         }
@@ -137,6 +140,15 @@ impl Doubts {
     pub fn overdue(&self, now: Moment) -> impl Iterator<Item = (&Intent, Duration)> {
         let open = self.open.iter().map(move |doubt| (&doubt.intent, now.since(doubt.seen)));
         open.filter(|(intent, age)| intent.term != self.term || *age >= PATIENCE)
+    }
+
+    /// The decisions that should have gone by now, with the time for which each is known.
+    pub fn overdue_decisions(&self, now: Moment) -> impl Iterator<Item = (&Decision, Duration)> {
+        let aged = self
+            .decisions
+            .iter()
+            .filter_map(move |own| Some((own, now.since(*self.leftovers.get(&own.id)?))));
+        aged.filter(|(_, age)| *age >= PATIENCE)
     }
 
     /// Whether the proxy of this commit should have removed its records by now.

@@ -36,7 +36,7 @@ impl Upkeep<'_> {
         let cluster = &self.leader.cluster;
         if cluster.table().format < CATALOG_FORMAT {
             // Waiting only keeps such a proxy in service. One that is missed refuses the new format.
-            if cluster.catalog.has_older_proxy().await? {
+            if !cluster.catalog.older_proxies().await?.is_empty() {
                 return Ok(());
             }
             self.upgrade().await?;
