@@ -68,6 +68,7 @@ struct Rating {
     writes_spread: Vec<f64>,
     single_shard_reads: Option<f64>,
     single_shard_writes: Option<f64>,
+    single_shard_transactions: Option<f64>,
     faults: Vec<String>,
     refusals: Vec<String>,
 }
@@ -142,6 +143,8 @@ impl Rating {
         let frequent: Vec<_> =
             self.frequent.iter().map(|own| format!("{} {}", own.value, percent(own.share))).collect();
         let seen = |share: Option<f64>| share.map_or("?".to_owned(), percent);
+        let transactions =
+            self.single_shard_transactions.map(|share| format!(", {} of transactions", percent(share)));
         let facts = [
             (
                 "Values",
@@ -161,9 +164,10 @@ impl Rating {
             (
                 "On one shard",
                 format!(
-                    "{} of reads, {} of writes",
+                    "{} of reads, {} of writes{}",
                     seen(self.single_shard_reads),
-                    seen(self.single_shard_writes)
+                    seen(self.single_shard_writes),
+                    transactions.unwrap_or_default()
                 ),
             ),
         ];

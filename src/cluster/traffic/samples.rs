@@ -174,21 +174,6 @@ pub async fn busiest(catalog: &Catalog, within: Duration) -> Result<Vec<Namespac
     Ok(rows.iter().filter_map(|row| Namespace::parse(row.doc().str("_id")?).ok()).collect())
 }
 
-/// The other collections that some of these transactions wrote to.
-pub async fn written_beside(
-    catalog: &Catalog,
-    namespace: &Namespace,
-    transactions: List,
-) -> Result<Vec<String>> {
-    let filter =
-        raw! { "ns" => raw! { "$ne" => namespace.as_str() }, "samples.x" => raw! { "$in" => transactions } };
-    let reply = catalog
-        .backend
-        .run(OWN_DATABASE, raw! { "distinct" => "traffic", "key" => "ns", "query" => filter })
-        .await?;
-    Ok(reply.doc().array("values").values().filter_map(|name| Some(name.as_str()?.to_owned())).collect())
-}
-
 pub fn weight_of<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> f64 {
     samples.into_iter().fold(0.0, |sum, sample| sum + sample.weight)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes};
 use crate::cluster::traffic::evidence::{Trend, worth};
-use crate::cluster::traffic::samples::{Kind, Sample, Traffic, Window, ago, written_beside};
+use crate::cluster::traffic::samples::{Kind, Sample, Traffic, Window, ago};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, hash};
 use crate::core::routing::{Namespace, Table, is_internal};
@@ -31,8 +31,6 @@ pub struct Facts {
     pub operations: Vec<Operation>,
     /// Documents in the order of their inserts, each with a number that rises in that order.
     history: Vec<(i64, DocBuf)>,
-    /// The other collections that its transactions write to.
-    pub neighbours: Vec<String>,
 }
 
 pub struct Operation {
@@ -76,8 +74,6 @@ impl Facts {
             Traffic::read(&cluster.catalog, namespace, collection.map(|own| &**own), window).await?;
         traffic.samples.retain(|sample| sample.at >= since);
         let operations = with_documents(&source, thinned(traffic.samples)).await?;
-        let transactions = operations.iter().filter_map(|operation| operation.sample.transaction);
-        let neighbours = written_beside(&cluster.catalog, namespace, transactions.collect()).await?;
         Ok(Facts {
             namespace: namespace.clone(),
             present: collection.map(|own| own.pattern.clone()),
@@ -87,7 +83,6 @@ impl Facts {
             history: history(source.ends(source.affordable(END_DOCUMENTS)).await?, &operations),
             documents,
             operations,
-            neighbours,
         })
     }
 

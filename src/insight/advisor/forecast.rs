@@ -23,9 +23,8 @@ pub struct Forecast {
     pub single_shard_writes: Option<f64>,
     /// The share of all statements that the busiest shard takes part in.
     pub busiest_shard: Option<f64>,
-    /// How many sampled transactions would write on several shards, and how many were sampled.
-    #[serde(skip)]
-    pub transactions: (usize, usize),
+    /// The share of the transactions whose writes to this collection stay on one shard, and so commit fastest.
+    pub single_shard_transactions: Option<f64>,
 }
 
 /// Where each run of keys starts, and its shard.
@@ -102,16 +101,15 @@ impl Forecast {
         let [single_shard_reads, single_shard_writes] =
             single.map(|(on_one, all)| (all > 0.0).then(|| on_one / all));
         let all = single[0].1 + single[1].1;
+        let together = transactions.values().filter(|shards| shards.len() <= 1).count();
         Forecast {
             bytes_spread: shares(bytes),
             writes_spread: shares(writes),
             single_shard_reads,
             single_shard_writes,
             busiest_shard: (all > 0.0).then(|| busy.into_iter().fold(0.0, f64::max) / all),
-            transactions: (
-                transactions.values().filter(|shards| shards.len() > 1).count(),
-                transactions.len(),
-            ),
+            single_shard_transactions: (!transactions.is_empty())
+                .then(|| together as f64 / transactions.len() as f64),
         }
     }
 }

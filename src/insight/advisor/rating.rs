@@ -61,17 +61,18 @@ impl Rating {
         let faults =
             faults(&histogram, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
         let (blocks, refused) =
-            (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern, &forecast));
+            (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern));
         let verdicts =
             faults.iter().map(|(verdict, _)| *verdict).chain(refused.first().map(|_| Verdict::Fair));
         let verdict =
             verdicts.chain(blocks.first().map(|_| Verdict::Impossible)).max().unwrap_or(Verdict::Good);
         let fullest = forecast.bytes_spread.first().copied().unwrap_or(1.0);
-        let scattered = [forecast.single_shard_reads, forecast.single_shard_writes]
-            .map(|single| 1.0 - single.unwrap_or(1.0));
-        // Among equal keys, this favors one whose queries don't scatter, one that needs no new index, and a
-        // short one.
-        let burden = 0.1 * (scattered[0] + scattered[1])
+        let scattered =
+            [forecast.single_shard_reads, forecast.single_shard_writes, forecast.single_shard_transactions]
+                .map(|single| 1.0 - single.unwrap_or(1.0));
+        // Among equal keys, this favors one whose queries and transactions don't scatter, one that needs no new
+        // index, and a short one.
+        let burden = 0.1 * scattered.iter().sum::<f64>()
             + 0.01 * f64::from(!facts.has_index_for(&pattern))
             + 0.02 * pattern.fields().len() as f64;
         Rating {
@@ -139,6 +140,13 @@ fn faults(
                 format!("{} of the {what} would go to several shards.", percent(1.0 - single)),
             ));
         }
+    }
+    if let Some(single) = forecast.single_shard_transactions.filter(|single| *single < SINGLE_SHARD_GOOD) {
+        let share = percent(1.0 - single);
+        faults.push((
+            Verdict::Fair,
+            format!("{share} of the transactions would write on several shards, and so commit more slowly."),
+        ));
     }
     faults
 }

@@ -1,7 +1,6 @@
 //! What works today, and would be refused under a key.
 
 use super::facts::Facts;
-use super::forecast::Forecast;
 use crate::cluster::traffic::samples::by_shape;
 use crate::cluster::traffic::shape::equalities;
 use crate::core::key::KeyPattern;
@@ -21,7 +20,7 @@ pub fn of_indexes(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
     facts.indexes.iter().filter_map(|index| refusal(index.doc())).collect()
 }
 
-pub fn of_traffic(facts: &Facts, pattern: &KeyPattern, forecast: &Forecast) -> Vec<String> {
+pub fn of_traffic(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
     let mut refusals = Vec::new();
     for shape in
         by_shape(facts.operations.iter().map(|operation| &operation.sample)).iter().map(|share| share.shape)
@@ -43,13 +42,6 @@ pub fn of_traffic(facts: &Facts, pattern: &KeyPattern, forecast: &Forecast) -> V
                 shape.text()
             ));
         }
-    }
-    if let (split @ 1.., all) = forecast.transactions {
-        refusals.push(format!("{split} of {all} sampled transactions would write on two shards."));
-    }
-    if !facts.neighbours.is_empty() {
-        let names = facts.neighbours.join(", ");
-        refusals.push(format!("Transactions write here and in {names}, and fail whenever those documents are on different shards."));
     }
     refusals
 }

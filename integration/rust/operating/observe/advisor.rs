@@ -92,11 +92,10 @@ fn it_names_each_keys_fault_and_its_commands_shard_by_the_best() {
 }
 
 #[test]
-fn it_lists_what_would_be_refused() {
+fn it_refuses_a_unique_index_and_counts_transactions_on_several_shards_as_a_cost() {
     run(async {
         let db = shop("advise_refusals").await;
         db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "placed": 1 }, "name": "placed", "unique": true }] }).await;
-        db.insert("audit", [doc! {}]).await;
         let mut session = db.client.start_session().await.unwrap();
         for turn in 0..30 {
             session.start_transaction().await.unwrap();
@@ -109,7 +108,6 @@ fn it_lists_what_would_be_refused() {
                     .await
                     .unwrap();
             }
-            db.collection("audit").insert_one(doc! {}).session(&mut session).await.unwrap();
             session.commit_transaction().await.unwrap();
         }
         let (together, apart) = (rate(&db, "customer:hashed").await, rate(&db, "status:1").await);
@@ -118,11 +116,10 @@ fn it_lists_what_would_be_refused() {
             together["verdict"] == "impossible" && has(&together, "The unique index {placed: 1}"),
             "{together:#}"
         );
-        assert!(
-            has(&together, "in advise_refusals.audit") && !has(&together, "would write on two shards"),
-            "{together:#}"
-        );
-        assert!(has(&apart, "30 of 30 sampled transactions would write on two shards"), "{apart:#}");
+        assert_eq!(together["singleShardTransactions"], 1.0, "{together:#}");
+        let cost = "100% of the transactions would write on several shards";
+        assert!(apart["faults"].to_string().contains(cost) && !has(&apart, "transaction"), "{apart:#}");
+        says(&db, "advise advise_refusals.orders --key status:1", 0, "of writes, 0% of transactions").await;
         assert!(!has(&rate(&db, "placed:hashed").await, "unique"));
     });
 }
