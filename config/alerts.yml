@@ -73,3 +73,22 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.app_name }} at {{ $labels.host }} uses a sharded collection on {{ $labels.shard }} itself, so its moves wait. See `shardgate status`."
+
+      - alert: ShardgateTransactionPartial
+        expr: sum(increase(shardgate_commit_recoveries_total{outcome="conflicted"}[1d])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A committed transaction lacks some of its writes. `shardgate doctor` names the collections, and `shardgate saved` has the versions."
+
+      - alert: ShardgateCommitInDoubt
+        expr: max by (shard) (shardgate_commit_doubt_seconds) > 30
+        labels: { severity: critical }
+        annotations:
+          summary: "A transaction has yet to finish on {{ $labels.shard }}, so writes to its collections wait. `shardgate status` names the shard that it waits for."
+
+      - alert: ShardgateClockSkew
+        expr: max by (shard) (shardgate_shard_clock_skewed) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The clock of {{ $labels.shard }} is too far ahead to share transactions, snapshots or change streams. Run `shardgate doctor`."

@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -26,6 +27,20 @@ def until(holds):
         time.sleep(0.05)
 
 
+def grant_what_it_asks_for(account, home):
+    """Even root lacks privileges that the proxy needs, so its first start prints a command."""
+    command = [SHARDGATE, "serve", "--listen=127.0.0.1:0", f"--backend={account}"]
+    start = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert start.returncode == 1 and "impersonate" in start.stderr, start.stderr
+    grant = start.stderr.split("run this in mongosh as root: ")[1].splitlines()[0]
+    env = {
+        **os.environ,
+        "HOME": str(home),
+        "MONGOSH_GLOBAL_CONFIG_FILE_FOR_TESTING": str(Path(__file__).with_name("settings.yaml")),
+    }
+    subprocess.run(["mongosh", account, "--quiet", "--eval", grant], env=env, timeout=120, check=True)
+
+
 @pytest.fixture(scope="module")
 def backend(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("secured"), free_port()
@@ -43,7 +58,9 @@ def backend(tmp_path_factory):
             client.admin.command("createUser", USER, pwd=PASSWORD, roles=["root"])
         with MongoClient(host, username=USER, password=PASSWORD) as client:
             client.admin.command("createUser", "proxy", pwd=PASSWORD, roles=["root"])
-        yield f"mongodb://proxy:{quote(PASSWORD)}@{host}/?replicaSet=rs0"
+        account = f"mongodb://proxy:{quote(PASSWORD)}@{host}/?replicaSet=rs0"
+        grant_what_it_asks_for(account, folder)
+        yield account
         mongod.kill()
 
 

@@ -8,6 +8,7 @@ mod demo;
 mod dev;
 mod direct;
 mod doctor;
+mod doubts;
 #[cfg(feature = "hooks")]
 mod freeze;
 mod logs;
@@ -75,7 +76,7 @@ enum Command {
     Moves(moves::Args),
     /// Put a cluster back into service after a restore, or a copy of one on other hosts
     Recover(recover::Args),
-    /// Show the documents that were written around the proxy and saved from a delete, or discard some
+    /// Show the documents that were saved from a delete or in a transaction's recovery, or discard some
     Saved(saved::Args),
     /// Print the script that lets a shell complete these commands
     Completions { shell: clap_complete::Shell },

@@ -34,6 +34,8 @@ struct Saved {
     origin: String,
     at: bson::DateTime,
     document: Document,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    explanation: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -79,8 +81,9 @@ async fn list(remote: &Remote, scope: Bson, is_json: bool) -> Result<()> {
 impl Saved {
     /// The document is written as mongosh reads it, with its exact types.
     fn print(&self) -> Result<()> {
-        let Saved { id, ns, shard, origin, at, document } = self;
+        let Saved { id, ns, shard, origin, at, document, explanation } = self;
         say(comment(&format!("{id}: {ns}, from {shard}, {origin}, saved at {at}")))?;
+        explanation.iter().try_for_each(|text| say(comment(text)))?;
         say(shardgate::shell_literal(document).unwrap_or_else(|| comment(&document.to_string())))
     }
 }

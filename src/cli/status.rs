@@ -8,6 +8,7 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
 use super::check::counted;
+use super::doubts::{self, InDoubt};
 use super::remote::{self, Remote, print_json, printable, say, table};
 
 #[derive(Deserialize, Serialize)]
@@ -19,12 +20,19 @@ pub struct Status {
     pub jobs: Vec<Job>,
     #[serde(default)]
     saved_documents: Vec<Saved>,
+    #[serde(default)]
+    commits_in_doubt: Vec<InDoubt>,
+    #[serde(default)]
+    older_proxies: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
 struct Saved {
     ns: String,
     documents: u64,
+    kind: String,
+    problem: String,
+    cure: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -36,6 +44,7 @@ pub struct Shard {
     #[serde(default)]
     locked_out: bool,
     problem: Option<String>,
+    clock_problem: Option<String>,
     pub draining: bool,
     zones: Vec<String>,
     lag_seconds: u64,
@@ -89,7 +98,8 @@ pub struct Job {
 }
 
 pub async fn run(args: remote::Args) -> Result<ExitCode> {
-    let status = Status::read(&Remote::new(&args).await?).await?;
+    let remote = Remote::new(&args).await?;
+    let status = doubts::show_during(&remote, Status::read(&remote)).await?;
     if args.json {
         print_json(&status)?
     } else {
@@ -140,9 +150,12 @@ impl Status {
         };
         let shards =
             table(["Shard", "State", "Sharded data", "Zones", "Members"], self.shards.iter().map(shard));
-        let problem =
-            |shard: &Shard| Some(printable(&format!("{}: {}", shard.name, shard.problem.as_ref()?)) + "\n");
-        let problems: String = self.shards.iter().filter_map(problem).collect();
+        let problems = self.shards.iter().flat_map(|shard| {
+            let problems = shard.problem.iter().chain(&shard.clock_problem);
+            problems.map(|problem| printable(&format!("{}: {problem}", shard.name)))
+        });
+        let problems: String =
+            problems.chain(doubts::text(&self.commits_in_doubt)).map(|text| text + "\n").collect();
         let collections = match self.collections.is_empty() {
             true => "No collection is sharded.".to_owned(),
             false => table(
@@ -176,14 +189,18 @@ impl Status {
     }
 
     fn warnings(&self) -> String {
-        let saved = |Saved { ns, documents }: &Saved| {
-            format!(
-                "{ns} has {}, which no client sees; run `shardgate check`.",
-                counted(*documents, "saved document")
-            )
+        let saved = |Saved { ns, documents, problem, cure, .. }: &Saved| {
+            format!("{ns} has {}. {problem} {cure}", counted(*documents, "saved document"))
         };
+        let older = (!self.older_proxies.is_empty()).then(|| {
+            format!(
+                "No transaction can write on several shards until these older proxies are upgraded or stopped: {}.",
+                self.older_proxies.join(", ")
+            )
+        });
         let direct = self.collections.iter().filter_map(Collection::direct_use);
         direct
+            .chain(older)
             .chain(self.saved_documents.iter().map(saved))
             .map(|line| format!("\n{}", printable(&line)))
             .collect()

@@ -2,5 +2,7 @@
 
 pub mod advisor;
 pub mod check;
+pub mod commits;
 pub mod doctor;
 pub mod sampling;
+pub mod saved;

@@ -1,5 +1,5 @@
 //! Documents that were written directly on a shard, and that a range deletion or a resharding would have
-//! destroyed.
+//! destroyed, and the versions that the redo of a transaction couldn't keep.
 //!
 //! An entry's id is a digest of its content, so saving twice is harmless and nothing is overwritten.
 
@@ -121,16 +121,18 @@ impl Catalog {
         Ok(page)
     }
 
-    /// How many entries each collection has.
-    pub async fn saved_counts(&self) -> Result<Vec<(Namespace, i64)>> {
+    /// How many entries each collection has of each origin.
+    pub async fn saved_counts(&self) -> Result<Vec<(Namespace, Origin, i64)>> {
+        let group = raw! { "ns" => "$ns", "origin" => "$origin" };
         let pipeline = list![
             raw! { "$match" => within(&Namespace::everything()) },
-            raw! { "$group" => raw! { "_id" => "$ns", "count" => raw! { "$sum" => 1 } } },
-            raw! { "$sort" => raw! { "_id" => 1 } },
+            raw! { "$group" => raw! { "_id" => group, "count" => raw! { "$sum" => 1 } } },
         ];
         let command = raw! { "aggregate" => SAVED, "pipeline" => pipeline, "cursor" => raw! {} };
-        let count =
-            |row: &DocBuf| Some((Namespace::parse(row.doc().str("_id")?).ok()?, row.doc().int("count")?));
+        let count = |row: &DocBuf| {
+            let group = row.doc().doc("_id")?;
+            Some((Namespace::parse(group.str("ns")?).ok()?, Origin::of(group), row.doc().int("count")?))
+        };
         Ok(self.backend.read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
     }
 

@@ -19,6 +19,7 @@ use crate::core::routing::{Namespace, ShardId, Table};
 use crate::core::shell;
 use crate::core::task::Task;
 use crate::core::wire::{Doc, DocBuf, Value, ValueBuf};
+use crate::insight::saved::Cause;
 
 const BATCH_DOCUMENTS_MAX: usize = 100;
 
@@ -152,13 +153,22 @@ impl Repair<'_> {
 }
 
 /// What a check says of a saved document.
-pub fn saved_finding(Saved { id, namespace, shard, document, .. }: &Saved) -> Finding {
+pub fn saved_finding(Saved { id, namespace, shard, origin, document, .. }: &Saved) -> Finding {
+    let cause = Cause::of(*origin);
+    let what = match cause {
+        Cause::Unapplied => "lacks the write of a committed transaction, which",
+        Cause::Overwritten => "had an unacknowledged write that a committed transaction replaced, and that",
+        Cause::DirectWrite => "was written around the proxy, and",
+    };
     Finding {
         kind: "saved",
         namespace: namespace.clone(),
         shards: vec![shard.clone()],
-        problem: format!("{} was written around the proxy, and is saved as {id}", naming(shard, document)),
-        advice: format!("Run {}", repair_command(namespace)),
+        problem: format!("{} {what} is saved as {id}", naming(shard, document)),
+        advice: match cause {
+            Cause::DirectWrite => format!("Run {}", repair_command(namespace)),
+            _ => cause.cure(namespace).trim_end_matches('.').to_owned(),
+        },
         commands: Vec::new(),
     }
 }

@@ -6,11 +6,14 @@ mod direct;
 mod load;
 mod restored;
 mod shards;
+mod transactions;
 
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
+
+pub use transactions::older_proxies;
 
 use crate::cluster::context::Cluster;
 use crate::cluster::traffic::samples::{Traffic, Window};
@@ -20,6 +23,7 @@ use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::shell;
 use crate::insight::check::finding::Report;
 use crate::insight::sampling::documents::Source;
+use crate::insight::saved;
 
 const COLLECTIONS_AT_ONCE: usize = 4;
 
@@ -63,9 +67,10 @@ pub async fn diagnose(cluster: &Arc<Cluster>) -> Result<Diagnosis> {
         collections: sharded as i64,
         ..Diagnosis::default()
     };
+    all.findings.extend(saved_documents(cluster).await?);
     all.findings.extend(balancing::of_cluster(cluster, &table, sharded).await?);
+    all.findings.extend(transactions::check(cluster, &table).await?);
     all.findings.extend(restored::check(cluster, &table).await?);
-    all.findings.extend(direct::saved_documents(cluster).await?);
     direct::clients(cluster, &table, &mut all).await;
     let each =
         stream::iter(collections).map(|collection| examine(cluster.clone(), table.clone(), collection));
@@ -75,6 +80,20 @@ pub async fn diagnose(cluster: &Arc<Cluster>) -> Result<Diagnosis> {
         all.sampled_statements += own.sampled_statements;
     }
     Ok(all)
+}
+
+async fn saved_documents(cluster: &Cluster) -> Result<Vec<Finding>> {
+    let finding = |((cause, namespace), count): ((saved::Cause, Namespace), i64)| Finding {
+        kind: cause.kind(),
+        problem: cause.problem().to_owned(),
+        evidence: format!(
+            "The catalog keeps {count} of them, which `shardgate saved {}` shows.",
+            shell::argument(namespace.as_str())
+        ),
+        cure: cause.cure(&namespace),
+        ns: Some(namespace),
+    };
+    Ok(saved::counts(&cluster.catalog).await?.into_iter().map(finding).collect())
 }
 
 async fn examine(cluster: Arc<Cluster>, table: Arc<Table>, collection: Arc<Collection>) -> Diagnosis {

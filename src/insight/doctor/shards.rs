@@ -16,6 +16,10 @@ const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
 pub async fn check(cluster: &Cluster, table: &Table) -> Vec<Finding> {
     let shards = join_all(table.shards().iter().map(|shard| check_shard(cluster, shard))).await;
+    let clocks = table.shards().iter().filter_map(|shard| {
+        let error = cluster.backend(shard.number).ok()?.check_clock().err()?;
+        of_error("clock-skew", format!("The clock of the shard {} is too far ahead.", shard.name), &error)
+    });
     let restored = table.eventful().filter(|own| own.record.restored && own.record.incomplete.is_none()).map(|collection| Finding {
         kind: "restored",
         ns: Some(collection.namespace().clone()),
@@ -28,7 +32,7 @@ pub async fn check(cluster: &Cluster, table: &Table) -> Vec<Finding> {
         let finding = of_error("incomplete", problem, &collection.check_complete(table).err()?)?;
         Some(Finding { ns: Some(collection.namespace().clone()), ..finding })
     });
-    shards.into_iter().flatten().chain(incomplete).chain(restored).collect()
+    shards.into_iter().flatten().chain(clocks).chain(incomplete).chain(restored).collect()
 }
 
 async fn check_shard(cluster: &Cluster, shard: &ShardRecord) -> Option<Finding> {

@@ -50,6 +50,9 @@ pub async fn run(
         Id::ListDirectClients => return direct::list(cluster).await,
         Id::DiagnoseCluster => return advice::diagnose(cluster).await,
         Id::ListMoves => return jobs::list_moves(cluster, user.map(Arc::as_ref)).await,
+        Id::ClusterStatus if command.body.flag("commitsOnly") => {
+            return Ok(reports::commits_in_doubt(cluster));
+        }
         _ => {}
     }
     // The table is reloaded, so that the command sees a change that another proxy has just reported done.

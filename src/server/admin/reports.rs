@@ -16,6 +16,8 @@ use crate::core::plan::Rows;
 use crate::core::routing::records::ShardRecord;
 use crate::core::routing::{Collection, Namespace, ShardSet, TEMPORARY_PREFIX, Table};
 use crate::core::wire::{Doc, DocBuf, List};
+use crate::insight::commits::{InDoubt, in_doubt};
+use crate::insight::doctor::older_proxies;
 
 /// How long `currentOp` waits for the list of jobs. It is short, since that report is most wanted in an
 /// outage.
@@ -101,6 +103,11 @@ async fn catalog(cluster: &Cluster, table: &Table, database: &str, options: Doc<
     Ok(rows)
 }
 
+/// The part of `clusterStatus` that needs no catalog, whose replica set may be the one that the commits wait for.
+pub fn commits_in_doubt(cluster: &Cluster) -> DocBuf {
+    raw! { "commitsInDoubt" => in_doubt(cluster).iter().map(InDoubt::row).collect::<List>(), "ok" => 1.0 }
+}
+
 impl Request<'_> {
     /// The reply to `clusterStatus`, for `shardgate status`. A shard that is down shows without its sizes.
     pub(super) async fn cluster_status(&self) -> Result<DocBuf> {
@@ -114,6 +121,7 @@ impl Request<'_> {
             raw! {
                 "name" => &shard.name, "host" => &shard.host, "up" => problem.is_none(), "draining" => shard.draining,
                 "lockedOut" => backend.as_ref().is_some_and(|own| own.trust().refusal().is_some()), "problem" => problem,
+                "clockProblem" => backend.as_ref().and_then(|own| Some(own.check_clock().err()?.to_string())),
                 "zones" => shard.tags.iter().collect::<List>(),
                 "lagSeconds" => backend.map_or(0, |backend| backend.lag().as_secs() as i64),
             }
@@ -130,11 +138,13 @@ impl Request<'_> {
             "window" => settings.window.map(|(start, stop)| format!("{}-{}", clock(start), clock(stop))),
             "inWindow" => balancer::is_in_window(&settings), "maxBytesPerSecond" => settings.bytes_per_second.map(|rate| rate as i64),
         };
-        Ok(raw! {
+        let status = raw! {
             "shards" => states.map(shard).collect::<List>(), "balancer" => balancer,
             "collections" => collections, "jobs" => jobs::operations(cluster).await?,
-            "savedDocuments" => self.saved_counts().await?, "ok" => 1.0,
-        })
+            "savedDocuments" => self.saved_counts().await?,
+            "olderProxies" => older_proxies(cluster, table).await?.iter().collect::<List>(),
+        };
+        Ok(status.into_builder().extend(commits_in_doubt(cluster).doc()).finish())
     }
 
     async fn describe(&self, collection: &Collection, up: &ShardSet) -> Result<DocBuf> {

@@ -6,6 +6,7 @@ use crate::core::command::mistyped;
 use crate::core::error::Result;
 use crate::core::routing::Namespace;
 use crate::core::wire::{DocBuf, List, Value, batches};
+use crate::insight::saved::{Cause, counts, explanation};
 
 const REPLY_BYTES_MAX: usize = 8 << 20;
 
@@ -19,6 +20,7 @@ impl Request<'_> {
             raw! {
                 "id" => &saved.id, "ns" => saved.namespace.as_str(), "shard" => &saved.shard,
                 "origin" => saved.origin.name(), "at" => saved.at, "document" => &saved.document,
+                "explanation" => explanation(saved.origin),
             }
         };
         Ok(raw! { "saved" => fitting.unwrap_or_default().iter().map(row).collect::<List>(), "ok" => 1.0 })
@@ -34,10 +36,15 @@ impl Request<'_> {
         Ok(raw! { "discarded" => discarded, "ok" => 1.0 })
     }
 
-    /// The number of saved documents of each collection, for `clusterStatus`.
+    /// The number of saved documents of each collection and cause, for `clusterStatus`.
     pub(super) async fn saved_counts(&self) -> Result<List> {
-        let counts = self.cluster.catalog.saved_counts().await?;
-        Ok(counts.iter().map(|(name, count)| raw! { "ns" => name.as_str(), "documents" => count }).collect())
+        let row = |((cause, name), count): ((Cause, Namespace), i64)| {
+            raw! {
+                "ns" => name.as_str(), "documents" => count, "kind" => cause.kind(), "problem" => cause.problem(),
+                "cure" => cause.cure(&name),
+            }
+        };
+        Ok(counts(&self.cluster.catalog).await?.into_iter().map(row).collect())
     }
 
     fn scope(&self) -> Result<Namespace> {

@@ -2,6 +2,7 @@
 
 use metrics::gauge;
 
+use crate::insight::commits::{InDoubt, in_doubt};
 use crate::server::execute::Router;
 
 pub fn set(router: &Router, connections: usize) {
@@ -31,14 +32,23 @@ pub fn set(router: &Router, connections: usize) {
     for client in table.collections().flat_map(|collection| &collection.record.direct_clients) {
         direct(client.shard, &client.host, client.app_name.as_deref().unwrap_or_default()).increment(1);
     }
+    let doubts = in_doubt(cluster);
     for record in table.shards() {
         // The series must exist while there is no such client.
         direct(record.number, "", "").set(0);
         let Ok(shard) = cluster.shard(record.number) else { continue };
         let (busy, idle) = shard.backend.pool_usage();
+        let doubts = doubts.iter().filter(|own| own.shard == record.name);
         for (name, value) in [
             ("shardgate_shard_has_primary", f64::from(shard.backend.has_primary())),
             ("shardgate_shard_lag_seconds", shard.backend.lag().as_secs_f64()),
+            ("shardgate_shard_clock_lead_seconds", shard.backend.gossip().wall_lead() as f64),
+            ("shardgate_shard_clock_skewed", f64::from(shard.backend.check_clock().is_err())),
+            ("shardgate_commits_in_doubt", doubts.clone().map(InDoubt::commits).sum::<usize>() as f64),
+            (
+                "shardgate_commit_doubt_seconds",
+                doubts.map(|own| own.age).max().unwrap_or_default().as_secs_f64(),
+            ),
             ("shardgate_lease_seconds", shard.lease_left().as_secs_f64()),
             ("shardgate_pool_connections_busy", busy as f64),
             ("shardgate_pool_connections_idle", idle as f64),

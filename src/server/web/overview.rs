@@ -16,6 +16,7 @@ use crate::core::key::{Key, KeyPattern};
 use crate::core::routing::layout::sample_cuts;
 use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::wire::{DocBuf, Message};
+use crate::insight::commits::{InDoubt, in_doubt};
 use crate::insight::doctor::{Diagnosis, diagnose};
 use crate::insight::sampling::documents::Source;
 use crate::server::admin;
@@ -32,6 +33,7 @@ pub struct Overview {
     pub table: Arc<Table>,
     /// Whether this proxy may use each shard, in the order of the table's shards.
     pub leases: Vec<bool>,
+    pub doubts: Vec<InDoubt>,
     /// The reply to `clusterStatus`.
     pub status: Result<DocBuf>,
     pub diagnosis: Result<Arc<Diagnosis>>,
@@ -102,7 +104,7 @@ impl Overview {
             cluster.shard(id).is_ok_and(|shard| shard.backend.has_primary() && !shard.lease_left().is_zero())
         };
         let leases = table.shards().iter().map(|shard| has_lease(shard.number)).collect();
-        Overview { table, leases, status, diagnosis, collections, chosen }
+        Overview { table, leases, doubts: in_doubt(cluster), status, diagnosis, collections, chosen }
     }
 }
 

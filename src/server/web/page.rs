@@ -10,6 +10,7 @@ use crate::cluster::traffic::samples::{Traffic, by_shape, weight_of};
 use crate::core::error::Result;
 use crate::core::shell;
 use crate::core::wire::{Doc, DocBuf};
+use crate::insight::commits::InDoubt;
 use crate::insight::doctor::Diagnosis;
 
 const RELOAD_SECONDS: u32 = 10;
@@ -36,6 +37,7 @@ pub fn render(overview: &Overview, is_paused: bool) -> String {
                 }
             }
             section #findings { h2 { "Doctor" } (part(&overview.diagnosis, |diagnosis| findings(diagnosis))) }
+            @if !overview.doubts.is_empty() { section #doubts { h2 { "Commits in doubt" } (doubts(&overview.doubts)) } }
             div.pair {
                 section #shards { h2 { "Shards" } (shards(overview)) }
                 section #jobs { h2 { "Balancer and jobs" } (part(&overview.status, |status| jobs(status.doc()))) }
@@ -80,6 +82,22 @@ fn prose(text: &str) -> Markup {
     html! { @for (at, part) in text.split('`').enumerate() { @if at % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
+fn doubts(doubts: &[InDoubt]) -> Markup {
+    html! { table {
+        tr { th { "Shard" } th.n { "Commits" } th { "Collections" } th.n { "For" } th { "Deciding shard" } th { "Waits for" } }
+        @for own in doubts {
+            tr {
+                td { (own.shard) }
+                td.n { (own.commits()) }
+                td { (own.collections()) }
+                td.n { (own.age.as_secs()) " s" }
+                td { (own.decider) }
+                td.bad { (own.waits_for.as_deref().unwrap_or_default()) }
+            }
+        }
+    } }
+}
+
 fn shards(overview: &Overview) -> Markup {
     let status = overview.status.as_ref().map_or(Doc::EMPTY, DocBuf::doc);
     html! { table {
@@ -87,13 +105,14 @@ fn shards(overview: &Overview) -> Markup {
         @for (shard, is_leased) in overview.table.shards().iter().zip(&overview.leases) {
             @let parts = status.array("collections").docs().flat_map(|own| own.array("shards").docs()).filter(|part| part.str("shard") == Some(&shard.name));
             @let sum = |field| parts.clone().map(|part| part.int(field).map(i64::unsigned_abs)).sum::<Option<u64>>().filter(|_| !status.is_empty());
-            @let lag = status.array("shards").docs().find(|own| own.str("name") == Some(&shard.name)).and_then(|own| own.int("lagSeconds"));
+            @let state = status.array("shards").docs().find(|own| own.str("name") == Some(&shard.name)).unwrap_or(Doc::EMPTY);
             tr {
                 td { i.dot.(colour(shard.number)) {} (shard.name) }
                 td {
                     @if *is_leased { span.good { "up" } } @else { span.bad { "down" } }
                     @if shard.draining { ", draining" }
-                    @if let Some(lag @ 3..) = lag { ", " (lag) " s of lag" }
+                    @if let Some(lag @ 3..) = state.int("lagSeconds") { ", " (lag) " s of lag" }
+                    @if state.has("clockProblem") { ", " span.bad { "clock ahead" } }
                 }
                 td.n { @if let Some(chunks) = sum("chunks") { (HumanCount(chunks)) } }
                 td.n { @if let Some(bytes) = sum("bytes") { (HumanBytes(bytes)) } }

@@ -9,12 +9,12 @@ use tokio::net::TcpStream;
 use super::{find, ordinary, populate, send};
 use crate::harness::{Cluster, eventually, http_get, run};
 
-async fn get(proxy: &Proxy, path: &str, headers: &str) -> (u16, String) {
+pub async fn get(proxy: &Proxy, path: &str, headers: &str) -> (u16, String) {
     let url = proxy.page_url().unwrap();
     http_get(TcpStream::connect(url.split('/').nth(2).unwrap()).await.unwrap(), path, headers).await
 }
 
-async fn metrics(proxy: &Proxy) -> HashMap<String, f64> {
+pub async fn metrics(proxy: &Proxy) -> HashMap<String, f64> {
     let (_, text) = get(proxy, "/metrics", "").await;
     let series = text.lines().filter_map(|line| line.strip_prefix("shardgate_")?.rsplit_once(' '));
     series.map(|(name, value)| (name.replace('"', ""), value.parse().unwrap())).collect()

@@ -1,6 +1,7 @@
 //! The advisor, the doctor, balancing by load, and the HTTP port, all under real traffic.
 
 mod advisor;
+mod commits;
 mod doctor;
 mod heat;
 mod http;
