@@ -38,7 +38,9 @@ def grant_what_it_asks_for(account, home):
         "HOME": str(home),
         "MONGOSH_GLOBAL_CONFIG_FILE_FOR_TESTING": str(Path(__file__).with_name("settings.yaml")),
     }
-    subprocess.run(["mongosh", account, "--quiet", "--eval", grant], env=env, timeout=120, check=True)
+    subprocess.run(
+        ["mongosh", account, "--quiet", "--eval", grant], env=env, timeout=120, check=True
+    )
 
 
 @pytest.fixture(scope="module")
