@@ -3,6 +3,8 @@
 //! Each document ends with the list of the writes that it had, in order. So each of its versions is
 //! known, and the times between which a read may meet it.
 
+mod accounts;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::SHARDS;
@@ -24,6 +26,11 @@ pub enum Violation {
     ImpossibleRead,
     MetTwice,
     WrongCount,
+    WrongBalance,
+    WrongTotal,
+    TornRead,
+    StarvedReader,
+    UndrainedLedger,
 }
 
 #[derive(Debug, Default)]
@@ -33,6 +40,8 @@ pub struct Findings {
     pub late_updates: HashSet<i64>,
     /// Local reads of a version that a failover took back, as on any replica set.
     pub rolled_back_reads: usize,
+    /// The longest that an auditor went without a result, apart from the time of faults.
+    pub audit_gap: Time,
 }
 
 /// A document's versions. The index is the number of writes, and version 0 is its absence.
@@ -72,11 +81,12 @@ pub fn check(history: &History) -> Findings {
     for read in &history.reads {
         let as_of = if read.level == Level::Lagging { loaded } else { read.span.start };
         match &read.answer {
-            Answer::Documents(seen) => checker.check_documents(read, seen, as_of),
+            Answer::Documents(seen) | Answer::Accounts(seen, _) => checker.check_documents(read, seen, as_of),
             Answer::Count(count) => checker.check_count(read, *count, as_of),
             Answer::Error(_) => {}
         }
     }
+    checker.check_accounts();
     checker.findings
 }
 
@@ -99,7 +109,7 @@ impl Checker<'_> {
     }
 
     fn add_document(&mut self, stored: &Stored) {
-        let Stored { version: Version(id, count, sum), writes, shard, owner } = stored;
+        let Stored { version: Version(id, count, sum), writes, shard, owner, .. } = stored;
         if shard != owner {
             return self.report(Violation::LeftBehind, format!("{shard} has document {id} of {owner}"));
         }
@@ -156,7 +166,7 @@ impl Checker<'_> {
 
     fn check_write(&mut self, write: &Write) {
         let (with, without): (Vec<i64>, Vec<i64>) =
-            write.documents.clone().partition(|id| self.applied.contains(&(*id, write.id)));
+            write.documents.iter().partition(|id| self.applied.contains(&(**id, write.id)));
         match write.outcome {
             Outcome::Acknowledged(_) if !without.is_empty() => {
                 self.report(Violation::Lost, format!("documents {without:?} lack {write:?}"));
@@ -167,7 +177,7 @@ impl Checker<'_> {
             Outcome::Failed(_) if !with.is_empty() => {
                 self.report(Violation::FailedButApplied, format!("documents {with:?} have {write:?}"));
             }
-            _ if write.kind == WriteKind::Transaction && !with.is_empty() && !without.is_empty() => {
+            _ if write.kind.is_transaction() && !with.is_empty() && !without.is_empty() => {
                 self.report(Violation::HalfATransaction, format!("only documents {with:?} have {write:?}"));
             }
             _ => {}
@@ -177,7 +187,7 @@ impl Checker<'_> {
     /// What a majority read has seen binds later reads, as an acknowledgement does.
     fn learn_from_lasting_reads(&mut self) {
         for read in self.history.reads.iter().filter(|read| read.level != Level::Local) {
-            let Answer::Documents(seen) = &read.answer else { continue };
+            let Some(seen) = read.answer.versions() else { continue };
             for &Version(id, count, sum) in seen.iter().filter(|version| version.1 > 0) {
                 if let Some(timeline) = self.timelines.get_mut(&id)
                     && timeline.sums.get(count) == Some(&sum)
@@ -234,7 +244,7 @@ impl Checker<'_> {
             most += u64::from(timeline.possible_from.get(1).is_some_and(|from| *from <= read.span.end));
         }
         let is_taken_back = |write: &&Write| {
-            let id = write.documents.start;
+            let id = write.documents[0];
             write.kind == WriteKind::Insert
                 && read.documents.contains(&id)
                 && !self.timelines.contains_key(&id)

@@ -1,15 +1,12 @@
 //! Drivers that write and read, and record what they were told.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bson::{Document, doc};
-use mongodb::error::{
-    Error, ErrorKind, TRANSIENT_TRANSACTION_ERROR, UNKNOWN_TRANSACTION_COMMIT_RESULT, WriteFailure,
-};
+use mongodb::error::Error;
 use mongodb::options::{CollectionOptions, ReadConcern, ReadPreference, WriteConcern};
 use mongodb::{Client, ClientSession, Collection};
 use rand::Rng;
@@ -18,16 +15,16 @@ use rand::seq::IndexedRandom;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::data::{self, TABLES, Table};
-use super::history::{Answer, Event, Level, Outcome, Read, ReadKind, Recorder, Write, WriteKind};
+use super::data::{self, ACCOUNTS, TABLES, Table, by_key};
+use super::history::{
+    Answer, Auditor, Event, Level, Outcome, Read, ReadKind, Recorder, Span, Write, WriteKind,
+};
+use super::outcomes::{conclude, describe, judge};
 
 /// Longer than any pile of faults can hold an operation up.
 const HANG: Duration = Duration::from_secs(120);
-const COMMIT_TRIES: usize = 3;
-/// The codes that leave open whether a write ran: lost connections and leases, failovers, time limits,
-/// and a retry whose history can't be trusted.
-const UNSURE: [i32; 17] =
-    [6, 7, 50, 64, 89, 91, 133, 134, 189, 217, 262, 9001, 10107, 11600, 11602, 13435, 13436];
+/// Applications run a failed transaction again at once.
+const RETRY_REST_MS: u64 = 100;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
@@ -37,15 +34,21 @@ pub enum Role {
 
 /// Each with its longest rest between two operations, in milliseconds. With less rest, two cores
 /// saturate, and the stalls measure the machine. Inserts add up, so they set how long a late move takes.
-pub const ROLES: [(Role, u64); 8] = [
+pub const ROLES: [(Role, u64); 14] = [
     (Role::Writer(WriteKind::Insert), 1500),
     (Role::Writer(WriteKind::IncrementByKey), 300),
     (Role::Writer(WriteKind::IncrementById), 600),
     (Role::Writer(WriteKind::UpdateMany), 3000),
     (Role::Writer(WriteKind::Transaction), 1200),
+    (Role::Writer(WriteKind::Transfer), 600),
+    (Role::Writer(WriteKind::Deposit), 900),
+    (Role::Writer(WriteKind::Note), 900),
     (Role::Reader(ReadKind::PointRead), 300),
     (Role::Reader(ReadKind::Count), 1800),
     (Role::Reader(ReadKind::Scan), 1200),
+    (Role::Reader(ReadKind::Audit(Auditor::SnapshotSession)), 2400),
+    (Role::Reader(ReadKind::Audit(Auditor::SnapshotTransaction)), 2400),
+    (Role::Reader(ReadKind::Audit(Auditor::DefaultTransaction)), 2400),
 ];
 
 /// What all clients share.
@@ -70,14 +73,29 @@ impl Workload {
     }
 
     pub async fn load(&self, client: &Client, table: Table) -> Result<()> {
-        let (id, start) = (self.next_write.fetch_add(1, Relaxed), self.recorder.now());
+        let (id, start) = (self.next_write(), self.recorder.now());
         let (collection, documents) =
             (table.on(client), table.loaded().map(|document| data::document(document, id)));
-        let done = collection.insert_many(documents).write_concern(WriteConcern::nodes(3)).await?;
-        let (span, outcome) =
-            (self.recorder.since(start), Outcome::Acknowledged(done.inserted_ids.len() as u64));
-        let write = Write { id, kind: WriteKind::Load, via: None, span, documents: table.loaded(), outcome };
+        collection.insert_many(documents).write_concern(WriteConcern::nodes(3)).await?;
+        let notes = table.loaded().filter(|id| ACCOUNTS.loaded().contains(id)).map(data::notes_id);
+        let documents = Vec::from_iter(table.loaded().chain(notes));
+        let (span, outcome) = (self.recorder.since(start), Outcome::Acknowledged(documents.len() as u64));
+        let write = Write { id, kind: WriteKind::Load, via: None, span, documents, credits: vec![], outcome };
         self.recorder.record(Event::Write(write))
+    }
+
+    pub fn next_write(&self) -> i64 {
+        self.next_write.fetch_add(1, Relaxed)
+    }
+
+    /// Runs the write with this id, and gives up on it if it hangs.
+    pub async fn timed(&self, id: i64, writing: impl Future<Output = Outcome>) -> (Span, Outcome) {
+        let start = self.recorder.now();
+        let outcome = timeout(HANG, writing).await.unwrap_or_else(|_| {
+            let _ = self.recorder.record(Event::Trouble(format!("the write {id} hangs")));
+            Outcome::Unknown("no answer".into())
+        });
+        (self.recorder.since(start), outcome)
     }
 }
 
@@ -87,11 +105,24 @@ impl Worker {
         while !self.workload.stop.is_cancelled() {
             let table = self.rng.random_range(0..TABLES.len());
             let event = match role {
+                Role::Writer(WriteKind::Transfer) => Event::Write(self.transfer(&mut session).await),
+                Role::Writer(kind @ (WriteKind::Deposit | WriteKind::Note)) => {
+                    Event::Write(self.update_account(kind).await)
+                }
+                Role::Reader(ReadKind::Audit(auditor)) => Event::Read(
+                    timeout(HANG, self.audit(auditor, &mut session)).await.context("an audit hangs")??,
+                ),
                 Role::Writer(kind) => Event::Write(self.write(kind, table, &mut session).await),
                 Role::Reader(kind) => Event::Read(
                     timeout(HANG, self.read(kind, table, &mut session)).await.context("a read hangs")??,
                 ),
             };
+            let is_run_again = matches!(
+                event,
+                Event::Write(Write { kind: WriteKind::Transfer, outcome: Outcome::Failed(_), .. })
+                    | Event::Read(Read { kind: ReadKind::Audit(_), answer: Answer::Error(_), .. })
+            );
+            let rest_ms = if is_run_again { RETRY_REST_MS } else { rest_ms };
             self.workload.recorder.record(event)?;
             sleep(Duration::from_millis(self.rng.random_range(0..rest_ms))).await;
         }
@@ -99,10 +130,9 @@ impl Worker {
     }
 
     async fn write(&mut self, kind: WriteKind, table: usize, session: &mut ClientSession) -> Write {
-        let Workload { recorder, next_write, next_document, .. } = &*self.workload;
-        let (id, collection) = (next_write.fetch_add(1, Relaxed), TABLES[table].on(&self.client));
+        let (id, collection) = (self.workload.next_write(), TABLES[table].on(&self.client));
         let document = match kind {
-            WriteKind::Insert => next_document[table].fetch_add(1, Relaxed),
+            WriteKind::Insert => self.workload.next_document[table].fetch_add(1, Relaxed),
             _ => self.rng.random_range(TABLES[table].loaded()),
         };
         let (filter, documents) = match kind {
@@ -111,10 +141,13 @@ impl Worker {
             WriteKind::IncrementById => (doc! { "_id": document }, document..document + 1),
             _ => (by_key(document), document..document + 1),
         };
-        let start = recorder.now();
+        let documents = Vec::from_iter(documents);
         let writing = async {
             let changed = match kind {
-                WriteKind::Transaction => return transact(&collection, session, documents.clone(), id).await,
+                WriteKind::Transaction => {
+                    let changed = update_pair(&collection, session, &documents, id).await;
+                    return conclude(session, changed).await;
+                }
                 WriteKind::Insert => collection.insert_one(data::document(document, id)).await.map(|_| 1),
                 WriteKind::UpdateMany => {
                     collection.update_many(filter, data::update(id)).await.map(|done| done.modified_count)
@@ -123,11 +156,8 @@ impl Worker {
             };
             changed.map_or_else(|error| judge(kind, &error), Outcome::Acknowledged)
         };
-        let outcome = timeout(HANG, writing).await.unwrap_or_else(|_| {
-            let _ = recorder.record(Event::Trouble(format!("the write {id} hangs")));
-            Outcome::Unknown("no answer".into())
-        });
-        Write { id, kind, via: self.via, span: recorder.since(start), documents, outcome }
+        let (span, outcome) = self.workload.timed(id, writing).await;
+        Write { id, kind, via: self.via, span, documents, credits: vec![], outcome }
     }
 
     async fn read(&mut self, kind: ReadKind, table: usize, causal: &mut ClientSession) -> Result<Read> {
@@ -195,82 +225,17 @@ impl Worker {
     }
 }
 
-fn by_key(document: i64) -> Document {
-    doc! { "k": data::key(document), "_id": document }
-}
-
-async fn transact(
+async fn update_pair(
     collection: &Collection<Document>,
     session: &mut ClientSession,
-    pair: Range<i64>,
+    pair: &[i64],
     id: i64,
-) -> Outcome {
-    let statements = async {
-        session.start_transaction().write_concern(WriteConcern::majority()).await?;
-        let mut changed = 0;
-        for document in pair {
-            changed += collection
-                .update_one(by_key(document), data::update(id))
-                .session(&mut *session)
-                .await?
-                .modified_count;
-        }
-        Ok(changed)
-    };
-    let changed = match statements.await {
-        Ok(changed) => changed,
-        Err(error) => {
-            let _ = session.abort_transaction().await;
-            return Outcome::Failed(describe(&error));
-        }
-    };
-    let mut tries = 1;
-    loop {
-        match session.commit_transaction().await {
-            Ok(()) => return Outcome::Acknowledged(changed),
-            // Applications run the whole transaction again on this label.
-            Err(error) if error.contains_label(TRANSIENT_TRANSACTION_ERROR) => {
-                return Outcome::Failed(describe(&error));
-            }
-            Err(error) if error.contains_label(UNKNOWN_TRANSACTION_COMMIT_RESULT) && tries < COMMIT_TRIES => {
-                tries += 1
-            }
-            Err(error) => return Outcome::Unknown(describe(&error)),
-        }
+) -> Result<u64, Error> {
+    session.start_transaction().write_concern(WriteConcern::majority()).await?;
+    let mut changed = 0;
+    for document in pair {
+        let update = collection.update_one(by_key(*document), data::update(id));
+        changed += update.session(&mut *session).await?.modified_count;
     }
-}
-
-/// After a retry that found no server, the driver gives the first attempt's error.
-fn judge(kind: WriteKind, error: &Error) -> Outcome {
-    let was_never_sent = matches!(*error.kind, ErrorKind::ServerSelection { .. });
-    let was_refused =
-        kind != WriteKind::UpdateMany && refusal(error).is_some_and(|(code, _)| !UNSURE.contains(&code));
-    if was_never_sent || was_refused {
-        Outcome::Failed(describe(error))
-    } else {
-        Outcome::Unknown(describe(error))
-    }
-}
-
-fn refusal(error: &Error) -> Option<(i32, &str)> {
-    match &*error.kind {
-        ErrorKind::Command(error) => Some((error.code, &error.message)),
-        ErrorKind::Write(WriteFailure::WriteError(error)) => Some((error.code, &error.message)),
-        _ => None,
-    }
-}
-
-/// The report groups errors by what stands before the colon.
-pub fn describe(error: &Error) -> String {
-    match (refusal(error), &*error.kind) {
-        (Some((code, message)), _) => format!("code {code}: {message}"),
-        (_, ErrorKind::ServerSelection { .. }) => "no proxy".into(),
-        (_, ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. }) => {
-            format!("connection: {}", error.kind)
-        }
-        (_, ErrorKind::Write(WriteFailure::WriteConcernError(error))) => {
-            format!("write concern: {}", error.message)
-        }
-        (_, other) => format!("other: {other}"),
-    }
+    Ok(changed)
 }

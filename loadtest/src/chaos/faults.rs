@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
-use shardgate::dev::Relay;
+use shardgate::dev::{Interception, Relay};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::data::TABLES;
+use super::data::SHARDED;
 use super::history::FaultKind::{self, *};
 use super::history::{Event, Fault, Recorder, seconds};
 use super::testbed::Testbed;
@@ -35,7 +35,10 @@ const ROUNDS: [&[FaultKind]; 14] = [
     &[KillPrimary, KillProxy],
 ];
 /// Found in updates, inserts and commits: the clients', the mover's and the catalog's.
-const REQUESTS: [&str; 5] = ["$push", "$push", "multi", "insert", "commitTransaction"];
+const REQUESTS: [&str; 7] = ["$push", "$push", "multi", "insert", COMMIT, INTENT, ".decision"];
+const COMMIT: &str = "commitTransaction";
+/// A field that only the intent of a commit on several shards has.
+const INTENT: &str = "decider";
 const RECOVERY_LIMIT: Duration = Duration::from_secs(90);
 
 pub struct Faults<'a> {
@@ -66,10 +69,12 @@ impl Faults<'_> {
         let is_on_proxy = matches!(kind, KillProxy | PauseProxy | CutClients | DelayToProxy);
         let target = rng.random_range(0..if is_on_proxy { PROXIES } else { SHARDS });
         rest(&mut rng, 0..1500).await;
-        let (start, began) = (self.recorder.now(), Instant::now());
-        eprintln!("{:7.1} s  {kind:?} {target}", seconds(start));
         let relays =
             if is_on_proxy { std::slice::from_ref(&proxies[target].relay) } else { shards[target].relays() };
+        let is_aimed = matches!(kind, StepDown | KillPrimary) && rng.random_bool(0.7);
+        let _commits = if is_aimed { hold_commit(relays).await } else { Vec::new() };
+        let (start, began) = (self.recorder.now(), Instant::now());
+        eprintln!("{:7.1} s  {kind:?} {target}", seconds(start));
         let mut outcome = Ok(());
         match kind {
             KillProxy | PauseProxy => outcome = self.silence(kind, target, &mut rng).await,
@@ -123,7 +128,7 @@ impl Faults<'_> {
         loop {
             let migrations = self.testbed.migrations(since, self.recorder).await.unwrap_or_default();
             if migrations.iter().map(|migration| &migration.namespace).collect::<HashSet<_>>().len()
-                == TABLES.len()
+                == SHARDED.len()
             {
                 return Ok(());
             }
@@ -131,6 +136,21 @@ impl Faults<'_> {
             sleep(Duration::from_millis(250)).await;
         }
     }
+}
+
+/// Holds back the first commit that follows an intent. That is mostly the commit of a decided transaction, which
+/// a failover then takes from the shard. Few failovers would hit that moment by chance.
+async fn hold_commit(relays: &[Relay]) -> Vec<Interception> {
+    drop(hold_next(relays, INTENT).await);
+    hold_next(relays, COMMIT).await
+}
+
+/// Returns when one of the relays holds such a request, or none has come for a while.
+async fn hold_next(relays: &[Relay], text: &str) -> Vec<Interception> {
+    let requests = Vec::from_iter(relays.iter().map(|relay| relay.intercept(text)));
+    let caught = futures_util::future::select_all(requests.iter().map(|request| Box::pin(request.caught())));
+    let _ = tokio::time::timeout(Duration::from_secs(3), caught).await;
+    requests
 }
 
 /// Between the cuts, some requests get through and lose only their replies.

@@ -22,6 +22,7 @@ pub enum Event {
     Fault(Fault),
     Migration(Migration),
     Stored(Stored),
+    Ledger(Ledger),
     /// What went wrong outside any operation, such as a proxy's panic.
     Trouble(String),
 }
@@ -40,7 +41,9 @@ pub struct Write {
     /// The proxy, unless the driver could choose.
     pub via: Option<usize>,
     pub span: Span,
-    pub documents: Range<i64>,
+    pub documents: Vec<i64>,
+    /// What it adds to the balances of its first documents.
+    pub credits: Vec<i64>,
     pub outcome: Outcome,
 }
 
@@ -51,7 +54,14 @@ pub enum WriteKind {
     IncrementByKey,
     IncrementById,
     UpdateMany,
+    /// Changes two documents of one shard.
     Transaction,
+    /// A transaction that moves money between accounts on any shards, and inserts into the outbox.
+    Transfer,
+    /// A plain update of the fields that transfers change.
+    Deposit,
+    /// A plain update of an account's notes, which no transfer changes.
+    Note,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -78,6 +88,16 @@ pub enum ReadKind {
     PointRead,
     Count,
     Scan,
+    Audit(Auditor),
+}
+
+/// How all accounts are read at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Auditor {
+    SnapshotSession,
+    SnapshotTransaction,
+    /// A transaction without a read concern, which promises one moment only if it commits.
+    DefaultTransaction,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +114,8 @@ pub enum Level {
 pub enum Answer {
     Documents(Vec<Version>),
     Count(u64),
+    /// With the sum of their balances.
+    Accounts(Vec<Version>, i64),
     Error(String),
 }
 
@@ -140,8 +162,16 @@ pub struct Migration {
 pub struct Stored {
     pub version: Version,
     pub writes: Vec<i64>,
+    pub balance: i64,
     pub shard: String,
     pub owner: String,
+}
+
+/// The `_id`s of the records of commits that a shard has at the end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ledger {
+    pub shard: String,
+    pub records: Vec<String>,
 }
 
 #[derive(Debug, Default)]
@@ -152,6 +182,7 @@ pub struct History {
     pub faults: Vec<Fault>,
     pub migrations: Vec<Migration>,
     pub stored: Vec<Stored>,
+    pub ledgers: Vec<Ledger>,
     pub troubles: Vec<String>,
 }
 
@@ -169,6 +200,35 @@ impl Span {
 impl Write {
     pub fn acknowledged_at(&self) -> Option<Time> {
         matches!(self.outcome, Outcome::Acknowledged(_)).then_some(self.span.end)
+    }
+}
+
+impl WriteKind {
+    pub fn is_transaction(self) -> bool {
+        matches!(self, Self::Transaction | Self::Transfer)
+    }
+}
+
+impl Answer {
+    pub fn versions(&self) -> Option<&[Version]> {
+        match self {
+            Self::Documents(seen) | Self::Accounts(seen, _) => Some(seen),
+            Self::Count(_) | Self::Error(_) => None,
+        }
+    }
+}
+
+impl Ledger {
+    /// A shard keeps this record from the first commit on several shards in which it takes part.
+    const SWITCH: &str = "switch";
+
+    pub fn is_used(&self) -> bool {
+        self.records.iter().any(|id| id == Self::SWITCH)
+    }
+
+    /// The records that must go once their commits have ended.
+    pub fn pending(&self) -> Vec<&String> {
+        self.records.iter().filter(|id| *id != Self::SWITCH && !id.ends_with(".overwrite")).collect()
     }
 }
 
@@ -191,6 +251,7 @@ impl History {
                 Event::Fault(fault) => history.faults.push(fault),
                 Event::Migration(migration) => history.migrations.push(migration),
                 Event::Stored(stored) => history.stored.push(stored),
+                Event::Ledger(ledger) => history.ledgers.push(ledger),
                 Event::Trouble(trouble) => history.troubles.push(trouble),
             }
         }

@@ -1,11 +1,13 @@
 //! Moves chunks under load while things break, records every operation, and checks the record.
 
+mod bank;
 mod check;
 mod clients;
 mod data;
 mod faults;
 mod history;
 mod movers;
+mod outcomes;
 mod report;
 mod stalls;
 mod testbed;
@@ -23,9 +25,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use clients::{ROLES, Worker, Workload};
-use data::TABLES;
+use data::SHARDED;
 use faults::Faults;
-use history::{Event, History, Recorder};
+use history::{Event, History, Ledger, Recorder};
 use testbed::Testbed;
 
 const SHARDS: usize = 3;
@@ -86,10 +88,11 @@ async fn record(program: &Path, args: &Args, path: &Path) -> Result<()> {
     for migration in testbed.migrations(bson::DateTime::MIN, recorder).await? {
         recorder.record(Event::Migration(migration))?;
     }
-    for table in TABLES {
-        for stored in table.stored(&testbed.direct, &table.chunks(&testbed.catalog).await?).await? {
-            recorder.record(Event::Stored(stored))?;
-        }
+    for ledger in drained_ledgers(&testbed).await? {
+        recorder.record(Event::Ledger(ledger))?;
+    }
+    for stored in data::stored(&testbed.direct, &testbed.catalog).await? {
+        recorder.record(Event::Stored(stored))?;
     }
     Ok(())
 }
@@ -101,11 +104,11 @@ async fn start_load(
     rng: &mut SmallRng,
 ) -> Result<JoinSet<Result<()>>> {
     let (mut tasks, first) = (JoinSet::new(), testbed.proxies[0].client().await?);
-    for table in TABLES {
-        table.create(&first).await?;
+    data::create(&first).await?;
+    for table in SHARDED {
         workload.load(&first, table).await?;
     }
-    for table in TABLES {
+    for table in SHARDED {
         let chunks: Arc<[_]> =
             table.chunks(&testbed.catalog).await?.into_iter().map(movers::Chunk::new).collect();
         for proxy in &testbed.proxies {
@@ -135,6 +138,18 @@ async fn start_load(
         }
     }
     Ok(tasks)
+}
+
+/// Gives the ledgers once they have drained, or as they are when the time for that is up.
+async fn drained_ledgers(testbed: &Testbed) -> Result<Vec<Ledger>> {
+    let deadline = Instant::now() + SETTLE_LIMIT;
+    loop {
+        let ledgers = testbed.ledgers().await?;
+        if ledgers.iter().all(|ledger| ledger.pending().is_empty()) || Instant::now() >= deadline {
+            return Ok(ledgers);
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
 }
 
 async fn settle(testbed: &Testbed) -> Result<()> {

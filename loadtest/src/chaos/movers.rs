@@ -16,8 +16,9 @@ use rand::seq::SliceRandom;
 use tokio::time::sleep;
 
 use super::SHARDS;
-use super::clients::{Workload, describe};
+use super::clients::Workload;
 use super::history::{Event, Move, SECOND, Span, Time};
+use super::outcomes::describe;
 
 /// All movers rest at the same times, for long enough that a collection can settle and lose its filters.
 const PERIOD: Time = 20 * SECOND;

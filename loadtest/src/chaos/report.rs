@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use comfy_table::Table;
 
+use super::SHARDS;
 use super::check::check;
-use super::history::{Answer, FaultKind, History, Outcome, Time, seconds};
+use super::history::{Answer, FaultKind, History, Outcome, ReadKind, Time, seconds};
 use super::stalls::{self, Stall};
 use crate::verdict;
 
@@ -20,6 +21,8 @@ pub fn print(history: &History) -> bool {
         history.migrations.len(),
         history.stored.len()
     );
+    let used = history.ledgers.iter().filter(|ledger| ledger.is_used()).count();
+    println!("Shards that took part in commits on several shards: {used} of {SHARDS}");
     let is_prompt = print_stalls(&stalls::measure(history));
 
     let mut findings = check(history);
@@ -34,8 +37,16 @@ pub fn print(history: &History) -> bool {
         findings.late_updates.len()
     );
     println!("Local reads of a write that a failover rolled back: {}", findings.rolled_back_reads);
-    let (is_safe, is_whole) = (findings.violations.is_empty(), is_exercised && history.troubles.is_empty());
-    println!("Nothing lost, doubled, wrongly read or left behind: {}", verdict(is_safe));
+    println!(
+        "Longest time without a result for a kind of audit, apart from faults: {:.1} s",
+        seconds(findings.audit_gap)
+    );
+    let is_safe = findings.violations.is_empty();
+    let is_whole = is_exercised && used == SHARDS && history.troubles.is_empty();
+    println!(
+        "Nothing lost, partial, doubled, torn, wrongly read, starved or left behind: {}",
+        verdict(is_safe)
+    );
     println!(
         "Writes and moves go on within {} s of a proxy's death: {}",
         seconds(stalls::LIMIT),
@@ -55,9 +66,15 @@ fn print_operations(history: &History) -> bool {
         };
         (format!("{:?}", write.kind), column, error)
     });
-    let reads = history.reads.iter().map(|read| match &read.answer {
-        Answer::Error(error) => (format!("{:?}, {:?}", read.kind, read.level), 1, Some(error)),
-        _ => (format!("{:?}, {:?}", read.kind, read.level), 0, None),
+    let reads = history.reads.iter().map(|read| {
+        let name = match read.kind {
+            ReadKind::Audit(auditor) => format!("Audit, {auditor:?}"),
+            kind => format!("{kind:?}, {:?}", read.level),
+        };
+        match &read.answer {
+            Answer::Error(error) => (name, 1, Some(error)),
+            _ => (name, 0, None),
+        }
     });
     let moves = history
         .moves

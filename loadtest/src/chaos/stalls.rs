@@ -107,7 +107,7 @@ mod tests {
     fn only_acknowledged_writes_through_the_other_proxy_end_a_stall() {
         let write = |via, second, outcome| {
             let span = Span { start: second * SECOND - 1, end: second * SECOND };
-            Write { id: 0, kind: WriteKind::Insert, via, span, documents: 0..1, outcome }
+            Write { id: 0, kind: WriteKind::Insert, via, span, documents: vec![0], credits: vec![], outcome }
         };
         let mut history = history(&[]);
         history.writes.extend([104, 112, 125].map(|second| write(Some(1), second, Outcome::Acknowledged(1))));

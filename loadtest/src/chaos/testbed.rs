@@ -14,12 +14,13 @@ use mongodb::{Client, Database};
 use shardgate::dev::{Process, Relay, ReplicaSet, free_address};
 use tokio::sync::Mutex;
 
-use super::history::{Migration, Recorder};
+use super::history::{Ledger, Migration, Recorder};
 use super::{PROXIES, SHARDS};
 
 /// A move waits for the cursors and transactions of a client that was cut off, until they time out.
 const CURSOR_TIMEOUT_MS: &str = "5000";
-const TRANSACTION_LIMIT: &str = "transactionLifetimeLimitSeconds=10";
+/// A transaction on several shards must commit 8 s before this limit.
+const TRANSACTION_LIMIT: &str = "transactionLifetimeLimitSeconds=12";
 
 pub struct Testbed {
     pub proxies: Vec<Proxy>,
@@ -79,6 +80,16 @@ impl Testbed {
             })
         };
         entries.iter().map(migration).collect()
+    }
+
+    pub async fn ledgers(&self) -> Result<Vec<Ledger>> {
+        let read = async |(shard, client): (&String, &Client)| {
+            let commits = client.database("_shardgate").collection::<Document>("commits");
+            let ids = commits.distinct("_id", doc! {}).await?;
+            let records = ids.iter().map(|id| id.as_str().map_or_else(|| id.to_string(), str::to_owned));
+            Ok(Ledger { shard: shard.clone(), records: records.collect() })
+        };
+        try_join_all(self.direct.iter().map(read)).await
     }
 
     /// Whether no job is left, and no collection has foreign documents on record.

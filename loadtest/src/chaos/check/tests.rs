@@ -1,3 +1,5 @@
+mod accounts;
+
 use std::ops::Range;
 
 use super::super::history::{Fault, ReadKind};
@@ -33,7 +35,8 @@ impl History {
         documents: Range<i64>,
         outcome: Outcome,
     ) -> Self {
-        self.writes.push(Write { id, kind, via: Some(0), span: span(start), documents, outcome });
+        let (span, documents) = (span(start), documents.collect());
+        self.writes.push(Write { id, kind, via: Some(0), span, documents, credits: vec![], outcome });
         self
     }
 
@@ -50,6 +53,7 @@ impl History {
         self.stored.push(Stored {
             version,
             writes: writes.to_vec(),
+            balance: 0,
             shard: shard.into(),
             owner: "rs0".into(),
         });
