@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bson::{Document, doc};
+use bson::{Bson, Document, doc};
 use mongodb::Client;
 use shardgate::dev::{Process, ReplicaSet, Server, free_address};
 use tempfile::TempDir;
@@ -15,6 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::data::{self, DOCUMENT_BYTES};
+use crate::usage;
 
 /// By default a donor keeps its copy for 15 minutes before it starts to delete it.
 const MONGOS_SHARD: [&str; 3] = ["--shardsvr", "--setParameter", "orphanCleanupDelaySecs=0"];
@@ -157,6 +158,12 @@ impl Cluster {
         pid.context("there is no router")
     }
 
+    /// What the shards' processes have used together. mongos's config server isn't among them.
+    pub fn shards_cpu_time(&self) -> Result<Duration> {
+        let members = self.shards.iter().flat_map(ReplicaSet::members);
+        members.map(|member| usage::cpu_time(member.pid().context("a shard has ended")?)).sum()
+    }
+
     pub async fn admin(&self, command: Document) -> Result<Document> {
         let reply = self.client.database("admin").run_command(command.clone()).await;
         reply.with_context(|| format!("{command} failed on {}", self.name()))
@@ -183,6 +190,18 @@ impl Cluster {
             );
         }
         Ok(())
+    }
+
+    /// Pairs a collection's `_id`s, one from the first shard with one from the last. A plain set is both.
+    pub async fn pairs(&self, name: &str) -> Result<Vec<[i64; 2]>> {
+        let ids_on = async |shard| {
+            let ids = data::collection(&self.on_shard(shard).await?, name).distinct("_id", doc! {}).await?;
+            anyhow::Ok(Vec::from_iter(ids.iter().filter_map(Bson::as_i64)))
+        };
+        let (first, last) = (ids_on(0).await?, ids_on(self.shards.len() - 1).await?);
+        // Taking half of each from opposite ends keeps the pairs apart on a plain set too.
+        let count = first.len().min(last.len()) / 2;
+        Ok(first.into_iter().zip(last.into_iter().rev()).take(count).map(Into::into).collect())
     }
 
     /// Makes a collection that is one chunk, and gives that chunk's shard.

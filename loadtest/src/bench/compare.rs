@@ -8,9 +8,11 @@ use clap::{Parser, ValueEnum, value_parser};
 
 use super::cluster::Cluster;
 use super::data::DOCUMENT_BYTES;
+use super::figures::Limit::{self, Share};
 use super::figures::{self, CONTENDERS, MONGOS, PLAIN, Row, SHARDGATE};
 use super::moving::Chunk;
 use super::requests::{INSERTED, Load, READ, Request, Round, UPDATED};
+use super::streams::Watched;
 use crate::usage;
 
 const DOCUMENTS: i64 = 100_000;
@@ -18,17 +20,23 @@ const CONNECTIONS: usize = 32;
 const IDLE_CLIENTS: usize = 5000;
 const MOVED_MEGABYTES: usize = 60;
 const MOVES_MAX: u64 = 3;
+const TRANSFER_ROUNDS_MAX: u64 = 4;
 
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 pub struct Args {
-    /// Rounds of each kind of work, for each contender; moves get three at most
+    /// Rounds of each kind of work, for each contender; transfers get four at most, moves three, and streams a fixed number
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u64).range(1..))]
     rounds: u64,
     /// The length of a round of requests
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u64).range(1..=3600))]
     seconds: u64,
     /// Run only these parts
-    #[arg(long, value_name = "PART", value_delimiter = ',', default_value = "reads,writes,memory,moves")]
+    #[arg(
+        long,
+        value_name = "PART",
+        value_delimiter = ',',
+        default_value = "reads,writes,transfers,stream-delay,idle-streams,memory,moves"
+    )]
     only: Vec<Part>,
     /// Draw the ratios into this SVG file
     #[arg(long, value_name = "FILE")]
@@ -39,6 +47,9 @@ pub struct Args {
 enum Part {
     Reads,
     Writes,
+    Transfers,
+    StreamDelay,
+    IdleStreams,
     Memory,
     Moves,
 }
@@ -54,8 +65,10 @@ pub async fn run(program: &Path, args: &Args) -> Result<bool> {
     )?;
     let clusters = <[Cluster; CONTENDERS]>::from(clusters);
     let (loads, mut rows) = (clusters.each_ref().map(|cluster| Load::new(cluster, DOCUMENTS)), Vec::new());
-    for cluster in &clusters {
-        cluster.spread(READ, DOCUMENTS).await?;
+    if args.only.contains(&Part::Reads) || args.only.contains(&Part::Memory) {
+        for cluster in &clusters {
+            cluster.spread(READ, DOCUMENTS).await?;
+        }
     }
     if args.only.contains(&Part::Reads) {
         rows.extend(reads(&loads, args).await?);
@@ -66,8 +79,14 @@ pub async fn run(program: &Path, args: &Args) -> Result<bool> {
         }
         rows.extend(writes(&loads, args).await?);
     }
+    if args.only.contains(&Part::Transfers) {
+        rows.extend(transfers(&loads, args).await?);
+    }
+    if args.only.contains(&Part::StreamDelay) || args.only.contains(&Part::IdleStreams) {
+        rows.extend(streams(&clusters, args).await?);
+    }
     if args.only.contains(&Part::Memory) {
-        let mut row = Row::new("Memory with 5,000 idle clients", "MB", 0.10);
+        let mut row = Row::new("Memory with 5,000 idle clients", "MB", Share(0.10));
         for router in [MONGOS, SHARDGATE] {
             let _idle = loads[router].crowd(IDLE_CLIENTS).await?;
             row.add(router, usage::memory_bytes(clusters[router].router_pid()?)? as f64 / 1e6);
@@ -89,15 +108,15 @@ async fn reads(loads: &[Load<'_>], args: &Args) -> Result<[Row; 4]> {
     let busy = rounds("point reads", loads, Request::Read, CONNECTIONS, args).await?;
     let alone = rounds("point reads on one connection", loads, Request::Read, 1, args).await?;
     let top = rounds("top 50", loads, Request::Top, CONNECTIONS, args).await?;
-    let mut added = Row::new("Latency added to a point read", "us", 0.50);
+    let mut added = Row::new("Latency added to a point read", "us", Share(0.50));
     for round in &alone {
         (1..CONTENDERS).for_each(|at| added.add(at, round[at].latency - round[PLAIN].latency));
     }
     Ok([
-        row("Router CPU per point read", "us", 0.20, &busy, |round| round.router_cpu),
-        row("Router CPU per scatter top 50", "us", 0.25, &top, |round| round.router_cpu),
+        row("Router CPU per point read", "us", Share(0.20), &busy, |round| round.router_cpu),
+        row("Router CPU per scatter top 50", "us", Share(0.25), &top, |round| round.router_cpu),
         added,
-        row("Time per read at saturation", "us", 0.50, &busy, |round| Some(round.time)),
+        row("Time per read at saturation", "us", Share(0.50), &busy, |round| Some(round.time)),
     ])
 }
 
@@ -110,10 +129,46 @@ async fn writes(loads: &[Load<'_>], args: &Args) -> Result<[Row; 3]> {
         load.audit().await?;
     }
     Ok([
-        row("Router CPU per point update", "us", 0.20, &updates, |round| round.router_cpu),
-        row("Router CPU per unordered insert of 100", "us", 0.25, &unordered, |round| round.router_cpu),
-        row("Time of an ordered insert of 100", "ms", 0.33, &ordered, |round| Some(round.time / 1e3)),
+        row("Router CPU per point update", "us", Share(0.20), &updates, |round| round.router_cpu),
+        row("Router CPU per unordered insert of 100", "us", Share(0.25), &unordered, |round| {
+            round.router_cpu
+        }),
+        row("Time of an ordered insert of 100", "ms", Share(0.33), &ordered, |round| Some(round.time / 1e3)),
     ])
+}
+
+async fn transfers(loads: &[Load<'_>], args: &Args) -> Result<[Row; 3]> {
+    for load in loads {
+        load.open_accounts().await?;
+    }
+    let args = &Args { rounds: args.rounds.min(TRANSFER_ROUNDS_MAX), ..args.clone() };
+    let busy = rounds("transfers", loads, Request::Transfer, CONNECTIONS, args).await?;
+    let alone = rounds("transfers on one connection", loads, Request::Transfer, 1, args).await?;
+    for load in loads {
+        load.audit_accounts().await?;
+    }
+    Ok([
+        row("Latency of a two-shard transfer", "ms", Share(1.0), &alone, |round| Some(round.latency / 1e3)),
+        row("Router CPU per transfer", "us", Share(0.33), &busy, |round| round.router_cpu),
+        row("Shards' CPU per transfer", "us", Limit::None, &busy, |round| Some(round.shards_cpu)),
+    ])
+}
+
+async fn streams(clusters: &[Cluster], args: &Args) -> Result<Vec<Row>> {
+    let [has_delay, has_idle] = [Part::StreamDelay, Part::IdleStreams].map(|part| args.only.contains(&part));
+    let mut delay = Row::new("Delay of an event beside an idle shard", "ms", Limit::Figure(100.0));
+    let mut idle = Row::new("Shards' CPU under 300 idle streams", "ms/s", Share(1.0));
+    for router in [MONGOS, SHARDGATE] {
+        eprintln!("Measuring change streams on {}", clusters[router].name());
+        let watched = Watched::new(&clusters[router]).await?;
+        if has_delay {
+            watched.delays().await?.into_iter().for_each(|value| delay.add(router, value));
+        }
+        if has_idle {
+            watched.idle_costs().await?.into_iter().for_each(|value| idle.add(router, value));
+        }
+    }
+    Ok(has_delay.then_some(delay).into_iter().chain(has_idle.then_some(idle)).collect())
 }
 
 async fn moves(clusters: &[Cluster], args: &Args) -> Result<[Row; 2]> {
@@ -122,8 +177,8 @@ async fn moves(clusters: &[Cluster], args: &Args) -> Result<[Row; 2]> {
     for router in [MONGOS, SHARDGATE] {
         chunks.push((router, Chunk::new(&clusters[router], "moved", MOVED_MEGABYTES, DOCUMENT_BYTES).await?));
     }
-    let mut time = Row::new("Moving 60 MB under a writer", "s", 1.0);
-    let mut stall = Row::new("Worst write stall in that move", "ms", 1.0);
+    let mut time = Row::new("Moving 60 MB under a writer", "s", Share(1.0));
+    let mut stall = Row::new("Worst write stall in that move", "ms", Share(1.0));
     for _ in 0..args.rounds.min(MOVES_MAX) {
         for (router, chunk) in &mut chunks {
             let moved = chunk.move_over().await?;
@@ -166,7 +221,7 @@ async fn rounds(
 fn row(
     name: &'static str,
     unit: &'static str,
-    limit: f64,
+    limit: Limit,
     rounds: &[Vec<Round>],
     figure: fn(&Round) -> Option<f64>,
 ) -> Row {

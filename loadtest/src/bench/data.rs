@@ -81,11 +81,27 @@ pub async fn update(connection: &mut Connection, name: &str, id: i64) -> Result<
 }
 
 pub async fn update_where(connection: &mut Connection, name: &str, filter: RawDocumentBuf) -> Result<()> {
-    let statement = rawdoc! { "q": filter.clone(), "u": { "$inc": { "n": 1 } } };
-    let reply = connection
-        .write(rawdoc! { "update": name, "ordered": true }, ("updates", statement.as_bytes()))
-        .await?;
-    ensure!(reply.get_i32("nModified")? == 1, "an update missed {filter:?}: {reply:?}");
+    let (command, statement) = increment(name, filter);
+    check_update(&statement, connection.write(command, ("updates", statement.as_bytes())).await?)
+}
+
+/// Adds one to the counters of both documents, in a transaction. Both go up, so that the audit counts each write.
+pub async fn transfer(connection: &mut Connection, name: &str, ids: [i64; 2]) -> Result<()> {
+    for (id, is_first) in ids.into_iter().zip([true, false]) {
+        let (command, statement) = increment(name, rawdoc! { "_id": id });
+        let reply = connection.transact(command, ("updates", statement.as_bytes()), is_first).await?;
+        check_update(&statement, reply)?;
+    }
+    connection.commit().await
+}
+
+/// Gives an update command, and its one statement.
+fn increment(name: &str, filter: RawDocumentBuf) -> (RawDocumentBuf, RawDocumentBuf) {
+    (rawdoc! { "update": name, "ordered": true }, rawdoc! { "q": filter, "u": { "$inc": { "n": 1 } } })
+}
+
+fn check_update(statement: &RawDocument, reply: &RawDocument) -> Result<()> {
+    ensure!(reply.get_i32("nModified")? == 1, "an update missed: {statement:?} gave {reply:?}");
     Ok(())
 }
 

@@ -15,14 +15,23 @@ pub const CONTENDERS: usize = 4;
 pub struct Row {
     name: &'static str,
     unit: &'static str,
-    /// The most that shardgate may have of mongos's figure.
-    limit: f64,
+    limit: Limit,
     /// Each contender's rounds.
     values: [Vec<f64>; CONTENDERS],
 }
 
+/// The most that shardgate's figure may be.
+#[derive(Clone, Copy)]
+pub enum Limit {
+    /// A share of mongos's figure.
+    Share(f64),
+    /// A figure in the row's unit.
+    Figure(f64),
+    None,
+}
+
 impl Row {
-    pub fn new(name: &'static str, unit: &'static str, limit: f64) -> Self {
+    pub fn new(name: &'static str, unit: &'static str, limit: Limit) -> Self {
         Row { name, unit, limit, values: Default::default() }
     }
 
@@ -31,7 +40,19 @@ impl Row {
     }
 
     pub fn is_met(&self) -> bool {
-        self.share(SHARDGATE).is_some_and(|share| share <= self.limit)
+        match self.limit {
+            Limit::Share(most) => self.share(SHARDGATE).is_some_and(|share| share <= most),
+            Limit::Figure(most) => median(&self.values[SHARDGATE]).is_some_and(|figure| figure <= most),
+            Limit::None => true,
+        }
+    }
+
+    fn limit_as_share(&self) -> Option<f64> {
+        match self.limit {
+            Limit::Share(most) => Some(most),
+            Limit::Figure(most) => Some(most / median(&self.values[MONGOS])?),
+            Limit::None => None,
+        }
     }
 
     fn share(&self, contender: usize) -> Option<f64> {
@@ -71,7 +92,11 @@ pub fn table(rows: &[Row]) -> Table {
         let [plain, relay, mongos, ours] =
             [PLAIN, RELAY, MONGOS, SHARDGATE].map(|contender| row.cell(contender));
         let share = format!("{:.2}", row.share(SHARDGATE).unwrap_or(f64::NAN));
-        let limit = format!("{:.2} {}", row.limit, verdict(row.is_met()));
+        let limit = match row.limit {
+            Limit::Share(most) => format!("{most:.2} {}", verdict(row.is_met())),
+            Limit::Figure(most) => format!("{most} {} {}", row.unit, verdict(row.is_met())),
+            Limit::None => String::new(),
+        };
         [format!("{}, {}", row.name, row.unit), plain, relay, mongos, ours, share, limit]
     };
     markdown(
@@ -104,7 +129,7 @@ pub fn chart(rows: &[Row]) -> String {
             rect x=(x(0.0)) y=(top) width=(x(1.0) - x(0.0)) height="27" fill="#d9d9d9" {}
             rect x=(x(0.0)) y=(top) width=(x(ours) - x(0.0)) height="19" fill="#0072b2" {}
             @if let Some(relay) = row.share(RELAY) { rect x=(x(0.0)) y=(top + 20) width=(x(relay.max(0.0)) - x(0.0)) height="7" fill="#e69f00" {} }
-            rect x=(x(row.limit) - 1.0) y=(top - 2) width="2" height="31" {}
+            @if let Some(limit) = row.limit_as_share() { rect x=(x(limit) - 1.0) y=(top - 2) width="2" height="31" {} }
             text x="690" y=(top + 18) font-weight="bold" { (format!("{ours:.2}")) }
         }
     } };
@@ -117,12 +142,22 @@ mod tests {
 
     #[test]
     fn a_row_is_judged_by_its_medians() {
-        let mut row = Row::new("Work", "us", 0.25);
+        let mut row = Row::new("Work", "us", Limit::Share(0.25));
         assert!(!row.is_met());
         [100.0, 300.0, 200.0].into_iter().for_each(|value| row.add(MONGOS, value));
         [90.0, 40.0, 10.0, 50.0].into_iter().for_each(|value| row.add(SHARDGATE, value));
         assert_eq!((row.cell(SHARDGATE).as_str(), row.is_met()), ("45.0 (10.0-90.0)", true));
         row.add(MONGOS, 20.0);
         assert!(table(&[row]).to_string().contains("0.30 | 0.25 MISSED"));
+    }
+
+    #[test]
+    fn a_limit_on_the_figure_holds_whatever_mongos_takes() {
+        let mut row = Row::new("Delay", "ms", Limit::Figure(100.0));
+        row.add(MONGOS, 5000.0);
+        row.add(SHARDGATE, 90.0);
+        assert!(row.is_met());
+        row.add(SHARDGATE, 130.0);
+        assert!(table(&[row]).to_string().contains("0.02 | 100 ms MISSED"));
     }
 }

@@ -9,6 +9,7 @@ pub mod growth;
 mod moving;
 mod requests;
 pub mod spreading;
+mod streams;
 mod wire;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

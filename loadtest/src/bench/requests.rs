@@ -1,6 +1,6 @@
 //! Rounds of one kind of request, each reply checked.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -19,6 +19,9 @@ use crate::usage;
 pub const READ: &str = "read";
 pub const UPDATED: &str = "updated";
 pub const INSERTED: &str = "inserted";
+const ACCOUNTS: &str = "accounts";
+/// So many that no two transfers under way meet.
+const ACCOUNT_COUNT: i64 = 20_000;
 const BATCH: i64 = 100;
 const TOP: i64 = 50;
 
@@ -31,6 +34,8 @@ pub enum Request {
     },
     /// The first 50 in order from a random `_id` on, which a hashed key scatters.
     Top,
+    /// A transaction that updates one document on each of two shards.
+    Transfer,
 }
 
 /// Sends requests to one cluster, and remembers what it has written.
@@ -39,6 +44,8 @@ pub struct Load<'a> {
     documents: i64,
     updates: Cell<u64>,
     inserted: Cell<i64>,
+    accounts: RefCell<Vec<[i64; 2]>>,
+    transfers: Cell<usize>,
 }
 
 /// In microseconds for each request.
@@ -46,6 +53,7 @@ pub struct Load<'a> {
 pub struct Round {
     /// `None` without a router.
     pub router_cpu: Option<f64>,
+    pub shards_cpu: f64,
     /// The round's length over its requests.
     pub time: f64,
     /// The median.
@@ -55,7 +63,21 @@ pub struct Round {
 impl<'a> Load<'a> {
     /// Its collections must have so many documents.
     pub fn new(cluster: &'a Cluster, documents: i64) -> Self {
-        Load { cluster, documents, updates: Cell::new(0), inserted: Cell::new(0) }
+        Load {
+            cluster,
+            documents,
+            updates: Cell::new(0),
+            inserted: Cell::new(0),
+            accounts: RefCell::default(),
+            transfers: Cell::new(0),
+        }
+    }
+
+    /// Makes the collection that transfers need.
+    pub async fn open_accounts(&self) -> Result<()> {
+        self.cluster.spread(ACCOUNTS, ACCOUNT_COUNT).await?;
+        self.accounts.replace(self.cluster.pairs(ACCOUNTS).await?);
+        Ok(())
     }
 
     /// The same `seed` gives the same keys.
@@ -71,12 +93,13 @@ impl<'a> Load<'a> {
         // Lets the pools grow, and the caches fill.
         self.run(request, &mut open, length / 8, !seed).await?;
         let cpu = || self.cluster.router_pid().ok().map(usage::cpu_time).transpose();
-        let (before, began) = (cpu()?, Instant::now());
+        let (before, shards_before, began) = (cpu()?, self.cluster.shards_cpu_time()?, Instant::now());
         let latencies = self.run(request, &mut open, length, seed).await?;
         let each = |total: Duration| total.as_secs_f64() * 1e6 / latencies.len() as f64;
         Ok(Round {
             time: each(began.elapsed()),
             router_cpu: cpu()?.zip(before).map(|(after, before)| each(after - before)),
+            shards_cpu: each(self.cluster.shards_cpu_time()? - shards_before),
             latency: median(&latencies).unwrap_or_default(),
         })
     }
@@ -121,6 +144,14 @@ impl<'a> Load<'a> {
                 let first = self.inserted.replace(self.inserted.get() + BATCH);
                 data::insert(connection, INSERTED, first..first + BATCH, DOCUMENT_BYTES, is_ordered).await
             }
+            Request::Transfer => {
+                let number = self.transfers.replace(self.transfers.get() + 1);
+                let at = number % self.accounts.borrow().len();
+                let mut pair = self.accounts.borrow()[at];
+                // The shard that comes first has more to do, so they take turns.
+                pair.rotate_left(number % 2);
+                data::transfer(connection, ACCOUNTS, pair).await
+            }
         }
     }
 
@@ -128,6 +159,11 @@ impl<'a> Load<'a> {
     pub async fn audit(&self) -> Result<()> {
         data::audit(&self.cluster.client, UPDATED, self.documents, self.updates.get()).await?;
         data::audit(&self.cluster.client, INSERTED, self.inserted.get(), 0).await
+    }
+
+    /// Fails unless both writes of each transfer are there, once.
+    pub async fn audit_accounts(&self) -> Result<()> {
+        data::audit(&self.cluster.client, ACCOUNTS, ACCOUNT_COUNT, 2 * self.transfers.get() as u64).await
     }
 
     /// So many clients, each of which has read a document, all at the same moment.

@@ -17,6 +17,7 @@ pub struct Connection {
     lsid: RawDocumentBuf,
     writes: i64,
     cluster_time: Option<RawDocumentBuf>,
+    recovery_token: Option<RawDocumentBuf>,
     buffer: Vec<u8>,
 }
 
@@ -26,13 +27,20 @@ impl Connection {
             TcpStream::connect(address).await.with_context(|| format!("can't connect to {address}"))?;
         stream.set_nodelay(true)?;
         let lsid = rawdoc! { "id": Binary::from_uuid(Uuid::new()) };
-        let mut connection = Connection { stream, lsid, writes: 0, cluster_time: None, buffer: Vec::new() };
+        let mut connection = Connection {
+            stream,
+            lsid,
+            writes: 0,
+            cluster_time: None,
+            recovery_token: None,
+            buffer: Vec::new(),
+        };
         connection.exchange(rawdoc! { "hello": 1, "$db": "admin" }, None).await?;
         Ok(connection)
     }
 
     pub async fn read(&mut self, command: RawDocumentBuf) -> Result<&RawDocument> {
-        self.in_session(command, None).await
+        self.in_session(DATABASE, command, None).await
     }
 
     /// A retryable majority write. `batch` is the name of its list, and the documents back to back.
@@ -40,11 +48,38 @@ impl Connection {
         self.writes += 1;
         command.append(cstr!("txnNumber"), self.writes);
         command.append(cstr!("writeConcern"), rawdoc! { "w": "majority" });
-        self.in_session(command, Some(batch)).await
+        self.in_session(DATABASE, command, Some(batch)).await
+    }
+
+    /// A statement of a transaction, with a `batch` as in [`Connection::write`].
+    pub async fn transact(
+        &mut self,
+        mut command: RawDocumentBuf,
+        batch: (&str, &[u8]),
+        is_first: bool,
+    ) -> Result<&RawDocument> {
+        if is_first {
+            self.writes += 1;
+            command.append(cstr!("startTransaction"), true);
+        }
+        command.append(cstr!("txnNumber"), self.writes);
+        command.append(cstr!("autocommit"), false);
+        self.in_session(DATABASE, command, Some(batch)).await
+    }
+
+    pub async fn commit(&mut self) -> Result<()> {
+        let mut command = rawdoc! {
+            "commitTransaction": 1, "txnNumber": self.writes, "autocommit": false, "writeConcern": { "w": "majority" },
+        };
+        if let Some(token) = self.recovery_token.take() {
+            command.append(cstr!("recoveryToken"), token);
+        }
+        self.in_session("admin", command, None).await.map(drop)
     }
 
     async fn in_session(
         &mut self,
+        database: &str,
         mut command: RawDocumentBuf,
         batch: Option<(&str, &[u8])>,
     ) -> Result<&RawDocument> {
@@ -52,7 +87,7 @@ impl Connection {
         if let Some(time) = &self.cluster_time {
             command.append(cstr!("$clusterTime"), &**time);
         }
-        command.append(cstr!("$db"), DATABASE);
+        command.append(cstr!("$db"), database);
         self.exchange(command, batch).await
     }
 
@@ -87,6 +122,7 @@ impl Connection {
             match name.as_str() {
                 "ok" => is_clean = value.as_f64() == Some(1.0),
                 "$clusterTime" => self.cluster_time = value.as_document().map(ToOwned::to_owned),
+                "recoveryToken" => self.recovery_token = value.as_document().map(ToOwned::to_owned),
                 "writeErrors" | "writeConcernError" => anyhow::bail!("a write failed: {value:?}"),
                 _ => {}
             }
