@@ -5,6 +5,9 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardgate
 INSTALL := python3 integration/setup/install.py
 PYTHON := "$(CACHE)/python/bin/python"
 WITH_MONGOD := MONGO_BIN="$(or $(MONGO_BIN),$(CACHE)/mongodb-8.0/bin)"
+# The commit that `test-upgrade` upgrades from.
+RELEASE := fb3c885
+RELEASED := $(CACHE)/release-$(RELEASE)
 
 # Client suites run against MONGODB_URI if that is set, and otherwise against `shardgate dev`.
 SUITES := test-pymongo test-node test-mongosh test-apps test-tools
@@ -16,7 +19,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench bench-spreading bench-growth differential lint test test-rust test-page $(SUITES) conformance debug-build
-.PHONY: fuzz simulate chaos test-package test-versions mongod mongo-tools mongosh node python
+.PHONY: fuzz simulate chaos test-package test-upgrade test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 # A release would take several times as long to build.
@@ -70,6 +73,16 @@ test-rust: mongod
 # ARGS may be `--debug`.
 test-package: mongod
 	$(WITH_MONGOD) packaging/test.sh $(ARGS)
+
+test-upgrade: mongod $(RELEASED)/shardgate
+	$(WITH_MONGOD) RELEASED_SHARDGATE="$(RELEASED)/shardgate" cargo test --workspace --test integration upgrade -- --ignored
+
+# It is built in this checkout's `target`, which has most of its dependencies already.
+$(RELEASED)/shardgate:
+	mkdir -p "$(RELEASED)/source"
+	git archive $(RELEASE) | tar -x -C "$(RELEASED)/source"
+	cargo build --workspace --bin shardgate --features hooks --manifest-path "$(RELEASED)/source/Cargo.toml" --target-dir target
+	mv target/debug/shardgate "$@"
 
 # Tries every version, and fails if one did. Tests of mixed clusters take their other shard from
 # OTHER_MONGO_BIN. ARGS may name tests.

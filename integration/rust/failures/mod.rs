@@ -9,3 +9,4 @@ pub mod job_crashes;
 pub mod news;
 pub mod outages;
 pub mod restart;
+pub mod upgrade;

@@ -24,13 +24,17 @@ impl Program {
     }
 
     pub async fn serve_at(shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
+        Self::serve_from(Path::new(env!("CARGO_BIN_EXE_shardgate")), shards, address, flags).await
+    }
+
+    /// Runs another build of the proxy.
+    pub async fn serve_from(program: &Path, shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
         let address = address.to_string();
         let (output, stdout) = std::io::pipe().unwrap();
         let uri = shards.sets[0].uri();
         let args = ["serve", "--listen", &address, "--backend", &uri];
         let args = args.into_iter().chain(flags.iter().map(String::as_str));
-        let process =
-            Process::spawn(Path::new(env!("CARGO_BIN_EXE_shardgate")), args, stdout, Stdio::null()).unwrap();
+        let process = Process::spawn(program, args, stdout, Stdio::null()).unwrap();
         let (uri, output) = line_of(BufReader::new(output)).await;
         let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
         let address = host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}"));
