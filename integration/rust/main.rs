@@ -8,3 +8,4 @@ mod operating;
 mod protocol;
 mod queries;
 mod schema;
+mod transactions;

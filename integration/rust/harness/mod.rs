@@ -6,6 +6,7 @@ mod pki;
 mod program;
 pub mod socket;
 mod traffic;
+mod transaction;
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -22,6 +23,7 @@ pub use pki::Pki;
 pub use program::Program;
 pub use socket::Socket;
 pub use traffic::Traffic;
+pub use transaction::Transaction;
 
 const TEST_LIMIT: Duration = Duration::from_secs(480);
 const WAIT_LIMIT: Duration = Duration::from_secs(120);

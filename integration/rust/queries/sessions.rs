@@ -5,7 +5,7 @@ use shardgate::Proxy;
 
 use crate::harness::socket::{batch, session};
 use crate::harness::{
-    Cluster, Db, Shards, Socket, code, connect, eventually, has_label, ids, number, run, shared,
+    Cluster, Db, Shards, Socket, Transaction, code, connect, has_label, ids, number, run, shared,
 };
 
 /// `_id` 1 on rs0 and `_id` 2 on rs1.
@@ -24,51 +24,25 @@ async fn counters(db: &Db) -> Vec<i64> {
     db.find("c", doc! {}).await.iter().map(|document| number(document, "n")).collect()
 }
 
-/// Puts commands into one transaction, the first of them starting it.
-fn transaction() -> impl FnMut(Document) -> Document {
-    let (lsid, mut is_first) = (session(), true);
-    move |mut command| {
-        command.extend(doc! { "lsid": &lsid, "txnNumber": 1_i64, "autocommit": false });
-        command.extend(std::mem::take(&mut is_first).then(|| ("startTransaction".to_owned(), true.into())));
-        command
-    }
-}
-
 #[test]
 fn a_transaction_reads_on_any_shard_and_writes_on_one() {
     run(async {
-        let (db, mut within) = (fixture(shared().await, "txn_one_writer").await, transaction());
+        let (db, mut transaction) = (fixture(shared().await, "txn_one_writer").await, Transaction::new());
         assert_eq!(
-            ids(&db.query(within(doc! { "find": "c", "sort": { "_id": 1 }, "batchSize": 1 })).await),
+            ids(&db
+                .query(transaction.wrap(doc! { "find": "c", "sort": { "_id": 1 }, "batchSize": 1 }))
+                .await),
             [1, 2]
         );
-        db.ok(within(increment(doc! { "_id": 2 }))).await;
+        db.ok(transaction.wrap(increment(doc! { "_id": 2 }))).await;
         // This asks both shards, and changes documents on one.
         let many = doc! { "update": "c", "updates": [{ "q": { "n": 1 }, "u": { "$inc": { "n": 1 } }, "multi": true }] };
-        db.ok(within(many)).await;
+        db.ok(transaction.wrap(many)).await;
         assert_eq!(counters(&db).await, [0, 0]);
         for _ in 0..2 {
-            db.admin(within(doc! { "commitTransaction": 1 })).await;
+            db.admin(transaction.wrap(doc! { "commitTransaction": 1 })).await;
         }
         assert_eq!(counters(&db).await, [0, 2]);
-    });
-}
-
-#[test]
-fn a_write_on_a_second_shard_aborts_the_transaction_and_says_why() {
-    run(async {
-        let (db, mut within) = (fixture(shared().await, "txn_two_writers").await, transaction());
-        db.ok(within(increment(doc! { "k": 1 }))).await;
-        let refusal = db.reply(within(increment(doc! { "k": 101 }))).await;
-        assert_eq!(code(&refusal), Some(115));
-        assert!(refusal.get_str("errmsg").unwrap().contains("only one shard"), "{refusal}");
-        assert!(!has_label(&refusal, "TransientTransactionError"), "a driver would run it again for ever");
-        assert_eq!(code(&db.admin_reply(within(doc! { "commitTransaction": 1 })).await), Some(251));
-        // These would wait for the transaction if a shard still had it open.
-        for k in [1, 101] {
-            db.ok(increment(doc! { "k": k })).await;
-        }
-        assert_eq!(counters(&db).await, [1, 1]);
     });
 }
 
@@ -79,9 +53,9 @@ fn another_proxy_reports_a_commit_only_if_it_happened() {
         let (db, proxy) = (fixture(cluster, "txn_recovery").await, cluster.another_proxy().await);
         let other = cluster.shards.db(&proxy, &db.name).await;
         for is_committed in [true, false] {
-            let mut within = transaction();
-            let token = db.ok(within(increment(doc! { "k": 101 }))).await.remove("recoveryToken");
-            let commit = within(doc! { "commitTransaction": 1, "recoveryToken": token });
+            let mut transaction = Transaction::new();
+            let token = db.ok(transaction.wrap(increment(doc! { "k": 101 }))).await.remove("recoveryToken");
+            let commit = transaction.wrap(doc! { "commitTransaction": 1, "recoveryToken": token });
             if is_committed {
                 db.admin(commit.clone()).await;
             }
@@ -152,7 +126,7 @@ fn a_transaction_does_not_commit_on_a_read_that_could_be_rolled_back() {
         let shards = Shards::start_with(&[1, 2], &["--setParameter", "enableTestCommands=1"]).await;
         let cluster = Cluster { proxy: Proxy::start(shards.settings()).await.unwrap(), shards };
         cluster.shards.add_to(&connect(&cluster.proxy.uri()).await).await;
-        let (db, mut within) = (fixture(&cluster, "txn_speculative").await, transaction());
+        let (db, mut transaction) = (fixture(&cluster, "txn_speculative").await, Transaction::new());
         db.await_settled("c").await;
         let set = &cluster.shards.sets[1];
         let primary = set.primary().await.unwrap().address();
@@ -165,37 +139,13 @@ fn a_transaction_does_not_commit_on_a_read_that_could_be_rolled_back() {
         unreplicated.insert("writeConcern", doc! { "w": 1 });
         db.ok(unreplicated).await;
         let read = doc! { "find": "c", "filter": { "k": 101 }, "readConcern": { "level": "majority" } };
-        assert_eq!(number(&db.query(within(read)).await[0], "n"), 1, "such a read is speculative");
-        db.ok(within(increment(doc! { "k": 1 }))).await;
+        assert_eq!(number(&db.query(transaction.wrap(read)).await[0], "n"), 1, "such a read is speculative");
+        db.ok(transaction.wrap(increment(doc! { "k": 1 }))).await;
         let commit = doc! { "commitTransaction": 1, "writeConcern": { "w": "majority", "wtimeout": 200 } };
-        let reply = db.admin_reply(within(commit)).await;
+        let reply = db.admin_reply(transaction.wrap(commit)).await;
         assert!(has_label(&reply, "TransientTransactionError"), "{reply}");
         secondary.ok("admin", stall("off")).await;
         assert_eq!(counters(&db).await, [0, 1]);
-    });
-}
-
-#[test]
-fn a_snapshot_stays_on_its_shard_through_any_proxy() {
-    run(async {
-        let cluster = shared().await;
-        let (db, proxy) = (fixture(cluster, "snapshot").await, cluster.another_proxy().await);
-        let (other, lsid) = (cluster.shards.db(&proxy, &db.name).await, session());
-        let read = |filter: Document, concern: &Document| doc! { "find": "c", "filter": filter, "lsid": &lsid, "readConcern": concern };
-        let mut concern = doc! { "level": "snapshot" };
-        assert_eq!(code(&db.reply(read(doc! {}, &concern)).await), Some(115));
-        let first = db.ok(read(doc! { "k": 1 }, &concern)).await;
-        concern.insert("atClusterTime", first.get_document("cursor").unwrap().get("atClusterTime"));
-        db.ok(increment(doc! { "k": 1 })).await;
-        assert_eq!(number(&other.query(read(doc! { "k": 1 }, &concern)).await[0], "n"), 0);
-        // So that rs1's clock is past that time, and it would answer.
-        eventually("rs1 has a later time", async || {
-            db.ok(increment(doc! { "k": 101 })).await.get_timestamp("operationTime").ok()
-                > concern.get_timestamp("atClusterTime").ok()
-        })
-        .await;
-        assert_eq!(code(&other.reply(read(doc! { "k": 101 }, &concern)).await), Some(115));
-        proxy.shutdown().await;
     });
 }
 
@@ -204,7 +154,7 @@ fn killing_a_session_ends_its_cursor_and_its_transaction_on_every_shard() {
     run(async {
         let db = fixture(shared().await, "kill_session").await;
         for ending in ["killSessions", "endSessions"] {
-            let write = transaction()(increment(doc! { "k": 101 }));
+            let write = Transaction::new().wrap(increment(doc! { "k": 101 }));
             let lsid = write.get_document("lsid").unwrap();
             let (_, cursor) = batch(&db.ok(doc! { "find": "c", "batchSize": 0, "lsid": lsid }).await);
             db.ok(write.clone()).await;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bson::Uuid;
+
 use super::access::{Ended, Ledgers, Put, RedoTransaction, Rewrite};
 use super::change::Change;
 use super::snapshot::Pauses;
@@ -25,6 +27,7 @@ const COMMAND_BYTES_MAX: usize = 4 << 20;
 const COMMAND_ENTRIES_MAX: usize = 10_000;
 /// With more writes than this since an intent, all are taken for acknowledged.
 const REWRITES_MAX: usize = 1_000_000;
+const REDO_IDLE_SECONDS_MIN: i64 = 3;
 
 #[derive(Clone, Copy)]
 pub struct LiveLedgers<'a>(pub &'a Arc<Cluster>);
@@ -60,6 +63,23 @@ fn commandfuls<T>(items: &[T], size: impl Fn(&T) -> usize + Copy) -> impl Iterat
 }
 
 impl LiveLedgers<'_> {
+    /// A redo whose proxy has died would keep the intent locked until the lifetime limit. The patience grows with
+    /// the intent's age, so that slow redos can't end each other for ever.
+    async fn end_stalled_redos(&self, intent: &Intent, original: (Uuid, i64)) -> Result<()> {
+        let age = i64::from(self.now().time.saturating_sub(intent.time.time));
+        let idle = raw! { "$gt" => REDO_IDLE_SECONDS_MIN.max(age / 4) * 1_000_000 };
+        let primary = self.0.backend(intent.own.shard)?.primary().await?;
+        let mut stalled = primary.operations(raw! { "transaction.timeInactiveMicros" => idle }).await?;
+        let own = session_in(intent.own.envelope.doc(), intent.own.envelope.doc());
+        stalled.retain(|operation| {
+            let parameters = operation.doc().doc("transaction").and_then(|own| own.doc("parameters"));
+            let session = parameters.and_then(|parameters| session_in(operation.doc(), parameters));
+            session != own
+                && session.and_then(|(id, number)| stand_in::original(id, number)) == Some(original)
+        });
+        primary.kill_transactions(&stalled).await
+    }
+
     async fn end(&self, name: &str, branch: &Branch, done: Ended) -> Result<Ended> {
         let command = raw! { name => 1, "writeConcern" => majority() }
             .into_builder()
@@ -75,6 +95,11 @@ impl LiveLedgers<'_> {
             Err(error) => Err(error),
         }
     }
+}
+
+/// The session in the `lsid` of one document, with the `txnNumber` of another.
+fn session_in(named: Doc, numbered: Doc) -> Option<(Uuid, i64)> {
+    named.doc("lsid")?.get("id")?.as_uuid().zip(numbered.int("txnNumber"))
 }
 
 impl Ledgers for LiveLedgers<'_> {
@@ -122,17 +147,19 @@ impl Ledgers for LiveLedgers<'_> {
     async fn begin_redo(&self, intent: &Intent) -> Result<Option<(LiveRedo, Vec<Change>)>> {
         // With another stand-in for the same session, the redo's change events name the client's transaction.
         let envelope = intent.own.envelope.doc();
-        let session = envelope.doc("lsid").and_then(|lsid| lsid.get("id")?.as_uuid());
-        let original =
-            session.zip(envelope.int("txnNumber")).and_then(|(id, number)| stand_in::original(id, number));
-        let (id, number) = original.ok_or_else(|| Error::internal("an intent names no session"))?;
-        let (id, number) = Salt::random().apply(id, number);
+        let original = session_in(envelope, envelope).and_then(|(id, number)| stand_in::original(id, number));
+        let original = original.ok_or_else(|| Error::internal("an intent names no session"))?;
+        let (id, number) = Salt::random().apply(original.0, original.1);
         let mut session = ControlSession::named(self.0.backend(intent.own.shard)?, id, number);
         let (mut bytes, mut pieces, mut number) = (Vec::new(), 1, 0);
         while number < pieces {
             let id = if number == 0 { intent.id.clone() } else { piece_id(&intent.id, number) };
             let take = raw! { "findAndModify" => LEDGER, "query" => raw! { "_id" => id }, "remove" => true };
-            let reply = session.run(OWN_DATABASE, take, &[]).await?;
+            let reply = session.run(OWN_DATABASE, take, &[]).await;
+            if reply.as_ref().is_err_and(|error| error.is(Code::WRITE_CONFLICT)) {
+                self.end_stalled_redos(intent, original).await?;
+            }
+            let reply = reply?;
             let Some(record) = reply.doc().doc("value") else {
                 session.abort().await;
                 return Ok(None);

@@ -42,14 +42,9 @@ impl Sessions {
             if phase == Phase::Open {
                 state.phase = Phase::Aborted;
             }
-            // The other shards of a joint commit must follow its decider.
-            (
-                state
-                    .joint
-                    .as_ref()
-                    .map_or(state.shards(), |own| [own.commit.decider.shard].into_iter().collect()),
-                phase,
-            )
+            // Once a commit has begun, the other shards follow its decider.
+            let decider = state.decider().filter(|_| phase == Phase::Committing);
+            (decider.map_or(state.shards(), |decider| [decider].into_iter().collect()), phase)
         };
         let caller = &Caller { transaction: Some(&transaction), ..*caller };
         let ask = |shard| caller.ask(shard, caller.command.body, Purpose::Release);
@@ -153,6 +148,10 @@ impl Transaction {
         );
         if writers.len() < 2 {
             return readers.await.and(Ok(None));
+        }
+        // A resolver ends the decider's transaction by aborting it, which does nothing to one that has yet to start.
+        if !shards.contains(decider) {
+            return Err(aborted());
         }
         shards.iter().try_for_each(|shard| caller.cluster.backend(shard)?.check_clock())?;
         // With an older token, another proxy would ask the wrong shard for the outcome.

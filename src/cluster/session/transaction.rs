@@ -44,7 +44,7 @@ pub struct Transaction {
 pub(super) struct State {
     /// Every statement is planned by this one table.
     pub table: Arc<Table>,
-    /// This shard sees the client's own session, and decides a commit on several shards.
+    /// The first shard that a statement goes to. It sees the client's own session, and decides a commit on several shards.
     pub first: Option<ShardId>,
     pub participants: BTreeMap<ShardId, Participant>,
     pub writers: ShardSet,
@@ -126,10 +126,6 @@ impl Transaction {
     pub fn adopt(&self, routes: &Arc<Routes>, table: Arc<Table>, access: &Access) -> bool {
         {
             let mut state = self.state.lock();
-            // Only the first shard may create collections, and those are made on their database's primary shard.
-            let primary = access.namespaces.first().map(|namespace| table.primary(namespace.database()));
-            state.first =
-                primary.filter(|primary| access.shards.contains(*primary)).or(access.shards.iter().next());
             (state.table, state.pins) = (table, Vec::new());
             if state.phase != Phase::Open {
                 return true;

@@ -29,6 +29,8 @@ const UNSTEADY: [&str; 6] = ["$rand", "$sampleRate", "$where", "$function", "$$N
 pub(super) struct WriteSet {
     /// Each document as the transaction found it.
     found: BTreeMap<Namespace, BTreeMap<ValueBuf, Option<DocBuf>>>,
+    /// The collections that its inserts could have created, with the UUIDs that they had outside the transaction.
+    uuids: BTreeMap<Namespace, Option<ValueBuf>>,
     documents: usize,
     bytes: usize,
     room: Vec<OwnedSemaphorePermit>,
@@ -251,24 +253,39 @@ impl Tracker<'_> {
         {
             return Ok(());
         }
-        let (backend, database, name) = (
-            self.caller.cluster.backend(self.shard)?,
-            self.namespace.database(),
-            self.namespace.collection(),
-        );
-        let list = raw! { "listCollections" => 1, "nameOnly" => true, "filter" => raw! { "name" => name } };
-        if !self.caller.in_time(backend.read(database, list)).await?.is_empty() {
-            return Ok(());
+        let mut uuid = self.uuid().await?;
+        // The transaction would not see a collection that is newer than its snapshot of the shard.
+        let would_see = {
+            let state = self.transaction.state.lock();
+            state.snapshot.is_none() && !state.participants.contains_key(&self.shard)
+        };
+        if uuid.is_none() && would_see {
+            match self.create().await {
+                Ok(()) => uuid = self.uuid().await?,
+                Err(error) if error.is_transient() => return Err(error),
+                // The statement itself gives the error for a bad name or a missing privilege.
+                Err(error) => self.refuse(error),
+            }
         }
+        self.with_set(|set| set.uuids.insert(self.namespace.clone(), uuid));
+        Ok(())
+    }
+
+    async fn uuid(&self) -> Result<Option<ValueBuf>> {
+        let list =
+            raw! { "listCollections" => 1, "filter" => raw! { "name" => self.namespace.collection() } };
+        let backend = self.caller.cluster.backend(self.shard)?;
+        let listed = self.caller.in_time(backend.read(self.namespace.database(), list)).await?;
+        Ok(listed.first().and_then(|entry| Some(entry.doc().doc("info")?.get("uuid")?.to_buf())))
+    }
+
+    /// Creates the collection outside the transaction, as the user.
+    async fn create(&self) -> Result<()> {
+        let (database, name) = (self.namespace.database(), self.namespace.collection());
         let create = raw! { "create" => name, "writeConcern" => majority(), "$db" => database };
         let outside = Caller { transaction: None, lane: Lane::Transaction, ..*self.caller };
         match fully_succeeded(outside.exchange(self.shard, create.doc(), &[], Purpose::Record).await?.reply) {
-            Err(error) if error.is_transient() => Err(error.without_labels()),
-            // The statement itself gives the error for a bad name or a missing privilege.
-            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => {
-                self.refuse(error.without_labels());
-                Ok(())
-            }
+            Err(error) if !error.is(Code::NAMESPACE_EXISTS) => Err(error.without_labels()),
             _ => Ok(()),
         }
     }
@@ -352,7 +369,20 @@ impl Transaction {
         let (mut changes, mut bytes) = (Vec::new(), 0);
         set.refusal.map_or(Ok(()), Err)?;
         for (namespace, found) in &set.found {
-            let finds = finds(namespace, &Vec::from_iter(found.keys().cloned()));
+            let mut finds = finds(namespace, &Vec::from_iter(found.keys().cloned()));
+            match (set.uuids.get(namespace), finds.first_mut()) {
+                // The shard refuses this if the transaction has made a collection of its own.
+                (Some(Some(uuid)), Some(first)) => *first = first.doc().with("collectionUUID", uuid),
+                (Some(None), Some(_)) => {
+                    Tracker { caller, transaction: self, shard, namespace: namespace.clone() }
+                        .create()
+                        .await?;
+                    let cause =
+                        format!("{namespace} had to be created outside the transaction; start it again");
+                    return Err(Error::new(Code::NO_SUCH_TRANSACTION, cause));
+                }
+                _ => {}
+            }
             let now = self.read(caller, shard, namespace, finds).await?.ok_or_else(too_large)?;
             bytes += now.iter().map(|document| document.bytes().len()).sum::<usize>();
             if bytes > BYTES_MAX {

@@ -355,11 +355,10 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
                 .to_string()
         };
         assert!(add().await.contains("give the replica set the proxy's account"));
-        admin(
-            &connect(&open.uri()).await,
-            doc! { "createUser": "shardgate", "pwd": PROXY_PASSWORD, "roles": ["root"] },
-        )
-        .await;
+        let direct = connect(&open.uri()).await;
+        admin(&direct, super::documented_role()).await;
+        admin(&direct, doc! { "createUser": "shardgate", "pwd": PROXY_PASSWORD, "roles": ["shardgate"] })
+            .await;
         assert!(add().await.contains("doesn't enforce access control"));
 
         let db = cluster.root.database("admin");

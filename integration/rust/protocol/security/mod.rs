@@ -11,6 +11,7 @@ mod recovery;
 mod repair;
 mod restore;
 mod tls;
+mod transactions;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

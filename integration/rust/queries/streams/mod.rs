@@ -2,6 +2,7 @@
 
 mod expiry;
 mod membership;
+mod order;
 mod replica;
 mod stopping;
 

@@ -1,0 +1,87 @@
+//! Commits, snapshots and the clock, under access control.
+
+use bson::{Document, doc};
+use mongodb::Client;
+use mongodb::error::Result;
+use shardgate::Step;
+
+use super::{Secured, Sets, admin, log_in, outcome, role, secured, spread};
+use crate::harness::{driver_code, eventually, run};
+
+/// Sets `n` on one document of each shard, by a filter that doesn't name its `_id`.
+async fn set_on_both(client: &Client, database: &str, n: i32) -> Result<()> {
+    let (c, mut session) =
+        (client.database(database).collection::<Document>("c"), client.start_session().await?);
+    let work = async |session: &mut mongodb::ClientSession| {
+        for k in [-1, 1] {
+            c.update_one(doc! { "k": k }, doc! { "$set": { "n": n } }).session(&mut *session).await?;
+        }
+        Ok(())
+    };
+    session.start_transaction().and_run2(work).await
+}
+
+async fn count(client: &Client, database: &str, n: i32) -> u64 {
+    let mut session = client.start_session().snapshot(true).await.unwrap();
+    let c = client.database(database).collection::<Document>("c");
+    c.count_documents(doc! { "n": n }).session(&mut session).await.unwrap()
+}
+
+#[test]
+fn a_user_needs_and_gains_no_privilege_for_a_commit_on_several_shards() {
+    run(async {
+        let cluster = secured().await;
+        spread(&cluster.root, "joint").await;
+        let privilege = doc! { "resource": { "db": "joint", "collection": "c" }, "actions": ["update"] };
+        admin(&cluster.root, doc! { "createRole": "blind", "privileges": [privilege], "roles": [] }).await;
+        let (blind, reader) = (
+            cluster.user("blind", &[role("blind", "admin")]).await,
+            cluster.user("joint_reader", &[role("read", "joint")]).await,
+        );
+        set_on_both(&blind, "joint", 1).await.unwrap();
+        assert_eq!(count(&reader, "joint", 1).await, 2);
+        assert_eq!(
+            set_on_both(&reader, "joint", 2).await.map_err(|error| driver_code(&error)),
+            Err(Some(13))
+        );
+        assert_eq!(count(&reader, "joint", 2).await, 0);
+        assert_ne!(outcome(&blind.database("_shardgate"), doc! { "find": "commits" }).await, 0);
+        assert_eq!(outcome(&blind.database("joint"), doc! { "find": "c" }).await, 13);
+    });
+}
+
+#[test]
+fn the_documented_role_is_enough_to_finish_and_to_redo_a_users_commit() {
+    run(async {
+        let cluster = Secured::start(Sets::start(&[1, 1]).await).await;
+        admin(&cluster.root, doc! { "addShard": cluster.sets.sets[1].seed() }).await;
+        admin(&cluster.root, doc! { "balancerStop": 1 }).await;
+        spread(&cluster.root, "redone").await;
+        let (user, direct) = (
+            cluster.user("app", &[role("readWrite", "redone")]).await,
+            log_in(&cluster.sets.uri(1), "root").await,
+        );
+        for (n, is_lost) in [(1, false), (2, true)] {
+            let stop = cluster.proxy.stop_at("redone.c", Step::Before("commit participant"));
+            let finishing = async {
+                stop.reached().await;
+                if is_lost {
+                    outcome(
+                        &direct.database("admin"),
+                        doc! { "killAllSessions": [{ "user": "app", "db": "admin" }] },
+                    )
+                    .await;
+                }
+                // The commit's own task stands still, so a sweep has to finish it.
+                eventually("the commit is whole", async || {
+                    let c = direct.database("redone").collection::<Document>("c");
+                    c.count_documents(doc! { "n": n }).await.unwrap() == 1
+                })
+                .await;
+                drop(stop);
+            };
+            tokio::join!(set_on_both(&user, "redone", n), finishing).0.unwrap();
+            assert_eq!(count(&user, "redone", n).await, 2);
+        }
+    });
+}
