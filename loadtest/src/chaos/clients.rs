@@ -40,15 +40,15 @@ pub const ROLES: [(Role, u64); 14] = [
     (Role::Writer(WriteKind::IncrementById), 600),
     (Role::Writer(WriteKind::UpdateMany), 3000),
     (Role::Writer(WriteKind::Transaction), 1200),
-    (Role::Writer(WriteKind::Transfer), 600),
-    (Role::Writer(WriteKind::Deposit), 900),
-    (Role::Writer(WriteKind::Note), 900),
+    (Role::Writer(WriteKind::Transfer), 1200),
+    (Role::Writer(WriteKind::Deposit), 1500),
+    (Role::Writer(WriteKind::Note), 1500),
     (Role::Reader(ReadKind::PointRead), 300),
     (Role::Reader(ReadKind::Count), 1800),
     (Role::Reader(ReadKind::Scan), 1200),
-    (Role::Reader(ReadKind::Audit(Auditor::SnapshotSession)), 2400),
-    (Role::Reader(ReadKind::Audit(Auditor::SnapshotTransaction)), 2400),
-    (Role::Reader(ReadKind::Audit(Auditor::DefaultTransaction)), 2400),
+    (Role::Reader(ReadKind::Audit(Auditor::SnapshotSession)), 4500),
+    (Role::Reader(ReadKind::Audit(Auditor::SnapshotTransaction)), 4500),
+    (Role::Reader(ReadKind::Audit(Auditor::DefaultTransaction)), 4500),
 ];
 
 /// What all clients share.

@@ -45,11 +45,14 @@ pub struct Args {
     /// Picks the faults and the operations, though not how they interleave [default: random]
     #[arg(long)]
     seed: Option<u64>,
+    /// Make the clients rest so many times as long, for a machine that they would saturate
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=4))]
+    rest: u64,
     /// Where the history and the proxies' logs go, replacing the last run's
     #[arg(long, value_name = "FOLDER", default_value = "target/chaos")]
     output: PathBuf,
     /// Run nothing, and check this history of an earlier run
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["seconds", "seed", "output"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["seconds", "seed", "rest", "output"])]
     check: Option<PathBuf>,
 }
 
@@ -72,7 +75,7 @@ async fn record(program: &Path, args: &Args, path: &Path) -> Result<()> {
     let workload = Arc::new(Workload::new(Recorder::create(path)?));
     let recorder = &workload.recorder;
     eprintln!("{:7.1} s  is {}", 0.0, bson::DateTime::now());
-    let tasks = start_load(&testbed, &workload, &mut rng).await?;
+    let tasks = start_load(&testbed, &workload, args.rest, &mut rng).await?;
 
     let duration = Duration::from_secs(args.seconds.into());
     let mut outcomes = vec![Faults { testbed: &testbed, recorder }.run(duration, rng).await];
@@ -101,6 +104,7 @@ async fn record(program: &Path, args: &Args, path: &Path) -> Result<()> {
 async fn start_load(
     testbed: &Testbed,
     workload: &Arc<Workload>,
+    rest_factor: u64,
     rng: &mut SmallRng,
 ) -> Result<JoinSet<Result<()>>> {
     let (mut tasks, first) = (JoinSet::new(), testbed.proxies[0].client().await?);
@@ -134,7 +138,7 @@ async fn start_load(
                 via,
                 rng: SmallRng::from_rng(rng),
             };
-            tasks.spawn(worker.run(role, rest_ms));
+            tasks.spawn(worker.run(role, rest_ms * rest_factor));
         }
     }
     Ok(tasks)
