@@ -1,5 +1,10 @@
 //! What keeps transactions on several shards from committing, or from finishing.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
 use super::Finding;
 use crate::cluster::commit::protocol::LIFETIME_LEFT_MIN;
 use crate::cluster::context::Cluster;
@@ -9,12 +14,18 @@ use crate::core::routing::Table;
 use crate::core::routing::records::{CATALOG_FORMAT, ShardRecord};
 use crate::insight::commits::{InDoubt, in_doubt};
 
+const PRESSURE_PERIOD: &str = "cachePressureQueryPeriodMilliseconds";
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
+
 pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
     // A younger doubt delays nobody yet, and the proxies are about to end it.
     let lasting = in_doubt(cluster).into_iter().filter(|own| own.age >= BLOCKS_AFTER);
     let mut findings = Vec::from_iter(lasting.map(|own| lasting_doubt(&own)));
     if table.shards().len() > 1 {
         findings.extend(table.shards().iter().filter_map(|shard| short_lifetime(cluster, shard)));
+        let aborting =
+            join_all(table.shards().iter().map(|shard| aborts_under_pressure(cluster, shard))).await;
+        findings.extend(aborting.into_iter().flatten());
     }
     let older = older_proxies(cluster, table).await?;
     findings.extend((!older.is_empty()).then(|| {
@@ -75,5 +86,26 @@ fn short_lifetime(cluster: &Cluster, shard: &ShardRecord) -> Option<Finding> {
             limit.as_secs()
         ),
         cure: format!("Raise that parameter on each member of {name}; mongod's default is 60."),
+    })
+}
+
+/// Newer versions of mongod do this by default, so it is reported only for a shard that has had an intent.
+async fn aborts_under_pressure(cluster: &Cluster, record: &ShardRecord) -> Option<Finding> {
+    let shard = cluster.shard(record.number).ok().filter(|own| own.sweeps.doubts().is_used)?;
+    let asking = shard.backend.run("admin", raw! { "getParameter" => 1, PRESSURE_PERIOD => 1 });
+    let period = timeout(ANSWER_WAIT, asking).await.ok()?.ok()?.doc().int(PRESSURE_PERIOD)?;
+    (period > 0).then(|| Finding {
+        kind: "cache-pressure-aborts",
+        ns: None,
+        problem: format!(
+            "The shard {} aborts transactions when its cache is full, which can leave a committed one without some \
+             of its writes.",
+            record.name
+        ),
+        evidence: format!("It has taken part in commits on several shards, and its {PRESSURE_PERIOD} is {period}."),
+        cure: format!(
+            "Run `db.adminCommand({{setParameter: 1, {PRESSURE_PERIOD}: 0}})` on each of its members, and add that \
+             parameter to their configuration."
+        ),
     })
 }

@@ -226,6 +226,29 @@ fn a_short_lifetime_limit_and_a_clock_that_is_ahead_are_named() {
 }
 
 #[test]
+fn a_participant_is_named_if_its_version_aborts_transactions_under_cache_pressure() {
+    run(async {
+        let ((cluster, db), kind) = (bank().await, "cache-pressure-aborts");
+        assert_eq!(finding(&db, kind).await, None);
+        let (stop, commit) = commit_until(&cluster.proxy, &db, "commit participant", [0, 10], None).await;
+        drop(stop);
+        commit.await.unwrap();
+        let set = async |period| {
+            let set = doc! { "setParameter": 1, "cachePressureQueryPeriodMilliseconds": period };
+            cluster.shards.direct[1].database("admin").run_command(set).await.is_ok()
+        };
+        if set(500).await {
+            eventually("it is named", async || {
+                finding(&db, kind).await.is_some_and(|own| own.contains("rs1"))
+            })
+            .await;
+            assert!(set(0).await);
+        }
+        assert_eq!(finding(&db, kind).await, None);
+    });
+}
+
+#[test]
 fn older_proxies_are_listed_while_they_keep_the_old_format() {
     run(async {
         let Cluster { proxy, shards } = Cluster::start(&[1, 1]).await;
