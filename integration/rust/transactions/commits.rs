@@ -3,8 +3,8 @@
 use bson::{Document, doc};
 use futures_util::future::join_all;
 
-use super::{KEYS, add, adding, counters, fixture, update};
-use crate::harness::{code, has_label, ids, run, shared};
+use super::{KEYS, add, adding, await_empty_ledgers, counters, fixture, update};
+use crate::harness::{Cluster, code, eventually, has_label, ids, rows, run, shared};
 
 #[test]
 fn a_transaction_commits_or_aborts_on_all_of_its_shards() {
@@ -147,6 +147,37 @@ fn a_drivers_rival_transactions_keep_a_rule_that_spans_shards() {
         assert_eq!(counters(&db).await, [0, 0, 0]);
         assert_eq!(db.find("sums", doc! { "sum": 0 }).await.len(), 27);
         assert_eq!(db.find("sums", doc! { "sum": { "$ne": 0 } }).await, Vec::<Document>::new());
+    });
+}
+
+#[test]
+fn a_commit_waits_for_a_statement_that_still_runs() {
+    run(async {
+        let db = fixture(shared().await, "txn_overtaken").await;
+        let mut transaction = adding(&db, &[1, 101]).await;
+        let slow = update(doc! { "k": 201, "$where": "sleep(300) || true" }, doc! { "$inc": { "n": 1 } });
+        let statement = db.start_here(transaction.wrap(slow));
+        let running = doc! { "currentOp": 1, "ns": db.ns("c"), "active": true };
+        eventually("the statement runs", async || {
+            statement.is_finished() || !rows(&db.admin(running.clone()).await, "inprog").is_empty()
+        })
+        .await;
+        transaction.commit(&db).await;
+        assert_eq!(code(&statement.await.unwrap()), None);
+        assert_eq!(counters(&db).await, [1, 1, 1]);
+    });
+}
+
+#[test]
+fn a_ledger_larger_than_one_reply_is_swept() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = fixture(&cluster, "txn_large_ledger").await;
+        let stray = |id| doc! { "_id": format!("{id}.marker"), "padding": "x".repeat(1 << 20) };
+        let ledger = cluster.shards.direct[1].database("_shardgate").collection("commits");
+        ledger.insert_many((0..20).map(stray)).await.unwrap();
+        await_empty_ledgers(&cluster.shards).await;
+        adding(&db, &[1, 101]).await.commit(&db).await;
     });
 }
 

@@ -23,7 +23,7 @@ async fn commit_with_loss(
         redoing.reached().await;
         drop(redoing);
     };
-    assert!(tokio::join!(transaction.outcome(db), fault).0);
+    tokio::join!(async { assert!(transaction.outcome(db).await) }, fault);
 }
 
 async fn saved(cluster: &Cluster) -> Vec<Document> {

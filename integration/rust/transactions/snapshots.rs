@@ -122,6 +122,29 @@ fn no_reader_with_a_snapshot_or_a_session_sees_half_of_a_commit() {
 }
 
 #[test]
+fn a_transaction_on_one_shard_does_not_commit_on_half_of_another() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let db = fixture(&cluster, "snapshot_one_shard").await;
+        let (transaction, stop) = (
+            adding(&db, &[1, 101]).await,
+            cluster.proxy.stop_at(&db.ns("c"), Step::Before("commit participant")),
+        );
+        let reading = async {
+            stop.reached().await;
+            // This copies the commit's effect from rs0 to rs1, which has yet to get its own part.
+            db.insert("c", [doc! { "_id": 102, "k": 102, "n": values(&db.ok(read(1)).await)[0] }]).await;
+            let (mut reader, find) =
+                (Transaction::new(), doc! { "find": "c", "filter": { "k": { "$gt": 100 } } });
+            let seen = values(&reader.ok(&db, find).await);
+            assert_eq!(reader.outcome(&db).await, seen == [1, 1], "{seen:?}");
+            drop(stop);
+        };
+        assert!(tokio::join!(transaction.outcome(&db), reading).0);
+    });
+}
+
+#[test]
 fn readers_finish_under_a_steady_stream_of_commits_and_see_each_whole() {
     run(async {
         let cluster = shared().await;

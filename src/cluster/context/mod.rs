@@ -4,6 +4,7 @@ mod clock;
 mod identity;
 mod loading;
 mod shard;
+mod upgrade;
 pub mod waits;
 mod workspace;
 

@@ -17,10 +17,12 @@ use crate::cluster::fence::ledger::{LEDGER, Ledger};
 use crate::cluster::fence::{GateStore, LeasedShard};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
-use crate::core::wire::Timestamp;
+use crate::core::wire::{DocBuf, Timestamp};
 use crate::support::clock::SystemClock;
 
 const LEDGER_WAIT: Duration = Duration::from_secs(10);
+/// A shorter reply had room for any further record.
+const FULL_PAGE_BYTES: usize = 4 << 20;
 const KILL_PAUSE: Duration = Duration::from_millis(100);
 
 pub type Shard = LeasedShard<LiveShard>;
@@ -33,13 +35,46 @@ pub struct LiveShard {
     pub(super) removed: CancellationToken,
     pub(super) has_workspace: OnceCell<()>,
     pub(super) has_ledger: OnceCell<()>,
+    pub(super) has_no_older_proxy: OnceCell<()>,
     cluster_id: ObjectId,
 }
 
 impl LiveShard {
     pub(super) fn new(backend: Arc<Backend>, cluster_id: ObjectId, latency: Option<Histogram>) -> Self {
-        let (trials, removed, has_workspace, has_ledger) = Default::default();
-        LiveShard { backend, latency, trials, removed, has_workspace, has_ledger, cluster_id }
+        let (trials, removed, has_workspace, has_ledger, has_no_older_proxy) = Default::default();
+        LiveShard {
+            backend,
+            latency,
+            trials,
+            removed,
+            has_workspace,
+            has_ledger,
+            has_no_older_proxy,
+            cluster_id,
+        }
+    }
+
+    /// Each page is a `find` of its own, since a cursor's later batches aren't linearizable.
+    async fn ledger_page(&self, view: LedgerView, after: &str) -> Result<DocBuf> {
+        let concern = match view {
+            LedgerView::Local => raw! { "level" => "local" },
+            LedgerView::Linearizable => raw! { "level" => "linearizable" },
+            LedgerView::Snapshot(time) => raw! { "level" => "snapshot", "atClusterTime" => time },
+        };
+        let find = raw! {
+            "find" => LEDGER, "filter" => raw! { "_id" => raw! { "$gt" => after } }, "projection" => raw! { "changes" => 0 },
+            "hint" => "_id_", "batchSize" => i32::MAX, "singleBatch" => true, "readConcern" => concern,
+            "maxTimeMS" => LEDGER_WAIT.as_millis() as i64, "$replData" => 1,
+        };
+        let reading = async { self.with_ledger().await?.run(OWN_DATABASE, find).await };
+        match timeout(LEDGER_WAIT, reading).await {
+            Ok(result) if !result.as_ref().is_err_and(|error| error.is(Code::MAX_TIME_EXPIRED)) => result,
+            _ => Err(self.without_primary()),
+        }
+    }
+
+    fn without_primary(&self) -> Error {
+        Error::new(Code::EXCEEDED_TIME_LIMIT, format!("{} has no primary with a majority", self.name()))
     }
 
     fn gate(&self) -> GateStore<'_> {
@@ -147,31 +182,24 @@ impl ShardAccess for LiveShard {
         ))
     }
 
-    async fn read_ledger(&self, view: LedgerView) -> Result<Ledger> {
-        let concern = match view {
-            LedgerView::Local => raw! { "level" => "local" },
-            LedgerView::Linearizable => raw! { "level" => "linearizable" },
-            LedgerView::Snapshot(time) => raw! { "level" => "snapshot", "atClusterTime" => time },
-        };
-        // The records must come in one batch, since a later one may be from another term.
-        let find = raw! {
-            "find" => LEDGER, "projection" => raw! { "changes" => 0 }, "hint" => "_id_", "batchSize" => i32::MAX,
-            "readConcern" => concern, "maxTimeMS" => LEDGER_WAIT.as_millis() as i64, "$replData" => 1,
-        };
-        let reading = async { self.with_ledger().await?.run(OWN_DATABASE, find).await };
-        let reply = match timeout(LEDGER_WAIT, reading).await {
-            Ok(result) if !result.as_ref().is_err_and(|error| error.is(Code::MAX_TIME_EXPIRED)) => result?,
-            _ => {
-                return Err(Error::new(
-                    Code::EXCEEDED_TIME_LIMIT,
-                    format!("{} has no primary with a majority", self.name()),
-                ));
-            }
-        };
-        let term = reply.doc().term().filter(|_| reply.doc().cursor_id() == 0);
-        let term =
-            term.ok_or_else(|| Error::internal(format!("{} has too many unfinished commits", self.name())))?;
-        Ledger::new(term, reply.doc().operation_time(), reply.doc().cursor_batch().docs())
+    async fn read_ledger(&self, mut view: LedgerView) -> Result<Ledger> {
+        let mut pages = vec![self.ledger_page(view, "").await?];
+        if let LedgerView::Snapshot(time @ None) = &mut view {
+            *time =
+                pages[0].doc().doc("cursor").and_then(|cursor| cursor.get("atClusterTime")?.as_timestamp());
+        }
+        while let Some(full) = pages.last().filter(|page| page.bytes().len() >= FULL_PAGE_BYTES).cloned() {
+            let last = full.doc().cursor_batch().docs().last().and_then(|record| record.str("_id"));
+            pages.push(self.ledger_page(view, last.unwrap_or_default()).await?);
+        }
+        let first = pages[0].doc();
+        let term = first.term().filter(|_| pages.iter().all(|page| page.doc().term() == first.term()));
+        let term = term.ok_or_else(|| self.without_primary())?;
+        Ledger::new(
+            term,
+            first.operation_time(),
+            pages.iter().flat_map(|page| page.doc().cursor_batch().docs()),
+        )
     }
 
     async fn learn_keys(&self) -> Result<()> {

@@ -35,11 +35,12 @@ impl Upkeep<'_> {
     async fn round(&mut self) -> Result<()> {
         let cluster = &self.leader.cluster;
         if cluster.table().format < CATALOG_FORMAT {
-            // Waiting only keeps such a proxy in service. One that is missed refuses the new format.
+            // Waiting only keeps such a proxy in service. One that is missed loses its leases.
             if !cluster.catalog.older_proxies().await?.is_empty() {
                 return Ok(());
             }
             self.upgrade().await?;
+            cluster.exclude_older_proxies(&cluster.table().shard_ids()).await?;
         }
         let version = cluster.table().version;
         if version > self.noted && Instant::now() >= self.next_note {

@@ -59,7 +59,7 @@ impl Sessions {
 impl Transaction {
     async fn commit(&self, caller: &Caller<'_>, habits: &Habits) -> Result<DocBuf> {
         let decider = {
-            let _alone = self.preparing.lock().await;
+            let _alone = self.take_turn().await;
             let (decider, phase, is_alone) = {
                 let state = self.state.lock();
                 (
@@ -70,7 +70,9 @@ impl Transaction {
             };
             let decider = decider.filter(|_| phase != Phase::Aborted).ok_or_else(aborted)?;
             let joint = match phase {
-                Phase::Open if !is_alone => boxed(|| self.prepare_or_abort(caller, decider, habits)).await?,
+                Phase::Open if !is_alone || self.may_see_half(caller) => {
+                    boxed(|| self.prepare_or_abort(caller, decider, habits)).await?
+                }
                 _ => None,
             };
             let mut state = self.state.lock();
@@ -154,6 +156,7 @@ impl Transaction {
             return Err(aborted());
         }
         shards.iter().try_for_each(|shard| caller.cluster.backend(shard)?.check_clock())?;
+        caller.cluster.exclude_older_proxies(&writers).await?;
         // With an older token, another proxy would ask the wrong shard for the outcome.
         let token = caller.command.body.doc("recoveryToken");
         if token.is_some_and(|token| token.str("recoveryShardId") != Some(table.shard_name(decider))) {
@@ -253,7 +256,8 @@ impl Transaction {
 
     fn unpin(&self) {
         let mut state = self.state.lock();
-        (state.pins, state.write_sets, state.footprint, state.snapshot) = Default::default();
+        (state.pins, state.write_sets, state.footprint, state.open_intents, state.snapshot) =
+            Default::default();
     }
 }
 

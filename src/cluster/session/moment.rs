@@ -20,10 +20,11 @@ use crate::cluster::backend::Backend;
 use crate::cluster::commit::snapshot::{Snapshot, answering};
 use crate::cluster::commit::{LiveLedgers, finds};
 use crate::cluster::fence::access::{LedgerView, ShardAccess};
+use crate::cluster::fence::ledger::{LEDGER, Ledger};
 use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::{Access, and};
-use crate::core::routing::{Namespace, ShardId};
+use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, ValueBuf, pack, unpack};
 
 const KINDS: usize = 4096;
@@ -66,8 +67,24 @@ impl Caller<'_> {
     pub async fn pick_time(&self, access: &Access) -> Result<Timestamp> {
         let named = self.command.read_concern.and_then(|concern| time_in(concern, "atClusterTime"));
         let snapshot = self.snapshot_at(named).await?;
-        self.in_time(snapshot.check(&LiveLedgers(self.cluster), &access.shards, &access.namespaces)).await?;
+        self.in_time(snapshot.check(
+            &LiveLedgers(self.cluster),
+            &access.shards,
+            &self.scopes(&access.namespaces),
+        ))
+        .await?;
         Ok(snapshot.time)
+    }
+
+    /// What a read of these names may see. One that the catalog doesn't list may be a view on any collection
+    /// of its database.
+    fn scopes(&self, namespaces: &[Namespace]) -> Vec<Namespace> {
+        let table = self.cluster.table();
+        let scope = |name: &Namespace| match table.collection(name) {
+            Some(_) => name.clone(),
+            None => Namespace::of_database(name.database()),
+        };
+        namespaces.iter().map(scope).collect()
     }
 
     async fn snapshot_at(&self, named: Option<Timestamp>) -> Result<Arc<Snapshot>> {
@@ -90,13 +107,14 @@ impl Caller<'_> {
     /// A session that has seen a commit on its decider must see it on the other shards too. So a read after
     /// `time` waits for the commits that may have been decided by then.
     pub async fn await_commits(&self, access: &Access, time: Timestamp) -> Result<()> {
+        let scopes = self.scopes(&access.namespaces);
         let await_on = async |id| {
             let shard = self.cluster.shard(id)?;
             if !shard.sweeps.doubts().is_used {
                 return Ok(());
             }
             let open = shard.read_ledger(LedgerView::Local).await?.open.into_iter();
-            let earlier = open.filter(|intent| intent.time < time && intent.touches(&access.namespaces));
+            let earlier = open.filter(|intent| intent.time < time && intent.touches(&scopes));
             let outlasting = shard.outlast(earlier.map(|intent| intent.id).collect(), LedgerView::Local);
             tokio::time::timeout(self.cluster.failover_wait(), outlasting).await.unwrap_or_else(|_| {
                 let cause = format!("a transaction has yet to finish on the shard {}", shard.name());
@@ -140,8 +158,8 @@ impl Transaction {
             self.state.lock().snapshot = Some(snapshot);
         }
         let Some(snapshot) = self.state.lock().snapshot.clone() else { return Ok(()) };
-        let ledgers = LiveLedgers(caller.cluster);
-        caller.in_time(Box::pin(snapshot.check(&ledgers, &access.shards, &access.namespaces))).await
+        let (ledgers, scopes) = (LiveLedgers(caller.cluster), caller.scopes(&access.namespaces));
+        caller.in_time(Box::pin(snapshot.check(&ledgers, &access.shards, &scopes))).await
     }
 
     /// With the concern `snapshot`, no reply may show two moments, whether or not the transaction commits.
@@ -149,12 +167,44 @@ impl Transaction {
         self.level() == Some("snapshot")
     }
 
+    /// One shard by itself may lack its part of a commit, and yet have a write that followed from another part.
+    pub(super) fn may_see_half(&self, caller: &Caller) -> bool {
+        let state = self.state.lock();
+        let is_used = |shard| caller.cluster.shard(shard).is_ok_and(|own| own.sweeps.doubts().is_used);
+        state.snapshot.is_none()
+            && state.footprint.loose_reads().next().is_some()
+            && state.first.is_some_and(is_used)
+    }
+
+    /// Whether a commit was under way on what it has read, when it opened on its first shard.
+    async fn sees_intent(&self, caller: &Caller<'_>) -> Result<bool> {
+        let unread = {
+            let state = self.state.lock();
+            state.first.filter(|_| state.open_intents.is_none())
+        };
+        if let Some(shard) = unread {
+            let find = raw! { "find" => LEDGER, "projection" => raw! { "changes" => 0 }, "hint" => "_id_", "batchSize" => i32::MAX };
+            let ledger = Namespace::new(OWN_DATABASE, LEDGER);
+            let Some(records) = self.read(caller, shard, &ledger, vec![find]).await? else { return Ok(true) };
+            self.state.lock().open_intents =
+                Some(Ledger::new(0, None, records.iter().map(DocBuf::doc))?.open);
+        }
+        let state = self.state.lock();
+        let scopes =
+            caller.scopes(&Vec::from_iter(state.footprint.loose_reads().map(|read| read.scope.clone())));
+        Ok(state.open_intents.iter().flatten().any(|intent| intent.touches(&scopes)))
+    }
+
     /// Fails unless all that the transaction has seen was true at one moment.
     pub(super) async fn check_moment(&self, caller: &Caller<'_>, habits: &Habits) -> Result<()> {
+        let is_alone = self.state.lock().participants.len() < 2;
+        if is_alone && !(self.may_see_half(caller) && Box::pin(self.sees_intent(caller)).await?) {
+            return Ok(());
+        }
         let mut unchecked: BTreeMap<(ShardId, Timestamp), Vec<Read>> = BTreeMap::new();
         let known = {
             let state = self.state.lock();
-            if state.participants.len() < 2 || state.footprint.loose_reads().next().is_none() {
+            if state.footprint.loose_reads().next().is_none() {
                 return Ok(());
             }
             for read in state.footprint.loose_reads().filter(|read| !read.is_checked) {
@@ -174,7 +224,7 @@ impl Transaction {
                 None => caller.snapshot_at(None).await?,
             };
             let (shards, namespaces) =
-                (unchecked.keys().map(|(shard, _)| *shard).collect(), self.namespaces());
+                (unchecked.keys().map(|(shard, _)| *shard).collect(), caller.scopes(&self.namespaces()));
             snapshot.check(&LiveLedgers(caller.cluster), &shards, &namespaces).await?;
             let check = |(&(shard, sees), reads): (&(ShardId, Timestamp), &Vec<Read>)| {
                 Check { transaction: self, caller, shard, sees, time: snapshot.time }.holds(reads.clone())

@@ -15,6 +15,7 @@ use crate::cluster::auth::User;
 use crate::cluster::backend::Backend;
 use crate::cluster::commit::snapshot::Snapshot;
 use crate::cluster::commit::stand_in::Salt;
+use crate::cluster::fence::ledger::Intent;
 use crate::cluster::fence::{Holder, Pin, Routes, Subject};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::Access;
@@ -34,8 +35,7 @@ pub struct Transaction {
     /// Transactions that begin alike have the same kind.
     pub(super) kind: usize,
     pub(super) state: Mutex<State>,
-    /// This is held from the first attempt at a commit until the deciding shard may be asked.
-    pub(super) preparing: tokio::sync::Mutex<()>,
+    turn: tokio::sync::Mutex<()>,
     holder: Arc<Holder>,
 }
 
@@ -54,6 +54,8 @@ pub(super) struct State {
     /// Once this is set, the shards that join open the transaction at its time.
     pub snapshot: Option<Arc<Snapshot>>,
     pub footprint: Footprint,
+    /// The intents that it sees as open on its first shard, once it has looked.
+    pub open_intents: Option<Vec<Intent>>,
     pub write_sets: BTreeMap<ShardId, WriteSet>,
     /// A commit on several shards, from when it is prepared until it has ended on all.
     pub joint: Option<Arc<Joint>>,
@@ -113,9 +115,15 @@ impl Transaction {
             salt,
             kind,
             state: Mutex::default(),
-            preparing: tokio::sync::Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
             holder,
         }
+    }
+
+    /// A statement holds this while it runs, and a commit until the deciding shard may be asked. A client that
+    /// has given up on a statement may commit while that still runs, and the commit must know all that it did.
+    pub async fn take_turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.turn.lock().await
     }
 
     pub fn table(&self) -> Arc<Table> {

@@ -9,6 +9,7 @@ use bson::oid::ObjectId;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::statement::{Statement, batch_field, entries, upserted};
+use super::transaction::aborted;
 use super::{Answer, Caller, Purpose, Transaction};
 use crate::cluster::backend::Lane;
 use crate::cluster::commit::change::Change;
@@ -78,8 +79,11 @@ impl Tracker<'_> {
                 self.with_set(|set| {
                     ids.retain(|id| set.found.get(&self.namespace).is_none_or(|own| !own.contains_key(id)))
                 });
+                let Some(reader) = statements.first().and_then(|first| self.reader(command, *first)) else {
+                    return self.exchange(body, sequences).await;
+                };
                 for find in finds(&self.namespace, &ids) {
-                    if let Err(failed) = self.read(&self.caller.elevated(), find).await? {
+                    if let Err(failed) = self.read(&reader, find).await? {
                         return Ok(failed);
                     }
                 }
@@ -365,7 +369,7 @@ impl Transaction {
 
     /// What the transaction has changed on a shard, and the term in which it did.
     pub(super) async fn changes(&self, caller: &Caller<'_>, shard: ShardId) -> Result<(Vec<Change>, i64)> {
-        let set = self.state.lock().write_sets.remove(&shard).unwrap_or_default();
+        let set = self.state.lock().write_sets.remove(&shard).ok_or_else(aborted)?;
         let (mut changes, mut bytes) = (Vec::new(), 0);
         set.refusal.map_or(Ok(()), Err)?;
         for (namespace, found) in &set.found {

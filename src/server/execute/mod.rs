@@ -150,7 +150,10 @@ impl Router {
             if let Some(pin) = pin {
                 let caller = &Caller { min_cluster_times: &min_cluster_times, is_elevated, ..*caller };
                 return match timed {
-                    Some(access) => boxed(|| self.read_in_time(caller, plan, pin, access)).await,
+                    Some(access) => match boxed(|| self.read_in_time(caller, plan, pin, access)).await? {
+                        Some(reply) => Ok(reply),
+                        None => continue,
+                    },
                     None => self.execute(caller, plan, Some(pin)).await,
                 };
             }
@@ -178,6 +181,7 @@ impl Router {
             true => self.begin(caller).await?,
             false => self.sessions.resume(caller)?,
         };
+        let _turn = transaction.take_turn().await;
         let result =
             self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
         // A failed statement ends the transaction, since some shard may have done its part. So does a first

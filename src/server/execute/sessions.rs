@@ -11,6 +11,7 @@ use super::{Router, fan_out};
 use crate::cluster::auth::User;
 use crate::cluster::commit::LiveLedgers;
 use crate::cluster::commit::snapshot::pause;
+use crate::cluster::fence::access::{LedgerView, ShardAccess};
 use crate::cluster::session::Caller;
 use crate::core::command::CommandId;
 use crate::core::error::{Code, Error, Result};
@@ -20,6 +21,7 @@ use crate::server::authorization::{Rules, fresh_privileges};
 
 /// This is long enough for the commit of a dead proxy to be finished.
 const COMMIT_WAIT: Duration = Duration::from_secs(6);
+const COMMIT_POLL: Duration = Duration::from_millis(10);
 const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
 /// This is well within the 30 minutes after which a shard ends an idle session and its cursors.
 const REFRESH_PERIOD: Duration = Duration::from_secs(300);
@@ -85,9 +87,21 @@ impl Router {
             .iter()
             .filter(|&id| self.cluster.shard(id).is_ok_and(|own| own.sweeps.doubts().is_used))
             .collect();
-        pause(&ledgers, &used, true).await;
-        let finished = async |id| self.cluster.shard(id)?.await_commits(|_| true).await;
-        let _ = timeout(COMMIT_WAIT, join_all(used.iter().map(finished))).await;
+        let is_idle = async |id| {
+            let Ok(shard) = self.cluster.shard(id) else { return true };
+            shard.read_ledger(LedgerView::Local).await.is_ok_and(|ledger| ledger.open.is_empty())
+        };
+        // A commit that has waited for long goes ahead, and ends the pause for all.
+        let quieting = async {
+            loop {
+                pause(&ledgers, &used, true).await;
+                if join_all(used.iter().map(is_idle)).await.into_iter().all(|is_idle| is_idle) {
+                    break;
+                }
+                sleep(COMMIT_POLL).await;
+            }
+        };
+        let _ = timeout(COMMIT_WAIT, quieting).await;
         let outcome = kill.await;
         pause(&ledgers, &used, false).await;
         outcome

@@ -24,25 +24,31 @@ pub fn depends_on_time(command: &Command, table: &Table, plan: &Plan, access: &A
 }
 
 impl Router {
+    /// Gives `None` if the read must be planned again.
     pub(super) async fn read_in_time(
         &self,
         caller: &Caller<'_>,
         plan: Plan<'_>,
         pin: Pin,
         access: Access,
-    ) -> Result<DocBuf> {
+    ) -> Result<Option<DocBuf>> {
         let concern = caller.command.read_concern.unwrap_or(Doc::EMPTY);
         let is_malformed = concern.has("atClusterTime")
             && (concern.has("afterClusterTime") || time_in(concern, "atClusterTime").is_none());
         if concern.str("level") == Some("snapshot") && !is_malformed {
             let time = caller.pick_time(&access).await?;
+            // After a move, the donor's copy lacks the writes that the snapshot has on the recipient.
+            let current = self.cluster.table();
+            if !access.namespaces.iter().all(|namespace| pin.table.routes_alike(&current, namespace)) {
+                return Ok(None);
+            }
             let reply = self.execute(&Caller { snapshot: Some(time), ..*caller }, plan, Some(pin)).await?;
-            return Ok(with_time(reply, time));
+            return Ok(Some(with_time(reply, time)));
         }
         if let Some(time) = time_in(concern, "afterClusterTime") {
             caller.await_commits(&access, time).await?;
         }
-        self.execute(caller, plan, Some(pin)).await
+        self.execute(caller, plan, Some(pin)).await.map(Some)
     }
 }
 
