@@ -50,8 +50,7 @@ impl Backend {
         let identity = identity(None, request.unwrap_or(command.doc()));
         let mut connection = self.connect(ReadPreference::PRIMARY, Lane::current(), identity).await?;
         let reply = exchange(&mut connection, command, sequences).await?;
-        let durable = reply.doc().doc("$replData").and_then(|data| data.doc("lastOpCommitted")?.get("ts"));
-        durable.and_then(|time| time.as_timestamp()).inspect(|time| self.gossip().hear_majority(*time));
+        self.hear_majority(reply.doc(), false);
         Ok((connection.server.clone(), fully_succeeded(reply)?))
     }
 
@@ -99,10 +98,35 @@ impl Backend {
         if let Ok(reply) = defaults {
             let level = reply.doc().doc("defaultReadConcern").and_then(|concern| concern.str("level"));
             self.defaults_to_majority.store(level == Some("majority"), Relaxed);
+            let members = reply.doc().doc("defaultWriteConcern").and_then(|concern| concern.str("w"));
+            self.writes_to_majority.store(members == Some("majority"), Relaxed);
         }
         if let Some(seconds) = limit.ok().and_then(|reply| reply.doc().int(LIFETIME)) {
             self.transaction_lifetime.store(seconds.unsigned_abs(), Relaxed);
         }
+    }
+
+    /// Learns from a write's reply how far a majority has got.
+    pub fn hear_write(&self, concern: Option<Doc>, reply: Doc) {
+        let has_waited = match concern {
+            Some(concern) => concern.str("w") == Some("majority"),
+            None => self.writes_to_majority.load(Relaxed),
+        };
+        self.hear_majority(reply, has_waited);
+    }
+
+    fn hear_majority(&self, reply: Doc, mut has_waited: bool) {
+        let (mut own, mut committed) = (None, None);
+        for field in reply {
+            match field.name {
+                b"opTime" => own = field.value.as_doc(),
+                b"writeConcernError" => has_waited = false,
+                b"$replData" => committed = field.value.as_doc().and_then(|data| data.doc("lastOpCommitted")),
+                _ => {}
+            }
+        }
+        let time = committed.or(own.filter(|_| has_waited)).and_then(|own| own.get("ts")?.as_timestamp());
+        time.inspect(|time| self.gossip().hear_majority(*time));
     }
 
     /// The age at which the set aborts a transaction.

@@ -66,6 +66,7 @@ pub struct Backend {
     transaction_lifetime: AtomicU64,
     /// Whether a read that names no level is a majority read.
     defaults_to_majority: AtomicBool,
+    writes_to_majority: AtomicBool,
 }
 
 impl Backend {
@@ -120,6 +121,7 @@ impl Backend {
             failover_wait,
             transaction_lifetime: 60.into(),
             defaults_to_majority: false.into(),
+            writes_to_majority: false.into(),
         })
     }
 

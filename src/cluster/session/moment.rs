@@ -281,6 +281,18 @@ impl Check<'_> {
             let Some(seen) = self.seen(namespace, finds(namespace, &ids)).await? else { return Ok(false) };
             let true_then = self.at(self.time, namespace, finds(namespace, &ids)).await?;
             for id in ids.iter().filter(|id| seen.get(id) != true_then.get(id)) {
+                let found = self
+                    .transaction
+                    .state
+                    .lock()
+                    .write_sets
+                    .get(&self.shard)
+                    .and_then(|set| set.found(namespace, id));
+                match found {
+                    Some(found) if found.as_ref() == true_then.get(id) => continue,
+                    Some(_) => return Ok(false),
+                    None => {}
+                }
                 // Either the transaction has changed the document, or it still sees one of the older versions.
                 for &time in written.get(id).into_iter().flatten() {
                     let before = self

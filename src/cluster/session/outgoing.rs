@@ -126,6 +126,9 @@ impl Request for Outgoing<'_> {
         if server.is_suspect() {
             self.shard.sweeps.shake();
         }
+        if !self.in_transaction() {
+            self.shard.backend.hear_write(self.body.doc("writeConcern"), reply.doc());
+        }
         let term = reply.doc().term();
         let reply = if asks_for_term(self.body, self.purpose) {
             reply.doc().without(&["$replData"]).finish()

@@ -49,6 +49,11 @@ pub(super) struct Tracker<'a> {
 }
 
 impl WriteSet {
+    /// The document as the transaction found it, if it is in the set.
+    pub fn found(&self, namespace: &Namespace, id: &ValueBuf) -> Option<Option<DocBuf>> {
+        self.found.get(namespace)?.get(id).cloned()
+    }
+
     fn refuse(&mut self, error: Error) {
         *self = WriteSet { refusal: self.refusal.take().or(Some(error)), ..WriteSet::default() };
     }
