@@ -76,7 +76,9 @@ impl Remote {
             if self.in_transaction { &["$db"] } else { &["$db", "txnNumber", "autocommit"] };
         let body = body.doc().without(left_out).put("$db", database).finish();
         let body = if self.is_lenient { lenient(&body) } else { body };
-        let caller = Caller { is_elevated: self.is_elevated, ..*caller };
+        // In the transaction, the `getMore` could go in a stand-in session, which doesn't own this cursor.
+        let transaction = caller.transaction.filter(|_| self.in_transaction);
+        let caller = Caller { is_elevated: self.is_elevated, transaction, ..*caller };
         let reply = caller.send(self.shard, body.doc(), &[], Purpose::More(&self.server, lane)).await?.reply;
         if reply.doc().flag("ok") {
             self.id = reply.doc().cursor_id();
