@@ -49,7 +49,7 @@ simulate:
 fuzz:
 	PROPTEST_CASES=1000000 cargo test --lib -- damaged no_altered_proof
 
-# ARGS may be `--seconds 120 --seed 7`.
+# ARGS may be `--seconds 120 --seed 7`, and on a slow machine `--rest 2`.
 chaos: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load chaos $(ARGS)
