@@ -12,8 +12,7 @@ pub struct LoggedWrite {
     pub time: Timestamp,
     pub term: i64,
     pub wall_ms: i64,
-    /// The TTL monitor's deletes are among these, since it has no session.
-    pub is_sessionless_delete: bool,
+    pub in_transaction: bool,
 }
 
 impl Backend {
@@ -30,8 +29,9 @@ impl Backend {
             false => raw! { field => scope.as_str() },
         };
         let wanted = scopes.iter().flat_map(|scope| [within("ns", scope), within("o.applyOps.ns", scope)]);
-        let fields =
-            ["ts", "t", "wall", "lsid", "op", "ns", "o._id", "o2._id"].into_iter().map(str::to_owned);
+        let fields = ["ts", "t", "wall", "lsid", "multiOpType", "op", "ns", "o._id", "o2._id"]
+            .into_iter()
+            .map(str::to_owned);
         let inner = ["op", "ns", "o._id", "o2._id"].map(|field| format!("o.applyOps.{field}"));
         let mut projection = raw! {}.into_builder();
         fields.chain(inner).for_each(|field| _ = projection.put(field, 1));
@@ -70,7 +70,8 @@ impl LoggedWrite {
             time: entry.get("ts")?.as_timestamp()?,
             term: entry.int("t")?,
             wall_ms: entry.get("wall")?.as_millis()?,
-            is_sessionless_delete: kind == "d" && !entry.has("lsid"),
+            // From 8.0, a retryable insert's batch is logged like a transaction, with a `multiOpType`.
+            in_transaction: entry.str("op") == Some("c") && entry.has("lsid") && !entry.flag("multiOpType"),
         })
     }
 }

@@ -28,8 +28,8 @@ pub struct Rewrite {
     pub term: i64,
     /// The time between the intent and this write, by the shard's wall clock.
     pub delay: Duration,
-    /// Whether it is a delete that a TTL index may have made.
-    pub is_expiry: bool,
+    /// Whether a client's transaction or another redo has made it.
+    pub in_transaction: bool,
 }
 
 pub enum Put {

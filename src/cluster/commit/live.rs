@@ -185,25 +185,12 @@ impl Ledgers for LiveLedgers<'_> {
             |own: &LoggedWrite| own.namespace == ledger && own.id.value().as_str() == Some(&intent.id);
         let mut writes = writes.into_iter().skip_while(|own| !is_intent(own));
         let Some(stored) = writes.next() else { return Ok(None) };
-        let mut expiring = Vec::new();
-        for namespace in &intent.namespaces {
-            let indexes = match backend
-                .read(namespace.database(), raw! { "listIndexes" => namespace.collection() })
-                .await
-            {
-                Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) => continue,
-                result => result?,
-            };
-            expiring.extend(
-                indexes.iter().any(|index| index.doc().has("expireAfterSeconds")).then_some(namespace),
-            );
-        }
         let rewrite = |own: LoggedWrite| Rewrite {
-            is_expiry: own.is_sessionless_delete && expiring.contains(&&own.namespace),
             delay: Duration::from_millis((own.wall_ms - stored.wall_ms).max(0) as u64),
             namespace: own.namespace,
             id: own.id,
             term: own.term,
+            in_transaction: own.in_transaction,
         };
         Ok(Some(writes.map(rewrite).collect()))
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::{join, join_all, try_join_all};
 
 use super::access::Ledgers;
 use super::change::Change;
@@ -55,17 +55,24 @@ impl Commit {
     /// Makes sure that each participant can commit, whatever happens to it. After an error nothing has
     /// committed, and the caller aborts the transaction.
     pub async fn prepare(&self, ledgers: &impl Ledgers, statements: &impl Statements) -> Result<Vec<Intent>> {
-        let preparing =
-            join_all(self.participants.iter().map(|own| self.prepare_on(ledgers, statements, own)));
-        let (intents, decided) = join(preparing, statements.write_decision(&self.decision())).await;
-        if decided.is_err() || intents.iter().any(Result::is_err) {
+        let read = async |own: &Branch| {
+            ledgers.reach("read writes", own.shard, &self.namespaces).await;
+            statements.read_changes(own.shard).await
+        };
+        // An abort ends only a transaction that has started, so no resolver may find an intent before the
+        // decider has its decision.
+        let reading = try_join_all(self.participants.iter().map(read));
+        let (written, decided) = join(reading, statements.write_decision(&self.decision())).await;
+        let prepare = |(own, written)| self.prepare_on(ledgers, statements, own, written);
+        let intents = join_all(self.participants.iter().zip(decided.and(written)?).map(prepare)).await;
+        if intents.iter().any(Result::is_err) {
             // Only this proxy ever commits a decider, so the intents are void.
             intents
                 .iter()
                 .flatten()
                 .for_each(|intent| resolver::spend(ledgers, intent.own.shard, intent.record_ids()));
         }
-        decided.and(intents.into_iter().collect())
+        intents.into_iter().collect()
     }
 
     async fn prepare_on(
@@ -73,17 +80,16 @@ impl Commit {
         ledgers: &impl Ledgers,
         statements: &impl Statements,
         own: &Branch,
+        (changes, term): (Vec<Change>, i64),
     ) -> Result<Intent> {
         let shard = ledgers.fence().shard(own.shard)?;
-        ledgers.reach("read writes", own.shard, &self.namespaces).await;
-        let (changes, term) = statements.read_changes(own.shard).await?;
         let mut namespaces = Vec::from_iter(changes.iter().map(|change| change.namespace.clone()));
         namespaces.dedup();
         let intent = Intent {
             id: self.id.clone(),
             own: own.clone(),
             decider: self.decider.clone(),
-            proxy: shard.registered_name().as_deref().unwrap_or_default().to_owned(),
+            proxy: shard.name_prefix(),
             term,
             time: ledgers.now(),
             namespaces,

@@ -100,11 +100,11 @@ async fn attempt(ledgers: &impl Ledgers, intent: &Intent, lessons: &mut Lessons)
     let overwrite = Overwrite { id: intent.id.clone(), from: intent.time, until: ledgers.now() };
     let record = has(&[Origin::Overwritten]).then(|| overwrite.record()).transpose()?;
     for (namespace, saved) in saves.iter().filter(|(_, saved)| !saved.is_empty()) {
+        // If this attempt has been aborted, `rewrites` may have shown it what came after another's redo.
+        transaction.read(namespace, &[changes[0].id.clone()]).await?;
         ledgers.save(shard.id, namespace, saved).await?;
     }
-    ledgers.reach("commit redo", shard.id, &intent.namespaces).await;
-    transaction.commit(record).await?;
-    ledgers.count("redone");
+    // The alarm comes before the commit, since the commit's reply may be lost and no later attempt would raise it.
     if has(&[Origin::Unapplied, Origin::UnappliedDelete]) {
         ledgers.count("conflicted");
         tracing::error!(
@@ -114,6 +114,9 @@ async fn attempt(ledgers: &impl Ledgers, intent: &Intent, lessons: &mut Lessons)
              had lost it; `shardgate saved` has its versions"
         );
     }
+    ledgers.reach("commit redo", shard.id, &intent.namespaces).await;
+    transaction.commit(record).await?;
+    ledgers.count("redone");
     Ok(Some(true))
 }
 
@@ -134,12 +137,13 @@ fn reconcile(
     is_fenced: bool,
     saved: &mut Vec<(Origin, DocBuf)>,
 ) -> Option<Option<DocBuf>> {
-    let is_unacknowledged =
-        |own: &Rewrite| is_fenced && (own.term > intent.term || own.delay >= UNACKNOWLEDGED_AFTER);
+    // A transaction's writes are checked when it makes them, and logged only when it commits. One whose check
+    // fails is aborted, so each that is in the oplog counts as acknowledged, however late.
+    let is_unacknowledged = |own: &Rewrite| {
+        is_fenced && !own.in_transaction && (own.term > intent.term || own.delay >= UNACKNOWLEDGED_AFTER)
+    };
     match (rewrites, current) {
         (_, None) if change.new.is_none() => Some(None),
-        // The transaction's lock would have kept the TTL index off the old version.
-        ([only], None) if only.is_expiry && !is_unacknowledged(only) => Some(change.new.clone()),
         ([_, ..], _) if rewrites.iter().all(is_unacknowledged) => {
             saved.push((
                 Origin::Overwritten,

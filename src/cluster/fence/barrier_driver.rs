@@ -126,7 +126,7 @@ async fn outlast_and_kill<S: ShardAccess>(shard: &LeasedShard<S>, name: &str) ->
             return Ok(());
         }
         // Killing a transaction whose commit may be decided would free its documents ahead of the redo.
-        shard.await_commits(|intent| intent.proxy == name).await?;
+        shard.await_commits(|intent| name.starts_with(&intent.proxy)).await?;
         shard.kill_operations(name).await?;
         // A dead proxy has no connection left, and so needs no quarantine.
         if !shard.is_connected(name).await? {

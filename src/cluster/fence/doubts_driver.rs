@@ -87,6 +87,11 @@ impl<S: ShardAccess> LeasedShard<S> {
         }
     }
 
+    /// How the names of all this proxy's registrations begin.
+    pub fn name_prefix(&self) -> String {
+        self.lease.load().name_prefix()
+    }
+
     /// Gives a ticket if a write under this pin may go to the primary of `term` now.
     pub fn ticket(&self, term: i64, pin: Option<&Pin>) -> Option<Ticket> {
         self.sweeps.doubts().permit(term, self.clock().now(), |intent| is_touched(intent, pin)).ok()

@@ -32,7 +32,7 @@ pub struct Intent {
     pub id: String,
     pub own: Branch,
     pub decider: Branch,
-    /// The gate's name for the proxy that runs the transaction.
+    /// How the gate's names for the transaction's proxy begin. The proxy may register again while it commits.
     pub proxy: String,
     /// The shard's election term, which the transaction can't outlive.
     pub term: i64,

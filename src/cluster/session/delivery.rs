@@ -74,6 +74,8 @@ pub trait Request {
 pub struct Replay {
     /// Whether this attempt also ran statements that the earlier ones had not.
     pub has_written_more: bool,
+    /// Whether it has replayed more than one statement.
+    pub is_batch: bool,
 }
 
 /// Sends the command once, and gives its answer only if the lease has held from before it went out.

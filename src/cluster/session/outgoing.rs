@@ -154,7 +154,10 @@ impl Request for Outgoing<'_> {
             || pin.zip(command.namespace()).is_some_and(|(pin, name)| pin.table.collection(&name).is_some());
         let is_replay = command.is_retryable_write() && was_replayed(reply) && is_sharded();
         let replayed = || reply.array("retriedStmtIds").iter().count() as i64;
-        Ok(is_replay.then(|| Replay { has_written_more: reply.int("n") > Some(replayed()) }))
+        Ok(is_replay.then(|| Replay {
+            has_written_more: reply.int("n") > Some(replayed()),
+            is_batch: replayed() > 1,
+        }))
     }
 
     async fn last_write_time(&self) -> Result<Option<Timestamp>> {

@@ -5,6 +5,7 @@
 //! The same goes for a write that the redo of a transaction may have overwritten.
 
 use super::delivery::{Replay, Request};
+use crate::cluster::fence::ledger::Overwrite;
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::Doc;
 
@@ -12,10 +13,11 @@ pub fn was_replayed(reply: Doc) -> bool {
     reply.iter().any(|field| matches!(field.name, b"retriedStmtIds" | b"retriedStmtId"))
 }
 
-pub async fn check(request: &impl Request, Replay { has_written_more }: Replay) -> Result<()> {
+pub async fn check(request: &impl Request, Replay { has_written_more, is_batch }: Replay) -> Result<()> {
     let mut quarantines = request.fence().quarantines(request.shard().id).await?;
-    quarantines
-        .extend(request.shard().sweeps.doubts().overwrites.iter().map(|own| (own.from, Some(own.until))));
+    // A redo may have overwritten the first statements of a batch whose last one ran after it.
+    let span = |own: &Overwrite| (own.from, Some(own.until).filter(|_| !is_batch));
+    quarantines.extend(request.shard().sweeps.doubts().overwrites.iter().map(span));
     if quarantines.is_empty() {
         return Ok(());
     }
