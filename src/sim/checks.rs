@@ -7,11 +7,14 @@ use super::clients::{attempt, queue_move, read};
 use super::executor::{MILLISECOND, SECOND, Time};
 use super::faults::FAULT_MAX;
 use super::history::Write;
-use super::model::{Id, KEYS, Marks, owner_of};
-use super::proxy::Level;
-use super::world::{Violation, World};
+use super::model::{Id, KEYS, Marks, Name, owner_of};
+use super::proxy::{Level, Transaction};
+use super::transfers;
+use super::world::{CHUNK_KEYS, Family, Violation, World};
+use crate::cluster::fence::ledger::SWITCH;
 use crate::core::routing::Table;
 use crate::core::routing::records::ChunkRecord;
+use crate::core::wire::DocBuf;
 
 /// For the last faults to pass, and for the jobs that have queued up behind them.
 const RECOVERY_MAX: Time = FAULT_MAX + 60 * SECOND;
@@ -19,6 +22,11 @@ const RECOVERY_MAX: Time = FAULT_MAX + 60 * SECOND;
 impl World {
     pub fn check(&self, ids: Range<Id>, found: &[(Id, Marks)], as_of: Time) {
         let violations = self.history.borrow().check(ids, found, as_of);
+        violations.into_iter().for_each(|(violation, detail)| self.violate(violation, detail));
+    }
+
+    pub fn check_transactions(&self, found: &[(Id, Marks)], partial: Violation) {
+        let violations = self.history.borrow().check_transactions(found, partial);
         violations.into_iter().for_each(|(violation, detail)| self.violate(violation, detail));
     }
 }
@@ -48,6 +56,9 @@ pub fn one_owner(world: &World, before: &Table, committed: &ChunkRecord) {
 /// Once the faults have stopped: all work ends, a move and requests succeed, and the data is right.
 pub async fn recovery(world: &Rc<World>) -> Result<(), String> {
     come_to_rest(world).await?;
+    if world.family == Family::Transactions {
+        transact(world).await?;
+    }
     let id = world.hot.start;
     let to = queue_move(world, id);
     come_to_rest(world).await?;
@@ -76,7 +87,24 @@ pub async fn recovery(world: &Rc<World>) -> Result<(), String> {
         }
     }
     world.check(0..Id::MAX, &stored, Time::MAX);
+    world.check_transactions(&stored, Violation::PartialTransaction);
     Ok(())
+}
+
+/// A transaction on every chunk commits, and a snapshot can be read. A client's last request may get in the way.
+async fn transact(world: &Rc<World>) -> Result<(), String> {
+    for number in 1..=3 {
+        let writes = (0..world.chunks).map(|chunk| Write::Increment(chunk * CHUNK_KEYS));
+        let writes = writes.map(|write| (write.clone(), world.history.borrow_mut().begin(write))).collect();
+        let transaction = Transaction::new(&world.any_proxy(), Name { session: 0, number }, None);
+        let has_succeeded =
+            transfers::run(world, &transaction, writes).await && transfers::audit(world).await;
+        come_to_rest(world).await?;
+        if has_succeeded {
+            return Ok(());
+        }
+    }
+    Err("transactions or snapshots fail after the faults have stopped".to_owned())
 }
 
 async fn come_to_rest(world: &World) -> Result<(), String> {
@@ -92,6 +120,9 @@ async fn come_to_rest(world: &World) -> Result<(), String> {
 
 fn unfinished(world: &World) -> Option<&'static str> {
     let (latest, table) = (world.sets[world.catalog_set].primary().latest(), world.table());
+    let primaries = || world.sets.iter().map(|set| set.primary());
+    // The record of an overwrite stays for as long as a write may be retried.
+    let is_left = |(id, record): (&String, &DocBuf)| id != SWITCH && !record.doc().has("overwrite");
     let states = [
         (world.now() < world.faults_end.get(), "a fault goes on"),
         (!latest.data.catalog().jobs.is_empty(), "a job hasn't ended"),
@@ -102,6 +133,9 @@ fn unfinished(world: &World) -> Option<&'static str> {
         ),
         (table.temporary_collections().next().is_some(), "a draft is left"),
         (world.proxies.borrow().iter().any(|proxy| !proxy.is_healthy()), "a proxy has no lease"),
+        (primaries().any(|member| member.has_open_transaction()), "a transaction is open"),
+        (world.proxies.borrow().iter().any(|proxy| proxy.pins_a_write()), "a write keeps its pin"),
+        (primaries().any(|member| member.latest().data.ledger.iter().any(is_left)), "a ledger has records"),
     ];
     states.into_iter().find(|(is_so, _)| *is_so).map(|(_, state)| state)
 }

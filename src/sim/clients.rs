@@ -10,7 +10,7 @@ use super::faults::{FAULT_MAX, any_step};
 use super::history::Write;
 use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
 use super::proxy::{Level, Proxy, Retry};
-use super::world::{SHARDS, Violation, World};
+use super::world::{Family, SHARDS, Violation, World};
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::task::{MoveSpec, ReshardSpec, Task};
@@ -27,10 +27,15 @@ pub async fn use_cluster(world: Rc<World>, client: u8) {
         let chunk = world.any_chunk();
         let known = world.history.borrow().ids_in(chunk.clone());
         let (id, new) = (*world.pick(&known), chunk.start + world.roll(0..chunk.len() as u64) as Id);
+        let retry = Some(Retry { client, number });
+        // Few writes would meet a commit's documents in the moment that matters, unless they looked for them.
+        if let Some(intended) = world.any_intended().filter(|_| world.chance(70)) {
+            write(&world, Write::Increment(intended), retry).await;
+            continue;
+        }
         let whole = id / KEYS * KEYS..(id / KEYS + 1) * KEYS;
         let many = if world.chance(70) { whole } else { chunk };
         let level = *world.pick(&[Level::Local, Level::Local, Level::Lagging, Level::Linearizable]);
-        let retry = Some(Retry { client, number });
         match world.roll(0..20) {
             0..2 if !known.contains(&new) => write(&world, Write::Insert(new), retry).await,
             // The first document stays, so that the chunk always has one whose loss would show.
@@ -46,7 +51,7 @@ pub async fn use_cluster(world: Rc<World>, client: u8) {
 }
 
 /// Most requests would miss the short steps of a move, unless they waited for one.
-async fn hesitate(world: &World) {
+pub async fn hesitate(world: &World) {
     world.wait_for_step(any_step(world), world.roll(0..2 * SECOND)).await;
     world.sleep(world.roll(0..10 * MILLISECOND)).await;
 }
@@ -115,17 +120,35 @@ async fn ask(
     world: &Rc<World>,
     request: impl AsyncFnOnce(&World, &Rc<Proxy>) -> Result<()> + 'static,
 ) -> Option<Result<()>> {
-    let proxy = Some(world.any_proxy()).filter(|proxy| proxy.is_serving())?;
+    ask_at(world, world.any_proxy(), request).await
+}
+
+/// Waits for the answer as long as some client would.
+pub async fn ask_at<T: 'static>(
+    world: &Rc<World>,
+    proxy: Rc<Proxy>,
+    request: impl AsyncFnOnce(&World, &Rc<Proxy>) -> Result<T> + 'static,
+) -> Option<Result<T>> {
+    let patience = *world.pick(&[10 * MILLISECOND, SECOND, 4 * SECOND, 15 * SECOND]);
+    ask_within(world, proxy, patience, request).await.filter(|_| world.chance(85))
+}
+
+pub async fn ask_within<T: 'static>(
+    world: &Rc<World>,
+    proxy: Rc<Proxy>,
+    patience: Time,
+    request: impl AsyncFnOnce(&World, &Rc<Proxy>) -> Result<T> + 'static,
+) -> Option<Result<T>> {
+    let proxy = Some(proxy).filter(|proxy| proxy.is_serving())?;
     let ((sender, answer), shared) = (oneshot::channel(), world.clone());
     let transit: Time = if world.chance(3) { world.roll(0..3 * SECOND) } else { 0 };
     proxy.spawn(async move |proxy| {
         shared.sleep(transit).await;
         let _ = sender.send(request(&shared, &proxy).await);
     });
-    let patience = *world.pick(&[10 * MILLISECOND, SECOND, 4 * SECOND, 15 * SECOND]);
     tokio::select! {
         biased;
-        answer = answer => answer.ok().filter(|_| world.chance(85)),
+        answer = answer => answer.ok(),
         () = world.sleep(patience) => None,
     }
 }
@@ -133,7 +156,7 @@ async fn ask(
 pub async fn move_chunks(world: Rc<World>) {
     while !world.is_calm.get() {
         let id = world.any_chunk().start;
-        if world.rewrites && world.chance(60) {
+        if world.family == Family::Rewrites && world.chance(60) {
             queue_rewrite(&world, id / KEYS);
         } else {
             queue_move(&world, id);

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::clients::queue_move;
 use super::executor::{MILLISECOND, SECOND, Time};
 use super::proxy::Proxy;
-use super::world::World;
+use super::world::{Family, SHARDS, World};
 
 /// No fault lasts longer.
 pub const FAULT_MAX: Time = 25 * SECOND;
@@ -37,6 +37,21 @@ const MOVE_STEPS: [&str; 19] = [
     "settle",
 ];
 const REVOCATION_STEPS: [&str; 3] = ["revoke", "expel", "stamp"];
+/// The steps at which a transaction is nearest to being lost count twice.
+const COMMIT_STEPS: [&str; 12] = [
+    "read writes",
+    "store intent",
+    "write marker",
+    "commit decider",
+    "commit decider",
+    "commit participant",
+    "commit participant",
+    "forget",
+    "end decider",
+    "redo",
+    "commit redo",
+    "pick time",
+];
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -53,23 +68,39 @@ enum Fault {
     Failover,
     /// The old primary goes on for a while, and some proxies see only that one.
     Split,
+    /// The primary steps down and is elected again, and its connections stay open.
+    Reelection,
+    /// The primary aborts all transactions and keeps its term, by `killSessions` or a step-down that fails.
+    KillSessions,
+    /// A proxy dies, and another shard's replication stands still for long. If that is a commit's decider,
+    /// nobody can resolve its intents.
+    Strand,
 }
 
 /// Some safeguards matter only after a coincidence that free faults bring about once in thousands of
-/// schedules. So one schedule in eight has only the fault that leads there.
+/// schedules. So some schedules have only the faults that lead there.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Focus {
     /// The leader finds a shard's new primary at once, and the other proxies go on seeing the old one.
     MisledProxies,
     /// The leader is paused as it writes a batch, and is slow to hear of its successor when it wakes.
     StaleMover,
+    /// A participant loses its transaction in an election, as its commit is decided.
+    LostTransaction,
+    /// An intent stays open until its transaction reaches the lifetime limit.
+    StrandedIntent,
+    /// A participant aborts its transaction of its own accord, and the redo is often late.
+    KilledTransaction,
 }
 
 impl Focus {
     pub fn of(seed: u64) -> Option<Focus> {
-        match seed % 16 {
-            4 => Some(Focus::MisledProxies),
-            8 => Some(Focus::StaleMover),
+        match (Family::of(seed) == Family::Transactions, seed % 16) {
+            (false, 4) => Some(Focus::MisledProxies),
+            (false, 8) => Some(Focus::StaleMover),
+            (true, 1 | 9) => Some(Focus::LostTransaction),
+            (true, 2 | 10) => Some(Focus::StrandedIntent),
+            (true, 3 | 11) => Some(Focus::KilledTransaction),
             _ => None,
         }
     }
@@ -78,19 +109,41 @@ impl Focus {
         match self {
             Focus::MisledProxies => (Fault::Split, *world.pick(&["prepare", "begin", "batch", "hold"])),
             Focus::StaleMover => (Fault::Pause, *world.pick(&["sync", "batch"])),
+            Focus::LostTransaction => (
+                *world.pick(&[Fault::Failover, Fault::Split, Fault::Reelection, Fault::Reelection]),
+                *world.pick(&[
+                    "write marker",
+                    "commit decider",
+                    "commit participant",
+                    "commit participant",
+                    "forget",
+                ]),
+            ),
+            Focus::StrandedIntent => (Fault::Strand, "commit participant"),
+            Focus::KilledTransaction => (
+                *world.pick(&[Fault::KillSessions, Fault::KillSessions, Fault::Reelection]),
+                *world.pick(&["store intent", "commit participant", "commit participant"]),
+            ),
         }
     }
 }
 
 pub fn any_step(world: &World) -> &'static str {
-    let steps: &[&str] = if world.chance(15) { &REVOCATION_STEPS } else { &MOVE_STEPS };
+    let steps: &[&str] = match world.roll(0..100) {
+        ..15 => &REVOCATION_STEPS,
+        35.. if world.family == Family::Transactions => &COMMIT_STEPS,
+        _ => &MOVE_STEPS,
+    };
     world.pick::<&str>(steps)
 }
 
 /// Each schedule has its own few kinds of fault, since some kinds hide what others would show.
 pub async fn inject(world: Rc<World>) {
     use Fault::*;
-    let all = [Pause, Pause, Pause, Crash, Shutdown, Cut, Delay, Stall, Failover, Split, Split];
+    let mut all = vec![Pause, Pause, Pause, Crash, Shutdown, Cut, Delay, Stall, Failover, Split, Split];
+    if world.family == Family::Transactions {
+        all.extend([Failover, Reelection, KillSessions, Strand]);
+    }
     let kinds: Vec<Fault> = (0..world.roll(1..5)).map(|_| *world.pick(&all)).collect();
     world.weather.lost.set(*world.pick(&[0, 0, 2, 20]));
     world.weather.slow.set(*world.pick(&[0, 0, 2, 20]));
@@ -133,7 +186,7 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
     let set = if world.chance(80) { proxy.target.get() } else { world.catalog_set };
     // A deposed primary can mislead a proxy only if it lingers for longer than it takes to revoke a lease.
     let least = if matches!(fault, Fault::Split) && world.chance(50) { 10 * SECOND } else { 0 };
-    let (link, span) = (&proxy.links[set], least + world.roll(0..12 * SECOND));
+    let (link, span) = (proxy.links[set].clone(), least + world.roll(0..12 * SECOND));
     note!(world, "*** {fault:?} at {proxy} and rs{set}");
     if !matches!(fault, Fault::Pause | Fault::Crash | Fault::Shutdown) {
         world.faults_end.set(world.faults_end.get().max(world.now() + span + SECOND));
@@ -154,7 +207,31 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
         Fault::Stall => world.sets[set].primary().stalled_until.set(world.now() + span / 2),
         Fault::Failover => fail_over(world, set, 0, &proxy),
         Fault::Split => fail_over(world, set, span, &proxy),
+        Fault::Reelection => {
+            world.sets[set].elect_again();
+            announce_primary(world, set, 0, &proxy);
+        }
+        Fault::KillSessions => {
+            let exposed = world.sets[set].primary().kill_sessions(world.chance(50));
+            exposed.into_iter().for_each(|id| world.history.borrow_mut().expose(id));
+        }
+        Fault::Strand => strand(world, set, proxy),
     }
+    // A redo that comes at once leaves other writes no time to get ahead of it.
+    if matches!(fault, Fault::Reelection | Fault::KillSessions | Fault::Failover) && world.chance(50) {
+        link.next_delay.set(world.roll(0..2 * SECOND));
+    }
+}
+
+fn strand(world: &Rc<World>, set: usize, proxy: Rc<Proxy>) {
+    let (other, until) =
+        ((set + world.roll(1..SHARDS as u64) as usize) % SHARDS, world.now() + world.roll(0..20 * SECOND));
+    world.sets[other].primary().stalled_until.set(until);
+    world.faults_end.set(world.faults_end.get().max(until));
+    if let Some(id) = world.any_intended().filter(|_| world.chance(50)) {
+        queue_move(world, id);
+    }
+    begin(world, *world.pick(&[Fault::Crash, Fault::Crash, Fault::Pause]), proxy);
 }
 
 fn pause(world: &Rc<World>, proxy: Rc<Proxy>) {
@@ -189,8 +266,13 @@ fn replace(world: &Rc<World>, old: Rc<Proxy>) {
 
 fn fail_over(world: &Rc<World>, set: usize, lingering: Time, aimed_at: &Rc<Proxy>) {
     let lost = world.sets[set].fail_over(lingering);
+    note!(world, "*** {} is the primary, and lacks {lost} writes", world.sets[set].primary());
+    announce_primary(world, set, lingering, aimed_at);
+}
+
+/// Each proxy hears of a new primary in its own time.
+fn announce_primary(world: &Rc<World>, set: usize, lingering: Time, aimed_at: &Rc<Proxy>) {
     let new = world.sets[set].primary();
-    note!(world, "*** {new} is the primary, and lacks {lost} writes");
     world.count("failovers");
     for proxy in world.proxies.borrow().iter() {
         let blind = match world.focus {

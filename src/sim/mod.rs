@@ -1,4 +1,4 @@
-//! A deterministic simulator of proxies that move chunks under faults. See `docs/safety.md`.
+//! A deterministic simulator of proxies that move chunks and commit transactions under faults. See `docs/safety.md`.
 
 #[macro_use]
 mod world;
@@ -11,14 +11,17 @@ mod history;
 mod model;
 mod proxy;
 mod tests;
+mod transfers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use executor::SECOND;
 use proxy::Proxy;
-use world::{Report, Safeguard, Violation, World};
+use world::{Family, Report, Safeguard, Violation, World};
 
 const CLIENTS: u8 = 4;
+/// The sessions of the clients that run transactions, in the family that has them.
+const SESSIONS: i64 = 2;
 
 /// Runs the schedule of `seed`: faults for a while, and then none.
 fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
@@ -26,12 +29,19 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
     let world = shared.clone();
     let schedule = shared.outside.spawn(async move {
         *world.proxies.borrow_mut() = (0..world.roll(2..4)).map(|_| Proxy::start(&world)).collect();
-        for client in 0..CLIENTS {
+        let has_transactions = world.family == Family::Transactions;
+        for client in 0..if has_transactions { CLIENTS / 2 } else { CLIENTS } {
             world.outside.spawn(clients::use_cluster(world.clone(), client));
+        }
+        if has_transactions {
+            for session in 1..=SESSIONS {
+                world.outside.spawn(transfers::transfer(world.clone(), session));
+            }
+            world.outside.spawn(transfers::keep_auditing(world.clone()));
         }
         world.outside.spawn(clients::move_chunks(world.clone()));
         world.outside.spawn(faults::inject(world.clone()));
-        world.sleep(world.roll(10 * SECOND..30 * SECOND)).await;
+        world.sleep(world.roll(10 * SECOND..if has_transactions { 18 } else { 30 } * SECOND)).await;
         note!(world, "*** no more faults begin");
         world.is_calm.set(true);
         world.weather.calm();

@@ -9,7 +9,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::simulate;
-use super::world::{REWRITING, Safeguard, Violation};
+use super::world::{Family, REWRITING, Safeguard, TRANSACTING, Violation};
 
 const QUICK_SCHEDULES: u64 = 150;
 /// Of a failure's trace, before its first violation.
@@ -54,11 +54,33 @@ fn schedules_that_reshard_and_gather_keep_every_promise() {
     );
 }
 
+#[test]
+fn schedules_with_transactions_keep_every_promise() {
+    run_schedules(
+        TRANSACTING,
+        &[
+            "joint commits",
+            "joint aborts",
+            "commits retried on another proxy",
+            "stalled commits finished",
+            "stalled commits aborted",
+            "redone",
+            "overwritten writes",
+            "conflicted",
+            "writes that waited for a lock",
+            "checked snapshots",
+            "pauses of commits",
+            "migration commits",
+            "revocations",
+        ],
+    );
+}
+
 /// Runs the seeds of the family that starts at `base`, which must then have done all that is `expected`.
 fn run_schedules(base: u64, expected: &[&str]) {
     let (first, count) = (setting("SHARDGATE_SEED"), setting("SHARDGATE_SCHEDULES"));
     if let (Some(seed), None) = (first, count) {
-        if (seed >= REWRITING) != (base == REWRITING) {
+        if Family::of(seed) != Family::of(base) {
             return;
         }
         let report = simulate(seed, None, true);
@@ -106,7 +128,7 @@ fn run_schedules(base: u64, expected: &[&str]) {
 
 #[test]
 fn a_seed_always_gives_the_same_trace() {
-    for seed in (0..6).chain(REWRITING..REWRITING + 4) {
+    for seed in (0..6).chain(REWRITING..REWRITING + 4).chain(TRANSACTING..TRANSACTING + 6) {
         let (first, second) = (simulate(seed, None, true), simulate(seed, None, true));
         assert!(first.trace == second.trace, "two runs of seed {seed} differ");
         assert_eq!(first.counts, simulate(seed, None, false).counts, "tracing changes seed {seed}");

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::executor::{Executor, Process, SECOND, Time};
 use super::faults::Focus;
 use super::history::History;
-use super::model::{Catalog, Data, Id, KEYS, ReplicaSet, Weather, namespace_of, owner_of};
+use super::model::{Catalog, Concern, Data, Id, KEYS, ReplicaSet, Weather, namespace_of, owner_of};
 use super::proxy::Proxy;
 use crate::cluster::catalog::LeaderRecord;
 use crate::core::routing::Table;
@@ -22,8 +22,10 @@ use crate::core::routing::fixture::MemoryCatalog;
 pub const SHARDS: usize = 3;
 /// The schedules from this seed on also reshard and gather collections.
 pub const REWRITING: u64 = 1_000_000_000;
+/// Those from this seed on have transactions instead.
+pub const TRANSACTING: u64 = 2 * REWRITING;
 /// The keys of each chunk. The last one goes on to `MaxKey`.
-const CHUNK_KEYS: Id = 100;
+pub const CHUNK_KEYS: Id = 100;
 
 /// Adds a line to the trace, if one is kept.
 macro_rules! note {
@@ -32,6 +34,23 @@ macro_rules! note {
             $world.note(format_args!($($format)+));
         }
     };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Moves,
+    Rewrites,
+    Transactions,
+}
+
+impl Family {
+    pub fn of(seed: u64) -> Family {
+        match seed {
+            ..REWRITING => Family::Moves,
+            REWRITING..TRANSACTING => Family::Rewrites,
+            TRANSACTING.. => Family::Transactions,
+        }
+    }
 }
 
 /// A part of the protocol that a run can leave out, to show that the checks then fail.
@@ -48,6 +67,26 @@ pub enum Safeguard {
     DrainBeforeSwitch,
     FreshScanAfterSync,
     ChangesSinceCheckpoint,
+    StartedDecider,
+    MajorityForIntent,
+    MarkerAfterIntent,
+    LifetimeMargin,
+    MajorityForDecision,
+    MajorityForParticipant,
+    EndingTheDecider,
+    LinearizableLedger,
+    Redo,
+    RedoOnce,
+    SparingTransactions,
+    TermCheck,
+    BlockingOnOverdueIntents,
+    VouchingOnReply,
+    OverwriteRecord,
+    ReplayCheckAfterRedo,
+    BarrierAwaitsIntents,
+    OneClock,
+    TornCheck,
+    RoutingCheckAfterTime,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +96,14 @@ pub enum Violation {
     MissingWrite,
     DoubledWrite,
     DoubledDocument,
+    /// The data at the end has only some writes of a transaction.
+    PartialTransaction,
+    /// A snapshot has only some.
+    TornSnapshot,
+    /// Either has a write of a transaction that its client was told had aborted.
+    AbortedWrite,
+    /// A redo couldn't write a document, though its shard had aborted no transaction of its own accord.
+    NeedlessConflict,
     NoProgress,
 }
 
@@ -82,7 +129,9 @@ pub struct World {
     /// The chunk that gets most of the requests and moves, so that they meet.
     pub hot: Range<Id>,
     pub hold_limit_ms: u64,
-    pub rewrites: bool,
+    pub family: Family,
+    /// The shards' `transactionLifetimeLimitSeconds`.
+    pub lifetime: Time,
     pub focus: Option<Focus>,
     /// Otherwise those reads are lost, and requests wait for a renewal.
     pub reads_min_times: bool,
@@ -132,7 +181,8 @@ impl World {
             chunks,
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
-            rewrites: seed >= REWRITING,
+            family: Family::of(seed),
+            lifetime: *executor.pick(&[9, 10, 14]) * SECOND,
             focus: Focus::of(seed),
             reads_min_times: matches!(seed % 4, 0 | 3),
             history: history.into(),
@@ -148,6 +198,11 @@ impl World {
 
     pub fn has(&self, safeguard: Safeguard) -> bool {
         self.off != Some(safeguard)
+    }
+
+    /// The concern of a write that this safeguard has wait for a majority.
+    pub fn majority_for(&self, safeguard: Safeguard) -> Concern {
+        if self.has(safeguard) { Concern::Majority } else { Concern::Local }
     }
 
     /// Stands in for a random id.
@@ -172,12 +227,20 @@ impl World {
     }
 
     pub fn any_chunk(&self) -> Range<Id> {
-        if self.chance(60) {
-            return self.hot.clone();
-        }
+        if self.chance(60) { self.hot.clone() } else { self.chunk_at_random() }
+    }
+
+    pub fn chunk_at_random(&self) -> Range<Id> {
         let collection = self.roll(0..self.collections as u64) as Id;
         let first = collection * KEYS + self.roll(0..self.chunks as u64) as Id * CHUNK_KEYS;
         first..first + CHUNK_KEYS
+    }
+
+    /// A document that a commit under way has yet to write.
+    pub fn any_intended(&self) -> Option<Id> {
+        let latest = Vec::from_iter(self.sets.iter().map(|set| set.primary().latest()));
+        let ids = Vec::from_iter(latest.iter().flat_map(|entry| entry.data.intended()));
+        (!ids.is_empty()).then(|| *self.pick(&ids))
     }
 
     /// Runs `spring` when a proxy next reaches a step of this name, or else after `patience`.

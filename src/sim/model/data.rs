@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use bytes::Bytes;
+
 use super::refusal;
 use crate::cluster::catalog::{JobRecord, LeaderRecord};
+use crate::cluster::commit::change::Change;
 use crate::cluster::fence::gate::Gate;
+use crate::cluster::fence::ledger::marker_id;
 use crate::core::error::{Code, Result};
 use crate::core::key::{Key, KeyRange};
 use crate::core::routing::fixture::MemoryCatalog;
@@ -39,6 +43,8 @@ pub struct Data {
     pub checkpoints: Rc<BTreeMap<(Id, Role), DocBuf>>,
     /// `config.transactions`, by client.
     pub sessions: Rc<BTreeMap<u8, Session>>,
+    /// The number of each session's last transaction that has committed.
+    pub commits: Rc<BTreeMap<i64, i64>>,
     /// The records of commits on several shards, by `_id`.
     pub ledger: Rc<BTreeMap<String, DocBuf>>,
     pub catalog: Option<Rc<Catalog>>,
@@ -79,6 +85,19 @@ impl Data {
     pub fn holding(&self, temporary: Option<i64>) -> Result<&BTreeMap<Id, Marks>> {
         let Some(temporary) = temporary else { return Ok(&self.documents) };
         self.temporary_collections.get(&temporary).ok_or_else(|| refusal(Code::UUID_MISMATCH))
+    }
+
+    /// What the intent with this `_id` holds, if there is one.
+    pub fn changes_of(&self, intent: &str) -> Option<Vec<Change>> {
+        let (_, changes) = self.ledger.get(intent)?.doc().get("changes")?.as_binary()?;
+        Some(Change::decode(Bytes::copy_from_slice(changes)).expect("the model damages no record"))
+    }
+
+    /// The documents of the intents that have no marker.
+    pub fn intended(&self) -> impl Iterator<Item = Id> {
+        let open = self.ledger.keys().filter(|id| !self.ledger.contains_key(&marker_id(id)));
+        let changes = open.filter_map(|id| self.changes_of(id)).flatten();
+        changes.filter_map(|change| Some(change.id.value().as_int()? as Id))
     }
 
     pub fn documents_in(&self, ids: Range<Id>) -> impl Iterator<Item = (Id, Marks)> {
@@ -123,4 +142,17 @@ pub fn key_of(id: Id) -> Key {
 
 pub fn owner_of(table: &Table, id: Id) -> ShardId {
     table.sharded(&namespace_of(id / KEYS)).unwrap().chunks.owner(&key_of(id))
+}
+
+/// Stores each value under its key. `None` deletes.
+pub fn store<K: Ord + Clone, V: Clone>(
+    stored: &mut Rc<BTreeMap<K, V>>,
+    writes: impl IntoIterator<Item = (K, Option<V>)>,
+) {
+    for (key, value) in writes {
+        drop(match value {
+            Some(value) => Rc::make_mut(stored).insert(key, value),
+            None => Rc::make_mut(stored).remove(&key),
+        });
+    }
 }

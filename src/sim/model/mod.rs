@@ -4,11 +4,13 @@ mod data;
 mod network;
 mod replica_set;
 mod statement;
+mod transactions;
 
 pub use data::{
     Catalog, Data, Id, KEYS, Mark, Marks, Role, Session, collection_of, ids_of, key_of, namespace_of,
-    owner_of,
+    owner_of, store,
 };
-pub use network::{Concern, Link, Reply, Weather};
-pub use replica_set::{Event, Member, ReplicaSet, Socket, refusal};
-pub use statement::{Statement, Written};
+pub use network::{Concern, INTERRUPTED_BY_STEP_DOWN, Link, NOT_PRIMARY, Reply, Weather};
+pub use replica_set::{Event, FIRST_TIME, Member, ReplicaSet, Socket, refusal};
+pub use statement::{Statement, Written, after_write};
+pub use transactions::{Ending, Name, Open, Transactions, transient};

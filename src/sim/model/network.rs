@@ -10,9 +10,12 @@ use std::time::Duration;
 
 use super::{Member, ReplicaSet, Socket, refusal};
 use crate::core::error::{Code, Error, Result};
+use crate::core::wire::Timestamp;
 use crate::sim::executor::{Executor, MILLISECOND, Process, SECOND, TaskId, Time};
+use crate::sim::world::{Safeguard, World};
 
-const NOT_PRIMARY: Code = Code(10107, "NotWritablePrimary");
+pub const NOT_PRIMARY: Code = Code(10107, "NotWritablePrimary");
+pub const INTERRUPTED_BY_STEP_DOWN: Code = Code(11602, "InterruptedDueToReplStateChange");
 const PATIENCE: Time = 30 * SECOND;
 
 /// How many messages in a thousand are lost, and how many are slow.
@@ -30,6 +33,9 @@ pub struct Link {
     /// Holds up the next request.
     pub next_delay: Cell<Time>,
     pub idle: RefCell<Vec<Rc<Socket>>>,
+    /// The highest cluster time that any reply has shown the proxy.
+    cluster_time: Rc<Cell<Timestamp>>,
+    carries_time: bool,
     executor: Rc<Executor>,
     process: Rc<Process>,
     weather: Rc<Weather>,
@@ -45,7 +51,8 @@ pub enum Concern {
     Linearizable,
 }
 
-type Arrival<T> = (Time, Result<T>);
+/// A reply with its member's cluster time, or a broken connection.
+type Arrival<T> = (Time, Option<Timestamp>, Result<T>);
 
 /// The member's end of a request.
 pub struct Reply<T> {
@@ -64,9 +71,9 @@ impl Weather {
 
 impl Link {
     pub fn new(
-        executor: &Rc<Executor>,
+        world: &World,
         process: &Rc<Process>,
-        weather: &Rc<Weather>,
+        cluster_time: &Rc<Cell<Timestamp>>,
         set: &Rc<ReplicaSet>,
     ) -> Rc<Self> {
         Rc::new(Link {
@@ -75,16 +82,22 @@ impl Link {
             cut_until: Cell::new(0),
             next_delay: Cell::new(0),
             idle: RefCell::default(),
-            executor: executor.clone(),
+            cluster_time: cluster_time.clone(),
+            carries_time: world.has(Safeguard::OneClock),
+            executor: world.executor.clone(),
             process: process.clone(),
-            weather: weather.clone(),
+            weather: world.weather.clone(),
         })
+    }
+
+    pub fn has_primary(&self) -> bool {
+        !self.known.borrow().current().has_stepped_down()
     }
 
     /// Waits out a failover.
     pub async fn primary(&self) -> Result<Rc<Member>> {
         let began = self.executor.now();
-        while self.known.borrow().has_stepped_down() {
+        while !self.has_primary() {
             if self.executor.now() > began + PATIENCE {
                 return Err(Error::new(Code::NO_SUCH_MEMBER, "no primary"));
             }
@@ -141,17 +154,25 @@ impl Link {
         serve: impl FnOnce(Reply<T>) + 'static,
     ) -> Result<T> {
         let (executor, slot) = (&self.executor, Rc::new(RefCell::new(None)));
-        let reply = Reply { member, link: self.clone(), task: executor.current(), slot: slot.clone() };
+        let mut reply = Reply { member, link: self.clone(), task: executor.current(), slot: slot.clone() };
         let arrival = self.transit().map(|arrival| arrival + self.next_delay.take());
         // The connection may break while the request is still on its way.
         if arrival.is_none_or(|arrival| arrival > executor.now() + 50 * MILLISECOND && executor.chance(50)) {
             reply.break_off();
         }
         if let Some(arrival) = arrival {
-            executor.at(arrival, move || serve(reply));
+            let carried = self.carries_time.then(|| self.cluster_time.get());
+            executor.at(arrival, move || {
+                reply.member = reply.member.current();
+                carried.inspect(|time| reply.member.hear(*time));
+                serve(reply);
+            });
         }
-        poll_fn(|_| match slot.borrow_mut().take_if(|(time, _)| *time <= executor.now()) {
-            Some((_, result)) => Poll::Ready(result),
+        poll_fn(|_| match slot.borrow_mut().take_if(|(time, ..)| *time <= executor.now()) {
+            Some((_, heard, result)) => {
+                heard.inspect(|heard| self.cluster_time.set(self.cluster_time.get().max(*heard)));
+                Poll::Ready(result)
+            }
             None => Poll::Pending,
         })
         .await
@@ -192,7 +213,7 @@ impl<T: 'static> Reply<T> {
 
     pub fn give(self, result: Result<T>) {
         match self.link.transit() {
-            Some(arrival) => self.deliver(arrival, result),
+            Some(arrival) => self.deliver(arrival, Some(self.member.cluster_time()), result),
             None => self.break_off(),
         }
     }
@@ -200,13 +221,13 @@ impl<T: 'static> Reply<T> {
     fn break_off(&self) {
         let executor = &self.link.executor;
         let noticed = executor.now() + (MILLISECOND << executor.roll(0..13));
-        self.deliver(noticed, Err(Error::new(Code::HOST_UNREACHABLE, "the connection broke")));
+        self.deliver(noticed, None, Err(Error::new(Code::HOST_UNREACHABLE, "the connection broke")));
     }
 
-    fn deliver(&self, arrival: Time, result: Result<T>) {
+    fn deliver(&self, arrival: Time, time: Option<Timestamp>, result: Result<T>) {
         let mut slot = self.slot.borrow_mut();
-        if slot.as_ref().is_none_or(|(other, _)| arrival < *other) {
-            *slot = Some((arrival, result));
+        if slot.as_ref().is_none_or(|(other, ..)| arrival < *other) {
+            *slot = Some((arrival, time, result));
             self.link.executor.wake_at(arrival, self.task);
         }
     }

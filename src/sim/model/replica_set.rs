@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use super::{Data, Id, Marks};
+use super::{Data, Id, Marks, Transactions, store};
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::Timestamp;
 use crate::sim::executor::{Executor, MILLISECOND, SECOND, Time};
@@ -13,6 +13,7 @@ use crate::sim::executor::{Executor, MILLISECOND, SECOND, Time};
 /// Cluster time runs ten times too fast. A barrier waits 10 s of it for a revoked proxy's writes to expire,
 /// and at the true rate few pauses would last long enough to land a late write.
 const CLUSTER_SECOND: Time = SECOND / 10;
+pub const FIRST_TIME: Timestamp = Timestamp { time: 0, increment: 1 };
 
 pub struct ReplicaSet {
     /// A member's term is its index here. Only the last one can reach a majority.
@@ -23,6 +24,8 @@ pub struct ReplicaSet {
 pub struct Member {
     pub set: usize,
     pub term: usize,
+    /// The first term of its process, which may have been elected again since.
+    pub node: usize,
     /// When it lost its majority. It goes on as if it were the primary until `steps_down`.
     pub deposed: Cell<Time>,
     pub steps_down: Cell<Time>,
@@ -30,11 +33,14 @@ pub struct Member {
     pub stalled_until: Cell<Time>,
     /// Set if it had nothing to roll back, so that its cursors go on into the next term.
     pub follows: RefCell<Option<Rc<Member>>>,
-    executor: Rc<Executor>,
+    pub transactions: Transactions,
+    pub executor: Rc<Executor>,
+    /// The highest cluster time that a request has carried.
+    heard: Cell<Timestamp>,
     log: RefCell<Vec<Rc<Entry>>>,
     /// By how much its wall clock is ahead.
     skew: Time,
-    sockets: RefCell<Vec<Weak<Socket>>>,
+    sockets: Rc<RefCell<Vec<Weak<Socket>>>>,
     operations: RefCell<Vec<Weak<Operation>>>,
 }
 
@@ -43,7 +49,8 @@ pub struct Entry {
     pub event: Event,
     /// All the data after this write.
     pub data: Data,
-    written: Time,
+    pub election: i64,
+    pub written: Time,
     committed: Time,
 }
 
@@ -51,6 +58,8 @@ pub struct Entry {
 pub enum Event {
     Nothing,
     Changed(Vec<Id>),
+    /// A client's transaction or a redo has changed these.
+    Committed(Vec<Id>),
     Marker(u64),
 }
 
@@ -60,7 +69,7 @@ pub struct Socket {
     pub name: Arc<str>,
 }
 
-/// Work that lasts, and so can be killed: an update of many documents, or a transaction.
+/// Work that lasts, and so can be killed: an update of many documents, or a write that waits for a lock.
 pub struct Operation {
     name: Arc<str>,
     pub is_killed: Cell<bool>,
@@ -68,9 +77,9 @@ pub struct Operation {
 
 impl ReplicaSet {
     pub fn new(executor: &Rc<Executor>, set: usize, data: Data) -> Self {
-        let time = Timestamp { time: 0, increment: 1 };
-        let first = Entry { time, event: Event::Nothing, data, written: 0, committed: 0 };
-        ReplicaSet { members: RefCell::new(vec![Member::new(executor, set, 0, vec![Rc::new(first)])]) }
+        let first =
+            Entry { time: FIRST_TIME, event: Event::Nothing, data, election: 1, written: 0, committed: 0 };
+        ReplicaSet { members: RefCell::new(vec![Member::new(executor, set, 0, vec![Rc::new(first)]).into()]) }
     }
 
     pub fn primary(&self) -> Rc<Member> {
@@ -83,21 +92,37 @@ impl ReplicaSet {
         let (executor, mut log) = (&old.executor, old.log.borrow().clone());
         let kept = executor.roll(old.committed() as u64..log.len() as u64 + 1) as usize;
         let lost = log.split_off(kept).len();
-        let new = Member::new(executor, old.set, old.term + 1, log);
-        new.write(Event::Nothing, |_| {});
-        old.deposed.set(executor.now());
-        old.steps_down.set(executor.now() + lingering);
-        *old.follows.borrow_mut() = (lost == 0 && lingering == 0).then(|| new.clone());
-        self.members.borrow_mut().push(new);
+        let new = self.install(Member::new(executor, old.set, old.term + 1, log), lingering);
+        *old.follows.borrow_mut() = (lost == 0 && lingering == 0).then_some(new);
         lost
+    }
+
+    /// The primary steps down and wins the next election. It keeps its connections, and loses its transactions.
+    pub fn elect_again(&self) {
+        let old = self.primary();
+        let new = Member::new(&old.executor, old.set, old.term + 1, old.log.borrow().clone());
+        let new = Member { node: old.node, sockets: old.sockets.clone(), skew: old.skew, ..new };
+        old.follows.replace(Some(self.install(new, 0)));
+    }
+
+    fn install(&self, new: Member, lingering: Time) -> Rc<Member> {
+        let (old, new) = (self.primary(), Rc::new(new));
+        new.write(Event::Nothing, |_| {});
+        old.deposed.set(old.executor.now());
+        old.steps_down.set(old.executor.now() + lingering);
+        self.members.borrow_mut().push(new.clone());
+        new
     }
 }
 
 impl Member {
-    fn new(executor: &Rc<Executor>, set: usize, term: usize, log: Vec<Rc<Entry>>) -> Rc<Self> {
-        Rc::new(Member {
+    fn new(executor: &Rc<Executor>, set: usize, term: usize, log: Vec<Rc<Entry>>) -> Self {
+        Member {
             set,
             term,
+            node: term,
+            transactions: Transactions::default(),
+            heard: Cell::new(FIRST_TIME),
             deposed: Cell::new(Time::MAX),
             steps_down: Cell::new(Time::MAX),
             stalled_until: Cell::new(0),
@@ -105,9 +130,23 @@ impl Member {
             executor: executor.clone(),
             log: RefCell::new(log),
             skew: executor.roll(0..3 * SECOND),
-            sockets: RefCell::default(),
+            sockets: Rc::default(),
             operations: RefCell::default(),
-        })
+        }
+    }
+
+    /// What its process is now.
+    pub fn current(self: &Rc<Self>) -> Rc<Member> {
+        let next = self.follows.borrow().clone().filter(|next| next.node == self.node);
+        next.map_or_else(|| self.clone(), |next| next.current())
+    }
+
+    pub fn hear(&self, time: Timestamp) {
+        self.heard.set(self.heard.get().max(time));
+    }
+
+    pub fn cluster_time(&self) -> Timestamp {
+        self.latest().time.max(self.heard.get())
     }
 
     /// Its term as replies give it. mongod counts from 1.
@@ -142,15 +181,21 @@ impl Member {
     /// The time that the next write gets.
     pub fn next_time(&self) -> Timestamp {
         let (last, seconds) =
-            (self.latest().time, ((self.executor.now() + self.skew) / CLUSTER_SECOND) as u32);
+            (self.cluster_time(), ((self.executor.now() + self.skew) / CLUSTER_SECOND) as u32);
         Timestamp { increment: last.increment + 1, ..last }.max(Timestamp { time: seconds, increment: 1 })
     }
 
     pub fn write(&self, event: Event, change: impl FnOnce(&mut Data)) -> Timestamp {
         let (mut data, time) = (self.latest().data.clone(), self.next_time());
         change(&mut data);
-        let entry =
-            Entry { time, event, data, written: self.executor.now(), committed: self.next_commit_time() };
+        let entry = Entry {
+            time,
+            event,
+            data,
+            election: self.election(),
+            written: self.executor.now(),
+            committed: self.next_commit_time(),
+        };
         self.log.borrow_mut().push(Rc::new(entry));
         time
     }
@@ -158,13 +203,7 @@ impl Member {
     /// One atomic write of documents, and of whatever else `also` changes. `None` deletes.
     pub fn put(&self, documents: Vec<(Id, Option<Marks>)>, also: impl FnOnce(&mut Data)) -> Timestamp {
         self.write(Event::Changed(documents.iter().map(|(id, _)| *id).collect()), |data| {
-            for (id, marks) in documents {
-                let stored = Rc::make_mut(&mut data.documents);
-                drop(match marks {
-                    Some(marks) => stored.insert(id, marks),
-                    None => stored.remove(&id),
-                });
-            }
+            store(&mut data.documents, documents);
             also(data);
         })
     }
@@ -179,6 +218,19 @@ impl Member {
         let entry = committed.get(index).ok_or_else(|| refusal(Code::EXCEEDED_TIME_LIMIT))?;
         let next = log.get(index + 1).map_or(Time::MAX, |next| next.written);
         Ok((entry.clone(), next.min(self.deposed.get())))
+    }
+
+    /// The snapshot at a time that a majority has reached.
+    pub fn at(&self, time: Timestamp) -> Result<Rc<Entry>> {
+        self.majority(Some(time), 0)?;
+        let log = self.log.borrow();
+        Ok(log[log.partition_point(|entry| entry.time <= time) - 1].clone())
+    }
+
+    /// All of its writes after `time`.
+    pub fn oplog_after(&self, time: Timestamp) -> Vec<Rc<Entry>> {
+        let log = self.log.borrow();
+        log[log.partition_point(|entry| entry.time <= time)..].to_vec()
     }
 
     /// The writes after `time` that a majority has.
@@ -207,6 +259,7 @@ impl Member {
         let operations = self.operations.borrow();
         let named = operations.iter().filter_map(Weak::upgrade).filter(|operation| *operation.name == *name);
         named.for_each(|operation| operation.is_killed.set(true));
+        self.kill_transactions(name);
     }
 
     /// How many entries a majority has.

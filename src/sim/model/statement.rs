@@ -34,23 +34,29 @@ pub struct Written {
 
 impl Statement {
     pub fn serve(self, world: Rc<World>, reply: Reply<Written>, socket: Rc<Socket>) {
-        match self.write.clone() {
-            Some(Write::IncrementAll(ids)) => {
-                world.outside.clone().spawn(async move {
-                    let result = self.increment_all(&world, &socket, ids).await;
-                    reply.run_as_primary(Concern::Majority, |member| Ok(result?.on(member)));
-                });
-            }
-            _ => reply.run_as_primary(Concern::Majority, |member| Ok(self.run(&world, &socket)?.on(member))),
-        }
+        let member = reply.member.clone();
+        let is_slow =
+            |write: &Write| matches!(write, Write::IncrementAll(_)) || member.is_locked(write.ids().start);
+        let Some(write) = self.write.clone().filter(is_slow) else {
+            return reply.run_as_primary(Concern::Majority, |member| {
+                Ok(self.run(&world, member, &socket)?.on(member))
+            });
+        };
+        world.outside.clone().spawn(async move {
+            let result = match write {
+                Write::IncrementAll(ids) => self.increment_all(&world, &member, &socket, ids).await,
+                _ => self.run_after_lock(&world, &member, &socket, write.ids().start).await,
+            };
+            reply.run_as_primary(Concern::Majority, |member| Ok(result?.on(member)));
+        });
     }
 
-    fn run(&self, world: &World, socket: &Socket) -> Result<Written> {
-        let data = &socket.member.latest().data;
+    fn run(&self, world: &World, member: &Member, socket: &Socket) -> Result<Written> {
+        let data = &member.latest().data;
         if let Some(retry) = self.retry
             && let Some(last) = data.sessions.get(&retry.client).filter(|last| last.number >= retry.number)
         {
-            note!(world, "{} has run w{} before", socket.member, self.mark);
+            note!(world, "{member} has run w{} before", self.mark);
             return match last.number == retry.number {
                 true => Ok(Written { has_matched: true, is_replayed: true, ..Written::default() }),
                 false => Err(refusal(Code::TRANSACTION_TOO_OLD)),
@@ -58,39 +64,54 @@ impl Statement {
         }
         let Some(write) = &self.write else { return Ok(Written::default()) };
         let id = write.ids().start;
-        let marks = match (write, data.documents.get(&id)) {
-            (Write::Insert(_), None) => Some([self.mark].into()),
-            (Write::Insert(_), Some(_)) => return Err(refusal(Code::DUPLICATE_KEY)),
-            (_, None) => return Ok(Written::default()),
-            (Write::Delete(_), Some(_)) => None,
-            (_, Some(marks)) => Some(self.added_to(marks)),
-        };
-        Ok(self.put(world, socket, id, marks))
+        let marks = after_write(write, self.mark, data.documents.get(&id))?;
+        Ok(marks.map_or_else(Written::default, |marks| self.put(world, member, socket, id, marks)))
+    }
+
+    async fn run_after_lock(
+        &self,
+        world: &World,
+        member: &Member,
+        socket: &Socket,
+        id: Id,
+    ) -> Result<Written> {
+        world.count("writes that waited for a lock");
+        let operation = member.start(&socket.name);
+        member.await_lock(|| member.is_locked(id) && !operation.is_killed.get()).await?;
+        if operation.is_killed.get() || member.has_stepped_down() {
+            return Err(refusal(Code::INTERRUPTED));
+        }
+        self.run(world, member, socket)
     }
 
     /// It yields between documents, and goes on if its connection breaks.
-    async fn increment_all(&self, world: &World, socket: &Socket, mut rest: Range<Id>) -> Result<Written> {
-        let (member, mut written) = (&socket.member, Written::default());
-        let operation = member.start(&socket.name);
+    async fn increment_all(
+        &self,
+        world: &World,
+        member: &Member,
+        socket: &Socket,
+        mut rest: Range<Id>,
+    ) -> Result<Written> {
+        let (operation, mut written) = (member.start(&socket.name), Written::default());
         let is_owned =
             |id: &Id| self.owned.as_ref().is_none_or(|owned| owned.iter().any(|ids| ids.contains(id)));
         let pace = MILLISECOND << world.roll(0..8);
         while !operation.is_killed.get() && !member.has_stepped_down() {
             let next = member.latest().data.documents_in(rest.clone()).find(|(id, _)| is_owned(id));
             let Some((id, marks)) = next else { return Ok(written) };
-            written = written.and(self.put(world, socket, id, Some(self.added_to(&marks))));
+            if member.is_locked(id) {
+                member.await_lock(|| member.is_locked(id)).await?;
+                continue;
+            }
+            written = written.and(self.put(world, member, socket, id, Some(with_mark(&marks, self.mark))));
             rest.start = id + 1;
             world.sleep(world.roll(0..pace)).await;
         }
         Err(refusal(Code::INTERRUPTED))
     }
 
-    fn added_to(&self, marks: &Marks) -> Marks {
-        marks.iter().copied().chain([self.mark]).collect()
-    }
-
-    fn put(&self, world: &World, socket: &Socket, id: Id, marks: Option<Marks>) -> Written {
-        let (member, time) = (&socket.member, socket.member.next_time());
+    fn put(&self, world: &World, member: &Member, socket: &Socket, id: Id, marks: Option<Marks>) -> Written {
+        let time = member.next_time();
         note!(world, "{member} runs w{} at {time}: document {id} is now {marks:?}", self.mark);
         member.put(vec![(id, marks)], |data| {
             if let Some(Retry { client, number }) = self.retry {
@@ -123,4 +144,19 @@ impl Written {
     fn on(self, member: &Member) -> Written {
         Written { deposed: Some(member.deposed.get()).filter(|&time| time != Time::MAX), ..self }
     }
+}
+
+/// What a write of one document leaves of it, or `None` if the write matches nothing.
+pub fn after_write(write: &Write, mark: Mark, current: Option<&Marks>) -> Result<Option<Option<Marks>>> {
+    match (write, current) {
+        (Write::Insert(_), None) => Ok(Some(Some([mark].into()))),
+        (Write::Insert(_), Some(_)) => Err(refusal(Code::DUPLICATE_KEY)),
+        (_, None) => Ok(None),
+        (Write::Delete(_), Some(_)) => Ok(Some(None)),
+        (_, Some(marks)) => Ok(Some(Some(with_mark(marks, mark)))),
+    }
+}
+
+fn with_mark(marks: &Marks, mark: Mark) -> Marks {
+    marks.iter().copied().chain([mark]).collect()
 }

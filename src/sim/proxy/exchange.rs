@@ -8,10 +8,10 @@ use super::shard::ModelShard;
 use super::{Proxy, Retry};
 use crate::cluster::fence::{Fence, LeasedShard, Pin};
 use crate::cluster::session::delivery::{Replay, Request, deliver, outlast_write};
-use crate::core::error::{Code, Result};
+use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::Timestamp;
-use crate::sim::model::{Concern, Member, Reply, Socket};
+use crate::sim::model::{Concern, INTERRUPTED_BY_STEP_DOWN, Member, NOT_PRIMARY, Reply, Socket};
 use crate::sim::world::Safeguard;
 
 type Serve<T> = Box<dyn FnOnce(Reply<T>, Rc<Socket>)>;
@@ -21,12 +21,16 @@ pub enum Kind<T> {
     Read(Option<Rc<Member>>),
     /// The function tells whether an answer came from the history of a retryable write.
     Write(Option<Retry>, fn(&T) -> bool),
+    /// A client's write in a transaction.
+    Statement,
+    /// A command by which a transaction is prepared or ended.
+    Own,
 }
 
 struct Exchange<'a, T> {
     proxy: &'a Rc<Proxy>,
     shard: Arc<LeasedShard<ModelShard>>,
-    pin: &'a Pin,
+    pin: Option<&'a Pin>,
     kind: Kind<T>,
     serve: Cell<Option<Serve<T>>>,
     /// The term of the member that has run the command.
@@ -39,7 +43,7 @@ impl Proxy {
     /// `serve` runs on the shard, if and when the command arrives.
     pub(super) async fn exchange<T: Clone + 'static>(
         self: &Rc<Self>,
-        (shard, pin): (ShardId, &Pin),
+        (shard, pin): (ShardId, Option<&Pin>),
         kind: Kind<T>,
         serve: impl FnOnce(Reply<T>, Rc<Socket>) + 'static,
     ) -> Result<T> {
@@ -64,6 +68,13 @@ impl Proxy {
     }
 }
 
+impl<T> Exchange<'_, T> {
+    /// No sweep is older than the term 0, so the checks of terms pass it.
+    fn shown(&self, term: i64) -> i64 {
+        if self.proxy.world.has(Safeguard::TermCheck) { term } else { 0 }
+    }
+}
+
 impl<T: Clone + 'static> Request for Exchange<'_, T> {
     type Shard = ModelShard;
     type Prepared = ();
@@ -81,15 +92,15 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     }
 
     fn pin(&self) -> Option<&Pin> {
-        Some(self.pin)
+        self.pin
     }
 
     fn is_write(&self) -> bool {
-        matches!(self.kind, Kind::Write(..))
+        matches!(self.kind, Kind::Write(..) | Kind::Statement)
     }
 
     fn in_transaction(&self) -> bool {
-        false
+        matches!(self.kind, Kind::Statement)
     }
 
     async fn in_time<U>(&self, wait: impl Future<Output = Result<U>>) -> Result<U> {
@@ -109,11 +120,11 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     }
 
     fn term_of(&self, socket: &Rc<Socket>) -> i64 {
-        socket.member.election()
+        self.shown(socket.member.election())
     }
 
     fn receipt(&self, socket: &Rc<Socket>) -> Self::Receipt {
-        (socket.member.term, Rc::downgrade(socket))
+        (socket.member.node, Rc::downgrade(socket))
     }
 
     async fn send(&self, (): (), socket: &mut Rc<Socket>) -> Result<Result<T>> {
@@ -136,12 +147,12 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     }
 
     fn keep_pin(&self, receipt: &Self::Receipt, _: &Arc<str>, pin: Pin) {
-        let ((term, socket), shard) = (receipt.clone(), self.shard.id);
+        let ((node, socket), shard) = (receipt.clone(), self.shard.id);
         self.proxy.spawn(async move |proxy| {
             let is_over = || {
                 let socket = socket.clone();
                 let is_over =
-                    move |primary: &Rc<Member>| Ok(primary.term != term || socket.strong_count() == 0);
+                    move |primary: &Rc<Member>| Ok(primary.node != node || socket.strong_count() == 0);
                 proxy.link(shard).run(Concern::Local, is_over)
             };
             outlast_write(&proxy.fence.clock, pin, is_over).await;
@@ -149,25 +160,37 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     }
 
     fn receive(&self, reply: Result<T>, _: Self::Receipt) -> Result<Result<T>> {
+        let is_state_change = |error: &Error| error.is(NOT_PRIMARY) || error.is(INTERRUPTED_BY_STEP_DOWN);
+        if self.is_write() && reply.as_ref().is_err_and(is_state_change) {
+            self.shard.sweeps.shake();
+        }
         self.unchecked.replace(Some(reply.clone()));
         Ok(reply)
     }
 
     fn term_in(&self, answer: &Result<T>) -> Option<i64> {
-        answer.is_ok().then(|| self.term.get())
+        (answer.is_ok() && self.proxy.world.has(Safeguard::VouchingOnReply))
+            .then(|| self.shown(self.term.get()))
     }
 
     fn accept(&self, answer: &Result<T>) -> Result<Option<Replay>> {
         self.unchecked.take();
         let is_replay = matches!((&self.kind, answer), (Kind::Write(Some(_), is_replayed), Ok(answer)) if is_replayed(answer));
         // Each of the model's writes has one statement.
-        Ok(is_replay.then_some(Replay { has_written_more: false }))
+        Ok(is_replay.then_some(Replay { has_written_more: false, is_batch: false }))
     }
 
     async fn last_write_time(&self) -> Result<Option<Timestamp>> {
         let Kind::Write(Some(Retry { client, .. }), _) = self.kind else { return Ok(None) };
-        let read =
-            move |member: &Rc<Member>| Ok(member.latest().data.sessions.get(&client).map(|last| last.time));
+        let heeds_redos = self.proxy.world.has(Safeguard::ReplayCheckAfterRedo);
+        let read = move |member: &Rc<Member>| {
+            let data = &member.latest().data;
+            Ok(data
+                .sessions
+                .get(&client)
+                .map(|last| last.time)
+                .filter(|_| heeds_redos || !data.gate.revoked.is_empty()))
+        };
         self.proxy.link(self.shard.id).run(Concern::Local, read).await
     }
 }

@@ -2,17 +2,23 @@
 //! which that code reaches the catalog and the shards.
 
 mod catalog;
+mod commit;
 mod copy;
 mod exchange;
 mod leader;
+mod ledger_reads;
+mod ledgers;
 mod mover;
 mod range_deletion;
+mod redo;
 mod requests;
 mod reshard;
 mod scan;
 mod shard;
+mod snapshots;
 mod stream;
 mod token;
+mod transaction;
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
@@ -23,16 +29,20 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 
 pub use requests::{Level, Retry};
+pub use transaction::Transaction;
 
 use super::executor::{MILLISECOND, Process, ProcessClock, TaskId, Time};
-use super::model::{Catalog, Concern, Link};
-use super::world::{SHARDS, World};
+use super::model::{Catalog, Concern, FIRST_TIME, Link, Mark};
+use super::world::{Family, SHARDS, World};
+use crate::cluster::commit::resolver;
+use crate::cluster::commit::snapshot::Snapshots;
 use crate::cluster::context::Loads;
 use crate::cluster::fence::access::{FenceOwner, ShardAccess, Sight};
 use crate::cluster::fence::{Fence, LeasedShard};
 use crate::core::error::Result;
 use crate::core::routing::{ShardId, Table};
 use crate::core::wire::Timestamp;
+use ledgers::ModelLedgers;
 use shard::ModelShard;
 
 /// The default of `failover_wait_ms`.
@@ -48,6 +58,10 @@ pub struct Proxy {
     world: Rc<World>,
     fence: Fence<ModelShard>,
     loads: Loads,
+    cluster_time: Rc<Cell<Timestamp>>,
+    snapshots: Snapshots,
+    /// The transactions' writes that its redos have saved instead, until it raises the alarm.
+    unapplied: RefCell<Vec<Mark>>,
     /// The tasks that keep its leases.
     leasing: RefCell<Vec<TaskId>>,
     routing_changed: Notify,
@@ -61,13 +75,17 @@ pub struct Proxy {
 impl Proxy {
     pub fn start(world: &Rc<World>) -> Rc<Self> {
         let (process, incarnation) = (Process::new(&world.executor), format!("p{}", world.serial()));
-        let link = |set| Link::new(&world.executor, &process, &world.weather, set);
+        let cluster_time = Rc::new(Cell::new(FIRST_TIME));
+        let link = |set| Link::new(world, &process, &cluster_time, set);
         let proxy = Rc::new(Proxy {
             links: world.sets.iter().map(link).collect(),
             target: Cell::new(0),
             world: world.clone(),
             fence: Fence::new(ProcessClock(process.clone()), FAILOVER_WAIT, None),
             loads: Loads::default(),
+            cluster_time,
+            snapshots: Snapshots::default(),
+            unapplied: RefCell::default(),
             leasing: RefCell::default(),
             routing_changed: Notify::new(),
             jobs_changed: watch::Sender::default(),
@@ -97,6 +115,10 @@ impl Proxy {
         self.is_serving()
             && self.process.is_awake()
             && (0..SHARDS as u16).all(|id| self.is_listed(ShardId(id)))
+    }
+
+    pub fn pins_a_write(&self) -> bool {
+        self.fence.routes.has_writes()
     }
 
     pub fn has_lease(&self, shard: ShardId) -> bool {
@@ -178,6 +200,10 @@ impl Proxy {
         let added =
             Vec::from_iter(new.map(|id| LeasedShard::new(id, ModelShard::new(self, id), &self.incarnation)));
         self.fence.publish(table, &added);
+        // In the other families this would find nothing to do.
+        for shard in added.iter().filter(|_| self.world.family == Family::Transactions).cloned() {
+            self.spawn(async move |proxy| resolver::attend(&ModelLedgers(&proxy), &shard).await);
+        }
         let keep = |shard: Arc<LeasedShard<ModelShard>>| {
             self.spawn(async move |proxy| shard.keep_lease(&proxy).await)
         };

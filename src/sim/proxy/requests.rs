@@ -11,8 +11,8 @@ use super::exchange::Kind;
 use crate::cluster::fence::Pin;
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
-use crate::core::plan::{Plan, Route, plan};
-use crate::core::routing::{ShardId, ShardSet};
+use crate::core::plan::{Access, Plan, Route, plan};
+use crate::core::routing::{ShardId, ShardSet, Table};
 use crate::core::wire::{Doc, DocBuf, Message, Timestamp};
 use crate::sim::executor::{MILLISECOND, SECOND, Time};
 use crate::sim::history::Write;
@@ -29,6 +29,7 @@ pub enum Level {
     /// A majority read that lags, as on a secondary.
     Lagging,
     Linearizable,
+    Snapshot(Timestamp),
 }
 
 /// A session and its transaction number.
@@ -38,19 +39,19 @@ pub struct Retry {
     pub number: i64,
 }
 
-struct Routed {
-    pin: Pin,
-    parts: Vec<Part>,
+pub(super) struct Routed {
+    pub access: Access,
+    pub parts: Vec<Part>,
     /// Past donors that may have run an earlier attempt.
     history: ShardSet,
 }
 
 /// What one shard is asked.
-struct Part {
-    shard: ShardId,
+pub(super) struct Part {
+    pub shard: ShardId,
     /// The ranges that the ownership filter passes, if there is one.
     owned: Option<Vec<Range<Id>>>,
-    min_cluster_time: Option<Timestamp>,
+    pub min_cluster_time: Option<Timestamp>,
 }
 
 /// A cursor on a shard.
@@ -69,7 +70,7 @@ impl Proxy {
         if let Some(Retry { client, number }) = retry {
             body.put("lsid", raw! { "id" => Uuid::from_bytes([client; 16]) }).put("txnNumber", number);
         }
-        let Routed { pin, parts, history } = self.route(ids.start / KEYS, body.finish()).await?;
+        let (pin, Routed { parts, history, .. }) = self.route(ids.start / KEYS, body.finish()).await?;
         let statement = |write, owned| Statement { write, mark, retry, owned };
         let mut replayed = None;
         for shard in history.iter() {
@@ -89,13 +90,22 @@ impl Proxy {
     pub async fn find(self: &Rc<Self>, ids: Range<Id>, level: Level) -> Result<(Vec<(Id, Marks)>, Time)> {
         let concern = match level {
             Level::Local => None,
-            Level::Lagging => Some(raw! { "level" => "majority" }),
-            Level::Linearizable => Some(raw! { "level" => "linearizable" }),
+            Level::Lagging => Some("majority"),
+            Level::Linearizable => Some("linearizable"),
+            Level::Snapshot(_) => Some("snapshot"),
         };
-        let collection = ids.start / KEYS;
-        let body =
-            raw! { "find" => collection.to_string(), "filter" => filter(&ids), "readConcern" => concern };
-        let Routed { pin, parts, .. } = self.route(collection, body).await?;
+        let (pin, routed) = self.route(ids.start / KEYS, find_command(&ids, concern)).await?;
+        self.drain(pin, routed.parts, ids, level).await
+    }
+
+    /// Opens a cursor for each part, and reads them all to their ends.
+    pub(super) async fn drain(
+        self: &Rc<Self>,
+        pin: Pin,
+        parts: Vec<Part>,
+        ids: Range<Id>,
+        level: Level,
+    ) -> Result<(Vec<(Id, Marks)>, Time)> {
         let open = |part| Remote { part, member: None, rest: ids.clone(), generation: None };
         let mut remotes: Vec<Remote> = parts.into_iter().map(open).collect();
         let (mut found, mut as_of) = (Vec::new(), Time::MAX);
@@ -116,18 +126,26 @@ impl Proxy {
     }
 
     /// Waits out any critical section, and pins the table that the plan was made from.
-    async fn route(&self, collection: Id, body: DocBuf) -> Result<Routed> {
-        let message = Message { body: body.doc().with("$db", "db"), sequences: Vec::new() };
-        let command = Command::parse(&message)?;
+    pub(super) async fn route(&self, collection: Id, body: DocBuf) -> Result<(Pin, Routed)> {
         let mut table = self.table();
-        let planned = loop {
-            let planned = plan(&command, &table, &|| None)?;
-            if !planned.is_blocked {
-                break planned;
+        loop {
+            if let Some(routed) = self.route_by(&table, collection, body.doc())? {
+                let pin = self.fence.routes.pin(table, routed.access.clone());
+                return Ok((pin.expect("nothing has run since the table was read"), routed));
             }
             self.world.count("held requests");
             table = self.fence.routes.wait_for(|next| next.version > table.version).await;
-        };
+        }
+    }
+
+    /// Gives `None` if a critical section is in the way.
+    pub(super) fn route_by(&self, table: &Table, collection: Id, body: Doc) -> Result<Option<Routed>> {
+        let message = Message { body: body.with("$db", "db"), sequences: Vec::new() };
+        let command = Command::parse(&message)?;
+        let planned = plan(&command, table, &|| None)?;
+        if planned.is_blocked {
+            return Ok(None);
+        }
         let chunks = &table.sharded(&namespace_of(collection))?.chunks;
         let part = |shard, filter: Option<Doc>| {
             // Our own filters have no `$and`.
@@ -159,8 +177,7 @@ impl Proxy {
             }
             other => panic!("{other:?} isn't modelled"),
         };
-        let pin = self.fence.routes.pin(table.clone(), planned.access.clone());
-        Ok(Routed { pin: pin.expect("nothing has run since the table was read"), parts, history })
+        Ok(Some(Routed { access: planned.access.clone(), parts, history }))
     }
 
     async fn more(
@@ -180,6 +197,7 @@ impl Proxy {
                 Level::Lagging => member.majority(min_cluster_time, lag)?,
                 Level::Local => (member.latest(), member.deposed.get()),
                 Level::Linearizable => (member.latest(), Time::MAX),
+                Level::Snapshot(time) => (member.at(time)?, 0),
             };
             let generation = entry.data.generations.get(&(rest.start / KEYS)).copied().unwrap_or(0);
             if opened_on.is_some_and(|opened_on| opened_on != generation) {
@@ -193,7 +211,7 @@ impl Proxy {
         let concern = if level == Level::Linearizable { Concern::Linearizable } else { Concern::Local };
         let serve = move |reply: Reply<_>, _| reply.run_as_primary(concern, read);
         let (found, as_of, generation, member) =
-            self.exchange((remote.part.shard, pin), Kind::Read(remote.member.take()), serve).await?;
+            self.exchange((remote.part.shard, Some(pin)), Kind::Read(remote.member.take()), serve).await?;
         note!(self.world, "{self} reads {:?} on {member}: {found:?}", remote.rest);
         (remote.generation, remote.member) = (Some(generation), Some(member));
         remote.rest.start = found.get(BATCH_DOCUMENTS_MAX - 1).map_or(remote.rest.end, |(last, _)| last + 1);
@@ -205,7 +223,7 @@ impl Proxy {
         note!(world, "{self} sends w{mark} to {shard:?} by v{}", pin.table.version);
         let kind = Kind::Write(statement.retry, |written: &Written| written.is_replayed);
         let written = self
-            .exchange((shard, pin), kind, move |reply, socket| statement.serve(world, reply, socket))
+            .exchange((shard, Some(pin)), kind, move |reply, socket| statement.serve(world, reply, socket))
             .await?;
         if written.is_misplaced {
             let detail = format!("{self} believes w{mark} on {shard:?}, which didn't own the document");
@@ -222,7 +240,12 @@ fn filter(ids: &Range<Id>) -> DocBuf {
     }
 }
 
-fn write_command(write: &Write) -> DocBuf {
+pub(super) fn find_command(ids: &Range<Id>, level: Option<&str>) -> DocBuf {
+    let concern = level.map(|level| raw! { "level" => level });
+    raw! { "find" => (ids.start / KEYS).to_string(), "filter" => filter(ids), "readConcern" => concern }
+}
+
+pub(super) fn write_command(write: &Write) -> DocBuf {
     let (ids, increment) = (write.ids(), raw! { "$inc" => raw! { "n" => 1 } });
     let (collection, filter) = ((ids.start / KEYS).to_string(), filter(&ids));
     match write {

@@ -140,14 +140,18 @@ impl ModelScan {
     }
 }
 
-/// The copy driver hashes documents and reads their keys, so it gets the model's as BSON.
+/// The real code hashes documents and reads their fields, so it gets the model's as BSON. The marks are in two
+/// fields, so that a redo can merge some writes and not others.
 pub fn document(id: Id, marks: &Marks) -> DocBuf {
-    raw! { "_id" => id, "k" => id % KEYS, "marks" => marks.iter().map(|&mark| mark as i64).collect::<List>() }
+    let field =
+        |rest| marks.iter().filter(|&mark| mark % 2 == rest).map(|&mark| mark as i64).collect::<List>();
+    raw! { "_id" => id, "k" => id % KEYS, "even" => field(0), "odd" => field(1) }
 }
 
 pub fn parse(document: Doc) -> (Id, Marks) {
     let id = number(document.get("_id").expect("a document has an _id"));
-    (id, document.array("marks").values().map(|mark| number(mark) as Mark).collect())
+    let marks = document.array("even").values().chain(document.array("odd").values());
+    (id, marks.map(|mark| number(mark) as Mark).collect())
 }
 
 pub fn numbers(ids: &[ValueBuf]) -> Vec<Id> {

@@ -12,7 +12,7 @@ use crate::cluster::fence::gate::{Entry, Gate, OPERATION_TIMEOUT, Revocation, Re
 use crate::cluster::fence::ledger::Ledger;
 use crate::core::error::{Code, Result};
 use crate::core::routing::ShardId;
-use crate::core::wire::{DocBuf, Timestamp};
+use crate::core::wire::Timestamp;
 use crate::sim::executor::ProcessClock;
 use crate::sim::model::{Concern, Event, Link, Member, refusal};
 use crate::sim::world::{Safeguard, World};
@@ -189,7 +189,7 @@ impl ShardAccess for ModelShard {
     }
 
     fn has_primary(&self) -> bool {
-        !self.link.known.borrow().has_stepped_down()
+        self.link.has_primary()
     }
 
     async fn latest_time(&self) -> Result<Timestamp> {
@@ -219,16 +219,7 @@ impl ShardAccess for ModelShard {
     }
 
     async fn read_ledger(&self, view: LedgerView) -> Result<Ledger> {
-        let read = move |member: &Rc<Member>| {
-            let entry = match view {
-                LedgerView::Snapshot(time) => member.majority(time, 0)?.0,
-                _ => member.latest(),
-            };
-            Ledger::new(member.election(), Some(entry.time), entry.data.ledger.values().map(DocBuf::doc))
-        };
-        let concern =
-            if matches!(view, LedgerView::Linearizable) { Concern::Linearizable } else { Concern::Local };
-        self.link.run_within(Duration::from_secs(10), concern, read).await
+        self.proxy().read_ledger(self.id, view).await
     }
 
     async fn learn_keys(&self) -> Result<()> {

@@ -64,7 +64,7 @@ impl ChangeFeed for Stream {
             let is_ours = |id: &&Id| **id / KEYS == self.collection;
             match &entry.event {
                 Event::Marker(marker) if *marker == self.marker => has_marker = true,
-                Event::Changed(ids) if ids.iter().any(|id| is_ours(&id)) => {
+                Event::Changed(ids) | Event::Committed(ids) if ids.iter().any(|id| is_ours(&id)) => {
                     dirty.extend(ids.iter().filter(is_ours).map(|id| ValueBuf::new(*id)));
                 }
                 _ => continue,

@@ -16,7 +16,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Doc, DocBuf, Timestamp, ValueBuf};
 use crate::sim::executor::SECOND;
-use crate::sim::model::{Concern, Data, Event, Id, Marks, Member, Role, collection_of, refusal};
+use crate::sim::model::{Concern, Data, Event, Id, Marks, Member, Role, collection_of, refusal, transient};
 use crate::sim::world::Safeguard;
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
@@ -110,13 +110,13 @@ impl Batch {
     fn check_conflicts(&self, member: &Member) -> Result<()> {
         let (old, new) = (&self.snapshot, &member.latest().data);
         let (before, after) = (old.holding(self.temporary)?, new.holding(self.temporary)?);
-        let is_untouched = self.writes.keys().all(|id| before.get(id) == after.get(id))
-            && self.token.is_none_or(|key| old.tokens.get(&key) == new.tokens.get(&key));
+        let is_untouched =
+            self.writes.keys().all(|id| before.get(id) == after.get(id) && !member.is_locked(*id))
+                && self.token.is_none_or(|key| old.tokens.get(&key) == new.tokens.get(&key));
         if member.term == self.term && is_untouched {
             return Ok(());
         }
-        let reply = refusal(Code::WRITE_CONFLICT).to_reply();
-        Err(Error::from_shard(reply.doc().with("errorLabels", list!["TransientTransactionError"])))
+        Err(transient(Code::WRITE_CONFLICT))
     }
 
     fn apply(self, member: &Member) -> Timestamp {

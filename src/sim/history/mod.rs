@@ -1,5 +1,7 @@
 //! What clients have asked for and been told, and so what each later read must show.
 
+mod transactions;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -21,6 +23,8 @@ pub struct History {
     writes: Vec<Record>,
     /// No `_id` is inserted twice, so each document has one story.
     documents: BTreeMap<Id, Story>,
+    /// The marks of each transaction's writes, and whether its client was told that it had aborted.
+    transactions: Vec<(Range<Mark>, bool)>,
 }
 
 struct Record {
@@ -28,6 +32,8 @@ struct Record {
     is_acknowledged: bool,
     /// A shard ran some of the write for a proxy whose lease had been revoked there.
     is_late: bool,
+    /// A redo has saved this write of a transaction for the operator instead, and has raised the alarm.
+    is_excused: bool,
 }
 
 #[derive(Default)]
@@ -35,8 +41,10 @@ struct Story {
     /// Each write that must show, and since when.
     promised: Vec<(Mark, Time)>,
     inserted: Option<Time>,
-    is_delete_asked: bool,
+    deletes_asked: usize,
     deleted: Option<Time>,
+    /// A shard has aborted a prepared transaction that wrote it, without an election.
+    is_exposed: bool,
 }
 
 impl Write {
@@ -62,10 +70,10 @@ impl History {
     pub fn begin(&mut self, write: Write) -> Mark {
         match write {
             Write::Insert(id) => assert!(self.documents.insert(id, Story::default()).is_none()),
-            Write::Delete(id) => self.story(id).is_delete_asked = true,
+            Write::Delete(id) => self.story(id).deletes_asked += 1,
             Write::Increment(_) | Write::IncrementAll(_) => {}
         }
-        self.writes.push(Record { write, is_acknowledged: false, is_late: false });
+        self.writes.push(Record { write, is_acknowledged: false, is_late: false, is_excused: false });
         self.writes.len() - 1
     }
 
@@ -74,9 +82,9 @@ impl History {
     }
 
     /// An update of many documents vouches for those inserted before `as_of`. False if another
-    /// attempt was acknowledged before.
+    /// attempt was acknowledged before, or the write is excused.
     pub fn acknowledge(&mut self, mark: Mark, as_of: Time, now: Time) -> bool {
-        if std::mem::replace(&mut self.writes[mark].is_acknowledged, true) {
+        if std::mem::replace(&mut self.writes[mark].is_acknowledged, true) || self.writes[mark].is_excused {
             return false;
         }
         match self.writes[mark].write.clone() {
@@ -116,7 +124,7 @@ impl History {
     ) -> Option<(Violation, String)> {
         let is_due = |time: Option<Time>| time.is_some_and(|time| time < as_of);
         let Some(marks) = marks else {
-            let is_lost = is_due(story.inserted) && !story.is_delete_asked;
+            let is_lost = is_due(story.inserted) && story.deletes_asked == 0;
             return is_lost.then(|| (Violation::MissingWrite, "is missing".to_owned()));
         };
         if is_due(story.deleted) {
