@@ -98,7 +98,7 @@ async fn transact(world: &Rc<World>) -> Result<(), String> {
         let writes = writes.map(|write| (write.clone(), world.history.borrow_mut().begin(write))).collect();
         let transaction = Transaction::new(&world.any_proxy(), Name { session: 0, number }, None);
         let has_succeeded =
-            transfers::run(world, &transaction, writes).await && transfers::audit(world).await;
+            transfers::run(world, &transaction, writes).await && transfers::audit(world, world.now()).await;
         come_to_rest(world).await?;
         if has_succeeded {
             return Ok(());

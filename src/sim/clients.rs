@@ -28,11 +28,6 @@ pub async fn use_cluster(world: Rc<World>, client: u8) {
         let known = world.history.borrow().ids_in(chunk.clone());
         let (id, new) = (*world.pick(&known), chunk.start + world.roll(0..chunk.len() as u64) as Id);
         let retry = Some(Retry { client, number });
-        // Few writes would meet a commit's documents in the moment that matters, unless they looked for them.
-        if let Some(intended) = world.any_intended().filter(|_| world.chance(70)) {
-            write(&world, Write::Increment(intended), retry).await;
-            continue;
-        }
         let whole = id / KEYS * KEYS..(id / KEYS + 1) * KEYS;
         let many = if world.chance(70) { whole } else { chunk };
         let level = *world.pick(&[Level::Local, Level::Local, Level::Lagging, Level::Linearizable]);
@@ -46,6 +41,21 @@ pub async fn use_cluster(world: Rc<World>, client: u8) {
                 drop(ask(&world, async move |world, proxy| read(world, proxy, id..id + 1, level).await).await)
             }
             _ => drop(ask(&world, async move |world, proxy| read(world, proxy, many, level).await).await),
+        }
+    }
+}
+
+/// Writes to the documents of commits under way. Few writes would meet one in the moment that matters, unless
+/// they looked for it.
+pub async fn intrude(world: Rc<World>, client: u8) {
+    let mut number = 0;
+    while !world.is_calm.get() {
+        let step = *world.pick(&["commit decider", "commit participant", "commit participant", "redo"]);
+        world.wait_for_step(step, world.roll(0..2 * SECOND)).await;
+        world.sleep(world.roll(0..MILLISECOND << world.roll(0..9))).await;
+        if let Some(id) = world.any_intended() {
+            number += 1;
+            write(&world, Write::Increment(id), Some(Retry { client, number })).await;
         }
     }
 }
@@ -156,12 +166,13 @@ pub async fn ask_within<T: 'static>(
 pub async fn move_chunks(world: Rc<World>) {
     while !world.is_calm.get() {
         let id = world.any_chunk().start;
-        if world.family == Family::Rewrites && world.chance(60) {
+        if world.rewrites && world.chance(60) {
             queue_rewrite(&world, id / KEYS);
         } else {
             queue_move(&world, id);
         }
-        world.sleep(world.roll(0..6 * SECOND)).await;
+        // A move takes as long to simulate as several transactions.
+        world.sleep(world.roll(0..if world.family == Family::Transactions { 14 } else { 6 } * SECOND)).await;
     }
 }
 

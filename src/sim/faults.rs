@@ -10,7 +10,9 @@ use tokio::sync::oneshot;
 use super::clients::queue_move;
 use super::executor::{MILLISECOND, SECOND, Time};
 use super::proxy::Proxy;
-use super::world::{Family, SHARDS, World};
+use super::world::{Family, World};
+use crate::cluster::fence::ledger::Ledger;
+use crate::core::wire::DocBuf;
 
 /// No fault lasts longer.
 pub const FAULT_MAX: Time = 25 * SECOND;
@@ -72,8 +74,8 @@ enum Fault {
     Reelection,
     /// The primary aborts all transactions and keeps its term, by `killSessions` or a step-down that fails.
     KillSessions,
-    /// A proxy dies, and another shard's replication stands still for long. If that is a commit's decider,
-    /// nobody can resolve its intents.
+    /// A proxy dies or pauses, and the replication of its commit's decider stands still for long. So nobody
+    /// can resolve the intents.
     Strand,
 }
 
@@ -150,6 +152,7 @@ pub async fn inject(world: Rc<World>) {
     note!(world, "the faults are {kinds:?}");
     while !world.is_calm.get() {
         let step = match world.roll(0..10) {
+            _ if world.family == Family::Transactions && world.chance(60) => any_step(&world),
             0..3 => "write",
             3 => "read",
             4 => "batch",
@@ -159,8 +162,11 @@ pub async fn inject(world: Rc<World>) {
             world.focus.map_or_else(|| (*world.pick(&kinds), step), |focus| focus.aim(&world));
         let (shared, (sender, begun)) = (world.clone(), oneshot::channel());
         world.trap(step, 4 * SECOND, move |proxy| {
-            let proxy = proxy.filter(|_| shared.chance(80)).cloned().unwrap_or_else(|| shared.any_proxy());
-            let (world, is_in_step) = (shared.clone(), shared.chance(40));
+            let proxy = proxy
+                .filter(|_| is_exact(&shared) || shared.chance(80))
+                .cloned()
+                .unwrap_or_else(|| shared.any_proxy());
+            let (world, is_in_step) = (shared.clone(), !is_exact(&shared) && shared.chance(40));
             let begin = move || {
                 begin(&world, fault, proxy);
                 let _ = sender.send(());
@@ -172,18 +178,24 @@ pub async fn inject(world: Rc<World>) {
             }
         });
         let _ = begun.await;
-        if !world.is_calm.get() && world.chance(50) {
+        let has_transactions = world.family == Family::Transactions;
+        if !world.is_calm.get() && world.chance(if has_transactions { 15 } else { 50 }) {
             queue_move(&world, world.any_chunk().start);
         }
-        world.sleep(MILLISECOND << world.roll(6..14)).await;
+        world.sleep(MILLISECOND << world.roll(6..if has_transactions { 13 } else { 14 })).await;
     }
+}
+
+/// A commit's steps are so short that a fault which is aimed at one must hit its very moment, proxy and shard.
+fn is_exact(world: &World) -> bool {
+    world.family == Family::Transactions && world.focus.is_some()
 }
 
 fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
     if world.is_calm.get() || !proxy.process.is_alive() {
         return;
     }
-    let set = if world.chance(80) { proxy.target.get() } else { world.catalog_set };
+    let set = if is_exact(world) || world.chance(80) { proxy.target.get() } else { world.catalog_set };
     // A deposed primary can mislead a proxy only if it lingers for longer than it takes to revoke a lease.
     let least = if matches!(fault, Fault::Split) && world.chance(50) { 10 * SECOND } else { 0 };
     let (link, span) = (proxy.links[set].clone(), least + world.roll(0..12 * SECOND));
@@ -224,10 +236,13 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
 }
 
 fn strand(world: &Rc<World>, set: usize, proxy: Rc<Proxy>) {
-    let (other, until) =
-        ((set + world.roll(1..SHARDS as u64) as usize) % SHARDS, world.now() + world.roll(0..20 * SECOND));
-    world.sets[other].primary().stalled_until.set(until);
-    world.faults_end.set(world.faults_end.get().max(until));
+    let (latest, until) = (world.sets[set].primary().latest(), world.now() + world.roll(0..FAULT_MAX));
+    let ledger = Ledger::new(0, None, latest.data.ledger.values().map(DocBuf::doc))
+        .expect("the model damages no record");
+    for intent in ledger.open {
+        world.sets[usize::from(intent.decider.shard.0)].primary().stalled_until.set(until);
+        world.faults_end.set(world.faults_end.get().max(until));
+    }
     if let Some(id) = world.any_intended().filter(|_| world.chance(50)) {
         queue_move(world, id);
     }

@@ -21,7 +21,7 @@ use world::{Family, Report, Safeguard, Violation, World};
 
 const CLIENTS: u8 = 4;
 /// The sessions of the clients that run transactions, in the family that has them.
-const SESSIONS: i64 = 2;
+const SESSIONS: i64 = 3;
 
 /// Runs the schedule of `seed`: faults for a while, and then none.
 fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
@@ -30,10 +30,14 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
     let schedule = shared.outside.spawn(async move {
         *world.proxies.borrow_mut() = (0..world.roll(2..4)).map(|_| Proxy::start(&world)).collect();
         let has_transactions = world.family == Family::Transactions;
-        for client in 0..if has_transactions { CLIENTS / 2 } else { CLIENTS } {
+        let users = if has_transactions { 1 } else { CLIENTS };
+        for client in 0..users {
             world.outside.spawn(clients::use_cluster(world.clone(), client));
         }
         if has_transactions {
+            for client in users..CLIENTS {
+                world.outside.spawn(clients::intrude(world.clone(), client));
+            }
             for session in 1..=SESSIONS {
                 world.outside.spawn(transfers::transfer(world.clone(), session));
             }
@@ -41,7 +45,13 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
         }
         world.outside.spawn(clients::move_chunks(world.clone()));
         world.outside.spawn(faults::inject(world.clone()));
-        world.sleep(world.roll(10 * SECOND..if has_transactions { 18 } else { 30 } * SECOND)).await;
+        world
+            .sleep(if has_transactions {
+                world.roll(4 * SECOND..14 * SECOND)
+            } else {
+                world.roll(10 * SECOND..30 * SECOND)
+            })
+            .await;
         note!(world, "*** no more faults begin");
         world.is_calm.set(true);
         world.weather.calm();

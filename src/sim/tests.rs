@@ -152,55 +152,155 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 22);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 66);
 }
 
 #[test]
 fn without_the_wait_after_a_revocation_a_write_is_lost() {
-    is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 205);
+    is_missed(Safeguard::WaitAfterRevocation, Violation::MissingWrite, 239);
 }
 
 #[test]
 fn without_the_token_a_write_is_lost() {
-    is_missed(Safeguard::Token, Violation::MissingWrite, 24);
+    is_missed(Safeguard::Token, Violation::MissingWrite, 72);
 }
 
 #[test]
 fn without_the_ownership_filter_a_document_comes_twice() {
-    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 0);
+    is_missed(Safeguard::OwnershipFilter, Violation::DoubledDocument, 2);
 }
 
 #[test]
 fn without_the_retry_record_a_write_is_doubled() {
-    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 2);
+    is_missed(Safeguard::RetryRecord, Violation::DoubledWrite, 11);
 }
 
 #[test]
 fn without_the_quarantine_a_write_is_lost() {
-    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 537);
+    is_missed(Safeguard::Quarantine, Violation::MissingWrite, 843);
 }
 
 #[test]
 fn without_linearizable_renewals_a_key_has_two_owners() {
-    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 148);
+    is_missed(Safeguard::LinearizableRenewal, Violation::TwoOwners, 244);
 }
 
 #[test]
 fn without_a_renewal_after_a_migration_commit_a_deposed_primary_hides_a_document() {
-    is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 4);
+    is_missed(Safeguard::RenewalAfterCommit, Violation::MissingWrite, 68);
 }
 
 #[test]
 fn without_the_drain_before_the_switch_resharding_loses_a_write() {
-    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 29);
+    is_missed(Safeguard::DrainBeforeSwitch, Violation::MissingWrite, REWRITING + 71);
 }
 
 #[test]
 fn without_a_fresh_scan_after_catching_up_a_write_is_lost() {
-    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 15);
+    is_missed(Safeguard::FreshScanAfterSync, Violation::MissingWrite, 16);
 }
 
 #[test]
 fn without_the_changes_since_its_checkpoint_a_resumed_copy_loses_a_write() {
-    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 28);
+    is_missed(Safeguard::ChangesSinceCheckpoint, Violation::MissingWrite, 155);
+}
+
+#[test]
+fn without_a_started_decider_an_acknowledged_commit_is_lost() {
+    is_missed(Safeguard::StartedDecider, Violation::MissingWrite, TRANSACTING);
+}
+
+#[test]
+fn without_a_majority_for_the_intent_a_commit_is_partial() {
+    is_missed(Safeguard::MajorityForIntent, Violation::PartialTransaction, TRANSACTING + 6);
+}
+
+#[test]
+fn without_the_marker_after_the_intent_a_redo_meets_a_conflict() {
+    is_missed(Safeguard::MarkerAfterIntent, Violation::NeedlessConflict, TRANSACTING + 75);
+}
+
+#[test]
+fn without_the_lifetime_margin_a_redo_meets_a_conflict() {
+    is_missed(Safeguard::LifetimeMargin, Violation::NeedlessConflict, TRANSACTING + 826);
+}
+
+#[test]
+fn without_a_majority_for_the_decision_a_commit_is_partial() {
+    is_missed(Safeguard::MajorityForDecision, Violation::PartialTransaction, TRANSACTING + 9);
+}
+
+#[test]
+fn without_a_majority_for_a_participant_a_commit_is_partial() {
+    is_missed(Safeguard::MajorityForParticipant, Violation::PartialTransaction, TRANSACTING + 6);
+}
+
+#[test]
+fn without_ending_the_decider_before_the_verdict_a_commit_is_partial() {
+    is_missed(Safeguard::EndingTheDecider, Violation::PartialTransaction, TRANSACTING + 3);
+}
+
+#[test]
+fn without_linearizable_reads_of_the_ledger_an_aborted_write_stays() {
+    is_missed(Safeguard::LinearizableLedger, Violation::AbortedWrite, TRANSACTING + 14);
+}
+
+#[test]
+fn without_the_redo_a_commit_is_partial() {
+    is_missed(Safeguard::Redo, Violation::PartialTransaction, TRANSACTING + 1);
+}
+
+#[test]
+fn without_taking_its_intent_a_redo_runs_twice_and_meets_a_conflict() {
+    is_missed(Safeguard::RedoOnce, Violation::NeedlessConflict, TRANSACTING + 1);
+}
+
+#[test]
+fn without_sparing_transactions_a_redo_loses_their_writes() {
+    is_missed(Safeguard::SparingTransactions, Violation::MissingWrite, TRANSACTING + 147);
+}
+
+#[test]
+fn without_the_term_check_a_redo_loses_a_write() {
+    is_missed(Safeguard::TermCheck, Violation::MissingWrite, TRANSACTING + 1);
+}
+
+#[test]
+fn without_blocking_on_overdue_intents_a_redo_loses_a_write() {
+    is_missed(Safeguard::BlockingOnOverdueIntents, Violation::MissingWrite, TRANSACTING + 34);
+}
+
+#[test]
+fn without_vouching_on_the_reply_a_redo_loses_a_write() {
+    is_missed(Safeguard::VouchingOnReply, Violation::MissingWrite, TRANSACTING + 1);
+}
+
+#[test]
+fn without_the_record_of_an_overwrite_a_lost_write_is_acknowledged() {
+    is_missed(Safeguard::OverwriteRecord, Violation::MissingWrite, TRANSACTING + 1);
+}
+
+#[test]
+fn without_the_replay_check_after_a_redo_a_lost_write_is_acknowledged() {
+    is_missed(Safeguard::ReplayCheckAfterRedo, Violation::MissingWrite, TRANSACTING + 9);
+}
+
+#[test]
+fn without_barriers_that_wait_for_intents_a_move_loses_a_write() {
+    is_missed(Safeguard::BarrierAwaitsIntents, Violation::MissingWrite, TRANSACTING + 370);
+}
+
+#[test]
+fn without_one_clock_a_snapshot_is_torn() {
+    is_missed(Safeguard::OneClock, Violation::TornSnapshot, TRANSACTING + 13);
+}
+
+#[test]
+fn without_the_torn_check_a_snapshot_is_torn() {
+    is_missed(Safeguard::TornCheck, Violation::TornSnapshot, TRANSACTING);
+}
+
+#[test]
+fn without_the_routing_check_after_picking_a_time_a_snapshot_is_torn() {
+    is_missed(Safeguard::RoutingCheckAfterTime, Violation::TornSnapshot, TRANSACTING + 67);
 }

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::clients::{ask_at, ask_within, hesitate};
-use super::executor::{MILLISECOND, SECOND};
-use super::faults::Focus;
+use super::executor::{SECOND, Time};
+use super::faults::{Focus, any_step};
 use super::history::Write;
 use super::model::{Id, Mark, Name};
 use super::proxy::{Proxy, Transaction};
@@ -19,14 +19,13 @@ const COMMITS_MAX: usize = 4;
 pub async fn transfer(world: Rc<World>, session: i64) {
     let mut last = None;
     for number in 1.. {
-        hesitate(&world).await;
+        world.wait_for_step(any_step(&world), world.roll(0..SECOND)).await;
         if world.is_calm.get() {
             return;
         }
         let transaction = Transaction::new(&world.any_proxy(), Name { session, number }, last.take());
         run(&world, &transaction, any_writes(&world)).await;
         last = Some(transaction);
-        world.sleep(world.roll(0..500 * MILLISECOND)).await;
     }
 }
 
@@ -73,7 +72,7 @@ pub async fn run(world: &Rc<World>, transaction: &Rc<Transaction>, writes: Vec<(
     }
     // Some clients come to their commit only near the lifetime limit.
     let dawdling = match world.focus {
-        Some(Focus::StrandedIntent) => 25,
+        Some(Focus::StrandedIntent) => 15,
         Some(Focus::KilledTransaction) if has_taken_over => 50,
         _ => 2,
     };
@@ -120,13 +119,15 @@ async fn commit(
 pub async fn keep_auditing(world: Rc<World>) {
     while !world.is_calm.get() {
         hesitate(&world).await;
-        audit(&world).await;
+        // A shard that is slow to answer makes a snapshot old, so only the documents from the start are due.
+        audit(&world, 1).await;
         world.sleep(world.roll(0..SECOND)).await;
     }
 }
 
-/// One snapshot session reads each collection through any proxy. Gives false if a read fails.
-pub async fn audit(world: &Rc<World>) -> bool {
+/// One snapshot session reads each collection through any proxy. It must find each write that was
+/// acknowledged before `as_of`. Gives false if a read fails.
+pub async fn audit(world: &Rc<World>, as_of: Time) -> bool {
     let (mut time, mut found) = (None, Vec::new());
     for collection in 0..world.collections {
         let read = async move |_: &World, proxy: &Rc<Proxy>| proxy.read_snapshot(collection, time).await;
@@ -137,8 +138,7 @@ pub async fn audit(world: &Rc<World>) -> bool {
         found.extend(documents);
     }
     world.count("checked snapshots");
-    // A snapshot may be old, so only the documents that were there from the start are due.
-    world.check(0..Id::MAX, &found, 1);
+    world.check(0..Id::MAX, &found, as_of);
     world.check_transactions(&found, Violation::TornSnapshot);
     true
 }

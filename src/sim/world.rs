@@ -22,7 +22,7 @@ use crate::core::routing::fixture::MemoryCatalog;
 pub const SHARDS: usize = 3;
 /// The schedules from this seed on also reshard and gather collections.
 pub const REWRITING: u64 = 1_000_000_000;
-/// Those from this seed on have transactions instead.
+/// Those from this seed on have transactions, and only a few of them reshard.
 pub const TRANSACTING: u64 = 2 * REWRITING;
 /// The keys of each chunk. The last one goes on to `MaxKey`.
 pub const CHUNK_KEYS: Id = 100;
@@ -130,6 +130,7 @@ pub struct World {
     pub hot: Range<Id>,
     pub hold_limit_ms: u64,
     pub family: Family,
+    pub rewrites: bool,
     /// The shards' `transactionLifetimeLimitSeconds`.
     pub lifetime: Time,
     pub focus: Option<Focus>,
@@ -150,7 +151,7 @@ type Trap = Rc<Cell<Option<Box<dyn FnOnce(Option<&Rc<Proxy>>)>>>>;
 
 impl World {
     pub fn new(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Rc<Self> {
-        let executor = Executor::new(seed);
+        let (executor, family) = (Executor::new(seed), Family::of(seed));
         let (collections, chunks) = (executor.roll(1..3) as Id, executor.roll(2..5) as Id);
         let cuts: Vec<String> = (1..chunks).map(|cut| format!(r#"{{"k": {}}}"#, cut * CHUNK_KEYS)).collect();
         let cuts: Vec<&str> = cuts.iter().map(String::as_str).collect();
@@ -181,7 +182,8 @@ impl World {
             chunks,
             hot: hot..hot + CHUNK_KEYS,
             hold_limit_ms: *executor.pick(&[100, 500]),
-            family: Family::of(seed),
+            family,
+            rewrites: family == Family::Rewrites || (family == Family::Transactions && seed % 8 == 5),
             lifetime: *executor.pick(&[9, 10, 14]) * SECOND,
             focus: Focus::of(seed),
             reads_min_times: matches!(seed % 4, 0 | 3),

@@ -44,6 +44,8 @@ pub struct Transaction {
     pub(super) pins: RefCell<BTreeMap<Id, Pin>>,
     pub(super) joint: RefCell<Option<Rc<(Commit, Vec<Intent>)>>>,
     pub(super) preparing: tokio::sync::Mutex<()>,
+    /// Without [`Safeguard::StartedDecider`], this starts the decider's transaction after the intents are stored.
+    late_decision: Cell<Option<DocBuf>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +70,7 @@ impl Transaction {
             pins: RefCell::default(),
             joint: RefCell::default(),
             preparing: tokio::sync::Mutex::default(),
+            late_decision: Cell::default(),
         });
         last.into_iter().for_each(|last| last.abandon_after(Duration::ZERO));
         transaction.clone().abandon_after(transaction.lifetime() + Duration::from_secs(1));
@@ -209,6 +212,10 @@ impl Statements for Transaction {
     }
 
     async fn write_decision(&self, decision: &Decision) -> Result<()> {
+        if !self.participants.borrow().contains_key(&self.decider()) {
+            self.late_decision.set(Some(decision.record()?));
+            return Ok(());
+        }
         self.insert(self.decider(), decision.record()?).await.map(drop)
     }
 
@@ -220,6 +227,9 @@ impl Statements for Transaction {
     }
 
     async fn commit_decider(&self) -> Result<()> {
+        if let Some(decision) = self.late_decision.take() {
+            self.insert(self.decider(), decision).await?;
+        }
         self.check_leases().await?;
         let if_committed = self.proxy.world.majority_for(Safeguard::MajorityForDecision);
         match self.proxy.release(self.decider(), self.name, Ending { if_committed, ..Ending::COMMIT }).await?
