@@ -3,6 +3,7 @@
 mod clock;
 mod commits;
 mod crashes;
+mod orphans;
 mod redo;
 mod snapshots;
 

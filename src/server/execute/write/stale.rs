@@ -9,8 +9,9 @@ use super::search::identity;
 use super::sender::Sender;
 use crate::cluster::backend::ControlSession;
 use crate::cluster::jobs::range_deletion::save_if_written;
-use crate::cluster::session::Purpose;
-use crate::core::error::{Code, Result};
+use crate::cluster::session::{Caller, Purpose};
+use crate::core::command::{Command, generic};
+use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, ValueBuf};
 
@@ -26,6 +27,9 @@ pub async fn send_one(
     let result = sender.send(shard, &[(index, statement)]).await;
     let reply = result.clone().unwrap_or_else(|error| error.to_reply());
     let error = reply.doc().array("writeErrors").docs().next().unwrap_or(reply.doc());
+    if sender.caller.transaction.is_some() {
+        return check_in_transaction(sender, shard, error).await.and(result);
+    }
     if clear(sender, shard, error).await { sender.send(shard, &[(index, statement)]).await } else { result }
 }
 
@@ -33,6 +37,13 @@ pub async fn send_one(
 /// their statements, which may now run again.
 pub async fn clear_for_batch(sender: &Sender<'_>, shard: ShardId, result: &mut Result<DocBuf>) -> Vec<usize> {
     let Ok(reply) = result else { return Vec::new() };
+    if sender.caller.transaction.is_some() {
+        let first = reply.doc().array("writeErrors").docs().next().unwrap_or(Doc::EMPTY);
+        if let Err(error) = check_in_transaction(sender, shard, first).await {
+            *result = Err(error);
+        }
+        return Vec::new();
+    }
     let (mut again, mut kept) = (Vec::new(), List::new());
     let errors = reply.doc().array("writeErrors").docs();
     let ids: Vec<_> = errors.clone().filter_map(|error| clashing_id(sender, shard, error)).collect();
@@ -59,11 +70,39 @@ async fn clear(sender: &Sender<'_>, shard: ShardId, error: Doc<'_>) -> bool {
     }
 }
 
+/// In a transaction the error has already aborted the shard's part, so all of it must start again. If the
+/// transaction itself has deleted the document, the copy isn't stale yet, and stays until the move has ended.
+async fn check_in_transaction(sender: &Sender<'_>, shard: ShardId, error: Doc<'_>) -> Result<()> {
+    let Some(id) = clashing_id(sender, shard, error) else { return Ok(()) };
+    let body = sender.caller.command.body.without(&generic::TRANSACTION).finish();
+    let command = Command {
+        body: body.doc(),
+        txn_number: None,
+        in_transaction: false,
+        starts_transaction: false,
+        read_concern: None,
+        ..*sender.caller.command
+    };
+    let caller = Caller { command: &command, transaction: None, ..*sender.caller };
+    let (outside, ids) = (Sender::new(&caller, sender.plan)?, std::slice::from_ref(&id));
+    let copy = find(&outside, shard, ids, "local").await.unwrap_or_default().pop();
+    let Some(owner) = copy.and_then(|copy| owner_of_copy(sender, shard, copy.doc())) else { return Ok(()) };
+    if !find(sender, owner, ids, "local").await.is_ok_and(|found| found.is_empty()) {
+        return Ok(());
+    }
+    clear(&outside, shard, error).await;
+    let cause =
+        "a move has left a copy of a deleted document with this _id on the shard that would be written";
+    Err(Error::new(
+        Code::NO_SUCH_TRANSACTION,
+        format!("{cause}; start the transaction again, or after the move"),
+    ))
+}
+
 /// The `_id` in a duplicate key error that an orphan may have caused.
 fn clashing_id(sender: &Sender, shard: ShardId, error: Doc) -> Option<ValueBuf> {
     let is_duplicate = error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
-    // In a transaction there is no retry, since the error has already aborted it.
-    let may_be_copy = sender.plan.collection.has_orphans_on(shard) && sender.caller.transaction.is_none();
+    let may_be_copy = sender.plan.collection.has_orphans_on(shard);
     let key = error.doc("keyValue").filter(|key| key.iter().map(|field| field.name).eq([b"_id"]));
     Some(key.filter(|_| is_duplicate && may_be_copy)?.get("_id")?.to_buf())
 }
