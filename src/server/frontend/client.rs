@@ -42,7 +42,7 @@ impl Client {
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         self.frontend.totals.traffic(self.id).count(command);
         self.frontend.router.cursors.note_session(command, self.user.as_ref());
-        let failure = self.frontend.fail_point.failure_for(command, self.application.as_deref());
+        let failure = self.frontend.fail_points.failure_for(command, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = boxed(|| failure.before(command)).await?
         {

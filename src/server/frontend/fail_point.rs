@@ -1,7 +1,7 @@
-//! The `failCommand` fail point, with which drivers' and applications' tests make a router misbehave.
+//! The fail points with which drivers' and applications' tests make a router misbehave.
 //!
-//! It can't be left to the shards: each would keep its own count, close our connection rather than
-//! the client's, and seem to us to have stepped down.
+//! They can't be left to the shards: each would keep its own count, spend it on the proxy's own reads, close our
+//! connection rather than the client's, and seem to us to have stepped down.
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,8 +18,17 @@ use crate::core::wire::{Doc, DocBuf, Value, kind};
 const NAMED: [Code; 4] =
     [Code::MAX_TIME_EXPIRED, Code::WRITE_CONFLICT, Code::NO_SUCH_TRANSACTION, Code::INTERRUPTED];
 
+const ON_COMMAND: &str = "failCommand";
+const ON_GET_MORE: &str = "failGetMoreAfterCursorCheckout";
+
 #[derive(Default)]
-pub struct FailPoint {
+pub struct FailPoints {
+    on_command: FailPoint,
+    on_get_more: FailPoint,
+}
+
+#[derive(Default)]
+struct FailPoint {
     /// While the fail point is off, a request reads only this flag and takes no lock.
     is_on: AtomicBool,
     state: Mutex<State>,
@@ -37,11 +46,12 @@ struct State {
 pub struct Failure(DocBuf);
 
 pub fn is_for_fail_point(command: &Command) -> bool {
-    command.id == CommandId::ConfigureFailPoint && command.subject.as_str() == Some("failCommand")
+    command.id == CommandId::ConfigureFailPoint
+        && matches!(command.subject.as_str(), Some(ON_COMMAND | ON_GET_MORE))
 }
 
-impl FailPoint {
-    /// The fail point can be set only if the oldest shard was started with `enableTestCommands`.
+impl FailPoints {
+    /// A fail point can be set only if the oldest shard was started with `enableTestCommands`.
     pub async fn configure(&self, cluster: &Cluster, command: &Command<'_>) -> Result<DocBuf> {
         let ask = raw! { "getParameter" => 1, "enableTestCommands" => 1 };
         if !cluster.default_backend()?.run("admin", ask).await?.doc().flag("enableTestCommands") {
@@ -52,9 +62,19 @@ impl FailPoint {
         if command.database != "admin" {
             return Err(Error::new(Code::UNAUTHORIZED, "configureFailPoint runs only on the database admin"));
         }
-        self.set(command.body)
+        match command.subject.as_str() {
+            Some(ON_GET_MORE) => self.on_get_more.set(as_fail_command(command.body).doc()),
+            _ => self.on_command.set(command.body),
+        }
     }
 
+    pub fn failure_for(&self, command: &Command, application: Option<&str>) -> Option<Failure> {
+        let failure_of = |point: &FailPoint| point.failure_for(command, application);
+        failure_of(&self.on_command).or_else(|| failure_of(&self.on_get_more))
+    }
+}
+
+impl FailPoint {
     fn set(&self, request: Doc) -> Result<DocBuf> {
         let (to_skip, to_fail) = parse_mode(request.get("mode").unwrap_or(Value::NULL))?;
         let data = request.doc("data").unwrap_or(Doc::EMPTY);
@@ -67,7 +87,7 @@ impl FailPoint {
         Ok(raw! { "count" => state.failed, "ok" => 1.0 })
     }
 
-    pub fn failure_for(&self, command: &Command, application: Option<&str>) -> Option<Failure> {
+    fn failure_for(&self, command: &Command, application: Option<&str>) -> Option<Failure> {
         if !self.is_on.load(Relaxed) || command.id == CommandId::ConfigureFailPoint {
             return None;
         }
@@ -134,9 +154,24 @@ impl Failure {
 /// Whether mongos would label this injected error as transient. It never labels one `RetryableWriteError`.
 fn is_transient(code: i64, command: &Command) -> bool {
     let may_have_ended = command.spec().transaction == TransactionRole::Ends;
-    let is_outage = is_state_change(code) || matches!(code, 6 | 7 | 89 | 134 | 262 | 9001);
     command.in_transaction
-        && (matches!(code, 24 | 112 | 239 | 246 | 250 | 251 | 267) || (is_outage && !may_have_ended))
+        && (matches!(code, 24 | 112 | 239 | 246 | 250 | 251 | 267) || (is_outage(code) && !may_have_ended))
+}
+
+fn is_outage(code: i64) -> bool {
+    is_state_change(code) || matches!(code, 6 | 7 | 89 | 134 | 262 | 9001)
+}
+
+/// The fail point for `getMore` is a `failCommand` whose error a change stream resumes from, as it would from a
+/// real one with that code.
+fn as_fail_command(request: Doc) -> DocBuf {
+    let data = request.doc("data").unwrap_or(Doc::EMPTY);
+    let code = data.int("errorCode").unwrap_or(1);
+    let is_resumable = is_outage(code) || matches!(code, 63 | 133 | 150 | 234 | 13388);
+    let mut data = data.without(&["failCommands", "errorCode", "errorLabels"]);
+    data.put("failCommands", list!["getMore"]).put("errorCode", code);
+    data.put("errorLabels", is_resumable.then(|| list!["ResumableChangeStreamError"]));
+    request.with("data", data.finish())
 }
 
 /// How many matching commands to let pass, and how many to fail after those.
@@ -212,6 +247,15 @@ mod tests {
         let point = set(raw! { "times" => 1 }, on_find().doc().with("appName", "shop")).unwrap();
         let fails = [None, Some("blog"), Some("shop")].map(|name| is_failed(&point, "find", name));
         assert_eq!(fails, [false, false, true]);
+    }
+
+    #[test]
+    fn a_failed_get_more_is_resumable_only_with_such_a_code() {
+        let is_resumable = |code: i32| {
+            let request = as_fail_command(raw! { "data" => raw! { "errorCode" => code } }.doc());
+            request.doc().doc("data").unwrap().has("errorLabels")
+        };
+        assert_eq!([6, 10107, 234, 50].map(is_resumable), [true, true, true, false]);
     }
 
     #[test]

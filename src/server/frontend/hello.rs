@@ -62,8 +62,8 @@ impl Client {
             // Every command below this arm, and every one for the router, needs a login.
             _ if self.is_unauthenticated() => return Some(Err(needs_login(name))),
             _ if is_for_fail_point(command) => {
-                let Frontend { fail_point, router, .. } = &*self.frontend;
-                return Some(boxed(|| fail_point.configure(&router.cluster, command)).await);
+                let Frontend { fail_points, router, .. } = &*self.frontend;
+                return Some(boxed(|| fail_points.configure(&router.cluster, command)).await);
             }
             Id::ServerStatus => return Some(boxed(|| self.server_status(command)).await),
             Id::IsDbGrid => raw! { "isdbgrid" => 1, "ok" => 1.0 },

@@ -28,7 +28,7 @@ use tokio_util::task::TaskTracker;
 use crate::server::execute::Router;
 use crate::support::settings::Settings;
 use crate::support::tls;
-use fail_point::FailPoint;
+use fail_point::FailPoints;
 use totals::Totals;
 use transfer::Budget;
 
@@ -40,7 +40,7 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 pub struct Frontend {
     pub router: Router,
     totals: Totals,
-    fail_point: FailPoint,
+    fail_points: FailPoints,
     address: SocketAddr,
     pub tls: ArcSwapOption<ServerConfig>,
     /// The MongoDB version that the proxy reports to clients.
@@ -67,7 +67,7 @@ impl Frontend {
             budget: Budget::new(router.cluster.settings.max_buffered_mb),
             router,
             totals: Totals::new(),
-            fail_point: FailPoint::default(),
+            fail_points: FailPoints::default(),
             address,
             tls: ArcSwapOption::new(tls),
             version: OnceCell::new(),
