@@ -5,18 +5,20 @@ use std::net::SocketAddr;
 use bson::{Bson, Document, doc};
 
 use super::case::{Case, Freedom, show};
-
+use super::commits::Commits;
 use super::dice::Dice;
 use super::layout::Layout;
-use super::limits::{Refusal, has_array_key};
+use super::limits::{Refusal, has_array_key, has_met_a_copy};
 use super::oracle::Oracle;
 use super::side::{Changes, Outcome, Side};
 use crate::harness::decode;
 
-pub struct Arena {
+pub struct Arena<'a> {
     pub layout: Layout,
     pub subject: Side,
     pub reference: Side,
+    /// The subject's commits, if it is a proxy.
+    pub commits: Option<&'a Commits<'a>>,
 }
 
 pub enum Verdict {
@@ -29,11 +31,11 @@ pub enum Verdict {
     Different(String),
 }
 
-impl Arena {
+impl Arena<'_> {
     pub async fn new(layout: Layout, subject: SocketAddr, reference: SocketAddr) -> Self {
         let subject = Side::connect(subject, &layout.database).await;
         let reference = Side::connect(reference, &layout.database).await;
-        let mut arena = Self { layout, subject, reference };
+        let mut arena = Self { layout, subject, reference, commits: None };
         tokio::join!(arena.subject.create(&arena.layout), arena.reference.create(&arena.layout));
         for name in arena.names() {
             arena.reload(name).await;
@@ -56,7 +58,13 @@ impl Arena {
     /// Runs a case on both sides. Its writes are undone, unless `may_keep` and they suit later cases.
     pub async fn judge(&mut self, case: &Case, may_keep: bool) -> Verdict {
         let layout = &self.layout;
-        let (got, want) = tokio::join!(self.subject.run(layout, case), self.reference.run(layout, case));
+        let on_subject = async {
+            match self.commits {
+                Some(commits) => commits.run(&mut self.subject, layout, case).await,
+                None => self.subject.run(layout, case).await,
+            }
+        };
+        let (got, want) = tokio::join!(on_subject, self.reference.run(layout, case));
         let mut oracle = Oracle { layout, reference: &mut self.reference };
         let agreed = oracle.agree(case, &got, &want).await;
         let failed = want.answers.iter().any(|answer| answer.error.is_some());
@@ -85,7 +93,11 @@ impl Arena {
         if agreed {
             return Verdict::Same { failed };
         }
+        if has_met_a_copy(case, &got) {
+            return Verdict::AtLimit;
+        }
         match Refusal::find(&got, &want) {
+            Some(_) if case.is_transaction() => different("a transaction was refused"),
             Some(_) if !got.changes.iter().all(Changes::is_empty) => different("a refusal wrote something"),
             Some(refusal) if refusal.is_at_a_limit(&mut self.subject, layout, case, &want).await => {
                 Verdict::AtLimit

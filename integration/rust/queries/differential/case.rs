@@ -15,8 +15,10 @@ pub struct Case {
     /// mongod has no fixed place for the fields that an upsert takes from its filter, nor for a field
     /// that one stage removes and another sets again. It promises none for those that `$merge` adds.
     pub any_field_order: bool,
-    /// It may cross a stated limit: a key that leaves its shard or is an array, or a second written shard.
+    /// It may cross a stated limit: a key that leaves its shard or is an array, or a moving `_id` that is reused.
     pub near_limit: bool,
+    /// Whether the shards of its transaction, but for the first, lose their parts during the commit.
+    pub loses_parts: bool,
 }
 
 #[derive(Clone)]
@@ -56,6 +58,12 @@ pub enum Freedom {
     WhereItFails,
 }
 
+impl Case {
+    pub fn is_transaction(&self) -> bool {
+        matches!(self.session, Session::Committed | Session::Aborted)
+    }
+}
+
 impl Step {
     pub fn name(&self) -> &str {
         self.command.keys().next().unwrap()
@@ -78,7 +86,12 @@ impl Step {
 
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(out, "  session: {:?}", self.session)?;
+        writeln!(
+            out,
+            "  session: {:?}{}",
+            self.session,
+            if self.loses_parts { ", losing its parts" } else { "" }
+        )?;
         self.steps.iter().try_for_each(|step| {
             writeln!(out, "  command ({:?} order): {}", step.order, show(&step.command.clone().into()))
         })

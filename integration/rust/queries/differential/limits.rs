@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use bson::{Document, doc};
 
-use super::case::{Case, Session};
+use super::case::Case;
 use super::data::value_at;
 use super::layout::{Layout, Table};
-use super::side::{Outcome, Side};
+use super::side::{Changes, Outcome, Side};
 use crate::harness::{is_refusal, rows};
 
 /// mongos's code for an update that makes the key an array.
@@ -29,8 +29,8 @@ impl Refusal {
         })
     }
 
-    /// Whether it was a transaction's write to another document, or a write that gives some document
-    /// a key that is an array or another shard's. The plain set's outcome shows the new keys.
+    /// Whether it was a write that gives some document a key that is an array or another shard's.
+    /// The plain set's outcome shows the new keys.
     pub async fn is_at_a_limit(
         &self,
         proxy: &mut Side,
@@ -40,10 +40,6 @@ impl Refusal {
     ) -> bool {
         if !case.near_limit {
             return false;
-        }
-        if matches!(case.session, Session::Committed | Session::Aborted) {
-            let name = case.steps.get(self.step).map(|step| step.name());
-            return matches!(name, Some("insert" | "update" | "delete" | "findAndModify"));
         }
         if want.answers[self.step].error.is_some() || has_array_key(layout, case, want) {
             return true;
@@ -57,6 +53,14 @@ impl Refusal {
         }
         false
     }
+}
+
+/// Whether a transaction's last step, which puts a deleted `_id` under another key, met a move's copy of it.
+pub fn has_met_a_copy(case: &Case, got: &Outcome) -> bool {
+    let error = got.answers.get(case.steps.len() - 1).and_then(|answer| answer.error.as_ref());
+    case.near_limit
+        && got.changes.iter().all(Changes::is_empty)
+        && error.is_some_and(|(code, message)| *code == 251 && message.contains("a move has left a copy"))
 }
 
 /// Whether a document was written with an array in its shard key.

@@ -6,6 +6,7 @@
 
 mod arena;
 mod case;
+mod commits;
 mod compare;
 mod data;
 mod dice;
@@ -21,6 +22,7 @@ use std::env;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use bson::doc;
@@ -31,6 +33,8 @@ use shardgate::dev::ReplicaSet;
 use tokio::time::timeout;
 
 use self::arena::{Arena, Verdict};
+use self::case::Case;
+use self::commits::Commits;
 use self::dice::Dice;
 use self::generate::generate;
 use self::layout::Layout;
@@ -49,7 +53,13 @@ const REPORTS_PER_KIND: usize = 2;
 fn the_proxy_answers_as_one_replica_set_does() {
     let (seeds, cases) = plan();
     let (cluster, plain) = RUNTIME.block_on(async { tokio::join!(Cluster::start(&[1, 1, 1]), plain_set()) });
-    let run = Run { cluster, reference: plain.1, cases, tally: Mutex::default() };
+    let run = Run {
+        cluster: &cluster,
+        commits: Commits::new(&cluster),
+        reference: plain.1,
+        cases,
+        tally: Mutex::default(),
+    };
     let seeds = Mutex::new(seeds);
     let next_seed = || seeds.lock().next();
     let work = || {
@@ -62,13 +72,23 @@ fn the_proxy_answers_as_one_replica_set_does() {
         }
     };
     std::thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
-    RUNTIME.block_on(run.cluster.proxy.shutdown());
-
+    let Commits { on_several_shards, lost_parts, restarts, .. } = run.commits;
+    let [joint, lost, restarts] = [on_several_shards, lost_parts, restarts].map(AtomicUsize::into_inner);
     let tally = run.tally.into_inner();
-    println!("{tally}");
+    RUNTIME.block_on(cluster.proxy.shutdown());
+
+    println!("{tally}commits on several shards: {joint}, with {lost} parts lost and redone");
+    println!("transactions that had to start again: {restarts}");
     assert!(tally.reports.is_empty(), "\n{}", tally.reports.join("\n"));
     let total = tally.total();
     assert!(total.refused * 100 < total.cases, "1% or more of the cases were refused");
+    // A replay may have too few transactions to tell.
+    let transactions = tally.of("transaction").cases;
+    assert!(
+        transactions < 100 || joint.min(lost * 2) * 5 > transactions,
+        "too few commits wrote on several shards"
+    );
+    assert!(restarts <= 3 + transactions / 50, "too many transactions had to start again");
 }
 
 /// Guards the test itself: it must pass what is merely unspecified, and catch one lost document.
@@ -124,20 +144,21 @@ fn replay(seed: u64, cases: usize) -> String {
     format!("replay:{kinds} SHARDGATE_REPLAY={seed}:{cases} cargo test --test integration as_one_replica_set")
 }
 
-struct Run {
-    cluster: Cluster,
+struct Run<'a> {
+    cluster: &'a Cluster,
+    commits: Commits<'a>,
     reference: SocketAddr,
     cases: usize,
     tally: Mutex<Tally>,
 }
 
-impl Run {
+impl Run<'_> {
     async fn layout(&self, seed: u64) {
         let layout = Layout::new("differential", seed);
         let db = self.cluster.shards.db(&self.cluster.proxy, &layout.database).await;
         db.admin(doc! { "enableSharding": &db.name, "primaryShard": format!("rs{}", layout.primary) }).await;
         let mut arena = Arena::new(layout, db.address, self.reference).await;
-
+        arena.commits = Some(&self.commits);
         distribute(&db, &arena.layout).await;
 
         if let Some(pause) = arena.layout.pause {
@@ -189,24 +210,26 @@ async fn distribute(db: &Db, layout: &Layout) {
     }
 }
 
-/// Whether a plain set of this wire version can tell the right outcome of this kind of case.
-fn can_judge(wire_version: i32, kind: &str) -> bool {
-    match kind {
+/// Whether a plain set of this wire version can tell the right outcome of this case.
+fn can_judge(wire_version: i32, case: &Case) -> bool {
+    if wire_version < 25 && case.steps.iter().any(|step| step.name() == "bulkWrite") {
+        return false;
+    }
+    match case.kind {
         // The codes of malformed commands vary, and the proxy gives 8.0's.
         "invalid" => wire_version == 25,
-        "bulkWrite" => wire_version >= 25,
         // 6.0 groups -2 apart from -2.0, drops an `$unwind` index from a sort, and reorders projected fields.
         "find" | "aggregate" | "group" | "join" => wire_version > 17,
         _ => true,
     }
 }
 
-async fn play(arena: &mut Arena, seed: u64, cases: usize, tally: &Mutex<Tally>) {
+async fn play(arena: &mut Arena<'_>, seed: u64, cases: usize, tally: &Mutex<Tally>) {
     let wire_version = arena.reference.ok(doc! { "hello": 1 }).await.get_i32("maxWireVersion").unwrap();
     for index in 0..cases {
         let mut dice = Dice::seeded(seed.wrapping_mul(1_000_003).wrapping_add(index as u64));
         let case = generate(&mut dice, &arena.layout, index);
-        if !can_judge(wire_version, case.kind) {
+        if !can_judge(wire_version, &case) {
             continue;
         }
         let verdict = arena.judge(&case, index % 2 == 0).await;

@@ -51,7 +51,8 @@ impl Oracle<'_> {
         }
         for id in candidates {
             let mut narrowed = case.clone();
-            for step in &mut narrowed.steps {
+            // Outside a transaction, a later step is a retry of the first.
+            for step in narrowed.steps.iter_mut().take(if case.is_transaction() { 1 } else { usize::MAX }) {
                 let (statement, filter) = step.statement();
                 statement.insert(filter, doc! { "$and": [statement.get(filter), { "_id": &id }] });
             }

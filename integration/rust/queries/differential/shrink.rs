@@ -8,7 +8,7 @@ use super::generate::generate;
 const TRIES_MAX: usize = 600;
 
 /// Gives a report of the smallest failure found, and leaves the arena as it was.
-pub async fn shrink(arena: &mut Arena, index: usize, tape: Vec<usize>, difference: String) -> String {
+pub async fn shrink(arena: &mut Arena<'_>, index: usize, tape: Vec<usize>, difference: String) -> String {
     let case = generate(&mut Dice::replaying(tape.clone()), &arena.layout, index);
     let mut smallest = Failure { case, difference };
     simplify(arena, &mut smallest, index, tape).await;
@@ -32,7 +32,7 @@ struct Failure {
 
 impl Failure {
     /// Takes this case as the smallest so far, if it fails.
-    async fn try_case(&mut self, arena: &mut Arena, case: Case) -> bool {
+    async fn try_case(&mut self, arena: &mut Arena<'_>, case: Case) -> bool {
         let Verdict::Different(difference) = arena.judge(&case, false).await else { return false };
         *self = Self { case, difference };
         true
@@ -40,7 +40,7 @@ impl Failure {
 }
 
 /// Edits the choices that made the case, not the case itself, so that it stays one with a defined answer.
-async fn simplify(arena: &mut Arena, smallest: &mut Failure, index: usize, mut tape: Vec<usize>) {
+async fn simplify(arena: &mut Arena<'_>, smallest: &mut Failure, index: usize, mut tape: Vec<usize>) {
     let size = |case: &Case| case.to_string().len();
     let mut tries = 0;
     loop {
@@ -68,7 +68,7 @@ async fn simplify(arena: &mut Arena, smallest: &mut Failure, index: usize, mut t
     }
 }
 
-async fn thin_out(arena: &mut Arena, smallest: &mut Failure, name: &str) {
+async fn thin_out(arena: &mut Arena<'_>, smallest: &mut Failure, name: &str) {
     let mut span = arena.layout.table(name).documents.len();
     while span > 0 {
         let mut at = 0;

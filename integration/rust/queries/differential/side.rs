@@ -26,8 +26,10 @@ const REPLY_FIELDS: &[&str] = &[
 pub struct Side {
     socket: Socket,
     database: String,
-    session: Document,
+    pub session: Document,
     transaction: i64,
+    /// The `operationTime` of the last reply.
+    time: Option<Bson>,
 }
 
 pub struct Outcome {
@@ -58,11 +60,13 @@ impl Changes {
 impl Side {
     pub async fn connect(address: SocketAddr, database: &str) -> Self {
         let socket = Socket::connect(address).await;
-        Self { socket, database: database.to_owned(), session: session(), transaction: 0 }
+        Self { socket, database: database.to_owned(), session: session(), transaction: 0, time: None }
     }
 
     pub async fn ok(&mut self, command: Document) -> Document {
-        self.socket.ok(&self.database, command).await
+        let reply = self.socket.ok(&self.database, command).await;
+        self.note_time(&reply);
+        reply
     }
 
     pub async fn query(&mut self, command: Document) -> Vec<RawDocumentBuf> {
@@ -140,7 +144,7 @@ impl Side {
 
     async fn answers(&mut self, case: &Case) -> Vec<Answer> {
         self.transaction += 1;
-        let in_transaction = matches!(case.session, Session::Committed | Session::Aborted);
+        let in_transaction = case.is_transaction();
         let mut envelope = doc! { "lsid": &self.session };
         if case.session != Session::None {
             envelope.insert("txnNumber", self.transaction);
@@ -155,10 +159,17 @@ impl Side {
             if in_transaction && answers.is_empty() {
                 command.insert("startTransaction", true);
             }
+            // Without this, a snapshot may lack the last case's writes.
+            if let Ok(concern) = command.get_document_mut("readConcern")
+                && concern["level"] == "snapshot".into()
+            {
+                concern.insert("afterClusterTime", &self.time);
+            }
             let database = if step.name() == "bulkWrite" { "admin" } else { &self.database };
             // Only a plan that scans an index gives null for a missing field.
             let is_indexed = matches!(command.get_str("key"), Ok("k" | "o.p" | "g" | "a"));
             let mut outcome = self.socket.drain(database, command).await;
+            self.note_time(&outcome.0);
             if let Some(values) = outcome.0.get_array_mut("values").ok().filter(|_| is_indexed) {
                 values.retain(|value| *value != Bson::Null);
             }
@@ -174,11 +185,17 @@ impl Side {
                 if case.session == Session::Committed { "commitTransaction" } else { "abortTransaction" };
             let mut command = doc! { end: 1, "writeConcern": { "w": 1 } };
             command.extend(envelope);
-            let answer = Answer::new(end, self.socket.drain("admin", command).await);
+            let outcome = self.socket.drain("admin", command).await;
+            self.note_time(&outcome.0);
+            let answer = Answer::new(end, outcome);
             // Drivers ignore the answer to an abort.
             answers.extend((case.session == Session::Committed).then_some(answer));
         }
         answers
+    }
+
+    fn note_time(&mut self, reply: &Document) {
+        self.time = reply.get("operationTime").cloned().or(self.time.take());
     }
 }
 

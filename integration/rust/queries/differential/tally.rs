@@ -43,6 +43,10 @@ impl Tally {
         *counts
     }
 
+    pub fn of(&self, kind: &str) -> Counts {
+        self.kinds.get(kind).copied().unwrap_or_default()
+    }
+
     pub fn total(&self) -> Counts {
         let sum = |field: fn(&Counts) -> usize| self.kinds.values().map(field).sum();
         Counts {

@@ -15,7 +15,7 @@ impl<'a> Generator<'a> {
             3..5 => self.lookup_by_pipeline(stream, from, depth),
             5 => self.graph_lookup(stream, from),
             // A transaction refuses `$unionWith`.
-            _ if self.in_transaction() => self.lookup_by_field(stream, from),
+            _ if self.case.is_transaction() => self.lookup_by_field(stream, from),
             _ => self.union(stream, from, depth),
         }
     }

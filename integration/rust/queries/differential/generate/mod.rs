@@ -6,6 +6,7 @@ mod joins;
 mod pipelines;
 mod reads;
 mod summaries;
+mod transactions;
 mod writes;
 
 use std::env;
@@ -13,12 +14,12 @@ use std::sync::LazyLock;
 
 use bson::{Bson, Document, doc};
 
-use super::case::{Case, Order, Session, Step};
+use super::case::{Case, Order, Step};
 use super::dice::Dice;
 use super::layout::{Layout, Table, collation};
 
 /// More than the new documents that one case makes.
-const IDS_PER_CASE: i32 = 20;
+const IDS_PER_CASE: i32 = 100;
 
 type Make = fn(&mut Generator);
 
@@ -41,7 +42,7 @@ const KINDS: &[(usize, &str, Make)] = &[
     (2, "updateBatch", |g| g.batch("update")),
     (1, "deleteBatch", |g| g.batch("delete")),
     (2, "bulkWrite", |g| g.bulk_write()),
-    (4, "transaction", |g| g.transaction()),
+    (8, "transaction", |g| g.transaction()),
 ];
 
 /// The kinds that `SHARDGATE_KINDS` names, or else all, each as often as its weight.
@@ -84,10 +85,6 @@ impl<'a> Generator<'a> {
         self.case.steps.push(Step { command, order });
     }
 
-    fn in_transaction(&self) -> bool {
-        matches!(self.case.session, Session::Committed | Session::Aborted)
-    }
-
     /// A collection or view to read.
     fn source(&mut self) -> &'static str {
         match self.dice.below(40) {
@@ -95,7 +92,7 @@ impl<'a> Generator<'a> {
             26..30 => "d",
             30..34 => "v",
             // It may be barred from transactions, and which of two errors comes first is open.
-            34..37 if matches!(self.case.session, Session::Committed | Session::Aborted) => "v",
+            34..37 if self.case.is_transaction() => "v",
             34..37 => "w",
             37..39 => "u",
             _ => "absent",

@@ -31,7 +31,7 @@ impl<'a> Generator<'a> {
     pub fn aggregate(&mut self, mut join: bool, mut summarize: bool) {
         if self.layout.palette.extremes {
             (join, summarize) = (false, false);
-            self.case.kind = if self.in_transaction() { self.case.kind } else { "aggregate" };
+            self.case.kind = if self.case.is_transaction() { self.case.kind } else { "aggregate" };
         }
         let source = if join && self.dice.one_in(4) { "u" } else { self.source() };
         let mut command = doc! { "aggregate": source };
@@ -40,7 +40,7 @@ impl<'a> Generator<'a> {
         let mut stream = Stream::of(self.layout.table(source));
         let inherits = !command.contains_key("collation");
         self.may_join_views = inherits && stream.table.collation == self.layout.table("v").collation;
-        if join && !self.in_transaction() && self.dice.one_in(15) {
+        if join && !self.case.is_transaction() && self.dice.one_in(15) {
             command.insert("aggregate", 1);
             self.may_join_views = inherits && self.layout.table("v").collation.is_none();
             stream.stages.push(doc! { "$documents": { "$literal": &stream.table.documents[..4] } });
@@ -59,7 +59,7 @@ impl<'a> Generator<'a> {
             self.summarize(&mut stream, true);
         }
         let mut order = if stream.ordered { Order::Total } else { Order::Any };
-        if !self.in_transaction() && !stream.ordered && self.dice.one_in(10) {
+        if !self.case.is_transaction() && !stream.ordered && self.dice.one_in(10) {
             let size = self.dice.between(1, 8);
             stream
                 .stages

@@ -21,13 +21,13 @@ impl Generator<'_> {
         }
         let mut order = Order::Ties;
         // Ties are settled by asking again, which couldn't see a transaction's own writes.
-        if self.dice.below(4) > 0 || self.in_transaction() {
+        if self.dice.below(4) > 0 || self.case.is_transaction() {
             let mut sort = if self.dice.one_in(8) {
                 doc! {}
             } else {
                 self.sort()
             };
-            if sort.is_empty() || self.dice.one_in(2) || self.in_transaction() {
+            if sort.is_empty() || self.dice.one_in(2) || self.case.is_transaction() {
                 sort.insert("_id", self.direction());
                 order = Order::Total;
             }
@@ -208,7 +208,7 @@ impl Generator<'_> {
     }
 
     fn harmless_options(&mut self, find: &mut Document) {
-        if !self.in_transaction() && self.dice.one_in(5) {
+        if !self.case.is_transaction() && self.dice.one_in(5) {
             find.extend(self.dice.pick(&[
                 doc! { "maxTimeMS": 600_000 },
                 doc! { "allowPartialResults": true },
@@ -216,6 +216,7 @@ impl Generator<'_> {
                 doc! { "noCursorTimeout": true },
                 doc! { "comment": { "why": "none" } },
                 doc! { "readConcern": { "level": "local" } },
+                doc! { "readConcern": { "level": "snapshot" } },
                 doc! { "$readPreference": { "mode": "secondaryPreferred" } },
             ]));
         }

@@ -11,7 +11,8 @@ impl<'a> Generator<'a> {
     pub fn update(&mut self, upsert: bool) {
         let table = self.target();
         let mut command = doc! { "update": table.name };
-        let multi = self.dice.one_in(if upsert { 8 } else { 3 });
+        // The proxy refuses most upserts with `multi`, and in a transaction no refusal is excused.
+        let multi = !(upsert && self.case.is_transaction()) && self.dice.one_in(if upsert { 8 } else { 3 });
         let retried = !multi && self.dice.one_in(5);
         self.maybe_let(&mut command);
         let mut statement = if upsert { self.upsert(table, multi) } else { self.edit(table, multi, retried) };
@@ -71,7 +72,7 @@ impl<'a> Generator<'a> {
             5 => bson!({ "$rename": { "n": field } }),
             6 => bson!([{ "$set": { field: "$n" } }]),
             7 => bson!([{ "$project": { "t": 1 } }]),
-            8 => only(&self.fresh(), &["k", "j", "o", "t"]).into(),
+            8 => self.without_id().into(),
             _ => bson!({ "$set": { top: [value, { "p": 1 }] } }),
         };
         // The first form sets the key to the value that it has, which must work.
@@ -88,6 +89,9 @@ impl<'a> Generator<'a> {
     }
 
     pub fn push_write(&mut self, mut command: Document, retryable: bool, retried: bool) {
+        if self.case.is_transaction() {
+            return self.push(command, Order::Any);
+        }
         // Waiting for the journal on every write would take most of the run's time.
         if !self.dice.one_in(30) {
             command.insert("writeConcern", doc! { "w": 1 });
@@ -151,7 +155,7 @@ impl<'a> Generator<'a> {
         doc! { "q": filter, "u": change, "upsert": true }
     }
 
-    fn aim(&mut self, table: &'a Table) -> Document {
+    pub fn aim(&mut self, table: &'a Table) -> Document {
         let document = self.existing(table);
         if self.dice.one_in(4) { self.exactly(table, document) } else { self.filter(table) }
     }
