@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::executor::{MILLISECOND, SECOND, Time};
 use super::faults::{FAULT_MAX, any_step};
 use super::history::Write;
-use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of};
+use super::model::{Event, Id, KEYS, Mark, key_of, namespace_of, twin_of};
 use super::proxy::{Level, Proxy, Retry};
 use super::world::{Family, SHARDS, Violation, World};
 use crate::core::error::{Code, Result};
@@ -55,7 +55,9 @@ pub async fn intrude(world: Rc<World>, client: u8) {
         world.sleep(world.roll(0..MILLISECOND << world.roll(0..9))).await;
         if let Some(id) = world.any_intended() {
             number += 1;
-            write(&world, Write::Increment(id), Some(Retry { client, number })).await;
+            let takes_value = !world.history.borrow().knows(twin_of(id)) && world.chance(30);
+            let intrusion = if takes_value { Write::Insert(twin_of(id)) } else { Write::Increment(id) };
+            write(&world, intrusion, Some(Retry { client, number })).await;
         }
     }
 }
@@ -98,7 +100,7 @@ pub async fn attempt(
     let began = world.now();
     let written = proxy.write(&write, mark, retry).await.inspect_err(|error| {
         note!(world, "{proxy} fails w{mark}: {error}");
-        if error.is(Code::DUPLICATE_KEY) {
+        if error.is(Code::DUPLICATE_KEY) && !world.history.borrow().knows(twin_of(write.ids().start)) {
             world.violate(Violation::DoubledWrite, format!("w{mark} clashed with an attempt of its own"));
         }
     })?;

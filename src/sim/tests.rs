@@ -66,6 +66,8 @@ fn schedules_with_transactions_keep_every_promise() {
             "stalled commits aborted",
             "redone",
             "overwritten writes",
+            "documents that a redo was refused",
+            "reshardings",
             "conflicted",
             "writes that waited for a lock",
             "checked snapshots",
@@ -258,6 +260,11 @@ fn without_taking_its_intent_a_redo_runs_twice_and_meets_a_conflict() {
 #[test]
 fn without_sparing_transactions_a_redo_loses_their_writes() {
     is_missed(Safeguard::SparingTransactions, Violation::MissingWrite, TRANSACTING + 147);
+}
+
+#[test]
+fn without_deleting_unacknowledged_inserts_a_redo_meets_a_conflict() {
+    is_missed(Safeguard::DeletingIntruders, Violation::NeedlessConflict, TRANSACTING);
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn any_writes(world: &World) -> Vec<(Write, Mark)> {
         let known = world.history.borrow().ids_in(chunk.clone());
         let (id, new) = (*world.pick(&known), chunk.start + world.roll(0..chunk.len() as u64) as Id);
         let write = match world.roll(0..12) {
-            0 if !known.contains(&new) => Write::Insert(new),
+            0 | 6 | 7 if !known.contains(&new) => Write::Insert(new),
             // The first document stays, as it does for the other clients.
             1 if id != known[0] => Write::Delete(id),
             2..6 => Write::Increment(world.any_intended().unwrap_or(id)),

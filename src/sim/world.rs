@@ -78,6 +78,7 @@ pub enum Safeguard {
     Redo,
     RedoOnce,
     SparingTransactions,
+    DeletingIntruders,
     TermCheck,
     BlockingOnOverdueIntents,
     VouchingOnReply,

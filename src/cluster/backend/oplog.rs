@@ -12,6 +12,7 @@ pub struct LoggedWrite {
     pub time: Timestamp,
     pub term: i64,
     pub wall_ms: i64,
+    pub is_insert: bool,
     pub in_transaction: bool,
 }
 
@@ -70,6 +71,7 @@ impl LoggedWrite {
             time: entry.get("ts")?.as_timestamp()?,
             term: entry.int("t")?,
             wall_ms: entry.get("wall")?.as_millis()?,
+            is_insert: kind == "i",
             // From 8.0, a retryable insert's batch is logged like a transaction, with a `multiOpType`.
             in_transaction: entry.str("op") == Some("c") && entry.has("lsid") && !entry.flag("multiOpType"),
         })

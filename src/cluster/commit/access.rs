@@ -28,6 +28,7 @@ pub struct Rewrite {
     pub term: i64,
     /// The time between the intent and this write, by the shard's wall clock.
     pub delay: Duration,
+    pub is_insert: bool,
     /// Whether a client's transaction or another redo has made it.
     pub in_transaction: bool,
 }

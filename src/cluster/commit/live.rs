@@ -190,6 +190,7 @@ impl Ledgers for LiveLedgers<'_> {
             namespace: own.namespace,
             id: own.id,
             term: own.term,
+            is_insert: own.is_insert,
             in_transaction: own.in_transaction,
         };
         Ok(Some(writes.map(rewrite).collect()))

@@ -67,6 +67,11 @@ impl History {
         self.documents.range(ids).map(|(id, _)| *id).collect()
     }
 
+    /// Whether a client has asked to insert this document.
+    pub fn knows(&self, id: Id) -> bool {
+        self.documents.contains_key(&id)
+    }
+
     pub fn begin(&mut self, write: Write) -> Mark {
         match write {
             Write::Insert(id) => assert!(self.documents.insert(id, Story::default()).is_none()),

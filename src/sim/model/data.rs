@@ -136,6 +136,11 @@ pub fn ids_of(collection: Id, range: &KeyRange) -> Range<Id> {
     first + number(&range.min).unwrap_or(0)..first + number(&range.max).unwrap_or(KEYS)
 }
 
+/// Each collection has a unique index, in which a document has the same value as this other one of its chunk.
+pub fn twin_of(id: Id) -> Id {
+    id ^ 1
+}
+
 pub fn key_of(id: Id) -> Key {
     Key::of(ValueBuf::new(id % KEYS).value())
 }

@@ -8,7 +8,7 @@ mod transactions;
 
 pub use data::{
     Catalog, Data, Id, KEYS, Mark, Marks, Role, Session, collection_of, ids_of, key_of, namespace_of,
-    owner_of, store,
+    owner_of, store, twin_of,
 };
 pub use network::{Concern, INTERRUPTED_BY_STEP_DOWN, Link, NOT_PRIMARY, Reply, Weather};
 pub use replica_set::{Event, FIRST_TIME, Member, ReplicaSet, Socket, refusal};

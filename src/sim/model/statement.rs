@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Concern, Id, Mark, Marks, Member, Reply, Session, Socket, owner_of, refusal};
+use super::{Concern, Id, Mark, Marks, Member, Reply, Session, Socket, owner_of, refusal, twin_of};
 use crate::core::error::{Code, Result};
 use crate::core::routing::ShardId;
 use crate::sim::clients::queue_return;
@@ -64,7 +64,7 @@ impl Statement {
         }
         let Some(write) = &self.write else { return Ok(Written::default()) };
         let id = write.ids().start;
-        let marks = after_write(write, self.mark, data.documents.get(&id))?;
+        let marks = after_write(write, self.mark, |id| data.documents.get(&id))?;
         Ok(marks.map_or_else(Written::default, |marks| self.put(world, member, socket, id, marks)))
     }
 
@@ -147,10 +147,14 @@ impl Written {
 }
 
 /// What a write of one document leaves of it, or `None` if the write matches nothing.
-pub fn after_write(write: &Write, mark: Mark, current: Option<&Marks>) -> Result<Option<Option<Marks>>> {
-    match (write, current) {
-        (Write::Insert(_), None) => Ok(Some(Some([mark].into()))),
-        (Write::Insert(_), Some(_)) => Err(refusal(Code::DUPLICATE_KEY)),
+pub fn after_write<'a>(
+    write: &Write,
+    mark: Mark,
+    document: impl Fn(Id) -> Option<&'a Marks>,
+) -> Result<Option<Option<Marks>>> {
+    match (write, document(write.ids().start)) {
+        (Write::Insert(id), None) if document(twin_of(*id)).is_none() => Ok(Some(Some([mark].into()))),
+        (Write::Insert(_), _) => Err(refusal(Code::DUPLICATE_KEY)),
         (_, None) => Ok(None),
         (Write::Delete(_), Some(_)) => Ok(Some(None)),
         (_, Some(marks)) => Ok(Some(Some(with_mark(marks, mark)))),

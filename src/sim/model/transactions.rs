@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Concern, Data, Event, INTERRUPTED_BY_STEP_DOWN, Id, Marks, Member, Reply, refusal, store};
+use super::{
+    Concern, Data, Event, INTERRUPTED_BY_STEP_DOWN, Id, Marks, Member, Reply, refusal, store, twin_of,
+};
 use crate::cluster::commit::access::Ended;
 use crate::cluster::fence::ledger::commit_of;
 use crate::core::error::{Code, Error, Result};
@@ -95,10 +97,8 @@ impl Member {
     pub fn within<T>(&self, name: Name, statement: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
         let mut open = self.take(name).ok_or_else(|| transient(Code::NO_SUCH_TRANSACTION))?;
         let (result, old, new) = (statement(&mut open)?, &open.snapshot, &self.latest().data);
-        if open
-            .documents
-            .keys()
-            .any(|id| self.is_locked(*id) || old.documents.get(id) != new.documents.get(id))
+        let is_changed = |id: Id| old.documents.get(&id) != new.documents.get(&id);
+        if open.documents.keys().any(|id| self.is_locked(*id) || is_changed(*id) || is_changed(twin_of(*id)))
             || open
                 .records
                 .keys()
@@ -110,8 +110,11 @@ impl Member {
         Ok(result)
     }
 
+    /// A lock on a document also covers its unique value.
     pub fn is_locked(&self, id: Id) -> bool {
-        self.open().values().any(|open| open.documents.contains_key(&id))
+        self.open()
+            .values()
+            .any(|open| open.documents.contains_key(&id) || open.documents.contains_key(&twin_of(id)))
     }
 
     pub fn is_record_locked(&self, id: &str) -> bool {

@@ -116,19 +116,23 @@ impl Ledgers for ModelLedgers<'_> {
 
     async fn rewrites(&self, intent: &Intent) -> Result<Option<Vec<Rewrite>>> {
         let (id, time) = (intent.id.clone(), intent.time);
+        let tells_inserts = self.0.world.has(Safeguard::DeletingIntruders);
         let tells_transactions = self.0.world.has(Safeguard::SparingTransactions);
         let read = move |member: &Rc<Member>| {
             let oplog = member.oplog_after(time);
             let mut entries = oplog.iter().skip_while(|entry| !entry.data.ledger.contains_key(&id));
             let Some(stored) = entries.next() else { return Ok(None) };
+            let mut before = &stored.data.documents;
             let mut rewrites = Vec::new();
             for entry in entries {
+                let before = std::mem::replace(&mut before, &entry.data.documents);
                 let (Event::Changed(ids) | Event::Committed(ids)) = &entry.event else { continue };
                 rewrites.extend(ids.iter().map(|id| Rewrite {
                     namespace: namespace_of(id / KEYS),
                     id: ValueBuf::new(*id),
                     term: entry.election,
                     delay: Duration::from_micros(entry.written - stored.written),
+                    is_insert: tells_inserts && !before.contains_key(id),
                     in_transaction: tells_transactions && matches!(entry.event, Event::Committed(_)),
                 }));
             }

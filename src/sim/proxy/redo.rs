@@ -10,7 +10,7 @@ use crate::cluster::fence::ledger::{Intent, marker_id};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::wire::{DocBuf, ValueBuf};
-use crate::sim::model::{Concern, Ending, Member, Name, Open, transient};
+use crate::sim::model::{Concern, Ending, Member, Name, Open, refusal, transient, twin_of};
 use crate::sim::world::Safeguard;
 
 pub struct ModelRedo {
@@ -58,7 +58,6 @@ impl RedoTransaction for ModelRedo {
         .await
     }
 
-    /// The model has no unique index, so its shards refuse no document.
     async fn write(&mut self, _: &Namespace, puts: &[Put]) -> Result<Option<(usize, Error)>> {
         let write = |put: &Put| match put {
             Put::Delete(id) => (numbers(std::slice::from_ref(id))[0], None),
@@ -68,15 +67,23 @@ impl RedoTransaction for ModelRedo {
             }
         };
         let writes = Vec::from_iter(puts.iter().map(write));
-        if !writes.is_empty() {
-            note!(self.proxy.world, "{} redoes {writes:?} on {:?}", self.proxy, self.shard);
-            let write = move |open: &mut Open| {
-                open.documents.extend(writes);
-                Ok(())
-            };
-            self.run(write).await?;
+        if writes.is_empty() {
+            return Ok(None);
         }
-        Ok(None)
+        note!(self.proxy.world, "{} redoes {writes:?} on {:?}", self.proxy, self.shard);
+        let write = move |open: &mut Open| {
+            for (at, (id, marks)) in writes.into_iter().enumerate() {
+                if marks.is_some() && open.document(twin_of(id)).is_some() {
+                    return Err(Error::from_shard(refusal(Code::DUPLICATE_KEY).to_write_error(at)));
+                }
+                open.documents.insert(id, marks);
+            }
+            Ok(())
+        };
+        let Err(error) = self.run(write).await else { return Ok(None) };
+        let at = error.statement().ok_or_else(|| error.clone())?;
+        self.proxy.world.count("documents that a redo was refused");
+        Ok(Some((at, error)))
     }
 
     async fn commit(mut self, record: Option<DocBuf>) -> Result<()> {

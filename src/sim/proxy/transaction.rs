@@ -86,7 +86,7 @@ impl Transaction {
         self.first.set(self.first.get().or(Some(first)));
         note!(world, "{} sends w{mark} to {shard:?} in {:?}", self.proxy, self.name_on(shard));
         let statement = move |open: &mut Open| {
-            let marks = after_write(&write, mark, open.document(id))?;
+            let marks = after_write(&write, mark, |id| open.document(id))?;
             open.documents.extend(marks.clone().map(|marks| (id, marks)));
             Ok(marks.is_some())
         };
