@@ -91,6 +91,8 @@ pub enum Focus {
     LostTransaction,
     /// An intent stays open until its transaction reaches the lifetime limit.
     StrandedIntent,
+    /// The same, with clients that commit only near that limit.
+    LateCommit,
     /// A participant aborts its transaction of its own accord, and the redo is often late.
     KilledTransaction,
 }
@@ -102,6 +104,7 @@ impl Focus {
             (false, 8) => Some(Focus::StaleMover),
             (true, 1 | 9) => Some(Focus::LostTransaction),
             (true, 2 | 10) => Some(Focus::StrandedIntent),
+            (true, 4) => Some(Focus::LateCommit),
             (true, 3 | 11) => Some(Focus::KilledTransaction),
             _ => None,
         }
@@ -121,7 +124,7 @@ impl Focus {
                     "forget",
                 ]),
             ),
-            Focus::StrandedIntent => (Fault::Strand, "commit participant"),
+            Focus::StrandedIntent | Focus::LateCommit => (Fault::Strand, "commit participant"),
             Focus::KilledTransaction => (
                 *world.pick(&[Fault::KillSessions, Fault::KillSessions, Fault::Reelection]),
                 *world.pick(&["store intent", "commit participant", "commit participant"]),
@@ -236,14 +239,15 @@ fn begin(world: &Rc<World>, fault: Fault, proxy: Rc<Proxy>) {
 }
 
 fn strand(world: &Rc<World>, set: usize, proxy: Rc<Proxy>) {
-    let (latest, until) = (world.sets[set].primary().latest(), world.now() + world.roll(0..FAULT_MAX));
+    let (latest, until) =
+        (world.sets[set].primary().latest(), world.now() + world.roll(5 * SECOND..FAULT_MAX));
     let ledger = Ledger::new(0, None, latest.data.ledger.values().map(DocBuf::doc))
         .expect("the model damages no record");
     for intent in ledger.open {
         world.sets[usize::from(intent.decider.shard.0)].primary().stalled_until.set(until);
         world.faults_end.set(world.faults_end.get().max(until));
     }
-    if let Some(id) = world.any_intended().filter(|_| world.chance(50)) {
+    if let Some(id) = world.any_intended().filter(|_| world.chance(80)) {
         queue_move(world, id);
     }
     begin(world, *world.pick(&[Fault::Crash, Fault::Crash, Fault::Pause]), proxy);

@@ -16,6 +16,7 @@ mod transfers;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use executor::SECOND;
+use faults::Focus;
 use proxy::Proxy;
 use world::{Family, Report, Safeguard, Violation, World};
 
@@ -45,13 +46,9 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
         }
         world.outside.spawn(clients::move_chunks(world.clone()));
         world.outside.spawn(faults::inject(world.clone()));
-        world
-            .sleep(if has_transactions {
-                world.roll(4 * SECOND..14 * SECOND)
-            } else {
-                world.roll(10 * SECOND..30 * SECOND)
-            })
-            .await;
+        let is_short = has_transactions && world.focus != Some(Focus::LateCommit);
+        let seconds = if is_short { 4..14 } else { 10..30 };
+        world.sleep(world.roll(seconds.start * SECOND..seconds.end * SECOND)).await;
         note!(world, "*** no more faults begin");
         world.is_calm.set(true);
         world.weather.calm();

@@ -146,15 +146,16 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
         assert!(violations.iter().all(|(_, detail)| detail != "a task panicked"), "seed {seed}");
         violations.iter().any(|(violation, _)| *violation == expected)
     };
-    let seed =
-        (first..first + 50_000).find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
+    // Every sixteenth schedule has the same focus, and most safeguards of transactions need theirs.
+    let mut seeds = (first..first + 50_000).step_by(if first >= TRANSACTING { 16 } else { 1 });
+    let seed = seeds.find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
     println!("without {safeguard:?}, seed {seed} shows {expected:?}");
     assert_eq!(simulate(seed, None, false).violations, []);
 }
 
 #[test]
 fn without_the_lease_check_on_reply_a_write_is_lost() {
-    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 66);
+    is_missed(Safeguard::LeaseCheckOnReply, Violation::MissingWrite, 81);
 }
 
 #[test]
@@ -209,42 +210,42 @@ fn without_the_changes_since_its_checkpoint_a_resumed_copy_loses_a_write() {
 
 #[test]
 fn without_a_started_decider_an_acknowledged_commit_is_lost() {
-    is_missed(Safeguard::StartedDecider, Violation::MissingWrite, TRANSACTING);
+    is_missed(Safeguard::StartedDecider, Violation::MissingWrite, TRANSACTING + 272);
 }
 
 #[test]
 fn without_a_majority_for_the_intent_a_commit_is_partial() {
-    is_missed(Safeguard::MajorityForIntent, Violation::PartialTransaction, TRANSACTING + 6);
+    is_missed(Safeguard::MajorityForIntent, Violation::PartialTransaction, TRANSACTING + 17);
 }
 
 #[test]
 fn without_the_marker_after_the_intent_a_redo_meets_a_conflict() {
-    is_missed(Safeguard::MarkerAfterIntent, Violation::NeedlessConflict, TRANSACTING + 75);
+    is_missed(Safeguard::MarkerAfterIntent, Violation::NeedlessConflict, TRANSACTING + 227);
 }
 
 #[test]
 fn without_the_lifetime_margin_a_redo_meets_a_conflict() {
-    is_missed(Safeguard::LifetimeMargin, Violation::NeedlessConflict, TRANSACTING + 826);
+    is_missed(Safeguard::LifetimeMargin, Violation::NeedlessConflict, TRANSACTING + 52);
 }
 
 #[test]
 fn without_a_majority_for_the_decision_a_commit_is_partial() {
-    is_missed(Safeguard::MajorityForDecision, Violation::PartialTransaction, TRANSACTING + 9);
+    is_missed(Safeguard::MajorityForDecision, Violation::PartialTransaction, TRANSACTING + 1);
 }
 
 #[test]
 fn without_a_majority_for_a_participant_a_commit_is_partial() {
-    is_missed(Safeguard::MajorityForParticipant, Violation::PartialTransaction, TRANSACTING + 6);
+    is_missed(Safeguard::MajorityForParticipant, Violation::PartialTransaction, TRANSACTING + 1);
 }
 
 #[test]
 fn without_ending_the_decider_before_the_verdict_a_commit_is_partial() {
-    is_missed(Safeguard::EndingTheDecider, Violation::PartialTransaction, TRANSACTING + 3);
+    is_missed(Safeguard::EndingTheDecider, Violation::PartialTransaction, TRANSACTING + 3216);
 }
 
 #[test]
 fn without_linearizable_reads_of_the_ledger_an_aborted_write_stays() {
-    is_missed(Safeguard::LinearizableLedger, Violation::AbortedWrite, TRANSACTING + 14);
+    is_missed(Safeguard::LinearizableLedger, Violation::AbortedWrite, TRANSACTING + 369);
 }
 
 #[test]
@@ -254,60 +255,60 @@ fn without_the_redo_a_commit_is_partial() {
 
 #[test]
 fn without_taking_its_intent_a_redo_runs_twice_and_meets_a_conflict() {
-    is_missed(Safeguard::RedoOnce, Violation::NeedlessConflict, TRANSACTING + 1);
+    is_missed(Safeguard::RedoOnce, Violation::NeedlessConflict, TRANSACTING + 33);
 }
 
 #[test]
 fn without_sparing_transactions_a_redo_loses_their_writes() {
-    is_missed(Safeguard::SparingTransactions, Violation::MissingWrite, TRANSACTING + 147);
+    is_missed(Safeguard::SparingTransactions, Violation::MissingWrite, TRANSACTING + 707);
 }
 
 #[test]
 fn without_deleting_unacknowledged_inserts_a_redo_meets_a_conflict() {
-    is_missed(Safeguard::DeletingIntruders, Violation::NeedlessConflict, TRANSACTING);
+    is_missed(Safeguard::DeletingIntruders, Violation::NeedlessConflict, TRANSACTING + 465);
 }
 
 #[test]
 fn without_the_term_check_a_redo_loses_a_write() {
-    is_missed(Safeguard::TermCheck, Violation::MissingWrite, TRANSACTING + 1);
+    is_missed(Safeguard::TermCheck, Violation::MissingWrite, TRANSACTING + 17);
 }
 
 #[test]
 fn without_blocking_on_overdue_intents_a_redo_loses_a_write() {
-    is_missed(Safeguard::BlockingOnOverdueIntents, Violation::MissingWrite, TRANSACTING + 34);
+    is_missed(Safeguard::BlockingOnOverdueIntents, Violation::MissingWrite, TRANSACTING + 50);
 }
 
 #[test]
 fn without_vouching_on_the_reply_a_redo_loses_a_write() {
-    is_missed(Safeguard::VouchingOnReply, Violation::MissingWrite, TRANSACTING + 1);
+    is_missed(Safeguard::VouchingOnReply, Violation::MissingWrite, TRANSACTING + 33);
 }
 
 #[test]
 fn without_the_record_of_an_overwrite_a_lost_write_is_acknowledged() {
-    is_missed(Safeguard::OverwriteRecord, Violation::MissingWrite, TRANSACTING + 1);
+    is_missed(Safeguard::OverwriteRecord, Violation::MissingWrite, TRANSACTING + 33);
 }
 
 #[test]
 fn without_the_replay_check_after_a_redo_a_lost_write_is_acknowledged() {
-    is_missed(Safeguard::ReplayCheckAfterRedo, Violation::MissingWrite, TRANSACTING + 9);
+    is_missed(Safeguard::ReplayCheckAfterRedo, Violation::MissingWrite, TRANSACTING + 145);
 }
 
 #[test]
 fn without_barriers_that_wait_for_intents_a_move_loses_a_write() {
-    is_missed(Safeguard::BarrierAwaitsIntents, Violation::MissingWrite, TRANSACTING + 370);
+    is_missed(Safeguard::BarrierAwaitsIntents, Violation::MissingWrite, TRANSACTING + 6450);
 }
 
 #[test]
 fn without_one_clock_a_snapshot_is_torn() {
-    is_missed(Safeguard::OneClock, Violation::TornSnapshot, TRANSACTING + 13);
+    is_missed(Safeguard::OneClock, Violation::TornSnapshot, TRANSACTING + 1504);
 }
 
 #[test]
 fn without_the_torn_check_a_snapshot_is_torn() {
-    is_missed(Safeguard::TornCheck, Violation::TornSnapshot, TRANSACTING);
+    is_missed(Safeguard::TornCheck, Violation::TornSnapshot, TRANSACTING + 128);
 }
 
 #[test]
 fn without_the_routing_check_after_picking_a_time_a_snapshot_is_torn() {
-    is_missed(Safeguard::RoutingCheckAfterTime, Violation::TornSnapshot, TRANSACTING + 67);
+    is_missed(Safeguard::RoutingCheckAfterTime, Violation::TornSnapshot, TRANSACTING + 2576);
 }

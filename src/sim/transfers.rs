@@ -19,7 +19,12 @@ const COMMITS_MAX: usize = 4;
 pub async fn transfer(world: Rc<World>, session: i64) {
     let mut last = None;
     for number in 1.. {
-        world.wait_for_step(any_step(&world), world.roll(0..SECOND)).await;
+        let step = if world.focus == Some(Focus::KilledTransaction) {
+            "commit participant"
+        } else {
+            any_step(&world)
+        };
+        world.wait_for_step(step, world.roll(0..SECOND)).await;
         if world.is_calm.get() {
             return;
         }
@@ -36,11 +41,12 @@ fn any_writes(world: &World) -> Vec<(Write, Mark)> {
         let chunk = world.chunk_at_random();
         let known = world.history.borrow().ids_in(chunk.clone());
         let (id, new) = (*world.pick(&known), chunk.start + world.roll(0..chunk.len() as u64) as Id);
-        let write = match world.roll(0..12) {
-            0 | 6 | 7 if !known.contains(&new) => Write::Insert(new),
+        let intruding = if world.focus == Some(Focus::KilledTransaction) { 90 } else { 30 };
+        let write = match (world.any_intended(), world.roll(0..12)) {
+            (Some(intended), _) if world.chance(intruding) => Write::Increment(intended),
+            (_, 0..2) if !known.contains(&new) => Write::Insert(new),
             // The first document stays, as it does for the other clients.
-            1 if id != known[0] => Write::Delete(id),
-            2..6 => Write::Increment(world.any_intended().unwrap_or(id)),
+            (_, 2) if id != known[0] => Write::Delete(id),
             _ => Write::Increment(id),
         };
         if writes.iter().all(|(other, _)| other.ids() != write.ids()) {
@@ -72,8 +78,8 @@ pub async fn run(world: &Rc<World>, transaction: &Rc<Transaction>, writes: Vec<(
     }
     // Some clients come to their commit only near the lifetime limit.
     let dawdling = match world.focus {
-        Some(Focus::StrandedIntent) => 15,
-        Some(Focus::KilledTransaction) if has_taken_over => 50,
+        Some(Focus::LateCommit) => 80,
+        Some(Focus::KilledTransaction) if has_taken_over => 70,
         _ => 2,
     };
     if !world.is_calm.get() && world.chance(dawdling) {
