@@ -93,6 +93,8 @@ pub enum Focus {
     StrandedIntent,
     /// The same, with clients that commit only near that limit.
     LateCommit,
+    /// The same, with one client only. No other request then waits for the intent, and holds up a move by its pin.
+    StrandedMove,
     /// A participant aborts its transaction of its own accord, and the redo is often late.
     KilledTransaction,
 }
@@ -103,7 +105,8 @@ impl Focus {
             (false, 4) => Some(Focus::MisledProxies),
             (false, 8) => Some(Focus::StaleMover),
             (true, 1 | 9) => Some(Focus::LostTransaction),
-            (true, 2 | 10) => Some(Focus::StrandedIntent),
+            (true, 2) => Some(Focus::StrandedIntent),
+            (true, 10) => Some(Focus::StrandedMove),
             (true, 4) => Some(Focus::LateCommit),
             (true, 3 | 11) => Some(Focus::KilledTransaction),
             _ => None,
@@ -124,7 +127,9 @@ impl Focus {
                     "forget",
                 ]),
             ),
-            Focus::StrandedIntent | Focus::LateCommit => (Fault::Strand, "commit participant"),
+            Focus::StrandedIntent | Focus::LateCommit | Focus::StrandedMove => {
+                (Fault::Strand, "commit participant")
+            }
             Focus::KilledTransaction => (
                 *world.pick(&[Fault::KillSessions, Fault::KillSessions, Fault::Reelection]),
                 *world.pick(&["store intent", "commit participant", "commit participant"]),

@@ -14,15 +14,12 @@ mod tests;
 mod transfers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 
 use executor::SECOND;
 use faults::Focus;
 use proxy::Proxy;
 use world::{Family, Report, Safeguard, Violation, World};
-
-const CLIENTS: u8 = 4;
-/// The sessions of the clients that run transactions, in the family that has them.
-const SESSIONS: i64 = 3;
 
 /// Runs the schedule of `seed`: faults for a while, and then none.
 fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
@@ -30,23 +27,10 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
     let world = shared.clone();
     let schedule = shared.outside.spawn(async move {
         *world.proxies.borrow_mut() = (0..world.roll(2..4)).map(|_| Proxy::start(&world)).collect();
-        let has_transactions = world.family == Family::Transactions;
-        let users = if has_transactions { 1 } else { CLIENTS };
-        for client in 0..users {
-            world.outside.spawn(clients::use_cluster(world.clone(), client));
-        }
-        if has_transactions {
-            for client in users..CLIENTS {
-                world.outside.spawn(clients::intrude(world.clone(), client));
-            }
-            for session in 1..=SESSIONS {
-                world.outside.spawn(transfers::transfer(world.clone(), session));
-            }
-            world.outside.spawn(transfers::keep_auditing(world.clone()));
-        }
+        start_clients(&world);
         world.outside.spawn(clients::move_chunks(world.clone()));
         world.outside.spawn(faults::inject(world.clone()));
-        let is_short = has_transactions && world.focus != Some(Focus::LateCommit);
+        let is_short = world.family == Family::Transactions && world.focus != Some(Focus::LateCommit);
         let seconds = if is_short { 4..14 } else { 10..30 };
         world.sleep(world.roll(seconds.start * SECOND..seconds.end * SECOND)).await;
         note!(world, "*** no more faults begin");
@@ -60,4 +44,24 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
         shared.violate(Violation::NoProgress, "a task panicked".to_owned());
     }
     shared.end()
+}
+
+fn start_clients(world: &Rc<World>) {
+    let (users, intruders, transferrers) = match (world.family, world.focus) {
+        (_, Some(Focus::StrandedMove)) => (0, 0, 1),
+        (Family::Transactions, _) => (1, 3, 3),
+        _ => (4, 0, 0),
+    };
+    for client in 0..users {
+        world.outside.spawn(clients::use_cluster(world.clone(), client));
+    }
+    for client in users..users + intruders {
+        world.outside.spawn(clients::intrude(world.clone(), client));
+    }
+    for session in 1..=transferrers {
+        world.outside.spawn(transfers::transfer(world.clone(), session));
+    }
+    if transferrers > 0 {
+        world.outside.spawn(transfers::keep_auditing(world.clone()));
+    }
 }

@@ -66,7 +66,7 @@ pub trait Request {
     /// Takes note of an answer that came under the lease. Tells if it replays a write to a sharded collection.
     fn accept(&self, answer: &Self::Answer) -> Result<Option<Replay>>;
 
-    /// Gives the time of the session's last write on the shard.
+    /// Gives the time of this request's last write on the shard, unless its session has gone on to another.
     async fn last_write_time(&self) -> Result<Option<Timestamp>>;
 }
 

@@ -162,7 +162,7 @@ impl Request for Outgoing<'_> {
 
     async fn last_write_time(&self) -> Result<Option<Timestamp>> {
         let Caller { cluster, command, .. } = self.caller;
-        let find = raw! { "find" => "transactions", "filter" => raw! { "_id.id" => command.session() } };
+        let find = raw! { "find" => "transactions", "filter" => raw! { "_id.id" => command.session(), "txnNum" => command.txn_number } };
         let sessions = cluster.backend(self.shard.id)?.read("config", find).await?;
         let time = |session: &DocBuf| session.doc().doc("lastWriteOpTime")?.get("ts")?.as_timestamp();
         Ok(sessions.iter().filter_map(time).max())

@@ -23,8 +23,9 @@ pub async fn check(request: &impl Request, Replay { has_written_more, is_batch }
     }
     let last = request.last_write_time().await?;
     // If this attempt has written too, the session's last write says nothing of when the others ran.
+    // Nor does it if the session has gone on to its next write.
     let is_late = |&(from, until): &(_, Option<_>)| {
-        last > Some(from) && (has_written_more || until.is_none() || last <= until)
+        last.is_none_or(|last| last > from && (has_written_more || until.is_none_or(|until| last <= until)))
     };
     if quarantines.iter().any(is_late) {
         let cause = "the first attempt at this write ran while a proxy was cut off from the shard or the shard was recovering a transaction, so its outcome is unknown";

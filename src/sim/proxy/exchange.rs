@@ -11,7 +11,7 @@ use crate::cluster::session::delivery::{Replay, Request, deliver, outlast_write}
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::Timestamp;
-use crate::sim::model::{Concern, INTERRUPTED_BY_STEP_DOWN, Member, NOT_PRIMARY, Reply, Socket};
+use crate::sim::model::{Concern, FIRST_TIME, INTERRUPTED_BY_STEP_DOWN, Member, NOT_PRIMARY, Reply, Socket};
 use crate::sim::world::Safeguard;
 
 type Serve<T> = Box<dyn FnOnce(Reply<T>, Rc<Socket>)>;
@@ -181,15 +181,14 @@ impl<T: Clone + 'static> Request for Exchange<'_, T> {
     }
 
     async fn last_write_time(&self) -> Result<Option<Timestamp>> {
-        let Kind::Write(Some(Retry { client, .. }), _) = self.kind else { return Ok(None) };
+        let Kind::Write(Some(Retry { client, number }), _) = self.kind else { return Ok(None) };
         let heeds_redos = self.proxy.world.has(Safeguard::ReplayCheckAfterRedo);
         let read = move |member: &Rc<Member>| {
             let data = &member.latest().data;
-            Ok(data
-                .sessions
-                .get(&client)
-                .map(|last| last.time)
-                .filter(|_| heeds_redos || !data.gate.revoked.is_empty()))
+            if !heeds_redos && data.gate.revoked.is_empty() {
+                return Ok(Some(FIRST_TIME));
+            }
+            Ok(data.sessions.get(&client).filter(|last| last.number == number).map(|last| last.time))
         };
         self.proxy.link(self.shard.id).run(Concern::Local, read).await
     }
