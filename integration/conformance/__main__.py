@@ -75,13 +75,13 @@ def main() -> int:
     LOGS.mkdir(parents=True, exist_ok=True)
     results = {groups[name]: compare(groups[name], uri) for name in names}
 
-    print(f"\n{'group':<18}{'pass here':>10}{'on mongos':>11}{'share':>8}{'needed':>8}")
+    print(f"\n{'group':<24}{'pass here':>10}{'on mongos':>11}{'share':>8}{'needed':>8}")
     short = False
     for group, (here, total) in results.items():
         verdict = "ok" if 100 * here >= group.percent_min * total else "TOO FEW"
         short |= verdict != "ok"
         shares = f"{here / total:>8.1%}{group.percent_min:>7}%"
-        print(f"{group.name:<18}{here:>10}{total:>11}{shares}  {verdict}")
+        print(f"{group.name:<24}{here:>10}{total:>11}{shares}  {verdict}")
     return int(short)
 
 

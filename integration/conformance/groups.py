@@ -54,12 +54,15 @@ class Group:
 
 
 CRUD = ("crud_unified", "crud_v1", "collection", "cursor", "bulk", "client_bulk_write")
+TRANSACTIONS = ("transactions", "transactions_unified")
 GROUPS = (
     Group("crud", CRUD, 98),
     Group("sessions", ("session", "sessions_unified", "causal_consistency"), 95),
     Group("retryable-reads", ("retryable_reads", "retryable_reads_unified"), 95),
     Group("retryable-writes", ("retryable_writes", "retryable_writes_unified"), 95),
-    Group("transactions", ("transactions", "transactions_unified"), 95),
+    Group("transactions", TRANSACTIONS, 95),
     Group("change-streams", ("change_stream",), 95),
     Group("crud-sharded", CRUD, 95, sharded=True),
+    Group("transactions-sharded", TRANSACTIONS, 95, sharded=True),
+    Group("change-streams-sharded", ("change_stream",), 95, sharded=True),
 )

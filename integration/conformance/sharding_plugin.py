@@ -1,18 +1,20 @@
 """A pytest plugin that shards on hashed `_id` every collection that PyMongo's tests make.
 
 The driver calls listeners in the thread that runs the command, so a collection is sharded just
-before its first write, or just after `create`.
+before its first write, or just after `create`. One that a transaction creates stays unsharded,
+since nothing else can see it before the commit.
 """
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pytest
 from pymongo import MongoClient, monitoring
 from pymongo.errors import OperationFailure, PyMongoError
+
+from conformance.routers_plugin import ROUTERS
 
 CREATING = ("insert", "update", "findAndModify", "createIndexes")
 REMOVING = ("drop", "dropDatabase", "renameCollection")
@@ -22,7 +24,7 @@ UNSHARDABLE_CODES = (20, 72, 73, 166)
 
 class Sharder(monitoring.CommandListener):
     def __init__(self) -> None:
-        self.client: MongoClient[dict[str, Any]] = MongoClient(os.environ["MONGODB_URI"])
+        self.routers = [MongoClient[dict[str, Any]](*address) for address in ROUTERS]
         self.seen: set[str] = set()
         self.creating: dict[int, str] = {}
         self.failures: list[str] = []
@@ -30,6 +32,8 @@ class Sharder(monitoring.CommandListener):
 
     def started(self, event: monitoring.CommandStartedEvent) -> None:
         name, command = event.command_name, event.command
+        if "autocommit" in command:
+            return
         if name in REMOVING:
             self.seen.clear()
         elif name == "create":
@@ -50,10 +54,15 @@ class Sharder(monitoring.CommandListener):
             return
         self.seen.add(namespace)
         try:
-            self.client.admin.command(
+            self.routers[0].admin.command(
                 "shardCollection", namespace, key={"_id": "hashed"}, collation={"locale": "simple"}
             )
             self.sharded_count += 1
+            # A mongos that hasn't heard from the shards since would open transactions at a time
+            # before the collection existed, and abort them.
+            database, name = namespace.split(".", 1)
+            for router in self.routers:
+                router[database].command("count", name)
         except PyMongoError as error:
             if not (isinstance(error, OperationFailure) and error.code in UNSHARDABLE_CODES):
                 self.failures.append(f"{namespace}: {error}")
@@ -83,4 +92,5 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 
 def pytest_unconfigure() -> None:
-    sharder.client.close()
+    for router in sharder.routers:
+        router.close()

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { client, holding, ids, newCollection, reading, readings } from "../cluster.js";
+import { client, contents, holding, ids, newCollection, reading, readings } from "../cluster.js";
 
 const INCREMENT = { $inc: { n: 1 } };
 
@@ -50,4 +50,25 @@ test("conflicting transactions are retried, and each counts once", async (t) => 
   }
   await Promise.all(Array.from({ length: 6 }, () => startSession(t).withTransaction(deposit)));
   assert.deepEqual(await accounts.findOne(), reading(1, { n: 6 }));
+});
+
+test("concurrent transfers between shards each count once, and no audit sees half of one", async (t) => {
+  const keys = [1, 151, 299];
+  const accounts = await holding("ranged", readings(keys));
+  const transfer = (amount) => async (session) => {
+    await accounts.updateOne({ k: keys[amount % 3] }, { $inc: { n: -amount } }, { session });
+    await accounts.updateOne({ k: keys[(amount + 1) % 3] }, { $inc: { n: amount } }, { session });
+  };
+  async function audit(session) {
+    let total = 0;
+    for (const k of keys) total += (await accounts.findOne({ k }, { session })).n;
+    return total;
+  }
+  const run = (work) => startSession(t).withTransaction(work);
+  const amounts = [1, 2, 3, 4, 5, 6];
+  const transfers = Promise.all(amounts.map((amount) => run(transfer(amount))));
+  const [totals] = await Promise.all([Promise.all(amounts.map(() => run(audit))), transfers]);
+  assert.deepEqual(totals, [0, 0, 0, 0, 0, 0]);
+  const balances = (await contents(accounts)).map(({ n }) => n);
+  assert.deepEqual(balances, [-2, 4, -2]);
 });

@@ -1,7 +1,7 @@
 import pytest
 from bson import Int64
 from pymongo.errors import DuplicateKeyError, OperationFailure
-from samples import contents, ids, key_of, reading
+from samples import contents, ids, key_of, reading, readings
 
 INCREMENT = {"$inc": {"n": 1}}
 
@@ -57,6 +57,34 @@ def test_a_transaction_shows_only_once_committed(accounts, new_collection, sessi
         assert [d["n"] for d in accounts.find(batch_size=1, session=session)] == [1, 1]
         assert (ids(accounts, {"n": 1}), ids(ledger)) == ([], [])
     assert (ids(accounts, {"n": 1}), ids(ledger)) == ([1, 2], [1])
+
+
+def test_a_transaction_on_every_shard_commits_whole(filled, new_collection, session):
+    outbox = new_collection("unsharded")
+    with session.start_transaction():
+        filled.delete_one(key_of(299), session=session)
+        changed = filled.update_many({}, INCREMENT, session=session).modified_count
+        outbox.insert_one({"_id": 1}, session=session)
+        assert filled.count_documents({"n": 1}, session=session) == changed
+        assert (contents(filled), ids(outbox)) == (readings(), [])
+    assert (contents(filled), ids(outbox)) == ([reading(k, n=1) for k in range(299)], [1])
+
+
+def test_a_failed_write_aborts_its_transaction_on_every_shard(filled, session):
+    def deposit(session):
+        filled.update_many({}, INCREMENT, session=session)
+        filled.insert_one(reading(151), session=session)
+
+    with pytest.raises(DuplicateKeyError):
+        session.with_transaction(deposit)
+    assert contents(filled) == readings()
+
+
+def test_a_snapshot_session_keeps_to_one_moment_on_every_shard(filled, client):
+    with client.start_session(snapshot=True) as session:
+        assert filled.find_one(key_of(1), session=session) == reading(1)
+        filled.update_many({}, INCREMENT)
+        assert list(filled.find(sort=[("_id", 1)], session=session)) == readings()
 
 
 def test_a_commit_can_be_repeated(accounts, session):

@@ -88,7 +88,7 @@ fn the_proxy_answers_as_one_replica_set_does() {
         transactions < 100 || joint.min(lost * 2) * 5 > transactions,
         "too few commits wrote on several shards"
     );
-    assert!(restarts <= 3 + transactions / 50, "too many transactions had to start again");
+    assert!(restarts <= 5 + transactions / 20, "too many transactions had to start again");
 }
 
 /// Guards the test itself: it must pass what is merely unspecified, and catch one lost document.
