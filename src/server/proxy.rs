@@ -15,6 +15,8 @@ use crate::cluster::balancer;
 use crate::cluster::catalog::Catalog;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::gate::Gate;
+#[cfg(feature = "hooks")]
+use crate::cluster::hooks;
 use crate::cluster::jobs;
 use crate::cluster::recovery::check_original;
 use crate::core::routing::ShardId;
@@ -137,7 +139,7 @@ impl Proxy {
 
     /// Stops this proxy's next move, rename or commit of `namespace` at `step`, until the result is dropped.
     #[cfg(feature = "hooks")]
-    pub fn stop_at(&self, namespace: &str, step: crate::Step) -> crate::Stop {
+    pub fn stop_at(&self, namespace: &str, step: hooks::Step) -> hooks::Stop {
         self.frontend.router.cluster.hooks.stop_at(namespace, step)
     }
 }

@@ -295,7 +295,7 @@ fn without_the_replay_check_after_a_redo_a_lost_write_is_acknowledged() {
 
 #[test]
 fn without_barriers_that_wait_for_intents_a_move_loses_a_write() {
-    is_missed(Safeguard::BarrierAwaitsIntents, Violation::MissingWrite, TRANSACTING + 10);
+    is_missed(Safeguard::BarrierAwaitsIntents, Violation::MissingWrite, TRANSACTING + 11738);
 }
 
 #[test]

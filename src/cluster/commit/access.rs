@@ -1,4 +1,4 @@
-//! What finishing a commit needs from the world. `live` has it for mongod, and the simulator for its model.
+//! What finishing a commit needs from the world. `LiveLedgers` has it for mongod, and the simulator for its model.
 
 use std::time::Duration;
 

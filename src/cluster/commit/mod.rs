@@ -9,11 +9,9 @@
 
 pub mod access;
 pub mod change;
-mod live;
+pub mod commands;
 pub mod protocol;
 mod redo;
 pub mod resolver;
 pub mod snapshot;
 pub mod stand_in;
-
-pub use live::{LiveLedgers, finds, get_more, intent_commands};

@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures_util::future::join;
 use tokio::sync::Mutex;
 
-use super::{Cluster, LiveShard, Shard};
+use super::{Cluster, LiveLedgers, LiveShard, Shard};
 use crate::cluster::backend::{Backend, Lane};
-use crate::cluster::commit::{LiveLedgers, resolver};
+use crate::cluster::commit::resolver;
 use crate::cluster::fence::access::{FenceOwner, Sight};
 use crate::cluster::fence::lease::LEASE;
 use crate::cluster::fence::{Fence, Routes};

@@ -2,6 +2,7 @@
 
 mod clock;
 mod identity;
+mod ledgers;
 mod loading;
 mod shard;
 mod upgrade;
@@ -16,6 +17,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+pub use ledgers::LiveLedgers;
 pub use loading::Loads;
 pub use shard::{LiveShard, Shard};
 pub use workspace::{NOTES, SCRATCH};

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Caller, Purpose, Transaction};
 use crate::cluster::commit::change::Change;
-use crate::cluster::commit::intent_commands;
+use crate::cluster::commit::commands::intent_commands;
 use crate::cluster::commit::protocol::{Commit, Statements};
 use crate::cluster::fence::ledger::{Branch, Decision, Intent, LEDGER, marker_id};
 use crate::core::error::{Code, Error, Result, fully_succeeded};

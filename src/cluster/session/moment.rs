@@ -17,8 +17,9 @@ use super::concern::{check_snapshot, time_in};
 use super::footprint::Read;
 use super::{Caller, Transaction};
 use crate::cluster::backend::Backend;
+use crate::cluster::commit::commands::finds;
 use crate::cluster::commit::snapshot::{Snapshot, answering};
-use crate::cluster::commit::{LiveLedgers, finds};
+use crate::cluster::context::LiveLedgers;
 use crate::cluster::fence::access::{LedgerView, ShardAccess};
 use crate::cluster::fence::ledger::{LEDGER, Ledger};
 use crate::core::command::{Command, CommandId};
@@ -26,6 +27,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::plan::{Access, and};
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, ValueBuf, pack, unpack};
+use crate::support::clock::Moment;
 
 const KINDS: usize = 4096;
 /// For how many transactions a kind keeps picking a time first, after one has needed the check or failed it.
@@ -66,14 +68,18 @@ impl Caller<'_> {
     /// Gives the time at which a read with the concern `snapshot`, outside a transaction, reads every shard.
     pub async fn pick_time(&self, access: &Access) -> Result<Timestamp> {
         let named = self.command.read_concern.and_then(|concern| time_in(concern, "atClusterTime"));
-        let snapshot = self.snapshot_at(named).await?;
-        self.in_time(snapshot.check(
-            &LiveLedgers(self.cluster),
-            &access.shards,
-            &self.scopes(&access.namespaces),
-        ))
-        .await?;
-        Ok(snapshot.time)
+        let (ledgers, scopes, began) =
+            (LiveLedgers(self.cluster), self.scopes(&access.namespaces), Moment::now());
+        loop {
+            let snapshot = self.snapshot_at(named).await?;
+            let may_choose_again =
+                named.is_none() && Moment::now().since(began) < self.cluster.failover_wait();
+            match self.in_time(snapshot.check(&ledgers, &access.shards, &scopes)).await {
+                // The choice leaves out a shard that is slow or has no primary, and drivers don't retry this error.
+                Err(error) if error.is(Code::SNAPSHOT_UNAVAILABLE) && may_choose_again => {}
+                checked => return checked.and(Ok(snapshot.time)),
+            }
+        }
     }
 
     /// What a read of these names may see. One that the catalog doesn't list may be a view on any collection

@@ -13,7 +13,7 @@ use super::transaction::aborted;
 use super::{Answer, Caller, Purpose, Transaction};
 use crate::cluster::backend::Lane;
 use crate::cluster::commit::change::Change;
-use crate::cluster::commit::{finds, get_more};
+use crate::cluster::commit::commands::{finds, get_more};
 use crate::core::command::{CommandId, majority};
 use crate::core::error::{Code, Error, Result, fully_succeeded};
 use crate::core::plan::and;

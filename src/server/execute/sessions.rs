@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Router, fan_out};
 use crate::cluster::auth::User;
-use crate::cluster::commit::LiveLedgers;
 use crate::cluster::commit::snapshot::pause;
+use crate::cluster::context::LiveLedgers;
 use crate::cluster::fence::access::{LedgerView, ShardAccess};
 use crate::cluster::session::Caller;
 use crate::core::command::CommandId;

@@ -5,26 +5,23 @@ use std::time::Duration;
 
 use bson::Uuid;
 
-use super::access::{Ended, Ledgers, Put, RedoTransaction, Rewrite};
-use super::change::Change;
-use super::snapshot::Pauses;
-use super::stand_in::{self, Salt};
+use super::{Cluster, LiveShard};
 use crate::cluster::backend::oplog::LoggedWrite;
 use crate::cluster::backend::{ControlSession, Lane};
 use crate::cluster::catalog::Origin;
-use crate::cluster::context::{Cluster, LiveShard};
+use crate::cluster::commit::access::{Ended, Ledgers, Put, RedoTransaction, Rewrite};
+use crate::cluster::commit::change::Change;
+use crate::cluster::commit::commands::{COMMAND_ENTRIES_MAX, commandfuls, finds, get_more, piece_id};
+use crate::cluster::commit::snapshot::Pauses;
+use crate::cluster::commit::stand_in::{self, Salt};
 use crate::cluster::fence::Fence;
 use crate::cluster::fence::ledger::{Branch, Intent, LEDGER, SWITCH, commit_of, marker_id};
 use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
-use crate::core::wire::{Doc, DocBuf, List, Sequence, Timestamp, ValueBuf, batches};
+use crate::core::wire::{Doc, DocBuf, List, Sequence, Timestamp, ValueBuf};
 
-/// An intent's changes are cut into pieces of this size, each in a record of its own.
-const PIECE_BYTES: usize = 8 << 20;
-const COMMAND_BYTES_MAX: usize = 4 << 20;
-const COMMAND_ENTRIES_MAX: usize = 10_000;
 /// With more writes than this since an intent, all are taken for acknowledged.
 const REWRITES_MAX: usize = 1_000_000;
 const REDO_IDLE_SECONDS_MIN: i64 = 3;
@@ -33,34 +30,6 @@ const REDO_IDLE_SECONDS_MIN: i64 = 3;
 pub struct LiveLedgers<'a>(pub &'a Arc<Cluster>);
 
 pub struct LiveRedo(ControlSession);
-
-/// The `update` commands that store an intent, with their statements. While a reader has asked commits to wait,
-/// the very first statement fails with `TypeMismatch`, unless the commit `insists`.
-pub fn intent_commands(intent: &Intent, changes: &[u8], insists: bool) -> Result<Vec<(DocBuf, Sequence)>> {
-    let upsert =
-        |id: &str, update: DocBuf| raw! { "q" => raw! { "_id" => id }, "u" => update, "upsert" => true };
-    let pieces = Vec::from_iter(changes.chunks(PIECE_BYTES));
-    let head = intent.record()?.doc().with("changes", pieces.first().copied().unwrap_or_default());
-    let switch = upsert(SWITCH, raw! { if insists { "$set" } else { "$inc" } => raw! { "paused" => 0 } });
-    let mut commands = vec![vec![switch, upsert(&intent.id, head.doc().with("pieces", pieces.len() as i32))]];
-    for (number, piece) in pieces.iter().enumerate().skip(1) {
-        commands.push(vec![upsert(&piece_id(&intent.id, number), raw! { "changes" => piece })]);
-    }
-    let body = raw! { "update" => LEDGER, "writeConcern" => majority(), "$db" => OWN_DATABASE };
-    Ok(commands
-        .iter()
-        .map(|own| (body.clone(), Sequence::new("updates", own.iter().map(DocBuf::doc))))
-        .collect())
-}
-
-fn piece_id(commit: &str, number: usize) -> String {
-    format!("{commit}.{number}")
-}
-
-/// Cuts items into as many as one command takes.
-fn commandfuls<T>(items: &[T], size: impl Fn(&T) -> usize + Copy) -> impl Iterator<Item = &[T]> {
-    items.chunks(COMMAND_ENTRIES_MAX).flat_map(move |items| batches(items, COMMAND_BYTES_MAX, size))
-}
 
 impl LiveLedgers<'_> {
     /// A redo whose proxy has died would keep the intent locked until the lifetime limit. The patience grows with
@@ -285,22 +254,4 @@ fn is_lasting(error: &Error) -> bool {
         Code::OUT_OF_MEMORY,
     ];
     !passing.iter().any(|code| error.is(*code))
-}
-
-/// The `find` commands that read the documents with these `_id`s, each of them at least once.
-pub fn finds(namespace: &Namespace, ids: &[ValueBuf]) -> Vec<DocBuf> {
-    let find = |ids: &[ValueBuf]| {
-        let filter = match ids {
-            [id] => raw! { "$eq" => id },
-            _ => raw! { "$in" => ids.iter().collect::<List>() },
-        };
-        raw! { "find" => namespace.collection(), "filter" => raw! { "_id" => filter }, "batchSize" => ids.len() as i32 + 1 }
-    };
-    commandfuls(ids, |id| id.value().bytes.len() + 8).map(find).collect()
-}
-
-/// The command for the batch after this reply's, if there is one.
-pub fn get_more(namespace: &Namespace, reply: Doc) -> Option<DocBuf> {
-    (reply.cursor_id() != 0)
-        .then(|| raw! { "getMore" => reply.cursor_id(), "collection" => namespace.collection() })
 }
