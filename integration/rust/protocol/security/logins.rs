@@ -204,10 +204,10 @@ fn cursors_and_transactions_belong_to_their_user() {
         writing.start_transaction().await.unwrap();
         let c = db.collection::<Document>("c");
         c.update_one(doc! { "k": 1 }, doc! { "$inc": { "n": 1 } }).session(&mut writing).await.unwrap();
-        c.update_one(doc! { "k": -1 }, doc! { "$inc": { "n": 1 } }).session(&mut writing).await.unwrap_err();
+        c.update_one(doc! { "k": -1 }, doc! { "$inc": { "n": 1 } }).session(&mut writing).await.unwrap();
+        writing.abort_transaction().await.unwrap();
         let touch = doc! { "update": "c", "updates": [{ "q": {}, "u": { "$inc": { "m": 1 } }, "multi": true }], "maxTimeMS": 30_000 };
         assert_eq!(outcome(&other.database("owned"), touch.clone()).await, 0);
-        writing.abort_transaction().await.unwrap();
         writing.start_transaction().await.unwrap();
         c.update_one(doc! { "k": 1 }, doc! { "$inc": { "n": 1 } }).session(&mut writing).await.unwrap();
         admin(&cluster.root, doc! { "dropUser": "owner" }).await;
@@ -316,8 +316,12 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
         for (replacement, expected) in [
             (String::new(), "it requires authentication"),
             (format!("shardgate:{PROXY_PASSWORD}x@"), "refuses the login of shardgate@admin"),
-            (format!("weak:{PROXY_PASSWORD}@"), "weak@admin lacks getCmdLineOpts"),
+            (format!("weak:{PROXY_PASSWORD}@"), "weak@admin lacks appendOplogNote, getCmdLineOpts"),
             (format!("bare:{PROXY_PASSWORD}@"), "convertToCapped on _shardgate.bell"),
+            (
+                format!("root:{PASSWORD}@"),
+                "root@admin lacks impersonate on the cluster; find on admin.system.keys.",
+            ),
             ("shardgate@".to_owned(), "set password_file"),
         ] {
             let mut settings = cluster.sets.settings();
@@ -325,9 +329,6 @@ fn the_start_and_add_shard_name_what_is_wrong_with_an_account_and_never_its_pass
             let error = format!("{:?}", Proxy::start(settings).await.err().unwrap());
             assert!(error.contains(expected) && !error.contains(PROXY_PASSWORD), "{error}");
         }
-        let mut settings = cluster.sets.settings();
-        settings.backend = settings.backend.replace(&account, &format!("root:{PASSWORD}@"));
-        Proxy::start(settings).await.unwrap().shutdown().await;
         let (mut settings, file) = (cluster.sets.settings(), tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&file, format!("{PROXY_PASSWORD}\r\n")).unwrap();
         (settings.backend, settings.password_file) =

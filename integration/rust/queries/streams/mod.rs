@@ -353,7 +353,8 @@ fn what_cannot_be_watched_is_refused_and_a_closed_stream_leaves_no_cursor() {
         let watch = |options: Document, rest: &[Document]| {
             doc! { "aggregate": "c", "pipeline": ([&[doc! { "$changeStream": options }], rest].concat()), "cursor": {} }
         };
-        let cut = doc! { "_data": &stream.token.get_str("_data").unwrap()[..40] };
+        let data = stream.token.get_str("_data").unwrap();
+        let cut = doc! { "_data": &data[..data.len() - 4] };
         let refusals = [
             (260, watch(doc! { "resumeAfter": cut }, &[])),
             (260, watch(doc! { "startAfter": {} }, &[])),
