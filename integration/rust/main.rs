@@ -2,6 +2,7 @@
 
 mod harness;
 
+mod constraints;
 mod failures;
 mod moving;
 mod operating;

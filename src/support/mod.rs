@@ -1,6 +1,7 @@
 //! Settings, sockets, TLS, threads, the clock and memory limits. Nothing here knows about sharding.
 
 pub mod clock;
+pub mod fresh;
 pub mod future;
 pub mod memory;
 pub mod settings;

@@ -21,7 +21,7 @@ test("indexes and drop reach every shard", async () => {
   assert.ok(await collection.indexExists(name));
   // A hint fails on any shard that lacks the index.
   assert.equal((await collection.find().hint(name).toArray()).length, COUNT);
-  await assert.rejects(collection.createIndex({ n: 1, rank: 1 }, { unique: true }), { code: 67 });
+  await assert.rejects(collection.createIndex({ n: 1 }, { unique: true }), { code: 11000 });
 
   await collection.drop();
   assert.deepEqual(await chunksOf(collection), []);

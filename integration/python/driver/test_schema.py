@@ -18,11 +18,18 @@ def test_an_index_is_built_on_every_shard_and_dropped(new_collection, layout):
             collection.find_one({"k": k}, hint=name)
 
 
-def test_a_unique_index_must_start_with_the_key(new_collection):
+def test_a_unique_index_holds_on_any_field(new_collection):
     collection = new_collection("hashed")
-    with pytest.raises(OperationFailure) as refusal:
-        collection.create_index("rank", unique=True)
-    assert refusal.value.code == 67
+    collection.create_index("mail", unique=True)
+    collection.insert_many(reading(k, mail=f"m{k}") for k in range(10))
+    for k in range(10):
+        with pytest.raises(DuplicateKeyError) as refusal:
+            collection.insert_one(reading(100, mail=f"m{k}"))
+        assert refusal.value.details["keyValue"] == {"mail": f"m{k}"}
+
+
+def test_a_unique_index_may_start_with_the_key(new_collection):
+    collection = new_collection("hashed")
     collection.create_index(["k", "rank"], unique=True)
     collection.insert_many(readings())
     for k in range(10):

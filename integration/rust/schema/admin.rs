@@ -148,7 +148,7 @@ fn mistakes_in_sharding_a_collection_get_mongos_codes() {
         db.insert("unindexed", [doc! { "k": 1 }]).await;
         db.insert("multikey", [doc! { "k": [1, 2] }]).await;
         index(&db, "multikey", doc! { "k": 1 }, false).await;
-        index(&db, "unique", doc! { "email": 1 }, true).await;
+        index(&db, "unique", doc! { "email": 1, "_id": 1 }, true).await;
         db.ok(doc! { "create": "capped", "capped": true, "size": 4096 }).await;
         db.ok(doc! { "create": "view", "viewOn": "unindexed", "pipeline": [] }).await;
 
@@ -203,7 +203,7 @@ fn mistakes_with_shards_and_chunks_get_mongos_codes() {
         }
         assert_eq!(db.owners("c").await, [0, 0]);
 
-        let unique = doc! { "key": { "email": 1 }, "name": "email", "unique": true };
+        let unique = doc! { "key": { "email": 1, "_id": 1 }, "name": "email", "unique": true };
         let mistakes = [
             (67, doc! { "createIndexes": "c", "indexes": [unique] }),
             (61, doc! { "insert": "c", "documents": [{ "k": [1, 2] }] }),

@@ -100,8 +100,8 @@ fn what_shards_could_not_keep_is_refused() {
         db.ok(create_index("v", doc! { "v": 1 }, doc! {})).await;
         let collated = doc! { "unique": true, "collation": { "locale": "en", "strength": 2 } };
         let refused = [
-            (67, create_index("u", doc! { "u": 1 }, doc! { "unique": true })),
-            (67, create_index("u", doc! { "k": 1, "u": 1 }, collated)),
+            (67, create_index("u", doc! { "u": 1, "_id": 1 }, doc! { "unique": true })),
+            (67, create_index("u", doc! { "k": 1, "_id": 1 }, collated)),
             (67, create_index("u", doc! { "k": "text" }, doc! { "unique": true })),
             (72, doc! { "collMod": "c", "index": { "name": "v", "prepareUnique": true } }),
             (72, doc! { "collMod": "c", "index": { "name": "k_1", "hidden": true } }),

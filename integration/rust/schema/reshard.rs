@@ -74,7 +74,7 @@ fn options_indexes_views_and_late_changes_carry_over() {
         c.insert_one(doc! { "_id": 99, "k": -1, "g": 3, "n": 0 }).await.unwrap();
         assert_eq!(db.query(doc! { "listCollections": 1, "filter": { "type": "collection", "name": { "$ne": "system.views" } } }).await.len(), 1);
         drop(stop);
-        assert_eq!((code(&resharding.await.unwrap()), code(&indexing.await.unwrap())), (None, Some(67)));
+        assert_eq!((code(&resharding.await.unwrap()), code(&indexing.await.unwrap())), (None, None));
 
         assert_eq!((db.counts("c").await, db.names_on(1).await), (vec![51, 0, 49], vec![]));
         assert_eq!(db.asked(doc! { "find": "c", "filter": { "g": 3 } }).await.0, [2]);
@@ -85,7 +85,7 @@ fn options_indexes_views_and_late_changes_carry_over() {
         );
         let mut indexes = db.direct(2).collection::<Document>("c").list_index_names().await.unwrap();
         indexes.sort();
-        assert_eq!(indexes, ["_id_", "g_1", "k_1", "n"]);
+        assert_eq!(indexes, ["_id_", "g_1", "k_1", "n", "u"]);
         assert_eq!(number(&db.listing("c").await.unwrap(), "maxChunkSizeBytes"), 7 << 20);
         db.move_key("c", doc! { "g": 3 }, 1).await;
         assert_eq!(db.counts("c").await, [51, 49, 0]);

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
@@ -18,6 +17,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Namespace, ShardId, ShardSet};
 use crate::core::wire::Timestamp;
 use crate::support::clock::Clock;
+use crate::support::fresh::Fresh;
 
 /// A shard that takes longer is left for the reads that need it to check.
 const SHARD_WAIT: Duration = Duration::from_secs(1);
@@ -45,9 +45,7 @@ pub struct Snapshot {
 
 #[derive(Default)]
 pub struct Snapshots {
-    begun: AtomicU64,
-    /// The last choice, with its number. Its lock is held during each choice.
-    last: tokio::sync::Mutex<Option<(u64, Arc<Snapshot>)>>,
+    last: Fresh<Arc<Snapshot>>,
     recent: Mutex<VecDeque<Arc<Snapshot>>>,
 }
 
@@ -55,13 +53,7 @@ impl Snapshots {
     /// Gives a snapshot with every write that was acknowledged before the call. One choice serves all who asked
     /// before it began.
     pub async fn latest(&self, ledgers: &impl Pauses) -> Arc<Snapshot> {
-        let begun = self.begun.load(Ordering::SeqCst);
-        let mut last = self.last.lock().await;
-        if let Some((_, snapshot)) = last.as_ref().filter(|(number, _)| *number > begun) {
-            return snapshot.clone();
-        }
-        let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
-        last.insert((number, self.choose(ledgers).await)).1.clone()
+        self.last.get(self.choose(ledgers)).await
     }
 
     /// Gives the snapshot at a time that a client has named.

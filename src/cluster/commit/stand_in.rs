@@ -6,6 +6,7 @@
 
 use bson::Uuid;
 
+use crate::core::own_session::is_implicit;
 use crate::core::wire::{Doc, DocBuf};
 
 /// Marks the `txnNumber` of a stand-in. No driver counts that far.
@@ -44,15 +45,24 @@ impl Salt {
     }
 }
 
-/// The client's session and `txnNumber`, if these are a stand-in's.
-pub fn original(session: Uuid, number: i64) -> Option<(Uuid, i64)> {
-    (number >= MARK).then(|| (Salt::of(number >> CLIENT_BITS).mask(session), number & CLIENT_NUMBER_MAX))
+/// Whether a `txnNumber` is a stand-in's.
+pub fn is_number(number: i64) -> bool {
+    number >= MARK
 }
 
-/// Gives a change event with its client's session in place of a stand-in, or `None` if it has no stand-in.
+/// The client's session and `txnNumber`, if these are a stand-in's.
+pub fn original(session: Uuid, number: i64) -> Option<(Uuid, i64)> {
+    is_number(number).then(|| (Salt::of(number >> CLIENT_BITS).mask(session), number & CLIENT_NUMBER_MAX))
+}
+
+/// Gives a change event with its client's session in place of a stand-in, or with none in place of an implicit
+/// transaction's. Gives `None` if it has neither.
 pub fn unmasked(event: Doc) -> Option<DocBuf> {
     let (number, lsid) = (event.int("txnNumber")?, event.doc("lsid"));
     let session = lsid.and_then(|lsid| lsid.get("id")?.as_uuid());
+    if session.is_some_and(is_implicit) {
+        return Some(event.without(&["lsid", "txnNumber"]).finish());
+    }
     let (original, number) = original(session.unwrap_or(Uuid::from_bytes([0; 16])), number)?;
     let lsid = lsid.map(|lsid| lsid.with("id", session.and(Some(original))));
     Some(event.with("txnNumber", number).doc().with("lsid", lsid))

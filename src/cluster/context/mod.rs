@@ -5,11 +5,13 @@ mod identity;
 mod ledgers;
 mod loading;
 mod shard;
+mod spare;
 mod upgrade;
 pub mod waits;
 mod workspace;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -20,7 +22,8 @@ use tokio_util::sync::CancellationToken;
 pub use ledgers::LiveLedgers;
 pub use loading::Loads;
 pub use shard::{LiveShard, Shard};
-pub use workspace::{NOTES, SCRATCH};
+pub use spare::SpareSessions;
+pub use workspace::{NOTES, RECEIPTS, SCRATCH};
 
 use crate::cluster::auth::Account;
 use crate::cluster::backend::{Backend, ClusterClock};
@@ -52,6 +55,10 @@ pub struct Cluster {
     /// The KiB that open transactions may still keep of the documents that they have changed.
     pub write_set_memory: Arc<Semaphore>,
     pub snapshots: Snapshots,
+    /// The sessions of implicit transactions and of probes.
+    pub spare_sessions: SpareSessions,
+    /// Hashes of recent duplicates in global indexes whose cause wasn't found. One that comes again is believed.
+    pub doubted_duplicates: [AtomicU64; 32],
     first: Arc<Backend>,
     loads: Loads,
     witness: identity::Witness,
@@ -80,6 +87,8 @@ impl Cluster {
             merge_memory: MergeMemory::new(settings.max_buffered_mb),
             write_set_memory: Arc::new(Semaphore::new(settings.max_buffered_mb * 1024)),
             snapshots: Snapshots::default(),
+            spare_sessions: SpareSessions::default(),
+            doubted_duplicates: Default::default(),
             settings,
             catalog,
             clock,

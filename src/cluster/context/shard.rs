@@ -19,6 +19,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::{DocBuf, Timestamp};
 use crate::support::clock::SystemClock;
+use crate::support::fresh::Fresh;
 
 const LEDGER_WAIT: Duration = Duration::from_secs(10);
 /// A shorter reply had room for any further record.
@@ -36,6 +37,7 @@ pub struct LiveShard {
     pub(super) has_workspace: OnceCell<()>,
     pub(super) has_ledger: OnceCell<()>,
     pub(super) has_no_older_proxy: OnceCell<()>,
+    confirmed_term: Fresh<Result<i64>>,
     cluster_id: ObjectId,
 }
 
@@ -50,8 +52,20 @@ impl LiveShard {
             has_workspace,
             has_ledger,
             has_no_older_proxy,
+            confirmed_term: Fresh::default(),
             cluster_id,
         }
+    }
+
+    /// Gives the term of a primary that a majority follows, once that majority has all that the primary had when
+    /// this was called.
+    pub async fn confirm_term(&self) -> Result<i64> {
+        let confirming = async {
+            // No record's `_id` comes after this one.
+            let page = self.ledger_page(LedgerView::Linearizable, "~").await?;
+            page.doc().term().ok_or_else(|| self.without_primary())
+        };
+        self.confirmed_term.get(confirming).await
     }
 
     /// Each page is a `find` of its own, since a cursor's later batches aren't linearizable.

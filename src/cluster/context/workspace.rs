@@ -13,6 +13,8 @@ use crate::core::routing::OWN_DATABASE;
 pub const SCRATCH: &str = "scratch";
 /// What proxies must agree on about a session. Each note expires some time after its `made`.
 pub const NOTES: &str = "notes";
+/// The outcomes of retryable writes that ran as implicit transactions. They expire as notes do.
+pub const RECEIPTS: &str = "receipts";
 
 /// A note lasts longer than a session lives without use.
 const NOTE_SECONDS: i32 = 3600;
@@ -21,9 +23,11 @@ impl LiveShard {
     pub async fn with_workspace(&self) -> Result<&Arc<Backend>> {
         let make = async {
             let expiry = raw! { "key" => raw! { "made" => 1 }, "name" => "made", "expireAfterSeconds" => NOTE_SECONDS };
-            self.backend
-                .run(OWN_DATABASE, raw! { "createIndexes" => NOTES, "indexes" => list![expiry] })
-                .await?;
+            for name in [NOTES, RECEIPTS] {
+                self.backend
+                    .run(OWN_DATABASE, raw! { "createIndexes" => name, "indexes" => list![&expiry] })
+                    .await?;
+            }
             self.create(SCRATCH).await
         };
         self.has_workspace.get_or_try_init(|| make).await.and(Ok(&self.backend))

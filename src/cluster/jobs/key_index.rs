@@ -10,7 +10,8 @@ use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange};
 use crate::core::routing::index::{is_key_index, unenforceable};
-use crate::core::routing::{Collection, Namespace, ShardId};
+use crate::core::routing::records::CATALOG_FORMAT;
+use crate::core::routing::{Collection, Namespace, ShardId, Table};
 use crate::core::wire::{Builder, Doc, DocBuf, Value};
 
 /// An index by which ranges of the shard key can be scanned.
@@ -25,6 +26,19 @@ pub fn check_unique_indexes(indexes: &[DocBuf], pattern: &KeyPattern) -> Result<
     let cause =
         indexes.iter().find_map(|index| unenforceable(index.doc(), pattern, !index.doc().has("collation")));
     cause.map_or(Ok(()), |cause| Err(Error::new(Code::INVALID_OPTIONS, cause)))
+}
+
+/// An older proxy would write without probing.
+pub fn check_format(table: &Table, global: &[DocBuf]) -> Result<()> {
+    let Some(index) = global.first().filter(|_| table.format < CATALOG_FORMAT) else { return Ok(()) };
+    Err(Error::new(
+        Code::INVALID_OPTIONS,
+        format!(
+            "the unique index {} can be enforced across shards only once every proxy has been upgraded; upgrade or \
+             stop the older proxies, which `shardgate status` lists",
+            index.doc().str("name").unwrap_or_default()
+        ),
+    ))
 }
 
 impl KeyIndex {

@@ -32,8 +32,9 @@ mod scan;
 mod scopes;
 pub mod signals;
 mod size;
+pub mod stalled;
 pub mod stripes;
-pub mod term;
+mod term;
 mod upkeep;
 mod users;
 

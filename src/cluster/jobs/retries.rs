@@ -1,11 +1,13 @@
-//! The retryable writes whose history a shard has, for when their data leaves it.
+//! The retryable writes whose history or receipts a shard has, for when their data leaves it.
 
 use bson::Uuid;
 
 use crate::cluster::backend::Backend;
+use crate::cluster::context::RECEIPTS;
 use crate::core::error::{Code, Error, Result};
+use crate::core::routing::OWN_DATABASE;
 use crate::core::routing::records::RETRY_WINDOW_MS;
-use crate::core::wire::Doc;
+use crate::core::wire::DocBuf;
 
 /// This many sessions fit one catalog record.
 pub const SESSIONS_MAX: usize = 600_000;
@@ -13,11 +15,24 @@ pub const SESSIONS_MAX: usize = 600_000;
 /// Each recent session on the shard, with the number of its last retryable write.
 pub async fn recent_sessions(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     let is_recent =
-        raw! { "$gt" => list!["$lastWriteDate", raw! { "$subtract" => list!["$$NOW", RETRY_WINDOW_MS] }] };
-    let filter = raw! { "$expr" => is_recent, "_id.txnUUID" => raw! { "$exists" => false } };
-    let find = raw! { "find" => "transactions", "filter" => filter, "projection" => raw! { "txnNum" => 1 }, "batchSize" => 1_000_000 };
-    let session = |row: Doc| Some((row.doc("_id")?.get("id")?.as_uuid()?, row.int("txnNum")?));
-    Ok(shard.read("config", find).await?.iter().filter_map(|row| session(row.doc())).collect())
+        |time: &str| raw! { "$gt" => list![time, raw! { "$subtract" => list!["$$NOW", RETRY_WINDOW_MS] }] };
+    let find = |name: &str, filter: DocBuf, projection: DocBuf| {
+        raw! { "find" => name, "filter" => filter, "projection" => projection, "batchSize" => 1_000_000 }
+    };
+    let filter =
+        raw! { "$expr" => is_recent("$lastWriteDate"), "_id.txnUUID" => raw! { "$exists" => false } };
+    let (histories, receipts) = tokio::try_join!(
+        shard.read("config", find("transactions", filter, raw! { "txnNum" => 1 })),
+        shard.read(
+            OWN_DATABASE,
+            find(RECEIPTS, raw! { "$expr" => is_recent("$made") }, raw! { "number" => 1 })
+        )
+    )?;
+    let session = |row: &DocBuf, id: &str, number: &str| {
+        Some((row.doc().doc("_id")?.get(id)?.as_uuid()?, row.doc().int(number)?))
+    };
+    let histories = histories.iter().filter_map(|row| session(row, "id", "txnNum"));
+    Ok(histories.chain(receipts.iter().filter_map(|row| session(row, "session", "number"))).collect())
 }
 
 /// Like [`recent_sessions`], but fails if they don't fit one record.

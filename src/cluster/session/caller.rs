@@ -49,6 +49,8 @@ pub struct Caller<'a> {
     pub lane: Lane,
     /// Only a request that merges its shards' replies has room set aside.
     pub room: Option<&'a Room<'a>>,
+    /// Its transaction notes which documents each write changes, for [`Transaction::take_touched`].
+    pub notes_writes: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -62,6 +64,8 @@ pub enum Purpose<'a> {
     More(&'a Arc<Server>, Lane),
     /// A command of the proxy's own, by which it keeps track of the caller's transaction.
     Record,
+    /// A write in a transaction of its own that never commits. It waits for redos as any write does.
+    Probe,
     /// A commit, an abort or a kill.
     Release,
 }
@@ -90,6 +94,7 @@ impl<'a> Caller<'a> {
             effects: None,
             peer: None,
             room: None,
+            notes_writes: false,
             lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
         }
     }
@@ -134,7 +139,8 @@ impl<'a> Caller<'a> {
         sequences: &[Sequence],
         purpose: Purpose<'_>,
     ) -> Result<Answer> {
-        let is_tracked = matches!(purpose, Purpose::Write) && transaction.state.lock().has_stand_in_on(shard);
+        let is_tracked = matches!(purpose, Purpose::Write)
+            && (transaction.state.lock().has_stand_in_on(shard) || self.notes_writes);
         let answer = if is_tracked {
             let name = body.first().and_then(|first| first.value.as_str()).unwrap_or_default();
             let namespace = Namespace::new(body.str("$db").unwrap_or_default(), name);
@@ -146,6 +152,7 @@ impl<'a> Caller<'a> {
         let mut state = transaction.state.lock();
         if matches!(purpose, Purpose::Read | Purpose::Look | Purpose::Write)
             && state.table.shards().len() > 1
+            && !state.is_implicit
             && answer.reply.doc().flag("ok")
         {
             state.footprint.note(shard, body, sequences, answer.reply.doc());
@@ -239,7 +246,11 @@ impl<'a> Caller<'a> {
                 own = transaction.opening_concern();
                 own.as_ref().map(DocBuf::doc)
             }
-            _ if matches!(purpose, Purpose::More(..) | Purpose::Record | Purpose::Release) => {
+            _ if matches!(
+                purpose,
+                Purpose::More(..) | Purpose::Record | Purpose::Probe | Purpose::Release
+            ) =>
+            {
                 return Ok(None);
             }
             (Some(_), _) if self.command.starts_transaction => None,
@@ -274,6 +285,9 @@ impl<'a> Caller<'a> {
             self.transaction.and_then(|transaction| transaction.session_on(shard, self.is_elevated));
         for field in body {
             match field.name {
+                b"startTransaction" if matches!(purpose, Purpose::Probe) => {
+                    builder.put(field.name, true);
+                }
                 b"$clusterTime" | b"readConcern" | b"startTransaction" | b"recoveryToken" | b"$replData" => {}
                 b"lsid" if let Some((lsid, _)) = &session => drop(builder.put(field.name, lsid)),
                 b"txnNumber" if let Some((_, number)) = &session => drop(builder.put(field.name, number)),
@@ -294,7 +308,8 @@ impl<'a> Caller<'a> {
         let left =
             left.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64 + 1);
         // A set's default limit is for its clients' reads, not for a part of a write or for the catalog.
-        let is_own = matches!(purpose, Purpose::Look | Purpose::Record) || shard == ShardId::CATALOG;
+        let is_own =
+            matches!(purpose, Purpose::Look | Purpose::Record | Purpose::Probe) || shard == ShardId::CATALOG;
         let lifted = || is_own.then(|| lifted_time_limit(body)).flatten();
         builder
             .put("maxTimeMS", left.map(|left| left.min(i32::MAX.into())).or_else(|| lifted().map(i64::from)));

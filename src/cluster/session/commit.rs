@@ -64,7 +64,7 @@ impl Transaction {
                 (
                     state.decider().or(state.participants.keys().next().copied()),
                     state.phase,
-                    state.participants.len() == 1,
+                    state.participants.len() == 1 && state.probed.is_empty(),
                 )
             };
             let decider = decider.filter(|_| phase != Phase::Aborted).ok_or_else(aborted)?;
@@ -136,6 +136,7 @@ impl Transaction {
             let state = self.state.lock();
             (state.shards(), state.writers.clone(), state.table.clone())
         };
+        self.confirm_probes(caller).await?;
         self.check_moment(caller, habits).await?;
         // Only a majority's commit keeps what was read from being rolled back.
         let concern = match caller.command.write_concern {

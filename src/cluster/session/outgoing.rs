@@ -56,11 +56,11 @@ impl Request for Outgoing<'_> {
     }
 
     fn is_write(&self) -> bool {
-        matches!(self.purpose, Purpose::Write)
+        matches!(self.purpose, Purpose::Write | Purpose::Probe)
     }
 
     fn in_transaction(&self) -> bool {
-        self.caller.transaction.is_some()
+        self.caller.transaction.is_some() || matches!(self.purpose, Purpose::Probe)
     }
 
     fn in_time<T>(&self, wait: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {

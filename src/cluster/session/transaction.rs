@@ -59,6 +59,10 @@ pub(super) struct State {
     pub write_sets: BTreeMap<ShardId, WriteSet>,
     /// A commit on several shards, from when it is prepared until it has ended on all.
     pub joint: Option<Arc<Joint>>,
+    /// The proxy has begun it for a write that its client sent outside any. Such a write promises no one moment.
+    pub is_implicit: bool,
+    /// The shards that it has probed, each with the term in which it first did.
+    pub probed: BTreeMap<ShardId, i64>,
 }
 
 pub(super) struct Participant {
@@ -140,6 +144,25 @@ impl Transaction {
             }
         }
         self.pin(routes, access).is_ok()
+    }
+
+    /// Makes it an implicit transaction, under the pin of its write. `first` is the shard that is to decide.
+    pub fn make_implicit(&self, namespace: &Namespace, pin: &Pin, first: Option<ShardId>) {
+        let mut state = self.state.lock();
+        (state.table, state.pins) = (pin.table.clone(), vec![(namespace.clone(), pin.clone())]);
+        (state.first, state.is_implicit) = (first, true);
+    }
+
+    pub fn is_implicit(&self) -> bool {
+        self.state.lock().is_implicit
+    }
+
+    pub fn has_written_on(&self, shard: ShardId) -> bool {
+        self.state.lock().writers.contains(shard)
+    }
+
+    pub fn has_reached(&self, shard: ShardId) -> bool {
+        self.state.lock().participants.contains_key(&shard)
     }
 
     /// Pins a statement's namespaces until the transaction ends, and gives the statement its own pin.

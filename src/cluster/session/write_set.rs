@@ -36,6 +36,8 @@ pub(super) struct WriteSet {
     bytes: usize,
     room: Vec<OwnedSemaphorePermit>,
     term: i64,
+    /// Each document as the present statement found it, if its caller notes writes.
+    touched: BTreeMap<ValueBuf, Option<DocBuf>>,
     /// Why the set is incomplete. That matters only if the transaction writes on another shard too.
     refusal: Option<Error>,
 }
@@ -81,9 +83,9 @@ impl Tracker<'_> {
         }
         match statements.iter().map(|statement| Some(statement.id()?.to_buf())).collect::<Option<Vec<_>>>() {
             Some(mut ids) => {
-                self.with_set(|set| {
-                    ids.retain(|id| set.found.get(&self.namespace).is_none_or(|own| !own.contains_key(id)))
-                });
+                if !self.caller.notes_writes {
+                    self.with_set(|set| ids.retain(|id| set.found(&self.namespace, id).is_none()));
+                }
                 let Some(reader) = statements.first().and_then(|first| self.reader(command, *first)) else {
                     return self.exchange(body, sequences).await;
                 };
@@ -305,6 +307,9 @@ impl Tracker<'_> {
         self.with_set(|set| {
             let (own, mut kept) = (set.found.entry(self.namespace.clone()).or_default(), 0);
             for (id, document) in found.filter(|_| set.refusal.is_none()) {
+                if self.caller.notes_writes {
+                    set.touched.entry(id.clone()).or_insert_with(|| document.clone());
+                }
                 let id_bytes = id.value().bytes.len();
                 own.entry(id).or_insert_with(|| {
                     (set.documents, kept) = (set.documents + 1, kept + id_bytes);
@@ -372,6 +377,30 @@ impl Transaction {
         Ok(Some(found))
     }
 
+    /// The documents that the last write on the shard may have changed, as it found them. Its caller must have
+    /// noted writes.
+    pub fn take_touched(&self, shard: ShardId) -> Result<BTreeMap<ValueBuf, Option<DocBuf>>> {
+        let mut state = self.state.lock();
+        let set = state.write_sets.entry(shard).or_default();
+        let touched = set.refusal.clone().map_or(Ok(std::mem::take(&mut set.touched)), Err);
+        // The first shard's set lacks the writes that weren't noted.
+        if !state.has_stand_in_on(shard) {
+            state.write_sets.remove(&shard);
+        }
+        touched.map_err(|error| if error.is(Code::TRANSACTION_TOO_BIG) { too_many_touched() } else { error })
+    }
+
+    /// Reads the documents with these `_id`s, as the transaction sees them.
+    pub async fn read_ids(
+        &self,
+        caller: &Caller<'_>,
+        shard: ShardId,
+        namespace: &Namespace,
+        ids: &[ValueBuf],
+    ) -> Result<Vec<DocBuf>> {
+        self.read(caller, shard, namespace, finds(namespace, ids)).await?.ok_or_else(too_many_touched)
+    }
+
     /// What the transaction has changed on a shard, and the term in which it did.
     pub(super) async fn changes(&self, caller: &Caller<'_>, shard: ShardId) -> Result<(Vec<Change>, i64)> {
         let set = self.state.lock().write_sets.remove(&shard).ok_or_else(aborted)?;
@@ -426,6 +455,17 @@ fn too_large() -> Error {
         format!(
             "a transaction that writes on several shards may write {DOCUMENTS_MAX} documents and {} MiB on each shard \
              but its first, so this one was aborted and nothing was committed; split it into smaller ones",
+            BYTES_MAX >> 20
+        ),
+    )
+}
+
+fn too_many_touched() -> Error {
+    Error::new(
+        Code::TRANSACTION_TOO_BIG,
+        format!(
+            "a transaction that can change the fields of a unique index across shards may write {DOCUMENTS_MAX} \
+             documents and {} MiB on each shard, so this one was aborted and nothing was committed; write fewer at once",
             BYTES_MAX >> 20
         ),
     )

@@ -181,27 +181,29 @@ fn constant_at(mut value: Value, path: &str) -> Result<NewValue> {
 }
 
 fn of_pipeline(stages: Doc, pattern: &KeyPattern, is_insert: bool) -> KeyChange {
-    let roots = || pattern.fields().iter().map(|field| root(field.path.as_bytes()));
-    let is_free = |path: &[u8]| !roots().any(|own| own == root(path));
-    let spares_key = |stage: Element| match (stage.name, stage.value.as_doc(), stage.value.as_array()) {
-        (b"$set" | b"$addFields", Some(fields), _) => fields.iter().all(|field| is_free(field.name)),
-        (b"$unset", _, Some(paths)) => paths.values().all(|path| path.as_text().is_some_and(is_free)),
-        (b"$unset", _, None) => stage.value.as_text().is_some_and(is_free),
-        _ => false,
-    };
+    let roots = Vec::from_iter(pattern.fields().iter().map(|field| root(field.path.as_bytes())));
     let is_immutable = !is_insert && is_within_id(pattern);
-    if is_immutable || stages.docs().flat_map(Doc::iter).all(spares_key) {
-        KeyChange::None
-    } else {
-        KeyChange::Pipeline
-    }
+    if is_immutable || spares(stages, &roots) { KeyChange::None } else { KeyChange::Pipeline }
+}
+
+/// Whether an update's pipeline is sure to leave these top-level fields as they are.
+pub fn spares(stages: Doc, roots: &[&[u8]]) -> bool {
+    let is_free = |path: &[u8]| !roots.contains(&root(path));
+    stages.docs().flat_map(Doc::iter).all(|stage| {
+        match (stage.name, stage.value.as_doc(), stage.value.as_array()) {
+            (b"$set" | b"$addFields", Some(fields), _) => fields.iter().all(|field| is_free(field.name)),
+            (b"$unset", _, Some(paths)) => paths.values().all(|path| path.as_text().is_some_and(is_free)),
+            (b"$unset", _, None) => stage.value.as_text().is_some_and(is_free),
+            _ => false,
+        }
+    })
 }
 
 pub fn is_within_id(pattern: &KeyPattern) -> bool {
     pattern.fields().iter().all(|field| root(field.path.as_bytes()) == b"_id")
 }
 
-fn root(path: &[u8]) -> &[u8] {
+pub fn root(path: &[u8]) -> &[u8] {
     path.split(|&byte| byte == b'.').next().unwrap_or(path)
 }
 

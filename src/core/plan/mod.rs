@@ -24,6 +24,7 @@ mod rare;
 mod references;
 mod reports;
 mod statistics;
+pub mod unique;
 mod view;
 pub mod watch;
 mod write;

@@ -7,10 +7,10 @@ use super::find::{is_positional, merge_order};
 use super::hint::ordering_index;
 use super::key_change::{KeyChange, is_replacement, is_within_id};
 use super::planner::{Targets, and, optional_doc};
-use super::{Plan, Planner};
+use super::{Plan, Planner, unique};
 use crate::core::command::mistyped;
 use crate::core::error::{Code, Error, Result};
-use crate::core::key::{Key, equality};
+use crate::core::key::{Key, KeySet, equality};
 use crate::core::routing::{Collection, Location, Namespace, ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf, WRITE_BATCH_MAX, kind};
 
@@ -29,6 +29,8 @@ pub struct WritePlan<'a> {
     pub is_ordered: bool,
     /// Shards that may have run some of a retried command, and might not be sent it now.
     pub history: ShardSet,
+    /// Some statement can change a field of a global index, so all must run in transactions.
+    pub is_guarded: bool,
     pub statements: Vec<Statement<'a>>,
 }
 
@@ -156,6 +158,12 @@ impl<'a, 't> Planner<'a, 't> {
         {
             owners = None;
         }
+        let is_guarded = collection.record.has_receipts
+            && statements.iter().any(|own| is_guarded(kind, collection, own.doc));
+        if is_guarded || (collection.record.has_receipts && !history.is_empty()) {
+            owners = None;
+            self.wait_if_blocked(collection, |_| true);
+        }
         if owners.is_none() && !collection.orphaned.is_empty() {
             self.wait_if_blocked(collection, |_| true);
         }
@@ -167,7 +175,14 @@ impl<'a, 't> Planner<'a, 't> {
         self.writes();
         self.uses(owners.as_ref().unwrap_or(collection.chunks.owners()));
         let is_ordered = command.body.get("ordered").is_none_or(Value::is_truthy);
-        Ok(Plan::Write(WritePlan { kind, collection: collection.clone(), is_ordered, history, statements }))
+        Ok(Plan::Write(WritePlan {
+            kind,
+            collection: collection.clone(),
+            is_ordered,
+            history,
+            is_guarded,
+            statements,
+        }))
     }
 
     /// Refuses a retry whose first attempt may have run where its history can't be asked for.
@@ -311,6 +326,32 @@ impl<'a, 't> Planner<'a, 't> {
     }
 }
 
+#[inline(never)]
+fn is_guarded(kind: WriteKind, collection: &Collection, statement: Doc) -> bool {
+    let changes =
+        || statement.get(kind.update_field()).is_some_and(|update| unique::may_change(collection, update));
+    // A new document that lacks a field has null there.
+    !collection.record.global_indexes.is_empty()
+        && (kind == WriteKind::Insert || statement.flag("upsert") || changes())
+}
+
+impl WritePlan<'_> {
+    /// The shard that keeps a statement's receipt. It owns a key that only the statement decides, so every attempt
+    /// picks the same shard, or else finds the earlier one among the past donors.
+    pub fn home(&self, index: usize) -> ShardId {
+        let (Statement { doc, route }, collection) = (&self.statements[index], &self.collection);
+        match route {
+            Route::Owner(shard) => *shard,
+            _ if self.kind == WriteKind::Insert => collection.chunks.first().shard,
+            _ => {
+                let filter = doc.doc(self.kind.filter_field()).unwrap_or(Doc::EMPTY);
+                let is_simple = collection.is_simple(doc.doc("collation"));
+                collection.chunks.first_owner_of(&KeySet::of_filter(filter, &collection.pattern, is_simple))
+            }
+        }
+    }
+}
+
 /// A new document's key and owner.
 pub fn place(collection: &Collection, doc: Doc) -> Result<(Key, ShardId)> {
     let key = collection
@@ -373,6 +414,9 @@ impl fmt::Debug for WritePlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let routes: Vec<&Route> = self.statements.iter().map(|statement| &statement.route).collect();
         let mut plan = f.debug_struct(&format!("{:?}", self.kind));
+        if self.is_guarded {
+            plan.field("is_guarded", &true);
+        }
         plan.field("is_ordered", &self.is_ordered)
             .field("history", &self.history)
             .field("routes", &routes)

@@ -118,6 +118,12 @@ impl ChunkMap {
         page.runs[page.run_at(key)].1
     }
 
+    /// The owner of the lowest of these keys.
+    pub fn first_owner_of(&self, keys: &KeySet) -> ShardId {
+        let lowest = keys.intervals().iter().map(|interval| &interval.low).min();
+        lowest.map_or(self.first().shard, |lowest| self.owner(lowest))
+    }
+
     /// The shards that own any of the keys. There is always one, since a query that can match nothing still
     /// needs a shard to check it and answer.
     pub fn owners_of(&self, keys: &KeySet) -> ShardSet {

@@ -98,10 +98,14 @@ impl Collection {
         self.record.shard_copies.iter().find(|shard_copy| shard_copy.shard == shard)
     }
 
+    pub fn is_orphaned_on(&self, shard: ShardId) -> bool {
+        self.record.orphaned.iter().any(|orphaned| orphaned.shard == shard)
+    }
+
     /// Whether the shard may hold a document with the same `_id` as one that it owns.
     pub fn has_orphans_on(&self, shard: ShardId) -> bool {
         let is_keyed_by_id = self.pattern.fields().iter().all(|field| field.path == "_id");
-        !is_keyed_by_id && self.record.orphaned.iter().any(|orphaned| orphaned.shard == shard)
+        !is_keyed_by_id && self.is_orphaned_on(shard)
     }
 
     /// Whether a request compares strings as bytes, given its own `collation`.
@@ -111,7 +115,7 @@ impl Collection {
         collation.is_none_or(|collation| collation.str("locale") == Some("simple"))
     }
 
-    /// Refuses a `createIndexes` for a unique index that shards couldn't enforce.
+    /// Refuses a `createIndexes` for a unique index that couldn't be enforced.
     pub fn check_new_indexes(&self, command: Doc) -> Result<()> {
         let mut indexes = command.array("indexes").docs().filter(|_| !self.record.unsplittable);
         let cause = indexes

@@ -204,6 +204,15 @@ pub struct CollectionRecord {
     /// An operator wants the collection moved in spite of direct clients, so the leader looks for none.
     #[serde(default, skip_serializing_if = "is_false")]
     pub allow_direct_clients: bool,
+    /// The unique indexes that the proxies enforce, since no shard can alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub global_indexes: Vec<DocBuf>,
+    /// The names of those whose `createIndexes` has yet to look for duplicates.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unchecked_indexes: Vec<String>,
+    /// The collection has had a global index, so a retryable write may have left a receipt in place of a history.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub has_receipts: bool,
 }
 
 /// Why the shards that own a collection's chunks may lack some of its documents.
@@ -424,6 +433,9 @@ impl CollectionRecord {
             copied: Vec::new(),
             direct_clients: Vec::new(),
             allow_direct_clients: false,
+            global_indexes: Vec::new(),
+            unchecked_indexes: Vec::new(),
+            has_receipts: false,
         }
     }
 

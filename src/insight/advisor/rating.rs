@@ -8,6 +8,7 @@ use super::refusals;
 use crate::cluster::traffic::evidence::Trend;
 use crate::cluster::traffic::percent;
 use crate::core::key::KeyPattern;
+use crate::core::routing::index::global_among;
 use crate::core::shell;
 use crate::insight::sampling::histogram::{KeyHistogram, MISSING_MAX};
 
@@ -58,8 +59,14 @@ impl Rating {
             Forecast::new(facts, &pattern, shards),
         );
         let trend = facts.trend_of(&pattern.fields()[0].path);
-        let faults =
+        let mut faults =
             faults(&histogram, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
+        for index in global_among(&facts.indexes, &pattern) {
+            let key = index.doc().get("key").map(shell::show).unwrap_or_default();
+            let cost =
+                "each insert and each change of its fields would take a transaction, and need every shard";
+            faults.push((Verdict::Fair, format!("The unique index {key} would span the shards, so {cost}.")));
+        }
         let (blocks, refused) =
             (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern));
         let verdicts =

@@ -14,7 +14,7 @@ pub fn of_indexes(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
         unenforceable(index, pattern, !index.has("collation"))?;
         let key = shell::show(index.get("key")?);
         Some(format!(
-            "The unique index {key} can't be enforced across shards. Choose a key that it starts with, or drop it if nothing relies on it."
+            "The unique index {key} can't be enforced across shards. Choose a key whose fields it has, or drop it if nothing relies on it."
         ))
     };
     facts.indexes.iter().filter_map(|index| refusal(index.doc())).collect()

@@ -14,7 +14,7 @@ use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, as_spec, indexes};
 use crate::core::error::Result;
 use crate::core::key::compare;
-use crate::core::routing::index::unenforceable;
+use crate::core::routing::index::{is_global, unenforceable};
 use crate::core::routing::records::ShardCopyRecord;
 use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::shell;
@@ -101,10 +101,23 @@ impl<'a> ShardCopy<'a> {
 
     fn unenforceable(&self, collection: &Collection) -> Vec<Finding> {
         let judge = |index: &DocBuf| {
-            let problem = unenforceable(index.doc(), &collection.pattern, !index.doc().has("collation"))?;
+            let (is_simple, is_listed) = (!index.doc().has("collation"), |own: &DocBuf| {
+                own.doc().get("name") == index.doc().get("name")
+            });
+            if !is_global(index.doc(), &collection.pattern, is_simple)
+                || collection.record.global_indexes.iter().any(is_listed)
+            {
+                return None;
+            }
+            let problem = unenforceable(index.doc(), &collection.pattern, is_simple).unwrap_or_else(|| {
+                let key = index.doc().doc("key").unwrap_or(Doc::EMPTY);
+                format!(
+                    "the unique index {key:?} isn't enforced across shards, since no proxy has created it"
+                )
+            });
             let name = shell::string(index.doc().str("name")?);
             let command = format!("{}.dropIndex({name})", shell::through_proxy(self.namespace));
-            Some(self.finding("index", problem, "Reshard by a key that it starts with, or, if nothing relies on it, drop it through the proxy", Some(command)))
+            Some(self.finding("index", problem, "Create it again through the proxy, or reshard by a key that it starts with. If nothing relies on it, drop it through the proxy", Some(command)))
         };
         self.indexes.iter().filter_map(judge).collect()
     }

@@ -24,6 +24,8 @@ mod write;
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 pub use reply::of_error;
 
 use crate::cluster::auth::User;
@@ -260,6 +262,9 @@ impl Router {
                 drop(pin);
                 self.bulk_write(caller, bulk).await
             }
+            Plan::Write(write) if write.collection.record.has_receipts && caller.transaction.is_none() => {
+                self.write_implicitly(pinned, write).await
+            }
             Plan::Write(write) => boxed(|| write::run(pinned, write)).await,
             Plan::Broadcast(shards) => boxed(|| fan_out::broadcast(pinned, &shards)).await,
             Plan::Statistics(statistics) => boxed(|| statistics::run(pinned, statistics)).await,
@@ -279,6 +284,16 @@ impl Router {
             | Plan::CountOrphans(_)
             | Plan::DropFirst(_) => Err(Error::internal("this plan runs without a pin")),
         }
+    }
+
+    /// Like [`Router::execute`], for a plan that is part of the one which that runs.
+    fn execute_boxed<'a>(
+        &'a self,
+        caller: &'a Caller<'a>,
+        plan: Plan<'a>,
+        pin: Pin,
+    ) -> BoxFuture<'a, Result<DocBuf>> {
+        Box::pin(self.execute(caller, plan, Some(pin)))
     }
 
     /// Runs a plan that keeps several shards' replies in memory at once, within the budget for merges.

@@ -92,7 +92,7 @@ fn it_names_each_keys_fault_and_its_commands_shard_by_the_best() {
 }
 
 #[test]
-fn it_refuses_a_unique_index_and_counts_transactions_on_several_shards_as_a_cost() {
+fn it_counts_a_unique_index_and_transactions_on_several_shards_as_costs() {
     run(async {
         let db = shop("advise_refusals").await;
         db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "placed": 1 }, "name": "placed", "unique": true }] }).await;
@@ -113,14 +113,15 @@ fn it_refuses_a_unique_index_and_counts_transactions_on_several_shards_as_a_cost
         let (together, apart) = (rate(&db, "customer:hashed").await, rate(&db, "status:1").await);
         let has = |rating: &Value, words| rating["refusals"].to_string().contains(words);
         assert!(
-            together["verdict"] == "impossible" && has(&together, "The unique index {placed: 1}"),
+            together["verdict"] == "fair"
+                && together["faults"].to_string().contains("The unique index {placed: 1}"),
             "{together:#}"
         );
         assert_eq!(together["singleShardTransactions"], 1.0, "{together:#}");
         let cost = "100% of the transactions would write on several shards";
         assert!(apart["faults"].to_string().contains(cost) && !has(&apart, "transaction"), "{apart:#}");
         says(&db, "advise advise_refusals.orders --key status:1", 0, "of writes, 0% of transactions").await;
-        assert!(!has(&rate(&db, "placed:hashed").await, "unique"));
+        assert!(!rate(&db, "placed:hashed").await.to_string().contains("unique"));
     });
 }
 

@@ -51,6 +51,35 @@ fn a_user_needs_and_gains_no_privilege_for_a_commit_on_several_shards() {
 }
 
 #[test]
+fn a_user_who_may_only_write_is_held_to_a_unique_index_across_shards() {
+    run(async {
+        let cluster = secured().await;
+        spread(&cluster.root, "guarded").await;
+        let index = doc! { "key": { "mail": 1 }, "name": "mail", "unique": true, "sparse": true };
+        let root = cluster.root.database("guarded");
+        assert_eq!(outcome(&root, doc! { "createIndexes": "c", "indexes": [index] }).await, 0);
+        let privilege =
+            doc! { "resource": { "db": "guarded", "collection": "c" }, "actions": ["insert", "update"] };
+        admin(&cluster.root, doc! { "createRole": "scribe", "privileges": [privilege], "roles": [] }).await;
+        let (scribe, reader) = (
+            cluster.user("scribe", &[role("scribe", "admin")]).await,
+            cluster.user("guarded_reader", &[role("read", "guarded")]).await,
+        );
+        let insert = async |client: &Client, k: i32, mail: &str| {
+            let c = client.database("guarded").collection::<Document>("c");
+            c.insert_one(doc! { "k": k, "mail": mail }).await.map(drop).map_err(|error| driver_code(&error))
+        };
+        assert_eq!(insert(&scribe, 5, "a").await, Ok(()));
+        assert_eq!(insert(&scribe, -5, "a").await, Err(Some(11000)));
+        assert_eq!(insert(&reader, -5, "b").await, Err(Some(13)));
+        let c = scribe.database("guarded").collection::<Document>("c");
+        let taken = c.update_many(doc! { "k": -1 }, doc! { "$set": { "mail": "a" } }).await.unwrap_err();
+        assert_eq!(driver_code(&taken), Some(11000));
+        c.update_one(doc! { "k": -1 }, doc! { "$set": { "mail": "b" } }).await.unwrap();
+    });
+}
+
+#[test]
 fn the_documented_role_is_enough_to_finish_and_to_redo_a_users_commit() {
     run(async {
         let cluster = Secured::start(Sets::start(&[1, 1]).await).await;

@@ -34,6 +34,10 @@ impl Script<'_> {
             results.into_iter().try_for_each(|result| result.map(drop))?;
         }
         let is_resumed = self.is_started();
+        // The last try may have left its critical section, and then failed on a shard that is down.
+        if table.critical_sections.iter().any(|section| section.record.job == self.id) {
+            self.release().await?;
+        }
         // A change stream must give the writes that make a unique index possible before it gives that index.
         self.order_events(self.namespace, &collection.shards_with_copy()).await?;
         if is_resumed {
@@ -58,7 +62,7 @@ impl Script<'_> {
         let is_failure =
             |error: &&Error| !(may_be_missing && error.is(Code::INDEX_NOT_FOUND) && id != CommandId::CollMod);
         let mut failures = results.iter().filter_map(|result| result.as_ref().err()).filter(is_failure);
-        let reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
+        let mut reply = match failures.clone().find(|error| error.is_transient()).or(failures.next()) {
             // Also for a build that was killed, which must not start again.
             Some(error) if !error.is_transient() && id == CommandId::CreateIndexes => {
                 self.undo_indexes(shard_copies, command).await?;
@@ -67,6 +71,14 @@ impl Script<'_> {
             Some(error) => return Err(error.clone()),
             None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
         };
+        if id == CommandId::CreateIndexes && reply.doc().flag("ok") {
+            match self.enforce_new(command).await {
+                Err(error) if !error.is_transient() => reply = error.to_reply(),
+                result => result?,
+            }
+        } else if id != CommandId::CollMod {
+            self.stop_enforcing_dropped().await?;
+        }
         let times = self.mark(Vec::from_iter(collection.shards_with_copy().iter())).await?;
         self.finish(reply, |change| {
             change.put_ordering_point(self.namespace, times, OrderingEvent::Data {});
@@ -199,7 +211,7 @@ fn keep_key_index(collection: &Collection, command: Doc, indexes: &[DocBuf]) -> 
                 .find(|&index| is_named(index, name))
                 .filter(|_| change.flag("unique") || change.flag("prepareUnique"));
             match index.and_then(|index| {
-                unenforceable(index.with("unique", true).doc(), pattern, !index.has("collation"))
+                unenforceable(index.with("prepareUnique", true).doc(), pattern, !index.has("collation"))
             }) {
                 Some(cause) => Err(Error::new(Code::INVALID_OPTIONS, cause)),
                 None => Ok(command.to_buf()),

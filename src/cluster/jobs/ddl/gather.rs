@@ -38,14 +38,17 @@ impl Script<'_> {
         self.resume_parts().await?;
         self.expect_to_copy(std::slice::from_ref(namespace), to).await?;
         self.bring(namespace, to).await?;
+        let mut enforcement = None;
         if is_sharded {
             // The orphaned ranges are recorded by the old key, so they must be deleted before it changes.
-            self.without_orphans(namespace).await?;
+            let collection = self.without_orphans(namespace).await?;
             announce(self.leader, namespace, self.signals, "rekey").await;
+            enforcement = Some(self.enforcement(&collection, &[]).await?);
         }
         self.finish(ok(), |change| {
-            if is_sharded {
-                let (record, pattern) = (change.table.sharded(namespace)?.record.clone(), by_id()?);
+            if let Some(enforcement) = enforcement {
+                let (record, pattern) =
+                    (enforcement.apply(change, change.table.sharded(namespace)?.record.clone()), by_id()?);
                 let record = CollectionRecord {
                     unsplittable: true,
                     unique: false,
@@ -191,11 +194,11 @@ impl Script<'_> {
                 .map(|shard_copy| self.drop_if_empty(namespace, shard_copy)),
         )
         .await?;
-        // The primary shard goes on answering retries from its own history.
+        // The primary shard goes on answering retries from its own history, but not from receipts.
         let primary = collection.record.shard_copies[0].shard;
         retired
             .iter_mut()
-            .filter(|record| record.shard == primary)
+            .filter(|record| record.shard == primary && !collection.record.has_receipts)
             .for_each(|record| record.sessions.bytes.clear());
         retired.push(self.database_min_cluster_time(primary).await?);
         self.finish(ok(), |change| {

@@ -7,6 +7,7 @@ use super::super::collections::{Listed, create_indexes, indexes, is_empty};
 use super::super::key_index::{KeyIndex, check_unique_indexes};
 use super::super::mover::announce;
 use super::super::reshard::QUARANTINE_POLL;
+use super::unique::Enforcement;
 use super::{Script, ok};
 use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
@@ -14,7 +15,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
 use crate::core::routing::index::is_key_index;
 use crate::core::routing::records::{Bounds, CollectionRecord};
-use crate::core::routing::{Change, Collection, Marks, Namespace, zones};
+use crate::core::routing::{Change, Collection, Marks, Namespace, ShardSet, zones};
 use crate::core::wire::{Doc, DocBuf, Value};
 
 impl Script<'_> {
@@ -36,8 +37,11 @@ impl Script<'_> {
                 format!("{cause}; add fields at its end, or run reshardCollection"),
             ));
         }
-        self.block_for_key(collection, &pattern, collection.record.unique).await?;
-        self.finish(ok(), |change| extend_bounds(change, change.table.sharded(namespace)?, &pattern)).await
+        let enforcement = self.block_for_key(collection, &pattern, collection.record.unique).await?;
+        self.finish(ok(), |change| {
+            extend_bounds(change, change.table.sharded(namespace)?, &pattern, &enforcement)
+        })
+        .await
     }
 
     /// Checks that every shard is fit for the key, and keeps the collection in a critical section until the
@@ -47,7 +51,7 @@ impl Script<'_> {
         collection: &Collection,
         pattern: &KeyPattern,
         is_unique: bool,
-    ) -> Result<()> {
+    ) -> Result<Enforcement> {
         // Release the last try's critical section, since that try may have failed on a shard that is down.
         if self.is_started() {
             self.release().await?;
@@ -67,32 +71,46 @@ impl Script<'_> {
             try_join_all(backends.iter().map(|backend| check_indexes(backend, namespace, pattern, is_unique)))
         };
         check().await?;
-        self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
+        self.global_under(collection, pattern).await?;
         // A late write could change a field that is about to be part of the key.
-        let is_quarantined = async || {
-            try_join_all(shard_copies.iter().map(|shard| self.cluster.fence.is_quarantined(shard))).await
-        };
+        self.freeze_without_quarantine(&shard_copies).await?;
+        announce(self.leader, namespace, self.signals, "rekey").await;
+        check().await?;
+        self.enforcement(collection, &self.global_under(collection, pattern).await?).await
+    }
+
+    /// Puts the collection in a critical section, at a time when no late write can reach these shards.
+    pub(super) async fn freeze_without_quarantine(&self, shards: &ShardSet) -> Result<()> {
+        let scope = std::slice::from_ref(self.namespace);
+        let is_quarantined =
+            async || try_join_all(shards.iter().map(|shard| self.cluster.fence.is_quarantined(shard))).await;
+        self.freeze(scope, shards, Awaited::Writes).await?;
         while is_quarantined().await?.contains(&true) {
             self.release().await?;
             while is_quarantined().await?.contains(&true) {
                 sleep(QUARANTINE_POLL).await;
                 // Only a barrier checks again on a proxy whose lease was revoked.
-                self.drain(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
+                self.drain(scope, shards, Awaited::Writes).await?;
             }
-            self.freeze(std::slice::from_ref(namespace), &shard_copies, Awaited::Writes).await?;
+            self.freeze(scope, shards, Awaited::Writes).await?;
         }
-        announce(self.leader, namespace, self.signals, "rekey").await;
-        check().await.map(drop)
+        Ok(())
     }
 }
 
 /// Gives every bound the new fields, with the least values that they can have.
-fn extend_bounds(change: &mut Change, collection: &Collection, pattern: &KeyPattern) -> Result<()> {
+fn extend_bounds(
+    change: &mut Change,
+    collection: &Collection,
+    pattern: &KeyPattern,
+    enforcement: &Enforcement,
+) -> Result<()> {
     let extend = |key: &Key| {
         let key = pattern.parse_prefix(collection.pattern.bound_doc(key).doc()).map_err(Error::internal)?;
         Ok::<_, Error>(pattern.bound_doc(&key))
     };
-    let mut record = CollectionRecord { key: pattern.doc().to_buf(), ..collection.record.clone() };
+    let mut record = enforcement
+        .apply(change, CollectionRecord { key: pattern.doc().to_buf(), ..collection.record.clone() });
     for (orphaned, known) in record.orphaned.iter_mut().zip(&collection.orphaned) {
         orphaned.bounds = Bounds { min: extend(&known.range.min)?, max: extend(&known.range.max)? };
     }

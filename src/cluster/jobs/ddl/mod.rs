@@ -15,6 +15,7 @@ mod removal;
 mod rename;
 mod shard;
 mod shard_copies;
+mod unique;
 mod views;
 
 pub use databases::{check_backend, user_databases};

@@ -13,6 +13,7 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
+use super::super::collections::indexes;
 use super::super::collections::{Listed, is_empty};
 use super::super::fencing_token::{self, FencedSession, Role, orphan_count_changes};
 use super::super::last_writes::save_last_writes;
@@ -24,6 +25,7 @@ use crate::cluster::fence::Awaited;
 use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
+use crate::core::routing::index::global_among;
 use crate::core::routing::records::{CollectionRecord, ZoneRecord};
 use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardId, ShardSet, zones};
 use crate::core::task::ReshardSpec;
@@ -100,6 +102,9 @@ impl Script<'_> {
             .map(|&(shard, since)| save_last_writes(self.cluster, to, shard, since));
         let (records, _) = tokio::try_join!(self.retirement(original), try_join_all(Vec::from_iter(saves)))?;
         let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
+        let global_indexes =
+            global_among(&indexes(&*self.cluster.backend(primary)?, to).await?, &temporary.pattern);
+        let has_receipts = original.record.has_receipts || !global_indexes.is_empty();
         self.finish(ok(), |change| {
             change.put_ordering_point(to, times, OrderingEvent::Data {});
             // Sessions beyond a shard's first record are refused their retries, as after a drop.
@@ -117,7 +122,8 @@ impl Script<'_> {
                 to,
                 zones.iter().filter_map(|zone| zones::completed(zone, &temporary.pattern).ok()).collect(),
             );
-            order.replace(change, after(temporary.record.clone(), &renamed), &sessions)
+            let record = CollectionRecord { global_indexes, has_receipts, ..temporary.record.clone() };
+            order.replace(change, after(record, &renamed), &sessions)
         })
         .await
     }

@@ -90,9 +90,9 @@ impl Script<'_> {
     /// is.
     async fn shard_placed(&self, spec: &ShardSpec, pattern: &KeyPattern) -> Result<()> {
         let collection = self.without_orphans(self.namespace).await?;
-        self.block_for_key(&collection, pattern, spec.unique).await?;
+        let enforcement = self.block_for_key(&collection, pattern, spec.unique).await?;
         self.finish(self.sharded(), |change| {
-            let record = change.table.sharded(self.namespace)?.record.clone();
+            let record = enforcement.apply(change, change.table.sharded(self.namespace)?.record.clone());
             let layout = unmoved(pattern, spec, collection.chunks.first().shard);
             self.conclude(change, pattern)?;
             change.lay_out(
@@ -156,7 +156,10 @@ impl Script<'_> {
         }
         // A write that was planned for the unsharded collection doesn't expire.
         let primary = collection.record.shard_copies[0].shard;
-        if self.cluster.fence.is_quarantined(primary).await? && !is_empty(backend, namespace).await? {
+        let global = self.global_under(&collection, &collection.pattern).await?;
+        if self.cluster.fence.is_quarantined(primary).await?
+            && !(global.is_empty() && is_empty(backend, namespace).await?)
+        {
             let cause = format!(
                 "a proxy that has lost its lease is still connected to {}, and could yet change {namespace} as if it \
                  weren't sharded; end that proxy or let it run again, and then shard the collection",
@@ -169,6 +172,7 @@ impl Script<'_> {
         let views = views(backend, namespace.database()).await?;
         let wanted = spread(&self.cluster.table(), &collection, spec)?;
         let others = self.copies_to_spread_over(backend, &collection, &wanted, &views).await?;
+        let enforcement = self.enforcement(&collection, &global).await?;
         // An earlier collection of this name may have had its last events on the primary shard.
         let is_spread = others.as_ref().is_some_and(|others| !others.is_empty());
         let shards = others
@@ -181,7 +185,7 @@ impl Script<'_> {
             if is_spread {
                 change.put_ordering_point(namespace, times, OrderingEvent::Data {});
             }
-            let mut record = change.table.sharded(namespace)?.record.clone();
+            let mut record = enforcement.apply(change, change.table.sharded(namespace)?.record.clone());
             let layout =
                 if others.is_some() { wanted } else { unmoved(pattern, spec, record.shard_copies[0].shard) };
             record.shard_copies.extend(others.into_iter().flatten());
@@ -191,6 +195,8 @@ impl Script<'_> {
             change.put_views(namespace.database(), views);
             if layout.len() > 1 || record.shard_copies.len() > 1 {
                 change.lay_out(record, pattern, &layout, Marks::chosen());
+            } else if !global.is_empty() {
+                change.put_collection(record);
             }
             self.conclude(change, pattern)
         })

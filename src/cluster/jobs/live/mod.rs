@@ -109,7 +109,7 @@ impl ErrandAccess for Leader {
 
     async fn do_chore(&self, chore: Chore) {
         match chore {
-            Chore::Upkeep => upkeep::run(self).await,
+            Chore::Upkeep => drop(tokio::join!(upkeep::run(self), super::stalled::run(&self.cluster))),
             Chore::WatchDirectClients(shard) => {
                 direct::keep_watch(&self.term, &self.direct_clients, shard).await
             }

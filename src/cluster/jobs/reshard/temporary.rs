@@ -5,11 +5,12 @@ use futures_util::future::try_join_all;
 
 use super::super::collections::{Listed, as_spec, create_indexes, indexes, key_of};
 use super::super::fencing_token::{FencedSession, Role};
-use super::super::key_index::check_unique_indexes;
+use super::super::key_index::{check_format, check_unique_indexes};
 use super::super::{KeyIndex, Size, size_of};
 use crate::cluster::context::Cluster;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
+use crate::core::routing::index::global_among;
 use crate::core::routing::layout::{self, Layout};
 use crate::core::routing::zones::Zones;
 use crate::core::routing::{Collection, Marks, ShardId, Table};
@@ -40,7 +41,9 @@ pub async fn plan(
     let (namespace, pattern) =
         (original.namespace(), KeyPattern::parse(spec.key.doc()).map_err(Error::internal)?);
     let primary = cluster.backend(table.primary(namespace.database()))?;
-    check_unique_indexes(&indexes(&primary, namespace).await?, &pattern)?;
+    let existing = indexes(&primary, namespace).await?;
+    check_unique_indexes(&existing, &pattern)?;
+    check_format(table, &global_among(&existing, &pattern))?;
     let zones = match &spec.zones {
         Some(zones) => Zones::new(zones, &pattern)?,
         None => Zones::new(table.zones_of(namespace), &pattern).map_err(|_| {

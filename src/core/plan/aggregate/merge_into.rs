@@ -248,7 +248,7 @@ impl MergeInto {
         Error::new(Code::INVALID_OPTIONS, format!("{cause}; keep the key, or $merge into another collection"))
     }
 
-    fn prepared(&self, row: Doc) -> DocBuf {
+    pub fn prepared(&self, row: Doc) -> DocBuf {
         let mut fields: Vec<Element> = row.iter().collect();
         if self.when_matched() == "merge" && self.needs_guard(row) {
             // `$mergeObjects` then adds fields in the order in which mongod's own mode does.
@@ -259,9 +259,9 @@ impl MergeInto {
         Builder::new().put("_id", id).extend(fields).finish()
     }
 
-    /// The fields to match on. mongod wants a unique index on them, so they are `_id` or include the whole
-    /// key.
-    fn on(&self) -> Vec<&str> {
+    /// The fields to match on. mongod wants a unique index on them, so without a global index they are `_id` or
+    /// include the whole key.
+    pub(super) fn on(&self) -> Vec<&str> {
         let Some(on) = self.spec.doc().get("on") else { return vec!["_id"] };
         on.as_str()
             .into_iter()
@@ -269,11 +269,11 @@ impl MergeInto {
             .collect()
     }
 
-    fn when_matched(&self) -> &str {
+    pub(super) fn when_matched(&self) -> &str {
         self.spec.doc().get("whenMatched").map_or("merge", |mode| mode.as_str().unwrap_or("pipeline"))
     }
 
-    fn inserts(&self) -> bool {
+    pub(super) fn inserts(&self) -> bool {
         self.spec.doc().str("whenNotMatched").is_none_or(|mode| mode == "insert")
     }
 

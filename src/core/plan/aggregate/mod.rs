@@ -12,6 +12,7 @@ mod group;
 mod hidden;
 mod joins;
 mod merge_into;
+mod merge_writes;
 mod reorder;
 mod request;
 mod split;

@@ -2,23 +2,32 @@
 
 use futures_util::future::join_all;
 
-use super::{INNER_BATCH, Run};
+use super::{INNER_BATCH, Router, Run};
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::Command;
-use crate::core::error::Result;
-use crate::core::plan::{Aggregation, MergeInto, MergeSpec};
+use crate::core::error::{Error, Result, succeeded};
+use crate::core::plan::{Aggregation, MergeInto, MergeSpec, plan};
 use crate::core::routing::ShardId;
-use crate::core::wire::{Doc, DocBuf, cursor_reply};
+use crate::core::wire::{Doc, DocBuf, Message, cursor_reply};
 use crate::server::cursor::Stream;
 
-pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Result<DocBuf> {
+pub async fn run(
+    router: &Router,
+    run: &mut Run<'_>,
+    merge: &MergeInto,
+    plan: &Aggregation,
+) -> Result<DocBuf> {
     let first = merge.collection.chunks.first().shard;
     let mut replies = vec![write(run, merge, first, merge.trial()).await?];
     let mut stream = run.open_last(&plan.flow, INNER_BATCH).await?;
     loop {
         let (batch, is_last) = stream.next(run.caller, None).await?;
         let batch = batch.into_doc();
-        let rows: Vec<Doc> = batch.doc().docs().collect();
+        let mut rows: Vec<Doc> = batch.doc().docs().collect();
+        if !merge.collection.record.global_indexes.is_empty() {
+            replies.extend(write_plainly(router, run, merge, &std::mem::take(&mut rows)).await?);
+            keep_one(&mut replies);
+        }
         let (found, classes) = match merge.needs_search() && !rows.is_empty() {
             true => search(run, merge, &rows, first).await?,
             false => Default::default(),
@@ -31,9 +40,7 @@ pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Re
                 writes.push(write(run, merge, delivery.shard, merge.command(*delivery, rows)?));
             }
             replies.extend(join_all(writes).await.into_iter().collect::<Result<Vec<_>>>()?);
-            // Keep only one reply: one with a write concern error, or else the latest.
-            replies.sort_by_key(|reply| (reply.doc().has("writeConcernError"), reply.doc().operation_time()));
-            replies.drain(..replies.len() - 1);
+            keep_one(&mut replies);
         }
         if is_last {
             break;
@@ -43,6 +50,52 @@ pub async fn run(run: &mut Run<'_>, merge: &MergeInto, plan: &Aggregation) -> Re
     let last = replies.last().map_or(Doc::EMPTY, DocBuf::doc);
     let reply = cursor_reply(plan.namespace.as_str(), 0, true, list![], last.operation_time());
     Ok(reply.doc().with("writeConcernError", last.get("writeConcernError")))
+}
+
+/// Keeps a reply with a write concern error, or else the latest.
+fn keep_one(replies: &mut Vec<DocBuf>) {
+    replies.sort_by_key(|reply| (reply.doc().has("writeConcernError"), reply.doc().operation_time()));
+    replies.drain(..replies.len() - 1);
+}
+
+/// Merges by writes that the router runs as it does a client's, under the pipeline's pin.
+async fn write_plainly(
+    router: &Router,
+    run: &Run<'_>,
+    merge: &MergeInto,
+    rows: &[Doc<'_>],
+) -> Result<Vec<DocBuf>> {
+    let (caller, mut replies) = (run.on_primary, Vec::new());
+    let pin = caller.pin.ok_or_else(|| Error::internal("a pipeline has no pin"))?;
+    let write = async |Message { body, sequences }| {
+        let body =
+            caller.command.derive(body).finish().doc().with("$db", merge.collection.namespace().database());
+        let message = Message { body, sequences };
+        let command = Command::parse(&message)?;
+        let planned = plan(&command, &pin.table, &|| caller.cluster.wire_version())?;
+        let within = Caller { command: &command, room: None, ..*caller };
+        let reply = succeeded(router.execute_boxed(&within, planned.plan, pin.clone()).await?)?;
+        let error = reply.doc().array("writeErrors").docs().next().map(Doc::to_buf);
+        error.map_or(Ok(reply), |error| Err(Error::from_shard(error)))
+    };
+    let rows = Vec::from_iter(rows.iter().map(|row| merge.prepared(*row)));
+    let rows = Vec::from_iter(rows.iter().map(DocBuf::doc));
+    for rows in rows.chunks(if merge.has_pipeline() { 1 } else { INNER_BATCH }) {
+        let mut variables = None;
+        if merge.has_pipeline() {
+            let command = run.outside(merge.variables(rows[0]).doc(), caller.command.database, 1, true);
+            let reply =
+                caller.ask(merge.collection.chunks.first().shard, command.doc(), Purpose::Read).await?;
+            variables = reply.doc().cursor_batch().docs().next().map(|found| reply.share(found));
+        }
+        let reply = write(merge.update(rows, variables.as_ref().map(DocBuf::doc))?).await?;
+        let has_missed = reply.doc().int("n") < Some(rows.len() as i64);
+        replies.push(reply);
+        if has_missed && let Some(insert) = merge.after_miss(rows)? {
+            replies.push(write(insert).await?);
+        }
+    }
+    Ok(replies)
 }
 
 async fn write(run: &Run<'_>, merge: &MergeInto, shard: ShardId, command: DocBuf) -> Result<DocBuf> {

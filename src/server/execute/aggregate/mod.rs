@@ -99,7 +99,7 @@ impl Run<'_> {
                 Ok(relabel(reply, 0, plan.namespace.as_str()))
             }
             (Ending::Write(_), Flow::Gather { .. }) => Err(Error::internal("a write has no merge part")),
-            (Ending::MergeInto(merge), _) => merge_into::run(self, merge, plan).await,
+            (Ending::MergeInto(merge), _) => merge_into::run(router, self, merge, plan).await,
         }
     }
 

@@ -3,10 +3,12 @@
 mod choice;
 mod deferral;
 mod ids;
+mod implicit;
 mod search;
 mod sender;
 mod stale;
 mod tally;
+mod unique;
 mod upsert;
 
 use std::borrow::Cow;
@@ -32,6 +34,12 @@ const WAVE_ROOM_MAX: usize = 64;
 
 pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf> {
     let identified = ids::give(caller, &mut plan).await?;
+    // Only one probe at a time can tell which statement is the first to collide. An implicit transaction needn't
+    // know, since it can run again with fewer inserts.
+    let goes_alone = plan.is_guarded && plan.kind != WriteKind::Insert;
+    if let Some(transaction) = caller.transaction.filter(|_| plan.is_guarded) {
+        plan.is_ordered = goes_alone || !transaction.is_implicit();
+    }
     let sender = Sender::new(caller, &plan)?;
     if plan.kind == WriteKind::FindAndModify {
         return find_and_modify(&sender).await;
@@ -49,7 +57,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
             deferral.confirm(caller, &mut tally).await?;
         }
         let joins_wave = match &statement.route {
-            Route::Owner(shard) => !plan.is_ordered || wave.keys().eq([shard]),
+            Route::Owner(shard) => !plan.is_ordered || (wave.keys().eq([shard]) && !goes_alone),
             Route::Each(parts) => !plan.is_ordered && parts.iter().all(|part| part.leavers.is_none()),
             Route::Search(_) => false,
             Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
@@ -66,6 +74,15 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
                 wave.entry(*shard).or_insert_with(|| Vec::with_capacity(room)).push((index, doc));
             }
             Route::Each(parts) => match search::refuse_leavers(&sender, parts).await {
+                Ok(()) if goes_alone => {
+                    for part in parts {
+                        wave.insert(part.shard, vec![(index, part.statement.doc())]);
+                        flush(&sender, &mut wave, &mut tally).await?;
+                        if tally.has_stopped() {
+                            break;
+                        }
+                    }
+                }
                 Ok(()) => {
                     parts.iter().for_each(|part| {
                         wave.entry(part.shard).or_default().push((index, part.statement.doc()))
@@ -170,13 +187,22 @@ async fn replay(sender: &Sender<'_>, tally: &mut Tally) -> Result<Vec<bool>> {
     Ok(replayed)
 }
 
+/// Like [`replay`], for a `findAndModify`.
+async fn replay_one(sender: &Sender<'_>) -> Result<Option<DocBuf>> {
+    for shard in sender.plan.history.iter() {
+        let reply =
+            sender.probe(shard, &[(0, sender.never_matching(sender.plan.statements[0].doc).doc())]).await?;
+        if was_replayed(reply.doc()) {
+            return Ok(Some(reply));
+        }
+    }
+    Ok(None)
+}
+
 async fn find_and_modify(sender: &Sender<'_>) -> Result<DocBuf> {
     let statement = &sender.plan.statements[0];
-    for shard in sender.plan.history.iter() {
-        let reply = sender.probe(shard, &[(0, sender.never_matching(statement.doc).doc())]).await?;
-        if was_replayed(reply.doc()) {
-            return Ok(reply);
-        }
+    if let Some(reply) = replay_one(sender).await? {
+        return Ok(reply);
     }
     match &statement.route {
         Route::Owner(shard) => stale::send_one(sender, *shard, 0, statement.doc).await,

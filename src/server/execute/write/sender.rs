@@ -6,6 +6,7 @@ use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::{WriteKind, WritePlan, and};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, Sequence, batches};
+use crate::support::future::boxed;
 
 /// Leaves room in a message for the ids, and for the filters that we add.
 const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
@@ -46,6 +47,9 @@ impl<'a> Sender<'a> {
 
     /// Sends a batch to a shard. A reply with `ok: 0` is an error.
     pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
+        if let Some(transaction) = self.caller.transaction.filter(|_| self.plan.is_guarded) {
+            return boxed(|| super::unique::send(self, transaction, shard, batch)).await;
+        }
         let (kind, body) = (self.plan.kind, self.caller.command.body);
         let Some(deferral) = &self.deferral else { return self.send_as(kind, body, shard, batch).await };
         let reply =
@@ -101,7 +105,7 @@ impl<'a> Sender<'a> {
         }
     }
 
-    async fn send_as(
+    pub async fn send_as(
         &self,
         kind: WriteKind,
         body: Doc<'_>,

@@ -150,7 +150,7 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
 }
 
 /// The owner of a document that is an orphan on this shard, or `None` if it is in no orphaned range here.
-fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
+pub fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
     let collection = &sender.plan.collection;
     let key = collection.pattern.key_of(document).ok()?;
     let mut here = collection.orphaned.iter().filter(|orphaned| orphaned.record.shard == shard);

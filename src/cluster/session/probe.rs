@@ -1,0 +1,86 @@
+//! Asks a shard whether documents that a transaction has written elsewhere collide with its own.
+//!
+//! The transaction's write comes first, and keeps its locks until the commit. So of two rivals, the probe of at
+//! least one meets the other's write.
+
+use futures_util::future::try_join_all;
+
+use super::{Caller, Purpose, Transaction};
+use crate::cluster::backend::Lane;
+use crate::core::error::{Code, Error, Result, fully_succeeded};
+use crate::core::plan::unique::{Collision, Probe};
+use crate::core::routing::ShardId;
+use crate::core::wire::{DocBuf, Sequence};
+
+impl Transaction {
+    /// Probes in a transaction beside this one, which sees the shard as it is now and leaves no trace.
+    pub async fn probe_beside(
+        &self,
+        caller: &Caller<'_>,
+        shard: ShardId,
+        probe: &Probe<'_>,
+    ) -> Result<Collision> {
+        let (sessions, clearing) = (&caller.cluster.spare_sessions, probe.clearing(shard)?);
+        let beside = Caller { transaction: None, lane: Lane::Transaction, ..caller.elevated() };
+        let session = sessions.take();
+        let send = async |fields: DocBuf, sequences: &[Sequence], starts: bool| {
+            let mut body = fields.into_builder();
+            body.extend(session.envelope().doc()).put("startTransaction", starts.then_some(true));
+            let body = body.put("$db", caller.command.database).finish();
+            beside.send(shard, body.doc(), sequences, Purpose::Probe).await
+        };
+        let starts = clearing.is_none();
+        if let Some(clearing) = clearing {
+            fully_succeeded(send(clearing, &[], true).await?.reply)?;
+        }
+        let (body, documents) = probe.insertion(true);
+        let reply = send(body, &[documents], starts).await?.reply;
+        sessions.give_back(session);
+        self.judge(shard, probe, reply)
+    }
+
+    /// Probes in this transaction, which sees its own writes. A collision aborts it on the shard.
+    pub async fn probe_within(
+        &self,
+        caller: &Caller<'_>,
+        shard: ShardId,
+        probe: &Probe<'_>,
+    ) -> Result<Collision> {
+        let send = async |fields: DocBuf, sequences: &[Sequence]| {
+            let body = self.own_command(caller.command.database, fields);
+            caller.elevated().send(shard, body.doc(), sequences, Purpose::Record).await
+        };
+        let (body, documents) = probe.insertion(false);
+        let collision = self.judge(shard, probe, send(body, &[documents]).await?.reply)?;
+        if collision.is_none() {
+            fully_succeeded(send(probe.removal(), &[]).await?.reply)?;
+        }
+        Ok(collision)
+    }
+
+    fn judge(&self, shard: ShardId, probe: &Probe, reply: DocBuf) -> Result<Collision> {
+        let (term, collision) = (reply.doc().term(), probe.collision(reply)?);
+        let term = term.ok_or_else(|| Error::internal("a shard's reply to a write names no election"))?;
+        self.state.lock().probed.entry(shard).or_insert(term);
+        Ok(collision)
+    }
+
+    /// A probe may have gone to a deposed primary, or have relied on a delete that is yet to be rolled back.
+    pub(super) async fn confirm_probes(&self, caller: &Caller<'_>) -> Result<()> {
+        let confirm = async |(shard, term): (ShardId, i64)| {
+            let shard = caller.cluster.shard(shard)?;
+            match shard.confirm_term().await? == term {
+                true => Ok(()),
+                false => Err(Error::new(
+                    Code::NO_SUCH_TRANSACTION,
+                    format!(
+                        "the shard {} has a new primary, which may have a unique value in use",
+                        shard.backend.name
+                    ),
+                )),
+            }
+        };
+        let probed = self.state.lock().probed.clone();
+        caller.in_time(try_join_all(probed.into_iter().map(confirm))).await.map(drop)
+    }
+}

@@ -1,0 +1,198 @@
+//! Runs a write that its client sent outside any transaction as *implicit* transactions, since a global index
+//! can be kept only by one.
+//!
+//! Each covers some consecutive statements. One that fails is aborted and runs again with fewer, until the
+//! statement at fault is alone. So the reply is the one that the statements would give one by one.
+
+mod attempt;
+mod pages;
+
+use futures_util::future::{BoxFuture, try_join_all};
+
+use super::super::Router;
+use super::sender::Sender;
+use super::tally::Tally;
+use super::{replay, replay_one};
+use crate::cluster::session::{Caller, Receipt, Settled};
+use crate::core::error::{Code, Error, Result};
+use crate::core::plan::{WriteKind, WritePlan};
+use crate::core::wire::{Doc, DocBuf, batches};
+use attempt::{Attempt, Outcome, Patience};
+
+/// The most statements in one transaction. Updates run one after another, and so keep their locks for longer.
+const INSERTS_MAX: usize = 1000;
+const UPDATES_MAX: usize = 20;
+const BYTES_MAX: usize = 4 << 20;
+/// The most failed statements in one receipt.
+const ERRORS_MAX: usize = 1000;
+
+struct Write<'a> {
+    router: &'a Router,
+    sender: Sender<'a>,
+    /// The statements that an attempt has run plainly, before the collection had its global index.
+    replayed: Vec<bool>,
+    /// How many statements the next transaction is to have.
+    window: usize,
+}
+
+impl Router {
+    /// The future is boxed because it is recursive: it runs commands through the router that runs it.
+    pub(in super::super) fn write_implicitly<'a>(
+        &'a self,
+        caller: &'a Caller<'a>,
+        plan: WritePlan<'a>,
+    ) -> BoxFuture<'a, Result<DocBuf>> {
+        Box::pin(async move {
+            let mut write = Write {
+                router: self,
+                sender: Sender::new(caller, &plan)?,
+                replayed: Vec::new(),
+                window: usize::MAX,
+            };
+            // A write that began with transactions goes on with them, even if the index has been dropped since.
+            if !plan.is_guarded && write.on_past_donors(0).await?.is_none() {
+                drop(write);
+                return super::run(caller, plan).await;
+            }
+            write.run().await.map_err(Error::without_labels)
+        })
+    }
+}
+
+impl<'a> Write<'a> {
+    async fn run(&mut self) -> Result<DocBuf> {
+        let (caller, plan) = (self.sender.caller, self.sender.plan);
+        if plan.kind == WriteKind::FindAndModify {
+            self.replayed = vec![false];
+            return match replay_one(&self.sender).await? {
+                Some(reply) => Ok(reply),
+                None => Ok(self.settle(0).await?.reply),
+            };
+        }
+        let (mut tally, mut first, count) = (Tally::new(caller.command, plan), 0, plan.statements.len());
+        self.replayed = replay(&self.sender, &mut tally).await?;
+        while first < count && !tally.has_stopped() {
+            let (end, result) = match self.settle(first).await {
+                Ok(settled) => (first + settled.count, Ok(settled.reply)),
+                Err(error) => (count, Err(error)),
+            };
+            tally.add(vec![((first..end).collect(), result)])?;
+            first = end;
+        }
+        Ok(tally.into_reply())
+    }
+
+    /// Runs statements from `first` on, until one transaction has committed. The reply counts from `first`.
+    async fn settle(&mut self, first: usize) -> Result<Settled> {
+        let (caller, plan) = (self.sender.caller, self.sender.plan);
+        if let Some(settled) = self.on_past_donors(first).await? {
+            return Ok(settled);
+        }
+        let (receipt, home) = (self.receipt(first), plan.home(first));
+        let (mut errors, mut next, mut has_looked) = (Vec::new(), first, false);
+        let mut patience = Patience::new(caller)?;
+        loop {
+            let is_full = errors.len() >= if plan.is_ordered { 1 } else { ERRORS_MAX };
+            let (positions, end) = if is_full { (Vec::new(), next) } else { self.next_statements(next) };
+            let seal = |reply: Option<DocBuf>| self.sealed(first, end, &errors, &positions, reply);
+            let statements = Vec::from_iter(positions.iter().map(|at| plan.statements[*at].doc));
+            let attempt = Attempt {
+                router: self.router,
+                caller,
+                plan,
+                receipt: receipt.as_ref().map(|own| (own, home)),
+            };
+            let outcome = match statements[..] {
+                [] if receipt.is_none() => return seal(None),
+                [statement] if is_multi(plan, statement) => match receipt {
+                    Some(_) => Outcome::Failed(
+                        0,
+                        Error::new(Code::INVALID_OPTIONS, "a retryable write can't have multi"),
+                    ),
+                    None => return seal(Some(pages::run(&attempt, &self.sender, positions[0]).await?)),
+                },
+                _ => attempt.run(&statements, seal).await?,
+            };
+            // An earlier attempt's own writes may be why this one has failed.
+            let is_suspect =
+                matches!(outcome, Outcome::Failed(..)) && !std::mem::replace(&mut has_looked, true);
+            if let Some(receipt) =
+                receipt.as_ref().filter(|_| is_suspect || matches!(outcome, Outcome::Repeated))
+                && let Some(settled) = receipt.read(home).await?
+            {
+                return Ok(settled);
+            }
+            match outcome {
+                Outcome::Committed(settled) => {
+                    self.window = self.window.saturating_mul(2);
+                    return Ok(settled);
+                }
+                Outcome::Failed(_, error) if plan.kind == WriteKind::FindAndModify => return Err(error),
+                Outcome::Failed(at, _) if positions.len() > 1 => self.window = at.max(1),
+                Outcome::Failed(_, error) => {
+                    errors.push((*positions.first().ok_or_else(|| error.clone())?, error));
+                    next = end;
+                }
+                Outcome::Conflicted(error) => {
+                    self.window = (positions.len() / 2).max(1);
+                    patience.wait(caller, error).await?;
+                }
+                Outcome::Repeated => {
+                    patience.wait(caller, Error::internal("a receipt keeps being rolled back")).await?
+                }
+            }
+        }
+    }
+
+    /// The positions of the next transaction's statements, and the position after them.
+    fn next_statements(&self, next: usize) -> (Vec<usize>, usize) {
+        let plan = self.sender.plan;
+        let most = if plan.kind == WriteKind::Insert { INSERTS_MAX } else { UPDATES_MAX };
+        let left = (next..plan.statements.len()).filter(|at| !self.replayed[*at]);
+        let left = Vec::from_iter(left.take(self.window.min(most)));
+        let doc = |at: &usize| plan.statements[*at].doc;
+        let fitting = batches(&left, BYTES_MAX, |at| doc(at).bytes().len()).next().unwrap_or_default();
+        let alike = fitting
+            .chunk_by(|a, b| !is_multi(plan, doc(a)) && !is_multi(plan, doc(b)))
+            .next()
+            .unwrap_or_default();
+        (alike.to_vec(), alike.last().map_or(plan.statements.len(), |last| last + 1))
+    }
+
+    /// Puts a transaction's reply together with the errors of the statements before its own.
+    fn sealed(
+        &self,
+        first: usize,
+        end: usize,
+        errors: &[(usize, Error)],
+        positions: &[usize],
+        reply: Option<DocBuf>,
+    ) -> Result<Settled> {
+        let (count, plan) = (end - first, self.sender.plan);
+        if let Some(reply) = reply.as_ref().filter(|_| plan.kind == WriteKind::FindAndModify) {
+            let reply = raw! { "lastErrorObject" => reply.doc().get("lastErrorObject"), "value" => reply.doc().get("value"), "ok" => 1.0 };
+            return Ok(Settled { count, reply });
+        }
+        let mut tally = Tally::new(self.sender.caller.command, plan);
+        tally.add(Vec::from_iter(
+            reply.map(|reply| (positions.iter().map(|at| at - first).collect(), Ok(reply))),
+        ))?;
+        errors.iter().try_for_each(|(at, error)| tally.reject(at - first, error))?;
+        // The commit comes later than any time in the reply.
+        Ok(Settled { count, reply: tally.into_reply().doc().without(&["operationTime"]).finish() })
+    }
+
+    fn receipt(&self, first: usize) -> Option<Receipt<'a>> {
+        Receipt::new(self.sender.caller, self.sender.statement_id(first))
+    }
+
+    async fn on_past_donors(&self, first: usize) -> Result<Option<Settled>> {
+        let Some(receipt) = self.receipt(first) else { return Ok(None) };
+        let found = try_join_all(self.sender.plan.history.iter().map(|shard| receipt.read(shard))).await?;
+        Ok(found.into_iter().flatten().next())
+    }
+}
+
+fn is_multi(plan: &WritePlan, statement: Doc) -> bool {
+    plan.kind == WriteKind::Update && statement.flag("multi")
+}

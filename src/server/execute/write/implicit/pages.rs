@@ -1,0 +1,120 @@
+//! An update of many documents, as implicit transactions of a page of them each.
+
+use super::super::search::identity;
+use super::super::sender::Sender;
+use super::attempt::{Attempt, Outcome, Patience, is_too_large};
+use crate::cluster::session::Settled;
+use crate::core::error::{Error, Result};
+use crate::core::plan::{MergeSpec, Route};
+use crate::core::routing::ShardId;
+use crate::core::wire::{Doc, DocBuf, List};
+use crate::server::cursor::Stream;
+
+const PAGE: usize = 200;
+
+struct Pages<'a> {
+    attempt: &'a Attempt<'a>,
+    sender: &'a Sender<'a>,
+    statement: Doc<'a>,
+    matched: i64,
+    modified: i64,
+    /// The last reply, or the first with a write concern error.
+    last: DocBuf,
+}
+
+/// Runs the statement at this position. As on one replica set, an error leaves the earlier documents changed.
+pub async fn run(attempt: &Attempt<'_>, sender: &Sender<'_>, index: usize) -> Result<DocBuf> {
+    let statement = sender.plan.statements[index].doc;
+    let mut pages = Pages { attempt, sender, statement, matched: 0, modified: 0, last: raw! {} };
+    let error = pages.run(&sender.plan.statements[index].route).await?;
+    let mut reply = raw! { "n" => pages.matched, "nModified" => pages.modified }.into_builder();
+    reply.put("writeErrors", error.map(|error| list![error.to_write_error(0)]));
+    Ok(reply.extend(pages.last.doc().without(&["n", "nModified"]).finish().doc()).finish())
+}
+
+impl Pages<'_> {
+    /// The inner error is the statement's.
+    async fn run(&mut self, route: &Route) -> Result<Option<Error>> {
+        let filters = match route {
+            // Under a collation, a page's filter could match the documents of another.
+            _ if self.statement.has("collation") => Vec::new(),
+            Route::Owner(shard) => vec![(*shard, self.statement.doc("q").unwrap_or(Doc::EMPTY))],
+            Route::Each(parts) => parts.iter().map(|part| (part.shard, part.filter.doc())).collect(),
+            _ => Vec::new(),
+        };
+        let (caller, mut page, mut is_paged) = (self.sender.caller, Vec::new(), false);
+        for (shard, filter) in filters {
+            let mut stream = match self.open(shard, filter).await {
+                // The statement itself gives the error for a bad filter, and needs no right to read.
+                Err(error) if !is_paged && error.is_from_shard() && !error.is_transient() => break,
+                stream => stream?,
+            };
+            loop {
+                let (batch, is_last) = stream.next(caller, Some(PAGE)).await?;
+                let batch = batch.into_doc();
+                page.extend(batch.doc().docs().map(|found| identity(self.sender, found, true)));
+                if page.len() >= PAGE {
+                    is_paged = true;
+                    if let Some(error) = self.update_page(&std::mem::take(&mut page)).await? {
+                        stream.kill().await;
+                        return Ok(Some(error));
+                    }
+                }
+                if is_last {
+                    break;
+                }
+            }
+        }
+        if is_paged { self.update_page(&page).await } else { self.update(self.statement).await }
+    }
+
+    /// No update changes an `_id`, so in that order no document comes twice.
+    async fn open(&self, shard: ShardId, filter: Doc<'_>) -> Result<Stream> {
+        let (caller, pattern) = (self.sender.caller, &self.sender.plan.collection.pattern);
+        let find = raw! {
+            "find" => caller.command.subject, "filter" => filter, "projection" => pattern.projection(), "sort" => raw! { "_id" => 1 },
+            "hint" => self.statement.get("hint"), "let" => caller.command.body.get("let"), "batchSize" => PAGE as i64,
+        };
+        Stream::open(caller, &[(shard, caller.command.derive(find).finish())], MergeSpec::default(), false)
+            .await
+    }
+
+    async fn update_page(&mut self, page: &[DocBuf]) -> Result<Option<Error>> {
+        let mut left = Vec::from_iter(Some(page).filter(|page| !page.is_empty()));
+        while let Some(part) = left.pop() {
+            let among = raw! { "$or" => part.iter().collect::<List>() };
+            let statement =
+                self.sender.narrowed(self.statement.without(&["upsert"]).finish().doc(), among.doc());
+            match self.update(statement.doc()).await? {
+                Some(error) if part.len() > 1 && is_too_large(&error) => {
+                    let (first, second) = part.split_at(part.len() / 2);
+                    left.extend([second, first]);
+                }
+                None => {}
+                error => return Ok(error),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn update(&mut self, statement: Doc<'_>) -> Result<Option<Error>> {
+        let mut patience = Patience::new(self.sender.caller)?;
+        let seal = |reply: Option<DocBuf>| Ok(Settled { count: 1, reply: reply.unwrap_or_default() });
+        let reply = loop {
+            match self.attempt.run(&[statement], seal).await? {
+                Outcome::Committed(settled) => break settled.reply,
+                Outcome::Failed(_, error) => return Ok(Some(error)),
+                Outcome::Conflicted(error) => patience.wait(self.sender.caller, error).await?,
+                Outcome::Repeated => {
+                    return Err(Error::internal("an update of many documents has a receipt"));
+                }
+            }
+        };
+        self.matched += reply.doc().int("n").unwrap_or(0);
+        self.modified += reply.doc().int("nModified").unwrap_or(0);
+        if !self.last.doc().has("writeConcernError") {
+            self.last = reply;
+        }
+        Ok(None)
+    }
+}
