@@ -6,7 +6,7 @@ scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 
 # It fails for a missed limit, which a profiler causes.
-"$1/shardgate-load" compare --only reads,writes --rounds 1 --seconds 2 >&2 &
+"$1/shardgate-load" compare --only reads,writes,transfers --rounds 1 --seconds 2 >&2 &
 until proxy=$(pgrep -P $! -x shardgate); do
     kill -0 $!
     sleep 1

@@ -20,14 +20,17 @@ pub fn is_implicit(id: Uuid) -> bool {
     id.bytes().starts_with(&IMPLICIT_MARK)
 }
 
-/// An expression that is true for a change event of one of the proxy's own writes.
-pub fn is_own_event() -> DocBuf {
-    let (low, high) = (marked([0; 16]), marked([0xff; 16]));
-    let is_in_session =
-        list![raw! { "$gte" => list!["$lsid.id", low] }, raw! { "$lte" => list!["$lsid.id", high] }];
-    let is_probe =
-        raw! { "$eq" => list![raw! { "$type" => format!("$documentKey._id.{PROBE}") }, "objectId"] };
-    raw! { "$or" => list![raw! { "$and" => is_in_session }, raw! { "$and" => list!["$lsid", is_probe] }] }
+/// An expression that is true if the expression `id` gives the id of one of the proxy's own sessions.
+pub fn is_own(id: &str) -> DocBuf {
+    let (low, high) =
+        (raw! { "$gte" => list![id, marked([0; 16])] }, raw! { "$lte" => list![id, marked([0xff; 16])] });
+    raw! { "$and" => list![low, high] }
+}
+
+/// An expression that is true for the change events of a probe in a client's transaction.
+pub fn is_probe() -> DocBuf {
+    let has_id = raw! { "$eq" => list![raw! { "$type" => format!("$documentKey._id.{PROBE}") }, "objectId"] };
+    raw! { "$and" => list!["$lsid", has_id] }
 }
 
 /// Makes an id for one of the proxy's own sessions from any bytes.

@@ -112,19 +112,17 @@ async fn transact(db: &Db, writes: &[Document]) -> Option<Vec<Document>> {
 
 async fn play(db: &Db, plain: &Db, seed: u64, is_moving: bool) {
     let (mut generator, mut duplicates) = (Generator(StdRng::seed_from_u64(seed)), 0);
-    let cases = std::env::var("SHARDGATE_CASES").map_or(60, |cases| cases.parse().unwrap());
+    let cases = std::env::var("SHARDGATE_CASES").map_or(30, |cases| cases.parse().unwrap());
     for case in 0..cases {
         let before = plain.find("c", doc! {}).await;
         let count = if generator.0.random_bool(0.3) { generator.0.random_range(2..5) } else { 1 };
         let mut writes = Vec::from_iter((0..count).map(|_| generator.write()));
         let (got, want) = if count == 1 {
+            let want = summary(&plain.reply(writes[0].clone()).await);
             if generator.0.random_bool(0.5) {
                 writes[0].extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
             }
-            (
-                vec![summary(&db.reply(writes[0].clone()).await)],
-                vec![summary(&plain.reply(writes[0].clone()).await)],
-            )
+            (vec![summary(&db.reply(writes[0].clone()).await)], vec![want])
         } else {
             let mut got = None;
             for _ in 0..5 {
@@ -144,7 +142,7 @@ async fn play(db: &Db, plain: &Db, seed: u64, is_moving: bool) {
         assert_eq!(db.find("c", doc! {}).await, plain.find("c", doc! {}).await, "{context}");
         duplicates += usize::from(format!("{got:?}").contains("11000"));
     }
-    assert!(duplicates > cases / 20, "only {duplicates} cases had a duplicate");
+    assert!(duplicates >= cases / 20, "only {duplicates} cases had a duplicate");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
+use shardgate::Step;
 
 use super::{create, delete, error_in, fixture, insert, is_duplicate, mails, set_mail, update, user};
 use crate::harness::{Transaction, code, number, only, run, shared};
@@ -98,6 +99,29 @@ fn an_update_of_many_documents_changes_each_once_or_stops_at_a_duplicate() {
 }
 
 #[test]
+fn an_orphan_is_no_duplicate_in_an_index_that_starts_with_the_key() {
+    run(async {
+        let cluster = shared().await;
+        let db = fixture(cluster, "unique_local").await;
+        db.ok(create(doc! { "key": { "k": 1, "seat": 1 }, "name": "seat" })).await;
+        db.insert("c", [user(1, "a")]).await;
+        db.split("c", doc! { "k": 50 }).await;
+        let stop = cluster.proxy.stop_at(&db.ns("c"), Step::Committed);
+        let writing = async {
+            stop.reached().await;
+            db.ok(delete(1)).await;
+            db.ok(
+                doc! { "insert": "c", "documents": [{ "_id": 2, "k": 1, "mail": "b" }], "maxTimeMS": 20_000 },
+            )
+            .await;
+            drop(stop);
+        };
+        tokio::join!(db.move_key("c", doc! { "k": 1 }, 1), writing);
+        assert_eq!(db.placement("c").await, [vec![], vec![2], vec![]]);
+    });
+}
+
+#[test]
 fn merge_answers_as_on_one_replica_set() {
     run(async {
         let cluster = shared().await;
@@ -115,6 +139,7 @@ fn merge_answers_as_on_one_replica_set() {
             ),
             (vec![user(2, "b"), user(202, "d")], doc! { "on": "mail", "whenMatched": "keepExisting" }),
             (vec![user(3, "d")], doc! { "on": "mail", "whenMatched": "fail" }),
+            (vec![doc! { "_id": 1, "k": 150, "mail": "g" }], doc! { "whenMatched": "fail" }),
             (vec![user(4, "e")], doc! { "whenNotMatched": "fail" }),
             (vec![doc! { "k": 5 }], doc! { "on": "mail" }),
             (

@@ -103,8 +103,7 @@ pub fn group(id: i64) -> (Document, Range<i64>) {
 }
 
 pub fn document(id: i64, write: i64) -> Document {
-    let mut document =
-        doc! { "_id": id, "k": key(id), "group": id / GROUP, "n": 1_i64, "sum": write, "writes": [write] };
+    let mut document = doc! { "_id": id, "k": key(id), "serial": id, "group": id / GROUP, "n": 1_i64, "sum": write, "writes": [write] };
     if ACCOUNTS.loaded().contains(&id) {
         document.insert("notes", self::document(notes_id(id), write));
     }
@@ -155,8 +154,12 @@ impl Table {
         let (admin, namespace) = (proxy.database("admin"), self.namespace());
         let key = if self.is_hashed { Bson::from("hashed") } else { Bson::from(1) };
         admin.run_command(doc! { "shardCollection": &namespace, "key": { "k": key } }).await?;
-        let index = doc! { "key": { "group": 1 }, "name": "group" };
-        proxy.database(DATABASE).run_command(doc! { "createIndexes": self.name, "indexes": [index] }).await?;
+        let mut indexes = vec![doc! { "key": { "group": 1 }, "name": "group" }];
+        // Every write changes `n`, so on one collection all of them run as transactions that probe the other shards.
+        indexes.extend(
+            self.is_hashed.then(|| doc! { "key": { "serial": 1, "n": 1 }, "name": "serial", "unique": true }),
+        );
+        proxy.database(DATABASE).run_command(doc! { "createIndexes": self.name, "indexes": indexes }).await?;
         for chunk in 1..CHUNKS {
             let step = if self.is_hashed { i64::MAX / (CHUNKS / 2) } else { KEYS / CHUNKS };
             let middle = if self.is_hashed { (chunk - CHUNKS / 2) * step + 12_345 } else { chunk * step };

@@ -106,17 +106,17 @@ impl Backend {
         }
     }
 
-    /// Learns from a write's reply how far a majority has got.
-    pub fn hear_write(&self, concern: Option<Doc>, reply: Doc) {
+    /// Learns from a write's reply how far a majority has got, and gives the reply's term.
+    pub fn hear_write(&self, concern: Option<Doc>, reply: Doc) -> Option<i64> {
         let has_waited = match concern {
             Some(concern) => concern.str("w") == Some("majority"),
             None => self.writes_to_majority.load(Relaxed),
         };
-        self.hear_majority(reply, has_waited);
+        self.hear_majority(reply, has_waited)
     }
 
-    fn hear_majority(&self, reply: Doc, mut has_waited: bool) {
-        let (mut own, mut committed) = (None, None);
+    fn hear_majority(&self, reply: Doc, mut has_waited: bool) -> Option<i64> {
+        let (mut own, mut committed, mut term) = (None, None, None);
         for field in reply {
             match field.name {
                 b"opTime" => own = field.value.as_doc(),
@@ -124,9 +124,11 @@ impl Backend {
                 b"$replData" => committed = field.value.as_doc().and_then(|data| data.doc("lastOpCommitted")),
                 _ => {}
             }
+            term = term.or_else(|| field.term());
         }
         let time = committed.or(own.filter(|_| has_waited)).and_then(|own| own.get("ts")?.as_timestamp());
         time.inspect(|time| self.gossip().hear_majority(*time));
+        term
     }
 
     /// The age at which the set aborts a transaction.
@@ -175,7 +177,7 @@ impl Server {
         let pipeline = list![
             raw! { "$currentOp" => raw! { "allUsers" => true, "idleConnections" => true, "idleSessions" => true } },
             raw! { "$match" => filter },
-            raw! { "$project" => raw! { "opid" => 1, "lsid" => 1, "transaction.parameters" => 1 } },
+            raw! { "$project" => raw! { "opid" => 1, "appName" => 1, "lsid" => 1, "transaction.parameters" => 1 } },
         ];
         self.aggregate(pipeline).await
     }

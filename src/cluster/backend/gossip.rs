@@ -15,7 +15,7 @@ use super::account::explain_refusal;
 use super::clock::{ClusterClock, wall_seconds};
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
-use crate::core::wire::{Builder, Doc, DocBuf, Fields, Timestamp, pack, unpack};
+use crate::core::wire::{Builder, Doc, DocBuf, Encode, Timestamp, kind, pack, unpack};
 use crate::support::clock::Moment;
 
 /// mongod signs a time with these bits set, so one signature serves for 65,536 increments.
@@ -30,7 +30,7 @@ pub struct Gossip {
     /// A replica set that isn't in the cluster has none, and is told no time.
     clock: OnceLock<Arc<ClusterClock>>,
     keys: ArcSwapOption<Keys>,
-    /// The last signature, with the time that it was made for.
+    /// A whole `$clusterTime` with the last signature, and the times that the signature serves for.
     signature: ArcSwap<(u64, Option<DocBuf>)>,
     /// The set's highest time that the clock didn't follow.
     ahead: AtomicU64,
@@ -66,6 +66,19 @@ impl Key {
     }
 }
 
+/// A `$clusterTime`, with another time in its first field. Every request has one, so it is copied and not built.
+struct Retimed<'a>(&'a DocBuf, Timestamp);
+
+impl Encode for Retimed<'_> {
+    fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {
+        // The time follows the document's length, and the field's type and name.
+        let at = out.len() + 4 + 1 + c"clusterTime".count_bytes() + 1;
+        out.extend_from_slice(self.0.bytes());
+        out[at..at + 8].copy_from_slice(&pack(self.1).to_le_bytes());
+        Some(kind::DOCUMENT)
+    }
+}
+
 /// Whether a set says by this code that it hasn't made a signature, as when its data has been replaced.
 pub(super) fn is_unknown_key(code: i64) -> bool {
     matches!(code, 204 | 207 | 211)
@@ -77,9 +90,7 @@ impl Gossip {
     pub fn stamp(&self, message: &mut Builder) {
         let Some(time) = self.now() else { return };
         let (range, last) = (pack(time) | SIGNED_TOGETHER, self.signature.load());
-        let mut put = |signature: &DocBuf| {
-            message.put("$clusterTime", Fields(&[("clusterTime", &time), ("signature", signature)]));
-        };
+        let mut put = |signed: &DocBuf| _ = message.put("$clusterTime", Retimed(signed, time));
         match &**last {
             (signed, Some(signature)) if *signed == range => put(signature),
             _ => self.sign(time).iter().for_each(put),
@@ -99,7 +110,8 @@ impl Gossip {
             None if keys.all.is_empty() => ([0; 20], 0),
             None => return None,
         };
-        let signature = raw! { "hash" => &hash[..], "keyId" => id };
+        let signature =
+            raw! { "clusterTime" => time, "signature" => raw! { "hash" => &hash[..], "keyId" => id } };
         self.signature.store(Arc::new((pack(time) | SIGNED_TOGETHER, Some(signature.clone()))));
         Some(signature)
     }

@@ -167,7 +167,7 @@ impl Changes {
             raw! { "$match" => raw! { "$or" => wanted } },
             raw! { "$project" => fields },
             // Our own batches touch only ranges that the shard doesn't own.
-            raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![own_session::is_own_event()] } } },
+            raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] } } },
         ];
         raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 }, "lsid" => &self.session }
     }

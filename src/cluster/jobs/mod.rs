@@ -32,9 +32,9 @@ mod scan;
 mod scopes;
 pub mod signals;
 mod size;
-pub mod stalled;
+mod stalled;
 pub mod stripes;
-mod term;
+pub mod term;
 mod upkeep;
 mod users;
 

@@ -7,7 +7,7 @@ use crate::cluster::context::RECEIPTS;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
 use crate::core::routing::records::RETRY_WINDOW_MS;
-use crate::core::wire::DocBuf;
+use crate::core::wire::Doc;
 
 /// This many sessions fit one catalog record.
 pub const SESSIONS_MAX: usize = 600_000;
@@ -16,23 +16,21 @@ pub const SESSIONS_MAX: usize = 600_000;
 pub async fn recent_sessions(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     let is_recent =
         |time: &str| raw! { "$gt" => list![time, raw! { "$subtract" => list!["$$NOW", RETRY_WINDOW_MS] }] };
-    let find = |name: &str, filter: DocBuf, projection: DocBuf| {
-        raw! { "find" => name, "filter" => filter, "projection" => projection, "batchSize" => 1_000_000 }
-    };
     let filter =
         raw! { "$expr" => is_recent("$lastWriteDate"), "_id.txnUUID" => raw! { "$exists" => false } };
-    let (histories, receipts) = tokio::try_join!(
-        shard.read("config", find("transactions", filter, raw! { "txnNum" => 1 })),
-        shard.read(
-            OWN_DATABASE,
-            find(RECEIPTS, raw! { "$expr" => is_recent("$made") }, raw! { "number" => 1 })
-        )
-    )?;
-    let session = |row: &DocBuf, id: &str, number: &str| {
-        Some((row.doc().doc("_id")?.get(id)?.as_uuid()?, row.doc().int(number)?))
+    let find = raw! { "find" => "transactions", "filter" => filter, "projection" => raw! { "txnNum" => 1 }, "batchSize" => 1_000_000 };
+    let stages = list![
+        raw! { "$match" => raw! { "$expr" => is_recent("$made") } },
+        raw! { "$group" => raw! { "_id" => raw! { "id" => "$_id.session" }, "txnNum" => raw! { "$max" => "$number" } } },
+    ];
+    let group = raw! {
+        "aggregate" => RECEIPTS, "pipeline" => stages, "cursor" => raw! { "batchSize" => 1_000_000 },
+        "readConcern" => raw! { "level" => "local" }, "hint" => raw! { "$natural" => 1 },
     };
-    let histories = histories.iter().filter_map(|row| session(row, "id", "txnNum"));
-    Ok(histories.chain(receipts.iter().filter_map(|row| session(row, "session", "number"))).collect())
+    let (histories, receipts) =
+        tokio::try_join!(shard.read("config", find), shard.read(OWN_DATABASE, group))?;
+    let session = |row: Doc| Some((row.doc("_id")?.get("id")?.as_uuid()?, row.int("txnNum")?));
+    Ok(histories.iter().chain(&receipts).filter_map(|row| session(row.doc())).collect())
 }
 
 /// Like [`recent_sessions`], but fails if they don't fit one record.

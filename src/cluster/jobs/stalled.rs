@@ -1,5 +1,6 @@
 //! Ends the implicit transactions and the probes of proxies that have died, so that no unique value stays locked.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -12,8 +13,7 @@ use crate::core::own_session::implicit;
 use crate::core::routing::{ShardId, ShardSet};
 use crate::core::wire::DocBuf;
 
-/// A live proxy whose transaction is ended just runs it again.
-const IDLE_MAX: Duration = Duration::from_secs(4);
+const IDLE_MAX: Duration = Duration::from_secs(2);
 const PERIOD: Duration = Duration::from_secs(2);
 
 /// Runs for as long as the leader leads.
@@ -40,5 +40,12 @@ async fn end_on(cluster: &Cluster, shard: ShardId) -> Result<()> {
         let parameters = operation.doc().doc("transaction").and_then(|own| own.doc("parameters"));
         parameters.and_then(|own| own.int("txnNumber")).is_some_and(|number| !stand_in::is_number(number))
     });
+    let name_of = |operation: &DocBuf| operation.doc().str("appName").map(str::to_owned);
+    for name in BTreeSet::from_iter(stalled.iter().filter_map(name_of)) {
+        // A proxy that is still connected may be waiting for another shard.
+        if !primary.operations(raw! { "appName" => &name, "type" => "op" }).await?.is_empty() {
+            stalled.retain(|operation| operation.doc().str("appName") != Some(&name));
+        }
+    }
     primary.kill_transactions(&stalled).await
 }

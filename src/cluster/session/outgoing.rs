@@ -126,10 +126,10 @@ impl Request for Outgoing<'_> {
         if server.is_suspect() {
             self.shard.sweeps.shake();
         }
-        if !self.in_transaction() {
-            self.shard.backend.hear_write(self.body.doc("writeConcern"), reply.doc());
-        }
-        let term = reply.doc().term();
+        let term = match self.in_transaction() {
+            true => reply.doc().term(),
+            false => self.shard.backend.hear_write(self.body.doc("writeConcern"), reply.doc()),
+        };
         let reply = if asks_for_term(self.body, self.purpose) {
             reply.doc().without(&["$replData"]).finish()
         } else {

@@ -20,7 +20,23 @@ impl Transaction {
         shard: ShardId,
         probe: &Probe<'_>,
     ) -> Result<Collision> {
-        let (sessions, clearing) = (&caller.cluster.spare_sessions, probe.clearing(shard)?);
+        let mut obstacles = Vec::new();
+        loop {
+            match self.probe_once(caller, shard, probe, probe.clearing(shard, &obstacles)?).await? {
+                Some((_, error)) if probe.note_obstacle(shard, &error, &mut obstacles) => {}
+                collision => return Ok(collision),
+            }
+        }
+    }
+
+    async fn probe_once(
+        &self,
+        caller: &Caller<'_>,
+        shard: ShardId,
+        probe: &Probe<'_>,
+        clearing: Option<DocBuf>,
+    ) -> Result<Collision> {
+        let sessions = &caller.cluster.spare_sessions;
         let beside = Caller { transaction: None, lane: Lane::Transaction, ..caller.elevated() };
         let session = sessions.take();
         let send = async |fields: DocBuf, sequences: &[Sequence], starts: bool| {

@@ -83,8 +83,9 @@ impl<'a> Probe<'a> {
         self.originals[at]
     }
 
-    /// The `delete` that takes a shard's orphans out of the way, since an orphan is no duplicate.
-    pub fn clearing(&self, shard: ShardId) -> Result<Option<DocBuf>> {
+    /// The `delete` that takes a shard's orphans out of the way, since an orphan is no duplicate. `obstacles`
+    /// are filters for more of them.
+    pub fn clearing(&self, shard: ShardId, obstacles: &[DocBuf]) -> Result<Option<DocBuf>> {
         let collection = self.collection;
         if !collection.is_orphaned_on(shard) {
             return Ok(None);
@@ -98,12 +99,25 @@ impl<'a> Probe<'a> {
             let values = |path: &str| self.originals.iter().flat_map(|own| values_at(*own, path)).collect();
             delete(holders(index.doc(), values), Some(collation_of(index.doc()).doc()))
         };
-        // A document's own copy may also collide in an index that isn't global.
-        let ids = Vec::from_iter(self.originals.iter().filter_map(|own| own.get("_id")));
-        let copies = (!ids.is_empty()).then(|| delete(any_of("_id", ids), None));
+        let simple = collation_of(Doc::EMPTY);
+        let others = obstacles.iter().map(|filter| delete(filter.clone(), Some(simple.doc())));
         let deletes =
-            collection.record.global_indexes.iter().map(of_index).chain(copies).collect::<Result<List>>()?;
+            collection.record.global_indexes.iter().map(of_index).chain(others).collect::<Result<List>>()?;
         Ok(Some(raw! { "delete" => collection.namespace().collection(), "deletes" => deletes }))
+    }
+
+    /// A probe has the key of another shard, so in an index that isn't global only an orphan can collide with it.
+    /// Gives true if `error` is about such an orphan, which is then among the `obstacles` for another try.
+    pub fn note_obstacle(&self, shard: ShardId, error: &Error, obstacles: &mut Vec<DocBuf>) -> bool {
+        let error = error.to_reply();
+        let index = raw! { "key" => error.doc().get("keyPattern") };
+        let found = suspects(index.doc(), error.doc(), &[]);
+        let filter = found.doc().doc("filter").unwrap_or(Doc::EMPTY).to_buf();
+        let is_new = self.collection.is_orphaned_on(shard)
+            && indexes_of(self.collection, error.doc()).next().is_none()
+            && !obstacles.contains(&filter);
+        obstacles.extend(is_new.then_some(filter));
+        is_new
     }
 
     /// The `insert`. If it `aborts`, it ends with a sure duplicate, which saves a command to abort the transaction.

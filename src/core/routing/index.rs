@@ -60,6 +60,9 @@ pub fn unenforceable(index: Doc, pattern: &KeyPattern, is_simple: bool) -> Optio
             "it is a text or geospatial index; add the shard key's fields to it"
         }
         // Other shards are probed under another `_id`.
+        _ if pattern.fields().iter().any(|field| field.path.starts_with("_id.")) => {
+            "the shard key lies within _id; add the key's fields to the index, and use the simple collation"
+        }
         _ if paths_of(index).iter().any(|path| path.split('.').next() == Some("_id")) => {
             "it depends on _id; leave that field out, or add the shard key's fields and use the simple collation"
         }

@@ -1,6 +1,6 @@
 //! The fields that many replies share.
 
-use super::{Doc, DocBuf, Encode, Timestamp};
+use super::{Doc, DocBuf, Element, Encode, Timestamp};
 
 impl<'a> Doc<'a> {
     /// The id of the reply's cursor. It is zero if there is none, or if the cursor has ended.
@@ -21,11 +21,18 @@ impl<'a> Doc<'a> {
     /// The member's election term. Plain writes and `hello` report it, and other commands do if they are sent
     /// with `$replData: 1`.
     pub fn term(self) -> Option<i64> {
-        self.iter().find_map(|field| match field.name {
-            b"electionId" => Some(term_of_election(field.value.bytes.try_into().ok()?)),
-            b"$replData" => field.value.as_doc()?.int("term"),
+        self.iter().find_map(Element::term)
+    }
+}
+
+impl Element<'_> {
+    /// The election term, if this field of a reply gives it.
+    pub fn term(self) -> Option<i64> {
+        match self.name {
+            b"electionId" => Some(term_of_election(self.value.bytes.try_into().ok()?)),
+            b"$replData" => self.value.as_doc()?.int("term"),
             _ => None,
-        })
+        }
     }
 }
 
@@ -46,7 +53,7 @@ pub fn cursor_reply(
 }
 
 /// A nested document that is written in place, which saves a copy of a large batch.
-pub struct Fields<'a>(pub &'a [(&'a str, &'a dyn Encode)]);
+struct Fields<'a>(&'a [(&'a str, &'a dyn Encode)]);
 
 impl Encode for Fields<'_> {
     fn encode(&self, out: &mut Vec<u8>) -> Option<u8> {

@@ -111,8 +111,9 @@ impl Router {
                 boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
                 is_elevated = boxed(|| authorize::may_elevate(caller, &table, &plan)).await;
             }
-            let timed =
-                snapshot::depends_on_time(caller.command, &table, &plan, &access).then(|| access.clone());
+            let timed = (caller.command.read_concern.is_some()
+                && snapshot::depends_on_time(caller.command, &table, &plan, &access))
+            .then(|| access.clone());
             let pin = match plan {
                 Plan::Watch(order) => return boxed(|| self.watch(caller, *order)).await,
                 Plan::Admin => {

@@ -185,7 +185,7 @@ impl Check<'_> {
     ) -> Result<BTreeMap<ValueBuf, Timestamp>> {
         let inserted = raw! {
             "operationType" => "insert", "documentKey._id" => raw! { "$in" => ids.iter().collect::<List>() },
-            "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![own_session::is_own_event()] },
+            "$and" => list![named("ns", namespace)], "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
         };
         let filter = raw! { "$or" => list![inserted, named("to", namespace)] };
         let (since, now) =

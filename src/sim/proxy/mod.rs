@@ -201,7 +201,8 @@ impl Proxy {
             Vec::from_iter(new.map(|id| LeasedShard::new(id, ModelShard::new(self, id), &self.incarnation)));
         self.fence.publish(table, &added);
         // In the other families this would find nothing to do.
-        for shard in added.iter().filter(|_| self.world.family == Family::Transactions).cloned() {
+        for shard in added.iter().filter(|_| self.world.family == Family::Transactions) {
+            let shard = shard.clone();
             self.spawn(async move |proxy| resolver::attend(&ModelLedgers(&proxy), &shard).await);
         }
         let keep = |shard: Arc<LeasedShard<ModelShard>>| {

@@ -30,6 +30,8 @@ use crate::sim::model::{
 use crate::sim::world::{SHARDS, Safeguard};
 use crate::support::clock::Moment;
 
+type Prepared = (Commit, Vec<Intent>);
+
 pub struct Transaction {
     pub proxy: Rc<Proxy>,
     /// The client's name for it, which the first shard sees.
@@ -42,7 +44,7 @@ pub struct Transaction {
     pub(super) phase: Cell<Phase>,
     /// There is one pin for each collection, and all are of the first statement's table.
     pub(super) pins: RefCell<BTreeMap<Id, Pin>>,
-    pub(super) joint: RefCell<Option<Rc<(Commit, Vec<Intent>)>>>,
+    pub(super) joint: RefCell<Option<Rc<Prepared>>>,
     pub(super) preparing: tokio::sync::Mutex<()>,
     /// Without [`Safeguard::StartedDecider`], this starts the decider's transaction after the intents are stored.
     late_decision: Cell<Option<DocBuf>>,

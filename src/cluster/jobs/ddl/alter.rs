@@ -18,6 +18,10 @@ use crate::core::wire::{Doc, DocBuf, List, Value};
 
 impl Script<'_> {
     pub(super) async fn alter(&self, command: Doc<'_>) -> Result<()> {
+        // The last try may have left its critical section, and then failed on a shard that is down.
+        if self.cluster.table().critical_sections.iter().any(|section| section.record.job == self.id) {
+            self.release().await?;
+        }
         let table = self.cluster.table();
         let collection = table.collection(self.namespace).ok_or_else(|| self.no_longer_sharded())?;
         self.check_uuid(self.namespace, command.get("collectionUUID")).await?;
@@ -34,10 +38,6 @@ impl Script<'_> {
             results.into_iter().try_for_each(|result| result.map(drop))?;
         }
         let is_resumed = self.is_started();
-        // The last try may have left its critical section, and then failed on a shard that is down.
-        if table.critical_sections.iter().any(|section| section.record.job == self.id) {
-            self.release().await?;
-        }
         // A change stream must give the writes that make a unique index possible before it gives that index.
         self.order_events(self.namespace, &collection.shards_with_copy()).await?;
         if is_resumed {
@@ -45,6 +45,10 @@ impl Script<'_> {
         }
         self.leader.hooks.reach(self.namespace, Step::Before("alter")).await;
         let id = CommandId::of_body(command);
+        // An index that is listed as enforced, though it has gone, would not be checked when it is built again.
+        if id == CommandId::CreateIndexes {
+            self.stop_enforcing_dropped().await?;
+        }
         let running = self.run_despite_orphans(shard_copies, command);
         let (mut results, ender) = match id == CommandId::CreateIndexes {
             true => self.unless_dropped(collection, command, running).await,
@@ -71,7 +75,8 @@ impl Script<'_> {
             Some(error) => return Err(error.clone()),
             None => results.iter().find_map(|result| result.clone().ok()).unwrap_or_else(ok),
         };
-        if id == CommandId::CreateIndexes && reply.doc().flag("ok") {
+        // A build that has failed leaves the indexes that an earlier try had completed.
+        if id == CommandId::CreateIndexes {
             match self.enforce_new(command).await {
                 Err(error) if !error.is_transient() => reply = error.to_reply(),
                 result => result?,

@@ -74,6 +74,8 @@ impl Script<'_> {
         };
         let (added, removed, mut sessions) = (lacking(wanted, present), lacking(present, wanted), Vec::new());
         if !added.is_empty() || !removed.is_empty() {
+            // A dead proxy or a long write is waited for before the critical section makes any request wait.
+            self.drain(std::slice::from_ref(self.namespace), &shards, Awaited::Writes).await?;
             self.freeze(std::slice::from_ref(self.namespace), &shards, Awaited::Writes).await?;
             let read = async |shard| {
                 Ok::<_, Error>((shard, sessions_to_record(&*self.cluster.backend(shard)?).await?))
@@ -129,6 +131,8 @@ impl Script<'_> {
         let mut wanted = collection.record.global_indexes.clone();
         wanted.retain(|index| !new.contains(index));
         wanted.extend_from_slice(new);
+        self.drain(std::slice::from_ref(self.namespace), &collection.shards_with_copy(), Awaited::Writes)
+            .await?;
         // A late write from a proxy whose lease was revoked would not probe.
         self.freeze_without_quarantine(&collection.shards_with_copy()).await?;
         let enforcement = self.enforcement(collection, &wanted).await?;
@@ -166,12 +170,13 @@ impl Script<'_> {
         }
         let left = self.global_under(&collection, &collection.pattern).await?;
         wanted.retain(|index| left.contains(index));
+        if wanted.len() == collection.record.global_indexes.len() {
+            return Ok(());
+        }
         let enforcement = self.enforcement(&collection, &wanted).await?;
         let stop = |change: &mut Change| {
-            if !enforcement.removed.is_empty() {
-                let record = enforcement.apply(change, change.table.sharded(self.namespace)?.record.clone());
-                change.put_collection(record);
-            }
+            let record = enforcement.apply(change, change.table.sharded(self.namespace)?.record.clone());
+            change.put_collection(record);
             change.release(self.id);
             Ok(())
         };
@@ -250,26 +255,24 @@ impl Script<'_> {
         let (mut session, database) =
             (ControlSession::new(self.cluster.backend(shard)?), self.namespace.database());
         for (first, probe) in Probe::all(collection, documents) {
-            let failure = loop {
+            let mut obstacles = Vec::new();
+            loop {
                 let (body, copies) = probe.insertion(false);
                 let probing = async {
-                    if let Some(clearing) = probe.clearing(shard)? {
+                    if let Some(clearing) = probe.clearing(shard, &obstacles)? {
                         session.run(database, clearing, &[]).await?;
                     }
                     session.run(database, body, &[copies]).await
                 };
-                match probing.await {
-                    Err(error) if error.is(Code::WRITE_CONFLICT) => sleep(CONFLICT_PAUSE).await,
-                    result => break result.err(),
+                let failure = probing.await.err();
+                session.abort().await;
+                let Some(error) = failure else { break };
+                match error.statement().filter(|_| error.is(Code::DUPLICATE_KEY)) {
+                    Some(_) if probe.note_obstacle(shard, &error, &mut obstacles) => {}
+                    Some(at) => return Ok(Some((first + at, error))),
+                    None if error.is(Code::WRITE_CONFLICT) => sleep(CONFLICT_PAUSE).await,
+                    None => return Err(error),
                 }
-            };
-            session.abort().await;
-            if let Some(error) = failure {
-                let at = error
-                    .statement()
-                    .filter(|_| error.is(Code::DUPLICATE_KEY))
-                    .ok_or_else(|| error.clone())?;
-                return Ok(Some((first + at, error)));
             }
         }
         Ok(None)

@@ -27,8 +27,8 @@ impl MergeInto {
     pub fn update(&self, rows: &[Doc], variables: Option<Doc>) -> Result<Message> {
         let statement = |row: &Doc| {
             let update = match self.when_matched() {
-                "fail" | "replace" => row.to_buf(),
-                "keepExisting" => raw! { "$setOnInsert" => row },
+                "replace" => row.to_buf(),
+                "keepExisting" | "fail" => raw! { "$setOnInsert" => row },
                 _ => raw! { "$set" => row },
             };
             let statement = raw! { "q" => self.filter(*row)? };
@@ -38,9 +38,6 @@ impl MergeInto {
             })
         };
         let statements = rows.iter().map(statement).collect::<Result<Vec<_>>>()?;
-        if self.when_matched() == "fail" {
-            return Ok(self.insert(rows));
-        }
         let constants = variables.map(|variables| {
             let mut constants = Builder::new();
             variables.iter().for_each(|own| _ = constants.put(own.name, raw! { "$literal" => own.value }));
@@ -50,8 +47,17 @@ impl MergeInto {
         Ok(self.message(body, Sequence::new("updates", statements.iter().map(DocBuf::doc))))
     }
 
-    /// What is left to do after the update, if some of its documents have matched nothing.
-    pub fn after_miss(&self, rows: &[Doc]) -> Result<Option<Message>> {
+    /// What is left to do after the update has given this reply.
+    pub fn after(&self, rows: &[Doc], reply: Doc) -> Result<Option<Message>> {
+        if self.when_matched() == "fail" && reply.array("upserted").iter().count() < rows.len() {
+            return Err(Error::new(
+                Code::DUPLICATE_KEY,
+                "$merge found a match for a document, and whenMatched is fail",
+            ));
+        }
+        if reply.int("n") >= Some(rows.len() as i64) {
+            return Ok(None);
+        }
         if self.spec.doc().str("whenNotMatched") == Some("fail") {
             let cause = "$merge found no match for a document, and whenNotMatched is fail";
             return Err(Error::new(NO_MATCH, cause));

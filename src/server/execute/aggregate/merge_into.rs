@@ -89,9 +89,9 @@ async fn write_plainly(
             variables = reply.doc().cursor_batch().docs().next().map(|found| reply.share(found));
         }
         let reply = write(merge.update(rows, variables.as_ref().map(DocBuf::doc))?).await?;
-        let has_missed = reply.doc().int("n") < Some(rows.len() as i64);
+        let rest = merge.after(rows, reply.doc())?;
         replies.push(reply);
-        if has_missed && let Some(insert) = merge.after_miss(rows)? {
+        if let Some(insert) = rest {
             replies.push(write(insert).await?);
         }
     }

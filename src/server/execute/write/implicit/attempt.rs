@@ -164,8 +164,17 @@ impl Attempt<'_> {
             sequences: Vec::new(),
         };
         let command = Command::parse(&message)?;
-        let committed =
-            succeeded(self.router.sessions.commit(&Caller { command: &command, ..*self.caller }).await?)?;
+        let (began, limit) =
+            (Instant::now(), command.write_concern.and_then(|concern| concern.int("wtimeout")));
+        let committed = self.router.sessions.commit(&Caller { command: &command, ..*self.caller }).await;
+        let is_late = limit.is_some_and(|limit| (1..=began.elapsed().as_millis() as i64).contains(&limit));
+        let committed = match committed.and_then(succeeded) {
+            Err(error) if error.is(Code::NO_SUCH_TRANSACTION) && is_late => {
+                let cause = format!("this write has not run, since its wtimeout has passed: {error}");
+                return Err(Error::new(Code::EXCEEDED_TIME_LIMIT, cause));
+            }
+            committed => committed?,
+        };
         let concern_error = committed.doc().doc("writeConcernError");
         // As for any write, the driver is to retry if a change of primary has cut the wait short.
         let is_retried = self.receipt.is_some()

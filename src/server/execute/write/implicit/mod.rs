@@ -17,6 +17,7 @@ use crate::cluster::session::{Caller, Receipt, Settled};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::{WriteKind, WritePlan};
 use crate::core::wire::{Doc, DocBuf, batches};
+use crate::server::authorization::Rules;
 use attempt::{Attempt, Outcome, Patience};
 
 /// The most statements in one transaction. Updates run one after another, and so keep their locks for longer.
@@ -111,6 +112,10 @@ impl<'a> Write<'a> {
                     ),
                     None => return seal(Some(pages::run(&attempt, &self.sender, positions[0]).await?)),
                 },
+                [] => {
+                    self.authorize()?;
+                    attempt.run(&[], seal).await?
+                }
                 _ => attempt.run(&statements, seal).await?,
             };
             // An earlier attempt's own writes may be why this one has failed.
@@ -180,6 +185,16 @@ impl<'a> Write<'a> {
         errors.iter().try_for_each(|(at, error)| tally.reject(at - first, error))?;
         // The commit comes later than any time in the reply.
         Ok(Settled { count, reply: tally.into_reply().doc().without(&["operationTime"]).finish() })
+    }
+
+    /// A receipt is written under the proxy's account, and perhaps no shard has seen the user.
+    fn authorize(&self) -> Result<()> {
+        let (Caller { user, command, .. }, plan) = (self.sender.caller, self.sender.plan);
+        let action = if plan.kind == WriteKind::Insert { "insert" } else { "update" };
+        user.map_or(Ok(()), |user| {
+            Rules { user, privileges: &user.privileges.load(), command }
+                .on(action, plan.collection.namespace())
+        })
     }
 
     fn receipt(&self, first: usize) -> Option<Receipt<'a>> {

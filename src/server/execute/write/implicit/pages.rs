@@ -3,7 +3,8 @@
 use super::super::search::identity;
 use super::super::sender::Sender;
 use super::attempt::{Attempt, Outcome, Patience, is_too_large};
-use crate::cluster::session::Settled;
+use crate::cluster::session::{Caller, Settled};
+use crate::core::command::Command;
 use crate::core::error::{Error, Result};
 use crate::core::plan::{MergeSpec, Route};
 use crate::core::routing::ShardId;
@@ -42,9 +43,14 @@ impl Pages<'_> {
             Route::Each(parts) => parts.iter().map(|part| (part.shard, part.filter.doc())).collect(),
             _ => Vec::new(),
         };
-        let (caller, mut page, mut is_paged) = (self.sender.caller, Vec::new(), false);
+        // A write acts on the primary's latest data, whatever the read concern.
+        let local = raw! { "level" => "local" };
+        let command =
+            Command { read_concern: Some(local.doc()), read_preference: None, ..*self.sender.caller.command };
+        let (caller, mut page, mut is_paged) =
+            (&Caller { command: &command, ..*self.sender.caller }, Vec::new(), false);
         for (shard, filter) in filters {
-            let mut stream = match self.open(shard, filter).await {
+            let mut stream = match self.open(caller, shard, filter).await {
                 // The statement itself gives the error for a bad filter, and needs no right to read.
                 Err(error) if !is_paged && error.is_from_shard() && !error.is_transient() => break,
                 stream => stream?,
@@ -69,11 +75,12 @@ impl Pages<'_> {
     }
 
     /// No update changes an `_id`, so in that order no document comes twice.
-    async fn open(&self, shard: ShardId, filter: Doc<'_>) -> Result<Stream> {
-        let (caller, pattern) = (self.sender.caller, &self.sender.plan.collection.pattern);
+    async fn open(&self, caller: &Caller<'_>, shard: ShardId, filter: Doc<'_>) -> Result<Stream> {
+        let pattern = &self.sender.plan.collection.pattern;
         let find = raw! {
             "find" => caller.command.subject, "filter" => filter, "projection" => pattern.projection(), "sort" => raw! { "_id" => 1 },
             "hint" => self.statement.get("hint"), "let" => caller.command.body.get("let"), "batchSize" => PAGE as i64,
+            "readConcern" => caller.command.read_concern,
         };
         Stream::open(caller, &[(shard, caller.command.derive(find).finish())], MergeSpec::default(), false)
             .await

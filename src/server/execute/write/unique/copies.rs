@@ -45,7 +45,8 @@ impl Guard<'_> {
         if found.is_empty() && !is_confirmed() { Err(in_the_way()) } else { Ok(()) }
     }
 
-    /// A probe has the key of another shard, so in an index that isn't global only an orphan can collide with it.
+    /// A probe within the transaction can't take orphans out of its way, and only they collide with it in an index
+    /// that isn't global.
     pub(super) fn unless_orphan(&self, shard: ShardId, collision: Collision) -> Result<Collision> {
         let collection = &self.sender.plan.collection;
         let is_local = |error: &Error| indexes_of(collection, error.to_reply().doc()).next().is_none();

@@ -85,7 +85,7 @@ impl Guard<'_> {
             beside.as_ref().map_or_else(|error| error.is(Code::WRITE_CONFLICT), Option::is_some);
         // What it has met may be a write of this transaction, or be newer than this transaction's snapshot.
         if !has_met_one || !transaction.has_reached(shard) {
-            return beside.and_then(|collision| self.unless_orphan(shard, collision));
+            return beside;
         }
         let collision = transaction.probe_within(caller, shard, probe).await?;
         if let Some((at, error)) = &collision
