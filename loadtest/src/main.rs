@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use tokio::runtime::Runtime;
 
-use bench::{balancing, compare, growth, spreading};
+use bench::{balancing, compare, constraints, growth, spreading};
 
 /// A load tester, and shardgate's benchmarks. These start their own servers, and fail if they miss their target
 #[derive(Parser)]
@@ -36,6 +36,8 @@ enum Benchmark {
     Compare(compare::Args),
     /// shardgate's costs with many chunks, shards and clients, and in a large merge and a large move
     Growth,
+    /// What a unique index across 3 and 20 shards adds to an insert
+    Constraints,
     /// The time to spread a collection and to reshard one, beside mongos's
     Balancing(balancing::Args),
     /// The time to spread 600 MB by a hash under a writer, and to add a shard, beside mongos's
@@ -78,6 +80,7 @@ async fn run(cli: Cli) -> Result<bool> {
         }
         Benchmark::Compare(args) => compare::run(&program, &args).await,
         Benchmark::Growth => growth::run(&program).await.and(Ok(true)),
+        Benchmark::Constraints => constraints::run(&program).await.and(Ok(true)),
         Benchmark::Balancing(args) => balancing::run(&program, &args).await,
         Benchmark::Spreading(args) => spreading::run(&program, &args).await,
         Benchmark::Chaos(args) => tokio::task::spawn_blocking(move || chaos::run(&program, &args)).await?,

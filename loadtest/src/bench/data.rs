@@ -60,7 +60,7 @@ pub async fn insert(
     insert_with(connection, name, ids, |id| document(id, bytes), is_ordered).await
 }
 
-async fn insert_with(
+pub async fn insert_with(
     connection: &mut Connection,
     name: &str,
     ids: Range<i64>,

@@ -3,6 +3,7 @@
 pub mod balancing;
 mod cluster;
 pub mod compare;
+pub mod constraints;
 mod data;
 mod figures;
 pub mod growth;
