@@ -95,6 +95,13 @@ fn an_update_of_many_documents_changes_each_once_or_stops_at_a_duplicate() {
             is_duplicate(&db, many(doc! { "_id": { "$in": [1, 101] } }, doc! { "$literal": "same" })).await
         );
         assert!(db.find("c", doc! { "mail": "same" }).await.len() < 2);
+        let upsert = |mail| doc! { "update": "c", "updates": [{ "q": { "new": true }, "u": { "$set": { "mail": mail } }, "multi": true, "upsert": true }] };
+        assert!(is_duplicate(&db, upsert("zm299")).await);
+        assert!(db.ok(upsert("x")).await.contains_key("upserted"));
+        assert_eq!(
+            only(&db.ok(upsert("y")).await, &["n", "nModified", "upserted"]),
+            doc! { "n": 1, "nModified": 1 }
+        );
     });
 }
 

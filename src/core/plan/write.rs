@@ -77,6 +77,8 @@ pub struct Search {
     /// [`MergeSpec`](crate::core::plan::MergeSpec).
     pub index: Option<ValueBuf>,
     pub is_upsert: bool,
+    /// The statement is an upsert that first writes to every match. The search follows only if there is none.
+    pub is_multi: bool,
     /// An `_id` in the filter fixes the document, so a retry can't pick another.
     pub is_by_id: bool,
     /// The statements lack the ownership filter, and must be narrowed to the key that was found.
@@ -257,18 +259,11 @@ impl<'a, 't> Planner<'a, 't> {
         let mut parts: Vec<Part> = targets.shards.iter().map(part).collect::<Result<_>>()?;
         let is_multi =
             if kind == WriteKind::Delete { doc.int("limit") == Some(0) } else { doc.flag("multi") };
-        if is_multi && is_upsert {
-            let cause = "an upsert of many documents must name the whole shard key, and keep it on its shard";
-            return Err(Error::new(
-                Code::SHARD_KEY_NOT_FOUND,
-                format!("{cause}; add {:?} to the filter", collection.pattern.doc()),
-            ));
-        }
-        if is_multi {
+        if is_multi && !is_upsert {
             return Ok(Route::Each(parts));
         }
         let sort = optional_doc(doc, "sort")?;
-        let has_choice = parts.len() > 1 && equality(filter, "_id").is_none();
+        let has_choice = parts.len() > 1 && !is_multi && equality(filter, "_id").is_none();
         let index = if has_choice { ordering_index(self.command, doc, filter, true)? } else { None };
         let (descending, projection) =
             merge_order(sort, index.is_some(), filter, Some(collection.pattern.projection().doc()));
@@ -282,7 +277,16 @@ impl<'a, 't> Planner<'a, 't> {
         let invents_key =
             matches!(on_insert, Some(KeyChange::Pipeline)) && !is_within_id(&collection.pattern);
         let is_by_id = equality(filter, "_id").is_some() && !invents_key;
-        Ok(Route::Search(Box::new(Search { parts, look, descending, index, is_upsert, is_by_id, names_key })))
+        Ok(Route::Search(Box::new(Search {
+            parts,
+            look,
+            descending,
+            index,
+            is_upsert,
+            is_multi,
+            is_by_id,
+            names_key,
+        })))
     }
 
     /// `change` is what the update does to the key, unless that is known to stay on `shard`.

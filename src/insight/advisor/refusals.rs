@@ -2,7 +2,6 @@
 
 use super::facts::Facts;
 use crate::cluster::traffic::samples::by_shape;
-use crate::cluster::traffic::shape::equalities;
 use crate::core::key::KeyPattern;
 use crate::core::routing::index::unenforceable;
 use crate::core::shell;
@@ -25,20 +24,10 @@ pub fn of_traffic(facts: &Facts, pattern: &KeyPattern) -> Vec<String> {
     for shape in
         by_shape(facts.operations.iter().map(|operation| &operation.sample)).iter().map(|share| share.shape)
     {
-        let (mut paths, equal) =
-            (pattern.fields().iter().map(|field| field.path.as_str()), equalities(shape.filter()));
-        if let Some(path) = paths.clone().find(|path| *path != "_id" && shape.changes(path)) {
+        let mut paths = pattern.fields().iter().map(|field| field.path.as_str());
+        if let Some(path) = paths.find(|path| *path != "_id" && shape.changes(path)) {
             refusals.push(format!(
                 "`{}` changes {path}, and fails whenever the new value belongs on another shard.",
-                shape.text()
-            ));
-        }
-        if shape.is("upsert")
-            && shape.is("multi")
-            && paths.any(|path| equal.iter().all(|(named, _)| *named != path))
-        {
-            refusals.push(format!(
-                "`{}` is an upsert of many documents, and must name the whole key.",
                 shape.text()
             ));
         }

@@ -18,7 +18,7 @@ use futures_util::future::join_all;
 
 use crate::cluster::session::{Caller, was_replayed};
 use crate::core::error::{Error, Result};
-use crate::core::plan::{Route, WriteKind, WritePlan};
+use crate::core::plan::{Part, Route, WriteKind, WritePlan};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf};
 use crate::support::future::boxed;
@@ -73,26 +73,14 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
                 let doc = identified.get(&index).map_or(statement.doc, DocBuf::doc);
                 wave.entry(*shard).or_insert_with(|| Vec::with_capacity(room)).push((index, doc));
             }
-            Route::Each(parts) => match search::refuse_leavers(&sender, parts).await {
-                Ok(()) if goes_alone => {
-                    for part in parts {
-                        wave.insert(part.shard, vec![(index, part.statement.doc())]);
-                        flush(&sender, &mut wave, &mut tally).await?;
-                        if tally.has_stopped() {
-                            break;
-                        }
-                    }
-                }
-                Ok(()) => {
-                    parts.iter().for_each(|part| {
-                        wave.entry(part.shard).or_default().push((index, part.statement.doc()))
-                    });
-                    if plan.is_ordered {
-                        flush(&sender, &mut wave, &mut tally).await?;
-                    }
-                }
-                Err(error) => tally.reject(index, &error)?,
-            },
+            Route::Each(parts) if joins_wave => {
+                parts
+                    .iter()
+                    .for_each(|part| wave.entry(part.shard).or_default().push((index, part.statement.doc())));
+            }
+            Route::Each(parts) => _ = write_to_each(&sender, index, parts, &mut tally).await?,
+            Route::Search(search)
+                if search.is_multi && write_to_each(&sender, index, &search.parts, &mut tally).await? => {}
             Route::Search(search) => match search::run(&sender, index, search).await {
                 Ok(result) => tally.add(vec![(vec![index], result)])?,
                 Err(error) => tally.reject(index, &error)?,
@@ -118,6 +106,23 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
         transaction.abandon(caller.cluster).await;
     }
     Ok(tally.into_reply())
+}
+
+/// Runs a statement of many documents by itself. Gives false if it has neither matched nor failed.
+async fn write_to_each(sender: &Sender<'_>, index: usize, parts: &[Part], tally: &mut Tally) -> Result<bool> {
+    if let Err(error) = search::refuse_leavers(sender, parts).await {
+        return tally.reject(index, &error).and(Ok(true));
+    }
+    // Side by side, the parts' probes would keep meeting each other's writes.
+    let (before, at_once) = (tally.matched(), if sender.plan.is_guarded { 1 } else { parts.len() });
+    for parts in parts.chunks(at_once) {
+        let mut wave = parts.iter().map(|part| (part.shard, vec![(index, part.statement.doc())])).collect();
+        flush(sender, &mut wave, tally).await?;
+        if tally.has_failed_at(index) {
+            return Ok(true);
+        }
+    }
+    Ok(tally.matched() > before)
 }
 
 async fn flush(

@@ -122,6 +122,14 @@ impl Tally {
         self.errors.keys().next().copied()
     }
 
+    pub fn has_failed_at(&self, index: usize) -> bool {
+        self.errors.contains_key(&index)
+    }
+
+    pub fn matched(&self) -> i64 {
+        self.matched
+    }
+
     pub fn has_timed_out(&self) -> bool {
         self.errors.values().next().is_some_and(|error| error.is(Code::MAX_TIME_EXPIRED))
     }

@@ -11,8 +11,7 @@ impl<'a> Generator<'a> {
     pub fn update(&mut self, upsert: bool) {
         let table = self.target();
         let mut command = doc! { "update": table.name };
-        // The proxy refuses most upserts with `multi`, and in a transaction no refusal is excused.
-        let multi = !(upsert && self.case.is_transaction()) && self.dice.one_in(if upsert { 8 } else { 3 });
+        let multi = self.dice.one_in(3);
         let retried = !multi && self.dice.one_in(5);
         self.maybe_let(&mut command);
         let mut statement = if upsert { self.upsert(table, multi) } else { self.edit(table, multi, retried) };

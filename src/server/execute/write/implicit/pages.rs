@@ -6,7 +6,7 @@ use super::attempt::{Attempt, Outcome, Patience, is_too_large};
 use crate::cluster::session::{Caller, Settled};
 use crate::core::command::Command;
 use crate::core::error::{Error, Result};
-use crate::core::plan::{MergeSpec, Route};
+use crate::core::plan::{MergeSpec, Part, Route};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::server::cursor::Stream;
@@ -40,7 +40,8 @@ impl Pages<'_> {
             // Under a collation, a page's filter could match the documents of another.
             _ if self.statement.has("collation") => Vec::new(),
             Route::Owner(shard) => vec![(*shard, self.statement.doc("q").unwrap_or(Doc::EMPTY))],
-            Route::Each(parts) => parts.iter().map(|part| (part.shard, part.filter.doc())).collect(),
+            Route::Each(parts) => filters_of(parts),
+            Route::Search(search) => filters_of(&search.parts),
             _ => Vec::new(),
         };
         // A write acts on the primary's latest data, whatever the read concern.
@@ -52,7 +53,9 @@ impl Pages<'_> {
         for (shard, filter) in filters {
             let mut stream = match self.open(caller, shard, filter).await {
                 // The statement itself gives the error for a bad filter, and needs no right to read.
-                Err(error) if !is_paged && error.is_from_shard() && !error.is_transient() => break,
+                Err(error) if !is_paged && error.is_from_shard() && !error.is_transient() => {
+                    return self.update(self.statement).await;
+                }
                 stream => stream?,
             };
             loop {
@@ -71,7 +74,17 @@ impl Pages<'_> {
                 }
             }
         }
-        if is_paged { self.update_page(&page).await } else { self.update(self.statement).await }
+        if !is_paged {
+            match self.update(self.statement).await? {
+                Some(error) if is_too_large(&error) && page.len() > 1 => {}
+                outcome => return Ok(outcome),
+            }
+        }
+        match self.update_page(&page).await? {
+            // Others have changed all the matches meanwhile.
+            None if self.matched == 0 && self.statement.flag("upsert") => self.update(self.statement).await,
+            outcome => Ok(outcome),
+        }
     }
 
     /// No update changes an `_id`, so in that order no document comes twice.
@@ -124,4 +137,8 @@ impl Pages<'_> {
         }
         Ok(None)
     }
+}
+
+fn filters_of(parts: &[Part]) -> Vec<(ShardId, Doc<'_>)> {
+    parts.iter().map(|part| (part.shard, part.filter.doc())).collect()
 }
