@@ -71,6 +71,7 @@ struct Rating {
     single_shard_transactions: Option<f64>,
     faults: Vec<String>,
     refusals: Vec<String>,
+    ids: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -174,6 +175,7 @@ impl Rating {
         let faults = self.faults.iter().map(|fault| ("Fault", fault.clone()));
         let rows = facts
             .into_iter()
+            .chain(self.ids.clone().map(|advice| ("Unique _id", advice)))
             .chain(faults)
             .chain(self.refusals.iter().map(|refusal| ("Refused", refusal.clone())));
         let head = format!(

@@ -22,6 +22,9 @@ pub struct Shard {
     /// Make the key unique
     #[arg(long)]
     unique: bool,
+    /// Whether _id stays unique across shards [default: the leader's unique_ids]
+    #[arg(long, value_name = "BOOL")]
+    unique_ids: Option<bool>,
     /// How many chunks a hashed key starts with
     #[arg(long, value_name = "N")]
     chunks: Option<u32>,
@@ -94,7 +97,7 @@ pub struct Move {
 impl Shard {
     pub async fn run(self) -> Result<ExitCode> {
         let (work, name) = (Work::new(&self.work).await?, &self.namespace);
-        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "numInitialChunks": self.chunks.map(i64::from), "checkFields": !self.force };
+        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "uniqueIds": self.unique_ids, "numInitialChunks": self.chunks.map(i64::from), "checkFields": !self.force };
         if !self.force {
             check_name(&work.remote, name).await?;
         }

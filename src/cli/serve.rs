@@ -95,6 +95,9 @@ pub struct Args {
     /// Whether a move compares its copy with the original before it commits [default: true]
     #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
     verify_moves: Option<bool>,
+    /// Whether newly sharded collections keep _id unique across shards [default: true]
+    #[arg(long, value_name = "BOOL", help_heading = "Tuning")]
+    unique_ids: Option<bool>,
     #[cfg(feature = "hooks")]
     #[arg(long, hide = true)]
     freeze_at: Vec<String>,
@@ -154,6 +157,7 @@ impl Args {
         settings.hold_limit_ms = self.hold_limit_ms.unwrap_or(settings.hold_limit_ms);
         settings.delete_pause_ms = self.delete_pause_ms.unwrap_or(settings.delete_pause_ms);
         settings.verify_moves = self.verify_moves.unwrap_or(settings.verify_moves);
+        settings.unique_ids = self.unique_ids.unwrap_or(settings.unique_ids);
         settings.allow_unauthenticated |= self.allow_unauthenticated;
         settings.password_file = self.password_file.or(settings.password_file);
         settings.tls_certificate_key_file =

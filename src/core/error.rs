@@ -53,6 +53,7 @@ impl Code {
     pub const PLAN_KILLED: Code = Code(175, "QueryPlanKilled");
     pub const INCOMPLETE_HISTORY: Code = Code(217, "IncompleteTransactionHistory");
     pub const TRANSACTION_TOO_OLD: Code = Code(225, "TransactionTooOld");
+    pub const WOULD_CHANGE_SHARD: Code = Code(283, "WouldChangeOwningShard");
     pub const CLOCK_SKEW: Code = Code(205, "ClusterTimeFailsRateLimiter");
     pub const SNAPSHOT_UNAVAILABLE: Code = Code(246, "SnapshotUnavailable");
     pub const CURSOR_KILLED: Code = Code(237, "CursorKilled");

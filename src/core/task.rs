@@ -37,6 +37,11 @@ pub enum Task {
     Refine {
         key: DocBuf,
     },
+    /// Starts or stops keeping `_id` unique across shards. With `None`, a collection that has no such setting yet
+    /// gets the leader's default.
+    UniqueIds {
+        are_unique: Option<bool>,
+    },
     Reshard(ReshardSpec),
     /// Drops the temporary collection of an abandoned resharding.
     Discard {},
@@ -87,6 +92,9 @@ pub struct ShardSpec {
     /// Whether those chunks are cut within the zones.
     #[serde(default)]
     pub presplits_zones: bool,
+    /// Whether `_id` is to be unique across shards, if the client has said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unique_ids: Option<bool>,
 }
 
 /// Ranges of one donor, which change their owners together. Each is a run of whole chunks.

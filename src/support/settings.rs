@@ -59,6 +59,8 @@ pub struct Settings {
     pub delete_pause_ms: u64,
     /// Whether a move compares its copy with the original before the chunk changes owner.
     pub verify_moves: bool,
+    /// Whether a collection keeps `_id` unique across shards, unless its `shardCollection` says otherwise.
+    pub unique_ids: bool,
     /// The most client connections.
     pub max_connections: usize,
     /// The most requests running at once.
@@ -97,6 +99,7 @@ impl Settings {
             hold_limit_ms: 500,
             delete_pause_ms: 0,
             verify_moves: true,
+            unique_ids: true,
             max_connections: 50_000,
             max_requests: 20_000,
             max_cursors: 100_000,

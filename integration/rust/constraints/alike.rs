@@ -6,11 +6,10 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use shardgate::Step;
 
-use super::{create, error_in};
+use super::{create, error_in, with_ids};
 use crate::harness::socket::session;
 use crate::harness::{Db, Transaction, code, has_label, only, rows, run, shared};
 
-/// A document's key follows from its `_id`, and so never changes.
 const IDS: i32 = 12;
 
 struct Generator(StdRng);
@@ -32,7 +31,11 @@ impl Generator {
 
     fn identity(&mut self) -> Document {
         let id = self.0.random_range(0..IDS);
-        doc! { "_id": id, "k": id * 25 }
+        doc! { "_id": id, "k": if self.0.random_bool(0.6) { id * 25 } else { self.key() } }
+    }
+
+    fn key(&mut self) -> i32 {
+        self.0.random_range(0..IDS) * 25
     }
 
     fn document(&mut self) -> Document {
@@ -43,7 +46,10 @@ impl Generator {
     }
 
     fn change(&mut self) -> Bson {
-        match self.0.random_range(0..8) {
+        match self.0.random_range(0..11) {
+            8 => doc! { "$set": { "k": self.key() } }.into(),
+            9 => doc! { "$set": { "k": self.key(), "v": self.value() } }.into(),
+            10 => vec![doc! { "$set": { "k": { "$mod": [{ "$add": ["$k", 125] }, 300] } } }].into(),
             0 => doc! { "$unset": { "v": 1 } }.into(),
             1 => doc! { "$addToSet": { "v": "c" } }.into(),
             2 => doc! { "$set": { "on": self.0.random_bool(0.5) } }.into(),
@@ -75,7 +81,9 @@ impl Generator {
                 let update = self.update();
                 doc! { "findAndModify": "c", "query": update.get("q"), "update": update.get("u"), "upsert": update.get_bool("upsert").unwrap_or(false), "new": true }
             }
-            _ => doc! { "delete": "c", "deletes": [{ "q": self.identity(), "limit": 1 }] },
+            _ => {
+                doc! { "delete": "c", "deletes": [{ "q": { "_id": { "$in": [self.0.random_range(0..IDS)] } }, "limit": 1 }] }
+            }
         }
     }
 }
@@ -152,17 +160,16 @@ fn every_kind_of_index_answers_as_on_one_replica_set_also_during_a_move() {
         doc! { "key": { "v": 1 }, "sparse": true, "collation": { "locale": "en", "strength": 2 } },
         doc! { "key": { "v": -1 }, "partialFilterExpression": { "on": true } },
         doc! { "key": { "on": 1, "v": 1 } },
+        // This one isn't global, so only `_id` is probed for.
+        doc! { "key": { "k": 1, "_id": 1 } },
     ];
     for (seed, index) in
         (std::env::var("SHARDGATE_SEED").map_or(0, |seed| seed.parse().unwrap())..).zip(indexes)
     {
         run(async {
             let cluster = shared().await;
-            let (db, plain) = (
-                cluster.db(&format!("alike_{seed}")).await,
-                cluster.db(&format!("alike_plain_{seed}")).await,
-            );
-            db.ranged("c", "k", &[100, 200]).await;
+            let db = with_ids(cluster, &format!("alike_{seed}")).await;
+            let plain = cluster.db(&format!("alike_plain_{seed}")).await;
             db.ok(create(index.clone())).await;
             plain.ok(create(index)).await;
             play(&db, &plain, 3 * seed, false).await;

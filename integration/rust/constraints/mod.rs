@@ -1,21 +1,36 @@
-//! Unique indexes whose values can collide across shards.
+//! Unique indexes and `_id`s whose values can collide across shards, and keys that change.
 
 mod alike;
+mod ids;
 mod indexes;
+mod keys;
 mod races;
 mod retries;
 mod writes;
 
 use bson::{Bson, Document, doc};
 
+use crate::harness::socket::session;
 use crate::harness::{Cluster, Db, code, rows};
 
-/// `c` has the keys below 100 on rs0, those from 200 on rs2, and a unique `mail`.
-async fn fixture(cluster: &Cluster, name: &str) -> Db {
+/// `c` has the keys below 100 on rs0, those from 200 on rs2, and unique `_id`s.
+async fn with_ids(cluster: &Cluster, name: &str) -> Db {
     let db = cluster.db(name).await;
     db.ranged("c", "k", &[100, 200][..cluster.shards.sets.len() - 1]).await;
+    db.admin(doc! { "setUniqueIds": db.ns("c"), "uniqueIds": true }).await;
+    db
+}
+
+/// Like [`with_ids`], with a unique `mail` too.
+async fn fixture(cluster: &Cluster, name: &str) -> Db {
+    let db = with_ids(cluster, name).await;
     db.ok(create(doc! { "key": { "mail": 1 } })).await;
     db
+}
+
+fn retryable(mut write: Document) -> Document {
+    write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
+    write
 }
 
 fn create(mut index: Document) -> Document {

@@ -2,14 +2,8 @@
 
 use bson::{Document, doc};
 
-use super::{create, delete, fixture, insert, mails, update, user};
-use crate::harness::socket::session;
+use super::{create, delete, fixture, insert, mails, retryable, update, user};
 use crate::harness::{Db, code, only, run, shared};
-
-fn retryable(mut write: Document) -> Document {
-    write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
-    write
-}
 
 /// Each would have another effect or reply if it ran again. They are for the keys 1 and 101, and add 2 and 102.
 fn writes() -> [Document; 4] {

@@ -141,6 +141,13 @@ fn the_released_version_upgrades_one_proxy_at_a_time_with_a_move_under_way() {
             eventually("a transaction commits on two shards", async || credit_both(db).await.is_ok()).await;
         }
         assert_eq!(counters(&via_first, "accounts", "n").await, [2, 2]);
+        // A collection that the old version sharded gets the constraints across shards.
+        let rekey = |by: i32| doc! { "update": "accounts", "updates": [{ "q": {}, "u": { "$inc": { "k": by } }, "multi": true }] };
+        eventually("a key changes shards", async || {
+            crate::harness::code(&via_first.reply(rekey(1000)).await).is_none()
+        })
+        .await;
+        assert_eq!(via_first.stored(0, "accounts").await, []);
         via_first.move_key("c", doc! { "k": 0 }, 1).await;
         via_first.move_key("c", doc! { "k": 100 }, 0).await;
         traffic.verify(&via_first).await;

@@ -52,6 +52,8 @@ impl Shards {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::new(self.sets[0].uri());
         settings.listen.set_port(0);
+        // Most tests have numbers as `_id`s, and are about the plain inserts that new ObjectIds get.
+        settings.unique_ids = false;
         settings
     }
 

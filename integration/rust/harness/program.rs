@@ -24,7 +24,8 @@ impl Program {
     }
 
     pub async fn serve_at(shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
-        Self::serve_from(Path::new(env!("CARGO_BIN_EXE_shardgate")), shards, address, flags).await
+        let flags = [flags, &[format!("--unique-ids={}", shards.settings().unique_ids)]].concat();
+        Self::serve_from(Path::new(env!("CARGO_BIN_EXE_shardgate")), shards, address, &flags).await
     }
 
     /// Runs another build of the proxy.

@@ -34,6 +34,8 @@ pub struct Rewrite {
 }
 
 pub enum Put {
+    /// Hides the delete that follows from change streams.
+    Mark(ValueBuf),
     Delete(ValueBuf),
     Update(DocBuf),
     Insert(DocBuf),

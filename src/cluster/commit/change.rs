@@ -16,6 +16,8 @@ pub struct Change {
     pub id: ValueBuf,
     /// `None` if the transaction has deleted the document.
     pub new: Option<DocBuf>,
+    /// It has deleted the document because its new key is on another shard.
+    pub is_relocated: bool,
     /// `None` if the transaction has inserted it.
     old: Option<Digest>,
     /// Each top-level field that an update has changed, with the digest of its old value, or null if it had none.
@@ -45,7 +47,18 @@ impl Change {
                 .for_each(|field| _ = fields.put(field.name, Value::NULL));
         }
         let old = old.map(|old| md5::compute(old.bytes()).0);
-        Some(Change { namespace: namespace.clone(), id: id.clone(), new, old, fields: fields.finish() })
+        Some(Change {
+            namespace: namespace.clone(),
+            id: id.clone(),
+            new,
+            is_relocated: false,
+            old,
+            fields: fields.finish(),
+        })
+    }
+
+    pub fn relocated(self, is_relocated: bool) -> Change {
+        Change { is_relocated: is_relocated && self.new.is_none(), ..self }
     }
 
     /// Whether `current` is what the transaction found.
@@ -80,9 +93,9 @@ impl Change {
     /// Writes the changes one after another. They aren't one document, since they may be larger than one can be.
     pub fn encode(changes: &[Change]) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for Change { namespace, id, new, old, fields } in changes {
+        for Change { namespace, id, new, is_relocated, old, fields } in changes {
             let old = old.as_ref().map(|old| &old[..]);
-            let change = raw! { "ns" => namespace.as_str(), "id" => id, "old" => old, "fields" => fields, "new" => new };
+            let change = raw! { "ns" => namespace.as_str(), "id" => id, "old" => old, "fields" => fields, "new" => new, "relocated" => is_relocated.then_some(true) };
             bytes.extend_from_slice(change.bytes());
         }
         bytes
@@ -99,6 +112,7 @@ impl Change {
                     namespace: Namespace::of_database(record.doc().str("ns")?),
                     id: record.doc().get("id")?.to_buf(),
                     new: part("new"),
+                    is_relocated: record.doc().flag("relocated"),
                     old: record.doc().get("old").and_then(|old| old.as_binary()?.1.try_into().ok()),
                     fields: part("fields")?,
                 })
@@ -159,7 +173,7 @@ mod tests {
         let changes = [
             update(raw! { "_id" => 1, "a" => 1 }, raw! { "_id" => 1, "b" => 2 }),
             Change::between(&name, &id, None, Some(document.clone())).unwrap(),
-            Change::between(&name, &id, Some(document.doc()), None).unwrap(),
+            Change::between(&name, &id, Some(document.doc()), None).unwrap().relocated(true),
         ];
         let bytes = Bytes::from(Change::encode(&changes));
         assert_eq!(Change::decode(bytes.clone()).unwrap(), changes);

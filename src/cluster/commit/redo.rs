@@ -214,6 +214,8 @@ fn puts<'a>(steps: &[Step<'a>], deletes_first: bool) -> (Vec<Put>, Vec<&'a Chang
         match (current, wanted) {
             (Some(_), Some(wanted)) if !deletes_first => updates.push((Put::Update(wanted.clone()), *change)),
             _ => {
+                let marked = current.as_ref().filter(|_| change.is_relocated);
+                deletes.extend(marked.map(|_| (Put::Mark(change.id.clone()), *change)));
                 deletes.extend(current.as_ref().map(|_| (Put::Delete(change.id.clone()), *change)));
                 inserts.extend(wanted.clone().map(|wanted| (Put::Insert(wanted), *change)));
             }

@@ -19,6 +19,7 @@ use crate::cluster::fence::ledger::{Branch, Intent, LEDGER, SWITCH, commit_of, m
 use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
+use crate::core::plan::watch::relocation;
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
 use crate::core::wire::{Doc, DocBuf, List, Sequence, Timestamp, ValueBuf};
 
@@ -207,6 +208,7 @@ impl RedoTransaction for LiveRedo {
     async fn write(&mut self, namespace: &Namespace, puts: &[Put]) -> Result<Option<(usize, Error)>> {
         let by_id = |id| raw! { "_id" => raw! { "$eq" => id } };
         let statement = |put: &Put| match put {
+            Put::Mark(id) => (["update", "updates"], relocation::marking(id.value(), 1)),
             Put::Delete(id) => (["delete", "deletes"], raw! { "q" => by_id(Some(id.clone())), "limit" => 1 }),
             // mongod logs a pipeline's result as an update of the fields that differ, as it did the client's.
             Put::Update(new) => {

@@ -32,6 +32,7 @@ use crate::cluster::commit::snapshot::Snapshots;
 use crate::cluster::fence::{Fence, Routes};
 use crate::cluster::hooks::Hooks;
 use crate::cluster::metrics::Metrics;
+use crate::cluster::session::RecentIds;
 use crate::cluster::traffic::Sampler;
 use crate::core::error::Result;
 use crate::core::routing::{ShardId, Table};
@@ -57,6 +58,7 @@ pub struct Cluster {
     pub snapshots: Snapshots,
     /// The sessions of implicit transactions and of probes.
     pub spare_sessions: SpareSessions,
+    pub recent_ids: RecentIds,
     /// Hashes of recent duplicates in global indexes whose cause wasn't found. One that comes again is believed.
     pub doubted_duplicates: [AtomicU64; 32],
     first: Arc<Backend>,
@@ -88,6 +90,7 @@ impl Cluster {
             write_set_memory: Arc::new(Semaphore::new(settings.max_buffered_mb * 1024)),
             snapshots: Snapshots::default(),
             spare_sessions: SpareSessions::default(),
+            recent_ids: RecentIds::default(),
             doubted_duplicates: Default::default(),
             settings,
             catalog,

@@ -21,7 +21,7 @@ pub async fn run(cluster: &Cluster) {
     loop {
         sleep(PERIOD).await;
         let table = cluster.table();
-        let guarded = table.collections().filter(|own| !own.record.global_indexes.is_empty());
+        let guarded = table.collections().filter(|own| own.record.has_receipts);
         let shards: ShardSet = guarded.flat_map(|own| own.chunks.owners().iter()).collect();
         // A shard that fails now is asked again in the next round.
         join_all(shards.iter().map(|shard| timeout(PERIOD, end_on(cluster, shard)))).await;

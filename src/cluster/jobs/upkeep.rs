@@ -1,15 +1,20 @@
-//! Raises the catalog's format, and takes out of it what is older than the retry window.
+//! Raises the catalog and its collections to the present format, and takes out of it what is older than the retry window.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use rand::seq::IteratorRandom;
 use tokio::time::{Instant, sleep};
 
 use super::leader::Leader;
 use crate::core::error::Result;
 use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{Namespace, OrderingEvent};
+use crate::core::task::Task;
 
 const PERIOD: Duration = Duration::from_secs(5);
+/// The most collections whose upgrade is queued in one round.
+const UPGRADES_MAX: usize = 20;
 /// Each note leads to a change of the routing when it expires.
 const NOTE_PERIOD: Duration = Duration::from_secs(60);
 
@@ -42,6 +47,7 @@ impl Upkeep<'_> {
             self.upgrade().await?;
             cluster.exclude_older_proxies(&cluster.table().shard_ids()).await?;
         }
+        self.upgrade_collections().await?;
         let version = cluster.table().version;
         if version > self.noted && Instant::now() >= self.next_note {
             cluster.catalog.note_age(version).await?;
@@ -65,6 +71,29 @@ impl Upkeep<'_> {
             Ok(())
         });
         raise.await.map(|_| tracing::info!(format = CATALOG_FORMAT, "raised the catalog's format"))
+    }
+
+    /// Each collection of format 1 needs a short pause, to begin with the constraints across shards.
+    async fn upgrade_collections(&self) -> Result<()> {
+        let (table, catalog) = (self.leader.cluster.table(), &self.leader.cluster.catalog);
+        let records = table.collections().map(|own| &own.record);
+        let old =
+            records.filter(|own| own.unique_ids.is_none() && own.temporary.is_none() && !own.unsplittable);
+        let mut old = BTreeSet::from_iter(old.map(|own| &own.namespace));
+        if old.is_empty() {
+            return Ok(());
+        }
+        for job in catalog.unfinished_jobs().await? {
+            if matches!(job.task, Task::Shard(_) | Task::UniqueIds { .. }) {
+                old.remove(&job.scope);
+            }
+        }
+        // Those that fail, because a shard is down say, mustn't keep the others waiting.
+        let chosen = old.into_iter().choose_multiple(&mut rand::rng(), UPGRADES_MAX);
+        for namespace in chosen {
+            catalog.queue_job(namespace.clone(), Task::UniqueIds { are_unique: None }).await?;
+        }
+        Ok(())
     }
 
     async fn expire(&mut self, expired: i64) -> Result<()> {

@@ -63,13 +63,23 @@ impl<'a> Receipt<'a> {
         }
     }
 
+    /// Whether an earlier attempt seems to have left one. This waits for nothing, so only [`Receipt::read`] is sure.
+    pub async fn exists(&self, shard: ShardId) -> Result<bool> {
+        let backend = self.caller.cluster.backend(shard)?;
+        Ok(!self.caller.in_time(backend.read(OWN_DATABASE, self.find("local"))).await?.is_empty())
+    }
+
+    fn find(&self, level: &str) -> DocBuf {
+        raw! {
+            "find" => RECEIPTS, "filter" => raw! { "_id" => &self.id, "number" => raw! { "$gte" => self.number } },
+            "readConcern" => raw! { "level" => level },
+        }
+    }
+
     /// What an earlier attempt has left on the shard. That attempt has then committed on all its shards.
     pub async fn read(&self, shard: ShardId) -> Result<Option<Settled>> {
         let (cluster, own) = (self.caller.cluster, self.caller.cluster.shard(shard)?);
-        let find = raw! {
-            "find" => RECEIPTS, "filter" => raw! { "_id" => &self.id, "number" => raw! { "$gte" => self.number } },
-            "readConcern" => raw! { "level" => "linearizable" },
-        };
+        let find = self.find("linearizable");
         let Some(found) = self.caller.in_time(own.backend.read(OWN_DATABASE, find)).await?.pop() else {
             return Ok(None);
         };

@@ -3,7 +3,7 @@
 //! mongod doesn't tell, so the documents that a statement can change are read just before it. A statement that
 //! could pick any of several is then narrowed to the one that was read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bson::oid::ObjectId;
 use tokio::sync::OwnedSemaphorePermit;
@@ -38,6 +38,8 @@ pub(super) struct WriteSet {
     term: i64,
     /// Each document as the present statement found it, if its caller notes writes.
     touched: BTreeMap<ValueBuf, Option<DocBuf>>,
+    /// The documents that it has deleted only to take them to another shard.
+    relocated: BTreeSet<(Namespace, ValueBuf)>,
     /// Why the set is incomplete. That matters only if the transaction writes on another shard too.
     refusal: Option<Error>,
 }
@@ -213,7 +215,7 @@ impl Tracker<'_> {
     /// Who may run a statement's filter. The proxy's account does for a user who may write and not read, since
     /// an error in a filter can show a document.
     fn reader(&self, command: CommandId, statement: Statement) -> Option<Caller<'_>> {
-        let Some(privileges) = self.caller.user.map(|user| user.privileges.load()) else {
+        let Some(privileges) = self.caller.shard_user().map(|user| user.privileges.load()) else {
             return Some(*self.caller);
         };
         let action =
@@ -390,6 +392,13 @@ impl Transaction {
         touched.map_err(|error| if error.is(Code::TRANSACTION_TOO_BIG) { too_many_touched() } else { error })
     }
 
+    /// Notes that the deletes of these documents are no events, in case they must be redone.
+    pub fn note_relocated(&self, shard: ShardId, namespace: &Namespace, ids: &[ValueBuf]) {
+        if let Some(set) = self.state.lock().write_sets.get_mut(&shard) {
+            set.relocated.extend(ids.iter().map(|id| (namespace.clone(), id.clone())));
+        }
+    }
+
     /// Reads the documents with these `_id`s, as the transaction sees them.
     pub async fn read_ids(
         &self,
@@ -430,7 +439,9 @@ impl Transaction {
                 now.into_iter().filter_map(|own| Some((own.doc().get("_id")?.to_buf(), own))),
             );
             for (id, old) in found {
-                changes.extend(Change::between(namespace, id, old.as_ref().map(DocBuf::doc), now.remove(id)));
+                let change = Change::between(namespace, id, old.as_ref().map(DocBuf::doc), now.remove(id));
+                let is_relocated = set.relocated.contains(&(namespace.clone(), id.clone()));
+                changes.extend(change.map(|change| change.relocated(is_relocated)));
             }
         }
         Ok((changes, set.term))
@@ -464,7 +475,7 @@ fn too_many_touched() -> Error {
     Error::new(
         Code::TRANSACTION_TOO_BIG,
         format!(
-            "a transaction that can change the fields of a unique index across shards may write {DOCUMENTS_MAX} \
+            "a transaction that can change shard keys, or the fields of a unique index across shards, may write {DOCUMENTS_MAX} \
              documents and {} MiB on each shard, so this one was aborted and nothing was committed; write fewer at once",
             BYTES_MAX >> 20
         ),

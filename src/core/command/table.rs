@@ -171,6 +171,7 @@ commands! {
     ResumeDelete ["resumeDelete"] => admin(On("moveChunk", EveryDatabase));
     CleanupOrphaned ["cleanupOrphaned"] => admin(Cluster("cleanupOrphaned"));
     SetAllowMigrations ["setAllowMigrations"] => admin(MOVE_CHUNK);
+    SetUniqueIds ["setUniqueIds"] => admin(ENABLE_SHARDING);
     SetAllowDirectClients ["setAllowDirectClients"] => admin(MOVE_CHUNK);
     ListSavedDocuments ["listSavedDocuments"] => admin(FIND);
     DiscardSavedDocuments ["discardSavedDocuments"] => admin(On("moveChunk remove", Subject));

@@ -111,6 +111,11 @@ impl KeyPattern {
         KeyRange { min: filled(Value::MIN_KEY), max: filled(Value::MAX_KEY) }
     }
 
+    /// Whether a document's `_id` decides its key, which then never changes.
+    pub fn is_within_id(&self) -> bool {
+        self.fields().iter().all(|field| field.path.split('.').next() == Some("_id"))
+    }
+
     /// Whether a field is `_id`, or lies inside it.
     pub fn reads_id(&self) -> bool {
         self.fields.iter().any(|field| path::below(&field.path, b"_id").is_some())

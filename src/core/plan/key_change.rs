@@ -1,10 +1,10 @@
 //! What an update does to the shard key.
 //!
 //! An update runs only if it is proven to leave the key on its shard, or is guarded there by an
-//! expression that computes the new key from the document.
+//! expression that computes the new key from the document. The documents that fail that guard are *leavers*.
 
 use crate::core::error::{Code, Error, Result};
-use crate::core::key::{KeyField, KeyPattern, ownership_expr_over};
+use crate::core::key::{KeyField, KeyPattern, collates, equality, ownership_expr_over};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Doc, DocBuf, Element, List, Value, ValueBuf, kind};
 
@@ -67,14 +67,37 @@ impl KeyChange {
         Some(collection.chunks.owner(&collection.pattern.key_from_values(&values).ok()?))
     }
 
-    /// An expression that is true if the new key is a valid one of `shard`. It is over the
-    /// document before the update, or after it for a pipeline.
-    pub fn stays_on(&self, collection: &Collection, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
+    /// Whether every match of the filter is sure to get the key that it has, whatever the routing.
+    pub fn is_repeating(&self, pattern: &KeyPattern, filter: Doc, is_simple: bool) -> bool {
+        let is_repeated = |(value, field): (&NewValue, &KeyField)| {
+            let new = value.constant().filter(|new| is_simple || !collates(*new));
+            matches!(value, NewValue::Kept) || (new.is_some() && new == equality(filter, &field.path))
+        };
+        match self {
+            KeyChange::None => true,
+            KeyChange::Fields(values) => values.iter().zip(pattern.fields()).all(is_repeated),
+            KeyChange::Pipeline => false,
+        }
+    }
+
+    /// Whether an operator makes the new key from the old one.
+    pub fn is_computed(&self) -> bool {
+        matches!(self, KeyChange::Fields(values) if values.iter().any(|own| matches!(own, NewValue::Computed(_))))
+    }
+
+    /// An expression for each field of the new key, over the same document as [`KeyChange::stays_on`].
+    pub fn expressions(&self, pattern: &KeyPattern) -> Vec<ValueBuf> {
         let value = |(index, field): (usize, &KeyField)| match self {
             KeyChange::Fields(values) => values[index].expression(&field.path),
             _ => NewValue::Kept.expression(&field.path),
         };
-        let values: Vec<ValueBuf> = collection.pattern.fields().iter().enumerate().map(value).collect();
+        pattern.fields().iter().enumerate().map(value).collect()
+    }
+
+    /// An expression that is true if the new key is a valid one of `shard`. It is over the
+    /// document before the update, or after it for a pipeline.
+    pub fn stays_on(&self, collection: &Collection, shard: ShardId, is_simple: bool) -> Result<DocBuf> {
+        let values = self.expressions(&collection.pattern);
         let is_owned =
             ownership_expr_over(&collection.pattern, &values, &collection.chunks.ranges_of(shard), is_simple);
         let is_invalid = values.iter().map(|value| {
@@ -182,7 +205,7 @@ fn constant_at(mut value: Value, path: &str) -> Result<NewValue> {
 
 fn of_pipeline(stages: Doc, pattern: &KeyPattern, is_insert: bool) -> KeyChange {
     let roots = Vec::from_iter(pattern.fields().iter().map(|field| root(field.path.as_bytes())));
-    let is_immutable = !is_insert && is_within_id(pattern);
+    let is_immutable = !is_insert && pattern.is_within_id();
     if is_immutable || spares(stages, &roots) { KeyChange::None } else { KeyChange::Pipeline }
 }
 
@@ -197,10 +220,6 @@ pub fn spares(stages: Doc, roots: &[&[u8]]) -> bool {
             _ => false,
         }
     })
-}
-
-pub fn is_within_id(pattern: &KeyPattern) -> bool {
-    pattern.fields().iter().all(|field| root(field.path.as_bytes()) == b"_id")
 }
 
 pub fn root(path: &[u8]) -> &[u8] {

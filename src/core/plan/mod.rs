@@ -16,6 +16,7 @@ mod find;
 mod fuzz;
 #[cfg(test)]
 mod golden;
+mod guards;
 mod hint;
 mod key_change;
 mod operations;
@@ -31,34 +32,47 @@ mod write;
 
 pub use access::Access;
 pub use aggregate::{
-    Aggregation, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
+    Aggregation, Assignment, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 pub use distinct::Distinct;
 pub use explain::Explain;
-pub use find::can_be_filtered_by_proxy;
+pub use find::{can_be_filtered_by_proxy, merge_order};
+pub use guards::Guards;
 pub use operations::JOB_OPERATION;
 use planner::Planner;
 pub use planner::{REPAIR_COMMENT, and};
 pub use references::{reached_from, references};
 pub use reports::{ORPHAN_COUNT_CHANGES, ROWS, Rows};
 pub use statistics::{Statistics, Summary};
-pub use write::{Part, Route, Search, WriteKind, WritePlan, place};
+pub use write::{Part, Route, Search, Statement, WriteKind, WritePlan, place};
 
 use crate::core::command::Command;
 use crate::core::error::Result;
 use crate::core::routing::{Namespace, ShardId, ShardSet, Table};
 use crate::core::task::Task;
-use crate::core::wire::{DocBuf, Timestamp};
+use crate::core::wire::{Doc, DocBuf, Timestamp};
 use watch::Order;
 
 /// Gives the oldest wire version among the shards. Few plans need it, so it is found on demand.
 type WireVersion<'t> = &'t dyn Fn() -> Option<i32>;
+/// Tells whether no document of the collection can have the `_id` of one of these.
+type AreNew<'t> = &'t dyn Fn(&Namespace, &mut dyn Iterator<Item = Doc>) -> bool;
 
 pub fn plan<'a>(command: &Command<'a>, table: &Table, wire_version: WireVersion) -> Result<Planned<'a>> {
-    let mut planner = Planner::new(command, table, wire_version);
+    plan_with(command, table, wire_version, &|_, _| false)
+}
+
+/// Like [`plan`], for a caller that can spare some inserts their probes.
+pub fn plan_with<'a>(
+    command: &Command<'a>,
+    table: &Table,
+    wire_version: WireVersion,
+    are_new: AreNew,
+) -> Result<Planned<'a>> {
+    let mut planner = Planner::new(command, table, wire_version, are_new);
     let plan = planner.command()?;
     planner.finish(plan)
 }

@@ -1,7 +1,7 @@
 //! The state that all planning shares. It finds where data is, and records what a plan touches.
 
 use super::Access;
-use super::{Forward, Plan, Planned, WireVersion, reached_from};
+use super::{AreNew, Forward, Plan, Planned, WireVersion, reached_from};
 use crate::core::command::{Command, CommandId, mistyped};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyRange, KeySet};
@@ -17,6 +17,9 @@ pub struct Planner<'a, 't> {
     pub command: &'t Command<'a>,
     pub table: &'t Table,
     pub wire_version: WireVersion<'t>,
+    pub are_new: AreNew<'t>,
+    /// Whether some statement writes to a field of the shard key.
+    pub may_change_keys: bool,
     access: Access,
     is_blocked: bool,
     /// The error to give if one of the command's collections can't be read or written in full.
@@ -34,11 +37,18 @@ pub struct Targets<'t> {
 }
 
 impl<'a, 't> Planner<'a, 't> {
-    pub fn new(command: &'t Command<'a>, table: &'t Table, wire_version: WireVersion<'t>) -> Self {
+    pub fn new(
+        command: &'t Command<'a>,
+        table: &'t Table,
+        wire_version: WireVersion<'t>,
+        are_new: AreNew<'t>,
+    ) -> Self {
         Planner {
             command,
             table,
             wire_version,
+            are_new,
+            may_change_keys: false,
             access: Access::default(),
             is_blocked: false,
             incomplete: None,
@@ -47,6 +57,7 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
+        let is_repair = self.incomplete.is_some() && self.is_repair();
         let Planner { command, access, is_blocked, incomplete, min_cluster_times, .. } = self;
         if command.read_level() == Some("snapshot")
             && !command.in_transaction
@@ -69,7 +80,7 @@ impl<'a, 't> Planner<'a, 't> {
                 | Plan::Write(_)
                 | Plan::BulkWrite(_)
         );
-        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair(command)) {
+        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair) {
             return Err(error);
         }
         if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
@@ -207,6 +218,10 @@ impl<'a, 't> Planner<'a, 't> {
         self.command.read_level() == Some("snapshot") && !self.command.in_transaction
     }
 
+    pub fn is_repair(&self) -> bool {
+        self.command.id == CommandId::Insert && self.command.body.str("comment") == Some(REPAIR_COMMENT)
+    }
+
     fn may_lag(&self) -> bool {
         self.command.read_preference.is_some() || self.command.read_concern.is_some()
     }
@@ -253,10 +268,6 @@ impl Targets<'_> {
         }
         Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
     }
-}
-
-fn is_repair(command: &Command) -> bool {
-    command.id == CommandId::Insert && command.body.str("comment") == Some(REPAIR_COMMENT)
 }
 
 pub fn and(filter: Doc, condition: Doc) -> DocBuf {

@@ -1,7 +1,9 @@
-//! Global indexes: which writes concern them, and the commands by which another shard's index judges a document.
+//! The commands by which another shard's unique indexes judge a document.
 //!
 //! A *probe* inserts a document's copy on a shard that doesn't own it, in a transaction that never commits. So
 //! mongod itself applies collations, arrays and partial filters, and words the error.
+
+use std::collections::BTreeSet;
 
 use bson::oid::ObjectId;
 
@@ -23,19 +25,21 @@ pub struct Probe<'a> {
     collection: &'a Collection,
     originals: &'a [Doc<'a>],
     copies: Vec<DocBuf>,
+    /// The copies can collide only by their `_id`s. Otherwise they can collide by anything else.
+    is_of_ids: bool,
 }
 
 /// The first of some documents that collides, by its position, and the shard's error.
 pub type Collision = Option<(usize, Error)>;
 
-fn paths(collection: &Collection) -> impl Iterator<Item = &str> {
+pub fn paths(collection: &Collection) -> impl Iterator<Item = &str> {
     collection.record.global_indexes.iter().flat_map(|index| paths_of(index.doc()))
 }
 
-/// Whether an update can change where the global indexes have a document.
-pub fn may_change(collection: &Collection, update: Value) -> bool {
+/// Whether an update can change what a document has at these paths.
+pub fn may_write(update: Value, paths: &[&str]) -> bool {
     if let Some(stages) = update.as_array() {
-        return !spares(stages, &Vec::from_iter(paths(collection).map(|path| root(path.as_bytes()))));
+        return !spares(stages, &Vec::from_iter(paths.iter().map(|path| root(path.as_bytes()))));
     }
     let update = update.as_doc().unwrap_or(Doc::EMPTY);
     let mut named = update.iter().flat_map(|operator| {
@@ -43,8 +47,7 @@ pub fn may_change(collection: &Collection, update: Value) -> bool {
             [change.name].into_iter().chain(change.value.as_text().filter(|_| operator.name == b"$rename"))
         })
     });
-    is_replacement(update)
-        || named.any(|name| paths(collection).any(|path| may_overlap(name, path.as_bytes())))
+    is_replacement(update) || named.any(|name| paths.iter().any(|path| may_overlap(name, path.as_bytes())))
 }
 
 /// Writing past an array's end adds elements that lack every field, so a position overlaps whatever follows.
@@ -60,27 +63,51 @@ pub fn are_indexed_alike(collection: &Collection, a: Doc, b: Doc) -> bool {
 }
 
 impl<'a> Probe<'a> {
-    /// Each comes with the position of its first document.
-    pub fn all(collection: &'a Collection, documents: &'a [Doc<'a>]) -> Vec<(usize, Probe<'a>)> {
+    /// Probes for the global indexes. Each comes with the position of its first document.
+    pub fn of_values(collection: &'a Collection, documents: &'a [Doc<'a>]) -> Vec<(usize, Probe<'a>)> {
+        Probe::all(collection, documents, false, |original| {
+            let fields = original.iter().filter(|field| field.name != b"_id");
+            Builder::new().put("_id", raw! { PROBE => ObjectId::new() }).extend(fields).finish()
+        })
+    }
+
+    /// Probes for the `_id` index. Every other unique index has a field of the shard key or is global, so a copy
+    /// with new values in all those fields collides in none of them.
+    pub fn of_ids(collection: &'a Collection, documents: &'a [Doc<'a>]) -> Vec<(usize, Probe<'a>)> {
+        let key = collection.pattern.fields().iter().map(|field| field.path.as_str());
+        let paths = key.chain(paths(collection)).map(|path| Vec::from_iter(path.split('.')));
+        let paths = Vec::from_iter(paths.filter(|path| path[0] != "_id"));
+        let paths = Vec::from_iter(paths.iter().map(Vec::as_slice));
+        Probe::all(collection, documents, true, |original| {
+            let mut copy = raw! { "_id" => original.get("_id") }.into_builder();
+            put_at(&mut copy, &paths, ObjectId::new());
+            copy.finish()
+        })
+    }
+
+    fn all(
+        collection: &'a Collection,
+        documents: &'a [Doc<'a>],
+        is_of_ids: bool,
+        copy: impl Fn(&Doc) -> DocBuf,
+    ) -> Vec<(usize, Probe<'a>)> {
         let parts = documents.chunks(PROBE_DOCUMENTS_MAX);
         let (parts, mut next) =
             (parts.flat_map(|part| batches(part, PROBE_BYTES_MAX, |own| own.bytes().len())), 0);
-        let copy = |original: &Doc| {
-            let fields = original.iter().filter(|field| field.name != b"_id");
-            Builder::new().put("_id", raw! { PROBE => ObjectId::new() }).extend(fields).finish()
-        };
         let probe = |originals: &'a [Doc<'a>]| {
+            let (first, copies) = (next, originals.iter().map(&copy).collect());
             next += originals.len();
-            (
-                next - originals.len(),
-                Probe { collection, originals, copies: originals.iter().map(copy).collect() },
-            )
+            (first, Probe { collection, originals, copies, is_of_ids })
         };
         parts.map(probe).collect()
     }
 
-    pub fn original(&self, at: usize) -> Doc<'a> {
-        self.originals[at]
+    pub fn is_of_ids(&self) -> bool {
+        self.is_of_ids
+    }
+
+    pub fn originals(&self) -> &'a [Doc<'a>] {
+        self.originals
     }
 
     /// The `delete` that takes a shard's orphans out of the way, since an orphan is no duplicate. `obstacles`
@@ -101,8 +128,16 @@ impl<'a> Probe<'a> {
         };
         let simple = collation_of(Doc::EMPTY);
         let others = obstacles.iter().map(|filter| delete(filter.clone(), Some(simple.doc())));
-        let deletes =
-            collection.record.global_indexes.iter().map(of_index).chain(others).collect::<Result<List>>()?;
+        let deletes = match self.is_of_ids {
+            true => list![delete(self.by_ids(), None)?],
+            false => collection
+                .record
+                .global_indexes
+                .iter()
+                .map(of_index)
+                .chain(others)
+                .collect::<Result<List>>()?,
+        };
         Ok(Some(raw! { "delete" => collection.namespace().collection(), "deletes" => deletes }))
     }
 
@@ -113,7 +148,8 @@ impl<'a> Probe<'a> {
         let index = raw! { "key" => error.doc().get("keyPattern") };
         let found = suspects(index.doc(), error.doc(), &[]);
         let filter = found.doc().doc("filter").unwrap_or(Doc::EMPTY).to_buf();
-        let is_new = self.collection.is_orphaned_on(shard)
+        let is_new = !self.is_of_ids
+            && self.collection.is_orphaned_on(shard)
             && indexes_of(self.collection, error.doc()).next().is_none()
             && !obstacles.contains(&filter);
         obstacles.extend(is_new.then_some(filter));
@@ -131,9 +167,13 @@ impl<'a> Probe<'a> {
 
     /// The `delete` that undoes the insertion, in a transaction that is to commit.
     pub fn removal(&self) -> DocBuf {
-        let ids: List = self.copies.iter().map(|copy| copy.doc().get("_id")).collect();
-        let delete = raw! { "q" => raw! { "_id" => raw! { "$in" => ids } }, "limit" => 0 };
+        let delete = raw! { "q" => self.by_ids(), "limit" => 0 };
         raw! { "delete" => self.collection.namespace().collection(), "deletes" => list![delete] }
+    }
+
+    fn by_ids(&self) -> DocBuf {
+        let ids: List = self.copies.iter().map(|copy| copy.doc().get("_id")).collect();
+        raw! { "_id" => raw! { "$in" => ids } }
     }
 
     /// Reads the reply to the insertion.
@@ -144,6 +184,21 @@ impl<'a> Probe<'a> {
         let at = failure.statement().filter(|_| failure.is(Code::DUPLICATE_KEY)).ok_or(failure)?;
         Ok((at < self.copies.len())
             .then(|| (at, Error::from_shard(error.with("codeName", Code::DUPLICATE_KEY.1)))))
+    }
+}
+
+/// Puts the value at each of the paths, or within it if another path goes on from there.
+fn put_at(document: &mut Builder, paths: &[&[&str]], value: ObjectId) {
+    for name in BTreeSet::from_iter(paths.iter().map(|path| path[0])) {
+        let longer = paths.iter().filter(|path| path[0] == name && path.len() > 1);
+        match &Vec::from_iter(longer.map(|path| &path[1..]))[..] {
+            [] => document.put(name, value),
+            rests => {
+                let mut inner = Builder::new();
+                put_at(&mut inner, rests, value);
+                document.put(name, inner.finish())
+            }
+        };
     }
 }
 

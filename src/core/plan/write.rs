@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::find::{is_positional, merge_order};
 use super::hint::ordering_index;
-use super::key_change::{KeyChange, is_replacement, is_within_id};
+use super::key_change::{KeyChange, is_replacement, spares};
 use super::planner::{Targets, and, optional_doc};
-use super::{Plan, Planner, unique};
+use super::{Guards, Plan, Planner};
 use crate::core::command::mistyped;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeySet, equality};
@@ -29,8 +29,7 @@ pub struct WritePlan<'a> {
     pub is_ordered: bool,
     /// Shards that may have run some of a retried command, and might not be sent it now.
     pub history: ShardSet,
-    /// Some statement can change a field of a global index, so all must run in transactions.
-    pub is_guarded: bool,
+    pub guards: Guards,
     pub statements: Vec<Statement<'a>>,
 }
 
@@ -60,8 +59,8 @@ pub struct Part {
     pub filter: DocBuf,
     /// The statement with that filter, with any guard on the key, and without `upsert`.
     pub statement: DocBuf,
-    /// Stages that find the matches whose new key would belong to another shard. One such match refuses the
-    /// write.
+    /// Stages that find the matches whose new key would belong to another shard. They give each one's `_id`, and
+    /// the values of that `key`.
     pub leavers: Option<Vec<DocBuf>>,
     /// The statement's `collation`, `hint` and `let`, for the reads that precede it.
     pub options: DocBuf,
@@ -160,9 +159,10 @@ impl<'a, 't> Planner<'a, 't> {
         {
             owners = None;
         }
-        let is_guarded = collection.record.has_receipts
-            && statements.iter().any(|own| is_guarded(kind, collection, own.doc));
-        if is_guarded || (collection.record.has_receipts && !history.is_empty()) {
+        let has_receipts = collection.record.has_receipts;
+        let guards =
+            if has_receipts { self.guards(kind, collection, &statements) } else { Guards::default() };
+        if guards.any() || (has_receipts && !history.is_empty()) {
             owners = None;
             self.wait_if_blocked(collection, |_| true);
         }
@@ -182,7 +182,7 @@ impl<'a, 't> Planner<'a, 't> {
             collection: collection.clone(),
             is_ordered,
             history,
-            is_guarded,
+            guards,
             statements,
         }))
     }
@@ -239,6 +239,7 @@ impl<'a, 't> Planner<'a, 't> {
         {
             self.must_expire();
         }
+        self.may_change_keys |= !matches!(on_match, KeyChange::None);
         let pinned = |path: &str| equality(filter, path).filter(|_| targets.key.is_some());
         let stays = |shard| {
             matches!(on_match, KeyChange::None) || on_match.new_owner(collection, pinned) == Some(shard)
@@ -275,7 +276,7 @@ impl<'a, 't> Planner<'a, 't> {
         }
         // A pipeline may give a new document another key each time, from `$$NOW` say.
         let invents_key =
-            matches!(on_insert, Some(KeyChange::Pipeline)) && !is_within_id(&collection.pattern);
+            matches!(on_insert, Some(KeyChange::Pipeline)) && !collection.pattern.is_within_id();
         let is_by_id = equality(filter, "_id").is_some() && !invents_key;
         Ok(Route::Search(Box::new(Search {
             parts,
@@ -307,6 +308,8 @@ impl<'a, 't> Planner<'a, 't> {
         };
         let stays = change.stays_on(targets.collection, shard, targets.is_simple)?;
         let leaves = raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![&stays] } } };
+        let key: List = change.expressions(&targets.collection.pattern).iter().collect();
+        let finding = [leaves, raw! { "$project" => raw! { "key" => key } }];
         // The guard repeats the check, since the document may change in between.
         let (statement, leavers) = if let KeyChange::Pipeline = change {
             let stages = doc.array(kind.update_field());
@@ -314,29 +317,33 @@ impl<'a, 't> Planner<'a, 't> {
             let guard = raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![&stays, "$_id", fail] } } };
             let mut guarded: List = stages.values().collect();
             guarded.push(guard);
+            let finding = stages.docs().map(Doc::to_buf).chain(finding).collect();
+            let may_lose_id = doc.flag("multi") && !spares(stages, &[b"_id"]);
             (
                 statement.doc().with(kind.update_field(), guarded),
-                stages.docs().map(Doc::to_buf).chain([leaves]).collect(),
+                if may_lose_id { keeping_id(finding) } else { finding },
             )
         } else {
             (
                 statement
                     .doc()
                     .with(kind.filter_field(), and(filter.doc(), raw! { "$expr" => &stays }.doc())),
-                vec![leaves],
+                finding.into(),
             )
         };
         Ok(Part { shard, filter, statement, leavers: Some(leavers), options })
     }
 }
 
-#[inline(never)]
-fn is_guarded(kind: WriteKind, collection: &Collection, statement: Doc) -> bool {
-    let changes =
-        || statement.get(kind.update_field()).is_some_and(|update| unique::may_change(collection, update));
-    // A new document that lacks a field has null there.
-    !collection.record.global_indexes.is_empty()
-        && (kind == WriteKind::Insert || statement.flag("upsert") || changes())
+/// Runs the stages on each document by itself, and gives their `key` beside its own `_id`.
+fn keeping_id(stages: Vec<DocBuf>) -> Vec<DocBuf> {
+    let pipeline: List =
+        [raw! { "$documents" => list!["$$shardgateOld"] }].into_iter().chain(stages).collect();
+    vec![
+        raw! { "$lookup" => raw! { "let" => raw! { "shardgateOld" => "$$ROOT" }, "pipeline" => pipeline, "as" => "new" } },
+        raw! { "$project" => raw! { "key" => raw! { "$first" => "$new.key" } } },
+        raw! { "$match" => raw! { "key" => raw! { "$exists" => true } } },
+    ]
 }
 
 impl WritePlan<'_> {
@@ -418,8 +425,8 @@ impl fmt::Debug for WritePlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let routes: Vec<&Route> = self.statements.iter().map(|statement| &statement.route).collect();
         let mut plan = f.debug_struct(&format!("{:?}", self.kind));
-        if self.is_guarded {
-            plan.field("is_guarded", &true);
+        if self.guards.any() {
+            plan.field("guards", &self.guards);
         }
         plan.field("is_ordered", &self.is_ordered)
             .field("history", &self.history)

@@ -108,6 +108,11 @@ impl Collection {
         !is_keyed_by_id && self.is_orphaned_on(shard)
     }
 
+    /// Whether a new document's `_id` must be looked for on the other shards.
+    pub fn guards_ids(&self) -> bool {
+        self.record.unique_ids == Some(true) && !self.pattern.is_within_id()
+    }
+
     /// Whether a request compares strings as bytes, given its own `collation`.
     pub fn is_simple(&self, collation: Option<Doc>) -> bool {
         let collation = collation.filter(|given| !given.is_empty());

@@ -210,7 +210,10 @@ pub struct CollectionRecord {
     /// The names of those whose `createIndexes` has yet to look for duplicates.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unchecked_indexes: Vec<String>,
-    /// The collection has had a global index, so a retryable write may have left a receipt in place of a history.
+    /// Whether the proxies keep `_id` unique across shards. `None` until no proxy of format 1 is left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unique_ids: Option<bool>,
+    /// Writes may run as implicit transactions, so a retryable one may have left a receipt in place of a history.
     #[serde(default, skip_serializing_if = "is_false")]
     pub has_receipts: bool,
 }
@@ -435,6 +438,7 @@ impl CollectionRecord {
             allow_direct_clients: false,
             global_indexes: Vec::new(),
             unchecked_indexes: Vec::new(),
+            unique_ids: None,
             has_receipts: false,
         }
     }

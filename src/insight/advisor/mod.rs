@@ -3,10 +3,10 @@
 //! [`facts`] reads samples of the data and the traffic; the rest only computes.
 
 mod candidates;
+mod constraints;
 mod facts;
 mod forecast;
 mod rating;
-mod refusals;
 
 use std::sync::Arc;
 use std::time::Duration;

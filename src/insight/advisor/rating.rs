@@ -2,13 +2,12 @@
 
 use serde::Serialize;
 
+use super::constraints;
 use super::facts::Facts;
 use super::forecast::Forecast;
-use super::refusals;
 use crate::cluster::traffic::evidence::Trend;
 use crate::cluster::traffic::percent;
 use crate::core::key::KeyPattern;
-use crate::core::routing::index::global_among;
 use crate::core::shell;
 use crate::insight::sampling::histogram::{KeyHistogram, MISSING_MAX};
 
@@ -47,6 +46,8 @@ pub struct Rating {
     forecast: Forecast,
     faults: Vec<String>,
     pub refusals: Vec<String>,
+    /// What a unique `_id` costs under the key.
+    ids: Option<String>,
     /// Orders keys of one verdict: mostly the share of the work that the busiest shard has.
     #[serde(skip)]
     pub cost: f64,
@@ -61,18 +62,11 @@ impl Rating {
         let trend = facts.trend_of(&pattern.fields()[0].path);
         let mut faults =
             faults(&histogram, &forecast, Some(trend).filter(|_| !pattern.fields()[0].hashed), shards);
-        for index in global_among(&facts.indexes, &pattern) {
-            let key = index.doc().get("key").map(shell::show).unwrap_or_default();
-            let cost =
-                "each insert and each change of its fields would take a transaction, and need every shard";
-            faults.push((Verdict::Fair, format!("The unique index {key} would span the shards, so {cost}.")));
-        }
-        let (blocks, refused) =
-            (refusals::of_indexes(facts, &pattern), refusals::of_traffic(facts, &pattern));
-        let verdicts =
-            faults.iter().map(|(verdict, _)| *verdict).chain(refused.first().map(|_| Verdict::Fair));
+        faults.extend(constraints::costs(facts, &pattern).into_iter().map(|cost| (Verdict::Fair, cost)));
+        let (refusals, ids) = (constraints::refusals(facts, &pattern), constraints::of_ids(facts, &pattern));
+        let verdicts = faults.iter().map(|(verdict, _)| *verdict);
         let verdict =
-            verdicts.chain(blocks.first().map(|_| Verdict::Impossible)).max().unwrap_or(Verdict::Good);
+            verdicts.chain(refusals.first().map(|_| Verdict::Impossible)).max().unwrap_or(Verdict::Good);
         let fullest = forecast.bytes_spread.first().copied().unwrap_or(1.0);
         let scattered =
             [forecast.single_shard_reads, forecast.single_shard_writes, forecast.single_shard_transactions]
@@ -92,7 +86,8 @@ impl Rating {
             histogram,
             forecast,
             faults: faults.into_iter().map(|(_, text)| text).collect(),
-            refusals: [blocks, refused].concat(),
+            refusals,
+            ids,
         }
     }
 }

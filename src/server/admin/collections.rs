@@ -8,6 +8,7 @@ use crate::cluster::jobs::{check_keyable, size_of};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::routing::Namespace;
+use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::task::{ShardSpec, Task};
 use crate::core::wire::{DocBuf, Value};
 
@@ -47,6 +48,8 @@ impl Request<'_> {
             return Err(Error::new(Code(31387, "Location31387"), cure));
         }
         let chunks = self.initial_chunks()?;
+        let is_given = self.body.get("uniqueIds").is_some_and(|given| given != Value::NULL);
+        let unique_ids = is_given.then(|| self.unique_ids()).transpose()?;
         // Applications may shard by fields that they have yet to write, so only the CLI asks for this check.
         if self.body.flag("checkFields") {
             self.check_fields(&namespace, &pattern, "--force").await?;
@@ -56,9 +59,29 @@ impl Request<'_> {
         }
         self.job(
             namespace,
-            Task::Shard(ShardSpec { key: pattern.doc().to_buf(), unique, chunks, presplits_zones }),
+            Task::Shard(ShardSpec {
+                key: pattern.doc().to_buf(),
+                unique,
+                chunks,
+                presplits_zones,
+                unique_ids,
+            }),
         )
         .await
+    }
+
+    pub(super) async fn set_unique_ids(&self) -> Result<DocBuf> {
+        let (namespace, are_unique) = (self.sharded()?.namespace().clone(), Some(self.unique_ids()?));
+        self.job(namespace, Task::UniqueIds { are_unique }).await
+    }
+
+    fn unique_ids(&self) -> Result<bool> {
+        if self.table.format < CATALOG_FORMAT {
+            let cause = "uniqueIds can be set only once every proxy has been upgraded";
+            let cure = "upgrade or stop the older proxies, which `shardgate status` lists";
+            return Err(Error::new(Code::INVALID_OPTIONS, format!("{cause}; {cure}")));
+        }
+        self.required("uniqueIds", Value::as_bool)
     }
 
     pub(super) async fn refine(&self) -> Result<DocBuf> {

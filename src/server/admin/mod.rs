@@ -101,6 +101,7 @@ pub async fn run(
         Id::BalancerCollectionStatus => request.compliance().await,
         Id::ConfigureCollectionBalancing => request.configure_balancing().await,
         Id::SetAllowMigrations => request.allow_migrations().await,
+        Id::SetUniqueIds => request.set_unique_ids().await,
         Id::SetAllowDirectClients => request.allow_direct_clients().await,
         Id::Update => request.set_no_balance().await,
         Id::AdviseShardKey => request.advise().await,

@@ -40,7 +40,9 @@ impl Router {
                 let command = Command::parse(&run.command)?;
                 let inner = &Caller { command: &command, ..*caller };
                 let result = match caller.transaction {
-                    Some(transaction) => self.statement(inner, transaction).await,
+                    Some(transaction) => {
+                        self.statement(inner, transaction, &self.cluster.recent_ids.claim()).await
+                    }
                     None => self.outside_transaction(inner).await,
                 };
                 let reply = match result.and_then(succeeded) {

@@ -32,11 +32,11 @@ use crate::cluster::auth::User;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::{Peer, Pin};
 use crate::cluster::metrics::Reach;
-use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
+use crate::cluster::session::{Caller, Claim, Effects, Sessions, Transaction, rerouted};
 use crate::core::command::{Command, CommandId, CommandRoute, TransactionRole};
 use crate::core::error::{Code, Error, Result, is_shed, succeeded};
 use crate::core::own_session;
-use crate::core::plan::{Access, Plan, Planned, plan};
+use crate::core::plan::{Access, Plan, Planned, plan_with};
 use crate::core::routing::{Namespace, Table};
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
@@ -103,9 +103,10 @@ impl Router {
     }
 
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
+        let mut claim = self.cluster.recent_ids.claim();
         loop {
             let (table, Planned { plan, access, min_cluster_times, .. }) =
-                self.plan_unblocked(caller).await?;
+                self.plan_unblocked(caller, &claim).await?;
             let mut is_elevated = caller.is_elevated;
             if authorize::is_needed(caller, &plan, &access) {
                 boxed(|| authorize::authorize(caller, &table, &plan, &access)).await?;
@@ -152,23 +153,38 @@ impl Router {
             };
             if let Some(pin) = pin {
                 let caller = &Caller { min_cluster_times: &min_cluster_times, is_elevated, ..*caller };
-                return match timed {
+                let reply = match timed {
                     Some(access) => match boxed(|| self.read_in_time(caller, plan, pin, access)).await? {
-                        Some(reply) => Ok(reply),
+                        Some(reply) => reply,
                         None => continue,
                     },
-                    None => self.execute(caller, plan, Some(pin)).await,
+                    None => self.execute(caller, plan, Some(pin)).await?,
                 };
+                // The duplicate may be the work of an earlier attempt that ran with probes, and left a receipt.
+                if !(claim.is_refuted_by(reply.doc()) && caller.command.is_retryable_write()) {
+                    self.cluster.recent_ids.see_reply(caller.command, reply.doc());
+                    return Ok(reply);
+                }
             }
         }
     }
 
+    fn plan<'a>(&self, command: &Command<'a>, table: &Table, claim: &Claim) -> Result<Planned<'a>> {
+        plan_with(command, table, &|| self.cluster.wire_version(), &|name, documents| {
+            claim.are_new(name, documents)
+        })
+    }
+
     /// Waits out any critical section before the table is pinned. Otherwise the critical section would wait
     /// for the pins of the very requests that it blocks.
-    async fn plan_unblocked<'a>(&self, caller: &Caller<'a>) -> Result<(Arc<Table>, Planned<'a>)> {
+    async fn plan_unblocked<'a>(
+        &self,
+        caller: &Caller<'a>,
+        claim: &Claim<'_>,
+    ) -> Result<(Arc<Table>, Planned<'a>)> {
         let (mut table, mut held) = (self.cluster.table(), None);
         loop {
-            let planned = plan(caller.command, &table, &|| self.cluster.wire_version())?;
+            let planned = self.plan(caller.command, &table, claim)?;
             if !planned.is_blocked {
                 return Ok((table, planned));
             }
@@ -180,13 +196,15 @@ impl Router {
 
     async fn in_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         let command = caller.command;
+        let claim = self.cluster.recent_ids.claim();
         let transaction = match command.starts_transaction {
-            true => self.begin(caller).await?,
+            true => self.begin(caller, &claim).await?,
             false => self.sessions.resume(caller)?,
         };
         let _turn = transaction.take_turn().await;
-        let result =
-            self.statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction).await;
+        let result = self
+            .statement(&Caller { transaction: Some(&transaction), ..*caller }, &transaction, &claim)
+            .await;
         // A failed statement ends the transaction, since some shard may have done its part. So does a first
         // statement that a shard shed under load, since the driver may send it again to another proxy.
         if result.as_ref().map_or(true, |reply| command.starts_transaction && is_shed(reply.doc())) {
@@ -198,12 +216,12 @@ impl Router {
         Ok(result?.doc().with("recoveryToken", transaction.recovery_token()))
     }
 
-    async fn begin(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
+    async fn begin(&self, caller: &Caller<'_>, claim: &Claim<'_>) -> Result<Arc<Transaction>> {
         self.cursors.end_transaction(caller).await;
         let transaction = self.sessions.begin(caller).await?;
         // Nothing has been read yet, so the transaction may take any table that lets its first statement run.
         loop {
-            let result = self.plan_unblocked(caller).await;
+            let result = self.plan_unblocked(caller, claim).await;
             if result.is_err() {
                 transaction.abandon(&self.cluster).await;
             }
@@ -214,12 +232,17 @@ impl Router {
         }
     }
 
-    async fn statement(&self, caller: &Caller<'_>, transaction: &Transaction) -> Result<DocBuf> {
+    async fn statement(
+        &self,
+        caller: &Caller<'_>,
+        transaction: &Transaction,
+        claim: &Claim<'_>,
+    ) -> Result<DocBuf> {
         if caller.command.id == CommandId::GetMore {
             return self.cursors.get_more(caller, self).await;
         }
         let Planned { plan, access, is_blocked, .. } =
-            plan(caller.command, &transaction.table(), &|| self.cluster.wire_version())?;
+            self.plan(caller.command, &transaction.table(), claim)?;
         if is_blocked {
             return Err(rerouted(&access.namespaces));
         }
@@ -231,6 +254,7 @@ impl Router {
         let pin = transaction.pin(&self.cluster.routes, &access)?;
         self.sessions.before_statement(caller, transaction, &access).await?;
         let reply = self.execute(caller, plan, pin).await?;
+        self.cluster.recent_ids.see_reply(caller.command, reply.doc());
         if reply.doc().flag("ok") && !reply.doc().has("writeErrors") {
             self.sessions.after_statement(caller, transaction).await?;
         }

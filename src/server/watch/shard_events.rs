@@ -10,6 +10,7 @@ use super::reader::{Fetch, Fetched, Request, StreamReader};
 use super::tail::Follower;
 use crate::cluster::context::Cluster;
 use crate::core::error::Result;
+use crate::core::plan::watch::relocation::Departures;
 use crate::core::plan::watch::token::{Position, time_of};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, Timestamp, pack, unpack};
@@ -42,6 +43,7 @@ pub struct ShardEvents {
     /// Whether the last fetch brought no event.
     was_empty: bool,
     events: VecDeque<DocBuf>,
+    departures: Departures,
     /// The shard's resume token after the last of `events`, and whether it has no more events of that time.
     ahead: Option<(DocBuf, bool)>,
     state: State,
@@ -67,6 +69,7 @@ impl ShardEvents {
             has_news: true,
             was_empty: false,
             events: VecDeque::new(),
+            departures: Departures::default(),
             ahead: None,
             state: State::Idle(None),
         }
@@ -167,7 +170,8 @@ impl ShardEvents {
         }
     }
 
-    pub fn receive(&mut self, Fetched { reader, events, token, is_at_end }: Fetched) {
+    pub fn receive(&mut self, Fetched { reader, mut events, token, is_at_end }: Fetched) {
+        events.retain(|event| !self.departures.hides(event.doc()));
         (self.state, self.events, self.ahead) =
             (State::Idle(reader), events.into(), Some((token, is_at_end)));
         self.was_empty = is_at_end;

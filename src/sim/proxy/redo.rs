@@ -60,13 +60,14 @@ impl RedoTransaction for ModelRedo {
 
     async fn write(&mut self, _: &Namespace, puts: &[Put]) -> Result<Option<(usize, Error)>> {
         let write = |put: &Put| match put {
-            Put::Delete(id) => (numbers(std::slice::from_ref(id))[0], None),
+            Put::Mark(_) => None,
+            Put::Delete(id) => Some((numbers(std::slice::from_ref(id))[0], None)),
             Put::Update(new) | Put::Insert(new) => {
                 let (id, marks) = parse(new.doc());
-                (id, Some(marks))
+                Some((id, Some(marks)))
             }
         };
-        let writes = Vec::from_iter(puts.iter().map(write));
+        let writes = Vec::from_iter(puts.iter().filter_map(write));
         if writes.is_empty() {
             return Ok(None);
         }

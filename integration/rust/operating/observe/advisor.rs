@@ -121,7 +121,9 @@ fn it_counts_a_unique_index_and_transactions_on_several_shards_as_costs() {
         let cost = "100% of the transactions would write on several shards";
         assert!(apart["faults"].to_string().contains(cost) && !has(&apart, "transaction"), "{apart:#}");
         says(&db, "advise advise_refusals.orders --key status:1", 0, "of writes, 0% of transactions").await;
-        assert!(!rate(&db, "placed:hashed").await.to_string().contains("unique"));
+        assert!(!rate(&db, "placed:hashed").await.to_string().contains("unique index"));
+        assert!(together["ids"].to_string().contains("uniqueIds"), "{together:#}");
+        assert_eq!(rate(&db, "_id:hashed").await["ids"], Value::Null);
     });
 }
 

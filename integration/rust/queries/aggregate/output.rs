@@ -1,6 +1,6 @@
 //! `$out` and `$merge`.
 
-use bson::{Document, doc};
+use bson::doc;
 
 use super::{Twins, aggregate, by_id, thirty};
 use crate::harness::{Db, code, number, run, shared};
@@ -68,22 +68,36 @@ fn a_merge_matches_ids_under_the_targets_collation() {
 }
 
 #[test]
-fn a_merge_that_would_take_a_key_off_its_shard_is_refused() {
-    run(async {
-        let db = Twins::new("agg_merge_keys").await.db;
-        db.insert("d", thirty()).await;
-        let before = db.find("d", doc! {}).await;
-        let to_rs1 = doc! { "$set": { "k": 150 } };
-        let only_on_rs0 = doc! { "$match": { "k": 0 } };
-        let refused: [(i64, Vec<Document>); 4] = [
-            (72, vec![to_rs1.clone(), doc! { "$merge": "d" }]),
-            (72, vec![only_on_rs0, doc! { "$merge": { "into": "d", "whenMatched": [to_rs1] } }]),
-            (61, vec![doc! { "$set": { "_id": 99, "k": [1, 150] } }, doc! { "$merge": "d" }]),
-            (28769, vec![doc! { "$out": "d" }]),
-        ];
-        db.expect_codes(&db.name, refused.map(|(code, pipeline)| (code, aggregate("d", &pipeline)))).await;
-        assert_eq!(db.find("d", doc! {}).await, before);
-    });
+fn a_merge_takes_documents_to_the_shards_of_their_new_keys() {
+    for unique_ids in [false, true] {
+        run(async {
+            let twins = Twins::new(&format!("agg_merge_keys_{unique_ids}")).await;
+            twins.db.admin(doc! { "setUniqueIds": twins.db.ns("d"), "uniqueIds": unique_ids }).await;
+            twins.insert("c", thirty()).await;
+            let shift = doc! { "$set": { "k": { "$mod": [{ "$add": ["$k", 100] }, 300] } } };
+            for pipeline in [
+                vec![doc! { "$match": { "g": { "$lt": 3 } } }, doc! { "$merge": "d" }],
+                vec![shift.clone(), doc! { "$merge": "d" }],
+                vec![
+                    doc! { "$match": { "g": 1 } },
+                    doc! { "$merge": { "into": "d", "whenMatched": [shift] } },
+                ],
+                vec![doc! { "$merge": { "into": "d", "whenMatched": "replace" } }],
+            ] {
+                twins.agree("c", &pipeline).await;
+                twins.agree("d", &[by_id()]).await;
+                assert_each_is_on_its_owner(&twins.db).await;
+            }
+            let array = [doc! { "$set": { "_id": 99, "k": [1, 150] } }, doc! { "$merge": "d" }];
+            twins
+                .db
+                .expect_codes(
+                    &twins.db.name,
+                    [(61, aggregate("d", &array)), (28769, aggregate("d", &[doc! { "$out": "d" }]))],
+                )
+                .await;
+        });
+    }
 }
 
 #[test]

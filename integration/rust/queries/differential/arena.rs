@@ -99,9 +99,7 @@ impl Arena<'_> {
         match Refusal::find(&got, &want) {
             Some(_) if case.is_transaction() => different("a transaction was refused"),
             Some(_) if !got.changes.iter().all(Changes::is_empty) => different("a refusal wrote something"),
-            Some(refusal) if refusal.is_at_a_limit(&mut self.subject, layout, case, &want).await => {
-                Verdict::AtLimit
-            }
+            Some(refusal) if refusal.is_at_a_limit(layout, case, &want) => Verdict::AtLimit,
             Some(refusal) => Verdict::Refused(refusal.reason),
             None if (Oracle { layout, reference: &mut self.reference })
                 .could_give(case, &got, &want)

@@ -85,6 +85,9 @@ impl Layout {
                 doc! { "key": dice.pick(&[doc! { "g": 1, "n": -1 }, doc! { "a": 1 }]), "name": "extra" },
             );
         }
+        if seed % 2 == 1 {
+            indexes.push(doc! { "key": { "mail": 1 }, "name": "mail", "unique": true, "sparse": true });
+        }
         if searchable {
             indexes
                 .push(doc! { "key": { "t": "text" }, "name": "words", "collation": { "locale": "simple" } });

@@ -1,14 +1,12 @@
 //! Tells refusals at a stated limit from the others, which count against the proxy.
 
-use std::collections::BTreeSet;
-
-use bson::{Document, doc};
+use bson::Document;
 
 use super::case::Case;
 use super::data::value_at;
-use super::layout::{Layout, Table};
-use super::side::{Changes, Outcome, Side};
-use crate::harness::{is_refusal, rows};
+use super::layout::Layout;
+use super::side::{Changes, Outcome};
+use crate::harness::is_refusal;
 
 /// mongos's code for an update that makes the key an array.
 const NOT_SINGLE_VALUE_FIELD: i64 = 54;
@@ -29,29 +27,9 @@ impl Refusal {
         })
     }
 
-    /// Whether it was a write that gives some document a key that is an array or another shard's.
-    /// The plain set's outcome shows the new keys.
-    pub async fn is_at_a_limit(
-        &self,
-        proxy: &mut Side,
-        layout: &Layout,
-        case: &Case,
-        want: &Outcome,
-    ) -> bool {
-        if !case.near_limit {
-            return false;
-        }
-        if want.answers[self.step].error.is_some() || has_array_key(layout, case, want) {
-            return true;
-        }
-        let (table, changes) = (layout.table(case.writes[0]), &want.changes[0]);
-        for new in &changes.new {
-            let old = changes.gone.iter().find(|old| old["_id"] == new["_id"]).unwrap_or(new);
-            if owners(proxy, table, &[old, new]).await.len() > 1 {
-                return true;
-            }
-        }
-        false
+    /// Whether it was a write that gives some document an array as its key, or that fails on the plain set too.
+    pub fn is_at_a_limit(&self, layout: &Layout, case: &Case, want: &Outcome) -> bool {
+        case.near_limit && (want.answers[self.step].error.is_some() || has_array_key(layout, case, want))
     }
 }
 
@@ -69,16 +47,4 @@ pub fn has_array_key(layout: &Layout, case: &Case, outcome: &Outcome) -> bool {
         let mut fields = layout.table(name).key.iter().flat_map(Document::keys);
         fields.any(|field| changes.new.iter().any(|new| value_at(new, field).as_array().is_some()))
     })
-}
-
-async fn owners(proxy: &mut Side, table: &Table, documents: &[&Document]) -> BTreeSet<String> {
-    let mut owners = BTreeSet::new();
-    for document in documents {
-        let find = doc! { "find": table.name, "filter": table.key_of(document), "collation": { "locale": "simple" } };
-        let explained = proxy.ok(doc! { "explain": find, "verbosity": "queryPlanner" }).await;
-        let plan =
-            explained.get_document("queryPlanner").and_then(|planner| planner.get_document("winningPlan"));
-        owners.extend(rows(plan.unwrap(), "shards").iter().map(|shard| shard["shardName"].to_string()));
-    }
-    owners
 }

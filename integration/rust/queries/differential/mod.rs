@@ -52,7 +52,9 @@ const REPORTS_PER_KIND: usize = 2;
 #[test]
 fn the_proxy_answers_as_one_replica_set_does() {
     let (seeds, cases) = plan();
-    let (cluster, plain) = RUNTIME.block_on(async { tokio::join!(Cluster::start(&[1, 1, 1]), plain_set()) });
+    let (cluster, plain) = RUNTIME.block_on(async {
+        tokio::join!(Cluster::start_with(&[1, 1, 1], |own| own.unique_ids = true), plain_set())
+    });
     let run = Run {
         cluster: &cluster,
         commits: Commits::new(&cluster),

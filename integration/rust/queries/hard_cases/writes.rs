@@ -4,7 +4,7 @@ use bson::{Bson, Document, bson, doc};
 
 use super::{by_string, ranged};
 use crate::harness::socket::session;
-use crate::harness::{Db, code, ids, is_refusal, number, rows, run};
+use crate::harness::{Db, code, ids, number, rows, run};
 
 async fn reset(db: &Db, documents: &[Document]) {
     db.collection("c").delete_many(doc! {}).await.unwrap();
@@ -102,7 +102,7 @@ fn single_writes_work_without_the_key() {
 }
 
 #[test]
-fn a_changed_key_is_found_on_its_owner_or_refused() {
+fn a_changed_key_is_found_on_its_owner() {
     run(async {
         let (low, high) = (doc! { "_id": 1, "k": 5, "other": 105 }, doc! { "_id": 1, "k": 105 });
         let db = ranged("hard_key_change", [low.clone()]).await;
@@ -122,13 +122,8 @@ fn a_changed_key_is_found_on_its_owner_or_refused() {
         ];
         for (before, change, key) in crossings {
             let reply = update(before, change).await;
-            match code(&reply) {
-                None => assert_eq!(ids(&db.find("c", doc! { "k": key }).await), [1]),
-                Some(code) => {
-                    assert!(is_refusal(code), "{reply}");
-                    assert_eq!(db.find("c", doc! {}).await, std::slice::from_ref(before));
-                }
-            }
+            assert_eq!((code(&reply), number(&reply, "nModified")), (None, 1), "{reply}");
+            assert_eq!(ids(&db.find("c", doc! { "k": key }).await), [1]);
             assert_eq!(db.placement("c").await.concat(), [1]);
         }
 
@@ -147,25 +142,13 @@ fn a_changed_key_is_found_on_its_owner_or_refused() {
 }
 
 #[test]
-fn a_unique_index_holds_across_shards_or_is_refused() {
+fn a_unique_index_with_a_collation_holds_across_shards() {
     run(async {
         let db = by_string("hard_unique").await;
-        let unique = |collection: &str, key: Document, collation: Document| {
-            let index = doc! { "key": key, "name": "unique", "unique": true, "collation": collation };
-            doc! { "createIndexes": collection, "indexes": [index] }
-        };
-        match code(&db.reply(unique("u", doc! { "s": 1 }, doc! { "locale": "en", "strength": 2 })).await) {
-            Some(code) => assert!(is_refusal(code)),
-            None => {
-                db.insert("u", [doc! { "s": "BOB" }]).await;
-                db.expect_codes(&db.name, [(11000, doc! { "insert": "u", "documents": [{ "s": "bob" }] })])
-                    .await;
-            }
-        }
-
-        let simple = || doc! { "locale": "simple" };
-        db.expect_codes(&db.name, [(67, unique("u", doc! { "email": 1 }, simple()))]).await;
-        db.ok(unique("plain", doc! { "email": 1 }, simple())).await;
-        db.expect_codes("admin", [(72, doc! { "shardCollection": db.ns("plain"), "key": { "s": 1 } })]).await;
+        let index = doc! { "key": { "s": 1 }, "name": "unique", "unique": true, "collation": { "locale": "en", "strength": 2 } };
+        db.ok(doc! { "delete": "u", "deletes": [{ "q": {}, "limit": 0 }] }).await;
+        db.ok(doc! { "createIndexes": "u", "indexes": [index] }).await;
+        db.insert("u", [doc! { "s": "BOB" }]).await;
+        db.expect_codes(&db.name, [(11000, doc! { "insert": "u", "documents": [{ "s": "bob" }] })]).await;
     });
 }

@@ -1,6 +1,7 @@
 //! Change streams, merged over shards.
 
 mod expiry;
+mod key_changes;
 mod membership;
 mod order;
 mod replica;

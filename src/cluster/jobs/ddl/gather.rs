@@ -43,7 +43,7 @@ impl Script<'_> {
             // The orphaned ranges are recorded by the old key, so they must be deleted before it changes.
             let collection = self.without_orphans(namespace).await?;
             announce(self.leader, namespace, self.signals, "rekey").await;
-            enforcement = Some(self.enforcement(&collection, &[]).await?);
+            enforcement = Some(self.enforcement_under(&collection, &[], &by_id()?, None).await?);
         }
         self.finish(ok(), |change| {
             if let Some(enforcement) = enforcement {

@@ -37,7 +37,7 @@ impl Script<'_> {
                 format!("{cause}; add fields at its end, or run reshardCollection"),
             ));
         }
-        let enforcement = self.block_for_key(collection, &pattern, collection.record.unique).await?;
+        let enforcement = self.block_for_key(collection, &pattern, collection.record.unique, None).await?;
         self.finish(ok(), |change| {
             extend_bounds(change, change.table.sharded(namespace)?, &pattern, &enforcement)
         })
@@ -51,6 +51,7 @@ impl Script<'_> {
         collection: &Collection,
         pattern: &KeyPattern,
         is_unique: bool,
+        unique_ids: Option<bool>,
     ) -> Result<Enforcement> {
         // Release the last try's critical section, since that try may have failed on a shard that is down.
         if self.is_started() {
@@ -76,7 +77,8 @@ impl Script<'_> {
         self.freeze_without_quarantine(&shard_copies).await?;
         announce(self.leader, namespace, self.signals, "rekey").await;
         check().await?;
-        self.enforcement(collection, &self.global_under(collection, pattern).await?).await
+        let global = self.global_under(collection, pattern).await?;
+        self.enforcement_under(collection, &global, pattern, self.unique_ids(collection, unique_ids)).await
     }
 
     /// Puts the collection in a critical section, at a time when no late write can reach these shards.

@@ -129,6 +129,7 @@ impl<'a> Script<'a> {
             }
             Task::Configure(setting) => self.finish(ok(), |change| configure::apply(change, setting)).await,
             Task::Refine { key } => self.refine(key.doc()).await,
+            Task::UniqueIds { are_unique } => self.set_unique_ids(*are_unique).await,
             Task::Discard {} => self.discard().await,
             Task::Gather { to, is_sharded } => self.gather(*to, *is_sharded).await,
             Task::Untrack {} => self.untrack().await,

@@ -20,6 +20,7 @@ use super::super::last_writes::save_last_writes;
 use super::super::range_deletion::{self, machine::Problem};
 use super::super::reshard::steps::Reshard;
 use super::super::reshard::steps::ReshardStep::Abandon;
+use super::unique::needs_receipts;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
 use crate::cluster::hooks::Step;
@@ -104,7 +105,9 @@ impl Script<'_> {
         let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
         let global_indexes =
             global_among(&indexes(&*self.cluster.backend(primary)?, to).await?, &temporary.pattern);
-        let has_receipts = original.record.has_receipts || !global_indexes.is_empty();
+        let unique_ids = self.unique_ids(original, None);
+        let has_receipts =
+            original.record.has_receipts || needs_receipts(&global_indexes, &temporary.pattern, unique_ids);
         self.finish(ok(), |change| {
             change.put_ordering_point(to, times, OrderingEvent::Data {});
             // Sessions beyond a shard's first record are refused their retries, as after a drop.
@@ -122,7 +125,8 @@ impl Script<'_> {
                 to,
                 zones.iter().filter_map(|zone| zones::completed(zone, &temporary.pattern).ok()).collect(),
             );
-            let record = CollectionRecord { global_indexes, has_receipts, ..temporary.record.clone() };
+            let record =
+                CollectionRecord { global_indexes, unique_ids, has_receipts, ..temporary.record.clone() };
             order.replace(change, after(record, &renamed), &sessions)
         })
         .await

@@ -30,6 +30,11 @@ impl Script<'_> {
                 return self.shard_placed(spec, &pattern).await;
             }
             Some(collection) if collection.pattern == pattern && collection.record.unique == spec.unique => {
+                if spec.unique_ids.is_some_and(|asked| collection.record.unique_ids != Some(asked)) {
+                    let message =
+                        format!("{namespace} is already sharded, with another uniqueIds; run setUniqueIds");
+                    return Err(Error::new(Code::ALREADY_INITIALIZED, message));
+                }
                 return self.finish(self.sharded(), |_| Ok(())).await;
             }
             Some(collection) => {
@@ -90,7 +95,7 @@ impl Script<'_> {
     /// is.
     async fn shard_placed(&self, spec: &ShardSpec, pattern: &KeyPattern) -> Result<()> {
         let collection = self.without_orphans(self.namespace).await?;
-        let enforcement = self.block_for_key(&collection, pattern, spec.unique).await?;
+        let enforcement = self.block_for_key(&collection, pattern, spec.unique, spec.unique_ids).await?;
         self.finish(self.sharded(), |change| {
             let record = enforcement.apply(change, change.table.sharded(self.namespace)?.record.clone());
             let layout = unmoved(pattern, spec, collection.chunks.first().shard);
@@ -172,7 +177,8 @@ impl Script<'_> {
         let views = views(backend, namespace.database()).await?;
         let wanted = spread(&self.cluster.table(), &collection, spec)?;
         let others = self.copies_to_spread_over(backend, &collection, &wanted, &views).await?;
-        let enforcement = self.enforcement(&collection, &global).await?;
+        let unique_ids = self.unique_ids(&collection, spec.unique_ids);
+        let enforcement = self.enforcement_under(&collection, &global, pattern, unique_ids).await?;
         // An earlier collection of this name may have had its last events on the primary shard.
         let is_spread = others.as_ref().is_some_and(|others| !others.is_empty());
         let shards = others
@@ -195,7 +201,7 @@ impl Script<'_> {
             change.put_views(namespace.database(), views);
             if layout.len() > 1 || record.shard_copies.len() > 1 {
                 change.lay_out(record, pattern, &layout, Marks::chosen());
-            } else if !global.is_empty() {
+            } else {
                 change.put_collection(record);
             }
             self.conclude(change, pattern)

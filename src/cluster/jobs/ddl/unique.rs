@@ -1,4 +1,4 @@
-//! Starts and ends the enforcement of a collection's global indexes.
+//! Starts and ends the enforcement of a collection's global indexes, and of its unique `_id`s.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use tokio::time::sleep;
 use super::super::collections::{id_of, indexes, with_ids};
 use super::super::key_index::check_format;
 use super::super::retries::sessions_to_record;
-use super::Script;
 use super::builds::is_named;
+use super::{Script, ok};
 use crate::cluster::backend::ControlSession;
 use crate::cluster::fence::Awaited;
 use crate::cluster::hooks::Step;
@@ -18,16 +18,18 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::plan::unique::{Collision, Probe, are_indexed_alike};
 use crate::core::routing::index::global_among;
-use crate::core::routing::records::CollectionRecord;
+use crate::core::routing::records::{CATALOG_FORMAT, CollectionRecord};
 use crate::core::routing::{Change, Collection, ShardId};
 use crate::core::wire::{Doc, DocBuf};
 
 const CONFLICT_PAUSE: Duration = Duration::from_millis(20);
 
-/// A change of the global indexes, which the job must commit before it ends its critical section.
+/// A change of what is enforced, which the job must commit before it ends its critical section.
 pub(super) struct Enforcement {
     added: Vec<DocBuf>,
     removed: Vec<DocBuf>,
+    unique_ids: Option<bool>,
+    has_receipts: bool,
     /// A write's retry may now run in the other way, with a receipt or with a history, and must look for both.
     sessions: Vec<(ShardId, Vec<(Uuid, i64)>)>,
 }
@@ -41,9 +43,18 @@ impl Enforcement {
         record
             .unchecked_indexes
             .retain(|name| record.global_indexes.iter().any(|index| name_of(index) == name));
-        record.has_receipts |= !record.global_indexes.is_empty();
-        record
+        CollectionRecord { unique_ids: self.unique_ids, has_receipts: self.has_receipts, ..record }
     }
+}
+
+/// Whether some writes of such a collection run as implicit transactions. A key change needs one once no proxy of
+/// format 1 is left, which is when a collection gets its `unique_ids`.
+pub(super) fn needs_receipts(
+    global_indexes: &[DocBuf],
+    pattern: &KeyPattern,
+    unique_ids: Option<bool>,
+) -> bool {
+    !global_indexes.is_empty() || (unique_ids.is_some() && !pattern.is_within_id())
 }
 
 fn name_of(index: &DocBuf) -> &str {
@@ -62,18 +73,54 @@ impl Script<'_> {
         check_format(&self.cluster.table(), &global).and(Ok(global))
     }
 
-    /// Readies the change to these global indexes. If it changes anything, it begins a critical section.
-    pub(super) async fn enforcement(
+    /// Whether the collection is to keep `_id` unique, given what the client has `asked` for.
+    pub(super) fn unique_ids(&self, collection: &Collection, asked: Option<bool>) -> Option<bool> {
+        let default =
+            (self.cluster.table().format >= CATALOG_FORMAT).then_some(self.cluster.settings.unique_ids);
+        asked.or(collection.record.unique_ids).or(default)
+    }
+
+    pub(super) async fn set_unique_ids(&self, asked: Option<bool>) -> Result<()> {
+        // Release the last try's critical section, since that try may have failed on a shard that is down.
+        if self.is_started() {
+            self.release().await?;
+        }
+        let collection = self.cluster.table().sharded(self.namespace)?.clone();
+        let (indexes, unique_ids) = (&collection.record.global_indexes, self.unique_ids(&collection, asked));
+        let enforcement =
+            self.enforcement_under(&collection, indexes, &collection.pattern, unique_ids).await?;
+        self.finish(ok(), |change| {
+            let record = enforcement.apply(change, change.table.sharded(self.namespace)?.record.clone());
+            change.put_collection(record);
+            change.log("setUniqueIds", self.namespace.as_str(), raw! { "uniqueIds" => unique_ids });
+            Ok(())
+        })
+        .await
+    }
+
+    async fn enforcement(&self, collection: &Collection, wanted: &[DocBuf]) -> Result<Enforcement> {
+        self.enforcement_under(collection, wanted, &collection.pattern, collection.record.unique_ids).await
+    }
+
+    /// Readies the change to these global indexes and this key. If writes are to run in another way, it begins a
+    /// critical section.
+    pub(super) async fn enforcement_under(
         &self,
         collection: &Collection,
         wanted: &[DocBuf],
+        pattern: &KeyPattern,
+        unique_ids: Option<bool>,
     ) -> Result<Enforcement> {
+        let has_receipts = collection.record.has_receipts || needs_receipts(wanted, pattern, unique_ids);
+        let guards_ids = unique_ids == Some(true) && !pattern.is_within_id();
+        let is_alike =
+            (has_receipts, guards_ids) == (collection.record.has_receipts, collection.guards_ids());
         let (present, shards) = (&collection.record.global_indexes, collection.shards_with_copy());
         let lacking = |all: &[DocBuf], from: &[DocBuf]| {
             Vec::from_iter(all.iter().filter(|own| !from.contains(own)).cloned())
         };
         let (added, removed, mut sessions) = (lacking(wanted, present), lacking(present, wanted), Vec::new());
-        if !added.is_empty() || !removed.is_empty() {
+        if !(added.is_empty() && removed.is_empty() && is_alike) {
             // A dead proxy or a long write is waited for before the critical section makes any request wait.
             self.drain(std::slice::from_ref(self.namespace), &shards, Awaited::Writes).await?;
             self.freeze(std::slice::from_ref(self.namespace), &shards, Awaited::Writes).await?;
@@ -82,7 +129,7 @@ impl Script<'_> {
             };
             sessions = try_join_all(shards.iter().map(read)).await?;
         }
-        Ok(Enforcement { added, removed, sessions })
+        Ok(Enforcement { added, removed, unique_ids, has_receipts, sessions })
     }
 
     /// Follows a `createIndexes` that every shard has built. From its first step on no duplicate can be written,
@@ -254,7 +301,7 @@ impl Script<'_> {
     ) -> Result<Collision> {
         let (mut session, database) =
             (ControlSession::new(self.cluster.backend(shard)?), self.namespace.database());
-        for (first, probe) in Probe::all(collection, documents) {
+        for (first, probe) in Probe::of_values(collection, documents) {
             let mut obstacles = Vec::new();
             loop {
                 let (body, copies) = probe.insertion(false);

@@ -1,6 +1,7 @@
 //! `$merge` into a sharded collection: which shard gets each document, and in what form.
 //!
-//! Each shard runs the `$merge` itself, on the documents whose match it owns or whose key it owns.
+//! Each shard runs the `$merge` itself, on the documents whose match it owns or whose key it owns. A document that
+//! may need a transaction goes as a plain write instead.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,16 +10,14 @@ use std::sync::Arc;
 use bson::oid::ObjectId;
 
 use super::flow::documents;
-use super::stage::{self, pipeline, root};
+use super::merge_writes::NO_MATCH;
+use super::stage::root;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, collates};
-use crate::core::plan::key_change::KeyChange;
+use crate::core::plan::key_change::spares;
 use crate::core::plan::place;
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, Element, List, Value, kind};
-
-/// The text by which we recognize a shard's error when the guard stops a key from leaving it.
-const LEAVES: &str = "the shard key would leave its shard";
 
 pub struct MergeInto {
     pub collection: Arc<Collection>,
@@ -35,8 +34,16 @@ pub struct Delivery {
     pub shard: ShardId,
     /// The documents' own keys belong to this shard, so they may be inserted.
     may_insert: bool,
-    /// The resulting key may be known only on the shard, so the command carries a guard on it.
-    is_guarded: bool,
+}
+
+/// How a batch of documents is to be merged, in this order.
+#[derive(Default)]
+pub struct Assignment {
+    pub deliveries: BTreeMap<Delivery, List>,
+    /// Documents that have no match, and whose `_id`s need probes.
+    pub inserts: Vec<DocBuf>,
+    /// Documents that need an update each.
+    pub updates: Vec<DocBuf>,
 }
 
 /// What the shards hold of one `_id`.
@@ -47,6 +54,8 @@ struct Known {
     /// The shards that have an orphan with this `_id`.
     orphaned: Vec<ShardId>,
     last: Option<Delivery>,
+    /// A document with this `_id` goes as a plain write, and so must those that follow it.
+    is_diverted: bool,
 }
 
 impl MergeInto {
@@ -87,13 +96,15 @@ impl MergeInto {
     }
 
     /// `found` is what the search gave, and `classes` what the comparison gave.
-    /// Nothing is delivered if a key would change its shard.
-    pub fn assign(
-        &self,
-        rows: &[Doc],
-        found: &[(ShardId, DocBuf)],
-        classes: Doc,
-    ) -> Result<BTreeMap<Delivery, List>> {
+    pub fn assign(&self, rows: &[Doc], found: &[(ShardId, DocBuf)], classes: Doc) -> Result<Assignment> {
+        let (needs_search, mut assignment) = (self.needs_search(), Assignment::default());
+        let may_collide = |row: &Doc| self.guards_ids() && row.has("_id");
+        if !self.collection.record.global_indexes.is_empty()
+            || (!needs_search && rows.iter().any(|row| may_collide(row) || self.may_change_key(*row)))
+        {
+            assignment.updates = rows.iter().map(|row| self.prepared(*row)).collect();
+            return Ok(assignment);
+        }
         let mut spellings = BTreeMap::new();
         for class in classes.values().filter_map(Value::as_array) {
             spellings
@@ -111,24 +122,19 @@ impl MergeInto {
                 return Err(Error::new(Code::DUPLICATE_KEY, message));
             }
         }
-        let needs_search = self.needs_search();
-        let is_discarded = self.spec.doc().str("whenNotMatched") == Some("discard");
-        let mut deliveries: BTreeMap<Delivery, List> = BTreeMap::new();
         for &row in rows {
-            let row = self.prepared(row);
+            let (row, mut unknown) = (self.prepared(row), Known::default());
             self.check_key_decides(row.doc())?;
-            let delivery = match id_of(row.doc()).filter(|_| needs_search) {
+            match id_of(row.doc()).filter(|_| needs_search) {
                 Some(id) => match known.entry(identity(id)).or_default() {
-                    Known { owned: None, .. } if is_discarded => None,
-                    known => self.deliver(&row, known)?,
+                    Known { owned: None, .. } if self.spec.doc().str("whenNotMatched") == Some("discard") => {
+                    }
+                    known => self.assign_one(row, known, &mut assignment)?,
                 },
-                None => self.deliver(&row, &mut Known::default())?,
-            };
-            if let Some(delivery) = delivery {
-                deliveries.entry(delivery).or_default().push(row);
+                None => self.assign_one(row, &mut unknown, &mut assignment)?,
             }
         }
-        Ok(deliveries)
+        Ok(assignment)
     }
 
     /// A command that merges no documents, and fails if the stage is invalid.
@@ -136,23 +142,26 @@ impl MergeInto {
         self.aggregate(&List::new(), self.spec.clone())
     }
 
-    pub fn command(&self, delivery: Delivery, rows: &List) -> Result<DocBuf> {
-        let mut spec = self.spec.clone();
-        if !delivery.may_insert && self.inserts() {
-            spec = spec.doc().with("whenNotMatched", "discard");
-        }
-        if delivery.is_guarded {
-            let overlay = raw! { "$replaceWith" => raw! { "$mergeObjects" => list!["$$ROOT", "$$new"] } };
-            let mut stages = spec.doc().get("whenMatched").and_then(stage::stages).unwrap_or(vec![overlay]);
-            stages.push(self.guard(delivery.shard)?);
-            spec = spec.doc().with("whenMatched", pipeline(&stages));
-        }
-        Ok(self.aggregate(rows, spec))
+    pub fn command(&self, delivery: Delivery, rows: &List) -> DocBuf {
+        let unmatched = match self.inserts() {
+            // The match has gone since the search, and may be on another shard by now.
+            true if self.guards_ids() && self.needs_search() => "fail",
+            true if !delivery.may_insert => "discard",
+            _ => return self.aggregate(rows, self.spec.clone()),
+        };
+        self.aggregate(rows, self.spec.doc().with("whenNotMatched", unmatched))
     }
 
-    /// Replaces the error of a failed key guard with one that names the cause and the cure.
+    /// Whether a delivery that has failed so is to run again as updates. Only a pipeline can't run twice.
+    pub fn can_mend(&self, error: &Error) -> bool {
+        error.is(NO_MATCH) && self.inserts() && !self.has_pipeline()
+    }
+
+    /// Gives the error of a delivery as the client is to see it.
     pub fn explained(&self, error: Error) -> Error {
-        if error.to_string().contains(LEAVES) { self.leaving() } else { error }
+        let cause =
+            "another write has deleted or moved a document that $merge had matched, so the merge has stopped";
+        if error.is(NO_MATCH) && self.inserts() { Error::new(Code::WRITE_CONFLICT, cause) } else { error }
     }
 
     fn aggregate(&self, rows: &List, spec: DocBuf) -> DocBuf {
@@ -160,18 +169,12 @@ impl MergeInto {
         raw! { "aggregate" => 1, "pipeline" => stages }.doc().without(&[]).extend(self.options.doc()).finish()
     }
 
-    /// Picks the delivery for one document. `None` if the document changes nothing.
-    fn deliver(&self, row: &DocBuf, known: &mut Known) -> Result<Option<Delivery>> {
-        let id = row.doc().get("_id").unwrap_or(Value::NULL);
+    fn assign_one(&self, row: DocBuf, known: &mut Known, assignment: &mut Assignment) -> Result<()> {
         let own = place(&self.collection, row.doc()).map(|(_, shard)| shard);
         let shard = match &known.owned {
             Some((shard, _)) => *shard,
             None => own.clone()?,
         };
-        if known.orphaned.contains(&shard) {
-            let message = format!("a chunk that is moving has a document with the _id {id:?}");
-            return Err(Error::new(Code::DUPLICATE_KEY, format!("{message}; merge again after the move")));
-        }
         let result = match (&known.owned, self.when_matched()) {
             (None, _) | (_, "replace") => row.clone(),
             (Some((_, old)), "merge") => {
@@ -179,27 +182,44 @@ impl MergeInto {
             }
             (Some((_, old)), _) => old.clone(),
         };
-        if place(&self.collection, result.doc())?.1 != shard {
-            return Err(self.leaving());
+        let may_leave = (known.owned.is_some() && self.may_change_key(row.doc()))
+            || place(&self.collection, result.doc())?.1 != shard;
+        if known.is_diverted || may_leave || self.has_paths(row.doc()) || known.orphaned.contains(&shard) {
+            known.is_diverted = true;
+            assignment.updates.push(row);
+            return Ok(());
         }
-        let (may_insert, is_guarded) = (own.is_ok_and(|own| own == shard), self.needs_guard(row.doc()));
-        // mongod takes these two modes only with `insert`, so we answer for a match that lies elsewhere.
+        let is_searched = self.guards_ids() && self.needs_search();
+        if is_searched && known.owned.is_none() {
+            known.is_diverted = true;
+            assignment.inserts.push(self.as_inserted(row));
+            return Ok(());
+        }
+        let may_insert = !is_searched && own.is_ok_and(|own| own == shard);
+        // mongod takes these two modes only with `insert`, so we answer for a match that can't go so.
         match self.when_matched() {
-            "keepExisting" if !may_insert => return Ok(None),
+            "keepExisting" if !may_insert => return Ok(()),
             "fail" if !may_insert => {
+                let id = row.doc().get("_id").unwrap_or(Value::NULL);
                 let message = format!("$merge found a document with the _id {id:?}, and whenMatched is fail");
                 return Err(Error::new(Code::DUPLICATE_KEY, message));
             }
             _ => {}
         }
-        let mut delivery = Delivery { round: 0, shard, may_insert, is_guarded };
+        let mut delivery = Delivery { round: 0, shard, may_insert };
         if let Some(last) = known.last {
             delivery.round = last.round + usize::from(Delivery { round: last.round, ..delivery } != last);
         }
         if known.owned.is_some() || self.inserts() {
             (known.owned, known.last) = (Some((shard, result)), Some(delivery));
         }
-        Ok(Some(delivery))
+        assignment.deliveries.entry(delivery).or_default().push(row);
+        Ok(())
+    }
+
+    /// Whether its inserts need probes.
+    fn guards_ids(&self) -> bool {
+        self.collection.guards_ids() && self.inserts()
     }
 
     /// mongod matches and updates under the target's default collation, not under the pipeline's.
@@ -222,41 +242,39 @@ impl MergeInto {
         Err(Error::unsupported(format!("{cause}; leave out on, to merge by _id")))
     }
 
-    fn needs_guard(&self, row: Doc) -> bool {
-        let roots = || self.key_roots().filter(|&root| root != b"_id");
-        match self.when_matched() {
-            _ if roots().next().is_none() => false,
-            "pipeline" => true,
-            // mongod reads a dotted name as a path here.
-            "merge" => {
-                (roots().any(|root| row.has(root)) && !roots().all(|root| row.has(root)))
-                    || row.iter().any(|field| field.name.contains(&b'.'))
-            }
-            _ => false,
+    /// Whether the key that a match gets from this document is known only once it has been merged.
+    fn may_change_key(&self, row: Doc) -> bool {
+        let roots = Vec::from_iter(self.key_roots().filter(|&root| root != b"_id"));
+        match self.spec.doc().get("whenMatched").and_then(Value::as_array) {
+            _ if roots.is_empty() => false,
+            Some(stages) => !spares(stages, &roots),
+            None => self.has_paths(row),
         }
     }
 
-    fn guard(&self, shard: ShardId) -> Result<DocBuf> {
-        let stays = KeyChange::Pipeline.stays_on(&self.collection, shard, self.is_simple())?;
-        let fail = raw! { "$toInt" => raw! { "$concat" => list![LEAVES, ": ", raw! { "$type" => "$_id" }] } };
-        Ok(raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![stays, "$_id", fail] } } })
+    /// Whether mongod merges by an update operator, which sorts the fields, and reads a dotted name as a path.
+    fn uses_operator(&self) -> bool {
+        matches!(self.when_matched(), "merge" | "keepExisting")
     }
 
-    fn leaving(&self) -> Error {
-        let namespace = self.collection.namespace();
-        let cause = format!("$merge would change a shard key in {namespace} so that it leaves its shard");
-        Error::new(Code::INVALID_OPTIONS, format!("{cause}; keep the key, or $merge into another collection"))
+    fn has_paths(&self, row: Doc) -> bool {
+        self.uses_operator() && row.iter().any(|field| field.name.contains(&b'.'))
     }
 
-    pub fn prepared(&self, row: Doc) -> DocBuf {
-        let mut fields: Vec<Element> = row.iter().collect();
-        if self.when_matched() == "merge" && self.needs_guard(row) {
-            // `$mergeObjects` then adds fields in the order in which mongod's own mode does.
-            fields.sort_by_key(|field| field.name);
+    /// The document that merging this one makes, if it has no match.
+    fn as_inserted(&self, row: DocBuf) -> DocBuf {
+        if !self.uses_operator() {
+            return row;
         }
+        let mut fields: Vec<Element> = row.doc().iter().collect();
+        fields.sort_by_key(|field| field.name);
+        Builder::new().extend(fields).finish()
+    }
+
+    fn prepared(&self, row: Doc) -> DocBuf {
         // The key may hold the `_id`, so it can't be left to the shard.
         let id = (!row.has("_id") && self.on().contains(&"_id")).then(ObjectId::new);
-        Builder::new().put("_id", id).extend(fields).finish()
+        Builder::new().put("_id", id).extend(row).finish()
     }
 
     /// The fields to match on. mongod wants a unique index on them, so without a global index they are `_id` or

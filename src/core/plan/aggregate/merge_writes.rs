@@ -1,5 +1,4 @@
-//! `$merge` as plain writes, for a collection with a global index. Those need transactions, in which `$merge`
-//! can't run.
+//! `$merge` as plain writes, for documents that may need a transaction, in which `$merge` can't run.
 
 use super::flow::documents;
 use super::merge_into::MergeInto;
@@ -8,7 +7,7 @@ use crate::core::key::{Found, find};
 use crate::core::wire::{Builder, Doc, DocBuf, List, Message, Sequence, kind};
 
 const BAD_MATCH_FIELD: Code = Code(51132, "Location51132");
-const NO_MATCH: Code = Code(13113, "MergeStageNoMatchingDocument");
+pub(super) const NO_MATCH: Code = Code(13113, "MergeStageNoMatchingDocument");
 
 impl MergeInto {
     /// Whether each document needs an update of its own, with its [`MergeInto::variables`].
@@ -23,7 +22,7 @@ impl MergeInto {
         raw! { "aggregate" => 1, "pipeline" => stages }
     }
 
-    /// The `update` that merges these documents, which must be [`MergeInto::prepared`].
+    /// The `update` that merges these documents.
     pub fn update(&self, rows: &[Doc], variables: Option<Doc>) -> Result<Message> {
         let statement = |row: &Doc| {
             let update = match self.when_matched() {
@@ -62,11 +61,11 @@ impl MergeInto {
             let cause = "$merge found no match for a document, and whenNotMatched is fail";
             return Err(Error::new(NO_MATCH, cause));
         }
-        Ok(self.inserts().then(|| self.insert(rows)))
+        Ok(self.inserts().then(|| self.insert(rows, true)))
     }
 
-    fn insert(&self, rows: &[Doc]) -> Message {
-        let body = raw! { "insert" => self.collection.namespace().collection() };
+    pub fn insert(&self, rows: &[Doc], is_ordered: bool) -> Message {
+        let body = raw! { "insert" => self.collection.namespace().collection(), "ordered" => is_ordered };
         self.message(body, Sequence::new("documents", rows.iter().copied()))
     }
 

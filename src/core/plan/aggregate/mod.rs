@@ -21,7 +21,7 @@ mod stage;
 use super::references::references;
 pub use compose::NOW;
 pub use flow::{Aggregation, Ending, Flow, Held, MergePart, Narrowing, Preparation, ROW_FIELD};
-pub use merge_into::MergeInto;
+pub use merge_into::{Assignment, MergeInto};
 pub use request::Request;
 
 use super::find::FIRST_BATCH;

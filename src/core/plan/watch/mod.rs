@@ -1,6 +1,7 @@
 //! What a change stream watches, from where, and through which pipeline on the shards.
 
 mod pipeline;
+pub mod relocation;
 pub mod token;
 
 pub use pipeline::{Pipeline, SPECIAL};

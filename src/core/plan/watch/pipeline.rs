@@ -3,6 +3,7 @@
 //! Ordinary events go through the client's stages there. A *special* one, which the proxy must see
 //! first, is wrapped up and carried past them: it is about a definition, or its lookup found nothing.
 
+use super::relocation;
 use super::token::Position;
 use crate::core::own_session;
 use crate::core::routing::{OWN_DATABASE, not_temporary};
@@ -40,9 +41,11 @@ impl Pipeline {
         let wrapped = raw! { "_id" => "$_id", SPECIAL => "$$ROOT" };
         let mut on_shards = vec![raw! { "$match" => clients_only() }];
         on_shards.extend(
-            early.iter().map(|filter| raw! { "$match" => raw! { "$or" => list![&is_definition, filter] } }),
+            early.iter().map(|filter| raw! { "$match" => raw! { "$or" => list![&is_definition, relocation::markings(), filter] } }),
         );
-        on_shards.push(raw! { "$replaceWith" => raw! { "$cond" => list![is_special, wrapped, "$$ROOT"] } });
+        on_shards.push(raw! { "$match" => relocation::without_arrivals() });
+        let ordinary = raw! { "$cond" => list![is_special, wrapped, "$$ROOT"] };
+        on_shards.push(raw! { "$replaceWith" => relocation::marking_or(ordinary) });
         on_shards.extend(
             stages[early.len()..].iter().map(|stage| bypassed(*stage).unwrap_or_else(|| stage.to_buf())),
         );

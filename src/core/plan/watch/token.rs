@@ -194,7 +194,7 @@ pub fn time_of(token: Doc) -> Option<Timestamp> {
 pub fn place_of(token: Doc) -> Option<(Timestamp, u64)> {
     let mut rest = token.str("_data")?.get(TIME_END..)?;
     let mut number = || {
-        // The first byte says how many follow. Their value is doubled, which doesn't matter here.
+        // The first byte says how many follow. Their value is doubled.
         let size = match u8::from_str_radix(rest.get(..2)?, 16).ok()? {
             0x29 => 0,
             kind @ 0x2B..=0x32 => usize::from(kind - 0x2A),
@@ -205,7 +205,7 @@ pub fn place_of(token: Doc) -> Option<(Timestamp, u64)> {
         if size == 0 { Some(0) } else { u64::from_str_radix(digits, 16).ok() }
     };
     let (_version, _kind, index) = (number()?, number()?, number()?);
-    Some((time_of(token)?, index))
+    Some((time_of(token)?, index / 2))
 }
 
 fn damaged() -> Error {

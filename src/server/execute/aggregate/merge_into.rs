@@ -5,8 +5,8 @@ use futures_util::future::join_all;
 use super::{INNER_BATCH, Router, Run};
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::Command;
-use crate::core::error::{Error, Result, succeeded};
-use crate::core::plan::{Aggregation, MergeInto, MergeSpec, plan};
+use crate::core::error::{Code, Error, Result, succeeded};
+use crate::core::plan::{Aggregation, Assignment, MergeInto, MergeSpec};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, Message, cursor_reply};
 use crate::server::cursor::Stream;
@@ -18,30 +18,38 @@ pub async fn run(
     plan: &Aggregation,
 ) -> Result<DocBuf> {
     let first = merge.collection.chunks.first().shard;
-    let mut replies = vec![write(run, merge, first, merge.trial()).await?];
+    let mut replies = vec![write(run, first, merge.trial()).await?];
     let mut stream = run.open_last(&plan.flow, INNER_BATCH).await?;
     loop {
         let (batch, is_last) = stream.next(run.caller, None).await?;
         let batch = batch.into_doc();
-        let mut rows: Vec<Doc> = batch.doc().docs().collect();
-        if !merge.collection.record.global_indexes.is_empty() {
-            replies.extend(write_plainly(router, run, merge, &std::mem::take(&mut rows)).await?);
-            keep_one(&mut replies);
-        }
-        let (found, classes) = match merge.needs_search() && !rows.is_empty() {
+        let rows: Vec<Doc> = batch.doc().docs().collect();
+        let searches = merge.needs_search() && merge.collection.record.global_indexes.is_empty();
+        let (found, classes) = match searches && !rows.is_empty() {
             true => search(run, merge, &rows, first).await?,
             false => Default::default(),
         };
         let classes = classes.doc().cursor_batch().docs().next().unwrap_or(Doc::EMPTY).array("classes");
-        let deliveries: Vec<_> = merge.assign(&rows, &found, classes)?.into_iter().collect();
+        let Assignment { deliveries, inserts, updates } = merge.assign(&rows, &found, classes)?;
+        let (deliveries, plain) = (Vec::from_iter(deliveries), Plain { router, run, merge });
         for round in deliveries.chunk_by(|a, b| a.0.round == b.0.round) {
             let mut writes = Vec::new();
             for (delivery, rows) in round {
-                writes.push(write(run, merge, delivery.shard, merge.command(*delivery, rows)?));
+                writes.push(write(run, delivery.shard, merge.command(*delivery, rows)));
             }
-            replies.extend(join_all(writes).await.into_iter().collect::<Result<Vec<_>>>()?);
-            keep_one(&mut replies);
+            for ((_, rows), result) in round.iter().zip(join_all(writes).await) {
+                match result {
+                    Err(error) if merge.can_mend(&error) => {
+                        let rows = rows.clone().into_doc();
+                        replies.extend(plain.update(&Vec::from_iter(rows.doc().docs())).await?);
+                    }
+                    result => replies.push(result.map_err(|error| merge.explained(error))?),
+                }
+            }
         }
+        replies.extend(plain.insert(&Vec::from_iter(inserts.iter().map(DocBuf::doc))).await?);
+        replies.extend(plain.update(&Vec::from_iter(updates.iter().map(DocBuf::doc))).await?);
+        keep_one(&mut replies);
         if is_last {
             break;
         }
@@ -59,48 +67,72 @@ fn keep_one(replies: &mut Vec<DocBuf>) {
 }
 
 /// Merges by writes that the router runs as it does a client's, under the pipeline's pin.
-async fn write_plainly(
-    router: &Router,
-    run: &Run<'_>,
-    merge: &MergeInto,
-    rows: &[Doc<'_>],
-) -> Result<Vec<DocBuf>> {
-    let (caller, mut replies) = (run.on_primary, Vec::new());
-    let pin = caller.pin.ok_or_else(|| Error::internal("a pipeline has no pin"))?;
-    let write = async |Message { body, sequences }| {
-        let body =
-            caller.command.derive(body).finish().doc().with("$db", merge.collection.namespace().database());
-        let message = Message { body, sequences };
-        let command = Command::parse(&message)?;
-        let planned = plan(&command, &pin.table, &|| caller.cluster.wire_version())?;
-        let within = Caller { command: &command, room: None, ..*caller };
-        let reply = succeeded(router.execute_boxed(&within, planned.plan, pin.clone()).await?)?;
-        let error = reply.doc().array("writeErrors").docs().next().map(Doc::to_buf);
-        error.map_or(Ok(reply), |error| Err(Error::from_shard(error)))
-    };
-    let rows = Vec::from_iter(rows.iter().map(|row| merge.prepared(*row)));
-    let rows = Vec::from_iter(rows.iter().map(DocBuf::doc));
-    for rows in rows.chunks(if merge.has_pipeline() { 1 } else { INNER_BATCH }) {
-        let mut variables = None;
-        if merge.has_pipeline() {
-            let command = run.outside(merge.variables(rows[0]).doc(), caller.command.database, 1, true);
-            let reply =
-                caller.ask(merge.collection.chunks.first().shard, command.doc(), Purpose::Read).await?;
-            variables = reply.doc().cursor_batch().docs().next().map(|found| reply.share(found));
-        }
-        let reply = write(merge.update(rows, variables.as_ref().map(DocBuf::doc))?).await?;
-        let rest = merge.after(rows, reply.doc())?;
-        replies.push(reply);
-        if let Some(insert) = rest {
-            replies.push(write(insert).await?);
-        }
-    }
-    Ok(replies)
+struct Plain<'a, 'r> {
+    router: &'a Router,
+    run: &'a Run<'r>,
+    merge: &'a MergeInto,
 }
 
-async fn write(run: &Run<'_>, merge: &MergeInto, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
+impl Plain<'_, '_> {
+    async fn send(&self, Message { body, sequences }: Message) -> Result<DocBuf> {
+        let (caller, database) = (self.run.on_primary, self.merge.collection.namespace().database());
+        let pin = caller.pin.ok_or_else(|| Error::internal("a pipeline has no pin"))?;
+        let message =
+            Message { body: caller.command.derive(body).finish().doc().with("$db", database), sequences };
+        let (command, claim) = (Command::parse(&message)?, caller.cluster.recent_ids.claim());
+        let planned = self.router.plan(&command, &pin.table, &claim)?;
+        let within = Caller { command: &command, room: None, ..*caller };
+        succeeded(self.router.execute_boxed(&within, planned.plan, pin.clone()).await?)
+    }
+
+    async fn write(&self, message: Message) -> Result<DocBuf> {
+        let reply = self.send(message).await?;
+        let error = reply.doc().array("writeErrors").docs().next().map(Doc::to_buf);
+        error.map_or(Ok(reply), |error| Err(Error::from_shard(error)))
+    }
+
+    /// Inserts documents that had no match. One that is refused may have one by now.
+    async fn insert(&self, rows: &[Doc<'_>]) -> Result<Vec<DocBuf>> {
+        let mut replies = Vec::new();
+        for rows in rows.chunks(INNER_BATCH) {
+            let reply = self.send(self.merge.insert(rows, false)).await?;
+            let mut refused = Vec::new();
+            for error in reply.doc().array("writeErrors").docs().map(|own| Error::from_shard(own.to_buf())) {
+                let row =
+                    error.statement().filter(|_| error.is(Code::DUPLICATE_KEY)).and_then(|at| rows.get(at));
+                refused.push(*row.ok_or(error)?);
+            }
+            replies.extend(self.update(&refused).await?);
+            replies.push(reply);
+        }
+        Ok(replies)
+    }
+
+    async fn update(&self, rows: &[Doc<'_>]) -> Result<Vec<DocBuf>> {
+        let (merge, caller, mut replies) = (self.merge, self.run.on_primary, Vec::new());
+        for rows in rows.chunks(if merge.has_pipeline() { 1 } else { INNER_BATCH }) {
+            let mut variables = None;
+            if merge.has_pipeline() {
+                let command =
+                    self.run.outside(merge.variables(rows[0]).doc(), caller.command.database, 1, true);
+                let reply =
+                    caller.ask(merge.collection.chunks.first().shard, command.doc(), Purpose::Read).await?;
+                variables = reply.doc().cursor_batch().docs().next().map(|found| reply.share(found));
+            }
+            let reply = self.write(merge.update(rows, variables.as_ref().map(DocBuf::doc))?).await?;
+            let rest = merge.after(rows, reply.doc())?;
+            replies.push(reply);
+            if let Some(insert) = rest {
+                replies.push(self.write(insert).await?);
+            }
+        }
+        Ok(replies)
+    }
+}
+
+async fn write(run: &Run<'_>, shard: ShardId, command: DocBuf) -> Result<DocBuf> {
     let command = run.outside(command.doc(), run.caller.command.database, INNER_BATCH, true);
-    run.on_primary.ask(shard, command.doc(), Purpose::Write).await.map_err(|error| merge.explained(error))
+    run.on_primary.ask(shard, command.doc(), Purpose::Write).await
 }
 
 /// Finds the documents, owned or not, that have the `_id` of a row, and returns each one's shard, `_id` and

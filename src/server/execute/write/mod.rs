@@ -4,6 +4,7 @@ mod choice;
 mod deferral;
 mod ids;
 mod implicit;
+mod relocation;
 mod search;
 mod sender;
 mod stale;
@@ -19,7 +20,7 @@ use futures_util::future::join_all;
 use crate::cluster::session::{Caller, was_replayed};
 use crate::core::error::{Error, Result};
 use crate::core::plan::{Part, Route, WriteKind, WritePlan};
-use crate::core::routing::ShardId;
+use crate::core::routing::{ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf};
 use crate::support::future::boxed;
 use sender::Sender;
@@ -36,16 +37,21 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     let identified = ids::give(caller, &mut plan).await?;
     // Only one probe at a time can tell which statement is the first to collide. An implicit transaction needn't
     // know, since it can run again with fewer inserts.
-    let goes_alone = plan.is_guarded && plan.kind != WriteKind::Insert;
-    if let Some(transaction) = caller.transaction.filter(|_| plan.is_guarded) {
-        plan.is_ordered = goes_alone || !transaction.is_implicit();
+    if let Some(transaction) = caller.transaction.filter(|_| plan.guards.need_probes()) {
+        plan.is_ordered = plan.kind != WriteKind::Insert || !transaction.is_implicit();
     }
-    let sender = Sender::new(caller, &plan)?;
+    run_statements(&Sender::new(caller, &plan)?, &identified).await
+}
+
+/// `identified` has the documents that have been given an `_id`, by their positions.
+async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf>) -> Result<DocBuf> {
+    let (caller, plan) = (sender.caller, sender.plan);
+    let goes_alone = plan.guards.need_probes() && plan.kind != WriteKind::Insert;
     if plan.kind == WriteKind::FindAndModify {
-        return find_and_modify(&sender).await;
+        return find_and_modify(sender).await;
     }
-    let mut tally = Tally::new(caller.command, &plan);
-    let replayed = replay(&sender, &mut tally).await?;
+    let mut tally = Tally::new(caller.command, plan);
+    let replayed = replay(sender, &plan.history, &mut tally).await?;
     // Statements gather in a wave while it doesn't matter which shard runs its part first.
     let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
     let mut window = 0;
@@ -53,7 +59,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
         if let Some(deferral) = sender.deferral.as_ref().filter(|_| index / deferral::WINDOW > window) {
             window = index / deferral::WINDOW;
-            flush(&sender, &mut wave, &mut tally).await?;
+            flush(sender, &mut wave, &mut tally).await?;
             deferral.confirm(caller, &mut tally).await?;
         }
         let joins_wave = match &statement.route {
@@ -63,7 +69,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
             Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
         };
         if !joins_wave {
-            flush(&sender, &mut wave, &mut tally).await?;
+            flush(sender, &mut wave, &mut tally).await?;
         }
         if tally.has_stopped() {
             break;
@@ -78,10 +84,10 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
                     .iter()
                     .for_each(|part| wave.entry(part.shard).or_default().push((index, part.statement.doc())));
             }
-            Route::Each(parts) => _ = write_to_each(&sender, index, parts, &mut tally).await?,
+            Route::Each(parts) => _ = write_to_each(sender, index, parts, &mut tally).await?,
             Route::Search(search)
-                if search.is_multi && write_to_each(&sender, index, &search.parts, &mut tally).await? => {}
-            Route::Search(search) => match search::run(&sender, index, search).await {
+                if search.is_multi && write_to_each(sender, index, &search.parts, &mut tally).await? => {}
+            Route::Search(search) => match search::run(sender, index, search).await {
                 Ok(result) => tally.add(vec![(vec![index], result)])?,
                 Err(error) => tally.reject(index, &error)?,
             },
@@ -89,7 +95,7 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
             Route::NeedsId => return Err(Error::internal("an insert was left without an _id")),
         }
     }
-    flush(&sender, &mut wave, &mut tally).await?;
+    flush(sender, &mut wave, &mut tally).await?;
     if let Some(deferral) = &sender.deferral {
         deferral.confirm(caller, &mut tally).await?;
     }
@@ -97,9 +103,9 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
     // runs than this one, and so been deferred. After a time-out there is no time to check, and the error
     // says nothing of which documents are stored.
     if let Some(failed) = tally.first_error().filter(|_| !tally.has_timed_out())
-        && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, &plan)))
+        && (sender.deferral.is_some() || (!plan.history.is_empty() && deferral::can_have_gap(caller, plan)))
     {
-        deferral::check_nothing_follows(&sender, failed, &replayed).await?;
+        deferral::check_nothing_follows(sender, failed, &replayed).await?;
     }
     if let Some(transaction) = caller.transaction.filter(|_| tally.first_error().is_some()) {
         // As on one replica set, a write error ends the transaction.
@@ -110,14 +116,26 @@ pub async fn run(caller: &Caller<'_>, mut plan: WritePlan<'_>) -> Result<DocBuf>
 
 /// Runs a statement of many documents by itself. Gives false if it has neither matched nor failed.
 async fn write_to_each(sender: &Sender<'_>, index: usize, parts: &[Part], tally: &mut Tally) -> Result<bool> {
-    if let Err(error) = search::refuse_leavers(sender, parts).await {
-        return tally.reject(index, &error).and(Ok(true));
-    }
+    // The leavers are away while the statement runs on each shard, so that it meets none of them twice.
+    let taking = parts.iter().map(|part| boxed(|| relocation::take_leavers(sender, part, None)));
+    let departures = match join_all(taking).await.into_iter().collect::<Result<Vec<_>>>() {
+        Ok(departures) => departures,
+        Err(error) => return tally.reject(index, &error).and(Ok(true)),
+    };
     // Side by side, the parts' probes would keep meeting each other's writes.
-    let (before, at_once) = (tally.matched(), if sender.plan.is_guarded { 1 } else { parts.len() });
+    let (before, at_once) = (tally.matched(), if sender.plan.guards.need_probes() { 1 } else { parts.len() });
     for parts in parts.chunks(at_once) {
         let mut wave = parts.iter().map(|part| (part.shard, vec![(index, part.statement.doc())])).collect();
         flush(sender, &mut wave, tally).await?;
+        if tally.has_failed_at(index) {
+            return Ok(true);
+        }
+    }
+    for departure in Vec::from_iter(departures.into_iter().flatten()) {
+        match boxed(|| departure.arrive(index)).await {
+            Ok(result) => tally.add(vec![(vec![index], result)])?,
+            Err(error) => tally.reject(index, &error)?,
+        }
         if tally.has_failed_at(index) {
             return Ok(true);
         }
@@ -163,17 +181,17 @@ async fn send_batch(
     results
 }
 
-/// Counts the statements that an earlier attempt ran on a shard which no longer has their keys.
-async fn replay(sender: &Sender<'_>, tally: &mut Tally) -> Result<Vec<bool>> {
+/// Counts the statements that an earlier attempt ran on shards which won't be sent them plainly now.
+async fn replay(sender: &Sender<'_>, shards: &ShardSet, tally: &mut Tally) -> Result<Vec<bool>> {
     let statements = &sender.plan.statements;
     let mut replayed = vec![false; statements.len()];
-    if sender.plan.history.is_empty() {
+    if shards.is_empty() {
         return Ok(replayed);
     }
     let probes: Vec<DocBuf> =
         statements.iter().map(|statement| sender.never_matching(statement.doc)).collect();
     let probes: Batch = probes.iter().map(DocBuf::doc).enumerate().collect();
-    for shard in sender.plan.history.iter() {
+    for shard in shards.iter() {
         for part in sender::pieces(&probes) {
             let reply = sender.probe(shard, part).await?;
             let ids: HashSet<i64> =

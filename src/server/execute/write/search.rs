@@ -1,16 +1,18 @@
 //! A write of one document whose shard the filter doesn't tell: ask all, then write on one.
 
-use futures_util::future::{join, join_all};
+use futures_util::future::{join, join_all, try_join_all};
 
 use super::choice::Choice;
+use super::relocation::{needs_transaction, take_leavers};
 use super::sender::Sender;
 use super::{stale, upsert};
-use crate::cluster::session::{Answer, Purpose, lenient, was_replayed};
+use crate::cluster::session::{Answer, Purpose, Receipt, lenient, was_replayed};
 use crate::core::error::{Code, Error, Result, succeeded};
-use crate::core::plan::{Part, Search, and, place};
+use crate::core::plan::{Part, Search, place};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
+use crate::support::future::boxed;
 
 /// The most attempts at one statement. Each failed one means that another write changed the document first.
 const ROUNDS_MAX: usize = 1000;
@@ -33,15 +35,33 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
     let mut duplicate = None;
     for _ in 0..ROUNDS_MAX {
         // An original that was still in transit may be why nothing matches any more.
-        if matches!(found, Ok(None))
-            && let Some(reply) = history(sender, index, search).await?
-        {
-            return Ok(Ok(reply));
+        if matches!(found, Ok(None)) {
+            if let Some(reply) = history(sender, index, search).await? {
+                return Ok(Ok(reply));
+            }
+            check_no_receipt(sender, index).await?;
         }
         match (found?, duplicate.take()) {
             (Some((part, document)), _) => {
                 let id = identity(sender, document.doc(), search.names_key);
-                check_stays(sender, part, Some(id.doc())).await?;
+                let only = (document.doc().get("_id").unwrap_or(Value::NULL), id.doc());
+                let taking = boxed(|| take_leavers(sender, part, Some(only)));
+                match join(check_no_receipt(sender, index), taking).await {
+                    (Err(error), _) | (_, Err(error)) => {
+                        // An original that was still in transit may be why the document would now leave.
+                        let earlier = if error.is(Code::WOULD_CHANGE_SHARD) {
+                            history(sender, index, search).await?
+                        } else {
+                            None
+                        };
+                        return earlier.map(Ok).ok_or(error);
+                    }
+                    (_, Ok(departures)) => {
+                        if let Some(departure) = departures.into_iter().next() {
+                            return boxed(|| departure.arrive(index)).await;
+                        }
+                    }
+                }
                 // Narrow the filter to this document only if needed. Otherwise any match on that shard will
                 // do.
                 let is_particular =
@@ -73,6 +93,14 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                     .send(search.parts[0].shard, &[(index, sender.never_matching(statement).doc())])
                     .await);
             }
+        }
+        // The document may be on its way to another shard, which commits a moment after the one that it has left.
+        if sender.caller.transaction.is_none() {
+            let settle =
+                async |part: &Part| sender.caller.cluster.shard(part.shard)?.await_commits(|_| true).await;
+            let others =
+                search.parts.iter().filter(|_| search.is_by_id && sender.plan.collection.record.has_receipts);
+            sender.caller.in_time(try_join_all(Vec::from_iter(others.map(settle)))).await?;
         }
         found = look(sender, search).await;
     }
@@ -141,30 +169,12 @@ pub fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
     raw! { "$and" => tests.collect::<List>() }
 }
 
-/// Refuses a write of many documents, before it changes any, if one would leave its shard.
-pub async fn refuse_leavers(sender: &Sender<'_>, parts: &[Part]) -> Result<()> {
-    join_all(parts.iter().map(|part| check_stays(sender, part, None))).await.into_iter().collect()
-}
-
-async fn check_stays(sender: &Sender<'_>, part: &Part, id: Option<Doc<'_>>) -> Result<()> {
-    let Some(leavers) = &part.leavers else { return Ok(()) };
-    let command = sender.caller.command;
-    let mut pipeline: List =
-        list![raw! { "$match" => id.map_or(part.filter.clone(), |id| and(part.filter.doc(), id)) }];
-    pipeline.extend(leavers);
-    pipeline.extend([raw! { "$limit" => 1 }, raw! { "$project" => raw! { "_id" => 1 } }]);
-    let aggregate = raw! { "aggregate" => command.subject, "pipeline" => pipeline, "cursor" => raw! {} };
-    let aggregate = command.derive(aggregate).extend(part.options.doc()).finish();
-    let reply = sender.caller.ask(part.shard, aggregate.doc(), Purpose::Look).await?;
-    match reply.doc().cursor_batch().docs().next() {
-        None => Ok(()),
-        Some(leaver) => Err(Error::new(
-            Code::INVALID_OPTIONS,
-            format!(
-                "the update would give the document {leaver:?} a shard key that is an array or belongs on another shard, \
-                 so nothing was changed; insert it under its new key, and once that has succeeded delete the old one by its _id and its old key"
-            ),
-        )),
+/// Fails if an earlier attempt has taken the document to another shard, where no history tells of it.
+pub async fn check_no_receipt(sender: &Sender<'_>, index: usize) -> Result<()> {
+    let receipt = Receipt::new(sender.caller, sender.statement_id(index)).filter(|_| sender.plan.guards.keys);
+    match receipt {
+        Some(receipt) if receipt.exists(sender.plan.home(index)).await? => Err(needs_transaction(sender)),
+        _ => Ok(()),
     }
 }
 

@@ -47,7 +47,7 @@ impl<'a> Sender<'a> {
 
     /// Sends a batch to a shard. A reply with `ok: 0` is an error.
     pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
-        if let Some(transaction) = self.caller.transaction.filter(|_| self.plan.is_guarded) {
+        if let Some(transaction) = self.caller.transaction.filter(|_| self.plan.guards.need_probes()) {
             return boxed(|| super::unique::send(self, transaction, shard, batch)).await;
         }
         let (kind, body) = (self.plan.kind, self.caller.command.body);

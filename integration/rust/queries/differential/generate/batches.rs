@@ -77,7 +77,11 @@ impl<'a> Generator<'a> {
         let many = if batch.ordered && !batch.retryable { self.filter(table) } else { one.clone() };
         match (kind, self.dice.below(10)) {
             ("insert", 7) if !self.case.is_transaction() => self.without_id(),
-            ("insert", 8..) if batch.may_fail => old.clone(),
+            ("insert", 8..) if batch.may_fail => {
+                let mut new = self.fresh();
+                new.insert("_id", &old["_id"]);
+                new
+            }
             ("insert", _) => self.fresh(),
             ("delete", 0..3) if !batch.retryable => doc! { "q": many, "limit": 0 },
             ("delete", 9) => doc! { "q": only(&self.fresh(), &["_id"]), "limit": 1 },

@@ -56,7 +56,7 @@ impl<'a> Generator<'a> {
         self.push_write(command, true, retried);
     }
 
-    /// Writes that touch the key. Each must leave every document on its owner, or be refused.
+    /// Writes that touch the key. Only one that makes it an array may be refused.
     pub fn key_change(&mut self) {
         let table = self.target();
         let document = self.existing(table);
@@ -74,17 +74,42 @@ impl<'a> Generator<'a> {
             8 => self.without_id().into(),
             _ => bson!({ "$set": { top: [value, { "p": 1 }] } }),
         };
-        // The first form sets the key to the value that it has, which must work.
         self.case.near_limit = form > 0;
-        let multi = !matches!(form, 0 | 8) && self.dice.one_in(5);
-        let filter = if multi { table.key_of(document) } else { self.exactly(table, document) };
+        let multi = !matches!(form, 0 | 8) && self.dice.one_in(4);
+        let filter = match multi {
+            true if form < 4 => self.filter(table),
+            true => table.key_of(document),
+            false => self.exactly(table, document),
+        };
         let command = if !multi && self.dice.one_in(3) {
             doc! { "findAndModify": table.name, "query": filter, "update": change }
         } else {
             doc! { "update": table.name, "updates": [{ "q": filter, "u": change, "multi": multi }] }
         };
         self.case.freedom = if multi { Freedom::WhereItFails } else { Freedom::None };
-        self.push_write(command, !multi, false);
+        let retried = !multi && self.dice.one_in(4);
+        self.push_write(command, !multi, retried);
+    }
+
+    /// Writes that give a few documents the same value, which some layouts keep unique.
+    pub fn unique_values(&mut self) {
+        let table = self.target();
+        // The values would make later cases depend on the order of their writes.
+        self.case.any_field_order = true;
+        for _ in 0..self.dice.between(2, 3) {
+            let (mail, old) =
+                (self.dice.pick(&[bson!("a"), bson!("A"), bson!(["a", "b"])]), self.existing(table));
+            let mut new = self.fresh();
+            let filter =
+                if self.dice.one_in(3) { self.exactly(table, &new) } else { self.exactly(table, old) };
+            new.insert("mail", &mail);
+            let update = doc! { "q": filter, "u": { "$set": { "mail": mail } }, "upsert": true };
+            let command = match self.dice.one_in(3) {
+                true => doc! { "insert": table.name, "documents": [new] },
+                false => doc! { "update": table.name, "updates": [update] },
+            };
+            self.push_write(command, false, false);
+        }
     }
 
     pub fn push_write(&mut self, mut command: Document, retryable: bool, retried: bool) {
@@ -188,8 +213,8 @@ impl<'a> Generator<'a> {
             5 if !multi => (self.exactly(table, old), self.replacement(old)),
             6 => (table.key_of(&new), count),
             7 => {
-                // It matches nothing, and then collides with the document's `_id` on that document's shard.
-                let mut filter = table.key_of(old);
+                // It matches nothing, and then collides with the document's `_id` on any shard.
+                let mut filter = table.key_of(if self.dice.one_in(2) { old } else { &new });
                 filter.extend(doc! { "_id": old.get("_id"), "n": -1 });
                 (filter, count)
             }

@@ -1,5 +1,5 @@
-//! Runs a write that its client sent outside any transaction as *implicit* transactions, since a global index
-//! can be kept only by one.
+//! Runs a write that its client sent outside any transaction as *implicit* transactions, since a constraint
+//! across shards can be kept only by one.
 //!
 //! Each covers some consecutive statements. One that fails is aborted and runs again with fewer, until the
 //! statement at fault is alone. So the reply is the one that the statements would give one by one.
@@ -7,15 +7,19 @@
 mod attempt;
 mod pages;
 
+use std::collections::BTreeMap;
+
 use futures_util::future::{BoxFuture, try_join_all};
 
 use super::super::Router;
+use super::search::check_no_receipt;
 use super::sender::Sender;
 use super::tally::Tally;
 use super::{replay, replay_one};
-use crate::cluster::session::{Caller, Receipt, Settled};
+use crate::cluster::session::{Caller, Receipt, Settled, may_have_been_new, was_replayed};
 use crate::core::error::{Code, Error, Result};
-use crate::core::plan::{WriteKind, WritePlan};
+use crate::core::plan::{Route, Statement, WriteKind, WritePlan};
+use crate::core::routing::ShardSet;
 use crate::core::wire::{Doc, DocBuf, batches};
 use crate::server::authorization::Rules;
 use attempt::{Attempt, Outcome, Patience};
@@ -30,7 +34,9 @@ const ERRORS_MAX: usize = 1000;
 struct Write<'a> {
     router: &'a Router,
     sender: Sender<'a>,
-    /// The statements that an attempt has run plainly, before the collection had its global index.
+    /// The shards on which an earlier attempt may have run inserts plainly, since it took their `_id`s for new.
+    owners: ShardSet,
+    /// The statements that an earlier attempt has run plainly.
     replayed: Vec<bool>,
     /// How many statements the next transaction is to have.
     window: usize,
@@ -44,50 +50,109 @@ impl Router {
         plan: WritePlan<'a>,
     ) -> BoxFuture<'a, Result<DocBuf>> {
         Box::pin(async move {
-            let mut write = Write {
-                router: self,
-                sender: Sender::new(caller, &plan)?,
-                replayed: Vec::new(),
-                window: usize::MAX,
-            };
-            // A write that began with transactions goes on with them, even if the index has been dropped since.
-            if !plan.is_guarded && write.on_past_donors(0).await?.is_none() {
-                drop(write);
-                return super::run(caller, plan).await;
+            // A write that began with transactions goes on with them, even if it no longer needs any.
+            let may_be_plain = !plan.guards.any() || plan.guards.tries_plainly;
+            if may_be_plain
+                && (plan.history.is_empty()
+                    || Write::new(self, caller, &plan)?.on_past_donors(0).await?.is_none())
+            {
+                if !plan.guards.any() {
+                    return super::run(caller, plan).await;
+                }
+                match try_plainly(caller, &plan).await {
+                    Err(error) if error.is(Code::WOULD_CHANGE_SHARD) => {}
+                    result => return result,
+                }
             }
-            write.run().await.map_err(Error::without_labels)
+            Write::new(self, caller, &plan)?.run().await.map_err(Error::without_labels)
         })
     }
 }
 
+/// Runs the one statement of a write that can change a shard key. Most such statements change none.
+async fn try_plainly(caller: &Caller<'_>, plan: &WritePlan<'_>) -> Result<DocBuf> {
+    let sender = Sender::new(caller, plan)?;
+    if matches!(plan.statements[0].route, Route::Owner(_)) {
+        check_no_receipt(&sender, 0).await?;
+    }
+    let reply = super::run_statements(&sender, &BTreeMap::new()).await?;
+    let error = reply.doc().array("writeErrors").docs().next().map(|error| Error::from_shard(error.to_buf()));
+    error.filter(|error| error.is(Code::WOULD_CHANGE_SHARD)).map_or(Ok(reply), Err)
+}
+
 impl<'a> Write<'a> {
+    fn new(router: &'a Router, caller: &'a Caller<'a>, plan: &'a WritePlan<'a>) -> Result<Self> {
+        let documents = plan.statements.iter().map(|own| own.doc);
+        let is_unprobed_elsewhere = plan.kind == WriteKind::Insert
+            && !plan.guards.values
+            && caller.command.is_retryable_write()
+            && may_have_been_new(documents);
+        let owner = |own: &Statement| if let Route::Owner(shard) = own.route { Some(shard) } else { None };
+        let owners = plan.statements.iter().filter(|_| is_unprobed_elsewhere).filter_map(owner).collect();
+        Ok(Write {
+            router,
+            sender: Sender::new(caller, plan)?,
+            owners,
+            replayed: Vec::new(),
+            window: usize::MAX,
+        })
+    }
+
     async fn run(&mut self) -> Result<DocBuf> {
-        let (caller, plan) = (self.sender.caller, self.sender.plan);
-        if plan.kind == WriteKind::FindAndModify {
+        if self.sender.plan.kind == WriteKind::FindAndModify {
             self.replayed = vec![false];
             return match replay_one(&self.sender).await? {
                 Some(reply) => Ok(reply),
-                None => Ok(self.settle(0).await?.reply),
+                None => Ok(self
+                    .settle(0)
+                    .await?
+                    .ok_or_else(|| Error::internal("a findAndModify is unsettled"))?
+                    .reply),
             };
         }
+        loop {
+            if let Some(reply) = self.run_batch().await? {
+                return Ok(reply);
+            }
+        }
+    }
+
+    /// Gives `None` if it must start again, since an earlier attempt has run a statement plainly meanwhile.
+    async fn run_batch(&mut self) -> Result<Option<DocBuf>> {
+        let (caller, plan) = (self.sender.caller, self.sender.plan);
         let (mut tally, mut first, count) = (Tally::new(caller.command, plan), 0, plan.statements.len());
-        self.replayed = replay(&self.sender, &mut tally).await?;
-        while first < count && !tally.has_stopped() {
+        let shards = plan.history.iter().chain(self.owners.iter()).collect();
+        self.replayed = replay(&self.sender, &shards, &mut tally).await?;
+        while self.replayed[first..].contains(&false) && !tally.has_stopped() {
             let (end, result) = match self.settle(first).await {
-                Ok(settled) => (first + settled.count, Ok(settled.reply)),
+                Ok(Some(settled)) => (first + settled.count, Ok(settled.reply)),
+                Ok(None) => return Ok(None),
                 Err(error) => (count, Err(error)),
             };
             tally.add(vec![((first..end).collect(), result)])?;
-            first = end;
+            first = end.min(count);
         }
-        Ok(tally.into_reply())
+        Ok(Some(tally.into_reply()))
     }
 
-    /// Runs statements from `first` on, until one transaction has committed. The reply counts from `first`.
-    async fn settle(&mut self, first: usize) -> Result<Settled> {
+    /// Whether an attempt that took the document's `_id` for new has inserted it.
+    async fn has_run_plainly(&self, index: usize) -> Result<bool> {
+        let statement = &self.sender.plan.statements[index];
+        match statement.route {
+            Route::Owner(shard) if self.owners.contains(shard) => {
+                let probe = self.sender.never_matching(statement.doc);
+                Ok(was_replayed(self.sender.probe(shard, &[(index, probe.doc())]).await?.doc()))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Runs statements from `first` on, until one transaction has committed. The reply counts from `first`. Gives
+    /// `None` as [`Write::run_batch`] does.
+    async fn settle(&mut self, first: usize) -> Result<Option<Settled>> {
         let (caller, plan) = (self.sender.caller, self.sender.plan);
         if let Some(settled) = self.on_past_donors(first).await? {
-            return Ok(settled);
+            return Ok(Some(settled));
         }
         let (receipt, home) = (self.receipt(first), plan.home(first));
         let (mut errors, mut next, mut has_looked) = (Vec::new(), first, false);
@@ -104,13 +169,15 @@ impl<'a> Write<'a> {
                 receipt: receipt.as_ref().map(|own| (own, home)),
             };
             let outcome = match statements[..] {
-                [] if receipt.is_none() => return seal(None),
+                [] if receipt.is_none() => return seal(None).map(Some),
                 [statement] if is_multi(plan, statement) => match receipt {
                     Some(_) => Outcome::Failed(
                         0,
                         Error::new(Code::INVALID_OPTIONS, "a retryable write can't have multi"),
                     ),
-                    None => return seal(Some(pages::run(&attempt, &self.sender, positions[0]).await?)),
+                    None => {
+                        return seal(Some(pages::run(&attempt, &self.sender, positions[0]).await?)).map(Some);
+                    }
                 },
                 [] => {
                     self.authorize()?;
@@ -125,15 +192,20 @@ impl<'a> Write<'a> {
                 receipt.as_ref().filter(|_| is_suspect || matches!(outcome, Outcome::Repeated))
                 && let Some(settled) = receipt.read(home).await?
             {
-                return Ok(settled);
+                return Ok(Some(settled));
             }
             match outcome {
                 Outcome::Committed(settled) => {
                     self.window = self.window.saturating_mul(2);
-                    return Ok(settled);
+                    return Ok(Some(settled));
                 }
                 Outcome::Failed(_, error) if plan.kind == WriteKind::FindAndModify => return Err(error),
                 Outcome::Failed(at, _) if positions.len() > 1 => self.window = at.max(1),
+                Outcome::Failed(..)
+                    if !positions.is_empty() && self.has_run_plainly(positions[0]).await? =>
+                {
+                    return Ok(None);
+                }
                 Outcome::Failed(_, error) => {
                     errors.push((*positions.first().ok_or_else(|| error.clone())?, error));
                     next = end;

@@ -6,7 +6,7 @@ use super::attempt::{Attempt, Outcome, Patience, is_too_large};
 use crate::cluster::session::{Caller, Settled};
 use crate::core::command::Command;
 use crate::core::error::{Error, Result};
-use crate::core::plan::{MergeSpec, Part, Route};
+use crate::core::plan::{MergeSpec, Part, Route, merge_order};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::server::cursor::Stream;
@@ -50,10 +50,10 @@ impl Pages<'_> {
             Command { read_concern: Some(local.doc()), read_preference: None, ..*self.sender.caller.command };
         let (caller, mut page, mut is_paged) =
             (&Caller { command: &command, ..*self.sender.caller }, Vec::new(), false);
-        for (shard, filter) in filters {
-            let mut stream = match self.open(caller, shard, filter).await {
+        if !filters.is_empty() {
+            let mut stream = match self.open(caller, &filters).await {
                 // The statement itself gives the error for a bad filter, and needs no right to read.
-                Err(error) if !is_paged && error.is_from_shard() && !error.is_transient() => {
+                Err(error) if error.is_from_shard() && !error.is_transient() => {
                     return self.update(self.statement).await;
                 }
                 stream => stream?,
@@ -87,16 +87,21 @@ impl Pages<'_> {
         }
     }
 
-    /// No update changes an `_id`, so in that order no document comes twice.
-    async fn open(&self, caller: &Caller<'_>, shard: ShardId, filter: Doc<'_>) -> Result<Stream> {
-        let pattern = &self.sender.plan.collection.pattern;
-        let find = raw! {
-            "find" => caller.command.subject, "filter" => filter, "projection" => pattern.projection(), "sort" => raw! { "_id" => 1 },
-            "hint" => self.statement.get("hint"), "let" => caller.command.body.get("let"), "batchSize" => PAGE as i64,
-            "readConcern" => caller.command.read_concern,
+    /// No update changes an `_id`, so in that order no document comes twice, even if it changes shards.
+    async fn open(&self, caller: &Caller<'_>, filters: &[(ShardId, Doc<'_>)]) -> Result<Stream> {
+        let (pattern, sort) = (&self.sender.plan.collection.pattern, raw! { "_id" => 1 });
+        let (descending, projection) =
+            merge_order(Some(sort.doc()), false, Doc::EMPTY, Some(pattern.projection().doc()));
+        let find = |&(shard, filter): &(ShardId, Doc)| {
+            let find = raw! {
+                "find" => caller.command.subject, "filter" => filter, "projection" => &projection, "sort" => &sort,
+                "hint" => self.statement.get("hint"), "let" => caller.command.body.get("let"), "batchSize" => PAGE as i64,
+                "readConcern" => caller.command.read_concern,
+            };
+            (shard, caller.command.derive(find).finish())
         };
-        Stream::open(caller, &[(shard, caller.command.derive(find).finish())], MergeSpec::default(), false)
-            .await
+        let finds = Vec::from_iter(filters.iter().map(find));
+        Stream::open(caller, &finds, MergeSpec { descending, ..MergeSpec::default() }, false).await
     }
 
     async fn update_page(&mut self, page: &[DocBuf]) -> Result<Option<Error>> {

@@ -24,7 +24,7 @@ const CHAIN_MAX: usize = 4;
 
 impl Guard<'_> {
     /// Fails with a transient error if `error` is a duplicate that a stale copy may have caused.
-    pub(super) async fn doubt(&self, shard: ShardId, error: Doc<'_>, sources: &[Doc<'_>]) -> Result<()> {
+    pub async fn doubt(&self, shard: ShardId, error: Doc<'_>, sources: &[Doc<'_>]) -> Result<()> {
         let collection = &self.sender.plan.collection;
         if !collection.is_orphaned_on(shard) || indexes_of(collection, error).next().is_none() {
             return Ok(());
