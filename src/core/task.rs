@@ -95,6 +95,9 @@ pub struct ShardSpec {
     /// Whether `_id` is to be unique across shards, if the client has said.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unique_ids: Option<bool>,
+    /// The sharded collection whose options, indexes, placement and settings a new one is to have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub like: Option<Namespace>,
 }
 
 /// Ranges of one donor, which change their owners together. Each is a run of whole chunks.

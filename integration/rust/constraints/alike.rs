@@ -88,11 +88,12 @@ impl Generator {
     }
 }
 
-/// Of several values that collide, either may be named.
-fn summary(reply: &Document) -> Document {
+/// Of several values that collide, either may be named. So may either index, except by an insert.
+fn summary(write: &Document, reply: &Document) -> Document {
     let error = |error: &Document| {
-        let is_id = error.get_document("keyPattern").is_ok_and(|key| key.contains_key("_id"));
-        doc! { "error": only(error, &["index", "code", "keyPattern"]), "value": error.get("keyValue").filter(|_| is_id) }
+        let key = error.get_document("keyPattern").ok().filter(|_| write.contains_key("insert"));
+        let is_id = key.is_some_and(|key| key.contains_key("_id"));
+        doc! { "error": only(error, &["index", "code"]), "key": key, "value": error.get("keyValue").filter(|_| is_id) }
     };
     let mut summary = only(reply, &["n", "nModified", "upserted", "lastErrorObject", "value"]);
     let errors =
@@ -126,11 +127,11 @@ async fn play(db: &Db, plain: &Db, seed: u64, is_moving: bool) {
         let count = if generator.0.random_bool(0.3) { generator.0.random_range(2..5) } else { 1 };
         let mut writes = Vec::from_iter((0..count).map(|_| generator.write()));
         let (got, want) = if count == 1 {
-            let want = summary(&plain.reply(writes[0].clone()).await);
+            let want = summary(&writes[0], &plain.reply(writes[0].clone()).await);
             if generator.0.random_bool(0.5) {
                 writes[0].extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
             }
-            (vec![summary(&db.reply(writes[0].clone()).await)], vec![want])
+            (vec![summary(&writes[0], &db.reply(writes[0].clone()).await)], vec![want])
         } else {
             let mut got = None;
             for _ in 0..5 {

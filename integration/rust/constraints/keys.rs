@@ -151,6 +151,10 @@ fn a_snapshot_has_a_travelling_document_once_and_no_update_of_it_is_lost() {
     run(async {
         let db = with_ids(shared().await, "keys_snapshots").await;
         db.insert("c", [doc! { "_id": 1, "k": 1, "n": 0, "plain": 0 }]).await;
+        // A proxy looks twice only once it knows of commits on several shards.
+        for _ in 0..3 {
+            db.ok(update(doc! { "_id": 1 }, shift())).await;
+        }
         let is_over = AtomicBool::new(false);
         let travel = async {
             let shifted = async |_| number(&db.ok(retryable(update(doc! { "_id": 1 }, shift()))).await, "n");
@@ -170,13 +174,15 @@ fn a_snapshot_has_a_travelling_document_once_and_no_update_of_it_is_lost() {
         let count = async {
             let mut counted = 0;
             while !is_over.load(Relaxed) {
-                let reply = db.ok(update(doc! { "_id": 1 }, doc! { "$inc": { "plain": 1 } })).await;
+                let (filter, change) = (doc! { "_id": 1 }, bson!({ "$inc": { "plain": 1 } }));
+                let reply =
+                    db.ok(if counted % 2 == 0 { update(filter, change) } else { many(filter, change) }).await;
                 assert_eq!(number(&reply, "n"), 1);
                 counted += 1;
             }
             counted
         };
         let ((), (), counted) = tokio::join!(travel, read, count);
-        assert_eq!(db.find("c", doc! {}).await, [doc! { "_id": 1, "k": 1, "n": 30, "plain": counted }]);
+        assert_eq!(db.find("c", doc! {}).await, [doc! { "_id": 1, "k": 1, "n": 33, "plain": counted }]);
     });
 }

@@ -166,7 +166,7 @@ pub async fn replicate(
     Ok(uuid)
 }
 
-async fn create(backend: &Backend, namespace: &Namespace, options: Doc<'_>) -> Result<()> {
+pub async fn create(backend: &Backend, namespace: &Namespace, options: Doc<'_>) -> Result<()> {
     let mut create = Builder::new();
     create.put("create", namespace.collection()).extend(options).put("writeConcern", majority());
     backend.run(namespace.database(), create.finish()).await.map(drop)

@@ -1,6 +1,6 @@
 //! Raises the catalog and its collections to the present format, and takes out of it what is older than the retry window.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rand::seq::IteratorRandom;
@@ -8,13 +8,15 @@ use tokio::time::{Instant, sleep};
 
 use super::leader::Leader;
 use crate::core::error::Result;
-use crate::core::routing::records::CATALOG_FORMAT;
+use crate::core::routing::records::{CATALOG_FORMAT, CollectionRecord};
 use crate::core::routing::{Namespace, OrderingEvent};
 use crate::core::task::Task;
 
 const PERIOD: Duration = Duration::from_secs(5);
-/// The most collections whose upgrade is queued in one round.
-const UPGRADES_MAX: usize = 20;
+/// The most jobs that one round queues.
+const JOBS_MAX: usize = 20;
+/// An `$out` whose staging collection is this old is taken to have died with its proxy.
+const STAGING_AGE_MAX: Duration = Duration::from_secs(24 * 60 * 60);
 /// Each note leads to a change of the routing when it expires.
 const NOTE_PERIOD: Duration = Duration::from_secs(60);
 
@@ -47,7 +49,7 @@ impl Upkeep<'_> {
             self.upgrade().await?;
             cluster.exclude_older_proxies(&cluster.table().shard_ids()).await?;
         }
-        self.upgrade_collections().await?;
+        self.tend_collections().await?;
         let version = cluster.table().version;
         if version > self.noted && Instant::now() >= self.next_note {
             cluster.catalog.note_age(version).await?;
@@ -73,25 +75,23 @@ impl Upkeep<'_> {
         raise.await.map(|_| tracing::info!(format = CATALOG_FORMAT, "raised the catalog's format"))
     }
 
-    /// Each collection of format 1 needs a short pause, to begin with the constraints across shards.
-    async fn upgrade_collections(&self) -> Result<()> {
+    /// Queues the jobs that collections need, unless they have such a job already.
+    async fn tend_collections(&self) -> Result<()> {
         let (table, catalog) = (self.leader.cluster.table(), &self.leader.cluster.catalog);
-        let records = table.collections().map(|own| &own.record);
-        let old =
-            records.filter(|own| own.unique_ids.is_none() && own.temporary.is_none() && !own.unsplittable);
-        let mut old = BTreeSet::from_iter(old.map(|own| &own.namespace));
-        if old.is_empty() {
+        let needed = table.collections().filter_map(|own| Some((own.namespace(), task_for(&own.record)?)));
+        let mut needed = BTreeMap::from_iter(needed);
+        if needed.is_empty() {
             return Ok(());
         }
         for job in catalog.unfinished_jobs().await? {
-            if matches!(job.task, Task::Shard(_) | Task::UniqueIds { .. }) {
-                old.remove(&job.scope);
+            if matches!(job.task, Task::Shard(_) | Task::UniqueIds { .. } | Task::Drop { .. }) {
+                needed.remove(&job.scope);
             }
         }
         // Those that fail, because a shard is down say, mustn't keep the others waiting.
-        let chosen = old.into_iter().choose_multiple(&mut rand::rng(), UPGRADES_MAX);
-        for namespace in chosen {
-            catalog.queue_job(namespace.clone(), Task::UniqueIds { are_unique: None }).await?;
+        let chosen = needed.into_iter().choose_multiple(&mut rand::rng(), JOBS_MAX);
+        for (namespace, task) in chosen {
+            catalog.queue_job(namespace.clone(), task).await?;
         }
         Ok(())
     }
@@ -108,4 +108,14 @@ impl Upkeep<'_> {
         }
         self.leader.cluster.catalog.delete_expired(expired).await
     }
+}
+
+fn task_for(record: &CollectionRecord) -> Option<Task> {
+    let age = record.namespace.staged_at().map(|made| bson::DateTime::now().saturating_duration_since(made));
+    if age > Some(STAGING_AGE_MAX) {
+        return Some(Task::Drop { uuid: None });
+    }
+    // A collection of format 1 needs a short pause, to begin with the constraints across shards.
+    let is_old = record.unique_ids.is_none() && record.temporary.is_none() && !record.unsplittable;
+    is_old.then_some(Task::UniqueIds { are_unique: None })
 }

@@ -115,6 +115,8 @@ pub enum Plan<'a> {
     /// Hand the command to the admin module.
     Admin,
     AnalyzeKey,
+    /// Run a pipeline that ends with `$out` to this sharded collection.
+    Replace(Namespace),
     /// Read a GridFS file from this sharded collection of chunks, and hash it.
     FileDigest(Namespace),
     /// Gather what only the proxy knows, then plan again with it.

@@ -3,11 +3,15 @@
 use std::borrow::Borrow;
 use std::fmt;
 
+use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::DocBuf;
+
+/// mongod names its own staging collections alike, and tools know to pass over those.
+const STAGING_PREFIX: &str = "tmp.agg_out.shardgate.";
 
 /// Holds the catalog on its replica set, and the gate and the mover's fencing tokens on each shard.
 pub const OWN_DATABASE: &str = "_shardgate";
@@ -102,6 +106,16 @@ impl Namespace {
     pub fn overlaps(&self, other: &Namespace) -> bool {
         let covers = |outer: &Namespace, inner: &Namespace| outer.0.is_empty() || outer.0 == inner.database();
         self == other || covers(self, other) || covers(other, self)
+    }
+
+    /// A new name for the collection that an `$out` fills, to take this one's place.
+    pub fn new_staging(&self) -> Namespace {
+        Namespace::new(self.database(), &format!("{STAGING_PREFIX}{}", ObjectId::new()))
+    }
+
+    /// When [`Namespace::new_staging`] made this name, if it did.
+    pub fn staged_at(&self) -> Option<bson::DateTime> {
+        Some(ObjectId::parse_str(self.collection().strip_prefix(STAGING_PREFIX)?).ok()?.timestamp())
     }
 
     /// Where mongod keeps this database's views. Whatever defines a view counts as a write there.

@@ -443,6 +443,19 @@ impl CollectionRecord {
         }
     }
 
+    /// Gives the record with what an operator has set on the collection that it replaces.
+    pub fn with_settings_of(self, old: &CollectionRecord) -> Self {
+        CollectionRecord {
+            no_balance: old.no_balance,
+            allow_direct_clients: old.allow_direct_clients,
+            balance_by_load: old.balance_by_load,
+            permit_migrations: old.permit_migrations,
+            max_chunk_size_bytes: old.max_chunk_size_bytes,
+            enable_auto_merge: old.enable_auto_merge,
+            ..self
+        }
+    }
+
     pub fn may_move(&self) -> bool {
         self.permit_migrations != Some(false)
     }

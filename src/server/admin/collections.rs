@@ -65,6 +65,7 @@ impl Request<'_> {
                 chunks,
                 presplits_zones,
                 unique_ids,
+                like: None,
             }),
         )
         .await

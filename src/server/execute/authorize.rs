@@ -38,7 +38,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
         Plan::Aggregate(_) if !is_rewritten_read(plan) => {}
         Plan::Aggregate(_) | Plan::Explain(_) | Plan::Forward(_)
             if access.namespaces.iter().any(|name| table.view(name).is_some()) => {}
-        Plan::Admin | Plan::AnalyzeKey | Plan::Job(..) | Plan::DropFirst(_) => {}
+        Plan::Admin | Plan::AnalyzeKey | Plan::Job(..) | Plan::DropFirst(_) | Plan::Replace(_) => {}
         Plan::GatherRows(Rows::Distribution | Rows::Catalog) => {}
         _ => return Ok(()),
     }
@@ -58,6 +58,7 @@ pub async fn authorize(caller: &Caller<'_>, table: &Table, plan: &Plan<'_>, acce
             rules.declared_on(namespace)?;
             check_view(caller, table, &rules, namespace).await
         }
+        Plan::Replace(target) => rules.on("insert remove", target),
         Plan::DropFirst(_) => rules.declared_on(&database),
         Plan::GatherRows(Rows::Distribution) => rules.on_cluster("shardedDataDistribution"),
         Plan::GatherRows(_) if command.database == "admin" => {

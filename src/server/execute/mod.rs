@@ -13,6 +13,7 @@ mod fan_out;
 mod file_digest;
 mod read;
 mod repair;
+mod replace;
 mod reply;
 mod restore_users;
 mod sessions;
@@ -130,6 +131,7 @@ impl Router {
                     Some(reply) => return Ok(reply),
                     None => continue,
                 },
+                Plan::Replace(target) => return self.replace(caller, table.sharded(&target)?).await,
                 Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
                 Plan::FileDigest(chunks) => return self.file_digest(caller, chunks).await,
                 Plan::GatherRows(rows) => return boxed(|| self.with_rows(caller, rows)).await,
@@ -304,6 +306,7 @@ impl Router {
             | Plan::Watch(_)
             | Plan::AnalyzeKey
             | Plan::FileDigest(_)
+            | Plan::Replace(_)
             | Plan::GatherRows(_)
             | Plan::Job(..)
             | Plan::CountOrphans(_)

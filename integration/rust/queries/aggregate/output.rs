@@ -1,9 +1,10 @@
 //! `$out` and `$merge`.
 
 use bson::doc;
+use shardgate::Step;
 
 use super::{Twins, aggregate, by_id, thirty};
-use crate::harness::{Db, code, number, run, shared};
+use crate::harness::{Db, code, eventually, number, run, shared};
 
 async fn assert_each_is_on_its_owner(db: &Db) {
     for shard in 0..3 {
@@ -89,15 +90,63 @@ fn a_merge_takes_documents_to_the_shards_of_their_new_keys() {
                 assert_each_is_on_its_owner(&twins.db).await;
             }
             let array = [doc! { "$set": { "_id": 99, "k": [1, 150] } }, doc! { "$merge": "d" }];
-            twins
-                .db
-                .expect_codes(
-                    &twins.db.name,
-                    [(61, aggregate("d", &array)), (28769, aggregate("d", &[doc! { "$out": "d" }]))],
-                )
-                .await;
+            twins.db.expect_codes(&twins.db.name, [(61, aggregate("d", &array))]).await;
         });
     }
+}
+
+#[test]
+fn out_replaces_a_sharded_collection_wholly_or_not_at_all_and_keeps_its_definition() {
+    run(async {
+        let twins = Twins::new("agg_out_sharded").await;
+        let db = &twins.db;
+        twins.insert("c", thirty()).await;
+        twins.insert("d", [doc! { "_id": -1, "k": 150, "u": -1 }]).await;
+        twins.both(doc! { "collMod": "d", "validator": { "u": { "$type": "number" } } }).await;
+        twins.both(doc! { "createIndexes": "d", "indexes": [{ "key": { "u": 1 }, "name": "u", "unique": true }] }).await;
+        let out = |u: bson::Bson| [doc! { "$set": { "u": u } }, doc! { "$out": "d" }];
+        let definition = async || {
+            let indexes = db.query(doc! { "listIndexes": "d" }).await;
+            (indexes.len(), db.owners("d").await, db.listing("d").await.unwrap()["key"].clone())
+        };
+        let before = definition().await;
+        twins.agree("c", &out("$_id".into())).await;
+        twins.agree("d", &[doc! { "$match": { "g": { "$ne": 0 } } }, doc! { "$out": "d" }]).await;
+        for refused in ["$g", "text"] {
+            twins.fail_alike(aggregate("c", &out(refused.into()))).await;
+        }
+        assert_eq!(twins.agree("d", &[by_id()]).await.len(), 22);
+        assert_each_is_on_its_owner(db).await;
+        assert_eq!(definition().await, before);
+        let taken = db.find("d", doc! { "k": { "$lt": 100 } }).await[0]["u"].clone();
+        twins.fail_alike(doc! { "insert": "d", "documents": [{ "k": 250, "u": taken }] }).await;
+        for shard in 0..3 {
+            assert!(db.names_on(shard).await.iter().all(|name| !name.starts_with("tmp.")));
+        }
+    });
+}
+
+#[test]
+fn out_does_not_undo_an_index_that_is_made_while_it_runs() {
+    run(async {
+        let db = Twins::new("agg_out_raced").await.db;
+        db.insert("c", thirty()).await;
+        // The pipeline's collection is in a critical section for as long as the stop lasts.
+        let stop = shared().await.proxy.stop_at(&db.ns("c"), Step::Before("rekey"));
+        db.ok(doc! { "createIndexes": "c", "indexes": [{ "key": { "k": 1, "g": 1 }, "name": "both" }] })
+            .await;
+        let refining = db.start(doc! { "refineCollectionShardKey": db.ns("c"), "key": { "k": 1, "g": 1 } });
+        stop.reached().await;
+        let out = db.start_here(aggregate("c", &[doc! { "$out": "d" }]));
+        eventually("the staging collection is made", async || {
+            db.names_on(2).await.iter().any(|name| name.starts_with("tmp."))
+        })
+        .await;
+        db.ok(doc! { "createIndexes": "d", "indexes": [{ "key": { "g": 1 }, "name": "g" }] }).await;
+        drop(stop);
+        assert_eq!((code(&refining.await.unwrap()), code(&out.await.unwrap())), (None, Some(117)));
+        assert_eq!(db.find("d", doc! {}).await, []);
+    });
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod removal;
 mod rename;
 mod shard;
 mod shard_copies;
+mod staging;
 mod unique;
 mod views;
 

@@ -20,6 +20,7 @@ use super::super::last_writes::save_last_writes;
 use super::super::range_deletion::{self, machine::Problem};
 use super::super::reshard::steps::Reshard;
 use super::super::reshard::steps::ReshardStep::Abandon;
+use super::staging::check_alike;
 use super::unique::needs_receipts;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
@@ -266,6 +267,10 @@ impl Rename<'_> {
                 return exists(format!("{to} exists; choose another name, or set dropTarget to destroy it"));
             }
             _ => {}
+        }
+        if self.command.flag("keepsDefinition") {
+            let (source, target) = (self.source.map(Arc::as_ref), self.target.map(Arc::as_ref));
+            check_alike(&*script.cluster.backend(self.primary)?, source, target, to).await?;
         }
         for shard_copy in self.source.iter().flat_map(|source| &source.record.shard_copies[1..]) {
             let backend = script.cluster.backend(shard_copy.shard)?;

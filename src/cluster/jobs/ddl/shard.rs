@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use super::super::collections::{Listed, is_empty, replicate, views};
 use super::Script;
 use super::keys::{add_key_index, check_indexes, check_keyable};
+use super::staging::layout_like;
 use crate::cluster::backend::Backend;
 use crate::cluster::fence::Awaited;
 use crate::core::command::majority;
@@ -46,6 +47,9 @@ impl Script<'_> {
             }
             None => {
                 Zones::new(table.zones_of(namespace), &pattern)?;
+                if let Some(model) = &spec.like {
+                    self.create_like(&backend, model).await?;
+                }
                 let listed = self.prepare(&backend, &pattern, spec.unique).await?;
                 self.commit(|change| {
                     let record =
@@ -175,7 +179,11 @@ impl Script<'_> {
         let pattern = &collection.pattern;
         check_indexes(backend, namespace, pattern, spec.unique).await?;
         let views = views(backend, namespace.database()).await?;
-        let wanted = spread(&self.cluster.table(), &collection, spec)?;
+        let table = self.cluster.table();
+        let wanted = match &spec.like {
+            Some(model) => layout_like(&table, table.sharded(model)?, &collection)?,
+            None => spread(&table, &collection, spec)?,
+        };
         let others = self.copies_to_spread_over(backend, &collection, &wanted, &views).await?;
         let unique_ids = self.unique_ids(&collection, spec.unique_ids);
         let enforcement = self.enforcement_under(&collection, &global, pattern, unique_ids).await?;
@@ -199,12 +207,15 @@ impl Script<'_> {
                 .iter()
                 .try_for_each(|shard_copy| change.table.check_open(shard_copy.shard))?;
             change.put_views(namespace.database(), views);
+            if let Some(model) = &spec.like {
+                record = self.settle_like(change, record, model)?;
+            }
             if layout.len() > 1 || record.shard_copies.len() > 1 {
                 change.lay_out(record, pattern, &layout, Marks::chosen());
             } else {
                 change.put_collection(record);
             }
-            self.conclude(change, pattern)
+            if spec.like.is_some() { Ok(()) } else { self.conclude(change, pattern) }
         })
         .await
     }

@@ -166,17 +166,7 @@ impl Reshard {
             self.namespace.as_str(),
             raw! { "oldKey" => &old.key, "key" => &record.key },
         );
-        let record = CollectionRecord {
-            temporary: None,
-            copied: Vec::new(),
-            no_balance: old.no_balance,
-            allow_direct_clients: old.allow_direct_clients,
-            balance_by_load: old.balance_by_load,
-            permit_migrations: old.permit_migrations,
-            max_chunk_size_bytes: old.max_chunk_size_bytes,
-            enable_auto_merge: old.enable_auto_merge,
-            ..record
-        };
+        let record = CollectionRecord { temporary: None, copied: Vec::new(), ..record }.with_settings_of(old);
         change.rename_collection(record, &self.namespace);
         Ok(())
     }

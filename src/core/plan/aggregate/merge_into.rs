@@ -61,7 +61,7 @@ struct Known {
 impl MergeInto {
     /// Whether a document's match can be on any shard, and must be searched for by `_id`. Under a
     /// collation it can even if the key is the `_id`.
-    pub fn needs_search(&self) -> bool {
+    fn needs_search(&self) -> bool {
         let on = self.on();
         let is_on =
             |path: &str| on.iter().any(|field| *field == path || path.starts_with(&format!("{field}.")));
@@ -98,6 +98,10 @@ impl MergeInto {
     /// `found` is what the search gave, and `classes` what the comparison gave.
     pub fn assign(&self, rows: &[Doc], found: &[(ShardId, DocBuf)], classes: Doc) -> Result<Assignment> {
         let (needs_search, mut assignment) = (self.needs_search(), Assignment::default());
+        if self.only_inserts() {
+            assignment.inserts = rows.iter().map(|row| row.to_buf()).collect();
+            return Ok(assignment);
+        }
         let may_collide = |row: &Doc| self.guards_ids() && row.has("_id");
         if !self.collection.record.global_indexes.is_empty()
             || (!needs_search && rows.iter().any(|row| may_collide(row) || self.may_change_key(*row)))
@@ -215,6 +219,17 @@ impl MergeInto {
         }
         assignment.deliveries.entry(delivery).or_default().push(row);
         Ok(())
+    }
+
+    /// Whether the documents' matches must be looked for before they are assigned.
+    pub fn searches(&self) -> bool {
+        self.needs_search() && self.collection.record.global_indexes.is_empty() && !self.only_inserts()
+    }
+
+    /// Whether a plain insert refuses each document that has a match, as the stage must.
+    fn only_inserts(&self) -> bool {
+        let has_unique_ids = self.collection.guards_ids() || !self.needs_search();
+        self.when_matched() == "fail" && self.inserts() && self.on() == ["_id"] && has_unique_ids
     }
 
     /// Whether its inserts need probes.

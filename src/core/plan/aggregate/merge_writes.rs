@@ -24,6 +24,8 @@ impl MergeInto {
 
     /// The `update` that merges these documents.
     pub fn update(&self, rows: &[Doc], variables: Option<Doc>) -> Result<Message> {
+        // The other modes insert the document as it is, which `after` does.
+        let upserts = self.inserts() && self.when_matched() != "fail";
         let statement = |row: &Doc| {
             let update = match self.when_matched() {
                 "replace" => row.to_buf(),
@@ -33,7 +35,7 @@ impl MergeInto {
             let statement = raw! { "q" => self.filter(*row)? };
             Ok(match self.has_pipeline() {
                 true => statement.doc().with("u", self.spec.doc().get("whenMatched")),
-                false => statement.into_builder().put("u", update).put("upsert", self.inserts()).finish(),
+                false => statement.into_builder().put("u", update).put("upsert", upserts).finish(),
             })
         };
         let statements = rows.iter().map(statement).collect::<Result<Vec<_>>>()?;
@@ -48,7 +50,7 @@ impl MergeInto {
 
     /// What is left to do after the update has given this reply.
     pub fn after(&self, rows: &[Doc], reply: Doc) -> Result<Option<Message>> {
-        if self.when_matched() == "fail" && reply.array("upserted").iter().count() < rows.len() {
+        if self.when_matched() == "fail" && reply.flag("n") {
             return Err(Error::new(
                 Code::DUPLICATE_KEY,
                 "$merge found a match for a document, and whenMatched is fail",

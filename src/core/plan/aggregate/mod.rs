@@ -29,6 +29,7 @@ use super::planner::optional_count;
 use super::{Forward, Plan, Planner, ROWS};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::watch::{Order, Pipeline, Start};
+use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{Location, Namespace, ShardId};
 use crate::core::wire::{Doc, DocBuf};
 use compose::Composer;
@@ -47,6 +48,9 @@ impl<'a> Planner<'a, '_> {
             return Ok(plan);
         }
         let stages: Vec<DocBuf> = stages.into_iter().map(Doc::to_buf).collect();
+        if let Some(target) = self.replaced(&stages)? {
+            return Ok(Plan::Replace(target));
+        }
         if let Some(forward) = self.as_it_is(&namespace, &stages)? {
             return Ok(Plan::Forward(forward));
         }
@@ -78,6 +82,18 @@ impl<'a> Planner<'a, '_> {
         let first_batch = optional_count(cursor, "batchSize")?.unwrap_or(FIRST_BATCH) as usize;
         let options = body.without(&["aggregate", "pipeline", "cursor", "explain", ROWS]).finish();
         Ok(Request { namespace, stages, options, ending: Ending::Cursor { first_batch } })
+    }
+
+    /// The sharded collection that a final `$out` names.
+    fn replaced(&mut self, stages: &[DocBuf]) -> Result<Option<Namespace>> {
+        let is_plain =
+            |stage: &Doc| stage.has("$out") && stage.doc("$out").is_none_or(|own| !own.has("timeseries"));
+        let last = stages.last().map(DocBuf::doc).filter(is_plain);
+        let Some(written) = references(last, self.command.database)?.written else { return Ok(None) };
+        let is_sharded = matches!(self.locate(&written)?, Location::Sharded(own) if !own.record.unsplittable);
+        // A leader of format 1 would make the staging collection without the target's indexes.
+        let is_possible = self.table.format >= CATALOG_FORMAT && !self.command.body.flag("explain");
+        Ok((is_sharded && is_possible).then_some(written))
     }
 
     /// Forwards the pipeline unchanged if one shard has all that it reads and writes. Otherwise gives `None`.

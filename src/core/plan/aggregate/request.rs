@@ -139,7 +139,9 @@ impl Composer<'_, '_, '_> {
             }
             Location::Sharded(_) if name(stage) == "$out" => Err(Error::new(
                 Code(28769, "NamespaceCannotBeSharded"),
-                format!("$out can't replace the sharded collection {written}; use $merge, or another name"),
+                format!(
+                    "$out to the sharded collection {written} can't be explained, make a time series, or run until every proxy has been upgraded"
+                ),
             )),
             Location::Sharded(collection) => {
                 self.planner.target(collection, Doc::EMPTY, None);

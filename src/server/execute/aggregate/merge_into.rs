@@ -24,8 +24,7 @@ pub async fn run(
         let (batch, is_last) = stream.next(run.caller, None).await?;
         let batch = batch.into_doc();
         let rows: Vec<Doc> = batch.doc().docs().collect();
-        let searches = merge.needs_search() && merge.collection.record.global_indexes.is_empty();
-        let (found, classes) = match searches && !rows.is_empty() {
+        let (found, classes) = match merge.searches() && !rows.is_empty() {
             true => search(run, merge, &rows, first).await?,
             false => Default::default(),
         };

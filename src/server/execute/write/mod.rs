@@ -116,6 +116,25 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
 
 /// Runs a statement of many documents by itself. Gives false if it has neither matched nor failed.
 async fn write_to_each(sender: &Sender<'_>, index: usize, parts: &[Part], tally: &mut Tally) -> Result<bool> {
+    for _ in 0..search::ROUNDS_MAX {
+        if write_once_to_each(sender, index, parts, tally).await? {
+            return Ok(true);
+        }
+        match boxed(|| relocation::has_passed_by(sender, index, parts)).await {
+            Ok(true) => {}
+            Ok(false) => return Ok(false),
+            Err(error) => return tally.reject(index, &error).and(Ok(true)),
+        }
+    }
+    tally.reject(index, &search::kept_changing()).and(Ok(true))
+}
+
+async fn write_once_to_each(
+    sender: &Sender<'_>,
+    index: usize,
+    parts: &[Part],
+    tally: &mut Tally,
+) -> Result<bool> {
     // The leavers are away while the statement runs on each shard, so that it meets none of them twice.
     let taking = parts.iter().map(|part| boxed(|| relocation::take_leavers(sender, part, None)));
     let departures = match join_all(taking).await.into_iter().collect::<Result<Vec<_>>>() {

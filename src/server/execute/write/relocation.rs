@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::try_join_all;
+
 use super::search::identity;
 use super::sender::Sender;
 use super::stale::owner_of_copy;
@@ -13,8 +15,9 @@ use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::jobs::with_ids;
 use crate::cluster::session::{Caller, Purpose, Transaction};
 use crate::core::error::{Code, Error, Result, fully_succeeded};
+use crate::core::key::equality;
 use crate::core::plan::watch::relocation::{marked, marking, unmarking};
-use crate::core::plan::{Part, WriteKind, and, place};
+use crate::core::plan::{Access, Part, WriteKind, and, place};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, Sequence, Value, ValueBuf, batches};
 
@@ -68,6 +71,44 @@ pub fn needs_transaction(sender: &Sender) -> Error {
             "an update can take a document to another shard only once every proxy has been upgraded, so nothing was \
              changed; upgrade or stop the older proxies, which `shardgate status` lists",
         ),
+    }
+}
+
+/// Whether a statement that names an `_id` has missed its document, by coming to the new shard too early and to
+/// the old one too late. Only a snapshot can tell. It is taken only where commits have spanned shards.
+pub async fn has_passed_by(sender: &Sender<'_>, index: usize, parts: &[Part]) -> Result<bool> {
+    let (caller, plan, statement) = (sender.caller, sender.plan, sender.plan.statements[index].doc);
+    let filter = statement.doc(plan.kind.filter_field()).unwrap_or(Doc::EMPTY);
+    let has_had_commits =
+        |part: &Part| caller.cluster.shard(part.shard).is_ok_and(|own| own.sweeps.doubts().is_used);
+    let may_travel =
+        plan.collection.record.has_receipts && parts.len() > 1 && parts.iter().any(has_had_commits);
+    // A client's transaction has a snapshot already, and an upsert's probe meets the document.
+    let is_safe = caller.transaction.is_some_and(|own| !own.is_implicit()) || statement.flag("upsert");
+    if is_safe || !may_travel || equality(filter, "_id").is_none() || is_random(filter) {
+        return Ok(false);
+    }
+    let (namespaces, shards) =
+        ([plan.collection.namespace().clone()].into(), parts.iter().map(|own| own.shard).collect());
+    let time = caller.pick_time(&Access { namespaces, shards, ..Access::default() }).await?;
+    let has_match = async |part: &Part| {
+        let find = raw! {
+            "find" => caller.command.subject, "filter" => &part.filter, "projection" => raw! { "_id" => 1 }, "limit" => 1,
+            "singleBatch" => true, "readConcern" => raw! { "level" => "snapshot", "atClusterTime" => time },
+        };
+        // The shards have accepted the filter from this user, who may not be allowed to read.
+        let find =
+            find.into_builder().extend(part.options.doc()).put("$db", caller.command.database).finish();
+        let reply = Caller { transaction: None, ..caller.elevated() }
+            .ask(part.shard, find.doc(), Purpose::Look)
+            .await?;
+        Ok::<_, Error>(!reply.doc().cursor_batch().is_empty())
+    };
+    match try_join_all(Vec::from_iter(parts.iter().map(has_match))).await?.contains(&true) {
+        true if caller.transaction.is_some() => {
+            Err(Error::new(Code::WRITE_CONFLICT, "the document has just changed shards"))
+        }
+        is_there => Ok(is_there),
     }
 }
 
@@ -145,7 +186,6 @@ impl Departure<'_> {
         let (sender, field) = (self.sender, self.sender.plan.kind.filter_field());
         let statement = sender.plan.statements[index].doc.without(&["upsert"]).finish();
         let each: List = self.documents.iter().map(|own| identity(sender, own.doc(), true)).collect();
-        let is_random = |filter: Doc| ["$rand", "$sampleRate"].iter().any(|name| filter.mentions(name));
         match statement.doc().doc(field).is_some_and(is_random) {
             true => statement.doc().with(field, raw! { "$or" => each }),
             false => sender.narrowed(statement.doc(), raw! { "$or" => each }.doc()),
@@ -208,6 +248,10 @@ impl Departure<'_> {
             false => Err(Error::internal("a document that was changing shards has gone")),
         }
     }
+}
+
+fn is_random(filter: Doc) -> bool {
+    ["$rand", "$sampleRate"].iter().any(|name| filter.mentions(name))
 }
 
 fn ids_of(documents: &[DocBuf]) -> Vec<ValueBuf> {

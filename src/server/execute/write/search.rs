@@ -1,9 +1,9 @@
 //! A write of one document whose shard the filter doesn't tell: ask all, then write on one.
 
-use futures_util::future::{join, join_all, try_join_all};
+use futures_util::future::{join, join_all};
 
 use super::choice::Choice;
-use super::relocation::{needs_transaction, take_leavers};
+use super::relocation::{has_passed_by, needs_transaction, take_leavers};
 use super::sender::Sender;
 use super::{stale, upsert};
 use crate::cluster::session::{Answer, Purpose, Receipt, lenient, was_replayed};
@@ -15,7 +15,7 @@ use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort
 use crate::support::future::boxed;
 
 /// The most attempts at one statement. Each failed one means that another write changed the document first.
-const ROUNDS_MAX: usize = 1000;
+pub const ROUNDS_MAX: usize = 1000;
 
 /// The outer error is the statement's; the inner result is that of the command that carried it.
 pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
@@ -40,6 +40,10 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                 return Ok(Ok(reply));
             }
             check_no_receipt(sender, index).await?;
+            if boxed(|| has_passed_by(sender, index, &search.parts)).await? {
+                found = look(sender, search).await;
+                continue;
+            }
         }
         match (found?, duplicate.take()) {
             (Some((part, document)), _) => {
@@ -94,20 +98,16 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                     .await);
             }
         }
-        // The document may be on its way to another shard, which commits a moment after the one that it has left.
-        if sender.caller.transaction.is_none() {
-            let settle =
-                async |part: &Part| sender.caller.cluster.shard(part.shard)?.await_commits(|_| true).await;
-            let others =
-                search.parts.iter().filter(|_| search.is_by_id && sender.plan.collection.record.has_receipts);
-            sender.caller.in_time(try_join_all(Vec::from_iter(others.map(settle)))).await?;
-        }
         found = look(sender, search).await;
     }
-    Err(Error::new(
+    Err(kept_changing())
+}
+
+pub fn kept_changing() -> Error {
+    Error::new(
         Code::WRITE_CONFLICT,
         "other writes kept changing the document that this one picked; run it again",
-    ))
+    )
 }
 
 /// The reply of an earlier attempt at the statement, on whichever shard it ran.

@@ -51,7 +51,10 @@ impl<'a> Generator<'a> {
             self.maybe(2, &mut command, "new", |_| true);
         }
         self.maybe(2, &mut command, "sort", |g| g.sort());
-        self.maybe(4, &mut command, "fields", |g| g.projection());
+        // mongod ignores the projection when it answers a retry.
+        if !retried {
+            self.maybe(4, &mut command, "fields", |g| g.projection());
+        }
         self.case.freedom = Freedom::WhichDocument;
         self.push_write(command, true, retried);
     }

@@ -39,11 +39,16 @@ pub async fn send(
         guard.doubt(shard, error, &Vec::from_iter(statement.into_iter().chain(found))).await?;
     }
     let upserted = Vec::from_iter(upserted(reply.doc()).map(|id| raw! { "_id" => id }));
+    // mongod names `_id` first, if a document collides in several indexes.
+    let is_duplicate = error
+        .and_then(|own| own.doc("keyPattern"))
+        .is_some_and(|key| key.iter().any(|own| own.name != b"_id"));
     let collision = if kind == WriteKind::Insert {
         // An earlier document may collide too.
-        let stored = batch.iter().take(reply.doc().int("n").unwrap_or(0) as usize);
-        let stored = Vec::from_iter(stored.map(|(_, document)| *document));
-        guard.probe_others(&[shard], &stored, &stored).await?
+        let stored = reply.doc().int("n").unwrap_or(0) as usize;
+        let tried =
+            Vec::from_iter(batch.iter().take(stored + usize::from(is_duplicate)).map(|(_, own)| *own));
+        guard.probe_others(&[shard], &tried, &tried[..stored.min(tried.len())]).await?
     } else if error.is_none() {
         let touched = touched?.unwrap_or_default();
         let ids = Vec::from_iter(touched.keys().cloned());
