@@ -22,7 +22,7 @@ use super::history::{
 use super::outcomes::{conclude, describe, judge};
 
 /// Longer than any pile of faults can hold an operation up.
-const HANG: Duration = Duration::from_secs(120);
+pub const HANG: Duration = Duration::from_secs(120);
 /// Applications run a failed transaction again at once.
 const RETRY_REST_MS: u64 = 100;
 

@@ -11,7 +11,7 @@ use mongodb::{Client, Collection, Cursor, Database};
 use super::history::{Stored, Version};
 
 const DATABASE: &str = "chaos";
-const KEYS: i64 = 6000;
+pub const KEYS: i64 = 6000;
 /// Documents that share the field `group`, which isn't the key, so a filter on it asks every shard.
 const GROUP: i64 = 40;
 const LOADED: i64 = 10 * GROUP;
@@ -37,6 +37,8 @@ pub const TABLES: [Table; 2] = [
 ];
 /// They are few, so that transfers and plain writes meet. Each balance starts at zero.
 pub const ACCOUNTS: Table = Table { name: "accounts", is_hashed: false, first_id: 2 * IDS, loaded: GROUP };
+/// Its documents have any key, and checks of their own.
+pub const CLAIMS: Table = Table { name: "claims", is_hashed: false, first_id: 0, loaded: 0 };
 pub const SHARDED: [Table; 3] = [TABLES[0], TABLES[1], ACCOUNTS];
 
 /// An account's field `notes` has a list of writes of its own, so the checks take it for a document.
@@ -56,9 +58,11 @@ pub async fn create(proxy: &Client) -> Result<()> {
     let enable = doc! { "enableSharding": DATABASE, "primaryShard": PRIMARY_SHARD };
     proxy.database("admin").run_command(enable).await?;
     proxy.database(DATABASE).create_collection(OUTBOX).await?;
-    for table in SHARDED {
+    for table in SHARDED.into_iter().chain([CLAIMS]) {
         table.create(proxy).await?;
     }
+    let name = doc! { "key": { "name": 1 }, "name": "name", "unique": true, "sparse": true };
+    proxy.database(DATABASE).run_command(doc! { "createIndexes": CLAIMS.name, "indexes": [name] }).await?;
     Ok(())
 }
 
@@ -153,7 +157,11 @@ impl Table {
     async fn create(self, proxy: &Client) -> Result<()> {
         let (admin, namespace) = (proxy.database("admin"), self.namespace());
         let key = if self.is_hashed { Bson::from("hashed") } else { Bson::from(1) };
-        admin.run_command(doc! { "shardCollection": &namespace, "key": { "k": key } }).await?;
+        // One collection opts out, so that its inserts run plainly, as those of new ObjectIds do.
+        let unique_ids = self.name != TABLES[0].name;
+        admin
+            .run_command(doc! { "shardCollection": &namespace, "key": { "k": key }, "uniqueIds": unique_ids })
+            .await?;
         let mut indexes = vec![doc! { "key": { "group": 1 }, "name": "group" }];
         // Every write changes `n`, so on one collection all of them run as transactions that probe the other shards.
         indexes.extend(

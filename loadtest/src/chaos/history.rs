@@ -18,6 +18,7 @@ pub const SECOND: Time = 1_000_000;
 pub enum Event {
     Write(Write),
     Read(Read),
+    Claim(Claim),
     Move(Move),
     Fault(Fault),
     Migration(Migration),
@@ -123,6 +124,19 @@ pub enum Answer {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Version(pub i64, pub usize, pub i64);
 
+/// One attempt at taking a name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Claim {
+    pub name: i64,
+    pub write: i64,
+    pub is_refused: bool,
+    /// From the acknowledgement of its insert until it began to give the name up.
+    pub held: Option<Span>,
+    /// How many changes of its document's key were acknowledged.
+    pub hops: usize,
+    pub surprise: Option<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Move {
     pub span: Span,
@@ -178,6 +192,7 @@ pub struct Ledger {
 pub struct History {
     pub writes: Vec<Write>,
     pub reads: Vec<Read>,
+    pub claims: Vec<Claim>,
     pub moves: Vec<Move>,
     pub faults: Vec<Fault>,
     pub migrations: Vec<Migration>,
@@ -247,6 +262,7 @@ impl History {
             match event.with_context(|| format!("line {number} of {} is not an event", path.display()))? {
                 Event::Write(write) => history.writes.push(write),
                 Event::Read(read) => history.reads.push(read),
+                Event::Claim(claim) => history.claims.push(claim),
                 Event::Move(moved) => history.moves.push(moved),
                 Event::Fault(fault) => history.faults.push(fault),
                 Event::Migration(migration) => history.migrations.push(migration),

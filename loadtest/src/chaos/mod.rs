@@ -2,6 +2,7 @@
 
 mod bank;
 mod check;
+mod claims;
 mod clients;
 mod data;
 mod faults;
@@ -25,7 +26,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use clients::{ROLES, Worker, Workload};
-use data::SHARDED;
+use data::{CLAIMS, SHARDED};
 use faults::Faults;
 use history::{Event, History, Ledger, Recorder};
 use testbed::Testbed;
@@ -84,6 +85,7 @@ async fn record(program: &Path, args: &Args, path: &Path) -> Result<()> {
     workload.stop.cancel();
     outcomes.extend(tasks.join_all().await);
     outcomes.push(settle(&testbed).await);
+    outcomes.push(claims::check_free(&testbed.proxies[0].client().await?).await);
     outcomes.extend(testbed.proxies.iter().map(testbed::Proxy::check_log));
     for error in outcomes.into_iter().filter_map(Result::err) {
         recorder.record(Event::Trouble(format!("{error:#}")))?;
@@ -112,7 +114,7 @@ async fn start_load(
     for table in SHARDED {
         workload.load(&first, table).await?;
     }
-    for table in SHARDED {
+    for table in SHARDED.into_iter().chain([CLAIMS]) {
         let chunks: Arc<[_]> =
             table.chunks(&testbed.catalog).await?.into_iter().map(movers::Chunk::new).collect();
         for proxy in &testbed.proxies {
@@ -131,15 +133,16 @@ async fn start_load(
     for via in (0..PROXIES).map(Some).chain([None]) {
         let hosts = via.map_or(hosts.join(","), |proxy| hosts[proxy].clone());
         let client = Client::with_uri_str(format!("mongodb://{hosts}/?{CLIENT_OPTIONS}")).await?;
+        let mut worker = || Worker {
+            workload: workload.clone(),
+            client: client.clone(),
+            via,
+            rng: SmallRng::from_rng(rng),
+        };
         for (role, rest_ms) in ROLES {
-            let worker = Worker {
-                workload: workload.clone(),
-                client: client.clone(),
-                via,
-                rng: SmallRng::from_rng(rng),
-            };
-            tasks.spawn(worker.run(role, rest_ms * rest_factor));
+            tasks.spawn(worker().run(role, rest_ms * rest_factor));
         }
+        tasks.spawn(worker().contend(rest_factor));
     }
     Ok(tasks)
 }

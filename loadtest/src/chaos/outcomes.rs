@@ -38,6 +38,10 @@ pub async fn conclude(session: &mut ClientSession, changed: Result<u64, Error>) 
     }
 }
 
+pub fn is_duplicate(error: &Error) -> bool {
+    refusal(error).is_some_and(|(code, _)| code == 11000)
+}
+
 /// After a retry that found no server, the driver gives the first attempt's error.
 pub fn judge(kind: WriteKind, error: &Error) -> Outcome {
     let was_never_sent = matches!(*error.kind, ErrorKind::ServerSelection { .. });

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use comfy_table::Table;
 
-use super::SHARDS;
 use super::check::check;
 use super::history::{Answer, FaultKind, History, Outcome, ReadKind, Time, seconds};
 use super::stalls::{self, Stall};
+use super::{SHARDS, claims};
 use crate::verdict;
 
 const EXAMPLES: usize = 5;
@@ -53,7 +53,7 @@ pub fn print(history: &History) -> bool {
         verdict(is_prompt)
     );
     println!("Every kind of operation got through, and nothing hung or crashed: {}", verdict(is_whole));
-    is_safe && is_prompt && is_whole
+    claims::print(&history.claims) && is_safe && is_prompt && is_whole
 }
 
 /// Returns whether each kind has succeeded, since a run of nothing but errors would pass the checks.
