@@ -8,8 +8,6 @@ use crate::core::wire::DocBuf;
 const SESSION_MARK: [u8; 6] = *b"shardg";
 /// Starts the id of a session in which we run a client's write as a transaction. That write counts as the client's.
 const IMPLICIT_MARK: [u8; 6] = *b"shardi";
-/// The one field in the `_id` of a probe, which is a document that is inserted only to see whether it collides.
-pub const PROBE: &str = "shardgateProbe";
 
 /// Whether a client must not use this session, since it would pass for one of ours.
 pub fn is_reserved(id: Uuid) -> bool {
@@ -25,12 +23,6 @@ pub fn is_own(id: &str) -> DocBuf {
     let (low, high) =
         (raw! { "$gte" => list![id, marked([0; 16])] }, raw! { "$lte" => list![id, marked([0xff; 16])] });
     raw! { "$and" => list![low, high] }
-}
-
-/// An expression that is true for the change events of a probe in a client's transaction.
-pub fn is_probe() -> DocBuf {
-    let has_id = raw! { "$eq" => list![raw! { "$type" => format!("$documentKey._id.{PROBE}") }, "objectId"] };
-    raw! { "$and" => list!["$lsid", has_id] }
 }
 
 /// Makes an id for one of the proxy's own sessions from any bytes.

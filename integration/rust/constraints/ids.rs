@@ -1,10 +1,13 @@
 //! One document for each `_id`, whatever the key.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use bson::oid::ObjectId;
 use bson::{Bson, Document, doc};
 use futures_util::future::join_all;
 
-use super::{delete, error_in, insert, is_duplicate, retryable, with_ids};
+use super::{create, delete, error_in, insert, is_duplicate, retryable, with_ids};
 use crate::harness::{Cluster, Db, Transaction, code, number, only, run, shared};
 
 fn of(id: impl Into<Bson>, k: i32) -> Document {
@@ -177,5 +180,25 @@ fn ids_stay_unique_when_the_key_stops_being_the_id() {
         for (name, k) in ["c", "d"].into_iter().flat_map(|name| (1..9).map(move |k| (name, k))) {
             assert!(is_duplicate(&db, doc! { "insert": name, "documents": [of(0, k)] }).await);
         }
+    });
+}
+
+#[test]
+fn an_insert_of_a_new_object_id_that_is_held_for_a_global_index_goes_on() {
+    run(async {
+        let cluster = shared().await;
+        let db = with_ids(cluster, "ids_held").await;
+        let is_made = AtomicBool::new(false);
+        let inserts = async {
+            while !is_made.load(Relaxed) {
+                db.insert("c", [of(ObjectId::new(), 1)]).await;
+            }
+        };
+        let making = async {
+            db.ok(create(doc! { "key": { "mail": 1 }, "sparse": true })).await;
+            is_made.store(true, Relaxed);
+        };
+        tokio::join!(making, inserts);
+        assert!(!keys(&db).await.is_empty());
     });
 }

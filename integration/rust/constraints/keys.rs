@@ -35,7 +35,14 @@ fn each_kind_of_update_answers_as_on_one_replica_set() {
         let (db, plain) = (with_ids(cluster, "keys_kinds").await, cluster.db("keys_kinds_plain").await);
         let documents =
             || (0..450).map(|id| doc! { "_id": id, "k": id % 300, "n": 0, "list": [{ "x": 1 }, { "x": 2 }] });
-        tokio::join!(db.insert("c", documents()), plain.insert("c", documents()));
+        for db in [&db, &plain] {
+            db.insert("c", documents()).await;
+            db.ok(update(
+                doc! { "_id": 1 },
+                doc! { "$set": { "empty": bson::Timestamp { time: 0, increment: 0 } } },
+            ))
+            .await;
+        }
         let anew = bson!([{ "$replaceWith": { "k": { "$subtract": [299, "$k"] }, "n": "$n" } }]);
         for write in [
             retryable(update(doc! { "_id": 1, "list.x": 2 }, doc! { "$set": { "k": 201, "list.$.x": 3 } })),
@@ -45,6 +52,7 @@ fn each_kind_of_update_answers_as_on_one_replica_set() {
             ),
             doc! { "findAndModify": "c", "query": { "_id": 2, "list.x": 2 }, "update": { "$inc": { "k": 100 } }, "fields": { "list.$": 1 } },
             update(doc! { "_id": 3 }, doc! { "$set": { "k": 203 }, "$inc": { "list": 1 } }),
+            doc! { "update": "c", "updates": vec![doc! { "q": { "_id": 4 }, "u": shift() }; 4] },
             many(doc! {}, shift()),
             many(doc! { "k": { "$lt": 120 } }, bson!({ "$inc": { "k": 95, "n": 1 } })),
             many(doc! { "_id": { "$lt": 30 } }, anew),

@@ -10,7 +10,7 @@ use super::concern::translate;
 use super::delivery::deliver;
 use super::outgoing::Outgoing;
 use super::write_set::Tracker;
-use super::{Effects, Transaction, freed};
+use super::{Effects, Transaction};
 use crate::cluster::auth::User;
 use crate::cluster::backend::{Lane, ReadPreference, Server, lifted_time_limit};
 use crate::cluster::context::{Cluster, Shard};
@@ -141,23 +141,13 @@ impl<'a> Caller<'a> {
     ) -> Result<Answer> {
         let is_tracked = matches!(purpose, Purpose::Write)
             && (transaction.state.lock().has_stand_in_on(shard) || self.notes_writes);
-        let tracker = || {
+        let answer = if is_tracked {
             let name = body.first().and_then(|first| first.value.as_str()).unwrap_or_default();
-            Tracker {
-                caller: self,
-                transaction,
-                shard,
-                namespace: Namespace::new(body.str("$db").unwrap_or_default(), name),
-            }
-        };
-        let freeing = (matches!(purpose, Purpose::Write) && freed::deletes(body)).then(tracker);
-        let guards_ids = |own: &Tracker| {
-            transaction.table().collection(&own.namespace).is_some_and(|own| own.guards_ids())
-        };
-        let answer = match freeing.filter(guards_ids) {
-            Some(tracker) => boxed(|| tracker.delete(body, sequences, is_tracked)).await?,
-            None if is_tracked => boxed(|| async { tracker().send(body, sequences).await }).await?,
-            None => self.exchange(shard, body, sequences, purpose).await?,
+            let namespace = Namespace::new(body.str("$db").unwrap_or_default(), name);
+            let tracker = Tracker { caller: self, transaction, shard, namespace };
+            boxed(|| tracker.send(body, sequences)).await?
+        } else {
+            self.exchange(shard, body, sequences, purpose).await?
         };
         let mut state = transaction.state.lock();
         if matches!(purpose, Purpose::Read | Purpose::Look | Purpose::Write)

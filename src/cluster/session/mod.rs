@@ -5,7 +5,6 @@ mod commit;
 mod concern;
 pub mod delivery;
 mod footprint;
-mod freed;
 mod joint;
 mod moment;
 mod new_ids;

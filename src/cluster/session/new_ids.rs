@@ -6,12 +6,13 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::statement::upserted;
 use crate::core::command::{Command, CommandId};
+use crate::core::plan::unique::is_of_id;
 use crate::core::routing::Namespace;
 use crate::core::routing::records::RETRY_WINDOW_MS;
 use crate::core::wire::{Doc, Value, kind};
@@ -48,8 +49,8 @@ struct Seen {
 /// One command's answer to whether its `_id`s are new, which holds however often it is planned.
 pub struct Claim<'a> {
     ids: &'a RecentIds,
-    /// Lives as long as the insert runs without probes.
-    flight: OnceLock<Option<Arc<()>>>,
+    /// The answer, once there is one. Its token lives as long as the insert runs without probes.
+    flight: Mutex<Option<Option<Arc<()>>>>,
 }
 
 impl RecentIds {
@@ -98,7 +99,7 @@ impl RecentIds {
     }
 
     pub fn claim(&self) -> Claim<'_> {
-        Claim { ids: self, flight: OnceLock::new() }
+        Claim { ids: self, flight: Mutex::new(None) }
     }
 }
 
@@ -121,19 +122,19 @@ impl Claim<'_> {
             (self.ids.see_at(now(), namespace, ids, &Arc::downgrade(&flight)) == Sighting::New)
                 .then_some(flight)
         };
-        self.flight.get_or_init(claim).is_some()
+        self.flight.lock().get_or_insert_with(claim).is_some()
+    }
+
+    /// Takes the answer back, since the insert is to run with probes, which would otherwise wait for the insert itself.
+    pub fn withdraw(&self) {
+        *self.flight.lock() = Some(None);
     }
 
     /// Takes the answer back, if the reply shows that an `_id` wasn't new. Tells whether it has.
-    pub fn is_refuted_by(&mut self, reply: Doc) -> bool {
-        let is_of_id =
-            |error: Doc| error.doc("keyValue").is_some_and(|key| key.iter().map(|own| own.name).eq([b"_id"]));
-        let is_refuted =
-            matches!(self.flight.get(), Some(Some(_))) && reply.array("writeErrors").docs().any(is_of_id);
-        if is_refuted {
-            self.flight = OnceLock::from(None);
-        }
-        is_refuted
+    pub fn is_refuted_by(&self, reply: Doc) -> bool {
+        let mut flight = self.flight.lock();
+        let is_refuted = matches!(*flight, Some(Some(_))) && reply.array("writeErrors").docs().any(is_of_id);
+        is_refuted && flight.replace(None).is_some()
     }
 }
 

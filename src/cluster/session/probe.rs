@@ -66,10 +66,10 @@ impl Transaction {
             let body = self.own_command(caller.command.database, fields);
             caller.elevated().send(shard, body.doc(), sequences, Purpose::Record).await
         };
-        let (body, documents) = probe.insertion(false);
+        let (body, documents) = probe.hidden_insertion();
         let collision = self.judge(shard, probe, send(body, &[documents]).await?.reply)?;
-        if collision.is_none() {
-            fully_succeeded(send(probe.removal(), &[]).await?.reply)?;
+        for command in probe.removal().into_iter().filter(|_| collision.is_none()) {
+            fully_succeeded(send(command, &[]).await?.reply)?;
         }
         Ok(collision)
     }

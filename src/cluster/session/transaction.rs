@@ -1,6 +1,6 @@
 //! A client's transaction: its shards, its pins, and the session that it has on each shard.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bson::Uuid;
@@ -18,7 +18,6 @@ use crate::cluster::commit::stand_in::Salt;
 use crate::cluster::fence::ledger::Intent;
 use crate::cluster::fence::{Holder, Pin, Routes, Subject};
 use crate::core::error::{Code, Error, Result};
-use crate::core::key::Key;
 use crate::core::plan::Access;
 use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{Namespace, ShardId, ShardSet, Table};
@@ -64,8 +63,6 @@ pub(super) struct State {
     pub is_implicit: bool,
     /// The shards that it has probed, each with the term in which it first did.
     pub probed: BTreeMap<ShardId, i64>,
-    /// The `_id`s that its deletes have matched, in collections that keep them unique.
-    pub freed: BTreeMap<(ShardId, Namespace), BTreeSet<Key>>,
 }
 
 pub(super) struct Participant {

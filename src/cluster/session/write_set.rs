@@ -392,10 +392,16 @@ impl Transaction {
         touched.map_err(|error| if error.is(Code::TRANSACTION_TOO_BIG) { too_many_touched() } else { error })
     }
 
-    /// Notes that the deletes of these documents are no events, in case they must be redone.
-    pub fn note_relocated(&self, shard: ShardId, namespace: &Namespace, ids: &[ValueBuf]) {
-        if let Some(set) = self.state.lock().write_sets.get_mut(&shard) {
-            set.relocated.extend(ids.iter().map(|id| (namespace.clone(), id.clone())));
+    /// Notes whether the deletes of these documents are no events, in case they must be redone.
+    pub fn note_relocated(&self, shard: ShardId, namespace: &Namespace, ids: &[ValueBuf], have_left: bool) {
+        let mut state = self.state.lock();
+        let Some(set) = state.write_sets.get_mut(&shard) else { return };
+        for name in ids.iter().map(|id| (namespace.clone(), id.clone())) {
+            if have_left {
+                set.relocated.insert(name)
+            } else {
+                set.relocated.remove(&name)
+            };
         }
     }
 

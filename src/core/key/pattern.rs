@@ -150,8 +150,7 @@ impl KeyField {
     /// This field's part of the key of a document that holds `value`.
     fn part(&self, value: Value) -> Result<ValueBuf, KeyError> {
         self.check_type(value)?;
-        let is_empty_timestamp = value.kind == kind::TIMESTAMP && value.bytes == [0; 8];
-        if is_empty_timestamp && self.path != "_id" && !self.path.contains('.') {
+        if value.is_empty_timestamp() && self.path != "_id" && !self.path.contains('.') {
             return Err(KeyError::EmptyTimestamp { path: self.path.clone() });
         }
         Ok(if self.hashed { hash_part(hash(value)) } else { value.to_buf() })

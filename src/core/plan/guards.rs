@@ -42,8 +42,6 @@ impl Planner<'_, '_> {
             && docs.clone().any(|own| may_take_value(kind, collection, own));
         guards.ids = collection.guards_ids()
             && match kind {
-                // A repair inserts a document before it deletes the misplaced one.
-                WriteKind::Insert if self.is_repair() => false,
                 WriteKind::Insert => guards.values || !(self.are_new)(collection.namespace(), &mut docs),
                 _ => docs.any(|own| may_choose_id(kind, own)),
             };

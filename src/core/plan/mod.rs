@@ -47,7 +47,7 @@ pub use planner::{REPAIR_COMMENT, and};
 pub use references::{reached_from, references};
 pub use reports::{ORPHAN_COUNT_CHANGES, ROWS, Rows};
 pub use statistics::{Statistics, Summary};
-pub use write::{Part, Route, Search, Statement, WriteKind, WritePlan, place};
+pub use write::{LEAVES, Part, Route, Search, Statement, WriteKind, WritePlan, place};
 
 use crate::core::command::Command;
 use crate::core::error::Result;

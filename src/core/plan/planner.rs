@@ -57,7 +57,6 @@ impl<'a, 't> Planner<'a, 't> {
     }
 
     pub fn finish(self, plan: Plan<'a>) -> Result<Planned<'a>> {
-        let is_repair = self.incomplete.is_some() && self.is_repair();
         let Planner { command, access, is_blocked, incomplete, min_cluster_times, .. } = self;
         if command.read_level() == Some("snapshot")
             && !command.in_transaction
@@ -80,7 +79,7 @@ impl<'a, 't> Planner<'a, 't> {
                 | Plan::Write(_)
                 | Plan::BulkWrite(_)
         );
-        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair) {
+        if let Some(error) = incomplete.filter(|_| runs_on_shards && !is_repair(command)) {
             return Err(error);
         }
         if command.in_transaction && (!runs_on_shards || access.shards.contains(ShardId::CATALOG)) {
@@ -218,10 +217,6 @@ impl<'a, 't> Planner<'a, 't> {
         self.command.read_level() == Some("snapshot") && !self.command.in_transaction
     }
 
-    pub fn is_repair(&self) -> bool {
-        self.command.id == CommandId::Insert && self.command.body.str("comment") == Some(REPAIR_COMMENT)
-    }
-
     fn may_lag(&self) -> bool {
         self.command.read_preference.is_some() || self.command.read_concern.is_some()
     }
@@ -268,6 +263,10 @@ impl Targets<'_> {
         }
         Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
     }
+}
+
+fn is_repair(command: &Command) -> bool {
+    command.id == CommandId::Insert && command.body.str("comment") == Some(REPAIR_COMMENT)
 }
 
 pub fn and(filter: Doc, condition: Doc) -> DocBuf {

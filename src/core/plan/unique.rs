@@ -3,15 +3,13 @@
 //! A *probe* inserts a document's copy on a shard that doesn't own it, in a transaction that never commits. So
 //! mongod itself applies collations, arrays and partial filters, and words the error.
 
-use std::collections::BTreeSet;
-
 use bson::oid::ObjectId;
 
 use super::key_change::{is_replacement, root, spares};
 use super::planner::and;
+use super::watch::relocation::{marked, marking};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::collates;
-use crate::core::own_session::PROBE;
 use crate::core::routing::index::paths_of;
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, List, Sequence, Value, batches, kind};
@@ -25,8 +23,8 @@ pub struct Probe<'a> {
     collection: &'a Collection,
     originals: &'a [Doc<'a>],
     copies: Vec<DocBuf>,
-    /// The copies can collide only by their `_id`s. Otherwise they can collide by anything else.
-    is_of_ids: bool,
+    /// The copies have the documents' own `_id`s, and so can collide by those too.
+    has_ids: bool,
 }
 
 /// The first of some documents that collides, by its position, and the shard's error.
@@ -63,51 +61,35 @@ pub fn are_indexed_alike(collection: &Collection, a: Doc, b: Doc) -> bool {
 }
 
 impl<'a> Probe<'a> {
-    /// Probes for the global indexes. Each comes with the position of its first document.
-    pub fn of_values(collection: &'a Collection, documents: &'a [Doc<'a>]) -> Vec<(usize, Probe<'a>)> {
-        Probe::all(collection, documents, false, |original| {
-            let fields = original.iter().filter(|field| field.name != b"_id");
-            Builder::new().put("_id", raw! { PROBE => ObjectId::new() }).extend(fields).finish()
-        })
-    }
-
-    /// Probes for the `_id` index. Every other unique index has a field of the shard key or is global, so a copy
-    /// with new values in all those fields collides in none of them.
-    pub fn of_ids(collection: &'a Collection, documents: &'a [Doc<'a>]) -> Vec<(usize, Probe<'a>)> {
-        let key = collection.pattern.fields().iter().map(|field| field.path.as_str());
-        let paths = key.chain(paths(collection)).map(|path| Vec::from_iter(path.split('.')));
-        let paths = Vec::from_iter(paths.filter(|path| path[0] != "_id"));
-        let paths = Vec::from_iter(paths.iter().map(Vec::as_slice));
-        Probe::all(collection, documents, true, |original| {
-            let mut copy = raw! { "_id" => original.get("_id") }.into_builder();
-            put_at(&mut copy, &paths, ObjectId::new());
-            copy.finish()
-        })
-    }
-
-    fn all(
+    /// Each comes with the position of its first document.
+    pub fn all(
         collection: &'a Collection,
         documents: &'a [Doc<'a>],
-        is_of_ids: bool,
-        copy: impl Fn(&Doc) -> DocBuf,
+        has_ids: bool,
     ) -> Vec<(usize, Probe<'a>)> {
+        let copy = |original: &Doc| match has_ids && original.has("_id") {
+            true => original.to_buf(),
+            false => {
+                let fields = original.iter().filter(|field| field.name != b"_id");
+                Builder::new()
+                    .put("_id", raw! { "shardgateProbe" => ObjectId::new() })
+                    .extend(fields)
+                    .finish()
+            }
+        };
         let parts = documents.chunks(PROBE_DOCUMENTS_MAX);
         let (parts, mut next) =
             (parts.flat_map(|part| batches(part, PROBE_BYTES_MAX, |own| own.bytes().len())), 0);
         let probe = |originals: &'a [Doc<'a>]| {
-            let (first, copies) = (next, originals.iter().map(&copy).collect());
+            let (first, copies) = (next, originals.iter().map(copy).collect());
             next += originals.len();
-            (first, Probe { collection, originals, copies, is_of_ids })
+            (first, Probe { collection, originals, copies, has_ids })
         };
         parts.map(probe).collect()
     }
 
-    pub fn is_of_ids(&self) -> bool {
-        self.is_of_ids
-    }
-
-    pub fn originals(&self) -> &'a [Doc<'a>] {
-        self.originals
+    pub fn original(&self, at: usize) -> Doc<'a> {
+        self.originals[at]
     }
 
     /// The `delete` that takes a shard's orphans out of the way, since an orphan is no duplicate. `obstacles`
@@ -128,16 +110,9 @@ impl<'a> Probe<'a> {
         };
         let simple = collation_of(Doc::EMPTY);
         let others = obstacles.iter().map(|filter| delete(filter.clone(), Some(simple.doc())));
-        let deletes = match self.is_of_ids {
-            true => list![delete(self.by_ids(), None)?],
-            false => collection
-                .record
-                .global_indexes
-                .iter()
-                .map(of_index)
-                .chain(others)
-                .collect::<Result<List>>()?,
-        };
+        let of_ids = self.has_ids.then(|| delete(self.by_ids(), None));
+        let deletes = collection.record.global_indexes.iter().map(of_index).chain(of_ids).chain(others);
+        let deletes = deletes.collect::<Result<List>>()?;
         Ok(Some(raw! { "delete" => collection.namespace().collection(), "deletes" => deletes }))
     }
 
@@ -148,7 +123,7 @@ impl<'a> Probe<'a> {
         let index = raw! { "key" => error.doc().get("keyPattern") };
         let found = suspects(index.doc(), error.doc(), &[]);
         let filter = found.doc().doc("filter").unwrap_or(Doc::EMPTY).to_buf();
-        let is_new = !self.is_of_ids
+        let is_new = !is_of_id(error.doc())
             && self.collection.is_orphaned_on(shard)
             && indexes_of(self.collection, error.doc()).next().is_none()
             && !obstacles.contains(&filter);
@@ -160,15 +135,27 @@ impl<'a> Probe<'a> {
     pub fn insertion(&self, aborts: bool) -> (DocBuf, Sequence) {
         let last =
             self.copies.first().filter(|_| aborts).map(|first| raw! { "_id" => first.doc().get("_id") });
-        let body =
-            raw! { "insert" => self.collection.namespace().collection(), "bypassDocumentValidation" => true };
-        (body, Sequence::new("documents", self.copies.iter().chain(&last).map(DocBuf::doc)))
+        (self.write("insert"), Sequence::new("documents", self.copies.iter().chain(&last).map(DocBuf::doc)))
     }
 
-    /// The `delete` that undoes the insertion, in a transaction that is to commit.
-    pub fn removal(&self) -> DocBuf {
+    /// The `insert` for a transaction that is to commit, which change streams pass over.
+    pub fn hidden_insertion(&self) -> (DocBuf, Sequence) {
+        let copies = Vec::from_iter(self.copies.iter().map(|copy| marked(copy.doc())));
+        (self.write("insert"), Sequence::new("documents", copies.iter().map(DocBuf::doc)))
+    }
+
+    /// The commands that undo that insertion, which change streams pass over too.
+    pub fn removal(&self) -> [DocBuf; 2] {
+        let first = self.copies[0].doc().get("_id").unwrap_or(Value::NULL);
         let delete = raw! { "q" => self.by_ids(), "limit" => 0 };
-        raw! { "delete" => self.collection.namespace().collection(), "deletes" => list![delete] }
+        [
+            self.write("update").doc().with("updates", list![marking(first, self.copies.len())]),
+            raw! { "delete" => self.collection.namespace().collection(), "deletes" => list![delete] },
+        ]
+    }
+
+    fn write(&self, name: &str) -> DocBuf {
+        raw! { name => self.collection.namespace().collection(), "bypassDocumentValidation" => true }
     }
 
     fn by_ids(&self) -> DocBuf {
@@ -187,19 +174,9 @@ impl<'a> Probe<'a> {
     }
 }
 
-/// Puts the value at each of the paths, or within it if another path goes on from there.
-fn put_at(document: &mut Builder, paths: &[&[&str]], value: ObjectId) {
-    for name in BTreeSet::from_iter(paths.iter().map(|path| path[0])) {
-        let longer = paths.iter().filter(|path| path[0] == name && path.len() > 1);
-        match &Vec::from_iter(longer.map(|path| &path[1..]))[..] {
-            [] => document.put(name, value),
-            rests => {
-                let mut inner = Builder::new();
-                put_at(&mut inner, rests, value);
-                document.put(name, inner.finish())
-            }
-        };
-    }
+/// Whether it is a duplicate key error of the `_id` index.
+pub fn is_of_id(error: Doc) -> bool {
+    error.doc("keyValue").is_some_and(|key| key.iter().map(|field| field.name).eq([b"_id"]))
 }
 
 /// The global indexes that a duplicate key error may be about.

@@ -14,6 +14,9 @@ use crate::core::key::{Key, KeySet, equality};
 use crate::core::routing::{Collection, Location, Namespace, ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf, WRITE_BATCH_MAX, kind};
 
+/// The text in a shard's error when a pipeline's guard has stopped a key from leaving it.
+pub const LEAVES: &str = "the shard key would leave its shard: ";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WriteKind {
     Insert,
@@ -313,7 +316,7 @@ impl<'a, 't> Planner<'a, 't> {
         // The guard repeats the check, since the document may change in between.
         let (statement, leavers) = if let KeyChange::Pipeline = change {
             let stages = doc.array(kind.update_field());
-            let fail = raw! { "$toInt" => raw! { "$concat" => list!["the shard key would leave its shard: ", raw! { "$type" => "$_id" }] } };
+            let fail = raw! { "$toInt" => raw! { "$concat" => list![LEAVES, raw! { "$type" => "$_id" }] } };
             let guard = raw! { "$set" => raw! { "_id" => raw! { "$cond" => list![&stays, "$_id", fail] } } };
             let mut guarded: List = stages.values().collect();
             guarded.push(guard);

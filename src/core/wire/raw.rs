@@ -263,6 +263,11 @@ impl<'a> Value<'a> {
         Some((&code[4..code.len() - 1], Doc::at(scope).filter(|doc| doc.0.len() == scope.len())?))
     }
 
+    /// Whether it is `Timestamp(0, 0)`, for which an insert puts the time into a top-level field.
+    pub fn is_empty_timestamp(self) -> bool {
+        self.kind == kind::TIMESTAMP && self.bytes == [0; 8]
+    }
+
     pub fn is_number(self) -> bool {
         matches!(self.kind, kind::DOUBLE | kind::INT32 | kind::INT64 | kind::DECIMAL)
     }

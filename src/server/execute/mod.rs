@@ -40,7 +40,7 @@ use crate::core::own_session;
 use crate::core::plan::{Access, Plan, Planned, plan_with};
 use crate::core::routing::{Namespace, Table};
 use crate::core::task::Task;
-use crate::core::wire::DocBuf;
+use crate::core::wire::{Doc, DocBuf};
 use crate::server::admin;
 use crate::server::authorization::Directory;
 use crate::server::cursor::Cursors;
@@ -104,7 +104,7 @@ impl Router {
     }
 
     async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        let mut claim = self.cluster.recent_ids.claim();
+        let claim = self.cluster.recent_ids.claim();
         loop {
             let (table, Planned { plan, access, min_cluster_times, .. }) =
                 self.plan_unblocked(caller, &claim).await?;
@@ -172,9 +172,13 @@ impl Router {
     }
 
     fn plan<'a>(&self, command: &Command<'a>, table: &Table, claim: &Claim) -> Result<Planned<'a>> {
-        plan_with(command, table, &|| self.cluster.wire_version(), &|name, documents| {
-            claim.are_new(name, documents)
-        })
+        let are_new =
+            |name: &Namespace, documents: &mut dyn Iterator<Item = Doc>| claim.are_new(name, documents);
+        let planned = plan_with(command, table, &|| self.cluster.wire_version(), &are_new)?;
+        if matches!(&planned.plan, Plan::Write(write) if write.guards.any() || !write.history.is_empty()) {
+            claim.withdraw();
+        }
+        Ok(planned)
     }
 
     /// Waits out any critical section before the table is pinned. Otherwise the critical section would wait

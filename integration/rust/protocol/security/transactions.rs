@@ -80,6 +80,33 @@ fn a_user_who_may_only_write_is_held_to_a_unique_index_across_shards() {
 }
 
 #[test]
+fn a_unique_id_and_a_key_change_need_no_right_to_delete() {
+    run(async {
+        let cluster = secured().await;
+        spread(&cluster.root, "modest").await;
+        admin(&cluster.root, doc! { "setUniqueIds": "modest.c", "uniqueIds": true }).await;
+        let with = async |name: &str, actions: &[&str]| {
+            let privilege = doc! { "resource": { "db": "modest", "collection": "c" }, "actions": actions };
+            admin(&cluster.root, doc! { "createRole": name, "privileges": [privilege], "roles": [] }).await;
+            cluster.user(name, &[role(name, "admin")]).await.database("modest").collection::<Document>("c")
+        };
+        let (inserter, editor) =
+            (with("inserter", &["insert"]).await, with("editor", &["find", "update"]).await);
+        let id = bson::oid::ObjectId::new();
+        inserter.insert_one(doc! { "_id": id, "k": 5 }).await.unwrap();
+        let taken = inserter.insert_one(doc! { "_id": id, "k": -5 }).await.unwrap_err();
+        assert_eq!(driver_code(&taken), Some(11000));
+        let rekey = async |c: &mongodb::Collection<Document>, k: i32| {
+            c.update_one(doc! { "_id": id }, doc! { "$set": { "k": k } }).await
+        };
+        assert_eq!(rekey(&editor, -5).await.unwrap().modified_count, 1);
+        let reader = with("onlooker", &["find"]).await;
+        assert_eq!(driver_code(&rekey(&reader, 5).await.unwrap_err()), Some(13));
+        assert_eq!(reader.count_documents(doc! { "_id": id, "k": -5 }).await.unwrap(), 1);
+    });
+}
+
+#[test]
 fn the_documented_role_is_enough_to_finish_and_to_redo_a_users_commit() {
     run(async {
         let cluster = Secured::start(Sets::start(&[1, 1]).await).await;

@@ -301,7 +301,7 @@ impl Script<'_> {
     ) -> Result<Collision> {
         let (mut session, database) =
             (ControlSession::new(self.cluster.backend(shard)?), self.namespace.database());
-        for (first, probe) in Probe::of_values(collection, documents) {
+        for (first, probe) in Probe::all(collection, documents, false) {
             let mut obstacles = Vec::new();
             loop {
                 let (body, copies) = probe.insertion(false);

@@ -22,7 +22,7 @@ use super::super::{Size, size_of};
 use crate::core::error::{Error, Result};
 use crate::core::key::{Key, KeyPattern, KeyRange, RangeMap};
 use crate::core::routing::{Collection, Namespace, ShardId};
-use crate::core::wire::{Doc, DocBuf, Sequence, Timestamp, ValueBuf, kind};
+use crate::core::wire::{Doc, DocBuf, Sequence, Timestamp, Value, ValueBuf};
 
 /// Below this, no order of a scan is much better than another.
 const SMALL_BYTES: i64 = 4 * 1024 * 1024;
@@ -203,9 +203,7 @@ impl BatchWriter<Source> for Batches {
     }
 
     async fn insert(&mut self, source: &Source, documents: Vec<Doc<'_>>) -> Result<()> {
-        let has_empty_time = |document: &Doc| {
-            document.values().any(|value| value.kind == kind::TIMESTAMP && value.bytes == [0; 8])
-        };
+        let has_empty_time = |document: &Doc| document.values().any(Value::is_empty_timestamp);
         let (delicate, plain): (Vec<Doc>, Vec<Doc>) = documents.into_iter().partition(has_empty_time);
         let command = |name| source.command(name).put("bypassDocumentValidation", true).finish();
         if !plain.is_empty() {

@@ -263,6 +263,10 @@ impl MergeInto {
         match self.spec.doc().get("whenMatched").and_then(Value::as_array) {
             _ if roots.is_empty() => false,
             Some(stages) => !spares(stages, &roots),
+            // Another write may change the key's other fields after the search.
+            None if self.when_matched() == "merge" && roots.iter().any(|root| row.has(root)) => {
+                !roots.iter().all(|root| row.has(root)) || self.has_paths(row)
+            }
             None => self.has_paths(row),
         }
     }

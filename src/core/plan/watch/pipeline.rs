@@ -72,7 +72,7 @@ fn clients_only() -> DocBuf {
     raw! {
         "ns.db" => raw! { "$ne" => OWN_DATABASE },
         "$or" => list![raw! { "ns.coll" => not_temporary() }, raw! { "operationType" => "rename" }],
-        "$expr" => raw! { "$not" => list![raw! { "$or" => list![own_session::is_own("$lsid.id"), own_session::is_probe()] }] },
+        "$expr" => raw! { "$not" => list![own_session::is_own("$lsid.id")] },
     }
 }
 

@@ -1,6 +1,7 @@
-//! Keeps the steps by which a document changes shards out of change streams.
+//! Keeps the steps by which a document changes shards out of change streams, and likewise the probes that a
+//! transaction inserts and deletes again.
 //!
-//! Its transaction deletes it on the old shard, inserts it on the new one, and then runs the client's update there.
+//! The transaction deletes the document on the old shard, inserts it on the new one, and then runs the client's update there.
 //! Only that update is an event. The insert carries a mark, which an update then removes. A delete can carry
 //! nothing, so the update before it sets a mark that says how many deletes follow.
 

@@ -64,7 +64,11 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
         }
         let joins_wave = match &statement.route {
             Route::Owner(shard) => !plan.is_ordered || (wave.keys().eq([shard]) && !goes_alone),
-            Route::Each(parts) => !plan.is_ordered && parts.iter().all(|part| part.leavers.is_none()),
+            Route::Each(parts) => {
+                !plan.is_ordered
+                    && parts.iter().all(|part| part.leavers.is_none())
+                    && !relocation::may_travel(sender, index, parts)
+            }
             Route::Search(_) => false,
             Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
         };

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 
 use super::search::identity;
-use super::sender::Sender;
+use super::sender::{Sender, nothing};
 use super::stale::owner_of_copy;
 use super::unique::Guard;
 use crate::cluster::jobs::range_deletion::save_if_written;
@@ -47,6 +47,10 @@ pub async fn take_leavers<'a>(
     let Some(transaction) = sender.caller.transaction.filter(|_| collection.record.has_receipts) else {
         return if leavers.is_empty() { Ok(Vec::new()) } else { Err(needs_transaction(sender)) };
     };
+    // An earlier write here may be to the same document, and its event could come after that of the new shard.
+    if !leavers.is_empty() && transaction.is_implicit() && transaction.has_written_on(from) {
+        return Err(needs_transaction(sender));
+    }
     let mut departures = Vec::new();
     for (to, ids) in leavers {
         let found = transaction.read_ids(sender.caller, from, collection.namespace(), &ids).await?;
@@ -62,7 +66,7 @@ pub async fn take_leavers<'a>(
     Ok(departures)
 }
 
-/// The error of a statement that can't go on without a transaction, and has written nothing.
+/// The error of a statement that can't go on without a transaction of its own, and has written nothing.
 pub fn needs_transaction(sender: &Sender) -> Error {
     match sender.plan.collection.record.has_receipts {
         true => Error::new(Code::WOULD_CHANGE_SHARD, "the update would take a document to another shard"),
@@ -74,18 +78,27 @@ pub fn needs_transaction(sender: &Sender) -> Error {
     }
 }
 
-/// Whether a statement that names an `_id` has missed its document, by coming to the new shard too early and to
-/// the old one too late. Only a snapshot can tell. It is taken only where commits have spanned shards.
-pub async fn has_passed_by(sender: &Sender<'_>, index: usize, parts: &[Part]) -> Result<bool> {
-    let (caller, plan, statement) = (sender.caller, sender.plan, sender.plan.statements[index].doc);
-    let filter = statement.doc(plan.kind.filter_field()).unwrap_or(Doc::EMPTY);
+/// Whether the statement names an `_id` whose document may be changing shards. None can where no commit has
+/// spanned shards.
+pub fn may_travel(sender: &Sender, index: usize, parts: &[Part]) -> bool {
     let has_had_commits =
-        |part: &Part| caller.cluster.shard(part.shard).is_ok_and(|own| own.sweeps.doubts().is_used);
-    let may_travel =
-        plan.collection.record.has_receipts && parts.len() > 1 && parts.iter().any(has_had_commits);
+        |part: &Part| sender.caller.cluster.shard(part.shard).is_ok_and(|own| own.sweeps.doubts().is_used);
+    let filter = sender.plan.statements[index].doc.doc(sender.plan.kind.filter_field()).unwrap_or(Doc::EMPTY);
+    sender.plan.collection.record.has_receipts
+        && parts.len() > 1
+        && parts.iter().any(has_had_commits)
+        && equality(filter, "_id").is_some()
+        && !is_random(filter)
+}
+
+/// Whether a statement has missed its document, by coming to the new shard too early and to the old one too late.
+/// Only a snapshot can tell.
+pub async fn has_passed_by(sender: &Sender<'_>, index: usize, parts: &[Part]) -> Result<bool> {
+    let (caller, plan) = (sender.caller, sender.plan);
     // A client's transaction has a snapshot already, and an upsert's probe meets the document.
-    let is_safe = caller.transaction.is_some_and(|own| !own.is_implicit()) || statement.flag("upsert");
-    if is_safe || !may_travel || equality(filter, "_id").is_none() || is_random(filter) {
+    let is_safe =
+        caller.transaction.is_some_and(|own| !own.is_implicit()) || plan.statements[index].doc.flag("upsert");
+    if is_safe || !may_travel(sender, index, parts) {
         return Ok(false);
     }
     let (namespaces, shards) =
@@ -214,13 +227,21 @@ impl Departure<'_> {
         };
         self.write(shard, WriteKind::Update, &[marking(ids[0].value(), ids.len())], 1).await?;
         self.write(shard, WriteKind::Delete, &[raw! { "q" => filter, "limit" => 0 }], ids.len()).await?;
-        self.transaction.note_relocated(shard, self.sender.plan.collection.namespace(), ids);
+        self.transaction.note_relocated(shard, self.sender.plan.collection.namespace(), ids, true);
         Ok(())
     }
 
     async fn insert(&self, ids: &[ValueBuf]) -> Result<()> {
         let documents = Vec::from_iter(self.documents.iter().map(|own| marked(own.doc())));
-        self.write(self.to, WriteKind::Insert, &documents, ids.len()).await?;
+        if documents.iter().any(|own| own.doc().values().any(Value::is_empty_timestamp)) {
+            // An insert would fill in an empty timestamp; an upsert by pipeline doesn't.
+            let upsert = |own: &DocBuf| raw! { "q" => nothing(), "u" => list![raw! { "$replaceWith" => raw! { "$literal" => own } }], "upsert" => true };
+            self.write(self.to, WriteKind::Update, &Vec::from_iter(documents.iter().map(upsert)), ids.len())
+                .await?;
+        } else {
+            self.write(self.to, WriteKind::Insert, &documents, ids.len()).await?;
+        }
+        self.transaction.note_relocated(self.to, self.sender.plan.collection.namespace(), ids, false);
         self.write(self.to, WriteKind::Update, &[unmarking(with_ids(ids))], ids.len()).await
     }
 

@@ -3,12 +3,12 @@
 use futures_util::future::{join, join_all};
 
 use super::choice::Choice;
-use super::relocation::{has_passed_by, needs_transaction, take_leavers};
+use super::relocation::{has_passed_by, may_travel, needs_transaction, take_leavers};
 use super::sender::Sender;
 use super::{stale, upsert};
 use crate::cluster::session::{Answer, Purpose, Receipt, lenient, was_replayed};
 use crate::core::error::{Code, Error, Result, succeeded};
-use crate::core::plan::{Part, Search, place};
+use crate::core::plan::{LEAVES, Part, Search, place};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
@@ -20,7 +20,10 @@ pub const ROUNDS_MAX: usize = 1000;
 /// The outer error is the statement's; the inner result is that of the command that carried it.
 pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
     let statement = sender.plan.statements[index].doc;
-    let (earlier, mut found) = join(history(sender, index, search), look(sender, search)).await;
+    // Another attempt may write to the document just before it changes shards, so the history is then read last.
+    let is_travelling = may_travel(sender, index, &search.parts);
+    let first = async { if is_travelling { Ok(None) } else { history(sender, index, search).await } };
+    let (earlier, mut found) = join(first, look(sender, search)).await;
     if let Some(reply) = earlier? {
         return Ok(Ok(reply));
     }
@@ -35,10 +38,12 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
     let mut duplicate = None;
     for _ in 0..ROUNDS_MAX {
         // An original that was still in transit may be why nothing matches any more.
+        if (is_travelling || matches!(found, Ok(None)))
+            && let Some(reply) = history(sender, index, search).await?
+        {
+            return Ok(Ok(reply));
+        }
         if matches!(found, Ok(None)) {
-            if let Some(reply) = history(sender, index, search).await? {
-                return Ok(Ok(reply));
-            }
             check_no_receipt(sender, index).await?;
             if boxed(|| has_passed_by(sender, index, &search.parts)).await? {
                 found = look(sender, search).await;
@@ -76,7 +81,8 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                     part.statement.clone()
                 };
                 let result = write(part.shard, statement).await?;
-                if !result.as_ref().is_ok_and(|reply| has_missed(reply.doc())) {
+                let is_overtaken = sender.caller.transaction.is_none() && has_become_leaver(&result);
+                if !is_overtaken && !result.as_ref().is_ok_and(|reply| has_missed(reply.doc())) {
                     return Ok(result);
                 }
             }
@@ -176,6 +182,13 @@ pub async fn check_no_receipt(sender: &Sender<'_>, index: usize) -> Result<()> {
         Some(receipt) if receipt.exists(sender.plan.home(index)).await? => Err(needs_transaction(sender)),
         _ => Ok(()),
     }
+}
+
+/// Whether a pipeline's guard has stopped the write, since the document has changed after it was checked.
+fn has_become_leaver(result: &Result<DocBuf>) -> bool {
+    let reply = result.clone().unwrap_or_else(|error| error.to_reply());
+    let error = reply.doc().array("writeErrors").docs().next().unwrap_or(reply.doc());
+    error.str("errmsg").is_some_and(|message| message.contains(LEAVES))
 }
 
 fn has_missed(reply: Doc) -> bool {

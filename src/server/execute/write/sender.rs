@@ -73,7 +73,13 @@ impl<'a> Sender<'a> {
         let command = self.caller.command;
         let fields = raw! { "delete" => command.subject, "ordered" => false, "writeConcern" => concern };
         let body = command.derive(fields).put("txnNumber", command.txn_number).finish();
-        self.send_as(WriteKind::Delete, body.doc(), shard, batch).await
+        // The user may only be allowed to insert, so the proxy's account asks, in the user's session.
+        let lsid = command.lsid.map(|lsid| {
+            lsid.with("uid", self.caller.user.map(|user| user.digest()).as_ref().map(|own| &own[..]))
+        });
+        let caller = self.caller.elevated();
+        let sender = Sender { caller: &caller, deferral: None, ids: self.ids.clone(), ..*self };
+        sender.send_as(WriteKind::Delete, body.doc().with("lsid", lsid).doc(), shard, batch).await
     }
 
     /// Reads the shard's history of a retryable write. The statements match nothing, so those that

@@ -12,6 +12,7 @@ use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::{Command, generic};
 use crate::core::error::{Code, Error, Result};
+use crate::core::plan::unique::is_of_id;
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List, ValueBuf};
 
@@ -103,7 +104,7 @@ async fn check_in_transaction(sender: &Sender<'_>, shard: ShardId, error: Doc<'_
 fn clashing_id(sender: &Sender, shard: ShardId, error: Doc) -> Option<ValueBuf> {
     let is_duplicate = error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
     let may_be_copy = sender.plan.collection.has_orphans_on(shard);
-    let key = error.doc("keyValue").filter(|key| key.iter().map(|field| field.name).eq([b"_id"]));
+    let key = error.doc("keyValue").filter(|_| is_of_id(error));
     Some(key.filter(|_| is_duplicate && may_be_copy)?.get("_id")?.to_buf())
 }
 

@@ -14,7 +14,7 @@ use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::place;
-use crate::core::plan::unique::{Collision, are_indexed_alike, indexes_of, suspects};
+use crate::core::plan::unique::{Collision, Probe, are_indexed_alike, indexes_of, is_of_id, suspects};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, ValueBuf};
 
@@ -45,15 +45,47 @@ impl Guard<'_> {
         if found.is_empty() && !is_confirmed() { Err(in_the_way()) } else { Ok(()) }
     }
 
-    /// A probe within the transaction can't take orphans out of its way, and only they collide with it in an index
-    /// that isn't global.
-    pub(super) fn unless_orphan(&self, shard: ShardId, collision: Collision) -> Result<Collision> {
+    /// A probe within the transaction can't take orphans out of its way. Only they collide with it in an index that
+    /// isn't global, and one may have its `_id`.
+    pub(super) async fn unless_orphan(
+        &self,
+        shard: ShardId,
+        probe: &Probe<'_>,
+        collision: Collision,
+    ) -> Result<Collision> {
         let collection = &self.sender.plan.collection;
-        let is_local = |error: &Error| indexes_of(collection, error.to_reply().doc()).next().is_none();
-        match &collision {
-            Some((_, error)) if collection.is_orphaned_on(shard) && is_local(error) => Err(in_the_way()),
-            _ => Ok(collision),
+        let Some((at, error)) = collision.as_ref().filter(|_| collection.is_orphaned_on(shard)) else {
+            return Ok(collision);
+        };
+        let (error, probed) = (error.to_reply(), probe.original(*at));
+        let is_false = match is_of_id(error.doc()) {
+            true => self.has_stale_id(shard, probed).await?,
+            false => indexes_of(collection, error.doc()).next().is_none(),
+        };
+        if is_false { Err(in_the_way()) } else { Ok(collision) }
+    }
+
+    /// Whether the shard has the document's `_id` only in a copy of a document that is gone. Such a copy is deleted
+    /// if it can be.
+    async fn has_stale_id(&self, shard: ShardId, document: Doc<'_>) -> Result<bool> {
+        let Some(holder) = self.original(shard, document, "local").await? else { return Ok(false) };
+        let Some(owner) = owner_of_copy(self.sender, shard, holder.doc()) else { return Ok(false) };
+        let (caller, ids) = (self.sender.caller, Vec::from_iter(document.get("_id").map(|id| id.to_buf())));
+        let original = match self.transaction.has_written_on(owner) {
+            true => self
+                .transaction
+                .read_ids(caller, owner, self.sender.plan.collection.namespace(), &ids)
+                .await?
+                .pop(),
+            false => self.original(owner, document, "local").await?,
+        };
+        let key = |own: Doc| place(&self.sender.plan.collection, own).ok();
+        let is_false = original.is_none_or(|own| key(own.doc()) == key(document));
+        if is_false {
+            // If this fails, so will the next attempt, which tries again.
+            let _ = self.refresh(shard, &holder, CHAIN_MAX).await;
         }
+        Ok(is_false)
     }
 
     async fn suspects(&self, shard: ShardId, error: Doc<'_>, sources: &[Doc<'_>]) -> Result<Vec<DocBuf>> {

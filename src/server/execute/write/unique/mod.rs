@@ -1,15 +1,14 @@
 //! Keeps the global indexes and `_id` unique, for the writes of a transaction: each is followed by a probe of every other shard.
 
 mod copies;
-mod ids;
 
 use futures_util::future::join_all;
 
 use super::sender::Sender;
-use crate::cluster::session::{Caller, Transaction, upserted};
+use crate::cluster::session::{Caller, Sighting, Transaction, upserted};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::WriteKind;
-use crate::core::plan::unique::{Collision, Probe, are_indexed_alike};
+use crate::core::plan::unique::{Collision, Probe, are_indexed_alike, is_of_id};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf};
 
@@ -38,19 +37,14 @@ pub async fn send(
         let statement = batch.get(error.int("index").unwrap_or(0) as usize).map(|(_, statement)| *statement);
         guard.doubt(shard, error, &Vec::from_iter(statement.into_iter().chain(found))).await?;
     }
-    let upserted = Vec::from_iter(upserted(reply.doc()).map(|id| raw! { "_id" => id }));
-    // mongod names `_id` first, if a document collides in several indexes.
-    let is_duplicate = error
-        .and_then(|own| own.doc("keyPattern"))
-        .is_some_and(|key| key.iter().any(|own| own.name != b"_id"));
     let collision = if kind == WriteKind::Insert {
-        // An earlier document may collide too.
-        let stored = reply.doc().int("n").unwrap_or(0) as usize;
-        let tried =
-            Vec::from_iter(batch.iter().take(stored + usize::from(is_duplicate)).map(|(_, own)| *own));
-        guard.probe_others(&[shard], &tried, &tried[..stored.min(tried.len())]).await?
+        // An earlier document may collide too. So may the failed one's `_id`, which mongod would name first.
+        let is_duplicate = error.is_some_and(|own| own.has("keyValue") && !is_of_id(own));
+        let tried = batch.iter().take(reply.doc().int("n").unwrap_or(0) as usize + usize::from(is_duplicate));
+        guard.probe_others(shard, &Vec::from_iter(tried.map(|(_, own)| *own)), true).await?
     } else if error.is_none() {
-        let touched = touched?.unwrap_or_default();
+        let (mut touched, new) = (touched?.unwrap_or_default(), upserted(reply.doc()).next());
+        touched.extend(new.map(|id| (id.to_buf(), None)));
         let ids = Vec::from_iter(touched.keys().cloned());
         let written = transaction.read_ids(sender.caller, shard, collection.namespace(), &ids).await?;
         let has_moved = |new: &Doc| {
@@ -58,8 +52,7 @@ pub async fn send(
             old.is_none_or(|old| !are_indexed_alike(collection, old.doc(), *new))
         };
         let moved = Vec::from_iter(written.iter().map(DocBuf::doc).filter(has_moved));
-        let new = Vec::from_iter(upserted.iter().map(DocBuf::doc));
-        guard.probe_others(&[shard], &new, &moved).await?.map(|(_, error)| (0, error))
+        guard.probe_others(shard, &moved, new.is_some()).await?.map(|(_, error)| (0, error))
     } else {
         None
     };
@@ -75,49 +68,57 @@ pub async fn send(
 impl Guard<'_> {
     /// Probes for documents that have changed shards.
     pub async fn probe_arrivals(&self, written: &[ShardId], documents: &[Doc<'_>]) -> Result<Collision> {
-        let collection = &self.sender.plan.collection;
-        let with_ids = if collection.guards_ids() { documents } else { &[] };
-        self.may_have_rivals(with_ids)?;
-        self.probe_each(written, with_ids, documents).await
+        let has_ids = self.sender.plan.collection.guards_ids();
+        if has_ids {
+            self.may_have_rivals(documents)?;
+        }
+        self.probe_each(written, documents, has_ids).await
     }
 
-    /// `new` are the documents that a statement has made, and `changed` those to which it has given values.
     async fn probe_others(
         &self,
-        written: &[ShardId],
-        new: &[Doc<'_>],
-        changed: &[Doc<'_>],
+        written: ShardId,
+        documents: &[Doc<'_>],
+        are_new: bool,
     ) -> Result<Collision> {
-        let may_collide = self.sender.plan.guards.ids && self.may_have_rivals(new)?;
-        self.probe_each(written, if may_collide { new } else { &[] }, changed).await
+        let has_ids = are_new && self.sender.plan.guards.ids && self.may_have_rivals(documents)?;
+        self.probe_each(&[written], documents, has_ids).await
+    }
+
+    /// Whether another shard may have one of these `_id`s. From now on, this proxy takes none of them for new.
+    fn may_have_rivals(&self, documents: &[Doc]) -> Result<bool> {
+        let (ids, namespace) =
+            (documents.iter().filter_map(|own| own.get("_id")), self.sender.plan.collection.namespace());
+        match self.sender.caller.cluster.recent_ids.see(namespace, ids) {
+            Sighting::InFlight => {
+                Err(Error::new(Code::WRITE_CONFLICT, "another write is inserting this _id"))
+            }
+            sighting => Ok(sighting == Sighting::Old),
+        }
     }
 
     /// Gives the first collision. As on mongod, one of `_id`s comes before one of values.
     async fn probe_each(
         &self,
         written: &[ShardId],
-        with_ids: &[Doc<'_>],
-        with_values: &[Doc<'_>],
+        documents: &[Doc<'_>],
+        has_ids: bool,
     ) -> Result<Collision> {
         let collection = &self.sender.plan.collection;
-        let with_values = if collection.record.global_indexes.is_empty() { &[] } else { with_values };
-        let probes = [Probe::of_ids(collection, with_ids), Probe::of_values(collection, with_values)];
-        let on = async |shard: ShardId| {
-            let mut collisions = Vec::new();
-            for (first, probe) in probes.iter().flatten() {
-                let Some((at, error)) = self.probe(shard, probe).await? else { continue };
-                collisions.push((first + at, !probe.is_of_ids(), error));
-                // The collision may have ended the transaction on this shard.
-                if self.transaction.has_reached(shard) {
-                    break;
-                }
+        if !has_ids && collection.record.global_indexes.is_empty() {
+            return Ok(None);
+        }
+        for (first, probe) in Probe::all(collection, documents, has_ids) {
+            let others = collection.chunks.owners().iter().filter(|shard| !written.contains(shard));
+            let outcomes = join_all(others.map(|shard| self.probe(shard, &probe))).await;
+            let collisions = outcomes.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten();
+            if let Some((at, error)) =
+                collisions.min_by_key(|(at, error)| (*at, !is_of_id(error.to_reply().doc())))
+            {
+                return Ok(Some((first + at, error)));
             }
-            Ok::<_, Error>(collisions)
-        };
-        let others = collection.chunks.owners().iter().filter(|shard| !written.contains(shard));
-        let collisions = join_all(others.map(on)).await.into_iter().collect::<Result<Vec<_>>>()?;
-        let first = collisions.into_iter().flatten().min_by_key(|(at, is_of_values, _)| (*at, *is_of_values));
-        Ok(first.map(|(at, _, error)| (at, error)))
+        }
+        Ok(None)
     }
 
     async fn probe(&self, shard: ShardId, probe: &Probe<'_>) -> Result<Collision> {
@@ -129,15 +130,12 @@ impl Guard<'_> {
         if !has_met_one || !transaction.has_reached(shard) {
             return beside;
         }
-        if probe.is_of_ids() {
-            return self.judge_ids(shard, probe.originals()).await;
-        }
         let collision = transaction.probe_within(caller, shard, probe).await?;
         if let Some((at, error)) = &collision
             && !matches!(beside, Ok(Some((other, _))) if other == *at && !transaction.has_written_on(shard))
         {
-            self.doubt(shard, error.to_reply().doc(), &[probe.originals()[*at]]).await?;
+            self.doubt(shard, error.to_reply().doc(), &[probe.original(*at)]).await?;
         }
-        self.unless_orphan(shard, collision)
+        self.unless_orphan(shard, probe, collision).await
     }
 }
