@@ -9,8 +9,8 @@ use super::faults::FAULT_MAX;
 use super::history::Write;
 use super::model::{Id, KEYS, Marks, Name, owner_of};
 use super::proxy::{Level, Transaction};
-use super::transfers;
 use super::world::{CHUNK_KEYS, Family, Violation, World};
+use super::{rivals, transfers};
 use crate::cluster::fence::ledger::SWITCH;
 use crate::core::routing::Table;
 use crate::core::routing::records::ChunkRecord;
@@ -58,6 +58,9 @@ pub async fn recovery(world: &Rc<World>) -> Result<(), String> {
     come_to_rest(world).await?;
     if world.family == Family::Transactions {
         transact(world).await?;
+    }
+    if world.family == Family::Values {
+        rivals::take_each_value(world).await?;
     }
     let id = world.hot.start;
     let to = queue_move(world, id);
@@ -125,6 +128,7 @@ fn unfinished(world: &World) -> Option<&'static str> {
     let is_left = |(id, record): (&String, &DocBuf)| id != SWITCH && !record.doc().has("overwrite");
     let states = [
         (world.now() < world.faults_end.get(), "a fault goes on"),
+        (Rc::strong_count(&world.racing) > 1, "a request for a value hasn't ended"),
         (!latest.data.catalog().jobs.is_empty(), "a job hasn't ended"),
         (!table.critical_sections.is_empty(), "a range is on hold"),
         (

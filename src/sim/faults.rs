@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use super::clients::queue_move;
 use super::executor::{MILLISECOND, SECOND, Time};
 use super::proxy::Proxy;
+use super::rivals::check_values;
 use super::world::{Family, World};
 use crate::cluster::fence::ledger::Ledger;
 use crate::core::wire::DocBuf;
@@ -54,6 +55,7 @@ const COMMIT_STEPS: [&str; 12] = [
     "commit redo",
     "pick time",
 ];
+const PROBE_STEPS: [&str; 5] = ["probe", "probe", "confirm term", "commit implicit", "refresh"];
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -142,6 +144,7 @@ pub fn any_step(world: &World) -> &'static str {
     let steps: &[&str] = match world.roll(0..100) {
         ..15 => &REVOCATION_STEPS,
         35.. if world.family == Family::Transactions => &COMMIT_STEPS,
+        55.. if world.family == Family::Values => &PROBE_STEPS,
         _ => &MOVE_STEPS,
     };
     world.pick::<&str>(steps)
@@ -153,6 +156,9 @@ pub async fn inject(world: Rc<World>) {
     let mut all = vec![Pause, Pause, Pause, Crash, Shutdown, Cut, Delay, Stall, Failover, Split, Split];
     if world.family == Family::Transactions {
         all.extend([Failover, Reelection, KillSessions, Strand]);
+    }
+    if world.family == Family::Values {
+        all.extend([Crash, Stall, Failover, Reelection, KillSessions]);
     }
     let kinds: Vec<Fault> = (0..world.roll(1..5)).map(|_| *world.pick(&all)).collect();
     world.weather.lost.set(*world.pick(&[0, 0, 2, 20]));
@@ -291,6 +297,7 @@ fn replace(world: &Rc<World>, old: Rc<Proxy>) {
 fn fail_over(world: &Rc<World>, set: usize, lingering: Time, aimed_at: &Rc<Proxy>) {
     let lost = world.sets[set].fail_over(lingering);
     note!(world, "*** {} is the primary, and lacks {lost} writes", world.sets[set].primary());
+    check_values(world);
     announce_primary(world, set, lingering, aimed_at);
 }
 

@@ -1,4 +1,5 @@
-//! A deterministic simulator of proxies that move chunks and commit transactions under faults. See `docs/safety.md`.
+//! A deterministic simulator of proxies that move chunks, commit transactions and keep values unique under faults.
+//! See `docs/safety.md`.
 
 #[macro_use]
 mod world;
@@ -10,6 +11,7 @@ mod faults;
 mod history;
 mod model;
 mod proxy;
+mod rivals;
 mod tests;
 mod transfers;
 
@@ -30,7 +32,11 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
         start_clients(&world);
         world.outside.spawn(clients::move_chunks(world.clone()));
         world.outside.spawn(faults::inject(world.clone()));
-        let is_short = world.family == Family::Transactions && world.focus != Some(Focus::LateCommit);
+        let is_short = match world.family {
+            Family::Moves | Family::Rewrites => false,
+            Family::Transactions => world.focus != Some(Focus::LateCommit),
+            Family::Values => world.focus.is_none(),
+        };
         let seconds = if is_short { 4..14 } else { 10..30 };
         world.sleep(world.roll(seconds.start * SECOND..seconds.end * SECOND)).await;
         note!(world, "*** no more faults begin");
@@ -47,6 +53,12 @@ fn simulate(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Report {
 }
 
 fn start_clients(world: &Rc<World>) {
+    if world.family == Family::Values {
+        for _ in 0..4 {
+            world.outside.spawn(rivals::race(world.clone()));
+        }
+        return;
+    }
     let (users, intruders, transferrers) = match (world.family, world.focus) {
         (_, Some(Focus::StrandedMove)) => (0, 0, 1),
         (Family::Transactions, _) => (1, 3, 3),

@@ -9,9 +9,11 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::simulate;
-use super::world::{Family, REWRITING, Safeguard, TRANSACTING, Violation};
+use super::world::{Family, RACING, REWRITING, Safeguard, TRANSACTING, Violation};
 
 const QUICK_SCHEDULES: u64 = 150;
+/// Rivals run their writes many times over, so their schedules take longer.
+const QUICK_RACES: u64 = 50;
 /// Of a failure's trace, before its first violation.
 const LINES_SHOWN: usize = 150;
 
@@ -78,6 +80,26 @@ fn schedules_with_transactions_keep_every_promise() {
     );
 }
 
+#[test]
+fn schedules_with_unique_values_keep_every_promise() {
+    run_schedules(
+        RACING,
+        &[
+            "values taken",
+            "duplicates refused",
+            "probes that met a duplicate",
+            "probes that met a rival",
+            "orphans that a probe cleared",
+            "unconfirmed probes",
+            "refreshed copies",
+            "migration commits",
+            "revocations",
+            "crashes",
+            "failovers",
+        ],
+    );
+}
+
 /// Runs the seeds of the family that starts at `base`, which must then have done all that is `expected`.
 fn run_schedules(base: u64, expected: &[&str]) {
     let (first, count) = (setting("SHARDGATE_SEED"), setting("SHARDGATE_SCHEDULES"));
@@ -89,8 +111,9 @@ fn run_schedules(base: u64, expected: &[&str]) {
         println!("{}", report.trace.unwrap_or_default().join("\n"));
         return assert_eq!(report.violations, []);
     }
+    let quick = if base == RACING { QUICK_RACES } else { QUICK_SCHEDULES };
     let (first, count, began) =
-        (base + first.unwrap_or(0) % REWRITING, count.unwrap_or(QUICK_SCHEDULES), Instant::now());
+        (base + first.unwrap_or(0) % REWRITING, count.unwrap_or(quick), Instant::now());
     let (next, results) = (AtomicU64::new(first), Mutex::new((BTreeMap::new(), BTreeMap::new())));
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
@@ -121,7 +144,7 @@ fn run_schedules(base: u64, expected: &[&str]) {
             failures.len()
         );
     }
-    if count >= QUICK_SCHEDULES {
+    if count >= quick {
         for what in expected {
             assert!(totals.contains_key(what), "the schedules have no {what}");
         }
@@ -130,7 +153,9 @@ fn run_schedules(base: u64, expected: &[&str]) {
 
 #[test]
 fn a_seed_always_gives_the_same_trace() {
-    for seed in (0..6).chain(REWRITING..REWRITING + 4).chain(TRANSACTING..TRANSACTING + 6) {
+    for seed in
+        (0..6).chain(REWRITING..REWRITING + 4).chain(TRANSACTING..TRANSACTING + 6).chain(RACING..RACING + 2)
+    {
         let (first, second) = (simulate(seed, None, true), simulate(seed, None, true));
         assert!(first.trace == second.trace, "two runs of seed {seed} differ");
         assert_eq!(first.counts, simulate(seed, None, false).counts, "tracing changes seed {seed}");
@@ -147,7 +172,8 @@ fn is_missed(safeguard: Safeguard, expected: Violation, first: u64) {
         violations.iter().any(|(violation, _)| *violation == expected)
     };
     // Every sixteenth schedule has the same focus, and most safeguards of transactions need theirs.
-    let mut seeds = (first..first + 50_000).step_by(if first >= TRANSACTING { 16 } else { 1 });
+    let mut seeds =
+        (first..first + 50_000).step_by(if Family::of(first) == Family::Transactions { 16 } else { 1 });
     let seed = seeds.find(fails).unwrap_or_else(|| panic!("no schedule misses {safeguard:?}"));
     println!("without {safeguard:?}, seed {seed} shows {expected:?}");
     assert_eq!(simulate(seed, None, false).violations, []);
@@ -311,4 +337,39 @@ fn without_the_torn_check_a_snapshot_is_torn() {
 #[test]
 fn without_the_routing_check_after_picking_a_time_a_snapshot_is_torn() {
     is_missed(Safeguard::RoutingCheckAfterTime, Violation::TornSnapshot, TRANSACTING + 2576);
+}
+
+#[test]
+fn without_probes_a_value_is_doubled() {
+    is_missed(Safeguard::Probe, Violation::DoubledValue, RACING);
+}
+
+#[test]
+fn without_writing_before_probing_a_value_is_doubled() {
+    is_missed(Safeguard::ProbeAfterWrite, Violation::DoubledValue, RACING + 11);
+}
+
+#[test]
+fn without_comparing_the_probed_term_a_value_is_doubled() {
+    is_missed(Safeguard::ProbedTerm, Violation::DoubledValue, RACING + 108);
+}
+
+#[test]
+fn without_a_linearizable_confirmation_a_value_is_doubled() {
+    is_missed(Safeguard::LinearizableConfirmation, Violation::DoubledValue, RACING + 52);
+}
+
+#[test]
+fn without_waiting_out_every_critical_section_a_value_is_doubled() {
+    is_missed(Safeguard::GuardedPlan, Violation::DoubledValue, RACING + 112);
+}
+
+#[test]
+fn without_clearing_orphans_a_free_value_is_refused() {
+    is_missed(Safeguard::ClearingOrphans, Violation::FalseDuplicate, RACING + 4);
+}
+
+#[test]
+fn without_doubting_outdated_copies_a_free_value_is_refused() {
+    is_missed(Safeguard::DoubtingCopies, Violation::FalseDuplicate, RACING + 5);
 }

@@ -24,6 +24,8 @@ pub const SHARDS: usize = 3;
 pub const REWRITING: u64 = 1_000_000_000;
 /// Those from this seed on have transactions, and only a few of them reshard.
 pub const TRANSACTING: u64 = 2 * REWRITING;
+/// Those from this seed on have clients that race for the values of a global index.
+pub const RACING: u64 = 3 * REWRITING;
 /// The keys of each chunk. The last one goes on to `MaxKey`.
 pub const CHUNK_KEYS: Id = 100;
 
@@ -41,6 +43,7 @@ pub enum Family {
     Moves,
     Rewrites,
     Transactions,
+    Values,
 }
 
 impl Family {
@@ -48,7 +51,8 @@ impl Family {
         match seed {
             ..REWRITING => Family::Moves,
             REWRITING..TRANSACTING => Family::Rewrites,
-            TRANSACTING.. => Family::Transactions,
+            TRANSACTING..RACING => Family::Transactions,
+            RACING.. => Family::Values,
         }
     }
 }
@@ -88,6 +92,13 @@ pub enum Safeguard {
     OneClock,
     TornCheck,
     RoutingCheckAfterTime,
+    Probe,
+    ProbeAfterWrite,
+    ProbedTerm,
+    LinearizableConfirmation,
+    GuardedPlan,
+    ClearingOrphans,
+    DoubtingCopies,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,6 +116,10 @@ pub enum Violation {
     AbortedWrite,
     /// A redo couldn't write a document, though its shard had aborted no transaction of its own accord.
     NeedlessConflict,
+    /// Two documents have the same value of the global index, each on its owner.
+    DoubledValue,
+    /// A write was refused a value that no document can have held.
+    FalseDuplicate,
     NoProgress,
 }
 
@@ -138,6 +153,8 @@ pub struct World {
     /// Otherwise those reads are lost, and requests wait for a renewal.
     pub reads_min_times: bool,
     pub history: RefCell<History>,
+    /// Each request of a rival keeps a clone of this until it ends, or its proxy dies.
+    pub racing: Rc<()>,
     /// This is set once no more faults begin.
     pub is_calm: Cell<bool>,
     /// When the last fault of a known length is over.
@@ -154,13 +171,20 @@ impl World {
     pub fn new(seed: u64, off: Option<Safeguard>, is_tracing: bool) -> Rc<Self> {
         let (executor, family) = (Executor::new(seed), Family::of(seed));
         let (collections, chunks) = (executor.roll(1..3) as Id, executor.roll(2..5) as Id);
+        // The model's shards have one global index for all their documents.
+        let collections = if family == Family::Values { 1 } else { collections };
         let cuts: Vec<String> = (1..chunks).map(|cut| format!(r#"{{"k": {}}}"#, cut * CHUNK_KEYS)).collect();
         let cuts: Vec<&str> = cuts.iter().map(String::as_str).collect();
         let (mut routing, mut history) = (MemoryCatalog::new(), History::default());
         let catalog_set = *executor.pick(&[0, SHARDS]);
         let mut data = vec![Data::default(); SHARDS.max(catalog_set + 1)];
         for collection in 0..collections {
-            routing.shard(namespace_of(collection).as_str(), r#"{"k": 1}"#, &cuts, |_| {});
+            routing.shard(namespace_of(collection).as_str(), r#"{"k": 1}"#, &cuts, |record| {
+                if family == Family::Values {
+                    let index = raw! { "key" => raw! { "v" => 1 }, "name" => "v_1", "unique" => true, "sparse" => true };
+                    (record.global_indexes, record.has_receipts) = (vec![index], true);
+                }
+            });
             for key in (0..chunks * CHUNK_KEYS).step_by(CHUNK_KEYS as usize / 2) {
                 let id = collection * KEYS + key;
                 let owner = usize::from(owner_of(&routing.table, id).0);
@@ -189,6 +213,7 @@ impl World {
             focus: Focus::of(seed),
             reads_min_times: matches!(seed % 4, 0 | 3),
             history: history.into(),
+            racing: Rc::default(),
             is_calm: Cell::new(false),
             faults_end: Cell::new(0),
             report: RefCell::new(Report { trace: is_tracing.then(Vec::new), ..Report::default() }),

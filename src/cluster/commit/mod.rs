@@ -10,6 +10,7 @@
 pub mod access;
 pub mod change;
 pub mod commands;
+pub mod probes;
 pub mod protocol;
 mod redo;
 pub mod resolver;

@@ -168,6 +168,10 @@ impl ShardAccess for LiveShard {
         self.backend.latest_time().await
     }
 
+    async fn confirm_term(&self) -> Result<i64> {
+        LiveShard::confirm_term(self).await
+    }
+
     async fn is_connected(&self, name: &str) -> Result<bool> {
         let servers = self.backend.servers();
         let found =

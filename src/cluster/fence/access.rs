@@ -73,6 +73,10 @@ pub trait ShardAccess: GateAccess {
 
     async fn latest_time(&self) -> Result<Timestamp>;
 
+    /// Gives the term of a primary that a majority follows, once that majority has all that the primary had when
+    /// this was called.
+    async fn confirm_term(&self) -> Result<i64>;
+
     /// Whether any member may still have a connection of this registration.
     async fn is_connected(&self, name: &str) -> Result<bool>;
 

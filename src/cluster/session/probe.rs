@@ -3,11 +3,9 @@
 //! The transaction's write comes first, and keeps its locks until the commit. So of two rivals, the probe of at
 //! least one meets the other's write.
 
-use futures_util::future::try_join_all;
-
 use super::{Caller, Purpose, Transaction};
 use crate::cluster::backend::Lane;
-use crate::core::error::{Code, Error, Result, fully_succeeded};
+use crate::core::error::{Error, Result, fully_succeeded};
 use crate::core::plan::unique::{Collision, Probe};
 use crate::core::routing::ShardId;
 use crate::core::wire::{DocBuf, Sequence};
@@ -77,26 +75,12 @@ impl Transaction {
     fn judge(&self, shard: ShardId, probe: &Probe, reply: DocBuf) -> Result<Collision> {
         let (term, collision) = (reply.doc().term(), probe.collision(reply)?);
         let term = term.ok_or_else(|| Error::internal("a shard's reply to a write names no election"))?;
-        self.state.lock().probed.entry(shard).or_insert(term);
+        self.state.lock().probed.note(shard, term);
         Ok(collision)
     }
 
-    /// A probe may have gone to a deposed primary, or have relied on a delete that is yet to be rolled back.
     pub(super) async fn confirm_probes(&self, caller: &Caller<'_>) -> Result<()> {
-        let confirm = async |(shard, term): (ShardId, i64)| {
-            let shard = caller.cluster.shard(shard)?;
-            match shard.confirm_term().await? == term {
-                true => Ok(()),
-                false => Err(Error::new(
-                    Code::NO_SUCH_TRANSACTION,
-                    format!(
-                        "the shard {} has a new primary, which may have a unique value in use",
-                        shard.backend.name
-                    ),
-                )),
-            }
-        };
         let probed = self.state.lock().probed.clone();
-        caller.in_time(try_join_all(probed.into_iter().map(confirm))).await.map(drop)
+        caller.in_time(probed.confirm(&caller.cluster.fence)).await
     }
 }

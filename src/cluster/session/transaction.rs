@@ -13,6 +13,7 @@ use super::joint::Joint;
 use super::write_set::WriteSet;
 use crate::cluster::auth::User;
 use crate::cluster::backend::Backend;
+use crate::cluster::commit::probes::Probed;
 use crate::cluster::commit::snapshot::Snapshot;
 use crate::cluster::commit::stand_in::Salt;
 use crate::cluster::fence::ledger::Intent;
@@ -62,8 +63,7 @@ pub(super) struct State {
     pub joint: Option<Arc<Joint>>,
     /// The proxy has begun it for a write that its client sent outside any. Such a write promises no one moment.
     pub is_implicit: bool,
-    /// The shards that it has probed, each with the term in which it first did.
-    pub probed: BTreeMap<ShardId, i64>,
+    pub probed: Probed,
     /// The `_id`s that its deletes have matched, in collections that keep them unique.
     pub freed: BTreeMap<(ShardId, Namespace), BTreeSet<Key>>,
 }

@@ -1,6 +1,7 @@
 //! What clients have asked for and been told, and so what each later read must show.
 
 mod transactions;
+mod values;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -25,6 +26,7 @@ pub struct History {
     documents: BTreeMap<Id, Story>,
     /// The marks of each transaction's writes, and whether its client was told that it had aborted.
     transactions: Vec<(Range<Mark>, bool)>,
+    claims: Vec<values::Claim>,
 }
 
 struct Record {

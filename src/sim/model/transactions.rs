@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::{
-    Concern, Data, Event, INTERRUPTED_BY_STEP_DOWN, Id, Marks, Member, Reply, refusal, store, twin_of,
+    Concern, Data, Event, INTERRUPTED_BY_STEP_DOWN, Id, Marks, Member, Reply, has_duplicate, refusal, store,
+    twin_of, values_in,
 };
 use crate::cluster::commit::access::Ended;
 use crate::cluster::fence::ledger::commit_of;
@@ -106,8 +107,23 @@ impl Member {
         {
             return Err(transient(Code::WRITE_CONFLICT));
         }
+        let is_duplicate = has_duplicate(&old.documents, &open.documents);
+        if self.is_any_value_locked(&open.documents)
+            || (!is_duplicate && has_duplicate(&new.documents, &open.documents))
+        {
+            return Err(transient(Code::WRITE_CONFLICT));
+        }
+        if is_duplicate {
+            return Err(refusal(Code::DUPLICATE_KEY));
+        }
         self.open().insert(name.session, open);
         Ok(result)
+    }
+
+    /// Whether an open transaction has written a value of the global index that these writes have too.
+    pub fn is_any_value_locked(&self, writes: &BTreeMap<Id, Option<Marks>>) -> bool {
+        values_in(writes)
+            .any(|value| self.open().values().any(|open| values_in(&open.documents).any(|own| own == value)))
     }
 
     /// A lock on a document also covers its unique value.

@@ -20,6 +20,7 @@ use crate::core::task::Task;
 use crate::core::wire::DocBuf;
 use crate::sim::checks;
 use crate::sim::model::{Concern, Event, Member};
+use crate::sim::rivals::check_values;
 use crate::sim::world::World;
 
 impl ChangeStore for Rc<Proxy> {
@@ -180,6 +181,7 @@ impl World {
             self.count("moves to several shards");
         }
         member.write(Event::Nothing, |data| data.catalog_mut().apply(critical_sections, edits));
+        check_values(self);
         self.announce_change(member);
     }
 

@@ -17,7 +17,8 @@ use crate::cluster::commit::resolver::{self, Verdict};
 use crate::cluster::fence::ledger::Intent;
 use crate::core::error::{Code, Result};
 use crate::core::routing::ShardId;
-use crate::sim::model::{Concern, Ending, Name, namespace_of, refusal};
+use crate::sim::model::{Concern, Ending, Name, Reply, namespace_of, refusal};
+use crate::sim::rivals::check_values;
 
 const ABORT_WAIT: Duration = Duration::from_secs(5);
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
@@ -109,7 +110,7 @@ impl Transaction {
     }
 
     /// Aborts it everywhere, unless it has committed. Only a commit in doubt keeps its pins.
-    async fn abandon(&self) {
+    pub(super) async fn abandon(&self) {
         let (proxy, is_in_doubt, joint) =
             (&self.proxy, self.phase.get() == Phase::Committing, self.joint.borrow().clone());
         if self.phase.get() == Phase::Aborted || (is_in_doubt && self.pins.borrow().is_empty()) {
@@ -163,7 +164,12 @@ impl Proxy {
         name: Name,
         ending: Ending,
     ) -> Result<Ended> {
-        let ended = self.exchange((shard, None), Kind::Own, move |reply, _| reply.end(name, ending)).await;
+        let world = self.world.clone();
+        let serve = move |reply: Reply<Ended>, _| {
+            reply.end(name, ending);
+            check_values(&world);
+        };
+        let ended = self.exchange((shard, None), Kind::Own, serve).await;
         note!(self.world, "{self} ends {name:?} on {shard:?}: {ended:?}");
         ended
     }

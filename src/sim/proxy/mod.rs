@@ -9,6 +9,7 @@ mod leader;
 mod ledger_reads;
 mod ledgers;
 mod mover;
+mod probe;
 mod range_deletion;
 mod redo;
 mod requests;
@@ -16,9 +17,11 @@ mod reshard;
 mod scan;
 mod shard;
 mod snapshots;
+mod stale_copies;
 mod stream;
 mod token;
 mod transaction;
+mod unique;
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
@@ -30,6 +33,7 @@ use tokio::sync::{Notify, watch};
 
 pub use requests::{Level, Retry};
 pub use transaction::Transaction;
+pub use unique::{Take, Taken};
 
 use super::executor::{MILLISECOND, Process, ProcessClock, TaskId, Time};
 use super::model::{Catalog, Concern, FIRST_TIME, Link, Mark};

@@ -233,7 +233,7 @@ impl Proxy {
     }
 }
 
-fn filter(ids: &Range<Id>) -> DocBuf {
+pub(super) fn filter(ids: &Range<Id>) -> DocBuf {
     match (ids.start % KEYS, ids.len() as Id) {
         (key, 1) => raw! { "k" => key },
         (key, count) => raw! { "k" => raw! { "$gte" => key, "$lt" => key + count } },

@@ -16,12 +16,16 @@ use crate::core::wire::Timestamp;
 use crate::sim::executor::ProcessClock;
 use crate::sim::model::{Concern, Event, Link, Member, refusal};
 use crate::sim::world::{Safeguard, World};
+use crate::support::fresh::Fresh;
+
+const CONFIRMATION_WAIT: Duration = Duration::from_secs(10);
 
 pub struct ModelShard {
     id: ShardId,
     name: String,
     clock: ProcessClock,
     trust: Trust,
+    confirmed_term: Fresh<Result<i64>>,
     link: Rc<Link>,
     world: Rc<World>,
     proxy: Weak<Proxy>,
@@ -34,6 +38,7 @@ impl ModelShard {
             name: format!("rs{}", id.0),
             clock: ProcessClock(proxy.process.clone()),
             trust: Trust::default(),
+            confirmed_term: Fresh::default(),
             link: proxy.link(id).clone(),
             world: proxy.world.clone(),
             proxy: Rc::downgrade(proxy),
@@ -194,6 +199,15 @@ impl ShardAccess for ModelShard {
 
     async fn latest_time(&self) -> Result<Timestamp> {
         self.link.run(Concern::Local, |member| Ok(member.latest().time)).await
+    }
+
+    async fn confirm_term(&self) -> Result<i64> {
+        self.proxy().reach("confirm term", self.id).await;
+        let is_linearizable = self.world.has(Safeguard::LinearizableConfirmation);
+        let concern = if is_linearizable { Concern::Linearizable } else { Concern::Local };
+        let confirming = self.link.run_within(CONFIRMATION_WAIT, concern, |member| Ok(member.election()));
+        let term = self.confirmed_term.get(confirming).await?;
+        Ok(if self.world.has(Safeguard::ProbedTerm) { term } else { 0 })
     }
 
     async fn is_connected(&self, name: &str) -> Result<bool> {

@@ -16,7 +16,9 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Doc, DocBuf, Timestamp, ValueBuf};
 use crate::sim::executor::SECOND;
-use crate::sim::model::{Concern, Data, Event, Id, Marks, Member, Role, collection_of, refusal, transient};
+use crate::sim::model::{
+    Concern, Data, Event, Id, Marks, Member, Role, collection_of, has_duplicate, refusal, transient,
+};
 use crate::sim::world::Safeguard;
 
 const BATCH_DOCUMENTS_MAX: usize = 3;
@@ -112,6 +114,8 @@ impl Batch {
         let (before, after) = (old.holding(self.temporary)?, new.holding(self.temporary)?);
         let is_untouched =
             self.writes.keys().all(|id| before.get(id) == after.get(id) && !member.is_locked(*id))
+                && !member.is_any_value_locked(&self.writes)
+                && !has_duplicate(after, &self.writes)
                 && self.token.is_none_or(|key| old.tokens.get(&key) == new.tokens.get(&key));
         if member.term == self.term && is_untouched {
             return Ok(());
@@ -200,6 +204,10 @@ impl BatchWriter<ModelSource> for FencedSession {
             if batch.writes.insert(id, Some(marks)).map_or(stored.contains_key(&id), |old| old.is_some()) {
                 return Err(refusal(Code::DUPLICATE_KEY));
             }
+        }
+        if has_duplicate(stored, &batch.writes) {
+            self.proxy.world.count("copies that met a duplicate");
+            return Err(refusal(Code::DUPLICATE_KEY));
         }
         self.open = Some(batch);
         Ok(())

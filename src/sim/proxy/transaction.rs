@@ -141,7 +141,7 @@ impl Transaction {
     }
 
     /// Runs a statement, which starts the transaction if the shard is new to it. Also gives the shard's term.
-    async fn run<T: Clone + 'static>(
+    pub(super) async fn run<T: Clone + 'static>(
         &self,
         (shard, pin): (ShardId, Option<&Pin>),
         kind: Kind<(T, i64)>,

@@ -6,6 +6,7 @@ mod ids;
 use futures_util::future::join_all;
 
 use super::sender::Sender;
+use crate::cluster::commit::probes::shards_to_probe;
 use crate::cluster::session::{Caller, Transaction, upserted};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::WriteKind;
@@ -114,7 +115,7 @@ impl Guard<'_> {
             }
             Ok::<_, Error>(collisions)
         };
-        let others = collection.chunks.owners().iter().filter(|shard| !written.contains(shard));
+        let others = shards_to_probe(collection, written);
         let collisions = join_all(others.map(on)).await.into_iter().collect::<Result<Vec<_>>>()?;
         let first = collisions.into_iter().flatten().min_by_key(|(at, is_of_values, _)| (*at, *is_of_values));
         Ok(first.map(|(at, _, error)| (at, error)))
