@@ -18,6 +18,8 @@ use crate::core::plan::unique::{Collision, Probe, are_indexed_alike, indexes_of,
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, ValueBuf};
 
+/// A duplicate is believed only if it comes again within the same such period, and not after another write's long ago.
+const DOUBT_PERIOD_MS: i64 = 10_000;
 const SUSPECTS_MAX: i64 = 100;
 /// A copy's new value may be held by another stale copy, and so on.
 const CHAIN_MAX: usize = 4;
@@ -39,7 +41,8 @@ impl Guard<'_> {
         }
         // The value was the transaction's own, or that of a copy which has just gone. A second try tells which.
         let mut hasher = DefaultHasher::new();
-        (shard, error.doc("keyValue").map(Doc::bytes)).hash(&mut hasher);
+        let period = bson::DateTime::now().timestamp_millis() / DOUBT_PERIOD_MS;
+        (shard, period, error.doc("keyValue").map(Doc::bytes)).hash(&mut hasher);
         let (hash, doubted) = (hasher.finish(), &self.sender.caller.cluster.doubted_duplicates);
         let is_confirmed = || doubted[hash as usize % doubted.len()].swap(hash, Relaxed) == hash;
         if found.is_empty() && !is_confirmed() { Err(in_the_way()) } else { Ok(()) }

@@ -5,6 +5,7 @@ mod copies;
 use futures_util::future::join_all;
 
 use super::sender::Sender;
+use crate::cluster::commit::probes::shards_to_probe;
 use crate::cluster::session::{Caller, Sighting, Transaction, upserted};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::WriteKind;
@@ -109,7 +110,7 @@ impl Guard<'_> {
             return Ok(None);
         }
         for (first, probe) in Probe::all(collection, documents, has_ids) {
-            let others = collection.chunks.owners().iter().filter(|shard| !written.contains(shard));
+            let others = shards_to_probe(collection, written);
             let outcomes = join_all(others.map(|shard| self.probe(shard, &probe))).await;
             let collisions = outcomes.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten();
             if let Some((at, error)) =
