@@ -10,7 +10,7 @@ RELEASE := fb3c885
 RELEASED := $(CACHE)/release-$(RELEASE)
 
 # Client suites run against MONGODB_URI if that is set, and otherwise against `shardgate dev`.
-SUITES := test-pymongo test-node test-mongosh test-apps test-tools
+SUITES := test-pymongo test-node test-mongosh test-apps test-django test-tools
 CLUSTER := $(if $(MONGODB_URI),,debug-build)
 ON_CLUSTER := python3 integration/run.py
 WITH_NODE := PATH="$(CACHE)/node/bin:$(CACHE)/mongosh/node_modules/.bin:$$PATH"
@@ -112,6 +112,9 @@ test-mongosh: python node mongosh $(CLUSTER)
 
 test-apps: $(NODE_PACKAGES) $(CLUSTER)
 	$(WITH_NODE) $(NODE_TEST) 'integration/node/apps/*.test.js'
+
+test-django: python $(CLUSTER)
+	$(PYTEST) integration/python/webshop
 
 # Needs Chromium, on the PATH or in CHROMIUM. It starts a cluster of its own.
 test-page: python $(CLUSTER)
