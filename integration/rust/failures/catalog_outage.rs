@@ -93,11 +93,13 @@ async fn outage(is_separate: bool) {
 /// Adds one to the counters on rs1.
 async fn serves(db: &Db) {
     let mut session = db.client.start_session().await.unwrap();
-    session.start_transaction().await.unwrap();
-    assert!(db.collection("c").find_one(doc! { "k": 200 }).session(&mut session).await.unwrap().is_some());
     let increment = doc! { "$inc": { "n": 1 } };
-    db.collection("plain").update_one(doc! {}, increment.clone()).session(&mut session).await.unwrap();
-    session.commit_transaction().await.unwrap();
+    // The traffic may change what the transaction has read, and it then starts again.
+    let work = async |session: &mut mongodb::ClientSession| {
+        assert!(db.collection("c").find_one(doc! { "k": 200 }).session(&mut *session).await?.is_some());
+        db.collection("plain").update_one(doc! {}, increment.clone()).session(session).await
+    };
+    session.start_transaction().and_run2(work).await.unwrap();
     db.collection("held").update_one(doc! { "k": 1 }, increment).await.unwrap();
     // Neither by key nor by `_id`, so its choice of shard is recorded.
     let keyless = db

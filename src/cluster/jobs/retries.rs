@@ -25,7 +25,7 @@ pub async fn recent_sessions(shard: &Backend) -> Result<Vec<(Uuid, i64)>> {
     ];
     let group = raw! {
         "aggregate" => RECEIPTS, "pipeline" => stages, "cursor" => raw! { "batchSize" => 1_000_000 },
-        "readConcern" => raw! { "level" => "local" }, "hint" => raw! { "$natural" => 1 },
+        "readConcern" => raw! { "level" => "local" }, "hint" => "_id_",
     };
     let (histories, receipts) =
         tokio::try_join!(shard.read("config", find), shard.read(OWN_DATABASE, group))?;

@@ -34,7 +34,7 @@ const KINDS: usize = 4096;
 const AFTER_CHECK: u8 = 16;
 const AFTER_FAILURE: u8 = u8::MAX;
 /// With more writes or versions than this to look at, the check fails.
-const WRITES_MAX: usize = 10_000;
+pub(super) const WRITES_MAX: usize = 10_000;
 const VERSIONS_MAX: usize = 32;
 
 /// For each kind of transaction, how many more are to pick a time first.

@@ -3,12 +3,16 @@
 //! The transaction's write comes first, and keeps its locks until the commit. So of two rivals, the probe of at
 //! least one meets the other's write.
 
+use std::collections::BTreeSet;
+
+use super::moment::WRITES_MAX;
 use super::{Caller, Purpose, Transaction};
 use crate::cluster::backend::Lane;
-use crate::core::error::{Error, Result, fully_succeeded};
+use crate::core::error::{Code, Error, Result, fully_succeeded};
+use crate::core::plan::Access;
 use crate::core::plan::unique::{Collision, Probe};
-use crate::core::routing::ShardId;
-use crate::core::wire::{DocBuf, Sequence};
+use crate::core::routing::{Namespace, ShardId};
+use crate::core::wire::{Doc, DocBuf, Sequence, Timestamp};
 
 impl Transaction {
     /// Probes in a transaction beside this one, which sees the shard as it is now and leaves no trace.
@@ -70,6 +74,40 @@ impl Transaction {
             fully_succeeded(send(command, &[]).await?.reply)?;
         }
         Ok(collision)
+    }
+
+    /// A probe or a write that goes to the shard now sees all of its writes up to this time. `None` if the
+    /// transaction sees the shard at the time of its snapshot.
+    pub fn view_of(&self, caller: &Caller<'_>, shard: ShardId) -> Result<Option<Timestamp>> {
+        let reached = caller.cluster.backend(shard)?.gossip().reached();
+        Ok(self.state.lock().participants.get(&shard).map_or(Some(reached), |own| own.sees))
+    }
+
+    /// Fails if a document may have collided with itself, as it was on a shard that it has just left. That shard's
+    /// part of the commit may have come later than the other's, or than this transaction's `view` of it.
+    pub async fn check_not_own(
+        caller: &Caller<'_>,
+        (shard, view): (ShardId, Option<Timestamp>),
+        namespace: &Namespace,
+        documents: &[Doc<'_>],
+    ) -> Result<()> {
+        let Some(view) = view else { return Ok(()) };
+        let access = Access {
+            namespaces: [namespace.clone()].into(),
+            shards: [shard].into_iter().collect(),
+            ..Access::default()
+        };
+        // Picking a time waits for the commits that are under way.
+        caller.pick_time(&access).await?;
+        let writes =
+            caller.cluster.backend(shard)?.writes_after(view, &access.namespaces, WRITES_MAX).await?;
+        let ids = BTreeSet::from_iter(documents.iter().filter_map(|own| Some(own.get("_id")?.to_buf())));
+        match writes
+            .is_some_and(|writes| !writes.iter().any(|write| write.in_transaction && ids.contains(&write.id)))
+        {
+            true => Ok(()),
+            false => Err(Error::new(Code::WRITE_CONFLICT, "the document has just changed shards")),
+        }
     }
 
     fn judge(&self, shard: ShardId, probe: &Probe, reply: DocBuf) -> Result<Collision> {

@@ -27,6 +27,15 @@ async fn expect(db: &Db, expected: &[&str], words: &str) {
     assert_eq!(findings(db, Some(&db.ns("twin"))).await, []);
 }
 
+/// Other tests take their share of the samples that are stored, so one round of traffic may leave too few.
+async fn send_until_found(db: &Db, command: impl Fn(i64) -> Document) {
+    eventually("the doctor finds something", async || {
+        send(db, 300, &command).await;
+        !findings(db, Some(&db.ns("sick"))).await.is_empty()
+    })
+    .await;
+}
+
 async fn pair(name: &str, sick: impl Fn(i64) -> Document) -> Db {
     let db = watched().await.db(name).await;
     tokio::join!(populate(&db, "sick", sick), populate(&db, "twin", ordinary));
@@ -65,9 +74,8 @@ fn a_hot_value() {
     run(async {
         let db = pair("doctor_value", ordinary).await;
         let update = |turn| doc! { "q": { "k": if turn % 3 == 0 { scattered(turn) } else { 1861 } }, "u": { "$inc": { "n": 1 } } };
-        send(
+        send_until_found(
             &db,
-            300,
             |turn| doc! { "update": "sick", "updates": [update(turn)], "writeConcern": { "w": 1 } },
         )
         .await;
@@ -79,7 +87,7 @@ fn a_hot_value() {
 fn queries_that_scatter() {
     run(async {
         let db = pair("doctor_scatter", ordinary).await;
-        send(&db, 300, |turn| doc! { "find": "sick", "filter": { "other": turn } }).await;
+        send_until_found(&db, |turn| doc! { "find": "sick", "filter": { "other": turn } }).await;
         expect(&db, &["scatter"], "`find {other: ?}` (100%)").await;
     });
 }

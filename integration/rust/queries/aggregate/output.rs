@@ -119,7 +119,8 @@ fn out_replaces_a_sharded_collection_wholly_or_not_at_all_and_keeps_its_definiti
         assert_each_is_on_its_owner(db).await;
         assert_eq!(definition().await, before);
         let taken = db.find("d", doc! { "k": { "$lt": 100 } }).await[0]["u"].clone();
-        twins.fail_alike(doc! { "insert": "d", "documents": [{ "k": 250, "u": taken }] }).await;
+        let refused = db.reply(doc! { "insert": "d", "documents": [{ "k": 250, "u": taken }] }).await;
+        assert_eq!(code(&refused), Some(11000), "{refused}");
         for shard in 0..3 {
             assert!(db.names_on(shard).await.iter().all(|name| !name.starts_with("tmp.")));
         }

@@ -170,9 +170,13 @@ impl Departure<'_> {
         let Departure { sender, transaction, from, to, .. } = self;
         let (ids, collection, guard) =
             (ids_of(&self.documents), &sender.plan.collection, Guard { sender, transaction });
+        let view = (to, transaction.view_of(sender.caller, to)?);
         self.delete_copies(&ids).await?;
         if let Err(error) = self.insert(&ids).await {
             let sources = Vec::from_iter(self.documents.iter().map(DocBuf::doc));
+            if error.is(Code::DUPLICATE_KEY) {
+                Transaction::check_not_own(sender.caller, view, collection.namespace(), &sources).await?;
+            }
             return guard.doubt(to, error.to_reply().doc(), &sources).await.and(Err(error));
         }
         let reply = match sender.send(to, &[(index, self.statement(index).doc())]).await {

@@ -73,7 +73,7 @@ impl Guard<'_> {
         if has_ids {
             self.may_have_rivals(documents)?;
         }
-        self.probe_each(written, documents, has_ids).await
+        self.probe_each(written, documents, has_ids, false).await
     }
 
     async fn probe_others(
@@ -83,7 +83,7 @@ impl Guard<'_> {
         are_new: bool,
     ) -> Result<Collision> {
         let has_ids = are_new && self.sender.plan.guards.ids && self.may_have_rivals(documents)?;
-        self.probe_each(&[written], documents, has_ids).await
+        self.probe_each(&[written], documents, has_ids, are_new).await
     }
 
     /// Whether another shard may have one of these `_id`s. From now on, this proxy takes none of them for new.
@@ -104,14 +104,24 @@ impl Guard<'_> {
         written: &[ShardId],
         documents: &[Doc<'_>],
         has_ids: bool,
+        are_new: bool,
     ) -> Result<Collision> {
         let collection = &self.sender.plan.collection;
         if !has_ids && collection.record.global_indexes.is_empty() {
             return Ok(None);
         }
         for (first, probe) in Probe::all(collection, documents, has_ids) {
-            let others = shards_to_probe(collection, written);
-            let outcomes = join_all(others.map(|shard| self.probe(shard, &probe))).await;
+            let probe_on = async |shard| {
+                let view = (shard, self.transaction.view_of(self.sender.caller, shard)?);
+                let collision = self.probe(shard, &probe).await?;
+                if let Some((at, _)) = collision.as_ref().filter(|_| !are_new) {
+                    let (caller, document) = (self.sender.caller, [probe.original(*at)]);
+                    Box::pin(Transaction::check_not_own(caller, view, collection.namespace(), &document))
+                        .await?;
+                }
+                Ok(collision)
+            };
+            let outcomes = join_all(Vec::from_iter(shards_to_probe(collection, written).map(probe_on))).await;
             let collisions = outcomes.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten();
             if let Some((at, error)) =
                 collisions.min_by_key(|(at, error)| (*at, !is_of_id(error.to_reply().doc())))
