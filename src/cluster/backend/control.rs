@@ -60,7 +60,9 @@ impl Backend {
         let command = command.doc().with("$db", "admin");
         let mut connection =
             self.connect(ReadPreference::PRIMARY, lane, identity(user, command.doc())).await?;
-        fully_succeeded(exchange(&mut connection, command, &[]).await?)
+        let reply = exchange(&mut connection, command, &[]).await?;
+        self.hear_majority(reply.doc(), false);
+        fully_succeeded(reply)
     }
 
     pub async fn primary(&self) -> Result<Arc<Server>> {

@@ -51,7 +51,7 @@ impl LiveLedgers<'_> {
     }
 
     async fn end(&self, name: &str, branch: &Branch, done: Ended) -> Result<Ended> {
-        let command = raw! { name => 1, "writeConcern" => majority() }
+        let command = raw! { name => 1, "writeConcern" => majority(), "$replData" => 1 }
             .into_builder()
             .extend(branch.envelope.doc())
             .finish();

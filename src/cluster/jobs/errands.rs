@@ -124,7 +124,8 @@ async fn end_filtering<L: Lead>(leader: &L, namespace: &Namespace) {
     let ending = leader.term().commit(|change| {
         let record = &change.table.sharded(namespace)?.record;
         if is_ready_to_end_filtering(record) {
-            change.put_collection(CollectionRecord { may_have_orphans: false, ..record.clone() });
+            // A request with a needless filter is still right, so open transactions may go on.
+            change.adjust_collection(CollectionRecord { may_have_orphans: false, ..record.clone() });
         }
         Ok(())
     });

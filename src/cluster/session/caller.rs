@@ -329,10 +329,14 @@ impl<'a> Caller<'a> {
     }
 }
 
-/// The replies of `insert`, `update` and `delete` give the member's term by themselves.
+/// Whether to ask for the member's term and for how far a majority has got. The replies of `insert`, `update` and
+/// `delete` tell both by themselves.
 pub(super) fn asks_for_term(body: Doc, purpose: Purpose) -> bool {
-    matches!(purpose, Purpose::Write)
-        && body.first().is_some_and(|first| !matches!(first.name, b"insert" | b"update" | b"delete"))
+    body.first().is_some_and(|first| match purpose {
+        Purpose::Write => !matches!(first.name, b"insert" | b"update" | b"delete"),
+        Purpose::Release => first.name == b"commitTransaction",
+        _ => false,
+    })
 }
 
 fn expired() -> Error {

@@ -286,6 +286,7 @@ impl Check<'_> {
             };
             let Some(seen) = self.seen(namespace, finds(namespace, &ids)).await? else { return Ok(false) };
             let true_then = self.at(self.time, namespace, finds(namespace, &ids)).await?;
+            let mut doubtful: BTreeMap<Timestamp, Vec<ValueBuf>> = BTreeMap::new();
             for id in ids.iter().filter(|id| seen.get(id) != true_then.get(id)) {
                 let found = self
                     .transaction
@@ -299,16 +300,17 @@ impl Check<'_> {
                     Some(_) => return Ok(false),
                     None => {}
                 }
-                // Either the transaction has changed the document, or it still sees one of the older versions.
                 for &time in written.get(id).into_iter().flatten() {
-                    let before = self
-                        .at(unpack(pack(time) - 1), namespace, finds(namespace, std::slice::from_ref(id)))
-                        .await?;
-                    if before.get(id) == seen.get(id) || versions_left == 0 {
-                        return Ok(false);
-                    }
-                    versions_left -= 1;
+                    doubtful.entry(time).or_default().push(id.clone());
                 }
+            }
+            // Either the transaction has changed each of these documents, or it still sees one of the older versions.
+            for (time, ids) in doubtful {
+                let before = self.at(unpack(pack(time) - 1), namespace, finds(namespace, &ids)).await?;
+                if ids.iter().any(|id| before.get(id) == seen.get(id)) || versions_left == 0 {
+                    return Ok(false);
+                }
+                versions_left -= 1;
             }
         }
         Ok(true)

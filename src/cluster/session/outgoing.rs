@@ -121,7 +121,11 @@ impl Request for Outgoing<'_> {
             return Ok(Answer { reply, server, term: None });
         }
         if !self.is_write() {
-            return Ok(Answer { reply, server, term: None });
+            if !asks_for_term(self.body, self.purpose) {
+                return Ok(Answer { reply, server, term: None });
+            }
+            self.shard.backend.hear_write(Some(Doc::EMPTY), reply.doc());
+            return Ok(Answer { reply: reply.doc().without(&["$replData"]).finish(), server, term: None });
         }
         if server.is_suspect() {
             self.shard.sweeps.shake();
