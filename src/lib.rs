@@ -20,6 +20,8 @@ pub mod dev;
 #[cfg(test)]
 mod sim;
 
+#[doc(hidden)]
+pub use crate::cluster::balancer::policy::START_GAP;
 #[cfg(feature = "hooks")]
 pub use crate::cluster::hooks::{Step, Stop};
 pub use crate::cluster::recovery::{Recovered, Recovery};

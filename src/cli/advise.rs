@@ -14,7 +14,7 @@ use super::remote::{self, Remote, print_json, printable, say};
     after_help = "Changes nothing. It goes by a sample of the documents, and by the traffic of the last hour."
 )]
 pub struct Args {
-    /// The collection, as DATABASE.COLLECTION
+    /// DATABASE.COLLECTION, or a DATABASE for a plan for all its collections
     namespace: String,
     /// Rate this key, written as region:1,device:hashed, instead of proposing some; may be repeated
     #[arg(long = "key", value_name = "KEY", value_parser = super::values::key)]
@@ -44,6 +44,26 @@ struct Advice {
     keys: Vec<Rating>,
     conclusion: String,
     commands: Vec<String>,
+}
+
+/// The advice for a whole database.
+#[derive(Deserialize)]
+struct Plan {
+    database: String,
+    shards: u64,
+    collections: Vec<Proposal>,
+    doubts: Vec<String>,
+    commands: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Proposal {
+    ns: String,
+    bytes: u64,
+    key: Option<String>,
+    colocate_with: Option<String>,
+    reasons: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -91,10 +111,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         print_json(&reply)?;
     } else {
-        say(Vec::from_iter(
-            bson::deserialize_from_document::<Advice>(reply)?.lines().iter().map(|line| printable(line)),
-        )
-        .join("\n"))?;
+        let lines = match reply.contains_key("database") {
+            true => bson::deserialize_from_document::<Plan>(reply)?.lines(),
+            false => bson::deserialize_from_document::<Advice>(reply)?.lines(),
+        };
+        say(Vec::from_iter(lines.iter().map(|line| printable(line))).join("\n"))?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -117,20 +138,38 @@ impl Advice {
             lines.push(String::new());
             lines.extend(key.lines());
         }
-        lines.extend(
-            (!self.doubts.is_empty())
-                .then_some([String::new(), "The evidence is thin:".to_owned()])
-                .into_iter()
-                .flatten(),
-        );
-        lines.extend(self.doubts.iter().map(|doubt| format!("  {doubt}")));
-        lines.extend([
-            String::new(),
-            format!("{}{}", self.conclusion, if self.commands.is_empty() { "" } else { " In mongosh:" }),
-        ]);
-        lines.extend(self.commands.iter().map(|command| format!("  {command}")));
-        lines
+        [lines, ending(&self.doubts, &self.conclusion, &self.commands)].concat()
     }
+}
+
+impl Plan {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = vec![format!("A plan for {} on {} shards.", self.database, self.shards)];
+        for own in &self.collections {
+            let with = own.colocate_with.as_ref().map(|with| format!(", with {with}")).unwrap_or_default();
+            let what = own
+                .key
+                .as_ref()
+                .map_or("leave it as it is".to_owned(), |key| format!("shard by {key}{with}"));
+            lines.extend([String::new(), format!("{} ({}): {what}", own.ns, HumanBytes(own.bytes))]);
+            lines.extend(own.reasons.iter().map(|reason| format!("  {reason}")));
+        }
+        let conclusion =
+            if self.commands.is_empty() { "There is nothing to do." } else { "Run these in order." };
+        [lines, ending(&self.doubts, conclusion, &self.commands)].concat()
+    }
+}
+
+fn ending(doubts: &[String], conclusion: &str, commands: &[String]) -> Vec<String> {
+    let mut lines =
+        if doubts.is_empty() { Vec::new() } else { vec![String::new(), "The evidence is thin:".to_owned()] };
+    lines.extend(doubts.iter().map(|doubt| format!("  {doubt}")));
+    lines.extend([
+        String::new(),
+        format!("{conclusion}{}", if commands.is_empty() { "" } else { " In mongosh:" }),
+    ]);
+    lines.extend(commands.iter().map(|command| format!("  {command}")));
+    lines
 }
 
 impl Rating {

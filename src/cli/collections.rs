@@ -1,4 +1,4 @@
-//! `shardgate shard`, `unshard`, `reshard` and `move`.
+//! `shardgate shard`, `unshard`, `reshard`, `colocate` and `move`.
 
 use std::process::ExitCode;
 
@@ -28,6 +28,9 @@ pub struct Shard {
     /// How many chunks a hashed key starts with
     #[arg(long, value_name = "N")]
     chunks: Option<u32>,
+    /// Keep it on the same shards as this collection, whose key has the same values
+    #[arg(long, value_name = "COLLECTION", conflicts_with = "chunks")]
+    with: Option<String>,
     /// Wait until the balancer has spread it
     #[arg(long)]
     wait: bool,
@@ -67,12 +70,30 @@ pub struct Reshard {
     /// Its zones under the new key, as in '[{zone: "eu", min: {site: "a"}, max: {site: "f"}}]'; '[]' for none
     #[arg(long, value_name = "ARRAY", value_parser = values::value)]
     zones: Option<Bson>,
+    /// Keep it on the same shards as this collection, whose key has the same values
+    #[arg(long, value_name = "COLLECTION", conflicts_with_all = ["chunks", "zones", "abort"])]
+    with: Option<String>,
     /// Go on even if the key is the same, or has a field that no document has
     #[arg(long)]
     force: bool,
     /// Stop the resharding that is under way
     #[arg(long, conflicts_with_all = ["key", "chunks", "zones", "force", "dry_run"])]
     abort: bool,
+    #[command(flatten)]
+    work: work::Args,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = GOES_ON)]
+pub struct Colocate {
+    /// The collection, as DATABASE.COLLECTION
+    namespace: String,
+    /// Join the group of this collection, whose key has the same values
+    #[arg(long, value_name = "COLLECTION", required_unless_present = "leave")]
+    with: Option<String>,
+    /// Leave its group; no data moves
+    #[arg(long, conflicts_with = "with")]
+    leave: bool,
     #[command(flatten)]
     work: work::Args,
 }
@@ -97,7 +118,7 @@ pub struct Move {
 impl Shard {
     pub async fn run(self) -> Result<ExitCode> {
         let (work, name) = (Work::new(&self.work).await?, &self.namespace);
-        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "uniqueIds": self.unique_ids, "numInitialChunks": self.chunks.map(i64::from), "checkFields": !self.force };
+        let command = doc! { "shardCollection": name, "key": &self.key, "unique": self.unique, "uniqueIds": self.unique_ids, "numInitialChunks": self.chunks.map(i64::from), "checkFields": !self.force, "colocateWith": beside(name, self.with.as_deref()) };
         if !self.force {
             check_name(&work.remote, name).await?;
         }
@@ -105,11 +126,13 @@ impl Shard {
         if work.is_dry_run {
             return work.preview(command).await;
         }
-        work.remote.admin::<Document>(command).await?;
+        work.follow(command, name).await?;
+        let mut outcome = format!("{name} is sharded by {}.", self.key);
         if self.wait {
             work.await_balance(Some(name)).await?;
+            outcome.extend(Status::read(&work.remote).await?.why_unspread(name));
         }
-        work.conclude(&format!("{name} is sharded by {}.", self.key))
+        work.conclude(&outcome)
     }
 }
 
@@ -137,9 +160,20 @@ impl Reshard {
         };
         let command = doc! {
             "reshardCollection": name, "key": &key, "numInitialChunks": self.chunks.map(i64::from), "forceRedistribution": self.force,
-            "zones": self.zones,
+            "zones": self.zones, "colocateWith": beside(name, self.with.as_deref()),
         };
         work.perform(command, name, format!("{name} is sharded by {key}.")).await
+    }
+}
+
+impl Colocate {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (work, name, with) =
+            (Work::new(&self.work).await?, &self.namespace, beside(&self.namespace, self.with.as_deref()));
+        let outcome = with
+            .as_ref()
+            .map_or(format!("{name} is in no group."), |with| format!("{name} is co-located with {with}."));
+        work.perform(doc! { "setColocation": name, "colocateWith": with }, name, outcome).await
     }
 }
 
@@ -167,6 +201,12 @@ impl Move {
         };
         work.perform(command, name, format!("{what} is on {to}.")).await
     }
+}
+
+/// The namespace of a collection in the same database, which may be given without that database.
+fn beside(namespace: &str, other: Option<&str>) -> Option<String> {
+    let database = namespace.split('.').next().unwrap_or_default();
+    other.map(|other| if other.contains('.') { other.to_owned() } else { format!("{database}.{other}") })
 }
 
 /// Refuses a name that looks misspelt. `shardCollection` creates a missing collection, so a typo would leave

@@ -49,7 +49,7 @@ enum Command {
     Dev(dev::Args),
     /// Show the shards, the balancer, where each collection is, and the jobs under way
     Status(remote::Args),
-    /// Propose shard keys for a collection, or rate your own, from its data and its traffic
+    /// Propose shard keys for a collection or a whole database, or rate your own, from its data and its traffic
     Advise(advise::Args),
     /// Name what is wrong with a live cluster's keys, load and balancing
     #[command(
@@ -66,6 +66,8 @@ enum Command {
     Unshard(collections::Unshard),
     /// Give a sharded collection another key, while clients go on
     Reshard(collections::Reshard),
+    /// Keep a sharded collection on the same shards as another, or stop that
+    Colocate(collections::Colocate),
     /// Move a chunk, an unsharded collection or a database to another shard
     Move(collections::Move),
     /// Show, start, stop or set up the balancer
@@ -101,6 +103,7 @@ impl Cli {
             Command::Shard(args) => args.run().await,
             Command::Unshard(args) => args.run().await,
             Command::Reshard(args) => args.run().await,
+            Command::Colocate(args) => args.run().await,
             Command::Move(args) => args.run().await,
             Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,

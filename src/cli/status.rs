@@ -6,6 +6,7 @@ use anyhow::Result;
 use bson::{Document, doc};
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
+use shardgate::START_GAP;
 
 use super::check::counted;
 use super::doubts::{self, InDoubt};
@@ -74,6 +75,8 @@ pub struct Collection {
     direct_clients: Vec<String>,
     #[serde(default)]
     allow_direct_clients: bool,
+    #[serde(default)]
+    colocated_with: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -117,6 +120,30 @@ impl Status {
     pub fn bytes_on(&self, shard: &str) -> u64 {
         let parts = self.collections.iter().flat_map(|collection| &collection.shards);
         parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()
+    }
+
+    /// A sentence on why a balanced collection is missing from some shards, if its size is the reason.
+    pub fn why_unspread(&self, namespace: &str) -> Option<String> {
+        let own = self.collections.iter().find(|own| own.ns == namespace)?;
+        let group = self
+            .collections
+            .iter()
+            .filter(|other| other.ns == own.ns || own.colocated_with.contains(&other.ns));
+        let bytes: u64 = group.flat_map(|member| &member.shards).filter_map(|part| part.bytes).sum();
+        let used =
+            Vec::from_iter(own.shards.iter().filter(|part| part.chunks > 0).map(|part| part.shard.as_str()));
+        let (open, gap) = (
+            self.shards.iter().filter(|shard| !shard.draining).count(),
+            self.balancer.chunk_bytes * START_GAP as u64,
+        );
+        (used.len() < open && bytes < gap * used.len() as u64).then(|| {
+            format!(
+                " It stays on {} for now: it has {}, and the balancer starts once two shards differ by {}, which is {START_GAP} chunks.",
+                used.join(" and "),
+                HumanBytes(bytes),
+                HumanBytes(gap)
+            )
+        })
     }
 
     pub fn balancing(&self) -> String {
@@ -219,6 +246,11 @@ impl Collection {
 
     fn rows(&self) -> Vec<[String; 7]> {
         let key = self.key.as_ref().map_or_else(|| "not sharded".to_owned(), Document::to_string);
+        let key = if self.colocated_with.is_empty() {
+            key
+        } else {
+            format!("{key}, with {}", self.colocated_with.join(", "))
+        };
         let key = if self.balanced { key } else { format!("{key}, not balanced") };
         let count =
             |count: Option<u64>| count.map_or_else(|| "?".to_owned(), |count| HumanCount(count).to_string());

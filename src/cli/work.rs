@@ -36,6 +36,9 @@ pub struct Work {
 struct Preview {
     dry_run: bool,
     moves: Vec<Flow>,
+    /// The command for an index that must be built first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    needs_index: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -85,6 +88,9 @@ impl Work {
                 "Dry run: about {} would move. Nothing was changed.",
                 HumanBytes(preview.total(None))
             ))?;
+        }
+        if let Some(index) = preview.needs_index.filter(|_| !self.is_json) {
+            say(printable(&format!("It needs an index first. In mongosh: {index}")))?;
         }
         Ok(ExitCode::SUCCESS)
     }

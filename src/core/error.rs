@@ -15,6 +15,8 @@ pub const RETRYABLE: &str = "RetryableError";
 pub struct Code(pub i32, pub &'static str);
 
 impl Code {
+    /// A shortcut can't be sure of the result for these documents. The proxy takes another way, so no client sees this.
+    pub const DECLINED: Code = Code(-1, "Declined");
     pub const INTERNAL: Code = Code(1, "InternalError");
     pub const BAD_VALUE: Code = Code(2, "BadValue");
     pub const HOST_UNREACHABLE: Code = Code(6, "HostUnreachable");
@@ -121,6 +123,10 @@ impl Error {
 
     pub fn is(&self, code: Code) -> bool {
         self.0.code.0 == code.0
+    }
+
+    pub fn declined() -> Self {
+        Error::new(Code::DECLINED, "a shortcut has declined")
     }
 
     pub fn is_from_shard(&self) -> bool {

@@ -43,6 +43,11 @@ pub enum Task {
         are_unique: Option<bool>,
     },
     Reshard(ReshardSpec),
+    /// Brings a collection's chunks to the shards of another's, and has it join that one's group. With `None`, it leaves
+    /// its group.
+    Colocate {
+        with: Option<Namespace>,
+    },
     /// Drops the temporary collection of an abandoned resharding.
     Discard {},
     /// Brings all of a collection to one shard, and leaves it unsharded.
@@ -98,6 +103,9 @@ pub struct ShardSpec {
     /// The sharded collection whose options, indexes, placement and settings a new one is to have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub like: Option<Namespace>,
+    /// The sharded collection whose placement an empty one is to start with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub beside: Option<Namespace>,
 }
 
 /// Ranges of one donor, which change their owners together. Each is a run of whole chunks.
@@ -174,7 +182,7 @@ pub struct CollectionOptions {
 
 impl Task {
     /// The tasks that can be cancelled, by their stored names.
-    pub const CANCELLABLE: [&str; 4] = ["move", "reshard", "gather", "movePrimary"];
+    pub const CANCELLABLE: [&str; 5] = ["move", "reshard", "colocate", "gather", "movePrimary"];
 }
 
 impl MoveSpec {
@@ -194,6 +202,17 @@ impl MoveSpec {
         });
         let (bounds, to) = runs.next()?;
         Some(MoveSpec { others: runs.collect(), ..MoveSpec::new(collection.record.uuid, bounds, to) })
+    }
+
+    /// The same move of a co-located collection.
+    pub fn of_member(&self, member: &Collection) -> Self {
+        let others = self.others.iter().map(|(bounds, to)| (bounds.under(&member.pattern), *to)).collect();
+        MoveSpec {
+            uuid: member.record.uuid,
+            bounds: self.bounds.under(&member.pattern),
+            others,
+            ..self.clone()
+        }
     }
 
     /// Each range, with its recipient.

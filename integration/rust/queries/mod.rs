@@ -1,7 +1,8 @@
 //! Reads, writes, sessions and change streams give what one replica set would.
 
 pub mod aggregate;
-pub mod differential;
+pub mod batches;
+mod differential;
 pub mod hard_cases;
 pub mod introspection;
 pub mod lagging_reads;

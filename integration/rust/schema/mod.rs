@@ -2,7 +2,8 @@
 
 pub mod admin;
 pub mod chunks;
-pub mod ddl;
+pub mod colocation;
+mod ddl;
 pub mod ddl_races;
 pub mod ddl_rename;
 pub mod placement;

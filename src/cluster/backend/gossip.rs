@@ -219,16 +219,42 @@ impl Backend {
             return Err(Error::internal("no note can take a shard beyond the cluster time"));
         }
         while gossip.reached() < time {
-            let data = raw! { "msg" => "shardgate advances the cluster time" };
-            let note = raw! { "appendOplogNote" => 1, "data" => data, "writeConcern" => majority() };
-            match self.run("admin", note).await {
+            self.write_note().await?;
+        }
+        Ok(())
+    }
+
+    /// Awaits a linearizable read of the set. mongod leaves that to the journal's next flush, which is up to 100 ms away
+    /// on an idle set, so this has it flush by a write.
+    pub async fn hurry<T>(&self, read: impl Future<Output = T>) -> T {
+        let flushing = async {
+            for pause in [1, 5, 25] {
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+                let _ = self.write_note().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            result = read => result,
+            never = flushing => never,
+        }
+    }
+
+    /// Writes a note to the oplog, and gives the reply once a majority has it.
+    pub async fn write_note(&self) -> Result<DocBuf> {
+        let data = raw! { "msg" => "shardgate advances the cluster time" };
+        let note =
+            raw! { "appendOplogNote" => 1, "data" => data, "writeConcern" => majority(), "$replData" => 1 };
+        loop {
+            match self.run("admin", note.clone()).await {
                 Ok(reply) => {
-                    reply.doc().operation_time().into_iter().for_each(|own| gossip.hear_majority(own))
+                    reply.doc().operation_time().into_iter().for_each(|own| self.gossip().hear_majority(own));
+                    return Ok(reply);
                 }
                 Err(error) if error.is(LOCK_FAILED) => tokio::time::sleep(LOCK_PAUSE).await,
                 Err(error) => return Err(explain_refusal(self, error).await),
             }
         }
-        Ok(())
     }
 }

@@ -53,6 +53,27 @@ impl Backend {
         );
         Ok((start <= Some(after) && entries.len().max(writes.len()) <= limit).then_some(writes))
     }
+
+    /// The `_id`s that transactions have deleted from a collection after a recent time.
+    pub async fn deleted_in_transactions(
+        &self,
+        after: Timestamp,
+        namespace: &Namespace,
+    ) -> Result<Vec<ValueBuf>> {
+        let delete = raw! { "op" => "d", "ns" => namespace.as_str() };
+        let filter = raw! {
+            "ts" => raw! { "$gt" => after }, "lsid" => raw! { "$exists" => true }, "o.applyOps" => raw! { "$elemMatch" => delete },
+        };
+        let projection =
+            raw! { "op" => 1, "o.applyOps.op" => 1, "o.applyOps.ns" => 1, "o.applyOps.o._id" => 1 };
+        let entries = self
+            .read("local", raw! { "find" => "oplog.rs", "filter" => filter, "projection" => projection })
+            .await?;
+        let deletes = entries.iter().flat_map(|entry| operations(entry.doc()));
+        let deletes =
+            deletes.filter(|own| own.str("op") == Some("d") && own.str("ns") == Some(namespace.as_str()));
+        Ok(deletes.filter_map(|own| Some(own.doc("o")?.get("_id")?.to_buf())).collect())
+    }
 }
 
 /// An entry, and the operations of a transaction or a batch that it holds.

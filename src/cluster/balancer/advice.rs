@@ -92,7 +92,7 @@ impl Advisor<'_> {
                 && cuts.len() < EDITS_MAX
                 && began.elapsed() < SEARCH_BUDGET
             {
-                let found = self.cuts(chunk, size).await?;
+                let found = self.cuts(chunk, index, size).await?;
                 if found.is_empty() {
                     memory.jumbo.insert(range.min.clone(), size.bytes);
                     marks.extend((!chunk.marks.is_jumbo).then(|| mark(true)));
@@ -106,9 +106,12 @@ impl Advisor<'_> {
         Ok(cut.into_iter().chain(marks).map(|edit| self.rechunk(edit)).collect())
     }
 
-    /// The keys that divide a chunk into pieces of half the chunk size.
-    async fn cuts(&self, chunk: &Chunk, size: Size) -> Result<Vec<Key>> {
-        let (collection, limit) = (self.collection, self.measurements.picture.limit);
+    /// The keys that divide a chunk into pieces of half the chunk size. In a group, they go by its largest member.
+    async fn cuts(&self, chunk: &Chunk, at: usize, size: Size) -> Result<Vec<Key>> {
+        let members =
+            self.measurements.members.iter().filter_map(|(member, sizes)| Some((&**member, sizes[at]?)));
+        let (collection, own) = members.max_by_key(|(_, own)| own.bytes).unwrap_or((self.collection, size));
+        let limit = self.measurements.picture.limit;
         if size.bytes >= HUGE * limit {
             let pieces = ((size.bytes * 2 / limit) as usize).min(EDITS_MAX);
             let cuts = hash_cuts_within(&collection.pattern, &chunk.range, pieces);
@@ -119,7 +122,7 @@ impl Advisor<'_> {
         let (index, backend) =
             (KeyIndex::on(self.cluster, collection, chunk.shard).await?, self.cluster.backend(chunk.shard)?);
         let documents =
-            (i128::from(size.documents) * i128::from(limit / 2) / i128::from(size.bytes)).max(1) as i64;
+            (i128::from(own.documents) * i128::from(limit / 2) / i128::from(size.bytes)).max(1) as i64;
         index.cuts(&backend, &chunk.range, collection.uuid_on(chunk.shard)?, documents, EDITS_MAX).await
     }
 

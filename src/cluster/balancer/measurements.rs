@@ -1,5 +1,7 @@
 //! Builds the policy's [`Picture`] of a collection, from the routing and the shards.
 
+use std::sync::Arc;
+
 use super::load::Heat;
 use super::policy::{Picture, Piece};
 use super::sizes::Sizes;
@@ -20,12 +22,14 @@ pub struct Measurements {
     pub picture: Picture,
     /// The key range of each piece of `picture`.
     pub ranges: Vec<KeyRange>,
+    /// The size of each range in the whole group, and in each of its members.
     pub sizes: Vec<Option<Size>>,
+    pub members: Vec<(Arc<Collection>, Vec<Option<Size>>)>,
     /// The traffic samples, which are empty unless the collection is balanced by load.
     pub traffic: Traffic,
 }
 
-/// Measures a collection. The moves among `jobs` count as done.
+/// Measures a collection together with its group. The moves among `jobs` count as done.
 pub async fn measure_collection(
     cluster: &Cluster,
     table: &Table,
@@ -41,11 +45,15 @@ pub async fn measure_collection(
     let ranges: Vec<(KeyRange, ShardId)> = collection.chunks.all().flat_map(parts).collect();
     let (limit, now) =
         (settings.chunk_bytes_of(&collection.record), bson::DateTime::now().timestamp_millis());
-    let (sizes, totals) = known.measure(cluster, collection, &ranges, limit).await?;
+    let group = table.group(collection);
+    let (each, totals) = known.measure_group(cluster, &group, &ranges, limit).await?;
+    let sizes =
+        Vec::from_iter((0..ranges.len()).map(|at| each.iter().map(|own| own[at]).sum::<Option<Size>>()));
     let piece = |((range, shard), size): (&(KeyRange, ShardId), &Option<Size>)| {
         let (chunk, bytes) = (collection.chunks.containing(&range.min), size.map(|size| size.bytes));
         let is_too_large = settings.splits && !chunk.marks.is_jumbo && bytes > Some(limit);
-        let due_ranges = collection.orphaned.iter().filter(|orphaned| orphaned.range.overlaps(range));
+        let due_ranges =
+            group.iter().flat_map(|own| &own.orphaned).filter(|orphaned| orphaned.range.overlaps(range));
         Piece {
             zone: zones.of(&range.min).map(str::to_owned),
             span: zones.span_of(&range.min),
@@ -68,20 +76,26 @@ pub async fn measure_collection(
         is_defragmenting: collection.record.defragment_collection,
         moves_jumbo: settings.moves_jumbo,
     };
-    for job in jobs.iter().filter(|job| job.scope == *collection.namespace()) {
-        let Task::Move(spec) = &job.task else { continue };
-        let moving: RangeMap<ShardId> = spec.key_ranges(collection).collect();
+    for job in jobs {
+        let member = group.iter().find(|own| job.scope == *own.namespace());
+        let (Task::Move(spec), Some(member)) = (&job.task, member) else { continue };
+        let moving: RangeMap<ShardId> = spec.key_ranges(member).collect();
         for (index, (range, _)) in ranges.iter().enumerate() {
             moving.get(&range.min).inspect(|&&to| picture.apply(index, to));
         }
     }
     let ranges: Vec<_> = ranges.into_iter().map(|(range, _)| range).collect();
-    let traffic = match collection.record.balance_by_load {
-        true => {
-            Traffic::read(&cluster.catalog, collection.namespace(), Some(collection), Window::PRESENT).await?
+    let (mut traffic, mut members) = (Traffic::default(), Vec::new());
+    for (member, sizes) in group.iter().zip(each) {
+        members.push((table.sharded(member.namespace())?.clone(), sizes));
+        if collection.record.balance_by_load {
+            let own =
+                Traffic::read(&cluster.catalog, member.namespace(), Some(member), Window::PRESENT).await?;
+            traffic.samples.extend(own.samples);
+            traffic.seconds = traffic.seconds.max(own.seconds);
         }
-        false => Traffic::default(),
-    };
+    }
+    traffic.samples.sort_by_key(|sample| sample.at);
     Heat::new(&traffic, &ranges).inspect(|heat| heat.restrain(&mut picture));
-    Ok(Measurements { picture, ranges, sizes, traffic })
+    Ok(Measurements { picture, ranges, sizes, members, traffic })
 }

@@ -104,7 +104,7 @@ pub async fn picture(
         measure_collection(cluster, table, collection, &settings, jobs, &mut Sizes::for_look_at(collection))
             .await?
             .picture;
-    Ok(Picture { is_evening: state.evening.contains(collection.namespace()), ..picture })
+    Ok(Picture { is_evening: state.evening.contains(table.group(collection)[0].namespace()), ..picture })
 }
 
 /// Polls the balancer's settings into `sender`, and cancels the moves that they no longer allow.
@@ -121,9 +121,9 @@ async fn follow_orders(cluster: &Cluster, sender: watch::Sender<Option<Orders>>)
             may_have_jobs = !jobs.is_empty();
             for job in jobs.iter().filter(|job| is_own(job) && !job.cancelled) {
                 if !may_move
-                    || !table
-                        .collection(&job.scope)
-                        .is_some_and(|own| !own.record.no_balance && own.record.may_move())
+                    || !table.collection(&job.scope).is_some_and(|own| {
+                        !own.record.no_balance && table.group(own).iter().all(|own| own.record.may_move())
+                    })
                 {
                     cluster.catalog.mark_cancelled(job.id).await?;
                 }
@@ -265,6 +265,8 @@ impl Balancer {
         busy.extend(table.shard_ids().iter().filter(|&shard| is_behind(shard) || down.contains(shard)));
         let mut collections: Vec<_> =
             table.collections().filter(|own| !own.record.unsplittable && !own.record.no_balance).collect();
+        // The first of a group stands for all.
+        collections.retain(|own| table.group(own)[0].namespace() == own.namespace());
         let uuids: HashSet<Uuid> = collections.iter().map(|own| own.record.uuid).collect();
         self.memory.retain(|uuid, _| uuids.contains(uuid));
         self.state
@@ -274,14 +276,17 @@ impl Balancer {
         collections.shuffle(&mut rand::rng());
         let mut wanted = Vec::new();
         for collection in collections {
+            let group = table.group_names(collection.namespace());
             let is_other = |job: &JobRecord| {
-                job.scope.overlaps(collection.namespace())
+                let is_joining =
+                    matches!(&job.task, Task::Colocate { with: Some(model) } if group.contains(model));
+                (is_joining || group.iter().any(|name| job.scope.overlaps(name)))
                     && (!matches!(job.task, Task::Move(_)) || stalled.contains(&job.id))
             };
             // Measuring a collection on a shard that is down would keep the other collections waiting.
             let is_out_of_reach = collection.chunks.owners().iter().any(|shard| down.contains(shard));
             if is_out_of_reach
-                || queue.is_reserved(collection.namespace())
+                || group.iter().any(|name| queue.is_reserved(name))
                 || jobs.iter().any(is_other)
                 || self.failed.iter().any(|(name, spec, _)| name == collection.namespace() && spec.is_none())
             {
@@ -322,7 +327,8 @@ impl Balancer {
                 measurements.picture.pieces[index].barred.insert(spec.to);
             }
         }
-        let is_moving = jobs.iter().any(|job| job.scope == *namespace);
+        let group = table.group(collection);
+        let is_moving = jobs.iter().any(|job| group.iter().any(|own| job.scope == *own.namespace()));
         measurements.picture.is_evening = self.state.evening.contains(namespace);
         let is_evening = measurements.picture.violation() == Some(Reason::Imbalance)
             || (measurements.picture.is_evening && is_moving);
@@ -334,8 +340,8 @@ impl Balancer {
         let mut advisor = Advisor { cluster, settings, collection, measurements };
         // A split waits for the collection's moves, and so no new one starts before it.
         let mut wanted = if is_moving { Vec::new() } else { advisor.splits(memory).await? };
-        let may_move =
-            orders.is_in_window && check_may_move(collection).is_ok() && !collection.has_direct_clients();
+        let may_move = orders.is_in_window
+            && group.iter().all(|own| check_may_move(own).is_ok() && !own.has_direct_clients());
         if may_move && wanted.is_empty() && !is_moving {
             wanted = advisor.cooling(table, memory, busy).await?;
             if !wanted.is_empty() {

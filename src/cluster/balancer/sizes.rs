@@ -1,8 +1,9 @@
 //! Measures a collection's chunks, a few at a time, and remembers what it found.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use bson::Uuid;
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
@@ -25,6 +26,8 @@ pub struct Sizes {
     /// The last measurement of each range, by its lower bound.
     measured: BTreeMap<Key, Measured>,
     skips_chunks: bool,
+    /// The same for the collections that are co-located with this one.
+    others: HashMap<Uuid, Sizes>,
 }
 
 #[derive(Clone)]
@@ -46,8 +49,33 @@ impl Sizes {
         Sizes { skips_chunks: collection.recipients().next().is_some(), ..Sizes::default() }
     }
 
-    /// Gives the size of each range as far as it is known, and the bytes that each shard owns.
-    pub async fn measure(
+    /// Gives, for each member of a group, the size of each range as far as it is known. Also gives the bytes that each
+    /// shard owns of them all.
+    pub async fn measure_group(
+        &mut self,
+        cluster: &Cluster,
+        group: &[&Collection],
+        ranges: &[(KeyRange, ShardId)],
+        limit: i64,
+    ) -> Result<(Vec<Vec<Option<Size>>>, BTreeMap<ShardId, i64>)> {
+        self.others.retain(|uuid, _| group.iter().any(|own| own.record.uuid == *uuid));
+        let (mut sizes, mut totals, skips_chunks) = (Vec::new(), BTreeMap::new(), self.skips_chunks);
+        for (at, member) in group.iter().enumerate() {
+            let known = match at {
+                0 => &mut *self,
+                _ => self
+                    .others
+                    .entry(member.record.uuid)
+                    .or_insert_with(|| Sizes { skips_chunks, ..Sizes::default() }),
+            };
+            let (own, bytes) = known.measure(cluster, member, ranges, limit / group.len() as i64).await?;
+            bytes.into_iter().for_each(|(shard, bytes)| *totals.entry(shard).or_default() += bytes);
+            sizes.push(own);
+        }
+        Ok((sizes, totals))
+    }
+
+    async fn measure(
         &mut self,
         cluster: &Cluster,
         collection: &Collection,

@@ -182,7 +182,8 @@ impl Catalog {
     pub async fn find_unfinished(&self, id: ObjectId) -> Result<Option<Result<JobRecord, UnreadableJob>>> {
         let jobs = self.jobs().clone_with_type::<RawDocumentBuf>();
         let find = jobs.find_one(doc! { "_id": id, "finished": null });
-        Ok(find.read_concern(ReadConcern::linearizable()).max_time(Duration::from_secs(5)).await?.map(read))
+        let find = find.read_concern(ReadConcern::linearizable()).max_time(Duration::from_secs(5));
+        Ok(self.backend.hurry(find.into_future()).await?.map(read))
     }
 
     pub fn job_changes(&self) -> watch::Receiver<()> {

@@ -3,6 +3,7 @@
 mod clock;
 mod identity;
 mod ledgers;
+mod lines;
 mod loading;
 mod shard;
 mod spare;
@@ -59,6 +60,7 @@ pub struct Cluster {
     /// The sessions of implicit transactions and of probes.
     pub spare_sessions: SpareSessions,
     pub recent_ids: RecentIds,
+    pub lines: lines::Lines,
     /// Hashes of recent duplicates in global indexes whose cause wasn't found. One that comes again is believed.
     pub doubted_duplicates: [AtomicU64; 32],
     first: Arc<Backend>,
@@ -91,6 +93,7 @@ impl Cluster {
             snapshots: Snapshots::default(),
             spare_sessions: SpareSessions::default(),
             recent_ids: RecentIds::default(),
+            lines: Default::default(),
             doubted_duplicates: Default::default(),
             settings,
             catalog,

@@ -61,9 +61,11 @@ impl LiveShard {
     /// this was called.
     pub async fn confirm_term(&self) -> Result<i64> {
         let confirming = async {
-            // No record's `_id` comes after this one.
-            let page = self.ledger_page(LedgerView::Linearizable, "~").await?;
-            page.doc().term().ok_or_else(|| self.without_primary())
+            // A linearizable read proves the same, but waits up to 100 ms for the journal's next flush.
+            let reply = timeout(LEDGER_WAIT, self.backend.write_note())
+                .await
+                .map_err(|_| self.without_primary())??;
+            reply.doc().term().ok_or_else(|| self.without_primary())
         };
         self.confirmed_term.get(confirming).await
     }
@@ -80,7 +82,10 @@ impl LiveShard {
             "hint" => "_id_", "batchSize" => i32::MAX, "singleBatch" => true, "readConcern" => concern,
             "maxTimeMS" => LEDGER_WAIT.as_millis() as i64, "$replData" => 1,
         };
-        let reading = async { self.with_ledger().await?.run(OWN_DATABASE, find).await };
+        let reading = async {
+            let read = self.with_ledger().await?.run(OWN_DATABASE, find);
+            if matches!(view, LedgerView::Linearizable) { self.backend.hurry(read).await } else { read.await }
+        };
         match timeout(LEDGER_WAIT, reading).await {
             Ok(result) if !result.as_ref().is_err_and(|error| error.is(Code::MAX_TIME_EXPIRED)) => result,
             _ => Err(self.without_primary()),

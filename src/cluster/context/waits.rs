@@ -117,7 +117,12 @@ impl Waits {
         let is_old =
             |(_, range): &Range| now.abs_diff(range.record.id.timestamp().timestamp_millis()) >= STALL_MS;
         let waits = |job: &&JobRecord| match incoming(job, table) {
-            _ if table.collection(&job.scope).is_some_and(|own| own.has_direct_clients()) => true,
+            _ if table
+                .collection(&job.scope)
+                .is_some_and(|own| table.group(own).iter().any(|own| own.has_direct_clients())) =>
+            {
+                true
+            }
             ranges if ranges.is_empty() => !old_copies(job, table).is_empty(),
             ranges => ranges.iter().any(is_old) && !self.obstacles(&ranges).is_empty(),
         };
@@ -132,7 +137,7 @@ impl Waits {
 
 /// Gives the ranges that a job has announced, and whose migration it has yet to commit.
 pub fn incoming<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
-    let collections = table.eventful().filter(|own| job.scope.overlaps(own.namespace()));
+    let collections = table.eventful().filter(|own| job.scope.database() == own.namespace().database());
     collections.flat_map(|own| ranges_of(own)).filter(|(_, range)| range.record.job == Some(job.id)).collect()
 }
 
@@ -141,8 +146,10 @@ pub fn old_copies<'t>(job: &JobRecord, table: &'t Table) -> Vec<Range<'t>> {
     let (Task::Move(spec), Some(collection)) = (&job.task, table.collection(&job.scope)) else {
         return Vec::new();
     };
-    let old = spec.copies_in_the_way(collection).into_iter().filter(|old| old.record.job.is_none());
-    old.map(|old| (&**collection, old)).collect()
+    let of = |member: &'t Collection| {
+        spec.of_member(member).copies_in_the_way(member).into_iter().map(move |old| (member, old))
+    };
+    table.group(collection).into_iter().flat_map(of).filter(|(_, old)| old.record.job.is_none()).collect()
 }
 
 fn ranges_of(collection: &Collection) -> impl Iterator<Item = Range<'_>> {

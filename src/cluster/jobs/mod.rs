@@ -46,7 +46,8 @@ pub use collections::{
 #[cfg(test)]
 pub use ddl::next_part;
 pub use ddl::{
-    Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections, user_databases,
+    NO_KEY_INDEX, Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections,
+    user_databases,
 };
 pub use fencing_token::orphan_count_changes;
 pub use identity::COUNTER_PERIOD;

@@ -202,7 +202,8 @@ impl<T: Tasks> Runner<T> {
         let was_quiet = std::mem::take(&mut self.quiet);
         for collection in by_name(table.eventful().filter(|own| is_ready_to_end_filtering(&own.record))) {
             let (record, work) = (&collection.record, Work::EndFiltering(collection.record.uuid));
-            if jobs.iter().any(|job| job.scope == record.namespace) || self.is_running(work) {
+            let group = table.group_names(&record.namespace);
+            if jobs.iter().any(|job| group.contains(&job.scope)) || self.is_running(work) {
                 continue;
             }
             let since = was_quiet.get(&record.uuid).copied().unwrap_or(now);

@@ -43,6 +43,10 @@ impl Claim {
             // A job that is cancelled in the queue needn't wait for its turn.
             _ if job.cancelled && !job.started => scopes.clear(),
             Task::Rename { to, .. } => scopes.push(to.clone()),
+            Task::Move(_) | Task::Split { .. } | Task::Rechunk { .. } => {
+                scopes = table.group_names(&job.scope)
+            }
+            Task::Colocate { with: Some(model) } => scopes.extend(table.group_names(model)),
             // They read the database's views into the catalog.
             Task::Shard(_) | Task::View { .. } | Task::Gather { is_sharded: false, .. } => {
                 scopes.push(job.scope.views())

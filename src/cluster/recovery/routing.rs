@@ -173,7 +173,11 @@ fn safe_to_delete(collection: &Collection, restored: &ShardSet, version: i64) ->
 /// long ago, and a copy's checkpoint is no longer valid.
 fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
     match job.task {
-        Task::Move(_) | Task::Gather { .. } | Task::MovePrimary { .. } | Task::RemoveShard { .. } => false,
+        Task::Move(_)
+        | Task::Gather { .. }
+        | Task::Colocate { .. }
+        | Task::MovePrimary { .. }
+        | Task::RemoveShard { .. } => false,
         Task::Reshard(_) => {
             let both =
                 temporary_of(job, table).into_iter().chain(table.collection(&job.scope).map(|own| &**own));

@@ -7,13 +7,13 @@ use crate::core::key::Key;
 use crate::core::routing::{Collection, ShardId};
 
 /// Fewer values say nothing of a trend.
-const TREND_VALUES_MIN: usize = 30;
+pub const TREND_VALUES_MIN: usize = 30;
 const TREND_VALUES_MAX: usize = 300;
 /// Two batches that differ show a change, but not that it goes on.
 const TREND_TIMES_MIN: usize = 3;
 /// The share of pairs that must agree on a direction. Random values give 0.5, and by chance no more than 0.7
 /// with `TREND_VALUES_MIN` values.
-const CONCORDANCE_MIN: f64 = 0.85;
+pub const CONCORDANCE_MIN: f64 = 0.85;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "camelCase")]

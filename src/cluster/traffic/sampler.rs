@@ -16,7 +16,7 @@ use rand::{Rng, SeedableRng};
 
 use super::samples::{Period, Sample};
 use super::shape::{Shape, equalities};
-use super::statement::{Kind, Statement, entries, namespace_in_bulk};
+use super::statement::{Kind, Statement, entries, is_ordered_batch, joins, namespace_in_bulk};
 use crate::cluster::auth::User;
 use crate::cluster::catalog::Catalog;
 use crate::core::command::{Command, CommandId};
@@ -83,7 +83,15 @@ impl Sampler {
         let now = Now::new(bson::DateTime::now);
         match (Kind::of(command.id), namespace) {
             (Some(kind), Some(namespace)) => {
-                self.offer(command, user, (namespace, kind), table, &now, entries(command))
+                self.offer(command, user, (namespace, kind), table, &now, entries(command));
+                let mut joined = Vec::new();
+                if command.id == CommandId::Aggregate {
+                    joins(namespace.collection(), command.body.array("pipeline"), &mut joined);
+                }
+                for (name, entry) in &joined {
+                    let namespace = Namespace::new(namespace.database(), name);
+                    self.offer(command, user, (&namespace, kind), table, &now, [entry.doc()].into_iter());
+                }
             }
             _ if command.id == CommandId::BulkWrite => {
                 let infos = command.documents("nsInfo").unwrap_or_default();
@@ -148,6 +156,8 @@ impl Sampler {
                 *watched = Watched::new(collection.cloned());
             }
             let Some(statement) = Statement::new(command.id, entry) else { continue };
+            let statement =
+                Statement { is_ordered: kind != Kind::Read && is_ordered_batch(command), ..statement };
             let reservoir = &mut watched.kinds[kind as usize];
             reservoir.drawn.push((
                 lot,
@@ -243,7 +253,9 @@ fn has_same_key(a: Option<&Arc<Collection>>, b: Option<&Arc<Collection>>) -> boo
 
 fn sample(statement: &Statement, kind: Kind, at: bson::DateTime, collection: Option<&Collection>) -> Sample {
     let Statement { filter, options, .. } = *statement;
-    let equal = if kind == Kind::Insert { Vec::new() } else { equalities(filter) };
+    // A join's filter has no real values.
+    let is_join = statement.join.is_some();
+    let equal = if kind == Kind::Insert || is_join { Vec::new() } else { equalities(filter) };
     let id = if kind == Kind::Insert {
         filter.get("_id")
     } else {
@@ -268,7 +280,9 @@ fn sample(statement: &Statement, kind: Kind, at: bson::DateTime, collection: Opt
             (start, keys.single().is_some(), shards)
         }
     };
-    let key = key.filter(|key| key.values().map(|value| value.bytes.len()).sum::<usize>() <= KEY_BYTES_MAX);
+    let key = key.filter(|key| {
+        !is_join && key.values().map(|value| value.bytes.len()).sum::<usize>() <= KEY_BYTES_MAX
+    });
     let digests = equal.iter().filter(|_| id.is_none()).take(DIGESTS_MAX).map(|(_, value)| hash(*value));
     Sample {
         shape: Shape::of(statement),

@@ -11,7 +11,7 @@ const FILTER_BYTES_MAX: usize = 1024;
 /// The number of values that [`Shape::filled`] puts into an `$in` that had several.
 const LIST_LENGTH: usize = 3;
 
-/// A document `{op, filter, sort, changes, replaces, upsert, multi, collated}`, without the fields that don't
+/// A document `{op, filter, sort, changes, replaces, upsert, multi, collated, ordered, join}`, without the fields that don't
 /// apply.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shape(pub DocBuf);
@@ -19,7 +19,7 @@ pub struct Shape(pub DocBuf);
 impl Shape {
     pub fn of(statement: &Statement) -> Shape {
         if statement.operation == "insert" {
-            return Shape(raw! { "op" => "insert" });
+            return Shape(raw! { "op" => "insert", "ordered" => statement.is_ordered.then_some(true) });
         }
         let (options, update) = (statement.options, statement.update);
         let filter =
@@ -33,7 +33,8 @@ impl Shape {
             "op" => statement.operation, "filter" => filter.unwrap_or_else(|| raw! { "$long" => "?" }), "sort" => sort,
             "changes" => update.filter(|_| !replaces).map(changed_paths), "replaces" => replaces.then_some(true),
             "upsert" => options.flag("upsert").then_some(true), "multi" => statement.is_multi().then_some(true),
-            "collated" => collation.map(|locale| locale != "simple"),
+            "collated" => collation.map(|locale| locale != "simple"), "ordered" => statement.is_ordered.then_some(true),
+            "join" => statement.join.filter(|join| join.bytes().len() <= FILTER_BYTES_MAX),
         })
     }
 
@@ -47,6 +48,17 @@ impl Shape {
 
     pub fn is(&self, flag: &str) -> bool {
         self.0.doc().flag(flag)
+    }
+
+    /// For a read by a join: the collection that joins, its path, and the path here that equals it.
+    pub fn join(&self) -> Option<(&str, &str, &str)> {
+        let (join, own) = (self.0.doc().doc("join")?, self.filter().first()?.name);
+        Some((join.str("collection")?, join.str("path")?, str::from_utf8(own).ok()?))
+    }
+
+    /// Whether it takes the first of its matches, as the workers of a queue do.
+    pub fn is_claim(&self) -> bool {
+        self.operation() == "findAndModify" && self.0.doc().doc("sort").is_some_and(|sort| !sort.is_empty())
     }
 
     /// Whether the statement names a collation other than `simple`, or `None` if it uses the collection's.
@@ -70,9 +82,12 @@ impl Shape {
         let doc = self.0.doc();
         let parts = [("filter", " "), ("sort", " sort "), ("changes", " changes ")];
         let parts = parts.iter().filter_map(|(name, label)| Some(format!("{label}{:?}", doc.get(name)?)));
-        let flags = ["replaces", "upsert", "multi", "collated"].into_iter().filter(|flag| doc.flag(flag));
+        let flags =
+            ["replaces", "upsert", "multi", "collated", "ordered"].into_iter().filter(|flag| doc.flag(flag));
         let text: String = parts.chain(flags.map(|flag| format!(", {flag}"))).collect();
-        format!("{}{}", self.operation(), text.replace('"', ""))
+        let joined =
+            doc.doc("join").and_then(|join| join.str("collection")).map(|from| format!("join from {from}"));
+        format!("{}{}", joined.as_deref().unwrap_or(self.operation()), text.replace('"', ""))
     }
 }
 

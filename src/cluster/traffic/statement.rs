@@ -1,8 +1,9 @@
 //! The reads and writes in a command, in one form whichever command carries them.
 
 use crate::core::command::{Command, CommandId};
+use crate::core::plan::Lookup;
 use crate::core::routing::Namespace;
-use crate::core::wire::{Doc, Value};
+use crate::core::wire::{Builder, Doc, DocBuf, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -20,7 +21,15 @@ pub struct Statement<'a> {
     pub update: Option<Value<'a>>,
     /// The document that has the statement's `sort`, `collation`, `upsert` and `multi`.
     pub options: Doc<'a>,
+    /// For a read by a join: the collection that joins, and its path that the filter's field equals.
+    pub join: Option<Doc<'a>>,
+    /// It is one of several that must run in order.
+    pub is_ordered: bool,
 }
+
+/// The field by which [`joins`] marks its reads. A pipeline's own entry starts with `aggregate` instead.
+const JOIN: &str = "join";
+const JOINS_MAX: usize = 16;
 
 impl Kind {
     pub const ALL: [Kind; 3] = [Kind::Read, Kind::Insert, Kind::Change];
@@ -66,7 +75,16 @@ impl<'a> Statement<'a> {
             },
         };
         let options = if operation == "insert" { Doc::EMPTY } else { entry };
-        Some(Statement { operation, filter: filter.unwrap_or(Doc::EMPTY), update, options })
+        let join = entry.first().filter(|first| operation == "aggregate" && first.name == JOIN.as_bytes());
+        let join = join.and_then(|first| first.value.as_doc());
+        Some(Statement {
+            operation,
+            filter: filter.unwrap_or(Doc::EMPTY),
+            update,
+            options,
+            join,
+            is_ordered: false,
+        })
     }
 
     pub fn is_multi(&self) -> bool {
@@ -88,4 +106,38 @@ pub fn entries<'a>(command: &Command<'a>) -> impl Iterator<Item = Doc<'a>> + use
 pub fn namespace_in_bulk(infos: &[Doc], operation: Doc) -> Option<Namespace> {
     let info = infos.get(usize::try_from(operation.first()?.value.as_int()?).ok()?)?;
     Namespace::parse(info.str("ns")?).ok()
+}
+
+/// Whether the command has several statements, which must run in order.
+pub fn is_ordered_batch(command: &Command) -> bool {
+    command.body.get("ordered").is_none_or(Value::is_truthy) && entries(command).nth(1).is_some()
+}
+
+/// Adds the reads that a pipeline on `collection` makes by its joins: each with its collection, as an entry.
+pub fn joins(collection: &str, pipeline: Doc, found: &mut Vec<(String, DocBuf)>) {
+    for stage in pipeline.docs().filter(|stage| stage.has("$lookup") || stage.has("$graphLookup")) {
+        let (stage, graph) = (stage.to_buf(), stage.doc("$graphLookup").unwrap_or(Doc::EMPTY));
+        let lookup = Lookup::of(&stage);
+        let Some(from) =
+            lookup.as_ref().map(|own| own.from).or(graph.str("from")).filter(|_| found.len() < JOINS_MAX)
+        else {
+            continue;
+        };
+        let equalities = lookup.as_ref().map_or(&[][..], |own| &own.equalities);
+        let mut filter = Builder::new();
+        for path in equalities
+            .iter()
+            .map(|own| own.foreign.as_str())
+            .chain(graph.str("connectToField").filter(|path| !path.contains('\0')))
+        {
+            filter.put(path, 0);
+        }
+        let join =
+            raw! { "collection" => collection, "path" => equalities.first().map(|first| &first.local) };
+        found.push((
+            from.to_owned(),
+            raw! { JOIN => join, "pipeline" => list![raw! { "$match" => filter.finish() }] },
+        ));
+        joins(from, stage.doc().doc("$lookup").unwrap_or(Doc::EMPTY).array("pipeline"), found);
+    }
 }

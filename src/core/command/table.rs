@@ -171,6 +171,7 @@ commands! {
     ResumeDelete ["resumeDelete"] => admin(On("moveChunk", EveryDatabase));
     CleanupOrphaned ["cleanupOrphaned"] => admin(Cluster("cleanupOrphaned"));
     SetAllowMigrations ["setAllowMigrations"] => admin(MOVE_CHUNK);
+    SetColocation ["setColocation"] => admin(ENABLE_SHARDING).dry_run();
     SetUniqueIds ["setUniqueIds"] => admin(ENABLE_SHARDING);
     SetAllowDirectClients ["setAllowDirectClients"] => admin(MOVE_CHUNK);
     ListSavedDocuments ["listSavedDocuments"] => admin(FIND);

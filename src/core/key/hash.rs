@@ -16,6 +16,11 @@ pub fn hash(value: Value) -> i64 {
     u128::from_le_bytes(digest.finalize().0) as i64
 }
 
+/// A hash that all equal values share.
+pub fn hash_of_equals(value: Value) -> i64 {
+    hashes_of_equals(value).map_or(0, |hashes| hashes[0])
+}
+
 /// The hashes of all values that equal this one, or `None` if they are too many to list.
 pub(super) fn hashes_of_equals(value: Value) -> Option<SmallVec<[i64; 2]>> {
     let Some(number) = Number::of(value) else {

@@ -15,7 +15,7 @@ mod target;
 mod tests;
 
 pub use filter::equality;
-pub use hash::hash;
+pub use hash::{hash, hash_of_equals};
 pub use order::{collates, compare};
 pub use ownership::{ownership_expr, ownership_expr_over};
 pub use path::{Found, find};

@@ -47,6 +47,11 @@ impl KeyPattern {
         self.fields.iter().any(|field| field.hashed)
     }
 
+    /// Whether the same values give the same key under both, whatever their fields are called.
+    pub fn is_shaped_like(&self, other: &KeyPattern) -> bool {
+        self.fields.iter().map(|field| field.hashed).eq(other.fields.iter().map(|field| field.hashed))
+    }
+
     /// The key of a whole document. A missing field counts as null.
     pub fn key_of(&self, doc: Doc) -> Result<Key, KeyError> {
         let mut key = Key::empty();

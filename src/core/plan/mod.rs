@@ -32,14 +32,15 @@ mod write;
 
 pub use access::Access;
 pub use aggregate::{
-    Aggregation, Assignment, Ending, Flow, Held, MergeInto, MergePart, NOW, Narrowing, Preparation, ROW_FIELD,
+    Aggregation, Assignment, Cut, Ending, Flow, Held, Lookup, MergeInto, MergePart, NOW, Narrowing, Paged,
+    Pairing, Preparation, ROW_FIELD, Rule, on_documents,
 };
 pub use bulk_write::{BulkWrite, Run};
 pub use count::Count;
 pub use cursor::{Lifetime, MergeSpec, OWNED, SORT_KEY};
 pub use distinct::Distinct;
 pub use explain::Explain;
-pub use find::{can_be_filtered_by_proxy, merge_order};
+pub use find::{FIRST_BATCH, can_be_filtered_by_proxy, merge_order};
 pub use guards::Guards;
 pub use operations::JOB_OPERATION;
 use planner::Planner;

@@ -1,5 +1,8 @@
 //! The state that all planning shares. It finds where data is, and records what a plan touches.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+
 use super::Access;
 use super::{AreNew, Forward, Plan, Planned, WireVersion, reached_from};
 use crate::core::command::{Command, CommandId, mistyped};
@@ -8,10 +11,13 @@ use crate::core::key::{Key, KeyRange, KeySet};
 use crate::core::routing::{
     Collection, Location, Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, Table,
 };
-use crate::core::wire::{Doc, DocBuf, Timestamp, kind};
+use crate::core::wire::{Doc, DocBuf, List, Timestamp, kind};
 
 /// Marks the inserts by which a repair makes a collection complete again.
 pub const REPAIR_COMMENT: &str = "shardgate check --repair";
+
+/// With more runs of chunks than this, a shard would take longer to parse its ranges than to run most queries.
+const FILTERED_RUNS_MAX: usize = 500;
 
 pub struct Planner<'a, 't> {
     pub command: &'t Command<'a>,
@@ -34,6 +40,10 @@ pub struct Targets<'t> {
     /// The one key that every match has, if there is one.
     pub key: Option<Key>,
     pub is_simple: bool,
+    /// The ownership filter leaves out only the present orphans.
+    names_orphans: bool,
+    /// The values of the filter's `$in` on the key's first field, for each shard.
+    listed: OnceCell<Option<BTreeMap<ShardId, List>>>,
 }
 
 impl<'a, 't> Planner<'a, 't> {
@@ -202,14 +212,33 @@ impl<'a, 't> Planner<'a, 't> {
         let keys = KeySet::of_filter(filter, &collection.pattern, is_simple);
         self.wait_if_blocked(collection, |range| keys.overlaps(range));
         let shards = collection.chunks.owners_of(&keys);
-        self.access.is_unfiltered |= shards.len() > 1 && !collection.record.may_have_orphans;
-        self.uses(&shards);
+        let record = &collection.record;
+        let names_orphans =
+            record.may_have_orphans && !record.restored && collection.chunks.run_count() > FILTERED_RUNS_MAX;
+        self.access.is_unfiltered |= shards.len() > 1 && (names_orphans || !record.may_have_orphans);
+        self.reads_on(collection, &shards);
+        Targets {
+            collection,
+            shards,
+            key: keys.single().cloned(),
+            is_simple,
+            names_orphans,
+            listed: OnceCell::new(),
+        }
+    }
+
+    pub fn reads_on(&mut self, collection: &Collection, shards: &ShardSet) {
+        self.uses(shards);
         if self.may_lag() {
             self.min_cluster_times.extend(
                 shards.iter().filter_map(|shard| Some((shard, collection.copy_on(shard)?.min_cluster_time?))),
             );
         }
-        Targets { collection, shards, key: keys.single().cloned(), is_simple }
+    }
+
+    /// The shards that the plan uses so far.
+    pub fn shards(&self) -> &ShardSet {
+        &self.access.shards
     }
 
     /// Whether this is a snapshot read outside a transaction, for which the driver keeps the snapshot's time.
@@ -254,14 +283,36 @@ impl<'a, 't> Planner<'a, 't> {
 }
 
 impl Targets<'_> {
-    /// Narrows `filter` to what `shard` owns, if the shard may have orphans that match.
+    /// Narrows `filter` to what `shard` owns: to its own values of an `$in`, and by the ownership filter if it may have
+    /// orphans that match. Every call must give the same filter.
     ///
     /// A sole target needs no narrowing: it owns every key that can match.
     pub fn filter_for(&self, shard: ShardId, filter: Doc) -> Result<DocBuf> {
-        if !self.collection.record.may_have_orphans || self.shards.len() == 1 {
+        if self.shards.len() == 1 {
             return Ok(filter.to_buf());
         }
-        Ok(and(filter, raw! { "$expr" => self.collection.ownership(shard, self.is_simple)? }.doc()))
+        let filter = self.with_own_values(shard, filter).unwrap_or_else(|| filter.to_buf());
+        Ok(self.ownership(shard)?.map_or(filter.clone(), |own| and(filter.doc(), own.doc())))
+    }
+
+    /// The filter that keeps a shard's orphans out, if it needs one.
+    pub fn ownership(&self, shard: ShardId) -> Result<Option<DocBuf>> {
+        let test = match self.names_orphans {
+            _ if !self.collection.record.may_have_orphans || self.shards.len() == 1 => None,
+            true => self.collection.not_orphaned(shard, self.is_simple)?,
+            false => Some(self.collection.ownership(shard, self.is_simple)?),
+        };
+        Ok(test.map(|test| raw! { "$expr" => test }))
+    }
+
+    fn with_own_values(&self, shard: ShardId, filter: Doc) -> Option<DocBuf> {
+        let path = self.collection.pattern.fields()[0].path.as_str();
+        let is_once = filter.iter().filter(|field| field.name == path.as_bytes()).count() == 1;
+        let test = filter.doc(path).filter(|test| is_once && test.iter().count() == 1)?;
+        let values = test.get("$in")?.as_array()?.values();
+        let listed =
+            self.listed.get_or_init(|| self.collection.values_by_owner(path, values, self.is_simple));
+        Some(filter.with(path, raw! { "$in" => listed.as_ref()?.get(&shard)? }))
     }
 }
 

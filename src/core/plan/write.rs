@@ -33,6 +33,8 @@ pub struct WritePlan<'a> {
     /// Shards that may have run some of a retried command, and might not be sent it now.
     pub history: ShardSet,
     pub guards: Guards,
+    /// Whether some statement writes to a field of the shard key.
+    pub may_change_keys: bool,
     pub statements: Vec<Statement<'a>>,
 }
 
@@ -186,6 +188,7 @@ impl<'a, 't> Planner<'a, 't> {
             is_ordered,
             history,
             guards,
+            may_change_keys: self.may_change_keys,
             statements,
         }))
     }
@@ -349,7 +352,28 @@ fn keeping_id(stages: Vec<DocBuf>) -> Vec<DocBuf> {
     ]
 }
 
-impl WritePlan<'_> {
+impl<'a> WritePlan<'a> {
+    /// The `_id` of the only document that a statement can match.
+    pub fn id_of(&self, statement: Doc<'a>) -> Option<Value<'a>> {
+        let is_simple = self.collection.record.default_collation.is_none() && !statement.has("collation");
+        equality(statement.doc(self.kind.filter_field())?, "_id").filter(|_| is_simple)
+    }
+
+    /// Whether it is a batch whose statements each write one document, leave it on its shard and need no probe.
+    pub fn is_plain_batch(&self) -> bool {
+        let is_plain = |own: &Statement<'a>| match &own.route {
+            Route::Owner(_) | Route::NeedsId if self.kind == WriteKind::Insert => true,
+            Route::Owner(_) => !own.doc.flag("multi") && own.doc.int("limit") != Some(0),
+            Route::Search(search) => !search.is_upsert && self.id_of(own.doc).is_some(),
+            Route::Refused(_) => true,
+            Route::NeedsId | Route::Each(_) => false,
+        };
+        self.statements.len() > 1
+            && !self.guards.any()
+            && !self.may_change_keys
+            && self.statements.iter().all(is_plain)
+    }
+
     /// The shard that keeps a statement's receipt. It owns a key that only the statement decides, so every attempt
     /// picks the same shard, or else finds the earlier one among the past donors.
     pub fn home(&self, index: usize) -> ShardId {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use bson::oid::ObjectId;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::{ShardId, ShardSet};
 use crate::core::key::{Key, KeyRange, KeySet};
+use crate::core::wire::Value;
 
 const PAGE_CHUNKS_MAX: usize = 256;
 
@@ -37,6 +39,7 @@ impl Marks {
 pub struct ChunkMap {
     pages: Vec<Arc<Page>>,
     owners: ShardSet,
+    digest: u128,
 }
 
 /// A run of adjacent chunks, which is never empty.
@@ -46,6 +49,8 @@ struct Page {
     /// The keys at which the owner changes. Requests search only these, so splits don't slow them.
     runs: Vec<(Key, ShardId)>,
     owners: ShardSet,
+    /// The sum of its chunks' hashes, so that a map's digest doesn't depend on how it is cut into pages.
+    digest: u128,
 }
 
 impl ChunkMap {
@@ -74,7 +79,18 @@ impl ChunkMap {
             && chunks.iter().all(|chunk| chunk.range.min < chunk.range.max)
             && pages.windows(2).all(|pair| pair[0].max() == pair[1].min());
         let owners = pages.iter().flat_map(|page| page.owners.iter()).collect();
-        is_tiled.then_some(ChunkMap { pages, owners })
+        let digest = pages.iter().map(|page| page.digest).fold(0, u128::wrapping_add);
+        is_tiled.then_some(ChunkMap { pages, owners, digest })
+    }
+
+    /// Whether both have the same bounds and the same owners.
+    pub fn is_like(&self, other: &ChunkMap) -> bool {
+        self.digest == other.digest
+    }
+
+    /// About how often the owner changes along the keys.
+    pub fn run_count(&self) -> usize {
+        self.pages.iter().map(|page| page.runs.len()).sum()
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Chunk> + Clone {
@@ -165,6 +181,15 @@ impl ChunkMap {
     }
 }
 
+impl Chunk {
+    fn hash(&self) -> u128 {
+        let hash = |seed: u128, value: Value| {
+            xxh3_128_with_seed(value.bytes, seed as u64 ^ (u64::from(value.kind) << 32))
+        };
+        self.range.min.values().fold(self.shard.0.into(), hash)
+    }
+}
+
 impl Page {
     fn new(chunks: &[Chunk]) -> Page {
         let runs =
@@ -172,6 +197,7 @@ impl Page {
         Page {
             runs: runs.collect(),
             owners: chunks.iter().map(|chunk| chunk.shard).collect(),
+            digest: chunks.iter().map(Chunk::hash).fold(0, u128::wrapping_add),
             chunks: chunks.to_vec(),
         }
     }

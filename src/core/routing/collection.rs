@@ -1,6 +1,6 @@
 //! A sharded collection, ready for routing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use bson::Uuid;
@@ -12,8 +12,8 @@ use super::records::{
 };
 use super::{Namespace, ShardId, ShardSet, Table};
 use crate::core::error::{Code, Error, Result};
-use crate::core::key::{KeyPattern, KeyRange, ownership_expr};
-use crate::core::wire::{Doc, DocBuf};
+use crate::core::key::{KeyPattern, KeyRange, KeySet, ownership_expr};
+use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 
 #[derive(Debug)]
 pub struct Collection {
@@ -140,6 +140,61 @@ impl Collection {
         }
     }
 
+    /// An expression that is false for the orphans that `shard` may have now, if it may have any. With many chunks it
+    /// is far shorter than [`Collection::ownership`], but it passes what later moves bring.
+    pub fn not_orphaned(&self, shard: ShardId, is_simple: bool) -> Result<Option<DocBuf>> {
+        let own = self.orphaned.iter().filter(|own| own.record.shard == shard);
+        let mut ranges = Vec::from_iter(own.map(|own| own.range.clone()));
+        if ranges.is_empty() {
+            return Ok(None);
+        }
+        ranges.sort_by(|a, b| a.min.cmp(&b.min));
+        match ownership_expr(&self.pattern, &ranges, is_simple) {
+            Ok(is_orphan) => Ok(Some(raw! { "$not" => list![is_orphan] })),
+            Err(_) => self.ownership(shard, is_simple).map(Some),
+        }
+    }
+
+    /// Deals out the values of an `$in` on `path`, each to the shards that may have a match. Gives `None` unless the
+    /// key starts with that path.
+    pub fn values_by_owner<'v>(
+        &self,
+        path: &str,
+        values: impl Iterator<Item = Value<'v>>,
+        is_simple: bool,
+    ) -> Option<BTreeMap<ShardId, List>> {
+        if self.pattern.fields()[0].path != path {
+            return None;
+        }
+        let mut dealt: BTreeMap<ShardId, List> = BTreeMap::new();
+        for value in values {
+            // In a filter, a document could be taken for operators.
+            let filter = match value.kind {
+                kind::DOCUMENT => raw! { path => raw! { "$in" => list![value] } },
+                _ => raw! { path => value },
+            };
+            let owners = self.chunks.owners_of(&KeySet::of_filter(filter.doc(), &self.pattern, is_simple));
+            owners.iter().for_each(|shard| dealt.entry(shard).or_default().push(value));
+        }
+        Some(dealt)
+    }
+
+    /// Whether each key has the same owner in both.
+    pub fn is_placed_like(&self, other: &Collection) -> bool {
+        self.pattern.is_shaped_like(&other.pattern)
+            && self.chunks.is_like(&other.chunks)
+            && !self.record.unsplittable
+            && !other.record.unsplittable
+    }
+
+    /// Whether both are in one co-location group. A recovery may have parted two that the catalog still lists so.
+    pub fn is_colocated_with(&self, other: &Collection) -> bool {
+        self.record.colocation.is_some()
+            && self.record.colocation == other.record.colocation
+            && self.namespace().database() == other.namespace().database()
+            && self.is_placed_like(other)
+    }
+
     /// The shard of an unsplittable collection: one that isn't sharded, but is away from its primary shard.
     pub fn placed_on(&self) -> Option<ShardId> {
         self.chunks.owners().only().filter(|_| self.record.unsplittable)
@@ -181,6 +236,12 @@ impl Collection {
 }
 
 impl Bounds {
+    /// The same values under the field names of a key of the same shape.
+    pub fn under(&self, pattern: &KeyPattern) -> Bounds {
+        let renamed = |bound: &DocBuf| pattern.bound_doc(&bound.doc().values().collect());
+        Bounds { min: renamed(&self.min), max: renamed(&self.max) }
+    }
+
     pub fn range(&self, pattern: &KeyPattern) -> Result<KeyRange> {
         let key = |bound: &DocBuf| pattern.parse_bound(bound.doc()).map_err(Error::internal);
         Ok(KeyRange { min: key(&self.min)?, max: key(&self.max)? })

@@ -3,6 +3,7 @@
 mod change;
 mod chunks;
 mod collection;
+pub mod colocation;
 #[cfg(test)]
 pub mod fixture;
 pub mod index;

@@ -216,6 +216,9 @@ pub struct CollectionRecord {
     /// Writes may run as implicit transactions, so a retryable one may have left a receipt in place of a history.
     #[serde(default, skip_serializing_if = "is_false")]
     pub has_receipts: bool,
+    /// Names its co-location group, whose collections have the same chunks and move together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub colocation: Option<ObjectId>,
 }
 
 /// Why the shards that own a collection's chunks may lack some of its documents.
@@ -440,6 +443,7 @@ impl CollectionRecord {
             unchecked_indexes: Vec::new(),
             unique_ids: None,
             has_receipts: false,
+            colocation: None,
         }
     }
 

@@ -162,6 +162,25 @@ impl Table {
         self.collections().filter(move |collection| collection.namespace().database() == database)
     }
 
+    /// The collection with those that are co-located with it, in the order of their names.
+    pub fn group<'t>(&'t self, collection: &'t Collection) -> Vec<&'t Collection> {
+        if collection.record.colocation.is_none() {
+            return vec![collection];
+        }
+        let all = self.collections_in(collection.namespace().database()).map(|own| &**own);
+        let mut group = Vec::from_iter(all.filter(|own| own.is_colocated_with(collection)));
+        group.sort_by_key(|own| own.namespace());
+        group
+    }
+
+    /// The names in a collection's group, or else just this one.
+    pub fn group_names(&self, namespace: &Namespace) -> Vec<Namespace> {
+        match self.collection(namespace) {
+            Some(collection) => self.group(collection).iter().map(|own| own.namespace().clone()).collect(),
+            None => vec![namespace.clone()],
+        }
+    }
+
     pub fn locate(&self, namespace: &Namespace) -> Location<'_> {
         match self.collection(namespace) {
             Some(collection) => Location::Sharded(collection),

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{KeyIndex, Listed, Size, indexes};
-use crate::cluster::traffic::evidence::{Trend, worth};
+use crate::cluster::traffic::evidence::{CONCORDANCE_MIN, TREND_VALUES_MIN, Trend, worth};
 use crate::cluster::traffic::samples::{Kind, Sample, Traffic, Window, ago};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern, hash};
 use crate::core::routing::{Namespace, Table, is_internal};
-use crate::core::wire::{DocBuf, ValueBuf};
+use crate::core::wire::{DocBuf, ValueBuf, kind};
 use crate::insight::sampling::documents::Source;
 use crate::insight::sampling::histogram::{DOCUMENTS_MIN, value_at};
 
@@ -19,6 +19,8 @@ const DOCUMENTS: usize = 3000;
 const OPERATIONS_MAX: usize = 1500;
 const OPERATIONS_MIN: f64 = 100.0;
 const END_DOCUMENTS: usize = 100;
+/// The newest values are the highest `1 / NEWEST_PART` of all.
+const NEWEST_PART: usize = 5;
 
 pub struct Facts {
     pub namespace: Namespace,
@@ -87,9 +89,27 @@ impl Facts {
     }
 
     pub fn trend_of(&self, path: &str) -> Trend {
-        Trend::of(&Vec::from_iter(
-            self.history.iter().map(|(time, document)| (*time, Key::of(value_at(document.doc(), path)))),
-        ))
+        let values =
+            self.history.iter().map(|(time, document)| (*time, Key::of(value_at(document.doc(), path))));
+        match Trend::of(&Vec::from_iter(values)) {
+            Trend::None | Trend::Unknown if self.refers_to_newest(path) => Trend::Rises,
+            trend => trend,
+        }
+    }
+
+    /// Whether nearly all inserts have one of the newest ObjectIds at a path. Among themselves those needn't rise.
+    fn refers_to_newest(&self, path: &str) -> bool {
+        let id = |document: &DocBuf| {
+            Some(value_at(document.doc(), path)).filter(|id| id.kind == kind::OBJECT_ID).map(Key::of)
+        };
+        let inserts = self.operations.iter().filter(|own| own.sample.kind == Kind::Insert);
+        let new = Vec::from_iter(inserts.filter_map(|own| id(own.document.as_ref()?)));
+        let all = Vec::from_iter(BTreeSet::from_iter(self.documents.iter().filter_map(id)));
+        let newest = all.get(all.len() - all.len().div_ceil(NEWEST_PART));
+        let among_newest = new.iter().filter(|own| Some(*own) >= newest).count();
+        all.len() >= TREND_VALUES_MIN
+            && new.len() >= TREND_VALUES_MIN
+            && among_newest as f64 >= CONCORDANCE_MIN * new.len() as f64
     }
 
     pub fn has_index_for(&self, pattern: &KeyPattern) -> bool {

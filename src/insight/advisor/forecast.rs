@@ -6,11 +6,14 @@ use serde::Serialize;
 
 use super::facts::{Facts, Operation};
 use crate::cluster::traffic::evidence::Trend;
-use crate::cluster::traffic::samples::Kind;
+use crate::cluster::traffic::samples::{Kind, weight_of};
 use crate::cluster::traffic::shape::equalities;
 use crate::core::key::{Key, KeyPattern, KeySet, hash};
 use crate::core::wire::{Doc, DocBuf, Value};
 use crate::insight::sampling::histogram::{value_at, values_of};
+
+/// Fewer samples than this give no figure.
+const SAMPLES_MIN: usize = 20;
 
 /// How a key would spread data and traffic. A spread lists the shards' shares, the largest first. A figure
 /// without samples is `None` or empty.
@@ -25,6 +28,10 @@ pub struct Forecast {
     pub busiest_shard: Option<f64>,
     /// The share of the transactions whose writes to this collection stay on one shard, and so commit fastest.
     pub single_shard_transactions: Option<f64>,
+    /// The share of the writes that take the first match of several shards, as the workers of a queue do.
+    pub scattered_claims: Option<f64>,
+    /// The share of the writes that, in an ordered batch, must wait for one on another shard.
+    pub ordered_hops: Option<f64>,
 }
 
 /// Where each run of keys starts, and its shard.
@@ -61,6 +68,7 @@ impl Forecast {
             .collect();
         // `single` holds, for reads and for writes, the weight that goes to one shard and the total weight.
         let (mut single, mut transactions) = ([(0.0, 0.0); 2], HashMap::<i64, BTreeSet<usize>>::new());
+        let (mut counts, mut claims, mut ordered) = ([0; 2], 0.0, Vec::new());
         for (turn, operation) in facts.operations.iter().enumerate() {
             let (sample, document) = (&operation.sample, likeness.find(operation, pattern, turn));
             let key = if sample.kind == Kind::Insert {
@@ -87,6 +95,9 @@ impl Forecast {
             if sample.kind != Kind::Read {
                 writes[home] += sample.weight;
             }
+            counts[usize::from(sample.kind != Kind::Read)] += 1;
+            claims += sample.weight * f64::from(sample.shape.is_claim() && reached.len() > 1);
+            ordered.extend(sample.shape.is("ordered").then_some((sample, home)));
             // A document that is gone could have been anywhere.
             if let Some(id) =
                 sample.transaction.filter(|_| sample.id.is_none() || operation.document.is_some())
@@ -98,17 +109,23 @@ impl Forecast {
                 });
             }
         }
-        let [single_shard_reads, single_shard_writes] =
-            single.map(|(on_one, all)| (all > 0.0).then(|| on_one / all));
+        let share = |part: f64, of: usize| (counts[of] >= SAMPLES_MIN).then(|| part / single[of].1);
+        let [single_shard_reads, single_shard_writes] = [0, 1].map(|of| share(single[of].0, of));
+        // The samples of one batch have one time.
+        let pairs = ordered.windows(2).filter(|pair| pair[0].0.at == pair[1].0.at);
+        let hops =
+            pairs.clone().filter(|pair| pair[0].1 != pair[1].1).count() as f64 / pairs.count().max(1) as f64;
         let all = single[0].1 + single[1].1;
         let together = transactions.values().filter(|shards| shards.len() <= 1).count();
         Forecast {
             bytes_spread: shares(bytes),
-            writes_spread: shares(writes),
+            writes_spread: if counts[1] >= SAMPLES_MIN { shares(writes) } else { Vec::new() },
             single_shard_reads,
             single_shard_writes,
+            scattered_claims: share(claims, 1),
+            ordered_hops: share(hops * weight_of(ordered.iter().map(|(sample, _)| *sample)), 1),
             busiest_shard: (all > 0.0).then(|| busy.into_iter().fold(0.0, f64::max) / all),
-            single_shard_transactions: (!transactions.is_empty())
+            single_shard_transactions: (transactions.len() >= SAMPLES_MIN)
                 .then(|| together as f64 / transactions.len() as f64),
         }
     }

@@ -4,9 +4,13 @@
 
 mod candidates;
 mod constraints;
+mod database;
 mod facts;
 mod forecast;
+mod links;
 mod rating;
+
+pub use database::advise_database;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,10 +76,7 @@ pub async fn advise(
 impl Advice {
     fn new(facts: &Facts, given: Vec<KeyPattern>, shards: usize) -> Advice {
         let shown = if given.is_empty() { PROPOSALS } else { given.len() };
-        let patterns = if given.is_empty() { candidates::propose(facts) } else { given };
-        let mut keys: Vec<_> =
-            patterns.into_iter().map(|pattern| Rating::new(facts, pattern, shards)).collect();
-        keys.sort_by(|a, b| a.verdict.cmp(&b.verdict).then(a.cost.total_cmp(&b.cost)));
+        let keys = rated(facts, if given.is_empty() { candidates::propose(facts) } else { given }, shards);
         let keys: Vec<_> = (0..)
             .zip(keys)
             .filter(|(place, key)| *place < shown || key.is_present)
@@ -106,36 +107,62 @@ impl Advice {
     }
 }
 
+/// The best first.
+fn rated(facts: &Facts, patterns: Vec<KeyPattern>, shards: usize) -> Vec<Rating> {
+    let mut keys = Vec::from_iter(patterns.into_iter().map(|pattern| Rating::new(facts, pattern, shards)));
+    keys.sort_by(|a, b| a.verdict.cmp(&b.verdict).then(a.cost.total_cmp(&b.cost)));
+    keys
+}
+
+/// The key to have, of those that are rated. Resharding is too much work for a small gain.
+fn choose(keys: &[Rating]) -> Option<&Rating> {
+    let best = keys.first().filter(|best| best.verdict < Verdict::Poor)?;
+    keys.iter()
+        .find(|key| key.is_present && key.verdict == best.verdict && key.cost <= best.cost * 1.2)
+        .or(Some(best))
+}
+
 fn conclude(facts: &Facts, keys: &[Rating]) -> (String, Vec<String>) {
-    let Some(best) = keys.first().filter(|best| best.verdict < Verdict::Poor) else {
+    let Some(best) = choose(keys) else {
         let cure =
             "rate others with --key, or add a field to the documents that the frequent queries can name";
         return (format!("None of these keys would serve well; {cure}."), Vec::new());
     };
-    // Resharding is too much work for a small gain.
-    if let Some(present) =
-        keys.iter().find(|key| key.is_present && key.verdict == best.verdict && key.cost <= best.cost * 1.2)
-    {
-        return (format!("Keep the present key, {}.", present.key), Vec::new());
+    if best.is_present {
+        return (format!("Keep the present key, {}.", best.key), Vec::new());
     }
-    let (name, key) = (shell::string(facts.namespace.as_str()), &best.key);
+    let first = if best.refusals.is_empty() { "" } else { ", once you have dealt with what it would refuse" };
+    (format!("Choose {}{first}.", best.key), commands(facts, best, None))
+}
+
+/// The mongosh commands that give a collection a key, and have it join the group of `with`.
+fn commands(facts: &Facts, rating: &Rating, with: Option<&Namespace>) -> Vec<String> {
+    let (name, key) = (shell::string(facts.namespace.as_str()), &rating.key);
     let (options, on_sharding) = if facts.is_simple {
         ("", "")
     } else {
         (r#", {collation: {locale: "simple"}}"#, r#", false, {collation: {locale: "simple"}}"#)
     };
     let index = format!("{}.createIndex({key}{options})", shell::through_proxy(&facts.namespace));
-    let index = (!facts.has_index_for(&best.pattern)).then_some(index);
-    let commands = match &facts.present {
-        None => {
-            index.into_iter().chain([format!("sh.shardCollection({name}, {key}{on_sharding})")]).collect()
-        }
-        Some(present) if best.pattern.fields().starts_with(present.fields()) => index
-            .into_iter()
-            .chain([format!("db.adminCommand({{refineCollectionShardKey: {name}, key: {key}}})")])
-            .collect(),
-        Some(_) => vec![format!("sh.reshardCollection({name}, {key})")],
+    let joining = |command: &str, with: &Namespace| {
+        let key = if rating.is_present { String::new() } else { format!(" key: {key},") };
+        format!("db.adminCommand({{{command}: {name},{key} colocateWith: {}}})", shell::string(with.as_str()))
     };
-    let first = if best.refusals.is_empty() { "" } else { ", once you have dealt with what it would refuse" };
-    (format!("Choose {key}{first}."), commands)
+    let (needs_index, last) = match (&facts.present, with) {
+        (Some(_), None) if rating.is_present => return Vec::new(),
+        (Some(_), Some(with)) => {
+            (false, joining(if rating.is_present { "setColocation" } else { "reshardCollection" }, with))
+        }
+        (None, Some(with)) => (true, joining("shardCollection", with)),
+        (None, None) => (true, format!("sh.shardCollection({name}, {key}{on_sharding})")),
+        (Some(present), None) if rating.pattern.fields().starts_with(present.fields()) => {
+            (true, format!("db.adminCommand({{refineCollectionShardKey: {name}, key: {key}}})"))
+        }
+        (Some(_), None) => (false, format!("sh.reshardCollection({name}, {key})")),
+    };
+    (needs_index && !facts.has_index_for(&rating.pattern))
+        .then_some(index)
+        .into_iter()
+        .chain([last])
+        .collect()
 }

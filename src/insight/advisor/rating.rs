@@ -17,6 +17,10 @@ const SINGLE_SHARD_GOOD: f64 = 0.75;
 /// A shard is overloaded if it gets more than this multiple of its fair share.
 const OVERLOAD: f64 = 1.6;
 
+/// The shares of the writes from which scattered claims, and waits within ordered batches, are faults.
+const CLAIMS_MAX: f64 = 0.1;
+const HOPS_MAX: f64 = 0.25;
+
 /// The verdicts are ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -44,7 +48,7 @@ pub struct Rating {
     histogram: KeyHistogram,
     #[serde(flatten)]
     forecast: Forecast,
-    faults: Vec<String>,
+    pub faults: Vec<String>,
     pub refusals: Vec<String>,
     /// What a unique `_id` costs under the key.
     ids: Option<String>,
@@ -149,6 +153,14 @@ fn faults(
             Verdict::Fair,
             format!("{share} of the transactions would write on several shards, and so commit more slowly."),
         ));
+    }
+    if let Some(claims) = forecast.scattered_claims.filter(|claims| *claims >= CLAIMS_MAX) {
+        let cost = "take the first match of all shards, as in a queue, so they would go one at a time";
+        faults.push((Verdict::Poor, format!("{} of the writes {cost}.", percent(claims))));
+    }
+    if let Some(hops) = forecast.ordered_hops.filter(|hops| *hops >= HOPS_MAX) {
+        let cost = "would wait for another shard within an ordered batch; ordered: false spares them that";
+        faults.push((Verdict::Fair, format!("{} of the writes {cost}.", percent(hops))));
     }
     faults
 }

@@ -1,10 +1,13 @@
 //! Faults that show in the traffic.
 
+use bson::oid::ObjectId;
+
 use super::{Examined, Finding};
-use crate::cluster::traffic::evidence::{Load, Trend, worth};
+use crate::cluster::traffic::evidence::{CONCORDANCE_MIN, Load, TREND_VALUES_MIN, Trend, worth};
 use crate::cluster::traffic::percent;
 use crate::cluster::traffic::samples::{Kind, Sample, Traffic, by_shape, weight_of};
 use crate::core::shell;
+use crate::core::wire::kind;
 
 pub const SAMPLES_MIN: f64 = 100.0;
 /// Below this many statements a second, no shard is overloaded, however they are spread.
@@ -13,6 +16,7 @@ const RATE_MIN: f64 = 2.0;
 const HOT: f64 = 1.5;
 const HOT_SHARE_MIN: f64 = 0.1;
 const SCATTER_MAX: f64 = 0.5;
+const RECENT_MS: i64 = 24 * 3600 * 1000;
 
 pub fn check(examined: &Examined, traffic: &Traffic) -> Vec<Finding> {
     let rising = rising_key(examined, traffic);
@@ -28,7 +32,8 @@ pub fn check(examined: &Examined, traffic: &Traffic) -> Vec<Finding> {
 }
 
 fn rising_key(examined: &Examined, traffic: &Traffic) -> Option<Finding> {
-    let trend = Some(Trend::of_inserts(&traffic.samples)).filter(|trend| trend.is_steady())?;
+    let trend = Some(Trend::of_inserts(&traffic.samples)).filter(|trend| trend.is_steady());
+    let trend = trend.or_else(|| refers_to_newest(examined, traffic).then_some(Trend::Rises))?;
     let inserts: Vec<_> = traffic
         .samples
         .iter()
@@ -52,6 +57,30 @@ fn rising_key(examined: &Examined, traffic: &Traffic) -> Option<Finding> {
             examined.advise()
         ),
     ))
+}
+
+/// Whether nearly all inserts have a recent ObjectId as their key, and go to the last chunk. Such a key refers to other
+/// documents, of which the newest get all the inserts, so it rises even if the samples show no order.
+fn refers_to_newest(examined: &Examined, traffic: &Traffic) -> bool {
+    let (inserts, chunks) =
+        (traffic.samples.iter().filter(|sample| sample.kind == Kind::Insert), &examined.collection.chunks);
+    let is_newest = |sample: &&Sample| {
+        let Some(key) = sample.key.as_ref().filter(|key| chunks.containing(key).range.is_last()) else {
+            return false;
+        };
+        let id = key
+            .values()
+            .next()
+            .filter(|id| id.kind == kind::OBJECT_ID)
+            .and_then(|id| id.bytes.try_into().ok());
+        id.is_some_and(|id| {
+            sample.at.timestamp_millis() - ObjectId::from_bytes(id).timestamp().timestamp_millis() < RECENT_MS
+        })
+    };
+    let count = inserts.clone().count();
+    chunks.owners().len() > 1
+        && count >= TREND_VALUES_MIN
+        && inserts.filter(is_newest).count() as f64 >= CONCORDANCE_MIN * count as f64
 }
 
 fn heat(examined: &Examined, traffic: &Traffic, samples: &[&Sample], what: &str) -> Option<Finding> {

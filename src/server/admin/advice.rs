@@ -44,6 +44,16 @@ impl Request<'_> {
             Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs()).min(TRAFFIC_KEPT),
             Some(_) => return Err(Error::new(Code::BAD_VALUE, "lastSeconds must be 1 or more")),
         };
+        match self.subject()? {
+            name if name.contains('.') => {}
+            _ if !keys.is_empty() => {
+                return Err(Error::new(Code::BAD_VALUE, "to rate keys, name one collection"));
+            }
+            database => {
+                return Box::pin(advisor::advise_database(self.cluster, &self.table, database, shards, span))
+                    .await;
+            }
+        }
         advisor::advise(self.cluster, &self.table, &self.namespace()?, keys, shards, span).await
     }
 }

@@ -55,7 +55,8 @@ impl Request<'_> {
         let jobs = self.cluster.catalog.unfinished_jobs().await?;
         let table = self.cluster.reload().await?;
         let picture = balancer::picture(self.cluster, &table, table.sharded(namespace)?, &[]).await?;
-        let is_balancing = |job: &JobRecord| job.scope == *namespace && balancer::is_own(job);
+        let group = self.table.group_names(namespace);
+        let is_balancing = |job: &JobRecord| group.contains(&job.scope) && balancer::is_own(job);
         let violation = picture.violation().or(jobs.iter().any(is_balancing).then_some(Reason::Imbalance));
         Ok(raw! {
             "chunkSize" => picture.limit as f64 / f64::from(1 << 20), "balancerCompliant" => violation.is_none(),

@@ -4,11 +4,14 @@ use super::Request;
 use super::preview::Preview;
 use super::request::check_user_database;
 use crate::cluster::balancer::policy::{Picture, Piece};
+use crate::cluster::jobs::NO_KEY_INDEX;
 use crate::cluster::jobs::{check_keyable, size_of};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::routing::Namespace;
 use crate::core::routing::records::CATALOG_FORMAT;
+use crate::core::routing::{Collection, colocation};
+use crate::core::shell;
 use crate::core::task::{ShardSpec, Task};
 use crate::core::wire::{DocBuf, Value};
 
@@ -54,21 +57,14 @@ impl Request<'_> {
         if self.body.flag("checkFields") {
             self.check_fields(&namespace, &pattern, "--force").await?;
         }
+        let model = self.model(&namespace, &pattern)?;
+        model.map(|model| colocation::check_zones(&self.table, model, &namespace, &pattern)).transpose()?;
         if self.is_dry_run() {
-            return self.preview_sharding(&namespace, &pattern, unique).await;
+            return self.preview_sharding(&namespace, &pattern, unique, model).await;
         }
-        self.job(
-            namespace,
-            Task::Shard(ShardSpec {
-                key: pattern.doc().to_buf(),
-                unique,
-                chunks,
-                presplits_zones,
-                unique_ids,
-                like: None,
-            }),
-        )
-        .await
+        let (key, beside) = (pattern.doc().to_buf(), model.map(|model| model.namespace().clone()));
+        let spec = ShardSpec { key, unique, chunks, presplits_zones, unique_ids, like: None, beside };
+        self.then_colocate(self.job(namespace.clone(), Task::Shard(spec)).await?, namespace, model).await
     }
 
     pub(super) async fn set_unique_ids(&self) -> Result<DocBuf> {
@@ -96,6 +92,7 @@ impl Request<'_> {
         namespace: &Namespace,
         pattern: &KeyPattern,
         is_unique: bool,
+        model: Option<&Collection>,
     ) -> Result<DocBuf> {
         let mut preview = Preview::default();
         let shard = match self.table.collection(namespace).map(|own| (own.placed_on(), own)) {
@@ -110,8 +107,32 @@ impl Request<'_> {
             }
         };
         let backend = self.cluster.backend(shard)?;
-        check_keyable(&backend, namespace, pattern, is_unique).await?;
+        // An index takes long to build, so the preview comes first, and says that one is needed.
+        let needs_index = match check_keyable(&backend, namespace, pattern, is_unique).await {
+            Err(error) if error.to_string().contains(NO_KEY_INDEX) => true,
+            checked => checked.and(Ok(false))?,
+        };
+        let reply = |preview: Preview| {
+            let options = if is_unique {
+                r#"{unique: true, collation: {locale: "simple"}}"#
+            } else {
+                r#"{collation: {locale: "simple"}}"#
+            };
+            let index = format!(
+                "{}.createIndex({}, {options})",
+                shell::through_proxy(namespace),
+                shell::pattern(pattern)
+            );
+            Ok(preview.reply().doc().with("needsIndex", needs_index.then_some(index)))
+        };
         let bytes = size_of(&backend, namespace).await?.bytes;
+        if let Some(model) = model {
+            for chunk in model.chunks.all().filter(|chunk| chunk.shard != shard) {
+                let (from, to) = (self.table.shard_name(shard), self.table.shard_name(chunk.shard));
+                preview.add_named(namespace, Some(from), to, bytes / model.chunks.count() as i64);
+            }
+            return reply(preview);
+        }
         let picture = Picture {
             limit: self.cluster.catalog.balancing().await?.chunk_bytes,
             shards: self
@@ -126,6 +147,6 @@ impl Request<'_> {
             moves_jumbo: false,
         };
         preview.forecast(namespace, picture).await?;
-        Ok(preview.reply())
+        reply(preview)
     }
 }

@@ -248,6 +248,9 @@ fn command_of(job: &JobRecord, table: &Table) -> Option<DocBuf> {
             "fromShard" => donor(job, spec, table), "toShard" => table.shard_name(spec.to), "byBalancer" => spec.is_by_balancer,
         },
         Task::Reshard(spec) => raw! { "reshardCollection" => name, "key" => &spec.key },
+        Task::Colocate { with } => {
+            raw! { "setColocation" => name, "colocateWith" => with.as_ref().map(Namespace::as_str) }
+        }
         Task::Gather { to, is_sharded: true } => {
             raw! { "unshardCollection" => name, "toShard" => table.shard_name(*to) }
         }

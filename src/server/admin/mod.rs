@@ -5,6 +5,7 @@ mod advice;
 mod balancing;
 mod chunks;
 mod collections;
+mod colocation;
 mod direct;
 mod fields;
 mod jobs;
@@ -58,6 +59,7 @@ pub async fn run(
     // The table is reloaded, so that the command sees a change that another proxy has just reported done.
     let request = Request { cluster, command, body: command.body, table: cluster.reload().await? };
     request.check_dry_run()?;
+    colocation::authorize(command, user.map(Arc::as_ref))?;
     match command.id {
         Id::AddShard => request.add_shard().await,
         Id::ListShards => Ok(request.list_shards()),
@@ -101,6 +103,7 @@ pub async fn run(
         Id::BalancerCollectionStatus => request.compliance().await,
         Id::ConfigureCollectionBalancing => request.configure_balancing().await,
         Id::SetAllowMigrations => request.allow_migrations().await,
+        Id::SetColocation => request.set_colocation().await,
         Id::SetUniqueIds => request.set_unique_ids().await,
         Id::SetAllowDirectClients => request.allow_direct_clients().await,
         Id::Update => request.set_no_balance().await,

@@ -168,6 +168,7 @@ impl Request<'_> {
             "balanced" => !record.no_balance && record.may_move(), "balancedByLoad" => record.balance_by_load, "shards" => parts.iter().collect::<List>(),
             "directClients" => record.direct_clients.iter().map(|client| client.describe(&self.table)).collect::<List>(),
             "allowDirectClients" => record.allow_direct_clients,
+            "colocatedWith" => self.table.group(collection).iter().map(|own| own.namespace()).filter(|own| **own != record.namespace).map(|own| own.as_str()).collect::<List>(),
             "uniqueIds" => collection.guards_ids() || collection.pattern.is_within_id(),
         })
     }

@@ -8,6 +8,7 @@ use crate::cluster::jobs::reshard::{self, steps::Reshard};
 use crate::core::command::mistyped;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyPattern, KeyRange};
+use crate::core::routing::colocation;
 use crate::core::routing::records::ZoneRecord;
 use crate::core::routing::{Namespace, ShardId};
 use crate::core::task::{ReshardSpec, Task};
@@ -26,7 +27,24 @@ impl Request<'_> {
         self.check_no_rewrite(&order.namespace).await?;
         let (shards, ranges) = self.distribution(&pattern)?;
         let (key, zones) = (pattern.doc().to_buf(), self.new_zones(&order.namespace)?);
-        let spec = ReshardSpec { key, chunks: self.initial_chunks()?, zones, shards, ranges };
+        let mut spec = ReshardSpec { key, chunks: self.initial_chunks()?, zones, shards, ranges };
+        let model = self.model(&order.namespace, &pattern)?;
+        if let Some(model) = model {
+            let chunks = Vec::from_iter(model.chunks.all());
+            let runs = chunks.chunk_by(|a, b| a.shard == b.shard);
+            spec.ranges = runs.map(|run| (pattern.bound_doc(&run[0].range.min), run[0].shard)).collect();
+            spec.shards = spec.ranges.iter().map(|(_, shard)| *shard).collect();
+            spec.zones = Some(colocation::zones_like(&self.table, model, &order.namespace, &pattern));
+            if self.table.zones_of(&order.namespace).next().is_some()
+                && spec.zones.as_ref().is_some_and(Vec::is_empty)
+            {
+                let cure = format!("give {} zones first, or remove them", model.namespace());
+                return Err(Error::new(
+                    Code::INVALID_OPTIONS,
+                    format!("{} has zones, and a group shares its zones; {cure}", order.namespace),
+                ));
+            }
+        }
         let is_forced = self.body.flag("forceRedistribution");
         let is_needless = original.pattern == pattern && !is_forced;
         if !is_forced && !is_needless {
@@ -34,8 +52,12 @@ impl Request<'_> {
         }
         let mut preview = Preview::default();
         match (is_needless, self.is_dry_run()) {
+            (true, _) if model.is_some() => return self.set_colocation().await,
             (true, false) => return Ok(ok()),
-            (false, false) => return self.job(order.namespace, Task::Reshard(spec)).await,
+            (false, false) => {
+                let reply = self.job(order.namespace.clone(), Task::Reshard(spec)).await?;
+                return self.then_colocate(reply, order.namespace, model).await;
+            }
             (true, true) => {}
             (false, true) => {
                 let plan = reshard::plan(self.cluster, &self.table, original, &spec).await?;

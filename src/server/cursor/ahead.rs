@@ -91,7 +91,7 @@ impl Default for ReadAhead {
 
 impl ReadAhead {
     /// Returns the shared temporary file. This blocks if it has to create the file.
-    fn spool(&self) -> Option<Arc<Spool>> {
+    pub(super) fn spool(&self) -> Option<Arc<Spool>> {
         let mut known = self.spool.lock();
         if let Some(spool) = known.upgrade() {
             return Some(spool);

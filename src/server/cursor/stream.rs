@@ -5,7 +5,7 @@ use std::pin::pin;
 use futures_util::future::join_all;
 
 use super::merge::{Batch, Filled, Merge};
-use super::{OwnershipFilter, Remote, Workspace, index_directions};
+use super::{OwnershipFilter, Remote, Shelf, Workspace, index_directions};
 use crate::cluster::backend::Lane;
 use crate::cluster::session::{Caller, is_left_out, lenient};
 use crate::core::error::{Error, Result, succeeded};
@@ -22,6 +22,10 @@ pub(super) const FETCH_DOCUMENTS_MIN: usize = 101;
 pub struct Stream {
     merge: Merge,
     remotes: Vec<Remote>,
+    /// The one source of a stream without remotes.
+    shelf: Option<Box<Shelf>>,
+    /// A batch that has been given back, and whether it was the last.
+    unread: Option<(List, bool)>,
     /// If this is set, moves may bring documents to the shards while they are being read.
     pub ownership_filter: Option<OwnershipFilter>,
     /// The average size of a document in the last batch.
@@ -31,6 +35,8 @@ pub struct Stream {
     /// Whether a shard that is out of reach may be left out, and whether one has been.
     allows_partial: bool,
     is_partial: bool,
+    /// What to add to a shard's error about a division by zero, which a stage of the proxy's may have caused.
+    pub division: Option<&'static str>,
     /// The temporary collections that the cursors read.
     pub workspaces: Vec<Workspace>,
 }
@@ -70,17 +76,9 @@ impl Stream {
             let directions = boxed(|| index_directions(hint.value(), &first.server, &first.namespace));
             spec.descending = caller.in_time(directions).await?;
         }
-        let merge = Merge::new(spec, results.len());
-        let mut stream = Stream {
-            merge,
-            remotes: Vec::new(),
-            ownership_filter: None,
-            document_bytes: 1024,
-            operation_time: None,
-            allows_partial,
-            is_partial: results.len() < parts.len(),
-            workspaces: Vec::new(),
-        };
+        let is_partial = results.len() < parts.len();
+        let mut stream =
+            Stream { allows_partial, is_partial, ..Stream::new(Merge::new(spec, results.len())) };
         for (index, result) in results.into_iter().enumerate() {
             let (remote, reply) = result?;
             stream.remotes.push(remote);
@@ -93,27 +91,53 @@ impl Stream {
     pub fn of(documents: List) -> Result<Stream> {
         let mut merge = Merge::new(MergeSpec::default(), 1);
         merge.feed(0, &documents.into_doc(), true)?;
-        Ok(Stream {
+        Ok(Stream::new(merge))
+    }
+
+    pub fn from_shelf(shelf: Shelf) -> Stream {
+        let (merge, operation_time) = (Merge::new(MergeSpec::default(), 1), shelf.operation_time);
+        Stream { shelf: Some(Box::new(shelf)), operation_time, ..Stream::new(merge) }
+    }
+
+    fn new(merge: Merge) -> Stream {
+        Stream {
             merge,
             remotes: Vec::new(),
+            shelf: None,
+            unread: None,
             ownership_filter: None,
-            document_bytes: 1,
+            document_bytes: 1024,
             operation_time: None,
             allows_partial: false,
             is_partial: false,
+            division: None,
             workspaces: Vec::new(),
-        })
+        }
+    }
+
+    /// Has the next call of [`Stream::next`] give this again, whatever size it asks for.
+    pub fn unread(&mut self, batch: (List, bool)) {
+        self.unread = Some(batch);
     }
 
     /// The next batch, and whether it is the last.
     pub async fn next(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
-        self.take(caller, size, false).await
+        match self.unread.take() {
+            Some(batch) => Ok(batch),
+            None => self.take(caller, size, false).await,
+        }
     }
 
     /// Like [`Stream::next`], for a client's `getMore`. If an overloaded shard sheds its part, the stream can
     /// go on: the batch ends early, and the error is returned only if the batch is empty.
     pub async fn more(&mut self, caller: &Caller<'_>, size: Option<usize>) -> Result<(List, bool)> {
-        self.take(caller, size, true).await
+        self.take(caller, size, true).await.map_err(|error| match self.division {
+            Some(cause) if error.to_string().contains("$divide by zero") => {
+                let message = format!("{error}; unless the pipeline divides, this means that {cause}");
+                Error::from_shard(error.to_reply().doc().with("errmsg", message))
+            }
+            _ => error,
+        })
     }
 
     async fn take(
@@ -142,6 +166,10 @@ impl Stream {
     }
 
     async fn fetch(&mut self, caller: &Caller<'_>, sources: &[usize], size: Option<usize>) -> Result<()> {
+        if let Some(shelf) = &mut self.shelf {
+            let (batch, is_last) = boxed(|| shelf.pop()).await?;
+            return self.merge.feed(0, &batch, is_last);
+        }
         let wanted = self.merge.wanted().map(|wanted| wanted as usize);
         let wanted = wanted.or(size.map(|size| size.max(FETCH_DOCUMENTS_MIN))).unwrap_or(usize::MAX);
         let options = raw! { "batchSize" => wanted.min(FETCH_BYTES / self.document_bytes).max(1) as i64 };
@@ -193,7 +221,7 @@ impl Stream {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.merge.buffered_bytes()
+        self.merge.buffered_bytes() + self.shelf.as_ref().map_or(0, |shelf| shelf.buffered_bytes())
     }
 
     pub fn open_shards(&self) -> ShardSet {

@@ -13,6 +13,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::Shelf;
 use super::ahead::{ReadAhead, Reader};
 use super::{Cursor, Source};
 use crate::cluster::auth::{Privileges, Resource, User};
@@ -177,6 +178,11 @@ impl Cursors {
     /// Ends each change stream at its present or next `getMore`, with an error that drivers resume from.
     pub fn send_streams_away(&self) {
         self.leaving.cancel();
+    }
+
+    /// An empty shelf that keeps up to `memory_max` bytes in memory.
+    pub fn shelf(&self, cluster: &Cluster, memory_max: usize) -> Shelf {
+        Shelf::new(self.read_ahead.clone(), memory_max, cluster.settings.max_read_ahead_mb << 20)
     }
 
     /// Reads ahead for the cursors that a move waits for, for as long as it is polled. A cursor that is being

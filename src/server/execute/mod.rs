@@ -103,8 +103,11 @@ impl Router {
         self.cluster.stamp(if effects.are_possible() { reply::after_effects(reply, command) } else { reply })
     }
 
-    async fn outside_transaction(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        let claim = self.cluster.recent_ids.claim();
+    fn outside_transaction(&self, caller: &Caller<'_>) -> impl Future<Output = Result<DocBuf>> {
+        self.outside_transaction_with(caller, self.cluster.recent_ids.claim())
+    }
+
+    async fn outside_transaction_with(&self, caller: &Caller<'_>, claim: Claim<'_>) -> Result<DocBuf> {
         loop {
             let (table, Planned { plan, access, min_cluster_times, .. }) =
                 self.plan_unblocked(caller, &claim).await?;
@@ -131,6 +134,9 @@ impl Router {
                     Some(reply) => return Ok(reply),
                     None => continue,
                 },
+                Plan::Write(write) if write::needs_session(caller, &write) => {
+                    return self.write_retryably(caller, claim).await;
+                }
                 Plan::Replace(target) => return self.replace(caller, table.sharded(&target)?).await,
                 Plan::AnalyzeKey => return caller.in_time(boxed(|| self.analyze_key(caller))).await,
                 Plan::FileDigest(chunks) => return self.file_digest(caller, chunks).await,

@@ -28,6 +28,7 @@ impl Router {
                 presplits_zones: false,
                 unique_ids: record.unique_ids,
                 like: Some(record.namespace.clone()),
+                beside: None,
             };
             let into = raw! { "db" => staging.database(), "coll" => staging.collection() };
             let stages = caller.command.documents("pipeline")?;
@@ -50,6 +51,18 @@ impl Router {
                     )
                     .await?,
                 )?;
+                let mut group =
+                    self.cluster.table().collections_in(staging.database()).cloned().collect::<Vec<_>>();
+                group.retain(|own| record.colocation.is_some() && own.record.colocation == record.colocation);
+                if let Some(fellow) = group.first() {
+                    let task = Task::Colocate { with: Some(fellow.namespace().clone()) };
+                    // The collection has been replaced, so this failure is no reason to run the pipeline again.
+                    if let Err(error) =
+                        self.run_job(caller, record.namespace.clone(), task).await.and_then(succeeded)
+                    {
+                        tracing::warn!(namespace = %record.namespace, %error, "a replaced collection has left its group");
+                    }
+                }
                 Ok(reply.doc().without(&["operationTime"]).finish())
             };
             let result = filling.await;

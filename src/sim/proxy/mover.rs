@@ -57,7 +57,7 @@ impl Leader {
         };
         self.term.commit(resume).await.unwrap();
         loop {
-            let Some((_, spec)) = next_part(self.proxy.table().sharded(&job.scope).unwrap(), to) else {
+            let Some((_, spec)) = next_part(self.proxy.table().sharded(&job.scope).unwrap(), |_| to) else {
                 self.proxy.world.count("gathered collections");
                 break;
             };

@@ -1,11 +1,12 @@
 //! `shardgate advise`, on collections that aren't sharded yet.
 
+use bson::oid::ObjectId;
 use bson::{Document, doc};
 use futures_util::TryStreamExt;
 use serde_json::Value;
 
 use super::{scattered, send, watched};
-use crate::harness::{Db, run};
+use crate::harness::{Cluster, Db, eventually, rows, run};
 use crate::operating::operator::{json, says};
 
 fn order(number: i64) -> Document {
@@ -144,12 +145,107 @@ fn it_says_when_the_evidence_is_thin_or_there_is_none() {
             ("advise_thin.empty", 1, "is empty"),
             ("advise_thin.view", 1, "it is a view"),
             ("advise_thin.absent", 1, "does not exist"),
-            ("advise_thin", 1, "database.collection"),
+            ("advise_thin", 0, "A plan for"),
             ("advise_thin.orders --key a:hashed,b:hashed", 1, "hash at most one"),
             ("advise_thin.orders --key nowhere", 0, "None of these keys"),
             ("advise_thin.orders --shards 1", 2, "2..=1000"),
         ] {
             says(&db, &format!("advise {line}"), code, words).await;
         }
+    });
+}
+
+#[test]
+fn it_plans_a_whole_database_by_its_joins_transactions_and_queues() {
+    run(async {
+        // No other test shares these samples.
+        let cluster = Cluster::start(&[1, 1, 1]).await;
+        let db = cluster.db("advise_all").await;
+        let (user, text) = (|turn: i64| scattered(turn) % 500, "x".repeat(200));
+        db.insert("users", (0..500).map(|id| doc! { "_id": id })).await;
+        db.insert("orders", (0..1500).map(|id| doc! { "_id": id, "user": user(id), "text": &text })).await;
+        db.insert("payments", (0..1500).map(|id| doc! { "_id": id, "payer": user(id), "text": &text })).await;
+        db.insert("jobs", (0..1500).map(|id| doc! { "_id": id, "due": scattered(id), "text": &text })).await;
+        db.insert("settings", [doc! { "_id": 1 }]).await;
+        // The import's samples would outweigh those of the application.
+        json(&db, "advise advise_all.settings").await;
+        cluster.shards.direct[0]
+            .database("_shardgate")
+            .collection::<Document>("traffic")
+            .delete_many(doc! {})
+            .await
+            .unwrap();
+
+        let join = doc! { "$lookup": { "from": "orders", "localField": "_id", "foreignField": "user", "as": "orders" } };
+        send(&db, 120, |turn| match turn % 2 {
+            0 => doc! { "aggregate": "users", "pipeline": [{ "$match": { "_id": user(turn) } }, &join], "cursor": {} },
+            _ => doc! { "findAndModify": "jobs", "query": { "taken": null }, "sort": { "due": 1 }, "update": { "$set": { "taken": 1 } } },
+        })
+        .await;
+        let mut session = db.client.start_session().await.unwrap();
+        for turn in 0..40 {
+            session.start_transaction().await.unwrap();
+            for (name, field) in [("users", "_id"), ("payments", "payer")] {
+                db.collection(name)
+                    .update_one(doc! { field: user(turn) }, doc! { "$inc": { "n": 1 } })
+                    .session(&mut session)
+                    .await
+                    .unwrap();
+            }
+            session.commit_transaction().await.unwrap();
+        }
+        db.find("jobs", doc! { "_id": 1 }).await;
+
+        let plan = json(&db, "advise advise_all").await;
+        let of = |name: &str| {
+            plan["collections"].as_array().unwrap().iter().find(|own| own["ns"] == db.ns(name)).unwrap()
+        };
+        let anchors = ["users", "orders", "payments"]
+            .map(|name| of(name)["colocateWith"].as_str().map_or(db.ns(name), str::to_owned));
+        assert!(anchors.iter().all(|own| *own == anchors[0]), "{plan:#}");
+        let keys = ["users", "orders", "payments", "jobs", "settings"].map(|name| of(name)["key"].as_str());
+        assert_eq!(
+            keys,
+            [
+                Some(r#"{_id: "hashed"}"#),
+                Some(r#"{user: "hashed"}"#),
+                Some(r#"{payer: "hashed"}"#),
+                None,
+                None
+            ],
+            "{plan:#}"
+        );
+        assert!(
+            of("jobs").to_string().contains("as in a queue")
+                && of("settings").to_string().contains("too little"),
+            "{plan:#}"
+        );
+        says(&db, "advise advise_all", 0, "colocateWith: ").await;
+        says(&db, "advise advise_all.orders", 0, "join from users {user: ?}").await;
+        says(&db, "advise advise_all.jobs --key _id:hashed", 0, "? of reads").await;
+    });
+}
+
+#[test]
+fn a_reference_to_the_newest_parents_rises() {
+    run(async {
+        let db = watched().await.db("advise_parents").await;
+        let parents = Vec::from_iter((0..300).map(|_| ObjectId::new()));
+        // The old documents are stored in no order, and the new ones go to the last few parents in no order.
+        db.direct(0)
+            .collection("orders")
+            .insert_many((0..900).map(|turn| doc! { "parent": parents[scattered(turn) as usize % 300] }))
+            .await
+            .unwrap();
+        send(&db, 200, |turn| doc! { "insert": "orders", "documents": [{ "_id": turn, "parent": parents[292 + scattered(turn) as usize % 8] }] }).await;
+        assert_eq!(rate(&db, "parent:1").await["trend"], "rises");
+
+        db.ranged("sick", "parent", &[parents[100], parents[200]]).await;
+        eventually("the doctor names the key", async || {
+            send(&db, 200, |turn| doc! { "insert": "sick", "documents": [{ "parent": parents[292 + scattered(turn) as usize % 8] }] }).await;
+            let findings = rows(&db.admin(doc! { "diagnoseCluster": 1 }).await, "findings");
+            findings.iter().any(|own| own.get_str("ns").is_ok_and(|ns| ns == db.ns("sick")) && own.get_str("kind").unwrap() == "rising-key")
+        })
+        .await;
     });
 }

@@ -3,6 +3,7 @@
 
 mod answers;
 mod output;
+mod shortcuts;
 mod temporaries;
 
 use bson::{Document, doc};

@@ -20,7 +20,7 @@ pub enum Failure {
     Unexpected(String),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Work {
     /// The next batch of the scan.
     Copy,

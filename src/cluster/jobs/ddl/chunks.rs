@@ -54,7 +54,10 @@ impl Script<'_> {
             Rechunk::Jumbo { bounds, is_jumbo } => {
                 let [chunk] = run_within(collection, bounds)?[..] else { return Err(stale(bounds)) };
                 let marks = Marks { is_jumbo: *is_jumbo, ..chunk.marks };
-                change.put_chunk(&collection.record, chunk.id, bounds.clone(), chunk.shard, marks);
+                for member in change.table.group(collection) {
+                    let own = member.chunks.containing(&chunk.range.min);
+                    change.put_chunk(&member.record, own.id, member.bounds(&own.range), own.shard, marks);
+                }
             }
         }
         Ok(())
@@ -77,7 +80,16 @@ fn parse(collection: &Collection, bound: &DocBuf) -> Result<Key> {
     })
 }
 
-fn cut(change: &mut Change, collection: &Collection, keys: BTreeSet<Key>, marks: Marks) {
+/// Splits the chunks of a collection's whole group.
+pub(super) fn cut(change: &mut Change, collection: &Collection, keys: BTreeSet<Key>, marks: Marks) {
+    change
+        .table
+        .group(collection)
+        .into_iter()
+        .for_each(|member| cut_one(change, member, keys.clone(), marks));
+}
+
+fn cut_one(change: &mut Change, collection: &Collection, keys: BTreeSet<Key>, marks: Marks) {
     let inside = |key: &Key| *key != collection.chunks.containing(key).range.min && !key.is_max();
     let keys: Vec<Key> = keys.into_iter().filter(inside).collect();
     for keys in keys.chunk_by(|a, b| collection.chunks.containing(a).range.contains(b)) {
@@ -113,13 +125,17 @@ fn run_within<'c>(collection: &'c Collection, bounds: &Bounds) -> Result<Vec<&'c
     }
 }
 
+/// Merges the run in the collection's whole group.
 fn merge(change: &mut Change, collection: &Collection, run: &[&Chunk]) {
     let [first, .., last] = run else { return };
-    let bounds = collection.bounds(&KeyRange { min: first.range.min.clone(), max: last.range.max.clone() });
-    let details = raw! { "min" => &bounds.min, "max" => &bounds.max, "numChunks" => run.len() as i32 };
-    change.log("merge", collection.namespace().as_str(), details);
-    change.forget_chunks(run[1..].iter().map(|chunk| chunk.id));
-    change.put_chunk(&collection.record, first.id, bounds, first.shard, Marks::default());
+    let range = KeyRange { min: first.range.min.clone(), max: last.range.max.clone() };
+    for member in change.table.group(collection) {
+        let (bounds, id) = (member.bounds(&range), member.chunks.containing(&range.min).id);
+        let details = raw! { "min" => &bounds.min, "max" => &bounds.max, "numChunks" => run.len() as i32 };
+        change.log("merge", member.namespace().as_str(), details);
+        change.forget_chunks(member.chunks.within(&range).skip(1).map(|chunk| chunk.id));
+        change.put_chunk(&member.record, id, bounds, first.shard, Marks::default());
+    }
 }
 
 fn stale(Bounds { min, max }: &Bounds) -> Error {

@@ -15,7 +15,12 @@ pub fn apply(change: &mut Change, setting: &Setting) -> Result<()> {
         Setting::Collection { namespace, options } => set_options(change, namespace, options),
         Setting::ShardZone { shard, zone, is_member } => set_membership(change, *shard, zone, *is_member),
         Setting::ZoneRange { namespace, bounds, zone } => {
-            set_range(change, namespace, bounds, zone.as_deref())
+            set_range(change, namespace, bounds, zone.as_deref())?;
+            let table = change.table;
+            let group = table.collection(namespace).into_iter().flat_map(|own| table.group(own));
+            group.filter(|own| own.namespace() != namespace).try_for_each(|own| {
+                set_range(change, own.namespace(), &bounds.under(&own.pattern), zone.as_deref())
+            })
         }
         Setting::Draining { shard, is_draining } => set_draining(change, *shard, *is_draining),
         Setting::Address { shard, host } => change.put_address(*shard, host),
@@ -23,17 +28,23 @@ pub fn apply(change: &mut Change, setting: &Setting) -> Result<()> {
 }
 
 fn set_options(change: &mut Change, namespace: &Namespace, options: &CollectionOptions) -> Result<()> {
-    let mut record = change.table.sharded(namespace)?.record.clone();
-    record.no_balance = options.no_balance.unwrap_or(record.no_balance);
-    record.permit_migrations = (!options.may_move.unwrap_or(record.may_move())).then_some(false);
-    record.max_chunk_size_bytes =
-        options.chunk_bytes.or(record.max_chunk_size_bytes).filter(|&bytes| bytes > 0);
-    record.defragment_collection = options.defragments.unwrap_or(record.defragment_collection);
-    record.enable_auto_merge = options.merges.or(record.enable_auto_merge);
-    record.balance_by_load = options.by_load.unwrap_or(record.balance_by_load);
-    record.allow_direct_clients = options.allows_direct_clients.unwrap_or(record.allow_direct_clients);
-    record.direct_clients.retain(|_| !record.allow_direct_clients);
-    change.adjust_collection(record);
+    for member in change.table.group(change.table.sharded(namespace)?) {
+        let mut record = member.record.clone();
+        record.no_balance = options.no_balance.unwrap_or(record.no_balance);
+        record.max_chunk_size_bytes =
+            options.chunk_bytes.or(record.max_chunk_size_bytes).filter(|&bytes| bytes > 0);
+        record.defragment_collection = options.defragments.unwrap_or(record.defragment_collection);
+        record.enable_auto_merge = options.merges.or(record.enable_auto_merge);
+        record.balance_by_load = options.by_load.unwrap_or(record.balance_by_load);
+        // A group is balanced as one, but each member has its own say in whether it may move.
+        if member.namespace() == namespace {
+            record.permit_migrations = (!options.may_move.unwrap_or(record.may_move())).then_some(false);
+            record.allow_direct_clients =
+                options.allows_direct_clients.unwrap_or(record.allow_direct_clients);
+            record.direct_clients.retain(|_| !record.allow_direct_clients);
+        }
+        change.adjust_collection(record);
+    }
     Ok(())
 }
 

@@ -23,7 +23,7 @@ use crate::cluster::hooks::Step;
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::key::KeyPattern;
 use crate::core::routing::records::{CollectionRecord, ShardCopyRecord};
-use crate::core::routing::{Collection, Marks, Namespace, ShardId, Table};
+use crate::core::routing::{Chunk, Collection, Marks, Namespace, ShardId, Table};
 use crate::core::task::MoveSpec;
 
 const CURSOR_WAIT: Duration = Duration::from_secs(1);
@@ -36,6 +36,7 @@ impl Script<'_> {
             return Err(Error::new(Code::CONFLICTING_OPERATION, cause));
         }
         self.resume_parts().await?;
+        self.leave_group().await?;
         self.expect_to_copy(std::slice::from_ref(namespace), to).await?;
         self.bring(namespace, to).await?;
         let mut enforcement = None;
@@ -102,22 +103,32 @@ impl Script<'_> {
 
     /// Moves every chunk that isn't on `to` yet.
     pub(super) async fn bring(&self, namespace: &Namespace, to: ShardId) -> Result<()> {
+        while self.cluster.table().collection(namespace).is_none() {
+            if self.signals.cancelled.is_cancelled() {
+                return Err(aborted(namespace.as_str()));
+            }
+            if self.cluster.table().primary(namespace.database()) == to {
+                return Ok(());
+            }
+            self.list(namespace).await?;
+        }
+        self.place(namespace, |_| to).await
+    }
+
+    /// Moves every chunk that isn't on its `home` yet.
+    pub(super) async fn place(&self, namespace: &Namespace, home: impl Fn(&Chunk) -> ShardId) -> Result<()> {
         // These moves are parts of one job, so they can't make way by going back into the queue.
         let signals = Signals { make_way: Default::default(), ..self.signals.clone() };
         while !signals.cancelled.is_cancelled() {
             let table = self.cluster.table();
-            let Some(collection) = table.collection(namespace) else {
-                if table.primary(namespace.database()) == to {
-                    return Ok(());
-                }
-                self.list(namespace).await?;
-                continue;
-            };
-            let Some((from, mut spec)) = next_part(collection, to) else { return Ok(()) };
+            let collection = table.sharded(namespace)?;
+            let Some((from, mut spec)) = next_part(collection, &home) else { return Ok(()) };
             check_may_move(collection)?;
             let held = collection.chunks.all().filter(|chunk| chunk.shard == from).count();
             let bytes = size_of(&*self.cluster.backend(from)?, namespace).await?.bytes;
-            spec.bytes = Some(bytes / held.div_ceil(MoveSpec::CHUNKS_MAX) as i64);
+            let moving: usize =
+                spec.key_ranges(collection).map(|(range, _)| collection.chunks.within(&range).count()).sum();
+            spec.bytes = Some(bytes * moving as i64 / held as i64);
             let order = Move { job: self.id, namespace: namespace.clone(), spec, is_part: true };
             let reply = Box::pin(mover::run(self.leader, order, &signals)).await;
             if let Some(Err(error)) = reply.map(succeeded).filter(|_| !signals.cancelled.is_cancelled()) {
@@ -231,10 +242,14 @@ impl Script<'_> {
 }
 
 /// The next donor, and the move of its chunks. A new leader computes the same move, and so resumes it.
-pub fn next_part(collection: &Collection, to: ShardId) -> Option<(ShardId, MoveSpec)> {
-    let from = collection.chunks.all().find(|chunk| chunk.shard != to)?.shard;
-    let chunks = collection.chunks.all().filter(|chunk| chunk.shard == from).take(MoveSpec::CHUNKS_MAX);
-    Some((from, MoveSpec::of_chunks(collection, chunks.map(|chunk| (chunk.range.clone(), to)).collect())?))
+pub fn next_part(collection: &Collection, home: impl Fn(&Chunk) -> ShardId) -> Option<(ShardId, MoveSpec)> {
+    let away = collection.chunks.all().filter(|chunk| chunk.shard != home(chunk));
+    let from = away.clone().next()?.shard;
+    let chunks = away.filter(|chunk| chunk.shard == from).take(MoveSpec::CHUNKS_MAX);
+    Some((
+        from,
+        MoveSpec::of_chunks(collection, chunks.map(|chunk| (chunk.range.clone(), home(chunk))).collect())?,
+    ))
 }
 
 pub fn can_untrack(table: &Table, collection: &Collection) -> bool {

@@ -18,6 +18,8 @@ use crate::core::routing::records::{Bounds, CollectionRecord};
 use crate::core::routing::{Change, Collection, Marks, Namespace, ShardSet, zones};
 use crate::core::wire::{Doc, DocBuf, Value};
 
+pub const NO_KEY_INDEX: &str = "has no index for the shard key";
+
 impl Script<'_> {
     /// `refineCollectionShardKey`. Every document keeps its owner.
     pub(super) async fn refine(&self, key: Doc<'_>) -> Result<()> {
@@ -36,6 +38,10 @@ impl Script<'_> {
                 Code::INVALID_OPTIONS,
                 format!("{cause}; add fields at its end, or run reshardCollection"),
             ));
+        }
+        if table.group(collection).len() > 1 {
+            let cure = "take it out of its group with setColocation, refine each member's key, and have them join again";
+            return Err(Error::new(Code::ILLEGAL_OPERATION, format!("{namespace} is co-located; {cure}")));
         }
         let enforcement = self.block_for_key(collection, &pattern, collection.record.unique, None).await?;
         self.finish(ok(), |change| {
@@ -175,10 +181,7 @@ pub async fn check_indexes(
         let kind = if is_unique { "a unique index on" } else { "an index that starts with" };
         let cure =
             format!("create {kind} {:?}, with simple collation, and not sparse or partial", pattern.doc());
-        return Err(Error::new(
-            Code::INVALID_OPTIONS,
-            format!("{namespace} has no index for the shard key; {cure}"),
-        ));
+        return Err(Error::new(Code::INVALID_OPTIONS, format!("{namespace} {NO_KEY_INDEX}; {cure}")));
     };
     let explain = raw! { "explain" => raw! { "find" => namespace.collection(), "hint" => index.name() }, "verbosity" => "queryPlanner" };
     let explained = backend.run(namespace.database(), explain).await?;

@@ -4,6 +4,7 @@
 mod alter;
 pub mod builds;
 mod chunks;
+mod colocate;
 mod configure;
 mod databases;
 mod drop;
@@ -24,7 +25,7 @@ pub use databases::{check_backend, user_databases};
 pub use gather::next_part;
 pub use gather::{can_untrack, check_movable};
 pub use joining::check_arbiters;
-pub use keys::check_keyable;
+pub use keys::{NO_KEY_INDEX, check_keyable};
 pub use primary::movable_collections;
 pub use removal::Remains;
 
@@ -131,6 +132,7 @@ impl<'a> Script<'a> {
             Task::Configure(setting) => self.finish(ok(), |change| configure::apply(change, setting)).await,
             Task::Refine { key } => self.refine(key.doc()).await,
             Task::UniqueIds { are_unique } => self.set_unique_ids(*are_unique).await,
+            Task::Colocate { with } => self.colocate(with.as_ref()).await,
             Task::Discard {} => self.discard().await,
             Task::Gather { to, is_sharded } => self.gather(*to, *is_sharded).await,
             Task::Untrack {} => self.untrack().await,

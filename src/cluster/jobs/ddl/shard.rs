@@ -180,7 +180,7 @@ impl Script<'_> {
         check_indexes(backend, namespace, pattern, spec.unique).await?;
         let views = views(backend, namespace.database()).await?;
         let table = self.cluster.table();
-        let wanted = match &spec.like {
+        let wanted = match spec.like.as_ref().or(spec.beside.as_ref()) {
             Some(model) => layout_like(&table, table.sharded(model)?, &collection)?,
             None => spread(&table, &collection, spec)?,
         };

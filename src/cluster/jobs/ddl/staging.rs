@@ -47,7 +47,7 @@ impl Script<'_> {
 
 /// The model's ranges on the model's shards, unless one of those is being drained.
 pub(super) fn layout_like(table: &Table, model: &Collection, own: &Collection) -> Result<Layout> {
-    if model.pattern != own.pattern {
+    if !model.pattern.is_shaped_like(&own.pattern) {
         return Err(changed(model.namespace()));
     }
     let spare = table.shards().iter().find(|shard| !shard.draining).map(|shard| shard.number);

@@ -190,7 +190,7 @@ impl Mover {
     }
 
     fn start(&mut self, table: &Table) -> Result<(State, Action)> {
-        let (collection, chunks) = self.order.chunks(table)?;
+        let (_, chunks) = self.order.chunks(table)?;
         let from = *self.from.insert(chunks[0].0.shard);
         if self.order.is_announced(table) {
             return Ok((State::Resuming, Action::Commit(MoveStep::Resume)));
@@ -210,7 +210,10 @@ impl Mover {
                 "the chunks have moved since this move was planned",
             ));
         }
-        let in_the_way = self.order.spec.copies_in_the_way(collection);
+        let mut in_the_way = Vec::new();
+        for member in self.order.members(table) {
+            in_the_way.extend(member.spec.copies_in_the_way(table.sharded(&member.namespace)?));
+        }
         if let Some(blockage) = in_the_way.iter().find_map(|old| old.record.blockage()) {
             return Err(Error::new(Code::OPERATION_FAILED, format!("the chunk stays, since {blockage}")));
         }
@@ -254,7 +257,9 @@ impl Mover {
     }
 
     fn barrier(&self, table: &Table, shard: ShardId, awaited: Awaited) -> Barrier {
-        barrier(table, table.version, &self.order.namespace, shard, awaited)
+        let of = |own: &Move| barrier(table, table.version, &own.namespace, shard, awaited);
+        let namespaces = self.order.members(table).iter().flat_map(|own| of(own).namespaces).collect();
+        Barrier { namespaces, ..of(&self.order) }
     }
 }
 

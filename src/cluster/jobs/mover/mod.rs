@@ -17,7 +17,7 @@ use futures_util::future::try_join_all;
 use super::access::{JobSettings, Lead};
 use super::copy::access::CopyAccess;
 use super::copy::work::{Outcome, Work};
-use super::copy::{Copy, Plan};
+use super::copy::{Copies, Plan};
 use super::direct;
 use super::signals::Signals;
 use crate::cluster::fence::access::ShardAccess;
@@ -53,7 +53,7 @@ pub trait MoveAccess: CopyAccess {
 struct Driver<'a, L: MoveAccess> {
     leader: &'a L,
     order: &'a Move,
-    copy: Option<Copy<L>>,
+    copy: Option<Copies<L>>,
     signals: &'a Signals,
     asked_to_make_way: Option<Moment>,
 }
@@ -69,7 +69,11 @@ pub async fn run<L: MoveAccess>(leader: &L, order: Move, signals: &Signals) -> O
             mover.cancel();
         }
         let table = leader.term().table();
-        mover.set_paused(leader.awaits_direct_clients(&table, &order.namespace));
+        // Each member is asked, since that also keeps it watched.
+        let members = order.members(&table);
+        mover.set_paused(
+            members.iter().filter(|own| leader.awaits_direct_clients(&table, &own.namespace)).count() > 0,
+        );
         let Some(action) = mover.next(outcome, &table, clock.now()) else {
             let outcome = last_reply.as_ref().map(|reply: &DocBuf| reply.doc().int("code"));
             // A move that was cancelled has neither succeeded nor failed.
@@ -132,12 +136,12 @@ pub async fn within_critical_section<L: Lead, T>(
 pub async fn perform<L: CopyAccess>(
     leader: &L,
     signals: &Signals,
-    copy: Option<&mut Copy<L>>,
+    copy: Option<&mut Copies<L>>,
     work: Work,
 ) -> Result<Outcome> {
     let copy = copy.ok_or_else(|| Error::internal("the copy hasn't begun"))?;
     let outcome = copy.perform(work).await;
-    leader.count_copied(signals, std::mem::take(&mut copy.copied)).await;
+    leader.count_copied(signals, copy.take_copied()).await;
     outcome
 }
 
@@ -176,30 +180,44 @@ impl<L: MoveAccess> Driver<'_, L> {
                 };
                 return self.or_make_way(next).await;
             }
-            Action::Pause(duration) if direct::is_used(&term.table(), &self.order.namespace) => {
+            Action::Pause(duration) if self.has_direct_clients() => {
                 return self.or_make_way(clock.sleep(duration).map(Ok)).await;
             }
             Action::Pause(duration) => clock.sleep(duration).await,
             Action::Reach(step) => self.leader.reach(&self.order.namespace, step).await,
             Action::Prepare { from } => {
-                let namespace = &self.order.namespace;
-                self.leader.look_for_direct_clients(namespace, &[from].into_iter().collect()).await;
-                if direct::is_used(&term.table(), namespace)
-                    && let Outcome::Interrupted = self
-                        .or_make_way(direct::await_absence(&fence.routes, namespace, self.signals))
-                        .await?
-                {
-                    return Ok(Outcome::Interrupted);
+                let (members, mut prepared) = (self.order.members(&term.table()), Vec::new());
+                for Move { namespace, .. } in &members {
+                    self.leader.look_for_direct_clients(namespace, &[from].into_iter().collect()).await;
+                    if direct::is_used(&term.table(), namespace)
+                        && let Outcome::Interrupted = self
+                            .or_make_way(direct::await_absence(&fence.routes, namespace, self.signals))
+                            .await?
+                    {
+                        return Ok(Outcome::Interrupted);
+                    }
                 }
-                return self.prepare(from).await;
+                for member in &members {
+                    prepared.extend(self.prepare(member, from).await?);
+                }
+                return Ok(Outcome::Prepared(prepared));
             }
             Action::Begin { from, token, resumes } => {
                 self.copy = None;
-                self.copy = Some(self.plan(from, token)?.begin(self.leader, resumes).await?);
+                let mut all = Vec::new();
+                for member in self.order.members(&term.table()) {
+                    all.push(self.plan(&member, from, token)?.begin(self.leader, resumes).await?);
+                }
+                self.copy = Some(Copies::new(all));
             }
             Action::Transfer(work) => return self.transfer(work).await,
         }
         Ok(Outcome::Done)
+    }
+
+    fn has_direct_clients(&self) -> bool {
+        let table = self.leader.term().table();
+        self.order.members(&table).iter().any(|own| direct::is_used(&table, &own.namespace))
     }
 
     async fn or_make_way(&self, wait: impl Future<Output = Result<()>>) -> Result<Outcome> {
@@ -218,7 +236,7 @@ impl<L: MoveAccess> Driver<'_, L> {
 
     /// The balancer's move makes way for a user's job, since it can take hours and can be asked for again.
     async fn transfer(&mut self, work: Work) -> Result<Outcome> {
-        if let (Work::Save, Some(copy)) = (&work, &self.copy) {
+        for copy in self.copy.iter().flat_map(|copies| &copies.all).filter(|_| work == Work::Save) {
             copy.record_watches(self.leader).await?;
         }
         let may_make_way = self.order.spec.is_by_balancer && matches!(work, Work::Copy | Work::Verify);
@@ -238,9 +256,9 @@ impl<L: MoveAccess> Driver<'_, L> {
         Ok(Outcome::Interrupted)
     }
 
-    fn plan(&self, from: ShardId, token: i64) -> Result<Plan> {
+    fn plan(&self, order: &Move, from: ShardId, token: i64) -> Result<Plan> {
         let table = self.leader.term().table();
-        let (collection, copies) = (table.sharded(&self.order.namespace)?, self.order.incoming(&table));
+        let (collection, copies) = (table.sharded(&order.namespace)?, order.incoming(&table));
         let on = |to| {
             let own = copies.iter().filter(|copy| copy.record.shard == to);
             (to, own.map(|copy| (copy.range.clone(), copy.record.id)).collect())
@@ -253,20 +271,20 @@ impl<L: MoveAccess> Driver<'_, L> {
             ranges: destinations.joined(),
             target: collection.clone(),
             destinations,
-            incoming: BTreeMap::from_iter(self.order.spec.recipients().iter().map(on)),
+            incoming: BTreeMap::from_iter(order.spec.recipients().iter().map(on)),
             id: copies.first().ok_or_else(|| Error::internal("the move isn't announced"))?.record.id,
             token,
-            bytes: self.order.spec.bytes,
+            bytes: order.spec.bytes,
         })
     }
 
-    async fn prepare(&self, from: ShardId) -> Result<Outcome> {
-        let (table, recipients) = (self.leader.term().table(), self.order.spec.recipients());
-        let collection = table.sharded(&self.order.namespace)?;
+    async fn prepare(&self, order: &Move, from: ShardId) -> Result<Vec<(ShardId, Uuid, Timestamp)>> {
+        let (table, recipients) = (self.leader.term().table(), order.spec.recipients());
+        let collection = table.sharded(&order.namespace)?;
         self.leader.check_donor(collection, from).await?;
         let prepared = try_join_all(
-            recipients.iter().map(|to| self.leader.prepare_recipient(self.order, collection, from, to)),
+            recipients.iter().map(|to| self.leader.prepare_recipient(order, collection, from, to)),
         );
-        prepared.await.map(Outcome::Prepared)
+        prepared.await
     }
 }

@@ -26,7 +26,7 @@ pub struct Move {
 #[derive(Debug)]
 pub enum MoveStep {
     /// Notes that the collection may have orphans, and records each range as orphaned on its recipient. For
-    /// each recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
+    /// each member and recipient it has the collection's UUID there, and when that shard had nothing in its ranges.
     Announce(Vec<(ShardId, Uuid, Timestamp)>),
     /// Ends the critical section, and draws a new fencing token under which the copy goes on.
     Resume,
@@ -67,13 +67,35 @@ impl Move {
         if is_whole { Ok((collection, chunks)) } else { Err(changed()) }
     }
 
+    /// This move, and the same for each co-located collection. Once it is announced, they are those that it has
+    /// announced, since only their documents are copied.
+    pub fn members(&self, table: &Table) -> Vec<Move> {
+        let mut others = match table.collection(&self.namespace) {
+            Some(own) if self.is_part || own.record.colocation.is_none() => Vec::new(),
+            Some(own) if self.incoming(table).is_empty() => table.group(own),
+            _ => {
+                let is_announced =
+                    |own: &&Collection| own.orphaned.iter().any(|range| range.record.job == Some(self.job));
+                table.eventful().map(|own| &**own).filter(is_announced).collect()
+            }
+        };
+        others.retain(|own| *own.namespace() != self.namespace);
+        others.sort_by_key(|own| own.namespace());
+        let of = |member: &Collection| Move {
+            namespace: member.namespace().clone(),
+            spec: self.spec.of_member(member),
+            ..*self
+        };
+        [self.clone()].into_iter().chain(others.into_iter().map(of)).collect()
+    }
+
     pub fn donor(&self, table: &Table) -> Result<ShardId> {
         Ok(self.chunks(table)?.1[0].0.shard)
     }
 
     /// An operator may forbid the move at any time before the migration commit.
     pub fn check_allowed(&self, table: &Table) -> Result<()> {
-        check_may_move(table.sharded(&self.namespace)?)?;
+        self.members(table).iter().try_for_each(|own| check_may_move(table.sharded(&own.namespace)?))?;
         self.spec.ranges().try_for_each(|(_, to)| table.check_open(to))
     }
 
@@ -94,29 +116,55 @@ impl Move {
     }
 
     pub fn apply(&self, step: MoveStep, change: &mut Change) -> Result<()> {
+        let members = self.members(change.table);
         match step {
-            MoveStep::Announce(recipients) => self.announce(change, &recipients)?,
-            MoveStep::Resume => {
-                let mut record = change.table.sharded(&self.namespace)?.record.clone();
-                for orphaned in record.orphaned.iter_mut().filter(|orphaned| orphaned.job == Some(self.job)) {
-                    orphaned.token = Some(change.version);
+            MoveStep::Announce(prepared) => {
+                self.check_allowed(change.table)?;
+                let count = self.spec.recipients().len();
+                if prepared.len() != members.len() * count {
+                    let cause = "a collection has joined or left the group since this move was prepared";
+                    return Err(Error::new(
+                        Code::CONFLICTING_OPERATION,
+                        format!("{cause}; ask for the move again"),
+                    ));
                 }
-                change.adjust_collection(record);
+                members
+                    .iter()
+                    .zip(prepared.chunks(count))
+                    .try_for_each(|(own, prepared)| own.announce(change, prepared))?;
+                change.start(self.job);
+            }
+            MoveStep::Resume => {
+                for member in &members {
+                    let mut record = change.table.sharded(&member.namespace)?.record.clone();
+                    for orphaned in
+                        record.orphaned.iter_mut().filter(|orphaned| orphaned.job == Some(self.job))
+                    {
+                        orphaned.token = Some(change.version);
+                    }
+                    change.adjust_collection(record);
+                }
                 change.release(self.job);
             }
             MoveStep::EnterCriticalSection { insists } => {
-                for (bounds, _) in self.spec.ranges() {
-                    let (scope, range) = (self.namespace.clone(), Some(bounds.clone()));
-                    change.put_critical_section(CriticalSectionRecord {
-                        job: self.job,
-                        scope,
-                        range,
-                        insists,
-                    });
+                for member in &members {
+                    for (bounds, _) in member.spec.ranges() {
+                        let (scope, range) = (member.namespace.clone(), Some(bounds.clone()));
+                        change.put_critical_section(CriticalSectionRecord {
+                            job: self.job,
+                            scope,
+                            range,
+                            insists,
+                        });
+                    }
                 }
             }
             MoveStep::CommitMigration { from, conclusion, reply } => {
-                self.commit_migration(change, from, conclusion)?;
+                if !self.is_in_critical_section(change.table) {
+                    return Err(Error::internal("a range outside a critical section can't change its owner"));
+                }
+                self.check_allowed(change.table)?;
+                members.iter().try_for_each(|own| own.commit_migration(change, from, &conclusion))?;
                 self.end(change, Some(reply));
             }
             MoveStep::RollBack { reply } => self.roll_back(change, reply),
@@ -125,7 +173,6 @@ impl Move {
     }
 
     fn announce(&self, change: &mut Change, recipients: &[(ShardId, Uuid, Timestamp)]) -> Result<()> {
-        self.check_allowed(change.table)?;
         let mut record =
             CollectionRecord { may_have_orphans: true, ..self.chunks(change.table)?.0.record.clone() };
         for (bounds, to) in self.spec.ranges() {
@@ -142,17 +189,12 @@ impl Move {
             });
         }
         change.put_collection(record);
-        change.start(self.job);
         Ok(())
     }
 
-    fn commit_migration(&self, change: &mut Change, from: ShardId, conclusion: Conclusion) -> Result<()> {
-        let (Conclusion { documents, min_cluster_times, marked, sessions }, table) =
-            (conclusion, change.table);
-        if !self.is_in_critical_section(table) {
-            return Err(Error::internal("a range outside a critical section can't change its owner"));
-        }
-        self.check_allowed(table)?;
+    fn commit_migration(&self, change: &mut Change, from: ShardId, conclusion: &Conclusion) -> Result<()> {
+        let (Conclusion { documents, min_cluster_times, sessions, .. }, marked, table) =
+            (conclusion, conclusion.marked, change.table);
         let (collection, chunks) = self.chunks(table)?;
         let mut record = collection.record.clone();
         for (chunk, to) in chunks {
@@ -173,10 +215,10 @@ impl Move {
         min_cluster_times.iter().for_each(|&(to, time)| record.raise_min_cluster_time(to, time));
         change.put_ordering_point(
             &self.namespace,
-            [(from, marked)].into_iter().chain(min_cluster_times).collect(),
+            [(from, marked)].into_iter().chain(min_cluster_times.iter().copied()).collect(),
             OrderingEvent::Data {},
         );
-        change.put_retries(record.uuid, from, &sessions);
+        change.put_retries(record.uuid, from, sessions);
         change.put_collection(record);
         Ok(())
     }

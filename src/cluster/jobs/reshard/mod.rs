@@ -16,7 +16,7 @@ use futures_util::future::try_join_all;
 use super::access::JobSettings;
 use super::copy::access::CopyAccess;
 use super::copy::work::Outcome;
-use super::copy::{Copy, Plan};
+use super::copy::{Copies, Copy, Plan};
 use super::direct;
 use super::mover::{announce, perform, within_critical_section};
 use super::signals::Signals;
@@ -64,7 +64,7 @@ struct Driver<'a, L: ReshardAccess> {
     order: &'a Reshard,
     spec: &'a ReshardSpec,
     signals: &'a Signals,
-    copy: Option<Copy<L>>,
+    copy: Option<Copies<L>>,
 }
 
 pub(super) async fn run<L: ReshardAccess>(
@@ -100,7 +100,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
             (self.leader.term(), self.leader.term().table(), &self.signals.cancelled);
         match action {
             Action::Commit(ReshardStep::Choose) => {
-                let copied = self.copy.iter().flat_map(Copy::marked).collect();
+                let copied = self.copy.iter().flat_map(|own| &own.all).flat_map(Copy::marked).collect();
                 self.leader.term().commit(|change| self.order.choose(change, copied)).await?;
             }
             Action::Commit(step) => self.commit(step).await?,
@@ -149,7 +149,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
             Action::Begin { resumes } => {
                 self.copy = None;
                 let plan = copy_plan(self.order.original(&table)?, self.order.temporary(&table)?);
-                self.copy = Some(plan.begin(self.leader, resumes).await?);
+                self.copy = Some(Copies::new(vec![plan.begin(self.leader, resumes).await?]));
             }
             Action::Transfer(work) => {
                 return perform(self.leader, self.signals, self.copy.as_mut(), work).await;

@@ -7,6 +7,7 @@ use super::joins::{Scope, narrows};
 use super::reorder::reordered;
 use super::split::{Split, picks_by_order};
 use super::stage::{self, filter, name, operand, pipeline, spec};
+use super::whole::Whole;
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::hint::ordering_index;
 use crate::core::plan::planner::Targets;
@@ -43,13 +44,57 @@ pub struct Composer<'p, 'a, 't> {
     /// A view was expanded whose collation may not be the pipeline's.
     pub needs_check: bool,
     pub uses_now: bool,
-    depth: usize,
+    /// Whether the plan may take shortcuts, for which it then needs a fallback.
+    pub is_bold: bool,
+    pub takes_chance: bool,
+    /// A stage has been added that divides by zero to fail.
+    pub divides_by_zero: bool,
+    /// The pipeline ends with a write.
+    pub writes: bool,
+    pub depth: usize,
     merge_parts: usize,
 }
 
 impl<'p, 'a, 't> Composer<'p, 'a, 't> {
     pub fn new(planner: &'p mut Planner<'a, 't>, collation: Option<DocBuf>) -> Self {
-        Composer { planner, collation, needs_check: false, uses_now: false, depth: 0, merge_parts: 0 }
+        Composer {
+            planner,
+            collation,
+            needs_check: false,
+            uses_now: false,
+            is_bold: false,
+            takes_chance: false,
+            divides_by_zero: false,
+            writes: false,
+            depth: 0,
+            merge_parts: 0,
+        }
+    }
+
+    /// Prepares to plan the same pipeline without shortcuts.
+    pub fn start_again(&mut self) {
+        (self.is_bold, self.merge_parts) = (false, 0);
+    }
+
+    /// Whether a shortcut may make a shard fail. That would end a transaction, and could cut a write short.
+    pub fn may_fail(&self) -> bool {
+        self.is_bold && !self.writes && !self.planner.command.in_transaction
+    }
+
+    /// Whether strings compare as bytes, so that the proxy can tell which values are equal.
+    pub fn is_simple(&self) -> bool {
+        self.collation.as_ref().is_some_and(|own| own.doc().str("locale") == Some("simple"))
+    }
+
+    /// The database's primary shard, which has the unsharded collections and the views.
+    pub fn merger(&mut self) -> ShardId {
+        let shard = self.planner.table.primary(self.planner.command.database);
+        self.planner.uses(&[shard].into_iter().collect());
+        shard
+    }
+
+    pub fn is_local_source(stage: &DocBuf) -> bool {
+        LOCAL_SOURCES.contains(&name(stage))
     }
 
     /// `own` are the options that only the commands on `source` take, such as `hint`.
@@ -57,7 +102,7 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         let (source, stages) = self.expand(source, stages)?;
         let stages = reordered(stages);
         let (split, parts) = match self.planner.locate(&source)? {
-            Location::Whole(shard) => self.on_one(shard, &stages)?,
+            Location::Whole(shard) => self.on_one(shard, None, &stages)?,
             Location::Sharded(collection) => self.on_owners(collection, &stages, own)?,
         };
         let subject = match source.collection() {
@@ -65,6 +110,11 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
             collection => ValueBuf::new(collection),
         };
         let input = self.gather(subject.value(), parts, split.merge, own);
+        let (input, due) = match split.combining {
+            Some(combining) => self.combined(input, combining),
+            None => (input, Vec::new()),
+        };
+        let input = self.in_one_part(input, due);
         self.then(input, &split.rest)
     }
 
@@ -83,25 +133,48 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         Flow::Gather { parts: parts.iter().map(|(shard, stages)| (*shard, command(stages))).collect(), merge }
     }
 
-    /// Runs `rest` on the database's primary shard, which has the unsharded collections and the views.
-    pub fn then(&mut self, mut flow: Flow, rest: &[DocBuf]) -> Result<Flow> {
+    /// Runs `rest` by shortcuts, or else on the database's primary shard.
+    pub fn then(&mut self, mut flow: Flow, mut rest: &[DocBuf]) -> Result<Flow> {
         let database = self.planner.command.database;
-        let mut rest = rest;
         while !rest.is_empty() {
-            // The proxy must see the input of a join to fetch only what matches it.
             self.merge_parts += 1;
-            let mut end = if self.merge_parts < MERGE_PARTS_MAX { 1 } else { rest.len() };
+            // A merge part that joins nothing can take more stages.
+            let is_open = matches!(&flow, Flow::Merge(part) if part.joined.is_empty()) && !narrows(&rest[0]);
+            let mut end = rest.len();
+            if self.merge_parts < MERGE_PARTS_MAX {
+                let count;
+                (flow, count) = if is_open { (flow, 0) } else { self.shortcut(flow, rest)? };
+                if count > 0 {
+                    rest = &rest[count..];
+                    continue;
+                }
+                end = 1;
+            }
+            // The proxy must see the input of a join to fetch only what matches it.
             while end < rest.len() && (!narrows(&rest[end]) || self.merger_has_all_for(&rest[end])?) {
                 end += 1;
             }
             let (mut stages, mut joined) = (Vec::new(), Vec::new());
             for (index, stage) in rest[..end].iter().enumerate() {
-                stages.extend(self.rewrite(stage, &Scope::outermost(index == 0), &mut joined)?);
+                stages.extend(self.rewrite(stage, &Scope::outermost(index == 0 && !is_open), &mut joined)?);
             }
-            flow = Flow::Merge(Box::new(MergePart { stages, joined, ..self.merge_part(flow, database) }));
+            flow = Flow::Merge(Box::new(match flow {
+                Flow::Merge(part) if is_open => {
+                    MergePart { stages: [part.stages, stages].concat(), joined, ..*part }
+                }
+                flow => MergePart { stages, joined, ..self.merge_part(flow, database) },
+            }));
             rest = &rest[end..];
         }
         Ok(flow)
+    }
+
+    /// Runs stages that read nothing else in a merge part.
+    pub fn in_one_part(&mut self, input: Flow, stages: Vec<DocBuf>) -> Flow {
+        if stages.is_empty() {
+            return input;
+        }
+        Flow::Merge(Box::new(MergePart { stages, ..self.merge_part(input, self.planner.command.database) }))
     }
 
     pub fn merge_part(&mut self, input: Flow, database: &str) -> MergePart {
@@ -180,7 +253,7 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         changed
     }
 
-    fn read_by(&self, stages: &[DocBuf]) -> Result<Vec<Namespace>> {
+    pub fn read_by(&self, stages: &[DocBuf]) -> Result<Vec<Namespace>> {
         Ok(references(stages.iter().map(DocBuf::doc), self.planner.command.database)?.read)
     }
 
@@ -205,11 +278,13 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
 
     /// Splits a pipeline whose input is all on `shard`, which runs the stages before the first that reads
     /// from another shard.
-    fn on_one(&mut self, shard: ShardId, stages: &[DocBuf]) -> Result<(Split, Parts)> {
-        let mut end = 0;
-        while end < stages.len() && self.has_all_for(shard, &stages[end..=end])? {
-            end += 1;
-        }
+    fn on_one(
+        &mut self,
+        shard: ShardId,
+        source: Option<&'t Collection>,
+        stages: &[DocBuf],
+    ) -> Result<(Split, Parts)> {
+        let end = self.count_on(shard, source, stages)?;
         let split = Split::at(stages[..end].to_vec(), MergeSpec::default(), &stages[end..]);
         let parts = vec![(shard, split.on_shards.clone())];
         Ok((split, parts))
@@ -229,13 +304,20 @@ impl<'p, 'a, 't> Composer<'p, 'a, 't> {
         }
         let targets = self.target(collection, stages);
         if let Some(shard) = targets.shards.only() {
-            return self.on_one(shard, stages);
+            return self.on_one(shard, Some(collection), stages);
         }
         let index = ordering_index(self.planner.command, own, Doc::EMPTY, picks_by_order(stages))?;
         // A join can't pass a `hint` on.
         let separate =
             with_separate_facets(stages, collection.namespace().collection()).filter(|_| own.is_empty());
-        let mut split = Split::of(separate.map(reordered).as_deref().unwrap_or(stages), index);
+        let mut stages = separate.map_or_else(|| stages.to_vec(), reordered);
+        let whole = if index.is_none() {
+            self.whole(collection, &targets.shards, &mut stages)?
+        } else {
+            Whole::default()
+        };
+        let mut split = Split::of(&stages, whole, index, self.may_fail(), self.is_simple());
+        self.takes_chance |= split.may_fail;
         split.suit(self.planner.wire_version);
         let part = |shard| Ok((shard, owned(&split.on_shards, &targets, shard)?));
         let parts = targets.shards.iter().map(part).collect::<Result<_>>()?;
@@ -252,19 +334,18 @@ pub fn simple() -> DocBuf {
 /// Adds the ownership filter. `$text` and `$geoNear` must stay first, so it goes inside them.
 fn owned(stages: &[DocBuf], targets: &Targets, shard: ShardId) -> Result<Vec<DocBuf>> {
     let mut stages = stages.to_vec();
-    let ownership = targets.filter_for(shard, Doc::EMPTY)?;
     match stages.first_mut() {
-        _ if ownership.doc().is_empty() => {}
         Some(first) if filter(first).is_some() => {
             *first = raw! { "$match" => targets.filter_for(shard, spec(first))? };
         }
+        Some(first) if name(first) == "$geoNear" && targets.ownership(shard)?.is_none() => {}
         Some(first) if name(first) == "$geoNear" => {
             // A `query` that isn't a document is left for mongod to reject.
             if let Some(query) = spec(first).get("query").map_or(Some(Doc::EMPTY), Value::as_doc) {
                 *first = raw! { "$geoNear" => spec(first).with("query", targets.filter_for(shard, query)?) };
             }
         }
-        _ => stages.insert(0, raw! { "$match" => ownership }),
+        _ => drop(stages.splice(..0, targets.ownership(shard)?.map(|own| raw! { "$match" => own }))),
     }
     Ok(stages)
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::group::{Order, split_group};
+use super::accumulators::Order;
+use super::group::split_group;
 use super::stage::{
     self, is_grouping, is_lookup, is_per_document, is_plain_path, is_random, name, page, pipeline, spec,
 };
@@ -42,7 +43,7 @@ fn is_cut_short(branch: &[DocBuf]) -> bool {
     // pass.
     let is_allowed =
         |stage: &DocBuf| streams(stage) || page(stage).is_some() || is_grouping(stage) || is_lookup(stage);
-    let cuts = |stage: &DocBuf| name(stage) == "$limit" || split_group(stage, Order::Any).is_some();
+    let cuts = |stage: &DocBuf| name(stage) == "$limit" || split_group(stage, Order::Any, false).is_some();
     let searches =
         |stage: &DocBuf| stage::mentions(stage.doc(), &|text| matches!(text, b"$text" | b"$documents"));
     branch.iter().all(|stage| is_allowed(stage) && !searches(stage))

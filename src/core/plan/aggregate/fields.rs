@@ -29,6 +29,10 @@ impl<'a> Roots<'a> {
         Some(roots)
     }
 
+    pub fn of(paths: impl IntoIterator<Item = &'a str>) -> Self {
+        Roots(paths.into_iter().map(|path| root(path.as_bytes())).collect())
+    }
+
     /// Whether these fields come out of `stage` as they went in.
     pub fn survive(&self, stage: &DocBuf) -> bool {
         let is_other = |path: &[u8]| !self.0.contains(root(path));

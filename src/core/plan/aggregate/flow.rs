@@ -1,10 +1,12 @@
 //! The plan of a pipeline that no one shard can run as it is.
 
+use std::sync::Arc;
+
 use super::hidden::map_fields;
 use super::merge_into::MergeInto;
 use super::stage::{self, name, operand, pipeline, spec};
 use crate::core::plan::MergeSpec;
-use crate::core::routing::{Namespace, ShardId};
+use crate::core::routing::{Collection, Namespace, ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf, List, Value, ValueBuf};
 
 /// Documents that are brought to a shard are wrapped as `{_id: position, d: document}`, since their own `_id`
@@ -23,6 +25,23 @@ pub struct Aggregation {
     pub preparation: Option<Preparation>,
     pub flow: Flow,
     pub ending: Ending,
+    /// The flow and the ending to use if a shortcut declines or fails, which it does before any result or write.
+    pub fallback: Option<Fallback>,
+}
+
+pub struct Fallback {
+    pub flow: Flow,
+    pub ending: Ending,
+    /// Whether a shard's error may be due to a shortcut too.
+    pub is_for_errors: bool,
+    /// What a division by zero may mean, if it comes too late for the fallback.
+    pub division: Option<&'static str>,
+}
+
+impl std::fmt::Debug for Fallback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.is_for_errors { "on any error" } else { "if declined" })
+    }
 }
 
 /// What to ask the database's primary shard first.
@@ -46,6 +65,81 @@ pub enum Flow {
         merge: MergeSpec,
     },
     Merge(Box<MergePart>),
+    Paged(Box<Flow>, Box<Paged>),
+    Paired(Box<Flow>, Box<Pairing>),
+}
+
+/// Stages that shards run on one page of documents after another.
+#[derive(Debug)]
+pub struct Paged {
+    pub stages: Vec<DocBuf>,
+    pub shards: ShardSet,
+    pub cut: Cut,
+}
+
+/// Where documents may be cut into pages.
+pub enum Cut {
+    Anywhere,
+    /// Partial groups with equal `_id`s stay together. With `lone`, one that is alone is final already, and only its
+    /// fields are renamed: each second name to the first.
+    BetweenGroups {
+        lone: Option<Vec<(String, String)>>,
+    },
+    /// Each document goes to the owner of the key that it has at these paths.
+    ByKey {
+        collection: Arc<Collection>,
+        paths: Vec<String>,
+    },
+}
+
+/// A join in which the proxy fetches the matches of many documents at once, and pairs them by equal values.
+pub struct Pairing {
+    /// Its first commands are given a search for the values.
+    pub from: Flow,
+    pub collection: Option<Arc<Collection>>,
+    pub local: String,
+    pub foreign: String,
+    pub output: String,
+    pub rule: Rule,
+    /// The client's stage, for `explain`.
+    pub stage: DocBuf,
+}
+
+#[derive(Debug)]
+pub enum Rule {
+    Lookup {
+        /// The fields are compared by `$expr`, which doesn't look into arrays.
+        is_expression: bool,
+        /// The added field in which each match has its original `foreign` field, if stages may have changed that.
+        carrier: Option<String>,
+        skip: u64,
+        limit: Option<u64>,
+    },
+    Graph {
+        next: String,
+        depth_max: u64,
+        depth_field: Option<String>,
+    },
+}
+
+impl std::fmt::Debug for Cut {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Cut::Anywhere => f.write_str("Anywhere"),
+            Cut::BetweenGroups { lone } => write!(f, "BetweenGroups({lone:?})"),
+            Cut::ByKey { collection, paths } => write!(f, "ByKey({}, {paths:?})", collection.namespace()),
+        }
+    }
+}
+
+impl std::fmt::Debug for Pairing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} = {} as {} by {:?} from {:?}",
+            self.local, self.foreign, self.output, self.rule, self.from
+        )
+    }
 }
 
 /// Stages that one shard runs on documents that the proxy brings there.
@@ -81,7 +175,7 @@ pub struct Narrowing {
     pub is_expression: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Ending {
     Cursor {
         first_batch: usize,
@@ -108,6 +202,7 @@ impl Aggregation {
         loop {
             match flow {
                 Flow::Merge(part) => flow = &part.input,
+                Flow::Paged(input, _) | Flow::Paired(input, _) => flow = input,
                 Flow::Gather { parts, .. } => {
                     let command = |part: &DocBuf| {
                         part.doc().without(&[]).put("cursor", raw! {}).extend(self.options.doc()).finish()
@@ -121,7 +216,11 @@ impl Aggregation {
     /// The shard that runs the last merge part, and the stages that follow [`Self::shard_commands`]. There is
     /// no shard if the proxy does all the merging.
     pub fn merge_part(&self) -> (Option<ShardId>, Vec<DocBuf>) {
-        let shard = if let Flow::Merge(part) = &self.flow { Some(part.shard) } else { None };
+        let shard = match &self.flow {
+            Flow::Merge(part) => Some(part.shard),
+            Flow::Paged(_, paged) => paged.shards.iter().next(),
+            Flow::Gather { .. } | Flow::Paired(..) => None,
+        };
         let mut stages = self.flow.later_stages();
         if let Ending::MergeInto(merge) = &self.ending {
             stages.push(raw! { "$merge" => &merge.spec });
@@ -134,6 +233,8 @@ impl Flow {
     fn later_stages(&self) -> Vec<DocBuf> {
         match self {
             Flow::Merge(part) => [part.input.later_stages(), part.stages.clone()].concat(),
+            Flow::Paged(input, paged) => [input.later_stages(), paged.stages.clone()].concat(),
+            Flow::Paired(input, pairing) => [input.later_stages(), vec![pairing.stage.clone()]].concat(),
             Flow::Gather { merge, .. } => {
                 let skip =
                     (merge.skip > 0).then(|| raw! { "$skip" => merge.skip.min(i64::MAX as u64) as i64 });
@@ -144,18 +245,24 @@ impl Flow {
 
     /// Whether a `$match` at the end of each of its last commands filters the flow.
     pub(super) fn can_be_filtered(&self) -> bool {
-        !matches!(self, Flow::Gather { merge, .. } if merge.skip > 0 || merge.limit.is_some())
+        match self {
+            Flow::Gather { merge, .. } => merge.skip == 0 && merge.limit.is_none(),
+            Flow::Merge(_) => true,
+            Flow::Paged(..) | Flow::Paired(..) => false,
+        }
     }
 }
 
 impl MergePart {
-    /// Builds the part's `aggregate`, once the executor has brought the documents to its shard.
-    pub fn command(&self, input: &Held, joined: &[Held]) -> DocBuf {
+    /// Builds the part's `aggregate`, once the executor has brought the documents to its shard. They have yet to pass
+    /// the stages `due`.
+    pub fn command(&self, input: &Held, due: &[DocBuf], joined: &[Held]) -> DocBuf {
         let (subject, first) = match input {
             Held::Inline(rows) => (ValueBuf::new(1), documents(rows)),
             Held::Collection(name) => (ValueBuf::new(name), in_order()),
         };
         let mut stages = list![first, unwrapping()];
+        stages.extend(due);
         stages.extend(self.stages.iter().map(|stage| filled(stage, joined)));
         raw! { "aggregate" => subject, "pipeline" => stages }
     }
@@ -171,6 +278,13 @@ pub(super) fn in_order() -> DocBuf {
 
 pub(super) fn unwrapping() -> DocBuf {
     raw! { "$replaceWith" => format!("${ROW_FIELD}") }
+}
+
+/// An `aggregate` that runs stages on the documents that it carries.
+pub fn on_documents(rows: &List, stages: &[DocBuf]) -> DocBuf {
+    let mut all = list![documents(rows)];
+    all.extend(stages);
+    raw! { "aggregate" => 1, "pipeline" => all }
 }
 
 pub(super) fn documents(rows: &List) -> DocBuf {

@@ -4,6 +4,7 @@ use super::compose::Composer;
 use super::fields::trimming;
 use super::flow::{Joined, Narrowing, ROW_FIELD, in_order, joined_name, unwrapping};
 use super::hidden::keep_metadata;
+use super::lookup::required_equalities;
 use super::stage::{self, field_path, filter, is_plain_path, mentions, name, operand, pipeline, root, spec};
 use crate::core::command::mistyped;
 use crate::core::error::{Code, Error, Result};
@@ -36,11 +37,13 @@ impl Scope {
     }
 }
 
-/// Whether a stage is a `$lookup` by equality with a field of its input.
+/// Whether a stage is a join by equality with a field of its input.
 pub fn narrows(stage: &DocBuf) -> bool {
     let inner = spec(stage).get("pipeline").and_then(stage::stages).unwrap_or_default();
-    name(stage) == "$lookup"
-        && (spec(stage).has("localField") || inner.iter().any(|stage| equality(stage).is_some()))
+    stage::is_lookup(stage)
+        && (spec(stage).has("localField")
+            || spec(stage).has("startWith")
+            || inner.iter().any(|stage| equality(stage).is_some()))
 }
 
 impl Composer<'_, '_, '_> {
@@ -224,27 +227,7 @@ fn refuse_search(first: Option<&DocBuf>, from: &Namespace) -> Result<()> {
 
 /// The path and the variable, if a `$match` requires them to be equal.
 fn equality(stage: &DocBuf) -> Option<(&str, &str)> {
-    fn in_expression(expression: Doc<'_>) -> Option<(&str, &str)> {
-        let operator = expression.first()?;
-        let operands = operator.value.as_array()?;
-        match (operator.name, &operands.values().collect::<Vec<_>>()[..]) {
-            (b"$and", _) => operands.docs().find_map(in_expression),
-            (b"$eq", &[a, b]) => [(a, b), (b, a)].into_iter().find_map(|(path, variable)| {
-                // Users' variables start in lower case, and the server's don't.
-                let is_users = |name: &str| name.starts_with(|first: char| first.is_ascii_lowercase());
-                let variable = variable.as_str().filter(|text| text.strip_prefix("$$").is_some_and(is_users));
-                field_path(path).zip(variable)
-            }),
-            _ => None,
-        }
-    }
-    fn in_filter(filter: Doc<'_>) -> Option<(&str, &str)> {
-        filter
-            .doc("$expr")
-            .and_then(in_expression)
-            .or_else(|| filter.array("$and").docs().find_map(in_filter))
-    }
-    in_filter(filter(stage)?)
+    required_equalities(filter(stage)?).first().copied()
 }
 
 fn held_path(path: &str) -> String {

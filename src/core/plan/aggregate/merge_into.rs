@@ -19,6 +19,7 @@ use crate::core::plan::place;
 use crate::core::routing::{Collection, ShardId};
 use crate::core::wire::{Builder, Doc, DocBuf, Element, List, Value, kind};
 
+#[derive(Clone)]
 pub struct MergeInto {
     pub collection: Arc<Collection>,
     pub spec: DocBuf,

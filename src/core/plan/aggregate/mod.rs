@@ -3,6 +3,7 @@
 //! A pipeline whose data is all on one shard is forwarded. Any other is [`split`] into what the
 //! shards run, what the proxy merges, and a merge part that one shard runs on the result.
 
+mod accumulators;
 mod compose;
 mod count;
 mod facets;
@@ -11,16 +12,23 @@ mod flow;
 mod group;
 mod hidden;
 mod joins;
+mod lookup;
 mod merge_into;
 mod merge_writes;
 mod reorder;
 mod request;
+mod shortcuts;
 mod split;
 mod stage;
+mod whole;
 
 use super::references::references;
 pub use compose::NOW;
-pub use flow::{Aggregation, Ending, Flow, Held, MergePart, Narrowing, Preparation, ROW_FIELD};
+pub use flow::{
+    Aggregation, Cut, Ending, Fallback, Flow, Held, MergePart, Narrowing, Paged, Pairing, Preparation,
+    ROW_FIELD, Rule, on_documents,
+};
+pub use lookup::Lookup;
 pub use merge_into::{Assignment, MergeInto};
 pub use request::Request;
 
@@ -114,7 +122,8 @@ impl<'a> Planner<'a, '_> {
             Location::Whole(shard) => composer.is_all_on(shard, namespace)?.then_some(shard),
         };
         let Some(shard) = shard else { return Ok(None) };
-        let mut has_all = composer.has_all_for(shard, reading)?;
+        let source = if let Location::Sharded(collection) = location { Some(&**collection) } else { None };
+        let mut has_all = composer.count_on(shard, source, reading)? == reading.len();
         if let Some(written) = &written {
             has_all &= self.sole_shard(written, output)? == Some(shard);
         }

@@ -2,7 +2,8 @@
 
 use super::compose::{Composer, simple};
 use super::stage::{is_output, is_random, name, operand, pipeline};
-use super::{Aggregation, Ending, Flow, MergeInto, MergePart, Preparation};
+use super::whole::HASHES_APART;
+use super::{Aggregation, Ending, Fallback, Flow, MergeInto, MergePart, Preparation};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::planner::optional_doc;
 use crate::core::plan::references::references;
@@ -39,27 +40,43 @@ impl<'a> Planner<'a, '_> {
         let mut composer = Composer::new(self, collation);
         let stages = composer.with_one_now(request.stages.clone());
         let (reading, output) = without_output(&stages);
-        let flow = match rows {
-            Some(parts) => {
-                let input = composer.gather(subject, parts, MergeSpec::default(), Doc::EMPTY);
-                composer.then(input, reading)?
+        let compose = |composer: &mut Composer| {
+            let flow = match &rows {
+                Some(parts) => {
+                    let input = composer.gather(subject, parts.clone(), MergeSpec::default(), Doc::EMPTY);
+                    composer.then(input, reading)?
+                }
+                None => composer.flow(&request.namespace, reading, only(options, &SOURCE_OPTIONS).doc())?,
+            };
+            match output {
+                Some(stage) => composer.output(flow, stage, only(options, &WRITE_OPTIONS)),
+                None => Ok((flow, request.ending.clone())),
             }
-            None => composer.flow(&request.namespace, reading, only(options, &SOURCE_OPTIONS).doc())?,
         };
+        (composer.is_bold, composer.writes) = (rows.is_none(), output.is_some());
+        let ((flow, ending), is_for_errors) = (compose(&mut composer)?, composer.may_fail());
+        let mut fallback = None;
+        if composer.takes_chance {
+            composer.start_again();
+            let (flow, ending) = compose(&mut composer)?;
+            fallback = Some(Fallback {
+                flow,
+                ending,
+                is_for_errors,
+                division: composer.divides_by_zero.then_some(HASHES_APART),
+            });
+        }
         let preparation = composer.preparation(&request)?;
         let mut left_out = [&SOURCE_OPTIONS[..], &WRITE_OPTIONS, &["collation"]].concat();
         left_out.extend(preparation.iter().filter(|first| first.variables.is_some()).map(|_| "let"));
-        let shared = options.without(&left_out).put("collation", &composer.collation).finish();
-        let (flow, ending) = match output {
-            Some(stage) => composer.output(flow, stage, only(options, &WRITE_OPTIONS))?,
-            None => (flow, request.ending),
-        };
+        let options = options.without(&left_out).put("collation", &composer.collation).finish();
         self.simplest(Aggregation {
             namespace: request.namespace,
-            options: shared,
+            options,
             preparation,
             flow,
             ending,
+            fallback,
         })
     }
 

@@ -1,39 +1,69 @@
 //! Cuts a pipeline in three: what each shard runs, how the proxy merges that, and the rest.
 
+use super::accumulators::Order;
 use super::fields::trimming;
-use super::group::{Order, split_group};
+use super::group::{Combining, Halves, split_group};
 use super::hidden::{carrying, keep_metadata};
 use super::stage::{
-    filter, is_grouping, is_per_document, is_reshaping, limit, mentions, name, operand, page, spec,
+    filter, is_grouping, is_per_document, is_plain_path, is_reshaping, limit, mentions, name, operand, page,
+    sees_every_field, sort_value, spec,
 };
+use super::whole::Whole;
 use crate::core::plan::find::directions;
 use crate::core::plan::{MergeSpec, SORT_KEY, WireVersion};
-use crate::core::wire::{Doc, DocBuf, Encode, Value, ValueBuf};
+use crate::core::wire::{Doc, DocBuf, Element, Encode, List, Value, ValueBuf};
 
 const WIRE_VERSION_8_0: i32 = 25;
 
 pub struct Split {
     pub on_shards: Vec<DocBuf>,
     pub merge: MergeSpec,
+    /// What to do first, if the shards give partial groups.
+    pub combining: Option<Combining>,
     /// The stages that one shard runs on the merged documents.
     pub rest: Vec<DocBuf>,
+    /// Whether a stage has been added that fails on some documents.
+    pub may_fail: bool,
 }
 
 impl Split {
     /// Splits a pipeline whose documents are on several shards. They scan the hinted `index` if there is one.
-    pub fn of(stages: &[DocBuf], index: Option<ValueBuf>) -> Split {
+    pub fn of(
+        stages: &[DocBuf],
+        whole: Whole,
+        index: Option<ValueBuf>,
+        may_fail: bool,
+        is_simple: bool,
+    ) -> Split {
         let near = usize::from(stages.first().is_some_and(|first| name(first) == "$geoNear"));
-        let end = near + stages[near..].iter().take_while(|stage| is_per_document(stage)).count();
-        let Some(next) = stages.get(end) else { return Split::unsorted(stages, near, end, index) };
+        let start = near.max(whole.count);
+        let end = start + stages[start..].iter().take_while(|stage| is_per_document(stage)).count();
+        let is_ordered = near == 1 || index.is_some() || whole.order.is_some();
+        let unsorted = || match &whole.order {
+            Some(order) => {
+                let merge = MergeSpec { descending: vec![false], ..MergeSpec::default() };
+                Split::streaming(stages, start, merge, Some(key(list![order])))
+            }
+            None => Split::unsorted(stages, near, end, index.clone()),
+        };
+        let Some(next) = stages.get(end) else { return unsorted() };
         let (order, at) = match name(next) {
             "$sort" => (Order::By(spec(next)), end + 1),
-            _ if near == 1 || index.is_some() => (Order::Other, end),
+            _ if is_ordered => (Order::Other, end),
             _ => (Order::Any, end),
         };
-        if let Some((partial, merge)) = stages.get(at).and_then(|group| split_group(group, order)) {
+        if let Some(Halves { partial, combining, later }) =
+            stages.get(at).and_then(|group| split_group(group, order, may_fail))
+        {
             let (on_shards, rest) =
-                ([&stages[..at], &[partial]].concat(), [&merge, &stages[at + 1..]].concat());
-            return Split { on_shards, merge: MergeSpec::default(), rest };
+                ([&stages[..at], &[partial]].concat(), [&later, &stages[at + 1..]].concat());
+            return Split {
+                on_shards,
+                merge: MergeSpec::default(),
+                combining: Some(combining),
+                rest,
+                may_fail,
+            };
         }
         match (name(next), spec(next).int("size")) {
             // Each shard's random values are drawn so that the highest of all make a fair sample.
@@ -46,14 +76,22 @@ impl Split {
                 let merge = MergeSpec { descending: directions(Some(spec(next))), ..MergeSpec::default() };
                 Split::streaming(stages, end + 1, merge, Some(key(raw! { "$meta" => "sortKey" })))
             }
+            // The keys are computed before the sort, so that any error comes before the first result.
+            ("$sort", _)
+                if may_fail
+                    && is_simple
+                    && top(&stages[end..]).is_empty()
+                    && let Some(keys) = sort_values(spec(next)) =>
+            {
+                let merge = MergeSpec { descending: directions(Some(spec(next))), ..MergeSpec::default() };
+                let stages = [&stages[..end], &[key(keys)], &stages[end..]].concat();
+                Split { may_fail, ..Split::streaming(&stages, end + 2, merge, None) }
+            }
             ("$sort", _) => {
-                let mut pages = MergeSpec::default();
-                stages[end + 1..].iter().take_while(|stage| add_page(&mut pages, stage)).for_each(drop);
-                let top = pages.limit.map(|kept| [next.clone(), limit(kept.saturating_add(pages.skip))]);
-                let on_shards = stages[..end].iter().cloned().chain(top.into_iter().flatten()).collect();
+                let on_shards = [&stages[..end], &top(&stages[end..])].concat();
                 Split::at(on_shards, MergeSpec::default(), &stages[end..])
             }
-            _ => Split::unsorted(stages, near, end, index),
+            _ => unsorted(),
         }
     }
 
@@ -73,7 +111,7 @@ impl Split {
         on_shards.extend(saving);
         let keeping_key = |trim| if merge.descending.is_empty() { trim } else { carrying(&trim, SORT_KEY) };
         on_shards.extend(trimming(&rest, None).map(keeping_key));
-        Split { on_shards, merge, rest }
+        Split { on_shards, merge, combining: None, rest, may_fail: false }
     }
 
     /// Without a `$sort`, only a leading `$geoNear` or a hint gives an order.
@@ -101,7 +139,8 @@ impl Split {
 
     /// The shards run `stages[..start]`, and whatever follows that the proxy's merge can keep up with.
     fn streaming(stages: &[DocBuf], start: usize, mut merge: MergeSpec, mut key: Option<DocBuf>) -> Split {
-        let (mut on_shards, mut end, is_sorted) = (stages[..start].to_vec(), start, key.is_some());
+        let (mut on_shards, mut end, is_sorted) =
+            (stages[..start].to_vec(), start, !merge.descending.is_empty());
         for stage in &stages[start..] {
             let can_run = match merge.skip > 0 || merge.limit.is_some() {
                 // On a shard, the stage also sees documents that the skip or the limit drops, and must not
@@ -139,6 +178,32 @@ pub fn picks_by_order(stages: &[DocBuf]) -> bool {
     stages.iter().find(|stage| picks(stage) || ends_order(stage)).is_some_and(picks)
 }
 
+/// The skips and limits that `stages` start with, as one, and how many stages they are.
+pub fn pages(stages: &[DocBuf]) -> (MergeSpec, usize) {
+    let mut pages = MergeSpec::default();
+    let count = stages.iter().take_while(|stage| add_page(&mut pages, stage)).count();
+    (pages, count)
+}
+
+/// If `stages` start with a sort and a limit, the stages that keep all that these can need of a part of their input.
+pub fn top(stages: &[DocBuf]) -> Vec<DocBuf> {
+    let Some((sort, later)) = stages.split_first().filter(|(first, _)| name(first) == "$sort") else {
+        return Vec::new();
+    };
+    let (pages, _) = pages(later);
+    pages.limit.map_or(Vec::new(), |kept| vec![sort.clone(), limit(kept.saturating_add(pages.skip))])
+}
+
+/// The values by which a sort orders each document.
+fn sort_values(sort: Doc) -> Option<List> {
+    let value = |part: Element| {
+        let path =
+            str::from_utf8(part.name).ok().filter(|path| is_plain_path(path) && part.value.is_number())?;
+        Some(sort_value(&format!("${path}")))
+    };
+    sort.iter().map(value).collect::<Option<List>>().filter(|values| !values.is_empty())
+}
+
 fn key(expression: impl Encode) -> DocBuf {
     raw! { "$set" => raw! { SORT_KEY => expression } }
 }
@@ -170,10 +235,6 @@ fn gives_sort_keys(before: &[DocBuf], sort: Doc) -> bool {
     !sort.is_empty()
         && sort.iter().all(|field| field.value.is_number() && !field.name.starts_with(b"$"))
         && before.iter().all(|stage| filter(stage).is_some_and(|filter| !may_name_one_id(filter)))
-}
-
-fn sees_every_field(stage: &DocBuf) -> bool {
-    name(stage) == "$redact" || mentions(stage.doc(), &|text| text == b"$jsonSchema")
 }
 
 /// Whether a reshaping stage only keeps, drops and copies fields, and so can't fail on any document.

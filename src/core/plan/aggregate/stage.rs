@@ -1,6 +1,6 @@
 //! Reading stages. Whatever is malformed counts as unknown, and so reaches a shard as it is.
 
-use crate::core::wire::{Doc, DocBuf, List, Value, kind};
+use crate::core::wire::{Doc, DocBuf, Encode, List, Value, kind};
 
 /// The stage's name, such as `$match`. It is empty unless the stage has exactly one field.
 pub fn name(stage: &DocBuf) -> &str {
@@ -98,6 +98,23 @@ pub fn mentions(doc: Doc, test: &impl Fn(&[u8]) -> bool) -> bool {
 /// Whether the stage may give another result each time it runs.
 pub fn is_random(stage: Doc) -> bool {
     mentions(stage, &|text| matches!(text, b"$rand" | b"$sample" | b"$sampleRate" | b"$function"))
+}
+
+/// An expression that fails with this text. It reads `operand`, or mongod would evaluate it while it plans.
+pub fn failure(text: &str, operand: impl Encode) -> DocBuf {
+    raw! { "$toInt" => raw! { "$concat" => list![text, raw! { "$type" => list![operand] }] } }
+}
+
+/// The value by which `$sort` orders a field. It fails on an array and on undefined, which have rules of their own.
+pub fn sort_value(field: &str) -> DocBuf {
+    let is_odd = raw! { "$in" => list![raw! { "$type" => field }, list!["array", "undefined"]] };
+    let plain = raw! { "$ifNull" => list![field, Value::NULL] };
+    raw! { "$cond" => list![is_odd, failure("a sort key is of the type ", field), plain] }
+}
+
+/// Whether a stage would notice a field that the proxy adds to its documents.
+pub fn sees_every_field(stage: &DocBuf) -> bool {
+    name(stage) == "$redact" || mentions(stage.doc(), &|text| text == b"$jsonSchema")
 }
 
 /// Whether the path means the same in a filter, an index and an expression.

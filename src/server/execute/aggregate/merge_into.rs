@@ -6,7 +6,7 @@ use super::{INNER_BATCH, Router, Run};
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result, succeeded};
-use crate::core::plan::{Aggregation, Assignment, MergeInto, MergeSpec};
+use crate::core::plan::{Aggregation, Assignment, Flow, MergeInto, MergeSpec};
 use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, Message, cursor_reply};
 use crate::server::cursor::Stream;
@@ -15,11 +15,12 @@ pub async fn run(
     router: &Router,
     run: &mut Run<'_>,
     merge: &MergeInto,
+    flow: &Flow,
     plan: &Aggregation,
 ) -> Result<DocBuf> {
     let first = merge.collection.chunks.first().shard;
     let mut replies = vec![write(run, first, merge.trial()).await?];
-    let mut stream = run.open_last(&plan.flow, INNER_BATCH).await?;
+    let mut stream = run.open_last(flow, INNER_BATCH).await?;
     loop {
         let (batch, is_last) = stream.next(run.caller, None).await?;
         let batch = batch.into_doc();

@@ -3,7 +3,10 @@
 mod hold;
 mod merge_into;
 mod narrowing;
+mod pages;
+mod pairing;
 mod prepare;
+mod values;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
@@ -11,12 +14,16 @@ use futures_util::future::{BoxFuture, join_all};
 use super::Router;
 use crate::cluster::session::{Caller, Purpose, lenient};
 use crate::core::command::{Command, generic};
-use crate::core::error::{Error, Result};
-use crate::core::plan::{Aggregation, Ending, Flow, Held, MergePart, MergeSpec};
+use crate::core::error::{Code, Error, Result};
+use crate::core::plan::{
+    Aggregation, Cut, Ending, FIRST_BATCH, Flow, Held, MergePart, MergeSpec, on_documents,
+};
+use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf, List};
-use crate::server::cursor::{Stream, Workspace, relabel};
+use crate::server::cursor::{Shelf, Stream, Workspace, relabel};
 use hold::Holder;
-use narrowing::Values;
+use narrowing::Wanted;
+use pairing::Search;
 
 /// How much one command carries as `$documents`. More goes through a temporary collection.
 const INLINE_BYTES_MAX: usize = 4 * 1024 * 1024;
@@ -25,8 +32,30 @@ const INLINE_BYTES_MAX: usize = 4 * 1024 * 1024;
 const REREAD_BYTES_MAX: usize = 1024 * 1024;
 /// The first batch of a cursor that only the proxy reads.
 const INNER_BATCH: usize = 1000;
+/// The first batch of a cursor that the proxy reads to its end at once.
+const WHOLE_BATCH: usize = 20_000;
+/// Up to this many bytes go to a shard in one command, together with all the stages that are due.
+const FEW_BYTES: usize = 256 * 1024;
+/// How much of a shortcut's result stays in memory.
+const SHELVED_BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// What narrows a flow.
+#[derive(Clone, Copy, Default)]
+struct Filters<'a> {
+    /// The shards that read its collection apply this first.
+    first: Option<&'a Search<'a>>,
+    last: Option<Doc<'a>>,
+}
+
+/// The input of stages that run on a shard.
+enum Input {
+    /// All the documents, and the stages that they have yet to pass.
+    Few(List, Vec<DocBuf>),
+    Many(Box<Stream>),
+}
 
 struct Run<'a> {
+    router: &'a Router,
     /// The client's caller, for the collections that the client reads.
     caller: &'a Caller<'a>,
     /// Like `caller`, but outside any transaction or snapshot.
@@ -53,17 +82,40 @@ pub async fn run(router: &Router, caller: &Caller<'_>, plan: &Aggregation) -> Re
         Some(preparation) => prepare::options(detached, preparation, plan.options.clone()).await?,
         None => plan.options.clone(),
     };
-    let mut run = Run { caller, detached, on_primary, options, workspaces: Vec::new() };
-    let reply = run.finish(router, plan).await;
+    let mut run = Run { router, caller, detached, on_primary, options, workspaces: Vec::new() };
+    let mut reply = run.finish(plan, &plan.flow, &plan.ending).await;
+    if let (Err(error), Some(fallback)) = (&reply, &plan.fallback)
+        && (error.is(Code::DECLINED) || (fallback.is_for_errors && may_be_due_to_plan(error)))
+    {
+        tracing::debug!(namespace = %plan.namespace, %error, "running a pipeline again without shortcuts");
+        run.workspaces.clear();
+        reply = run.finish(plan, &fallback.flow, &fallback.ending).await;
+    }
     join_all(run.workspaces.into_iter().map(Workspace::close)).await;
     reply
 }
 
+/// Whether an error is about the documents or the stages, and not about the state of a shard or the request.
+fn may_be_due_to_plan(error: &Error) -> bool {
+    let others = [
+        Code::MAX_TIME_EXPIRED,
+        Code::INTERRUPTED,
+        Code::CURSOR_KILLED,
+        Code::PLAN_KILLED,
+        Code::UNAUTHORIZED,
+    ];
+    error.is_from_shard() && !error.is_transient() && !others.iter().any(|code| error.is(*code))
+}
+
 impl Run<'_> {
-    async fn finish(&mut self, router: &Router, plan: &Aggregation) -> Result<DocBuf> {
-        match (&plan.ending, &plan.flow) {
+    async fn finish(&mut self, plan: &Aggregation, flow: &Flow, ending: &Ending) -> Result<DocBuf> {
+        let router = self.router;
+        match (ending, flow) {
             (&Ending::Cursor { first_batch }, flow) => {
-                let stream = self.open_last(flow, first_batch).await?;
+                // A shortcut must fail before the first reply, if it fails.
+                let least = if plan.fallback.is_some() { FIRST_BATCH as usize } else { 0 };
+                let mut stream = self.open_last(flow, first_batch.max(least)).await?;
+                stream.division = plan.fallback.as_ref().and_then(|own| own.division);
                 router.serve(self.caller, stream, plan.namespace.as_str(), first_batch, false).await
             }
             (Ending::Count | Ending::Distinct, flow) => {
@@ -72,7 +124,7 @@ impl Run<'_> {
                     (stream.next(self.caller, None).await?.0.into_doc(), stream.operation_time);
                 stream.kill().await;
                 let row = rows.doc().docs().next().unwrap_or(Doc::EMPTY);
-                let (name, nothing) = match plan.ending {
+                let (name, nothing) = match ending {
                     Ending::Count => ("n", raw! { "n" => 0 }),
                     _ => ("values", raw! { "values" => list![] }),
                 };
@@ -81,7 +133,7 @@ impl Run<'_> {
                 )
             }
             (Ending::Write(options), Flow::Merge(part)) => {
-                let command = self.bring(part).await?.doc().without(&[]).extend(options.doc()).finish();
+                let command = self.bring(part, None).await?.doc().without(&[]).extend(options.doc()).finish();
                 let mut command = self.outside(command.doc(), &part.database, INNER_BATCH, true);
                 if let Some(workspace) =
                     self.workspaces.iter().find(|workspace| workspace.shard == part.shard)
@@ -98,77 +150,139 @@ impl Run<'_> {
                 self.confirm().await?;
                 Ok(relabel(reply, 0, plan.namespace.as_str()))
             }
-            (Ending::Write(_), Flow::Gather { .. }) => Err(Error::internal("a write has no merge part")),
-            (Ending::MergeInto(merge), _) => merge_into::run(router, self, merge, plan).await,
+            (Ending::Write(_), _) => Err(Error::internal("a write has no merge part")),
+            (Ending::MergeInto(merge), _) => merge_into::run(router, self, merge, flow, plan).await,
         }
     }
 
     /// Opens the pipeline's final stream, which takes over the temporary collections.
     async fn open_last(&mut self, flow: &Flow, first_batch: usize) -> Result<Stream> {
-        let mut stream = self.open(flow, None, first_batch).await?;
+        let mut stream = self.open(flow, Filters::default(), first_batch).await?;
         stream.workspaces = std::mem::take(&mut self.workspaces);
         Ok(stream)
     }
 
-    /// `filter` is for the shards to apply last.
     fn open<'s>(
         &'s mut self,
         flow: &'s Flow,
-        filter: Option<DocBuf>,
+        filters: Filters<'s>,
         batch: usize,
     ) -> BoxFuture<'s, Result<Stream>> {
-        let filtered = move |command: &DocBuf| {
-            let Some(filter) = &filter else { return command.clone() };
-            let mut stages: List = command.doc().array("pipeline").values().collect();
-            stages.push(raw! { "$match" => filter });
+        let filtered = move |command: &DocBuf, first: Option<DocBuf>| {
+            if first.is_none() && filters.last.is_none() {
+                return command.clone();
+            }
+            let mut stages = list![first.map(|filter| raw! { "$match" => filter })];
+            stages.extend(command.doc().array("pipeline").values());
+            stages.push(filters.last.map(|filter| raw! { "$match" => filter }));
             command.doc().with("pipeline", stages)
         };
         let opening = async move {
-            let (caller, parts, merge) = match flow {
+            match flow {
                 Flow::Gather { parts, merge } => {
                     // Any one shard may hold all that is skipped.
                     let batch = if batch == 0 { 0 } else { merge.skip.saturating_add(batch as u64) };
                     let cursor = raw! { "batchSize" => batch.min(i64::MAX as u64) as i64 };
-                    let command = |part| {
-                        filtered(part)
-                            .doc()
-                            .without(&[])
-                            .put("cursor", &cursor)
-                            .extend(self.options.doc())
-                            .finish()
-                    };
-                    (
-                        self.caller,
-                        parts.iter().map(|(shard, part)| (*shard, command(part))).collect(),
-                        merge.clone(),
-                    )
+                    let mut commands = Vec::new();
+                    for (at, (shard, part)) in parts.iter().enumerate() {
+                        // Some shard must check the stages, even if none can have a match.
+                        let is_needed = at + 1 == parts.len() && commands.is_empty();
+                        let first = filters.first.map(|search| search.on(*shard, is_needed));
+                        if !matches!(first, Some(None)) {
+                            let mut command = filtered(part, first.flatten()).into_builder();
+                            commands.push((
+                                *shard,
+                                command.put("cursor", &cursor).extend(self.options.doc()).finish(),
+                            ));
+                        }
+                    }
+                    Stream::open(self.caller, &commands, merge.clone(), false).await
                 }
                 Flow::Merge(part) => {
-                    let command = filtered(&self.bring(part).await?);
-                    // A secondary may not have the temporary collections yet.
-                    let is_on_primary = !self.workspaces.is_empty();
-                    let command = self.outside(command.doc(), &part.database, batch, is_on_primary);
-                    let caller = if is_on_primary { self.on_primary } else { self.detached };
-                    (caller, vec![(part.shard, command)], MergeSpec::default())
+                    let command = filtered(&self.bring(part, filters.first).await?, None);
+                    self.open_on(part.shard, command, &part.database, batch).await
                 }
+                Flow::Paged(..) => match self.input(flow, filters.first).await? {
+                    Input::Few(rows, stages) => {
+                        let (database, command) =
+                            (self.caller.command.database, on_documents(&rows, &stages));
+                        self.open_on(self.merger(), command, database, batch).await
+                    }
+                    Input::Many(stream) => Ok(*stream),
+                },
+                Flow::Paired(input, pairing) => {
+                    let input = self.open(input, Filters { last: None, ..filters }, INNER_BATCH).await?;
+                    pairing::run(self, input, pairing).await
+                }
+            }
+        };
+        opening.boxed()
+    }
+
+    /// Opens a command that carries its input, or reads it from temporary collections.
+    async fn open_on(&self, shard: ShardId, command: DocBuf, database: &str, batch: usize) -> Result<Stream> {
+        // A secondary may not have the temporary collections yet.
+        let is_on_primary = !self.workspaces.is_empty();
+        let command = self.outside(command.doc(), database, batch, is_on_primary);
+        let caller = if is_on_primary { self.on_primary } else { self.detached };
+        Stream::open(caller, &[(shard, command)], MergeSpec::default(), false).await
+    }
+
+    /// Opens a flow, and puts off its paged stages if their input is small.
+    fn input<'s>(
+        &'s mut self,
+        flow: &'s Flow,
+        first: Option<&'s Search<'s>>,
+    ) -> BoxFuture<'s, Result<Input>> {
+        let opening = async move {
+            let filters = Filters { first, last: None };
+            let Flow::Paged(input, paged) = flow else {
+                let mut stream = self.open(flow, filters, INNER_BATCH).await?;
+                let (rows, is_last) = stream.next(self.caller, None).await?;
+                if is_last && rows.size() <= FEW_BYTES {
+                    stream.kill().await;
+                    return Ok(Input::Few(rows, Vec::new()));
+                }
+                stream.unread((rows, is_last));
+                return Ok(Input::Many(Box::new(stream)));
             };
-            Stream::open(caller, &parts, merge, false).await
+            let input = match paged.cut {
+                Cut::ByKey { .. } => self.open(input, filters, INNER_BATCH).await?,
+                _ => match self.input(input, first).await? {
+                    Input::Few(rows, due) => return Ok(Input::Few(rows, [&due[..], &paged.stages].concat())),
+                    Input::Many(input) => *input,
+                },
+            };
+            Ok(Input::Many(Box::new(pages::run(self, input, paged).await?)))
         };
         opening.boxed()
     }
 
     /// Brings a merge part's documents to its shard, and gives its command.
-    async fn bring(&mut self, part: &MergePart) -> Result<DocBuf> {
-        let mut values = part.joined.iter().find_map(|joined| joined.narrowing.as_ref()).map(Values::new);
-        let stream = self.open(&part.input, None, INNER_BATCH).await?;
+    async fn bring(&mut self, part: &MergePart, first: Option<&Search<'_>>) -> Result<DocBuf> {
+        let mut values = part.joined.iter().find_map(|joined| joined.narrowing.as_ref()).map(Wanted::new);
+        let can_put_off = part.joined.is_empty() && part.shard == self.merger();
+        let (stream, due) = match can_put_off {
+            true => match self.input(&part.input, first).await? {
+                Input::Few(rows, due) => (Stream::of(rows)?, due),
+                Input::Many(stream) => (*stream, Vec::new()),
+            },
+            false => (self.open(&part.input, Filters { first, last: None }, INNER_BATCH).await?, Vec::new()),
+        };
         let mut holder = Holder::new(part, Some(INLINE_BYTES_MAX), None);
         holder.take_all(self, stream, |row| values.iter_mut().for_each(|values| values.add(row))).await?;
         let (count, input) = (holder.count(), holder.finish());
         let size = |held: &Held| if let Held::Inline(rows) = held { rows.size() } else { 0 };
         let (mut room, mut all) = (INLINE_BYTES_MAX.saturating_sub(size(&input)), Vec::new());
         for joined in &part.joined {
-            let filter = values.as_ref().filter(|_| joined.narrowing.is_some()).and_then(Values::filter);
-            let stream = self.open(&joined.flow, filter, INNER_BATCH).await?;
+            let filter = values.as_ref().filter(|_| joined.narrowing.is_some()).and_then(Wanted::filter);
+            let stream = self
+                .open(
+                    &joined.flow,
+                    Filters { first: None, last: filter.as_ref().map(DocBuf::doc) },
+                    INNER_BATCH,
+                )
+                .await?;
             let inline_max =
                 if joined.is_repeated { room.min(REREAD_BYTES_MAX / count.max(1)) } else { room };
             let inline_max = (!joined.needs_collection).then_some(inline_max);
@@ -178,7 +292,18 @@ impl Run<'_> {
             room = room.saturating_sub(size(&held));
             all.push(held);
         }
-        Ok(part.command(&input, &all))
+        Ok(part.command(&input, &due, &all))
+    }
+
+    /// The database's primary shard.
+    fn merger(&self) -> ShardId {
+        let (Caller { pin, transaction, command, .. }, cluster) = (self.caller, self.caller.cluster);
+        let table = pin.map(|pin| pin.table.clone()).or(transaction.map(|own| own.table()));
+        table.unwrap_or_else(|| cluster.table()).primary(command.database)
+    }
+
+    fn shelf(&self) -> Shelf {
+        self.router.cursors.shelf(self.caller.cluster, SHELVED_BYTES_MAX)
     }
 
     /// Completes an `aggregate` that runs outside the client's transaction.

@@ -4,6 +4,8 @@ mod choice;
 mod deferral;
 mod ids;
 mod implicit;
+mod lending;
+mod located;
 mod relocation;
 mod search;
 mod sender;
@@ -23,6 +25,8 @@ use crate::core::plan::{Part, Route, WriteKind, WritePlan};
 use crate::core::routing::{ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf};
 use crate::support::future::boxed;
+pub use lending::would_pay as needs_session;
+use located::Located;
 use sender::Sender;
 use tally::Tally;
 
@@ -52,16 +56,26 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
     }
     let mut tally = Tally::new(caller.command, plan);
     let replayed = replay(sender, &plan.history, &mut tally).await?;
+    let mut located =
+        match caller.command.is_retryable_write() && plan.history.is_empty() && located::would_pay(plan) {
+            true => boxed(|| Located::of(sender)).await?,
+            false => None,
+        };
     // Statements gather in a wave while it doesn't matter which shard runs its part first.
     let mut wave: BTreeMap<ShardId, Batch> = BTreeMap::new();
     let mut window = 0;
     let room = if plan.is_ordered { 0 } else { plan.statements.len().min(WAVE_ROOM_MAX) };
     for (index, statement) in plan.statements.iter().enumerate().filter(|(index, _)| !replayed[*index]) {
-        if let Some(deferral) = sender.deferral.as_ref().filter(|_| index / deferral::WINDOW > window) {
+        if let Some(deferral) = sender
+            .deferral
+            .as_ref()
+            .filter(|own| index / deferral::WINDOW > window || own.must_wait_at(index))
+        {
             window = index / deferral::WINDOW;
-            flush(sender, &mut wave, &mut tally).await?;
+            flush_and_follow(sender, &mut located, &mut wave, &mut tally).await?;
             deferral.confirm(caller, &mut tally).await?;
         }
+        let part = located.as_ref().and_then(|own| own.part(index));
         let joins_wave = match &statement.route {
             Route::Owner(shard) => !plan.is_ordered || (wave.keys().eq([shard]) && !goes_alone),
             Route::Each(parts) => {
@@ -69,11 +83,11 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
                     && parts.iter().all(|part| part.leavers.is_none())
                     && !relocation::may_travel(sender, index, parts)
             }
-            Route::Search(_) => false,
+            Route::Search(_) => part.is_some_and(|part| !plan.is_ordered || wave.keys().eq([&part.shard])),
             Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
         };
         if !joins_wave {
-            flush(sender, &mut wave, &mut tally).await?;
+            flush_and_follow(sender, &mut located, &mut wave, &mut tally).await?;
         }
         if tally.has_stopped() {
             break;
@@ -89,6 +103,9 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
                     .for_each(|part| wave.entry(part.shard).or_default().push((index, part.statement.doc())));
             }
             Route::Each(parts) => _ = write_to_each(sender, index, parts, &mut tally).await?,
+            Route::Search(_) if let Some(part) = part => {
+                wave.entry(part.shard).or_default().push((index, part.statement.doc()));
+            }
             Route::Search(search)
                 if search.is_multi && write_to_each(sender, index, &search.parts, &mut tally).await? => {}
             Route::Search(search) => match search::run(sender, index, search).await {
@@ -99,11 +116,11 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
             Route::NeedsId => return Err(Error::internal("an insert was left without an _id")),
         }
     }
-    flush(sender, &mut wave, &mut tally).await?;
+    flush_and_follow(sender, &mut located, &mut wave, &mut tally).await?;
     if let Some(deferral) = &sender.deferral {
         deferral.confirm(caller, &mut tally).await?;
     }
-    // Check for documents stored after the failed one. Before a move, an earlier attempt may have had more
+    // Check for statements that ran after the failed one. Before a move, an earlier attempt may have had more
     // runs than this one, and so been deferred. After a time-out there is no time to check, and the error
     // says nothing of which documents are stored.
     if let Some(failed) = tally.first_error().filter(|_| !tally.has_timed_out())
@@ -164,6 +181,24 @@ async fn write_once_to_each(
         }
     }
     Ok(tally.matched() > before)
+}
+
+/// Like [`flush`], for a wave that may have statements whose documents were located beforehand.
+async fn flush_and_follow(
+    sender: &Sender<'_>,
+    located: &mut Option<Located<'_>>,
+    wave: &mut BTreeMap<ShardId, Batch<'_>>,
+    tally: &mut Tally,
+) -> Result<()> {
+    let Some(located) = located else { return flush(sender, wave, tally).await };
+    let (mut sent, before) =
+        (Vec::from_iter(wave.values().flatten().map(|(index, _)| *index)), tally.matched());
+    flush(sender, wave, tally).await?;
+    if tally.matched() - before < sent.len() as i64 {
+        sent.sort_unstable();
+        boxed(|| located.follow(&sent, tally)).await?;
+    }
+    Ok(())
 }
 
 async fn flush(

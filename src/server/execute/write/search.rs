@@ -1,6 +1,12 @@
 //! A write of one document whose shard the filter doesn't tell: ask all, then write on one.
 
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
+use tokio::sync::MutexGuard;
+use tokio::time::timeout;
 
 use super::choice::Choice;
 use super::relocation::{has_passed_by, may_travel, needs_transaction, take_leavers};
@@ -16,6 +22,7 @@ use crate::support::future::boxed;
 
 /// The most attempts at one statement. Each failed one means that another write changed the document first.
 pub const ROUNDS_MAX: usize = 1000;
+const TURN_MAX: Duration = Duration::from_millis(250);
 
 /// The outer error is the statement's; the inner result is that of the command that carried it.
 pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Result<DocBuf>> {
@@ -35,8 +42,12 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
         }
         Ok(stale::send_one(sender, shard, index, statement.doc()).await)
     };
-    let mut duplicate = None;
+    let (mut duplicate, mut turn) = (None, None);
+    // A transaction may hold the lock for which the first in line waits.
+    let takes_turns =
+        !search.descending.is_empty() && !search.is_by_id && sender.caller.transaction.is_none();
     for _ in 0..ROUNDS_MAX {
+        turn = turn.filter(|_| matches!(found, Ok(Some(_))));
         // An original that was still in transit may be why nothing matches any more.
         if (is_travelling || matches!(found, Ok(None)))
             && let Some(reply) = history(sender, index, search).await?
@@ -53,9 +64,24 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
         match (found?, duplicate.take()) {
             (Some((part, document)), _) => {
                 let id = identity(sender, document.doc(), search.names_key);
+                let mut reserved = None;
+                if takes_turns {
+                    let namespace = sender.plan.collection.namespace();
+                    let picking = sender.caller.cluster.lines.pick(
+                        (namespace, &search.look),
+                        (namespace, &id),
+                        &mut turn,
+                    );
+                    reserved = sender.caller.in_time(picking.map(Ok)).await?;
+                    if reserved.is_none() {
+                        found = look(sender, search).await;
+                        continue;
+                    }
+                }
                 let only = (document.doc().get("_id").unwrap_or(Value::NULL), id.doc());
                 let taking = boxed(|| take_leavers(sender, part, Some(only)));
-                match join(check_no_receipt(sender, index), taking).await {
+                let mut places = [&mut reserved, &mut turn];
+                match yielding(&mut places, join(check_no_receipt(sender, index), taking)).await {
                     (Err(error), _) | (_, Err(error)) => {
                         // An original that was still in transit may be why the document would now leave.
                         let earlier = if error.is(Code::WOULD_CHANGE_SHARD) {
@@ -80,7 +106,7 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                 } else {
                     part.statement.clone()
                 };
-                let result = write(part.shard, statement).await?;
+                let result = yielding(&mut places, write(part.shard, statement)).await?;
                 let is_overtaken = sender.caller.transaction.is_none() && has_become_leaver(&result);
                 if !is_overtaken && !result.as_ref().is_ok_and(|reply| has_missed(reply.doc())) {
                     return Ok(result);
@@ -107,6 +133,18 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
         found = look(sender, search).await;
     }
     Err(kept_changing())
+}
+
+/// Gives up a write's places if the step is slow, since it may be waiting for a lock that others don't need.
+async fn yielding<T>(places: &mut [&mut Option<MutexGuard<'_, ()>>; 2], step: impl Future<Output = T>) -> T {
+    let mut step = pin!(step);
+    if places.iter().any(|place| place.is_some()) {
+        if let Ok(done) = timeout(TURN_MAX, &mut step).await {
+            return done;
+        }
+        places.iter_mut().for_each(|place| **place = None);
+    }
+    step.await
 }
 
 pub fn kept_changing() -> Error {
