@@ -18,7 +18,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
+.PHONY: demo bench bench-wide bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
 .PHONY: fuzz simulate chaos test-package test-upgrade test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -36,6 +36,11 @@ bench: mongod
 bench-spreading: mongod
 	cargo build --release --workspace
 	$(WITH_MONGOD) target/release/shardgate-load spreading $(ARGS)
+
+# Needs openssl. ARGS may be `--setup open --only lookup`.
+bench-wide: mongod python
+	cargo build --release
+	PYTHONPATH=integration $(PYTHON) -m bench $(ARGS)
 
 bench-growth: mongod
 	cargo build --release --workspace
