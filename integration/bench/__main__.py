@@ -74,7 +74,10 @@ def check_contents(shops: list[Shop]) -> None:
         ("events", "device"),
         ("entries", "cents"),
     ]:
-        totals: list[Document] = [{"$group": {"_id": f"${counter}", "n": {"$sum": 1}}}, {"$sort": {"_id": 1}}]
+        totals: list[Document] = [
+            {"$group": {"_id": f"${counter}", "n": {"$sum": 1}}},
+            {"$sort": {"_id": 1}},
+        ]
         plain, *others = [list(shop.db[name].aggregate(totals)) for shop in shops]
         if any(own != plain for own in others):
             sys.exit(f"the writes have left {name} different")

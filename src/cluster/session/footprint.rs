@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::statement::{Statement, entries, id_in, upserted};
+use super::statement::{Statement, entries, id_in};
 use crate::core::command::CommandId;
 use crate::core::routing::{Namespace, ShardId};
-use crate::core::wire::{Doc, DocBuf, Sequence, Value, ValueBuf};
+use crate::core::wire::{Doc, DocBuf, Sequence, Value, ValueBuf, upserted};
 
 /// Past these limits a read counts as one of its whole collection, and a lock is not noted.
 const QUERIES_MAX: usize = 64;

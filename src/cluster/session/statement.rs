@@ -74,9 +74,3 @@ pub fn id_in(filter: Doc<'_>) -> Option<Value<'_>> {
     }
     .filter(|id| !matches!(id.kind, kind::REGEX | kind::ARRAY | kind::UNDEFINED))
 }
-
-/// The `_id`s of the documents that a write's reply reports as upserted.
-pub fn upserted(reply: Doc<'_>) -> impl Iterator<Item = Value<'_>> {
-    let one = reply.doc("lastErrorObject").and_then(|outcome| outcome.get("upserted"));
-    reply.array("upserted").docs().filter_map(|entry| entry.get("_id")).chain(one)
-}

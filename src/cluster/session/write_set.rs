@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::oid::ObjectId;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::statement::{Statement, batch_field, entries, upserted};
+use super::statement::{Statement, batch_field, entries};
 use super::transaction::aborted;
 use super::{Answer, Caller, Purpose, Transaction};
 use crate::cluster::backend::Lane;
@@ -18,7 +18,7 @@ use crate::core::command::{CommandId, majority};
 use crate::core::error::{Code, Error, Result, fully_succeeded};
 use crate::core::plan::and;
 use crate::core::routing::{Namespace, ShardId};
-use crate::core::wire::{Builder, Doc, DocBuf, List, Sequence, ValueBuf};
+use crate::core::wire::{Builder, Doc, DocBuf, List, Sequence, ValueBuf, upserted};
 
 /// A redo writes all of a shard's part in one transaction, which must fit the shard's cache and lifetime limit.
 const DOCUMENTS_MAX: usize = 50_000;

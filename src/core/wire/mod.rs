@@ -13,7 +13,7 @@ pub use compress::Compressor;
 pub use message::{Frame, Header, Message, Outgoing, Preview, Sequence, frame_length};
 pub use raw::{Doc, Element, Elements, Timestamp, Value, kind, pack, unpack};
 pub use record::read_record;
-pub use reply::{cursor_reply, term_of_election};
+pub use reply::{cursor_reply, term_of_election, upserted};
 
 pub const DOCUMENT_BYTES_MAX: usize = 16 * 1024 * 1024;
 pub const MESSAGE_BYTES_MAX: usize = 48_000_000;

@@ -1,6 +1,6 @@
 //! The fields that many replies share.
 
-use super::{Doc, DocBuf, Element, Encode, Timestamp};
+use super::{Doc, DocBuf, Element, Encode, Timestamp, Value};
 
 impl<'a> Doc<'a> {
     /// The id of the reply's cursor. It is zero if there is none, or if the cursor has ended.
@@ -65,4 +65,10 @@ impl Encode for Fields<'_> {
         out[start..start + 4].copy_from_slice(&length.to_le_bytes());
         Some(super::kind::DOCUMENT)
     }
+}
+
+/// The `_id`s of the documents that a write's reply reports as upserted.
+pub fn upserted(reply: Doc<'_>) -> impl Iterator<Item = Value<'_>> {
+    let one = reply.doc("lastErrorObject").and_then(|outcome| outcome.get("upserted"));
+    reply.array("upserted").docs().filter_map(|entry| entry.get("_id")).chain(one)
 }

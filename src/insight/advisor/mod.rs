@@ -146,7 +146,10 @@ fn commands(facts: &Facts, rating: &Rating, with: Option<&Namespace>) -> Vec<Str
     let index = format!("{}.createIndex({key}{options})", shell::through_proxy(&facts.namespace));
     let joining = |command: &str, with: &Namespace| {
         let key = if rating.is_present { String::new() } else { format!(" key: {key},") };
-        format!("db.adminCommand({{{command}: {name},{key} colocateWith: {}}})", shell::string(with.as_str()))
+        let is_collated = !facts.is_simple && command == "shardCollection";
+        let collation = if is_collated { r#" collation: {locale: "simple"},"# } else { "" };
+        let with = shell::string(with.as_str());
+        format!("db.adminCommand({{{command}: {name},{key}{collation} colocateWith: {with}}})")
     };
     let (needs_index, last) = match (&facts.present, with) {
         (Some(_), None) if rating.is_present => return Vec::new(),

@@ -30,10 +30,10 @@ use futures_util::future::BoxFuture;
 pub use reply::of_error;
 
 use crate::cluster::auth::User;
-use crate::cluster::context::Cluster;
+use crate::cluster::context::{Claim, Cluster};
 use crate::cluster::fence::{Peer, Pin};
 use crate::cluster::metrics::Reach;
-use crate::cluster::session::{Caller, Claim, Effects, Sessions, Transaction, rerouted};
+use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
 use crate::core::command::{Command, CommandId, CommandRoute, TransactionRole};
 use crate::core::error::{Code, Error, Result, is_shed, succeeded};
 use crate::core::own_session;

@@ -6,7 +6,8 @@ use futures_util::future::BoxFuture;
 
 use super::super::Router;
 use super::{deferral, located};
-use crate::cluster::session::{Caller, Claim};
+use crate::cluster::context::Claim;
+use crate::cluster::session::Caller;
 use crate::core::command::Command;
 use crate::core::error::{Error, Result};
 use crate::core::plan::WritePlan;

@@ -223,7 +223,7 @@ async fn send_batch(
         // Bounds the retries: each must get past the statement that the last one began with.
         let mut last_retried = None;
         while let Some(&(first, _)) = pending.first() {
-            let mut result = sender.send(shard, &pending).await;
+            let mut result = unique::send(sender, shard, &pending).await;
             let is_stuck = !results.is_empty() && last_retried.replace(first) == Some(first);
             let again =
                 if is_stuck { Vec::new() } else { stale::clear_for_batch(sender, shard, &mut result).await };

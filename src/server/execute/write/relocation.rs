@@ -7,10 +7,8 @@ use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
 
-use super::search::identity;
-use super::sender::{Sender, nothing};
-use super::stale::owner_of_copy;
-use super::unique::Guard;
+use super::sender::{Sender, identity, nothing, owner_of_copy};
+use super::unique::{self, Guard};
 use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::jobs::with_ids;
 use crate::cluster::session::{Caller, Purpose, Transaction};
@@ -179,7 +177,7 @@ impl Departure<'_> {
             }
             return guard.doubt(to, error.to_reply().doc(), &sources).await.and(Err(error));
         }
-        let reply = match sender.send(to, &[(index, self.statement(index).doc())]).await {
+        let reply = match unique::send(sender, to, &[(index, self.statement(index).doc())]).await {
             Ok(reply) if !reply.doc().has("writeErrors") => reply,
             failed => return Ok(failed),
         };

@@ -10,13 +10,13 @@ use tokio::time::timeout;
 
 use super::choice::Choice;
 use super::relocation::{has_passed_by, may_travel, needs_transaction, take_leavers};
-use super::sender::Sender;
+use super::sender::{Sender, identity};
 use super::{stale, upsert};
 use crate::cluster::session::{Answer, Purpose, Receipt, lenient, was_replayed};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::{LEAVES, Part, Search, place};
 use crate::core::routing::ShardId;
-use crate::core::wire::{Doc, DocBuf, List, Value, kind};
+use crate::core::wire::{Doc, DocBuf, Value};
 use crate::server::cursor::{compare_sort_keys, index_directions, index_key, sort_key};
 use crate::support::future::boxed;
 
@@ -199,18 +199,6 @@ async fn look<'s>(sender: &Sender<'_>, search: &'s Search) -> Result<Option<(&'s
     let order = |a: &DocBuf, b: &DocBuf| compare_sort_keys(key(a).doc(), key(b).doc(), descending);
     let first = firsts.into_iter().min_by(|(_, a, _), (_, b, _)| order(a, b));
     Ok(first.map(|(part, document, _)| (part, document)))
-}
-
-/// A filter for a document that was read with its `_id` and shard key.
-pub fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
-    let key =
-        sender.plan.collection.pattern.fields().iter().map(|field| field.path.as_str()).filter(|_| with_key);
-    let tests = key.chain(["_id"]).map(|path| {
-        let root = Value { kind: kind::DOCUMENT, bytes: document.bytes() };
-        let value = path.split('.').try_fold(root, |parent, name| parent.as_doc()?.get(name));
-        raw! { path => raw! { "$eq" => value.unwrap_or(Value::NULL) } }
-    });
-    raw! { "$and" => tests.collect::<List>() }
 }
 
 /// Fails if an earlier attempt has taken the document to another shard, where no history tells of it.

@@ -5,8 +5,7 @@ use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::{WriteKind, WritePlan, and};
 use crate::core::routing::ShardId;
-use crate::core::wire::{Doc, DocBuf, List, Sequence, batches};
-use crate::support::future::boxed;
+use crate::core::wire::{Doc, DocBuf, List, Sequence, Value, batches, kind};
 
 /// Leaves room in a message for the ids, and for the filters that we add.
 const PIECE_BYTES_MAX: usize = 32 * 1024 * 1024;
@@ -45,11 +44,9 @@ impl<'a> Sender<'a> {
         self.ids.get(index).copied().unwrap_or(self.first_id.saturating_add(index as i32))
     }
 
-    /// Sends a batch to a shard. A reply with `ok: 0` is an error.
+    /// Sends a batch to a shard. A reply with `ok: 0` is an error. Statements that can change a document go through
+    /// `unique::send`.
     pub async fn send(&self, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
-        if let Some(transaction) = self.caller.transaction.filter(|_| self.plan.guards.need_probes()) {
-            return boxed(|| super::unique::send(self, transaction, shard, batch)).await;
-        }
         let (kind, body) = (self.plan.kind, self.caller.command.body);
         let Some(deferral) = &self.deferral else { return self.send_as(kind, body, shard, batch).await };
         let reply =
@@ -144,6 +141,26 @@ impl<'a> Sender<'a> {
         let field = self.plan.kind.filter_field();
         statement.with(field, and(statement.doc(field).unwrap_or(Doc::EMPTY), condition))
     }
+}
+
+/// A filter for a document that was read with its `_id` and shard key.
+pub fn identity(sender: &Sender, document: Doc, with_key: bool) -> DocBuf {
+    let key =
+        sender.plan.collection.pattern.fields().iter().map(|field| field.path.as_str()).filter(|_| with_key);
+    let tests = key.chain(["_id"]).map(|path| {
+        let root = Value { kind: kind::DOCUMENT, bytes: document.bytes() };
+        let value = path.split('.').try_fold(root, |parent, name| parent.as_doc()?.get(name));
+        raw! { path => raw! { "$eq" => value.unwrap_or(Value::NULL) } }
+    });
+    raw! { "$and" => tests.collect::<List>() }
+}
+
+/// The owner of a document that is an orphan on this shard, or `None` if it is in no orphaned range here.
+pub fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
+    let collection = &sender.plan.collection;
+    let key = collection.pattern.key_of(document).ok()?;
+    let mut here = collection.orphaned.iter().filter(|orphaned| orphaned.record.shard == shard);
+    here.any(|orphaned| orphaned.range.contains(&key)).then(|| collection.chunks.owner(&key))
 }
 
 /// A filter that no document matches.

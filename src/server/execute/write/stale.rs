@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use super::search::identity;
-use super::sender::Sender;
+use super::sender::{Sender, identity, owner_of_copy};
+use super::unique;
 use crate::cluster::backend::ControlSession;
 use crate::cluster::jobs::range_deletion::save_if_written;
 use crate::cluster::session::{Caller, Purpose};
@@ -25,13 +25,17 @@ pub async fn send_one(
     index: usize,
     statement: Doc<'_>,
 ) -> Result<DocBuf> {
-    let result = sender.send(shard, &[(index, statement)]).await;
+    let result = unique::send(sender, shard, &[(index, statement)]).await;
     let reply = result.clone().unwrap_or_else(|error| error.to_reply());
     let error = reply.doc().array("writeErrors").docs().next().unwrap_or(reply.doc());
     if sender.caller.transaction.is_some() {
         return check_in_transaction(sender, shard, error).await.and(result);
     }
-    if clear(sender, shard, error).await { sender.send(shard, &[(index, statement)]).await } else { result }
+    if clear(sender, shard, error).await {
+        unique::send(sender, shard, &[(index, statement)]).await
+    } else {
+        result
+    }
 }
 
 /// Takes the errors that stale copies caused out of a batch's reply, and gives the positions of
@@ -148,14 +152,6 @@ async fn delete_if_stale(sender: &Sender<'_>, shard: ShardId, id: ValueBuf) -> R
     }
     save_if_written(caller.cluster, &sender.plan.collection, shard, &[copy]).await?;
     session.commit().await.and(Ok(true))
-}
-
-/// The owner of a document that is an orphan on this shard, or `None` if it is in no orphaned range here.
-pub fn owner_of_copy(sender: &Sender, shard: ShardId, document: Doc) -> Option<ShardId> {
-    let collection = &sender.plan.collection;
-    let key = collection.pattern.key_of(document).ok()?;
-    let mut here = collection.orphaned.iter().filter(|orphaned| orphaned.record.shard == shard);
-    here.any(|orphaned| orphaned.range.contains(&key)).then(|| collection.chunks.owner(&key))
 }
 
 /// Reads the `_id` and shard key of the documents with these `ids`, as many as fit one reply.

@@ -1,7 +1,7 @@
 //! An update of many documents, as implicit transactions of a page of them each.
 
-use super::super::search::identity;
 use super::super::sender::Sender;
+use super::super::sender::identity;
 use super::attempt::{Attempt, Outcome, Patience, is_too_large};
 use crate::cluster::session::{Caller, Settled};
 use crate::core::command::Command;

@@ -6,8 +6,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::super::search::identity;
-use super::super::stale::owner_of_copy;
+use super::super::sender::{identity, owner_of_copy};
 use super::Guard;
 use crate::cluster::backend::ControlSession;
 use crate::cluster::jobs::range_deletion::save_if_written;

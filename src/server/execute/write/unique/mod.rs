@@ -6,20 +6,30 @@ use futures_util::future::join_all;
 
 use super::sender::Sender;
 use crate::cluster::commit::probes::shards_to_probe;
-use crate::cluster::session::{Caller, Sighting, Transaction, upserted};
+use crate::cluster::context::Sighting;
+use crate::cluster::session::{Caller, Transaction};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::WriteKind;
 use crate::core::plan::unique::{Collision, Probe, are_indexed_alike, is_of_id};
 use crate::core::routing::ShardId;
-use crate::core::wire::{Doc, DocBuf};
+use crate::core::wire::{Doc, DocBuf, upserted};
+use crate::support::future::boxed;
 
 pub struct Guard<'a> {
     pub sender: &'a Sender<'a>,
     pub transaction: &'a Transaction,
 }
 
+/// Sends a batch to a shard, and keeps the constraints that span shards.
+pub async fn send(sender: &Sender<'_>, shard: ShardId, batch: &[(usize, Doc<'_>)]) -> Result<DocBuf> {
+    match sender.caller.transaction.filter(|_| sender.plan.guards.need_probes()) {
+        Some(transaction) => boxed(|| send_and_probe(sender, transaction, shard, batch)).await,
+        None => sender.send(shard, batch).await,
+    }
+}
+
 /// Sends inserts, or one other statement, and answers as a shard with all the documents would.
-pub async fn send(
+async fn send_and_probe(
     sender: &Sender<'_>,
     transaction: &Transaction,
     shard: ShardId,

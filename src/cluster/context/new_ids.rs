@@ -10,12 +10,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::statement::upserted;
 use crate::core::command::{Command, CommandId};
 use crate::core::plan::unique::is_of_id;
 use crate::core::routing::Namespace;
 use crate::core::routing::records::RETRY_WINDOW_MS;
-use crate::core::wire::{Doc, Value, kind};
+use crate::core::wire::{Doc, Value, kind, upserted};
 
 /// The most by which a new ObjectId's time may differ from this proxy's.
 const NEW_SECONDS: i64 = 2;
