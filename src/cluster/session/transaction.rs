@@ -183,10 +183,8 @@ impl Transaction {
             if at == state.pins.len() {
                 // A later statement may write anywhere, and read without a filter.
                 let namespaces = [namespace.clone()].into();
-                let is_unfiltered = state
-                    .table
-                    .collection(namespace)
-                    .is_none_or(|collection| !collection.record.may_have_orphans);
+                let is_unfiltered =
+                    state.table.collection(namespace).is_none_or(|collection| !collection.filters_by_owner());
                 let whole = Access {
                     namespaces,
                     shards: state.table.shard_ids(),

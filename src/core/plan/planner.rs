@@ -16,9 +16,6 @@ use crate::core::wire::{Doc, DocBuf, List, Timestamp, kind};
 /// Marks the inserts by which a repair makes a collection complete again.
 pub const REPAIR_COMMENT: &str = "shardgate check --repair";
 
-/// With more runs of chunks than this, a shard would take longer to parse its ranges than to run most queries.
-const FILTERED_RUNS_MAX: usize = 500;
-
 pub struct Planner<'a, 't> {
     pub command: &'t Command<'a>,
     pub table: &'t Table,
@@ -212,10 +209,8 @@ impl<'a, 't> Planner<'a, 't> {
         let keys = KeySet::of_filter(filter, &collection.pattern, is_simple);
         self.wait_if_blocked(collection, |range| keys.overlaps(range));
         let shards = collection.chunks.owners_of(&keys);
-        let record = &collection.record;
-        let names_orphans =
-            record.may_have_orphans && !record.restored && collection.chunks.run_count() > FILTERED_RUNS_MAX;
-        self.access.is_unfiltered |= shards.len() > 1 && (names_orphans || !record.may_have_orphans);
+        self.access.is_unfiltered |= shards.len() > 1 && !collection.filters_by_owner();
+        let names_orphans = collection.record.may_have_orphans && !collection.filters_by_owner();
         self.reads_on(collection, &shards);
         Targets {
             collection,

@@ -15,6 +15,9 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::{KeyPattern, KeyRange, KeySet, ownership_expr};
 use crate::core::wire::{Doc, DocBuf, List, Value, kind};
 
+/// With more runs of chunks than this, a shard would take longer to parse its ranges than to run most queries.
+const FILTERED_RUNS_MAX: usize = 500;
+
 #[derive(Debug)]
 pub struct Collection {
     pub record: CollectionRecord,
@@ -138,6 +141,11 @@ impl Collection {
             Some(cached) => cached[usize::from(is_simple)].get_or_init(build).clone(),
             None => build(),
         }
+    }
+
+    /// Whether requests carry the whole ownership filter, which also keeps out what later moves bring.
+    pub fn filters_by_owner(&self) -> bool {
+        self.record.may_have_orphans && (self.record.restored || self.chunks.run_count() <= FILTERED_RUNS_MAX)
     }
 
     /// An expression that is false for the orphans that `shard` may have now, if it may have any. With many chunks it

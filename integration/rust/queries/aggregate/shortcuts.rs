@@ -101,7 +101,9 @@ fn odd_values_join_as_on_one_replica_set() {
         // One odd match makes the whole join fall back, so each pair of values is also tried by itself.
         for own in 0..all.len() as i32 {
             let one = doc! { "$match": { "_id": own } };
-            twins.agree("c", &[one.clone(), by_expression.clone(), sorting_matches()]).await;
+            for join in [by_expression.clone(), walk("$v.x", "none", "_id")] {
+                twins.agree("c", &[one.clone(), join, sorting_matches()]).await;
+            }
             for other in 0..all.len() as i32 {
                 let only = [doc! { "$match": { "_id": other } }];
                 let mut graph = walk("$v", "v", "v");

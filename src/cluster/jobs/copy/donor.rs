@@ -85,7 +85,9 @@ impl<L: CopyAccess> Donor<L> {
 
     /// Whether the scan, once it goes on, will give this document as it is by then.
     pub fn will_give(&self, document: &DocBuf) -> Result<bool> {
-        self.frontier.position().map_or(Ok(false), |from| self.source.will_meet(&from, document))
+        // In a group, a member's scan waits for those before it, while the rounds go on.
+        let is_waiting = matches!(self.frontier, Frontier::Start) && self.reading.is_none();
+        self.frontier.position().map_or(Ok(is_waiting), |from| self.source.will_meet(&from, document))
     }
 
     pub async fn read_dirty(&mut self) -> Result<Vec<ValueBuf>> {

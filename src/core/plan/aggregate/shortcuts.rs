@@ -156,6 +156,11 @@ impl Composer<'_, '_, '_> {
             stages.push(raw! { "$set" => raw! { field => carried } });
             stages.extend(rest.iter().chain(tail).map(|stage| carrying(stage, field)));
         }
+        // The search also finds arrays, which `$eq` doesn't match, and on which a later stage might fail.
+        if equality.variable.is_some() && !stages.is_empty() && !self.may_fail() {
+            let is_array = raw! { "$isArray" => format!("${}", equality.foreign) };
+            stages.insert(0, raw! { "$match" => raw! { "$expr" => raw! { "$not" => list![is_array] } } });
+        }
         let rule = Rule::Lookup {
             is_expression: equality.variable.is_some(),
             carrier: field,

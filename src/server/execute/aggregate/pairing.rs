@@ -81,6 +81,10 @@ impl Pairer<'_, '_> {
         let pairing = self.pairing;
         let locals =
             page.iter().map(|row| self.searching(*row, &pairing.local)).collect::<Result<Vec<_>>>()?;
+        // `startWith` is an expression, of whose value mongod unwraps only the outer array.
+        if matches!(pairing.rule, Rule::Graph { .. }) && locals.iter().any(|own| own.is_in_arrays) {
+            return Err(Error::declined());
+        }
         let wanted = BTreeSet::from_iter(locals.iter().flat_map(Values::searched).map(Value::to_buf));
         (self.matches, self.bytes) = (Vec::new(), 0);
         let is_fetched = match &pairing.rule {

@@ -17,6 +17,8 @@ pub struct Values<'a> {
     pub is_vague: bool,
     /// It is an array, or within one.
     pub is_in_array: bool,
+    /// Its path leads through several arrays.
+    pub is_in_arrays: bool,
     /// It has a nested array, or a value that would mean something else in an `$in`.
     pub is_odd: bool,
 }
@@ -44,6 +46,7 @@ impl<'a> Values<'a> {
             return self.add(Value::NULL);
         };
         let Some(array) = value.as_array() else { return self.go_on(value, rest) };
+        self.is_in_arrays |= self.is_in_array;
         (self.is_in_array, self.is_vague) = (true, self.is_vague || array.is_empty());
         for item in array.values() {
             match item.kind {

@@ -113,7 +113,7 @@ fn is_deferrable(caller: &Caller, plan: &WritePlan) -> bool {
 }
 
 /// The statements that may write the same document as one since the last of them. `None` if that can't be told.
-fn repeats(plan: &WritePlan) -> Option<BTreeSet<usize>> {
+pub fn repeats(plan: &WritePlan) -> Option<BTreeSet<usize>> {
     if plan.kind == WriteKind::Insert {
         return Some(BTreeSet::new());
     }

@@ -19,6 +19,8 @@ pub fn would_pay(caller: &Caller, plan: &WritePlan) -> bool {
         && !["stmtId", "stmtIds"].iter().any(|name| command.body.has(name))
         && plan.is_plain_batch()
         && (deferral::would_pay(caller, plan) || located::would_pay(plan))
+        // A statement that changed nothing runs again in a retry, and would undo a later one for the same document.
+        && deferral::repeats(plan).is_some_and(|repeats| repeats.is_empty())
 }
 
 impl Router {

@@ -10,7 +10,7 @@ use super::tally::Tally;
 use crate::cluster::backend::Backend;
 use crate::cluster::session::{Caller, was_replayed};
 use crate::core::command::Command;
-use crate::core::error::Result;
+use crate::core::error::{Code, Error, Result};
 use crate::core::key::Key;
 use crate::core::plan::{Access, MergeSpec, Part, Route, WritePlan, place};
 use crate::core::routing::{ShardId, ShardSet};
@@ -29,6 +29,8 @@ pub struct Located<'a> {
     /// For each shard, the documents that transactions have deleted there since the search, and a time up to which
     /// those are known.
     departures: BTreeMap<ShardId, (BTreeSet<Key>, Timestamp)>,
+    /// The `_id`s of the statements that wait to be sent, and may then have to follow their documents.
+    pub waiting: BTreeSet<Key>,
 }
 
 /// Whether to locate this write's documents, if it is retryable.
@@ -49,7 +51,12 @@ impl<'a> Located<'a> {
             .iter()
             .zip(&backends)
             .map(|(shard, own)| (shard, (BTreeSet::new(), own.gossip().reached())));
-        let mut located = Located { sender, parts: BTreeMap::new(), departures: departures.collect() };
+        let mut located = Located {
+            sender,
+            parts: BTreeMap::new(),
+            departures: departures.collect(),
+            waiting: BTreeSet::new(),
+        };
         let searches = || {
             plan.statements.iter().enumerate().filter_map(|(index, own)| match &own.route {
                 Route::Search(search) => Some((index, Key::of(plan.id_of(own.doc)?), &search.parts)),
@@ -65,7 +72,7 @@ impl<'a> Located<'a> {
         let (absent, mut passing) =
             (BTreeSet::from_iter(ids.into_iter().filter(|id| !owners.contains_key(id))), Owners::new());
         // A document that is changing shards may have been on neither.
-        if !absent.is_empty() && shards.iter().any(|shard| located.has_had_commits(shard)) {
+        if !absent.is_empty() && located.may_travel() {
             let access = Access {
                 namespaces: [plan.collection.namespace().clone()].into(),
                 shards: shards.clone(),
@@ -93,12 +100,24 @@ impl<'a> Located<'a> {
         self.parts.get(&index).copied()
     }
 
+    /// Whether the statement may write the document of one that is waiting. If that one changes nothing, it leaves no
+    /// history, and could run again after this one.
+    pub fn meets_waiting(&self, index: usize) -> bool {
+        !self.waiting.is_empty() && self.id_at(index).is_none_or(|id| self.waiting.contains(&id))
+    }
+
+    /// Notes that a statement waits to be sent.
+    pub fn enlist(&mut self, index: usize) {
+        self.waiting
+            .extend(self.id_at(index).filter(|_| self.may_travel() && self.parts.contains_key(&index)));
+    }
+
     /// Some of these statements have matched nothing. Runs those again whose documents had left for another shard.
     pub async fn follow(&mut self, sent: &[usize], tally: &mut Tally) -> Result<()> {
         let (sender, plan) = (self.sender, self.sender.plan);
+        let last = sent.last().copied();
         let sent = Vec::from_iter(sent.iter().filter_map(|index| Some((*index, self.part(*index)?.shard))));
-        let shards: ShardSet =
-            sent.iter().map(|(_, shard)| *shard).filter(|shard| self.has_had_commits(*shard)).collect();
+        let shards: ShardSet = sent.iter().map(|(_, shard)| *shard).filter(|_| self.may_travel()).collect();
         for (shard, (ids, known)) in self.departures.iter_mut().filter(|(shard, _)| shards.contains(**shard))
         {
             let backend = sender.caller.cluster.backend(*shard)?;
@@ -125,14 +144,26 @@ impl<'a> Located<'a> {
                     Ok(result) => tally.add(vec![(vec![index], result)])?,
                     Err(error) => tally.reject(index, &error)?,
                 }
+                // A write error would say that the later statements haven't run.
+                if plan.is_ordered && tally.has_failed_at(index) && Some(index) != last {
+                    let cause = format!(
+                        "the document of statement {index} changed shards, and the statement failed there"
+                    );
+                    let message =
+                        format!("{cause}, though later ones have run; read the documents to see which");
+                    return Err(Error::new(Code::INCOMPLETE_HISTORY, message));
+                }
             }
         }
         Ok(())
     }
 
-    fn has_had_commits(&self, shard: ShardId) -> bool {
+    fn may_travel(&self) -> bool {
         self.sender.plan.collection.record.has_receipts
-            && self.sender.caller.cluster.shard(shard).is_ok_and(|own| own.sweeps.doubts().is_used)
+    }
+
+    fn id_at(&self, index: usize) -> Option<Key> {
+        self.sender.plan.id_of(self.sender.plan.statements[index].doc).map(Key::of)
     }
 
     /// The owners of the keys under which the shards have these `_id`s, now or at a time. An orphan names its owner too.

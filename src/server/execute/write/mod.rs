@@ -86,12 +86,13 @@ async fn run_statements(sender: &Sender<'_>, identified: &BTreeMap<usize, DocBuf
             Route::Search(_) => part.is_some_and(|part| !plan.is_ordered || wave.keys().eq([&part.shard])),
             Route::NeedsId | Route::Refused(_) => !plan.is_ordered,
         };
-        if !joins_wave {
+        if !joins_wave || located.as_ref().is_some_and(|own| own.meets_waiting(index)) {
             flush_and_follow(sender, &mut located, &mut wave, &mut tally).await?;
         }
         if tally.has_stopped() {
             break;
         }
+        located.iter_mut().for_each(|own| own.enlist(index));
         match &statement.route {
             Route::Owner(shard) => {
                 let doc = identified.get(&index).map_or(statement.doc, DocBuf::doc);
@@ -193,6 +194,7 @@ async fn flush_and_follow(
     let Some(located) = located else { return flush(sender, wave, tally).await };
     let (mut sent, before) =
         (Vec::from_iter(wave.values().flatten().map(|(index, _)| *index)), tally.matched());
+    located.waiting.clear();
     flush(sender, wave, tally).await?;
     if tally.matched() - before < sent.len() as i64 {
         sent.sort_unstable();

@@ -76,15 +76,11 @@ pub fn needs_transaction(sender: &Sender) -> Error {
     }
 }
 
-/// Whether the statement names an `_id` whose document may be changing shards. None can where no commit has
-/// spanned shards.
+/// Whether the statement names an `_id` whose document may be changing shards.
 pub fn may_travel(sender: &Sender, index: usize, parts: &[Part]) -> bool {
-    let has_had_commits =
-        |part: &Part| sender.caller.cluster.shard(part.shard).is_ok_and(|own| own.sweeps.doubts().is_used);
     let filter = sender.plan.statements[index].doc.doc(sender.plan.kind.filter_field()).unwrap_or(Doc::EMPTY);
     sender.plan.collection.record.has_receipts
         && parts.len() > 1
-        && parts.iter().any(has_had_commits)
         && equality(filter, "_id").is_some()
         && !is_random(filter)
 }
