@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-const LAYERS: [&str; 5] = ["core", "support", "cluster", "insight", "server"];
+const LAYERS: [&str; 6] = ["core", "support", "cluster", "insight", "server", "backup"];
 /// The crates and modules through which code would do I/O or read a clock.
 const IMPURE: [&str; 8] =
     ["tokio", "mongodb", "rustls", "rustix", "std::fs", "std::net", "Instant", "SystemTime"];

@@ -15,11 +15,15 @@ mod insight;
 
 mod server;
 
+mod backup;
+
 #[doc(hidden)]
 pub mod dev;
 #[cfg(test)]
 mod sim;
 
+#[doc(hidden)]
+pub use crate::backup::{Backup, Restore, Summary};
 #[doc(hidden)]
 pub use crate::cluster::balancer::policy::START_GAP;
 #[cfg(feature = "hooks")]

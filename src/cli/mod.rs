@@ -1,6 +1,7 @@
 //! The command line. Results go to stdout; logs and progress go to stderr.
 
 mod advise;
+mod backup;
 mod balancer;
 mod check;
 mod collections;
@@ -76,6 +77,12 @@ enum Command {
     Check(check::Args),
     /// List the moves and deletes that are under way, or cancel or resume one
     Moves(moves::Args),
+    /// Save one moment of the whole cluster in a folder
+    Backup(backup::Backup),
+    /// Load a backup into a cluster of any number of shards
+    Restore(backup::Restore),
+    /// Name one time to which your own backups of all replica sets can be restored
+    RestorePoint(remote::Args),
     /// Put a cluster back into service after a restore, or a copy of one on other hosts
     Recover(recover::Args),
     /// Show the documents that were saved from a delete or in a transaction's recovery, or discard some
@@ -108,6 +115,9 @@ impl Cli {
             Command::Balancer(args) => args.run().await,
             Command::Check(args) => check::run(args).await,
             Command::Moves(args) => moves::run(args).await,
+            Command::Backup(args) => args.run().await,
+            Command::Restore(args) => args.run().await,
+            Command::RestorePoint(args) => backup::restore_point(args).await,
             Command::Recover(args) => recover::run(args).await,
             Command::Saved(args) => saved::run(args).await,
             Command::Completions { shell } => {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use bson::oid::ObjectId;
 use shardgate::{Recovery, Settings};
 
 use super::remote::{print_json, printable, say};
@@ -23,9 +24,13 @@ pub struct Args {
     /// Holds the password for a URI that names only a user
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
-    /// A shard's new address, as NAME/HOST:PORT; repeat it for each shard that has one
+    /// A shard's new address, as SET/HOST:PORT, or SHARD=SET/HOST:PORT if its replica set has a new name; repeat it
+    /// for each shard that has one
     #[arg(long = "shard", value_name = "SET")]
     shards: Vec<String>,
+    /// The name that `shardgate restore-point` gave to the time that every replica set was restored to
+    #[arg(long, value_name = "NAME")]
+    restore_point: Option<ObjectId>,
     /// Go on with a shard or a catalog from the past, without the writes that it has lost
     #[arg(long)]
     accept_loss: bool,
@@ -41,15 +46,25 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let Args { backend, catalog, config, password_file, shards, accept_loss, take_over, dry_run, json } =
-        args;
+    let Args {
+        backend,
+        catalog,
+        config,
+        password_file,
+        shards,
+        restore_point,
+        accept_loss,
+        take_over,
+        dry_run,
+        json,
+    } = args;
     let mut settings = config.map_or_else(|| Ok(Settings::new("")), |path| Settings::load(&path))?;
     settings.backend = backend.unwrap_or(settings.backend);
     settings.catalog = catalog.or(settings.catalog);
     settings.password_file = password_file.or(settings.password_file);
     ensure!(!settings.backend.is_empty(), "no backend; pass the --backend or the --config of a proxy");
     settings.validate()?;
-    let report = Recovery { shards, accept_loss, take_over, dry_run }.run(&settings).await?;
+    let report = Recovery { shards, restore_point, accept_loss, take_over, dry_run }.run(&settings).await?;
     if json {
         print_json(&report)?;
     } else {

@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub struct Remote {
-    client: Client,
+    pub client: Client,
     hosts: String,
 }
 

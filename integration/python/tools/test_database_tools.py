@@ -6,6 +6,7 @@ import subprocess
 
 import bson
 import pytest
+from run import SHARDGATE
 from samples import COUNT, chunks_of, contents, reading, readings
 
 
@@ -69,6 +70,31 @@ def test_restore_users_and_then_indexes(new_database, new_collection, tmp_path):
     assert (contents(collection), collection.index_information()) == (readings(), indexes)
     db.command("dropUser", "ann")
     db.command("dropRole", "reader")
+
+
+def test_mongorestore_loads_a_backup_unless_it_is_unfinished(
+    new_database, new_collection, tmp_path
+):
+    db, copy = new_database(), new_database()
+    sharded, odd = new_collection("hashed", db), db["é/ +%" * 25]
+    for collection in (sharded, odd):
+        collection.insert_many(readings())
+    sharded.create_index("rank", partialFilterExpression={"k": {"$gt": bson.Int64(5)}})
+    db.create_collection("first", viewOn=sharded.name, pipeline=[{"$match": {"k": {"$lt": 9}}}])
+    db.create_collection("series", timeseries={"timeField": "at"})
+    db.series.insert_one({"_id": 1, "at": bson.DatetimeMS(0)})
+    backup = [SHARDGATE, "backup", "--uri", os.environ["MONGODB_URI"], "--to", tmp_path]
+    subprocess.run(backup, check=True, timeout=120)
+
+    names = ["--nsInclude", f"{db.name}.*", "--nsFrom", f"{db.name}.*", "--nsTo", f"{copy.name}.*"]
+    (tmp_path / ".unfinished").mkdir()
+    with pytest.raises(AssertionError, match="unfinished"):
+        run("mongorestore", *names, tmp_path)
+    (tmp_path / ".unfinished").rmdir()
+    run("mongorestore", "--stopOnError", *names, tmp_path)
+    assert contents(copy[sharded.name]) == contents(copy[odd.name]) == readings()
+    assert copy[sharded.name].index_information() == sharded.index_information()
+    assert (contents(copy.first), contents(copy.series)) == (readings()[:9], contents(db.series))
 
 
 def test_export_sorted_and_import(emptied, tmp_path):

@@ -1,6 +1,7 @@
-//! The terminal commands, monitoring, the consistency check, and clients that go around the proxy.
+//! The terminal commands, backups, monitoring, the consistency check, and clients that go around the proxy.
 
 pub mod audit;
+pub mod backup;
 pub mod commands;
 pub mod direct_clients;
 pub mod observe;

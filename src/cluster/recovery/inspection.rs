@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bson::oid::ObjectId;
 use tokio::time::sleep;
 
+use super::point;
 use super::start::is_in_use;
 use crate::cluster::backend::{Backend, Membership};
 use crate::cluster::catalog::{Catalog, IdentityRecord};
@@ -31,6 +33,8 @@ pub struct Inspection {
     pub absent: Vec<String>,
     /// The collections that were replaced on a shard, each with that shard.
     pub replaced: Vec<(Namespace, ShardId)>,
+    /// Whether every replica set is at one restore point, so that the routing is right for all of them.
+    pub is_at_point: bool,
 }
 
 pub struct Found {
@@ -59,22 +63,22 @@ impl Inspection {
         let (identity, members) = (catalog.identity().await?, catalog.backend.membership().await?);
         let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&first, &catalog.backend));
         let recorded = identity.members.clone().or(as_first.map(|shard| Membership::at(&shard.host)));
-        let (ahead, shards, absent, replaced) = Default::default();
-        let mut inspection = Inspection { identity, members, recorded, ahead, shards, absent, replaced };
+        let (ahead, shards, absent, replaced, is_at_point) = Default::default();
+        let mut inspection =
+            Inspection { identity, members, recorded, ahead, shards, absent, replaced, is_at_point };
         let (mut records, former) = (table.shards().to_vec(), catalog.last_former_shard().await?);
         let mut visited = 0;
         while let Some(record) = records.get(visited).cloned() {
-            let given = seeds.iter().find(|seed| seed.split('/').next() == Some(record.set()));
+            let given = seeds.iter().find_map(|seed| address_for(&record, seed));
             let seed = given.unwrap_or(&record.host);
             let backend = match record.number {
                 ShardId::FIRST => first.clone(),
                 _ => Arc::new(Backend::from_seed(seed, settings).await?),
             };
-            ensure!(backend.name == record.set(), "--backend must be the first shard, {}", record.set());
             opened.extend((record.number != ShardId::FIRST).then(|| backend.clone()));
             // An address that the operator has given must be right.
             if given.is_none() && !matches!(backend.check_seeds().await, Ok(None)) {
-                inspection.absent.push(seed.clone());
+                inspection.absent.push(seed.to_owned());
             } else {
                 let found = inspection.examine(catalog, &record, backend).await?;
                 let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
@@ -87,10 +91,15 @@ impl Inspection {
             }
         }
         for seed in seeds {
-            let set = Backend::split_seed(seed).context("--shard")?.0;
+            let (shard, address) = seed.split_once('=').unzip();
+            let set = Backend::split_seed(address.unwrap_or(seed)).context("--shard")?.0;
             ensure!(
-                records.iter().any(|shard| shard.set() == set && shard.number != ShardId::FIRST),
-                "--shard names {set}, which is the first shard or no shard of this cluster; give the first shard's address with --backend"
+                records
+                    .iter()
+                    .any(|shard| address_for(shard, seed).is_some() && shard.number != ShardId::FIRST),
+                "--shard names {}, which is the first shard or no shard of this cluster; give the first shard's address \
+                 with --backend, and a replica set with a new name as SHARD=SET/HOST:PORT",
+                shard.unwrap_or(set)
             );
         }
         for collection in table.collections() {
@@ -108,6 +117,20 @@ impl Inspection {
             }
         }
         Ok(inspection)
+    }
+
+    /// Fails unless every replica set in reach is at this restore point.
+    pub async fn confirm_point(&mut self, catalog: &Catalog, name: ObjectId) -> Result<()> {
+        for set in self.shards.iter().map(|shard| &shard.backend).chain([&catalog.backend]) {
+            ensure!(
+                point::is_at(set, name).await?,
+                "the replica set {} is not at the restore point {name}, so nothing was changed; restore it up to and \
+                 including that point's time, or give the address of its copy",
+                set.name
+            );
+        }
+        self.is_at_point = true;
+        Ok(())
     }
 
     /// Finds every shard on which the collection was replaced. The catalog names only the first that was
@@ -146,6 +169,13 @@ impl Inspection {
             gate.cluster.is_none_or(|cluster_id| catalog.is_related(cluster_id)),
             "{members} belongs to {}, so nothing was changed; give the address of this cluster's {} with --shard",
             gate.master(),
+            record.name
+        );
+        ensure!(
+            backend.name == record.set()
+                || gate.counter.as_ref().is_some_and(|own| own.shard == record.number),
+            "{members} is no copy of the shard {}, so nothing was changed; --backend must be the first shard, and \
+             each --shard the one that it names",
             record.name
         );
         Ok(Found {
@@ -248,6 +278,14 @@ impl Found {
 
     pub fn needs_work(&self) -> bool {
         self.is_behind() || self.has_moved()
+    }
+}
+
+/// The address in `SET/HOSTS` or `SHARD=SET/HOSTS`, if that is meant for this shard.
+fn address_for<'s>(shard: &ShardRecord, seed: &'s str) -> Option<&'s str> {
+    match seed.split_once('=') {
+        Some((name, address)) => (name == shard.name).then_some(address),
+        None => (seed.split('/').next() == Some(shard.set())).then_some(seed),
     }
 }
 

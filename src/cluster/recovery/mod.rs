@@ -5,6 +5,7 @@
 //! shards, nor its proxies the original's. After a crash at any step it can run again.
 
 mod inspection;
+mod point;
 mod resharding;
 mod routing;
 mod shard_copies;
@@ -14,11 +15,13 @@ mod unlisted;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use bson::oid::ObjectId;
 use futures_util::future::{LocalBoxFuture, join_all};
 use serde::Serialize;
 use tokio::time::sleep;
 
 use inspection::Inspection;
+pub use point::{RestorePoint, whole_time};
 pub use start::check_original;
 
 use crate::cluster::backend::Backend;
@@ -30,8 +33,11 @@ use crate::support::settings::Settings;
 /// What an operator has decided.
 #[derive(Clone, Debug, Default)]
 pub struct Recovery {
-    /// `set/host:port,...` for each shard that is no longer where the catalog says.
+    /// `set/host:port,...` for each shard that is no longer where the catalog says. If the replica set has a new
+    /// name, the shard's name and `=` come first.
     pub shards: Vec<String>,
+    /// The restore point to which every replica set has been restored.
+    pub restore_point: Option<ObjectId>,
     /// Go on with a shard, a collection or a catalog from the past, without the writes that it has lost.
     pub accept_loss: bool,
     /// Let a catalog on other hosts have shards that have stayed where they were.
@@ -66,7 +72,11 @@ impl Recovery {
         let mut opened = vec![first.clone(), catalog_set.clone()];
         let outcome = async {
             let catalog = Catalog::find(catalog_set).await?;
-            let inspection = Inspection::take(&catalog, first, &self.shards, settings, &mut opened).await?;
+            let mut inspection =
+                Inspection::take(&catalog, first, &self.shards, settings, &mut opened).await?;
+            if let Some(name) = self.restore_point {
+                inspection.confirm_point(&catalog, name).await?;
+            }
             self.carry_out(&catalog, &inspection, settings).await
         };
         let outcome = outcome.await;
@@ -118,7 +128,7 @@ impl Recovery {
             catalog.end_recovery(cluster_id, &inspection.members).await?;
             outcome += " Start the proxies.";
         }
-        if inspection.has_loss() || inspection.needs_new_id() {
+        if inspection.has_loss() || (inspection.needs_new_id() && !inspection.is_at_point) {
             outcome += " Then run `shardgate check --repair`: what has moved since a backup may be misplaced. Such \
                         documents are kept, and their collection waits for the repair.";
         }
@@ -127,6 +137,17 @@ impl Recovery {
 
     async fn check(&self, catalog: &Catalog, inspection: &Inspection, settings: &Settings) -> Result<()> {
         let kept = Vec::from_iter(inspection.shards.iter().filter(|shard| !shard.is_copy()));
+        // The original answers under its old name, so the checks below wouldn't find it running.
+        if let Some(shard) = inspection.shards.iter().find(|shard| shard.backend.name != shard.record.set()) {
+            ensure!(
+                inspection.moved_from().is_some() && kept.is_empty(),
+                "the shard {} is the replica set {}, not {}. Replica sets can have new names only in a copy of the whole \
+                 cluster. --backend must be the first shard",
+                shard.record.name,
+                shard.record.set(),
+                shard.backend.name
+            );
+        }
         if inspection.needs_new_id() {
             if let Some(absent) = inspection.absent.first() {
                 anyhow::bail!(

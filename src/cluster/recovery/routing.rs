@@ -103,6 +103,10 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         if !is_affected && collection.recipients().next().is_none() {
             continue;
         }
+        if inspection.is_at_point {
+            change.put_collection(at_point(collection, inspection, change.version).await?);
+            continue;
+        }
         let orphaned = safe_to_delete(collection, &restored, change.version);
         let mut record = CollectionRecord { orphaned, may_have_orphans: true, ..collection.record.clone() };
         record.restored |= is_affected;
@@ -128,6 +132,31 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         unlisted::list(change, inspection).await?;
     }
     Ok(())
+}
+
+/// At a restore point the owners have all documents, and the orphans are where the catalog lists them.
+async fn at_point(
+    collection: &Collection,
+    inspection: &Inspection,
+    version: i64,
+) -> Result<CollectionRecord> {
+    let mut record = collection.record.clone();
+    record.orphaned = safe_to_delete(collection, &ShardSet::default(), version);
+    record.shard_copies = shard_copies::find(
+        &record.namespace,
+        record.shard_copies,
+        inspection,
+        &collection.shards_with_copy(),
+    )
+    .await?;
+    for shard in inspection.shards.iter().filter(|_| !collection.orphaned.is_empty()) {
+        // The restored oplog may begin later, and may show the restore itself as direct writes.
+        let now = shard.backend.latest_time().await?;
+        for orphaned in record.orphaned.iter_mut().filter(|own| own.shard == shard.record.number) {
+            (orphaned.untouched, orphaned.left) = (now, orphaned.left.and(Some(now)));
+        }
+    }
+    Ok(record)
 }
 
 /// Ends the jobs, and returns the collections into which a temporary resharding collection was merged.

@@ -184,6 +184,10 @@ commands! {
     BalancerCollectionStatus ["balancerCollectionStatus"] => admin(ENABLE_SHARDING);
     ConfigureCollectionBalancing ["configureCollectionBalancing"] => admin(MOVE_CHUNK);
 
+    // Backups.
+    PickSnapshotTime ["pickSnapshotTime"] => admin(Cluster("appendOplogNote"));
+    CreateRestorePoint ["createRestorePoint"] => admin(Cluster("appendOplogNote"));
+
     // The state of the cluster.
     ClusterStatus ["clusterStatus"] => admin(Cluster("listShards"));
     ListDirectClients ["listDirectClients"] => admin(Cluster("inprog"));

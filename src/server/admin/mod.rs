@@ -15,6 +15,7 @@ mod preview;
 mod reports;
 mod request;
 mod reshard;
+mod restore_point;
 mod saved;
 mod shards;
 mod waits;
@@ -109,6 +110,8 @@ pub async fn run(
         Id::Update => request.set_no_balance().await,
         Id::AdviseShardKey => request.advise().await,
         Id::ClusterStatus => request.cluster_status().await,
+        Id::PickSnapshotTime => request.pick_snapshot_time().await,
+        Id::CreateRestorePoint => request.create_restore_point().await,
         Id::FlushRouterConfig => Ok(raw! { "flushed" => true, "ok" => 1.0 }),
         _ => Err(Error::new(Code::COMMAND_NOT_FOUND, format!("no such command: '{}'", command.name))),
     }

@@ -1,5 +1,6 @@
 //! Authentication and TLS, on replica sets that require both.
 
+mod backup;
 mod cursors;
 mod guardrails;
 mod journey;

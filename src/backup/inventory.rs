@@ -1,0 +1,74 @@
+//! Reads what a cluster has, other than documents.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+
+use super::manifest::{Entry, Layout};
+use super::remote::Remote;
+use crate::core::error::Code;
+use crate::core::routing::{Namespace, TEMPORARY_PREFIX, is_internal};
+use crate::core::wire::DocBuf;
+
+/// The collections and views that a backup has, without their indexes.
+pub async fn entries(remote: Remote<'_>) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for database in remote.databases().await?.iter().filter(|name| *name == "admin" || !is_internal(name)) {
+        let all = remote.collections(database).await?;
+        let names = BTreeSet::from_iter(all.iter().map(|(name, _)| name.clone()));
+        for (namespace, listed) in all {
+            let entry = Entry { namespace, listed, indexes: Vec::new(), contents: None };
+            let name = entry.namespace.collection();
+            let is_hidden =
+                ["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own));
+            ensure!(
+                names.contains(&entry.source()),
+                "the time-series collection {} has no collection of buckets, so this shardgate can't back it up; use \
+                 backups of the replica sets, with `shardgate restore-point`",
+                entry.namespace
+            );
+            if !is_hidden || name == "system.js" || entry.is_of_accounts() {
+                entries.push(entry);
+            }
+        }
+    }
+    Ok(entries)
+}
+
+pub async fn indexes(remote: Remote<'_>, namespace: &Namespace) -> Result<Vec<DocBuf>> {
+    match remote.read(namespace.database(), raw! { "listIndexes" => namespace.collection() }).await {
+        // The change stream will show that it has been dropped or replaced.
+        Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) || error.is(Code::NOT_SUPPORTED_ON_VIEW) => {
+            Ok(Vec::new())
+        }
+        listed => Ok(listed?),
+    }
+}
+
+pub async fn layout(remote: Remote<'_>) -> Result<Layout> {
+    let group = raw! { "$group" => raw! { "_id" => "$uuid", "owners" => raw! { "$addToSet" => "$shard" } } };
+    let (shards, databases, collections, tags, settings, owners) = tokio::try_join!(
+        remote.config("shards"),
+        remote.config("databases"),
+        remote.config("collections"),
+        remote.config("tags"),
+        remote.config("settings"),
+        remote.read(
+            "config",
+            raw! { "aggregate" => "chunks", "pipeline" => list![group], "cursor" => raw! {} }
+        ),
+    )?;
+    let owners =
+        BTreeMap::from_iter(owners.iter().map(|own| (own.doc().get("_id").map(|id| id.bytes), own.doc())));
+    let with_owners = |record: &DocBuf| {
+        let own = owners.get(&record.doc().get("uuid").map(|id| id.bytes));
+        record.doc().with("owners", own.and_then(|own| own.get("owners")))
+    };
+    Ok(Layout {
+        shards,
+        databases,
+        collections: collections.iter().map(with_owners).collect(),
+        tags,
+        settings,
+    })
+}
