@@ -18,7 +18,7 @@ PYTEST := $(ON_CLUSTER) $(PYTHON) -m pytest -q
 NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=180000 --test-reporter=spec
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
-.PHONY: demo bench bench-wide bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
+.PHONY: demo bench bench-wide bench-backup bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
 .PHONY: fuzz simulate chaos test-package test-upgrade test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
@@ -41,6 +41,11 @@ bench-spreading: mongod
 bench-wide: mongod python
 	cargo build --release
 	PYTHONPATH=integration $(PYTHON) -m bench $(ARGS)
+
+# ARGS may be `--documents 5000000 --rounds 1`.
+bench-backup: mongod python mongo-tools
+	cargo build --release
+	PATH="$(CACHE)/mongo-tools/bin:$$PATH" PYTHONPATH=integration $(PYTHON) -m bench.backups $(ARGS)
 
 bench-growth: mongod
 	cargo build --release --workspace

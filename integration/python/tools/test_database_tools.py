@@ -6,8 +6,9 @@ import subprocess
 
 import bson
 import pytest
-from run import SHARDGATE
 from samples import COUNT, chunks_of, contents, reading, readings
+
+from run import SHARDGATE
 
 
 def run(tool, *arguments):

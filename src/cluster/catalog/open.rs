@@ -40,7 +40,7 @@ impl Catalog {
         let catalog = Catalog::find(backend.clone()).await?;
         let former = doc! { "_id": i32::from(ShardId::FIRST.0), "name": set };
         let listed = catalog.shards().await?.into_iter().find(|shard| shard.number == ShardId::FIRST);
-        let is_first = listed.as_ref().is_some_and(|shard| shard.name == *set)
+        let is_first = listed.as_ref().is_some_and(|shard| shard.set() == set)
             || catalog.collection("formerShards").find_one(former).max_time(UNLIMITED).await?.is_some();
         // A first shard that was removed keeps its old gate through a recovery.
         if !is_first || (listed.is_some() && joined.is_some_and(|joined| joined != catalog.cluster_id)) {
