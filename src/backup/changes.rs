@@ -144,7 +144,7 @@ impl Changes {
             return if self.pending_bytes > PENDING_BYTES_MAX { self.spill() } else { Ok(()) };
         }
         let replaces =
-            !matches!(event.str("operationType"), Some("createIndexes" | "dropIndexes" | "modify"));
+            matches!(event.str("operationType"), Some("create" | "drop" | "rename" | "dropDatabase"));
         for (database, collection) in named("ns").into_iter().chain(named("to")) {
             let namespace = Namespace::new(database, collection.trim_start_matches("system.buckets."));
             self.replaced.extend(replaces.then(|| namespace.clone()));

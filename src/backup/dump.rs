@@ -81,7 +81,7 @@ impl Backup {
 
 impl Dump<'_> {
     async fn run(&mut self) -> Result<Manifest> {
-        let mut last = self.pick().await?;
+        let (mut keys, mut last) = (inventory::layout(self.remote).await?.keys(), self.pick().await?);
         let mut follower = Follower::new(self.remote, &self.folder.work, last.time)?;
         self.progress.set_message("copying");
         follower.during(self.survey(last.time, &BTreeSet::new(), &BTreeSet::new())).await?;
@@ -91,11 +91,16 @@ impl Dump<'_> {
             let (layout, moment) = (inventory::layout(self.remote).await?, self.pick().await?);
             follower.until(moment.time).await?;
             let mut changes = follower.take()?;
-            let (replaced, redefined) =
+            let (replaced, mut redefined) =
                 (std::mem::take(&mut changes.replaced), std::mem::take(&mut changes.redefined));
-            // A shard that joins brings its databases with no event.
-            let mut cause = (moment.shards != last.shards).then(|| "shards were added or removed".to_owned());
-            cause = redefined.first().map(|name| format!("{name} was created, dropped or altered")).or(cause);
+            // No event shows the index that resharding builds.
+            let known = std::mem::replace(&mut keys, layout.keys());
+            redefined.extend(keys.difference(&known).map(|(name, _)| name.clone()));
+            let mut cause = match redefined.first() {
+                Some(name) => Some(format!("{name} was created, dropped or altered")),
+                None if moment.shards != last.shards => Some("shards were added or removed".to_owned()),
+                None => self.overlooked().await?.map(|name| format!("{name} was created or dropped")),
+            };
             let round = async {
                 let too_old = self.read_again(changes, &replaced, moment.time).await?;
                 if cause.is_some() {
@@ -129,6 +134,14 @@ impl Dump<'_> {
             .and_then(Value::as_timestamp)
             .context("the proxy gave no time")?;
         Ok(Moment { time, shards: reply.doc().get("shardNumbers").map(|all| all.bytes.to_vec()) })
+    }
+
+    /// A collection that has come or gone with no event: in `admin`, or by a rollback of what the last survey saw.
+    async fn overlooked(&self) -> Result<Option<Namespace>> {
+        let listed = BTreeSet::from_iter(
+            inventory::entries(self.remote).await?.into_iter().map(|entry| entry.namespace),
+        );
+        Ok(listed.symmetric_difference(&self.entries.keys().cloned().collect()).next().cloned())
     }
 
     /// Lists the collections again, and scans those that are new or replaced, as they are some time after `since`.
@@ -171,7 +184,7 @@ impl Dump<'_> {
     /// Replaces the file's documents with all of the collection's.
     async fn scan(&self, entry: &Entry, concern: DocBuf) -> Result<()> {
         let (source, mut tries) = (entry.source(), 0);
-        let find = raw! { "find" => source.collection(), "readConcern" => concern };
+        let find = raw! { "find" => source.collection(), "readConcern" => concern, "batchSize" => i32::MAX };
         loop {
             self.with_file(&source, DataFile::clear)?;
             let append = async {

@@ -35,13 +35,15 @@ pub async fn entries(remote: Remote<'_>) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
+/// Leaves out those that are still being built, which may yet fail.
 pub async fn indexes(remote: Remote<'_>, namespace: &Namespace) -> Result<Vec<DocBuf>> {
-    match remote.read(namespace.database(), raw! { "listIndexes" => namespace.collection() }).await {
+    let list = raw! { "listIndexes" => namespace.collection(), "includeBuildUUIDs" => true };
+    match remote.read(namespace.database(), list).await {
         // The change stream will show that it has been dropped or replaced.
         Err(error) if error.is(Code::NAMESPACE_NOT_FOUND) || error.is(Code::NOT_SUPPORTED_ON_VIEW) => {
             Ok(Vec::new())
         }
-        listed => Ok(listed?),
+        listed => Ok(listed?.into_iter().filter(|index| !index.doc().has("buildUUID")).collect()),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Fills one collection from its file, and builds its indexes.
 
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::path::Path;
 
@@ -28,6 +29,11 @@ pub struct Load<'a> {
     pub entry: &'a Entry,
     pub name: Namespace,
     pub key: Option<KeyPattern>,
+    /// Documents that had one `_id` on different shards may now meet on one. All but the first go here.
+    pub aside: Namespace,
+    pub set_aside: Cell<i64>,
+    /// Why each index is missing that the documents break.
+    pub refusals: RefCell<Vec<String>>,
 }
 
 impl Load<'_> {
@@ -49,10 +55,11 @@ impl Load<'_> {
         let batches = std::iter::from_fn(|| next_batch(&mut documents, &mut left_over).transpose());
         let insert = async |batch: Result<List>| {
             let (batch, into) = (batch?.into_doc(), &into);
-            self.insert(into, batch.doc(), is_capped).await?;
+            self.insert(into, batch.doc()).await?;
             progress.inc(batch.doc().values().map(|own| own.bytes.len() as u64).sum());
             anyhow::Ok(())
         };
+        // A capped collection must keep its order.
         let at_once = if is_capped { 1 } else { BATCHES_AT_ONCE };
         stream::iter(batches).map(&insert).buffer_unordered(at_once).try_collect::<()>().await?;
         let expires = |own: Doc| own.has("expireAfterSeconds");
@@ -67,7 +74,7 @@ impl Load<'_> {
                 .pop()
                 .and_then(|own| own.doc().int("n"))
                 .unwrap_or(0);
-            let expected = contents.documents;
+            let expected = contents.documents - self.set_aside.get();
             ensure!(
                 found == expected,
                 "{into} has {found} documents, and the backup {expected}; is another restore running?"
@@ -76,33 +83,43 @@ impl Load<'_> {
         self.build(|index| !self.starts_with_key(index)).await
     }
 
-    async fn insert(&self, into: &Namespace, documents: Doc<'_>, is_ordered: bool) -> Result<(), Error> {
+    /// What the restore couldn't put back as it was.
+    pub fn problems(&self) -> Vec<String> {
+        let (name, aside, count) = (&self.entry.namespace, &self.aside, self.set_aside.get());
+        let duplicates = format!(
+            "{name} lacks {count} documents, since others on their shards have the same _id or unique value. They are in \
+             {aside}, each as the field `document`. Insert those that you need with new values, and drop that collection."
+        );
+        self.refusals.take().into_iter().chain((count > 0).then_some(duplicates)).collect()
+    }
+
+    async fn insert(&self, into: &Namespace, documents: Doc<'_>) -> Result<(), Error> {
         // mongod would put the present time in place of these. Older versions lack the option, and then refuse.
         let has_empty_time = documents.docs().flat_map(Doc::values).any(|value| value.is_empty_timestamp());
-        let (documents, mut tries) = (Value { kind: kind::ARRAY, bytes: documents.bytes() }, 0);
-        loop {
-            let insert = raw! {
-                "insert" => into.collection(), "documents" => documents, "ordered" => is_ordered, "bypassDocumentValidation" => true,
-                "bypassEmptyTsReplacement" => has_empty_time.then_some(true), "writeConcern" => majority(),
-            };
-            let mut reply = self.remote.send(into.database(), &insert).await;
-            if let (Ok(own), true) = (&mut reply, tries > 0 && !is_ordered) {
-                // An earlier try has inserted these. The count in the end would show any real duplicate.
-                let errors = own.doc().array("writeErrors").docs();
-                let others = List::from_iter(
-                    errors.filter(|error| error.int("code") != Some(Code::DUPLICATE_KEY.0.into())),
-                );
-                *own = own
-                    .doc()
-                    .without(&["writeErrors"])
-                    .put("writeErrors", (!others.is_empty()).then_some(others))
-                    .finish();
-            }
-            match reply.and_then(fully_succeeded) {
-                Ok(_) => return Ok(()),
+        let insert = raw! {
+            "insert" => into.collection(), "documents" => Value { kind: kind::ARRAY, bytes: documents.bytes() }, "ordered" => false,
+            "bypassDocumentValidation" => true, "bypassEmptyTsReplacement" => has_empty_time.then_some(true), "writeConcern" => majority(),
+        };
+        let mut tries = 0;
+        let refused = loop {
+            match self.remote.send(into.database(), &insert).await.and_then(duplicates_in) {
+                Ok(refused) => break refused,
                 Err(error) => pause_after(error, &mut tries).await?,
             }
+        };
+        // A retry meets the documents of the earlier tries. The count in the end would show a real duplicate among them.
+        if tries == 0 && !refused.is_empty() {
+            let all = Vec::from_iter(documents.docs());
+            let wrapped = List::from_iter(refused.iter().map(|place| raw! { "document" => all.get(*place) }));
+            self.remote
+                .write(
+                    self.aside.database(),
+                    raw! { "insert" => self.aside.collection(), "documents" => wrapped },
+                )
+                .await?;
+            self.set_aside.update(|count| count + refused.len() as i64);
         }
+        Ok(())
     }
 
     async fn build(&self, is_due: impl Fn(Doc) -> bool) -> Result<()> {
@@ -114,10 +131,26 @@ impl Load<'_> {
             let is_simple = self.entry.options().has("collation") && !index.has("collation");
             index.without(&["ns"]).put("collation", is_simple.then(|| raw! { "locale" => "simple" })).finish()
         };
-        let indexes = List::from_iter(due.map(spec));
-        if !indexes.is_empty() {
+        let create = async |indexes: &[DocBuf]| {
+            let indexes = List::from_iter(indexes);
             let create = raw! { "createIndexes" => self.name.collection(), "indexes" => indexes, "ignoreUnknownIndexOptions" => true };
-            self.remote.write(self.name.database(), create).await?;
+            match self.remote.write(self.name.database(), create).await {
+                Err(error) if error.is(Code::DUPLICATE_KEY) => Ok(Some(error)),
+                created => created.and(Ok(None)),
+            }
+        };
+        let indexes = Vec::from_iter(due.map(spec));
+        if indexes.is_empty() || create(&indexes).await?.is_none() {
+            return Ok(());
+        }
+        // A cluster can hold duplicates of a global index, and they mustn't make its backup useless.
+        for index in indexes.chunks(1) {
+            let (name, spec) = (&self.entry.namespace, &index[0]);
+            let lack = |error| {
+                format!("{name} lacks the index {spec:?}. Remove the duplicates, and create it: {error}")
+            };
+            let refusal = create(index).await?.map(lack);
+            self.refusals.borrow_mut().extend(refusal);
         }
         Ok(())
     }
@@ -132,6 +165,16 @@ impl Load<'_> {
             })
         })
     }
+}
+
+/// The places of the documents that an insert refused as duplicates. Any other failure is an error.
+fn duplicates_in(reply: DocBuf) -> Result<Vec<usize>, Error> {
+    let is_duplicate = |error: &Doc| error.int("code") == Some(Code::DUPLICATE_KEY.0.into());
+    let (duplicates, others): (Vec<_>, Vec<_>) =
+        reply.doc().array("writeErrors").docs().partition(is_duplicate);
+    let others = (!others.is_empty()).then(|| List::from_iter(others));
+    fully_succeeded(reply.doc().without(&["writeErrors"]).put("writeErrors", others).finish())?;
+    Ok(duplicates.iter().filter_map(|error| error.int("index")?.try_into().ok()).collect())
 }
 
 /// A document that doesn't fit starts the next batch, so that the largest ones go alone.

@@ -1,5 +1,6 @@
 //! The file that is written last, and makes a folder a whole backup.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
@@ -60,6 +61,8 @@ pub struct Summary {
     pub bytes: i64,
     /// What the operator should know, in sentences.
     pub notes: Vec<String>,
+    /// What a restore couldn't put back as it was, in sentences.
+    pub problems: Vec<String>,
 }
 
 impl Manifest {
@@ -95,6 +98,19 @@ impl Manifest {
 
 fn checksum(contents: Doc) -> i64 {
     xxh3_64(contents.bytes()).cast_signed()
+}
+
+impl Layout {
+    /// Each listed collection with its key.
+    pub fn keys(&self) -> HashSet<(Namespace, Option<DocBuf>)> {
+        let key = |record: Doc| {
+            (
+                Namespace::of_database(record.str("_id").unwrap_or_default()),
+                record.doc("key").map(Doc::to_buf),
+            )
+        };
+        self.collections.iter().map(DocBuf::doc).map(key).collect()
+    }
 }
 
 impl Entry {
@@ -136,7 +152,8 @@ impl Summary {
         entries: impl Iterator<Item = &'e Entry>,
         notes: Vec<String>,
     ) -> Summary {
-        let mut summary = Summary { time, collections: 0, documents: 0, bytes: 0, notes };
+        let mut summary =
+            Summary { time, collections: 0, documents: 0, bytes: 0, notes, problems: Vec::new() };
         for contents in entries.filter(|entry| !entry.is_of_accounts()).filter_map(|entry| entry.contents) {
             summary.collections += 1;
             summary.documents += contents.documents;

@@ -42,6 +42,26 @@ impl<'a> Placement<'a> {
             .transpose()?)
     }
 
+    /// Another member of the collection's group that the cluster has, under the same key as in the backup.
+    pub async fn fellow(&self, entry: &Entry) -> Result<Option<Namespace>> {
+        let Some(group) = self.sharded(entry).and_then(|record| record.get("colocation")) else {
+            return Ok(None);
+        };
+        let is_fellow = |now: &&DocBuf| {
+            let old = self.records.get(id(now)).filter(|old| old.get("colocation") == Some(group));
+            old.is_some_and(|old| old.get("key") == now.doc().get("key"))
+                && id(now) != entry.namespace.as_str()
+                && !now.doc().flag("unsplittable")
+        };
+        Ok(self
+            .remote
+            .config("collections")
+            .await?
+            .iter()
+            .find(is_fellow)
+            .map(|now| Namespace::of_database(id(now))))
+    }
+
     /// Into how many parts the documents must be cut. `shardCollection` itself follows zones, and spreads hashes.
     pub fn parts(&self, entry: &Entry, key: &KeyPattern) -> usize {
         let was_spread = self.sharded(entry).is_some_and(|record| record.array("owners").iter().count() > 1);
@@ -148,12 +168,20 @@ impl<'a> Placement<'a> {
         Ok(())
     }
 
-    /// Restores the zones that were waiting for their collections to be sharded.
+    /// Restores the zones that were waiting for their collections to be sharded, unless the cluster has a use for
+    /// those names.
     pub async fn put_other_zones(&self, scope: &Namespace) -> Result<()> {
         let names = BTreeSet::from_iter(self.layout.tags.iter().map(|zone| namespace_of(zone.doc())));
         let is_sharded =
             |name: &Namespace| self.records.get(name.as_str()).is_some_and(|own| !own.flag("unsplittable"));
-        for name in names.iter().filter(|name| scope.overlaps(name) && !is_sharded(name)) {
+        let (zones, collections) =
+            (self.remote.config("tags").await?, self.remote.config("collections").await?);
+        let mut in_use = BTreeSet::from_iter(zones.iter().filter_map(|zone| zone.doc().str("ns")));
+        in_use.extend(collections.iter().filter(|own| !own.doc().flag("unsplittable")).map(id));
+        for name in names
+            .iter()
+            .filter(|name| scope.overlaps(name) && !is_sharded(name) && !in_use.contains(name.as_str()))
+        {
             self.put_zones(name, name).await.with_context(|| format!("can't restore the zones of {name}"))?;
         }
         Ok(())

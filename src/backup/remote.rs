@@ -17,6 +17,7 @@ use crate::core::wire::{Doc, DocBuf};
 /// With the wait for a primary that each includes, these outlast a failover.
 const TRIES_MAX: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const CAPPED_POSITION_LOST: Code = Code(136, "CappedPositionLost");
 const EVENT_WAIT: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
@@ -121,7 +122,7 @@ impl Batch {
 /// Whether work that has failed with this error may succeed from its start.
 fn may_pass(error: &Error) -> bool {
     error.is_transient()
-        || [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::PLAN_KILLED]
+        || [Code::CURSOR_NOT_FOUND, Code::CURSOR_KILLED, Code::PLAN_KILLED, CAPPED_POSITION_LOST]
             .into_iter()
             .any(|code| error.is(code))
 }

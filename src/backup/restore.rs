@@ -92,6 +92,7 @@ impl Restore {
         let unfinished = "only a part of the backup is in place; run the restore again with --overwrite";
         self.publish(&staged, &direct, &present).await.context(unfinished)?;
         placement.put_other_zones(&scope).await.context(unfinished)?;
+        summary.problems.extend(loads.iter().flat_map(Load::problems));
         if self.only.is_none() {
             let kept = placement.put_settings(self.overwrite).await.context(unfinished)?.join(", ");
             let note =
@@ -113,15 +114,18 @@ impl Restore {
                 present.extend(remote.collections(&database).await?);
             }
         }
-        let mut taken =
-            entries.iter().filter(|entry| !entry.is_of_accounts() && present.contains_key(&entry.namespace));
+        // A restored collection also replaces the zones that wait under its name.
+        let zones = remote.config("tags").await?;
+        let zoned = BTreeSet::from_iter(zones.iter().filter_map(|zone| zone.doc().str("ns")));
+        let is_taken = |name: &Namespace| present.contains_key(name) || zoned.contains(name.as_str());
+        let mut taken = entries.iter().filter(|entry| !entry.is_of_accounts() && is_taken(&entry.namespace));
         if let Some(first) = taken.next().filter(|_| !self.overwrite) {
             let others = match taken.count() {
                 0 => String::new(),
                 count => format!(" and {count} more of the backup's collections"),
             };
             bail!(
-                "the cluster already has {}{others}; restore other collections with --only, or add --overwrite to replace \
+                "the cluster already has {}{others}, or zones for it; restore other collections with --only, or add --overwrite to replace \
                  these and lose what they hold now",
                 first.namespace
             );
@@ -166,10 +170,12 @@ impl Restore {
         }
         let failed = |load: &Load| format!("can't restore {}", load.entry.namespace);
         let fill = async |group: &[&Load<'_>]| {
+            // The largest member comes first, and the others take its chunks.
+            let is_alone = self.only.as_deref() == Some(group[0].entry.namespace.as_str());
+            let fellow = if is_alone { placement.fellow(group[0].entry).await? } else { None };
             for (place, load) in group.iter().enumerate() {
-                // The largest member comes first, and the others take its chunks.
-                let (cuts, model) =
-                    if place == 0 { (&cuts[&load.name][..], None) } else { (&[][..], Some(&group[0].name)) };
+                let model = if place == 0 { fellow.as_ref() } else { Some(&group[0].name) };
+                let cuts = if model.is_none() { &cuts[&load.name][..] } else { &[] };
                 load.create().await.with_context(|| failed(load))?;
                 placement.place(load.entry, &load.name, cuts, model).await.with_context(|| failed(load))?;
             }
@@ -255,7 +261,10 @@ fn loads<'a>(remote: Remote<'a>, entries: &[&'a Entry], placement: &Placement) -
             }
             false => entry.namespace.clone(),
         };
-        loads.push(Load { remote, entry, name, key: placement.key(entry)? });
+        let aside =
+            Namespace::new(entry.namespace.database(), &format!("shardgate.duplicates.{run:08x}.{number}"));
+        let (set_aside, refusals) = Default::default();
+        loads.push(Load { remote, entry, name, key: placement.key(entry)?, aside, set_aside, refusals });
     }
     loads.sort_by_key(|load| -load.entry.bytes());
     Ok(loads)

@@ -27,6 +27,9 @@ pub struct Backup {
 }
 
 #[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Exits with 3 if duplicates kept some documents or unique indexes out, which it names."
+)]
 pub struct Restore {
     /// A folder that `shardgate backup` has written
     #[arg(long, value_name = "DIR")]
@@ -93,11 +96,11 @@ impl Restore {
 }
 
 fn conclude(verb: &str, summary: &Summary, is_json: bool) -> Result<ExitCode> {
-    let Summary { time, collections, documents, bytes, notes } = summary;
+    let Summary { time, collections, documents, bytes, notes, problems } = summary;
     if is_json {
         print_json(&json!({
-            "ok": true, "time": date(*time), "clusterTime": { "t": time.time, "i": time.increment },
-            "collections": collections, "documents": documents, "bytes": bytes, "notes": notes,
+            "ok": problems.is_empty(), "time": date(*time), "clusterTime": { "t": time.time, "i": time.increment },
+            "collections": collections, "documents": documents, "bytes": bytes, "notes": notes, "problems": problems,
         }))?;
     } else {
         let (documents, bytes) = (HumanCount(documents.unsigned_abs()), HumanBytes(bytes.unsigned_abs()));
@@ -105,9 +108,9 @@ fn conclude(verb: &str, summary: &Summary, is_json: bool) -> Result<ExitCode> {
             "{verb} {documents} documents ({bytes}) in {collections} collections, as of {}.",
             date(*time)
         ))?;
-        notes.iter().try_for_each(|note| say(printable(note)))?;
+        notes.iter().chain(problems).try_for_each(|note| say(printable(note)))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(ExitCode::from(if problems.is_empty() { 0 } else { 3 }))
 }
 
 pub async fn restore_point(args: remote::Args) -> Result<ExitCode> {

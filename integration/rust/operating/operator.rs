@@ -7,7 +7,7 @@ use tokio::process::Command;
 use crate::harness::{Db, Shards, run};
 
 /// Its exit code, and its stdout or, after a failure, its stderr.
-async fn shardgate(db: &Db, line: &str) -> (i32, String) {
+pub async fn shardgate(db: &Db, line: &str) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
     let output = command
         .args(line.split(' '))

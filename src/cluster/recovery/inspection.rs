@@ -121,7 +121,7 @@ impl Inspection {
 
     /// Fails unless every replica set in reach is at this restore point.
     pub async fn confirm_point(&mut self, catalog: &Catalog, name: ObjectId) -> Result<()> {
-        for set in self.shards.iter().map(|shard| &shard.backend).chain([&catalog.backend]) {
+        for set in self.sets(catalog) {
             ensure!(
                 point::is_at(set, name).await?,
                 "the replica set {} is not at the restore point {name}, so nothing was changed; restore it up to and \
@@ -129,8 +129,21 @@ impl Inspection {
                 set.name
             );
         }
+        let is_in_step = self.ahead.is_empty()
+            && self.estranged().next().is_none()
+            && !self.shards.iter().any(Found::is_behind);
+        ensure!(
+            is_in_step,
+            "{} So these replica sets are not all at the restore point {name}, and nothing was changed",
+            self.findings().join(" ")
+        );
         self.is_at_point = true;
         Ok(())
+    }
+
+    /// The replica sets in reach, including the catalog's.
+    pub fn sets<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = &'a Backend> {
+        self.shards.iter().map(|shard| &*shard.backend).chain([&*catalog.backend])
     }
 
     /// Finds every shard on which the collection was replaced. The catalog names only the first that was

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
-use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -127,6 +127,10 @@ impl Recovery {
             }
             catalog.end_recovery(cluster_id, &inspection.members).await?;
             outcome += " Start the proxies.";
+        }
+        // Otherwise every later backup of these sets would seem to be from that point.
+        if let Some(name) = self.restore_point {
+            try_join_all(inspection.sets(catalog).map(|set| point::forget(set, name))).await?;
         }
         if inspection.has_loss() || (inspection.needs_new_id() && !inspection.is_at_point) {
             outcome += " Then run `shardgate check --repair`: what has moved since a backup may be misplaced. Such \

@@ -39,8 +39,17 @@ pub async fn whole_time(cluster: &Arc<Cluster>) -> Result<(Timestamp, ShardSet)>
     let shards = table.shard_ids();
     // The choice leaves out a shard that is slow to answer, which may have later writes.
     try_join_all(shards.iter().map(async |shard| cluster.backend(shard)?.latest_time().await)).await?;
-    let snapshot = cluster.snapshots.latest(&ledgers).await;
-    snapshot.check(&ledgers, &shards, &[Namespace::everything()]).await?;
+    let deadline = Instant::now() + CALM_WAIT;
+    let snapshot = loop {
+        let snapshot = cluster.snapshots.latest(&ledgers).await;
+        match snapshot.check(&ledgers, &shards, &[Namespace::everything()]).await {
+            // A commit stays torn until the proxies have finished it after a failover.
+            Err(error) if error.is(Code::SNAPSHOT_UNAVAILABLE) && Instant::now() < deadline => {
+                sleep(CALM_POLL).await
+            }
+            checked => break checked.and(Ok(snapshot))?,
+        }
+    };
     Ok((snapshot.time, shards))
 }
 
@@ -62,18 +71,14 @@ impl RestorePoint {
     async fn attempt(cluster: &Arc<Cluster>) -> Result<RestorePoint> {
         let (before, name) = (calm_state(cluster).await?, ObjectId::new());
         let (table, sets) = (cluster.table(), cluster.backends());
-        let on_each = async |command: DocBuf| {
-            let command = command.doc().with("writeConcern", majority());
-            try_join_all(sets.iter().map(|set| set.run(OWN_DATABASE, command.clone()))).await
-        };
         let pick = async {
-            on_each(raw! { "insert" => POINTS, "documents" => list![raw! { "_id" => name }] }).await?;
+            let insert = raw! { "insert" => POINTS, "documents" => list![raw! { "_id" => name }], "writeConcern" => majority() };
+            try_join_all(sets.iter().map(|set| set.run(OWN_DATABASE, insert.clone()))).await?;
             let (time, _) = whole_time(cluster).await?;
             cluster.catalog.backend.reach(time).await.and(Ok(time))
         };
         let time: Result<Timestamp> = pick.await;
-        let own = raw! { "q" => raw! { "_id" => name }, "limit" => 1 };
-        on_each(raw! { "delete" => POINTS, "deletes" => list![own] }).await?;
+        try_join_all(sets.iter().map(|set| forget(set, name))).await?;
         if calm_state(cluster).await? != before {
             return Err(busy("the routing keeps changing"));
         }
@@ -87,6 +92,13 @@ pub(super) async fn is_at(set: &Backend, name: ObjectId) -> Result<bool> {
         .read(OWN_DATABASE, raw! { "find" => POINTS, "filter" => raw! { "_id" => name } })
         .await?
         .is_empty())
+}
+
+pub(super) async fn forget(set: &Backend, name: ObjectId) -> Result<()> {
+    let own = raw! { "q" => raw! { "_id" => name }, "limit" => 1 };
+    set.run(OWN_DATABASE, raw! { "delete" => POINTS, "deletes" => list![own], "writeConcern" => majority() })
+        .await
+        .map(drop)
 }
 
 /// Gives the routing version and the shards' counters. Fails while a job may have changed only some shards.

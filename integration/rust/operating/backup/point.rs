@@ -87,6 +87,10 @@ fn copies_of_the_sets_at_a_restore_point_become_a_cluster_under_new_names() {
         }
         assert_eq!(recovery.run(&settings).await.unwrap().outcome, "Recovered. Start the proxies.");
 
+        assert!(
+            recovery.run(&settings).await.unwrap_err().to_string().contains("is not at the restore point")
+        );
+
         let proxy = Proxy::start(settings).await.unwrap();
         let copy = copies.db(&proxy, "bank").await;
         assert_balanced(&copy).await;

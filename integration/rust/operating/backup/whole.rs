@@ -9,7 +9,7 @@ use bson::{DateTime, Document, Timestamp, doc};
 
 use super::{assert_balanced, open_bank, under_transfers};
 use crate::harness::{Cluster, Db, code, ids, number, only, run};
-use crate::operating::operator::{json, says};
+use crate::operating::operator::{json, says, shardgate};
 
 const ODD_NAME: &str = "é/../a b%";
 
@@ -164,8 +164,35 @@ fn a_backup_under_transfers_and_moves_restores_onto_more_shards() {
         says(&bank, &format!("{restore} --only bank.accounts --overwrite"), 0, "200 documents").await;
         assert_balanced(&bank).await;
         assert_eq!(copy.find("orders", doc! {}).await.len(), 91);
-        says(&bank, &format!("{restore} --only shop --overwrite"), 0, "Restored").await;
-        assert_eq!(copy.find("orders", doc! {}).await.len(), 90);
+        for only in ["shop.orders", "shop"] {
+            says(&bank, &format!("{restore} --only {only} --overwrite"), 0, "Restored").await;
+            assert_eq!(
+                (copy.find("orders", doc! {}).await.len(), group("orders").await),
+                (90, group("users").await)
+            );
+        }
         says(&bank, "check", 0, "").await;
+
+        // A direct client has got around a global index, and the two documents with one `_id` will share a shard.
+        let twins = old.db("twins").await;
+        twins.ranged("c", "k", &[1]).await;
+        twins.insert("c", [doc! { "_id": 1, "k": 0, "u": 0 }, doc! { "_id": 1, "k": 1, "u": 1 }]).await;
+        twins.ok(doc! { "createIndexes": "c", "indexes": [{ "key": { "u": 1 }, "name": "u", "unique": true }] }).await;
+        twins.insert("c", (2..30).map(|id| doc! { "_id": id, "k": id, "u": id })).await;
+        twins.direct(1).collection("c").insert_one(doc! { "_id": 30, "k": 30, "u": 0 }).await.unwrap();
+        twins.direct(0).collection("c").insert_one(doc! { "_id": 31, "k": -1, "u": 29 }).await.unwrap();
+        let path = folder.path().join("twins");
+        json(&twins, &format!("backup --to {}", path.display())).await;
+        let (exit, text) = shardgate(&bank, &format!("restore --from {} --only twins", path.display())).await;
+        assert!(
+            exit == 3
+                && text.contains("twins.c lacks the index")
+                && text.contains("twins.c lacks 1 documents"),
+            "{text}"
+        );
+        let aside = text.split_once("They are in twins.").unwrap().1.split_once(',').unwrap().0;
+        let twins = new.shards.db(&new.proxy, "twins").await;
+        assert_eq!(twins.find(aside, doc! { "document._id": 1 }).await.len(), 1);
+        assert_eq!(twins.find("c", doc! {}).await.len(), 31);
     });
 }
