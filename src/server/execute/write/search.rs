@@ -29,7 +29,7 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
     let statement = sender.plan.statements[index].doc;
     // Another attempt may write to the document just before it changes shards, so the history is then read last.
     let is_travelling = may_travel(sender, index, &search.parts);
-    let first = async { if is_travelling { Ok(None) } else { history(sender, index, search).await } };
+    let first = async { if is_travelling { Ok(None) } else { history(sender, index, search, None).await } };
     let (earlier, mut found) = join(first, look(sender, search)).await;
     if let Some(reply) = earlier? {
         return Ok(Ok(reply));
@@ -48,9 +48,12 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
         !search.descending.is_empty() && !search.is_by_id && sender.caller.transaction.is_none();
     for _ in 0..ROUNDS_MAX {
         turn = turn.filter(|_| matches!(found, Ok(Some(_))));
+        // A plain write shows its own shard's history by being replayed.
+        let target = found.as_ref().ok().and_then(Option::as_ref).map(|(part, _)| part.shard);
+        let target = target.filter(|_| !sender.plan.guards.keys && !sender.plan.guards.need_probes());
         // An original that was still in transit may be why nothing matches any more.
         if (is_travelling || matches!(found, Ok(None)))
-            && let Some(reply) = history(sender, index, search).await?
+            && let Some(reply) = history(sender, index, search, target).await?
         {
             return Ok(Ok(reply));
         }
@@ -85,7 +88,7 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
                     (Err(error), _) | (_, Err(error)) => {
                         // An original that was still in transit may be why the document would now leave.
                         let earlier = if error.is(Code::WOULD_CHANGE_SHARD) {
-                            history(sender, index, search).await?
+                            history(sender, index, search, None).await?
                         } else {
                             None
                         };
@@ -154,8 +157,13 @@ pub fn kept_changing() -> Error {
     )
 }
 
-/// The reply of an earlier attempt at the statement, on whichever shard it ran.
-async fn history(sender: &Sender<'_>, index: usize, search: &Search) -> Result<Option<DocBuf>> {
+/// The reply of an earlier attempt at the statement, on whichever shard other than `except` it ran.
+async fn history(
+    sender: &Sender<'_>,
+    index: usize,
+    search: &Search,
+    except: Option<ShardId>,
+) -> Result<Option<DocBuf>> {
     if !sender.caller.command.is_retryable_write() {
         return Ok(None);
     }
@@ -165,7 +173,10 @@ async fn history(sender: &Sender<'_>, index: usize, search: &Search) -> Result<O
     };
     let probe = sender.never_matching(sender.plan.statements[index].doc);
     let batch = [(index, probe.doc())];
-    let replies = join_all(shards.into_iter().map(|shard| sender.probe(shard, &batch))).await;
+    let replies = join_all(
+        shards.into_iter().filter(|shard| Some(*shard) != except).map(|shard| sender.probe(shard, &batch)),
+    )
+    .await;
     Ok(replies.into_iter().collect::<Result<Vec<_>>>()?.into_iter().find(|reply| was_replayed(reply.doc())))
 }
 
