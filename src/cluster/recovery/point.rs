@@ -17,7 +17,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::CATALOG_FORMAT;
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardSet, Table};
 use crate::core::task::Task;
-use crate::core::wire::{DocBuf, Timestamp};
+use crate::core::wire::Timestamp;
 
 const POINTS: &str = "restorePoints";
 const CALM_WAIT: Duration = Duration::from_secs(30);

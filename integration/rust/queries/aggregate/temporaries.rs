@@ -16,7 +16,8 @@ async fn temporaries(db: &Db) -> Vec<String> {
 
 /// Opens a cursor that reads a temporary collection, and gives its id.
 async fn open_cursor(db: &Db) -> i64 {
-    let graph = doc! { "from": "c", "startWith": "$up", "connectFromField": "up", "connectToField": "_id", "as": "m" };
+    // A plain field as `startWith` would need none.
+    let graph = doc! { "from": "c", "startWith": ["$up"], "connectFromField": "up", "connectToField": "_id", "as": "m" };
     let mut command = aggregate("c", &[doc! { "$graphLookup": graph }]);
     command.insert("cursor", doc! { "batchSize": 1 });
     batch(&db.ok(command).await).1
