@@ -73,6 +73,8 @@ async fn every_kind_of_operation_is_checked_through_a_new_shard_and_a_move() {
         ["<b>ours by _id:hashed", "<b>ours by a:1,t:1", "plain"]
     );
     for (trial, events) in trials.iter().zip([1, 1, 0]) {
+        let worst = trial["seconds"].as_array().unwrap().iter().filter_map(|own| own["max_ms"].as_f64());
+        assert_eq!(worst.reduce(f64::max), trial["total"]["max_ms"].as_f64(), "{trial}");
         assert_eq!(
             trial["total"]["succeeded"].as_u64().unwrap() + trial["unsent"].as_u64().unwrap(),
             200,

@@ -8,14 +8,19 @@ use serde::Serialize;
 
 pub struct Tally {
     operations: Vec<Bucket>,
-    /// By when an operation ended.
+    /// By when an operation ended. The last second also has those that ended after the run.
     seconds: Vec<Bucket>,
+    last_second: usize,
+    /// How many succeeded after the run. They are no part of the last second's rate.
+    late: u64,
     all: Bucket,
 }
 
 struct Bucket {
     /// In microseconds, of those that succeeded.
     latencies: Histogram<u32>,
+    /// The histogram rounds, and to fewer digits for one second than for the whole run.
+    worst: u64,
     errors: BTreeMap<String, u64>,
 }
 
@@ -31,28 +36,33 @@ pub struct Figures {
 }
 
 impl Tally {
-    pub fn new(operations: usize) -> Tally {
+    pub fn new(operations: usize, seconds: u32) -> Tally {
         Tally {
             operations: (0..operations).map(|_| Bucket::new(3)).collect(),
             seconds: Vec::new(),
+            last_second: seconds.saturating_sub(1) as usize,
+            late: 0,
             all: Bucket::new(3),
         }
     }
 
     pub fn record(&mut self, operation: usize, ended: Duration, outcome: Result<Duration, String>) {
-        let second = ended.as_secs() as usize;
+        let second = self.last_second.min(ended.as_secs() as usize);
+        self.late += u64::from(outcome.is_ok() && ended.as_secs() > second as u64);
         // Coarser, since a long run has many.
         self.seconds.resize_with(self.seconds.len().max(second + 1), || Bucket::new(2));
         for bucket in [&mut self.operations[operation], &mut self.seconds[second], &mut self.all] {
             match &outcome {
-                Ok(latency) => bucket.latencies.saturating_record(latency.as_micros() as u64),
+                Ok(latency) => bucket.record(latency.as_micros() as u64),
                 Err(kind) => *bucket.errors.entry(kind.clone()).or_default() += 1,
             }
         }
     }
 
     pub fn second(&self, second: usize) -> Figures {
-        self.seconds.get(second).unwrap_or(&Bucket::new(1)).figures(Duration::from_secs(1))
+        let figures = self.seconds.get(second).unwrap_or(&Bucket::new(1)).figures(Duration::from_secs(1));
+        let late = if second == self.last_second { self.late } else { 0 };
+        Figures { per_second: (figures.succeeded - late) as f64, ..figures }
     }
 
     pub fn total(&self, length: Duration) -> Figures {
@@ -68,12 +78,17 @@ impl Bucket {
     fn new(digits: u8) -> Bucket {
         let latencies =
             Histogram::new_with_max(3_600_000_000, digits).expect("an hour in microseconds is a valid bound");
-        Bucket { latencies, errors: BTreeMap::new() }
+        Bucket { latencies, worst: 0, errors: BTreeMap::new() }
+    }
+
+    fn record(&mut self, micros: u64) {
+        self.latencies.saturating_record(micros);
+        self.worst = self.worst.max(micros);
     }
 
     fn figures(&self, length: Duration) -> Figures {
-        let [p50_ms, p99_ms, p999_ms, max_ms] =
-            [0.5, 0.99, 0.999, 1.0].map(|share| self.latencies.value_at_quantile(share) as f64 / 1000.0);
+        let [p50_ms, p99_ms, p999_ms, max_ms] = [0.5, 0.99, 0.999, 1.0]
+            .map(|share| self.latencies.value_at_quantile(share).min(self.worst) as f64 / 1000.0);
         let succeeded = self.latencies.len();
         Figures {
             succeeded,
@@ -90,5 +105,22 @@ impl Bucket {
 impl Figures {
     pub fn failed(&self) -> u64 {
         self.errors.values().sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seconds_have_the_worst_latency_even_if_it_ends_after_the_run() {
+        let (mut tally, ms) = (Tally::new(1, 2), Duration::from_millis);
+        for (ended, latency) in [(500, 3), (1500, 70), (2200, 281)] {
+            tally.record(0, ms(ended), Ok(ms(latency)));
+        }
+        tally.record(0, ms(9000), Err("timeout".to_owned()));
+        let (total, last) = (tally.total(ms(2000)), tally.second(1));
+        assert_eq!([total.max_ms, tally.second(0).max_ms, last.max_ms], [281.0, 3.0, 281.0]);
+        assert_eq!((last.succeeded, last.per_second, last.failed()), (2, 1.0, 1));
     }
 }

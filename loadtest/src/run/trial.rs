@@ -67,7 +67,7 @@ pub async fn run(
         rate: args.rate,
         turns: AtomicU64::new(0),
         sent: AtomicU64::new(0),
-        tally: Mutex::new(Tally::new(kinds.len())),
+        tally: Mutex::new(Tally::new(kinds.len(), args.seconds)),
         times: [now, now + warm_up, now + warm_up + length],
     });
     let mut workers: JoinSet<_> = (0..args.connections).map(|_| load.clone().work()).collect();
