@@ -30,7 +30,21 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.shard }} takes over 250 ms for one request in a hundred. Run `shardgate doctor`."
+          summary: "{{ $labels.shard }} takes over 250 ms for one request in a hundred. Run `shardgate doctor`, and read the slow log."
+
+      - alert: ShardgateMemberLagging
+        expr: max by (shard) (shardgate_shard_lag_seconds) > 10
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A secondary of {{ $labels.shard }} lags by over 10 s. `shardgate doctor` names it."
+
+      - alert: ShardgateClockOff
+        expr: abs(shardgate_shard_clock_lead_seconds) > 5
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The clocks of {{ $labels.instance }} and the primary of {{ $labels.shard }} differ by over 5 s. Run `shardgate doctor`."
 
       - alert: ShardgatePoolFull
         expr: shardgate_pool_connections_busy >= ignoring (shard) group_left shardgate_pool_connections_max

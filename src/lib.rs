@@ -27,6 +27,8 @@ pub use crate::cluster::hooks::{Step, Stop};
 pub use crate::cluster::recovery::{Recovered, Recovery};
 #[doc(hidden)]
 pub use crate::core::{shell::shell_literal, spelling::closest};
+#[doc(hidden)]
+pub use crate::server::authorization::REPORT_APP_NAME;
 pub use crate::server::proxy::Proxy;
 pub use crate::support::settings::Settings;
 #[doc(hidden)]

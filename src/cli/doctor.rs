@@ -30,7 +30,7 @@ struct Finding {
 }
 
 pub async fn run(args: remote::Args) -> Result<ExitCode> {
-    let diagnosis: Diagnosis = Remote::new(&args).await?.admin(doc! { "diagnoseCluster": 1 }).await?;
+    let diagnosis: Diagnosis = Remote::for_report(&args).await?.admin(doc! { "diagnoseCluster": 1 }).await?;
     if args.json {
         print_json(&diagnosis)?;
     } else {

@@ -1,14 +1,8 @@
 //! The commits in doubt, as `shardgate status` shows them.
 
-use std::time::Duration;
-
-use bson::doc;
 use serde::{Deserialize, Serialize};
 
-use super::remote::{Remote, table};
-
-/// A status that takes this long probably waits for the catalog.
-const SLOW: Duration = Duration::from_secs(3);
+use super::remote::table;
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,12 +13,6 @@ pub struct InDoubt {
     seconds: u64,
     deciding_shard: String,
     waits_for: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Reply {
-    commits_in_doubt: Vec<InDoubt>,
 }
 
 /// Gives `None` if there are none.
@@ -43,21 +31,4 @@ pub fn text(doubts: &[InDoubt]) -> Option<String> {
     let effect =
         "Writes to these collections on these shards wait until the proxies have finished the commits.";
     (!doubts.is_empty()).then(|| format!("{}\n{effect}", table(heads, doubts.iter().map(row))))
-}
-
-/// Shows them on stderr if `status` is slow. The catalog's replica set is often the deciding shard, and its
-/// outage then stops both the commits and the status.
-pub async fn show_during<T>(remote: &Remote, status: impl Future<Output = T>) -> T {
-    let showing = async {
-        tokio::time::sleep(SLOW).await;
-        let reply = remote.admin::<Reply>(doc! { "clusterStatus": 1, "commitsOnly": true }).await;
-        if let Some(text) = reply.ok().and_then(|reply| text(&reply.commits_in_doubt)) {
-            eprintln!("{text}\nThe rest of the status waits for the catalog or a shard.");
-        }
-        std::future::pending().await
-    };
-    tokio::select! {
-        status = status => status,
-        never = showing => never,
-    }
 }

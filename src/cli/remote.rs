@@ -35,11 +35,21 @@ pub struct Remote {
 
 impl Remote {
     pub async fn new(args: &Args) -> Result<Self> {
+        Remote::named(args, None).await
+    }
+
+    /// A client for one status or diagnosis, which can log in while the oldest shard is down.
+    pub async fn for_report(args: &Args) -> Result<Self> {
+        Remote::named(args, Some(shardgate::REPORT_APP_NAME.to_owned())).await
+    }
+
+    async fn named(args: &Args, app_name: Option<String>) -> Result<Self> {
         let uri = shardgate::parse_uri(&args.uri).context("--uri must be like mongodb://127.0.0.1:27017/")?;
         let mut options =
             ClientOptions::parse(uri).await.map_err(|error| anyhow!("--uri: {}", error.kind))?;
         // A `replicaSet` option left over from the replica set's URI would make the driver reject a proxy.
         options.repl_set_name = None;
+        options.app_name = app_name.or(options.app_name);
         options.server_selection_timeout.get_or_insert(REACH_WAIT);
         let hosts = options.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
         Ok(Remote { client: Client::with_options(options)?, hosts })
@@ -74,6 +84,9 @@ impl Remote {
                 )
             }
             ErrorKind::Command(error) => anyhow!(printable(&error.message)),
+            ErrorKind::Authentication { message, .. } if message.contains("no primary") => {
+                anyhow!("the proxy at {hosts} is up, but the login failed: {}", printable(&message))
+            }
             ErrorKind::Authentication { .. } => anyhow!("{hosts} refuses the login; check the user and password in --uri"),
             // The driver's own message is a dump of the whole topology, so it isn't shown.
             ErrorKind::ServerSelection { message, .. } if message.contains("certificate") => {
@@ -82,8 +95,12 @@ impl Remote {
             ErrorKind::ServerSelection { .. } => anyhow!("no proxy answers at {hosts}"),
             other => anyhow!("lost the proxy at {hosts}: {other}"),
         })?;
-        bson::deserialize_from_document(reply).context("can't read the proxy's reply; is it another version?")
+        parse(reply)
     }
+}
+
+pub fn parse<T: DeserializeOwned>(reply: Document) -> Result<T> {
+    bson::deserialize_from_document(reply).context("can't read the proxy's reply; is it another version?")
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {

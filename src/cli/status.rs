@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bson::{Document, doc};
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,16 @@ pub struct Status {
     commits_in_doubt: Vec<InDoubt>,
     #[serde(default)]
     older_proxies: Vec<String>,
+}
+
+/// What a proxy can say without the catalog.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PartialStatus {
+    catalog_problem: String,
+    shards: Vec<Shard>,
+    collections: Vec<Collection>,
+    commits_in_doubt: Vec<InDoubt>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -101,14 +111,35 @@ pub struct Job {
 }
 
 pub async fn run(args: remote::Args) -> Result<ExitCode> {
-    let remote = Remote::new(&args).await?;
-    let status = doubts::show_during(&remote, Status::read(&remote)).await?;
+    let ask = doc! { "clusterStatus": 1, "allowPartialResults": true };
+    let reply: Document = Remote::for_report(&args).await?.admin(ask).await?;
+    if reply.contains_key("catalogProblem") {
+        let status: PartialStatus = remote::parse(reply)?;
+        if args.json {
+            print_json(&status)?
+        } else {
+            say(status.text())?
+        }
+        // A script must not take the missing jobs and warnings for none.
+        bail!("the status is incomplete: {}", printable(&status.catalog_problem));
+    }
+    let status: Status = remote::parse(reply)?;
     if args.json {
         print_json(&status)?
     } else {
         say(status.text())?
     }
     Ok(ExitCode::SUCCESS)
+}
+
+impl PartialStatus {
+    fn text(&self) -> String {
+        format!(
+            "{}\nWithout the catalog, the chunks are as this proxy last knew them, and the balancer, the jobs and any \
+             saved documents are not known.",
+            tables(&self.shards, &self.collections, &self.commits_in_doubt)
+        )
+    }
 }
 
 impl Status {
@@ -118,8 +149,7 @@ impl Status {
 
     /// The bytes that a shard has in the collections that the catalog lists.
     pub fn bytes_on(&self, shard: &str) -> u64 {
-        let parts = self.collections.iter().flat_map(|collection| &collection.shards);
-        parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()
+        bytes_on(&self.collections, shard)
     }
 
     /// A sentence on why a balanced collection is missing from some shards, if its size is the reason.
@@ -159,38 +189,6 @@ impl Status {
     }
 
     fn text(&self) -> String {
-        let shard = |shard: &Shard| {
-            let state = match (shard.up, shard.draining) {
-                (false, _) if shard.locked_out => "LOCKED OUT".to_owned(),
-                (false, _) => "DOWN".to_owned(),
-                (true, true) => "draining".to_owned(),
-                (true, false) if shard.lag_seconds > 2 => format!("up, {} s of lag", shard.lag_seconds),
-                (true, false) => "up".to_owned(),
-            };
-            [
-                shard.name.clone(),
-                state,
-                HumanBytes(self.bytes_on(&shard.name)).to_string(),
-                shard.zones.join(", "),
-                shard.host.clone(),
-            ]
-        };
-        let shards =
-            table(["Shard", "State", "Sharded data", "Zones", "Members"], self.shards.iter().map(shard));
-        let problems = self.shards.iter().flat_map(|shard| {
-            let problems = shard.problem.iter().chain(&shard.clock_problem);
-            problems.map(|problem| printable(&format!("{}: {problem}", shard.name)))
-        });
-        let problems: String =
-            problems.chain(doubts::text(&self.commits_in_doubt)).map(|text| text + "\n").collect();
-        let collections = match self.collections.is_empty() {
-            true => "No collection is sharded.".to_owned(),
-            false => table(
-                ["Collection", "Key", "Shard", "Chunks", "Documents", "Size", "Orphans"],
-                self.collections.iter().flat_map(Collection::rows),
-            )
-            .to_string(),
-        };
         let job = |job: &Job| {
             let total = job
                 .approx_bytes_to_copy
@@ -208,7 +206,8 @@ impl Status {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
         format!(
-            "{shards}\n{problems}{collections}\n{}{}{}",
+            "{}\n{}{}{}",
+            tables(&self.shards, &self.collections, &self.commits_in_doubt),
             self.balancing(),
             jobs.unwrap_or_default(),
             self.warnings()
@@ -232,6 +231,50 @@ impl Status {
             .map(|line| format!("\n{}", printable(&line)))
             .collect()
     }
+}
+
+/// The shards, their problems, the commits in doubt and the collections.
+fn tables(shards: &[Shard], collections: &[Collection], doubts: &[InDoubt]) -> String {
+    let shard = |shard: &Shard| {
+        let state = match (shard.up, shard.draining) {
+            (false, _) if shard.locked_out => "LOCKED OUT".to_owned(),
+            (false, _) => "DOWN".to_owned(),
+            (true, true) => "draining".to_owned(),
+            (true, false) if shard.lag_seconds > 2 => format!("up, {} s of lag", shard.lag_seconds),
+            (true, false) => "up".to_owned(),
+        };
+        [
+            shard.name.clone(),
+            state,
+            if shard.up {
+                HumanBytes(bytes_on(collections, &shard.name)).to_string()
+            } else {
+                "?".to_owned()
+            },
+            shard.zones.join(", "),
+            shard.host.clone(),
+        ]
+    };
+    let states = table(["Shard", "State", "Sharded data", "Zones", "Members"], shards.iter().map(shard));
+    let problems = shards.iter().flat_map(|shard| {
+        let problems = shard.problem.iter().chain(&shard.clock_problem);
+        problems.map(|problem| printable(&format!("{}: {problem}", shard.name)))
+    });
+    let problems: String = problems.chain(doubts::text(doubts)).map(|text| text + "\n").collect();
+    let collections = match collections.is_empty() {
+        true => "No collection is sharded.".to_owned(),
+        false => table(
+            ["Collection", "Key", "Shard", "Chunks", "Documents", "Size", "Orphans"],
+            collections.iter().flat_map(Collection::rows),
+        )
+        .to_string(),
+    };
+    format!("{states}\n{problems}{collections}")
+}
+
+fn bytes_on(collections: &[Collection], shard: &str) -> u64 {
+    let parts = collections.iter().flat_map(|collection| &collection.shards);
+    parts.filter(|part| part.shard == shard).filter_map(|part| part.bytes).sum()
 }
 
 impl Collection {

@@ -47,18 +47,47 @@ impl Drop for BlockedRequest<'_> {
     }
 }
 
-/// The shards that one request has gone to, as bits.
+/// The shards that one request has gone to.
 #[derive(Default)]
-pub struct Reach(AtomicU64);
+pub struct Reach {
+    /// Each shard has a bit.
+    shards: AtomicU64,
+    /// The longest wait for a shard in microseconds, above 16 bits for the shard's number. It is 0 before any wait.
+    slowest: AtomicU64,
+}
+
+/// One wait for a shard. It is recorded on drop, so that it also counts if the shard never answers.
+pub struct ShardWait<'a> {
+    reach: &'a Reach,
+    shard: ShardId,
+    began: Instant,
+}
 
 impl Reach {
     pub fn add(&self, shard: ShardId) {
-        self.0.fetch_or(1 << (shard.0 % 64), Relaxed);
+        self.shards.fetch_or(1 << (shard.0 % 64), Relaxed);
     }
 
     /// Whether nothing has been sent to any shard.
     pub fn is_empty(&self) -> bool {
-        self.0.load(Relaxed) == 0
+        self.shards.load(Relaxed) == 0
+    }
+
+    pub fn wait_for(&self, shard: ShardId) -> ShardWait<'_> {
+        ShardWait { reach: self, shard, began: Instant::now() }
+    }
+
+    /// The longest single wait, and the shard that it was for.
+    pub fn slowest(&self) -> Option<(ShardId, Duration)> {
+        let packed = self.slowest.load(Relaxed);
+        (packed != 0).then(|| (ShardId(packed as u16), Duration::from_micros(packed >> u16::BITS)))
+    }
+}
+
+impl Drop for ShardWait<'_> {
+    fn drop(&mut self) {
+        let micros = (self.began.elapsed().as_micros() as u64).max(1);
+        self.reach.slowest.fetch_max((micros << u16::BITS) | u64::from(self.shard.0), Relaxed);
     }
 }
 
@@ -87,7 +116,7 @@ impl Metrics {
             return;
         }
         let (series, command) = (&self.commands[command.id as usize], command.spec().label);
-        let fan_out = reach.0.load(Relaxed).count_ones().min(2) as usize;
+        let fan_out = reach.shards.load(Relaxed).count_ones().min(2) as usize;
         let seconds =
             || histogram!("shardgate_request_seconds", "command" => command, "shards" => FAN_OUTS[fan_out]);
         series.seconds[fan_out].get_or_init(|| self.make(seconds).unwrap_or(Histogram::noop())).record(time);

@@ -4,5 +4,6 @@ pub mod advisor;
 pub mod check;
 pub mod commits;
 pub mod doctor;
+pub mod outage;
 pub mod sampling;
 pub mod saved;

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::harness::{Db, Shards, Traffic, code, eventually, number, run};
 use crate::operating::audit;
+use crate::operating::operator::output;
 
 /// Longer than a lease, and than the silence after which another proxy takes the lead.
 const OUTAGE: Duration = Duration::from_secs(7);
@@ -61,6 +62,7 @@ async fn outage(is_separate: bool) {
         tokio::spawn(async move { waiting.update_one(doc! { "k": 100 }, doc! { "$inc": { "n": 1 } }).await });
 
     let (began, mut rounds) = (Instant::now(), 0);
+    reports_what_it_can(&follower, is_separate).await;
     loop {
         let is_past_the_lease = began.elapsed() > OUTAGE;
         for proxy in [&leader, &follower] {
@@ -87,7 +89,29 @@ async fn outage(is_separate: bool) {
     other.move_key("c", doc! { "k": 0 }, 2).await;
     traffic.verify(&db).await;
     audit::expect(&db, &[]).await;
+    eventually("the doctor finds the catalog well", async || {
+        !db.admin(doc! { "diagnoseCluster": 1 }).await.to_string().contains("catalog")
+    })
+    .await;
     tokio::join!(leader.shutdown(), follower.shutdown());
+}
+
+async fn reports_what_it_can(proxy: &Proxy, is_separate: bool) {
+    let uri = proxy.uri();
+    // On a busy machine, a shard may once be too slow to count as up.
+    let status = eventually("the other shards show as up", async || {
+        let (_, json, complaint) = output(&uri, "status --json").await;
+        let shown: serde_json::Value = serde_json::from_str(&json).expect(&complaint);
+        assert!(shown["catalogProblem"].is_string() && shown.get("jobs").is_none(), "{shown}");
+        let up = shown["shards"].as_array().unwrap().iter().filter(|shard| shard["up"] == true);
+        Vec::from_iter(up.map(|shard| &shard["name"])) == ["rs1", "rs2"]
+    });
+    let (text, doctor, ()) = tokio::join!(output(&uri, "status"), output(&uri, "doctor --json"), status);
+    assert!(text.0 == 1 && text.1.contains("app.held") && text.2.contains("incomplete"), "{text:?}");
+
+    let shown: serde_json::Value = serde_json::from_str(&doctor.1).expect(&doctor.2);
+    let has = |kind: &str| shown["findings"].as_array().unwrap().iter().any(|own| own["kind"] == kind);
+    assert_eq!((doctor.0, has("catalog-down"), has("shard-down")), (3, true, !is_separate), "{shown}");
 }
 
 /// Adds one to the counters on rs1.

@@ -1,5 +1,6 @@
 //! The proxy as a process of its own, which a test can kill or pause.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, PipeReader};
 use std::net::SocketAddr;
 use std::path::Path;
@@ -28,14 +29,31 @@ impl Program {
         Self::serve_from(Path::new(env!("CARGO_BIN_EXE_shardgate")), shards, address, &flags).await
     }
 
+    /// Sends its log to a file.
+    pub async fn serve_logging(shards: &Shards, flags: &[String], log: File) -> Self {
+        let program = Path::new(env!("CARGO_BIN_EXE_shardgate"));
+        let flags = [flags, &[format!("--unique-ids={}", shards.settings().unique_ids)]].concat();
+        Self::spawn(program, shards, ([127, 0, 0, 1], 0).into(), &flags, log.into()).await
+    }
+
     /// Runs another build of the proxy.
     pub async fn serve_from(program: &Path, shards: &Shards, address: SocketAddr, flags: &[String]) -> Self {
+        Self::spawn(program, shards, address, flags, Stdio::null()).await
+    }
+
+    async fn spawn(
+        program: &Path,
+        shards: &Shards,
+        address: SocketAddr,
+        flags: &[String],
+        log: Stdio,
+    ) -> Self {
         let address = address.to_string();
         let (output, stdout) = std::io::pipe().unwrap();
         let uri = shards.sets[0].uri();
         let args = ["serve", "--listen", &address, "--backend", &uri];
         let args = args.into_iter().chain(flags.iter().map(String::as_str));
-        let process = Process::spawn(program, args, stdout, Stdio::null()).unwrap();
+        let process = Process::spawn(program, args, stdout, log).unwrap();
         let (uri, output) = line_of(BufReader::new(output)).await;
         let host = uri.strip_prefix("mongodb://").and_then(|rest| rest.split('/').next());
         let address = host.and_then(|host| host.parse().ok()).unwrap_or_else(|| panic!("not a URI: {uri}"));

@@ -6,17 +6,18 @@ use tokio::process::Command;
 
 use crate::harness::{Db, Shards, run};
 
+/// Its exit code, its stdout and its stderr.
+pub async fn output(uri: &str, line: &str) -> (i32, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    let output = command.args(line.split(' ')).env("SHARDGATE_URI", uri).output().await.unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (output.status.code().unwrap(), stdout, stderr)
+}
+
 /// Its exit code, and its stdout or, after a failure, its stderr.
 async fn shardgate(db: &Db, line: &str) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
-    let output = command
-        .args(line.split(' '))
-        .env("SHARDGATE_URI", format!("mongodb://{}/", db.address))
-        .output()
-        .await
-        .unwrap();
-    let text = if matches!(output.status.code(), Some(0 | 3)) { output.stdout } else { output.stderr };
-    (output.status.code().unwrap(), String::from_utf8(text).unwrap())
+    let (code, stdout, stderr) = output(&format!("mongodb://{}/", db.address), line).await;
+    (code, if matches!(code, 0 | 3) { stdout } else { stderr })
 }
 
 pub async fn says(db: &Db, line: &str, code: i32, words: &str) {

@@ -179,7 +179,7 @@ impl Server {
         let pipeline = list![
             raw! { "$currentOp" => raw! { "allUsers" => true, "idleConnections" => true, "idleSessions" => true } },
             raw! { "$match" => filter },
-            raw! { "$project" => raw! { "opid" => 1, "appName" => 1, "lsid" => 1, "transaction.parameters" => 1 } },
+            raw! { "$project" => raw! { "opid" => 1, "appName" => 1, "client" => 1, "lsid" => 1, "transaction.parameters" => 1 } },
         ];
         self.aggregate(pipeline).await
     }

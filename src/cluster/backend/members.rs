@@ -92,7 +92,8 @@ impl Backend {
     }
 }
 
-fn hosts_in(hello: Doc<'_>) -> impl Iterator<Item = &str> {
+/// The members that hold data and that clients can see.
+pub fn hosts_in(hello: Doc<'_>) -> impl Iterator<Item = &str> {
     hello.array("hosts").values().chain(hello.array("passives").values()).filter_map(|host| host.as_str())
 }
 

@@ -34,7 +34,7 @@ pub use control::{ControlCursor, ControlSession};
 use dialer::Dialer;
 pub use guardrails::{around_notablescan, lifted_time_limit};
 pub use lane::{Lane, Shares};
-pub use members::Membership;
+pub use members::{Membership, hosts_in};
 pub use overload::Backoff;
 pub use pool::Pooled;
 pub use preference::ReadPreference;

@@ -56,4 +56,4 @@ pub use live::campaign;
 pub use restores::{has_misplaced, is_in_place};
 pub use scopes::shards_of_move;
 pub use size::{Size, orphan_count, owned_and_orphans, size_of};
-pub use users::keep_users_alike;
+pub use users::{is_copied_user, keep_users_alike};

@@ -284,6 +284,12 @@ fn entry((kind, name): &Name) -> DocBuf {
     raw! { "_id" => raw! { if *kind == Kind::Role { "role" } else { "user" } => name } }
 }
 
+/// Whether this user of a shard is a copy of one on the oldest shard.
+pub async fn is_copied_user(shard: &Backend, database: &str, name: &str) -> Result<bool> {
+    let find = raw! { "find" => COPIED, "filter" => entry(&(Kind::User, format!("{database}.{name}"))) };
+    Ok(!shard.read(OWN_DATABASE, find).await?.is_empty())
+}
+
 fn name_in(entry: Doc) -> Option<Name> {
     let field = entry.doc("_id")?.first()?;
     Some((if field.name == b"role" { Kind::Role } else { Kind::User }, field.value.as_str()?.to_owned()))

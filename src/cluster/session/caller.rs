@@ -203,6 +203,7 @@ impl<'a> Caller<'a> {
             _ if self.transaction.is_some() && !starts => Lane::Transaction,
             _ => self.lane,
         };
+        let _wait = self.reach.map(|reach| reach.wait_for(id));
         deliver(&Outgoing { caller: self, shard, body, sequences, purpose, preference, lane, starts }).await
     }
 

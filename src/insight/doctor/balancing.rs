@@ -1,4 +1,4 @@
-//! Faults of the shards, the balancer, and the moves.
+//! Faults of the balancer and the moves.
 
 use std::time::Duration;
 
@@ -32,20 +32,6 @@ pub async fn of_cluster(cluster: &Cluster, table: &Table, sharded: usize) -> Res
         cure: cure.to_owned(),
     };
     let mut findings = Vec::new();
-    for shard in table
-        .shards()
-        .iter()
-        .filter(|shard| !cluster.backend(shard.number).is_ok_and(|backend| backend.has_primary()))
-    {
-        let evidence = format!("This proxy finds no primary in {}.", shard.host);
-        findings.push(finding(
-            "shard-down",
-            &format!("The shard {} serves nothing.", shard.name),
-            evidence,
-            "Bring back a majority of its members.",
-        ));
-    }
-    findings.extend(super::shards::check(cluster, table).await);
     if sharded == 0 || table.shards().len() < 2 {
         return Ok(findings);
     }

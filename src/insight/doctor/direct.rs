@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::{Diagnosis, Finding};
+use super::{Diagnosis, Finding, Unfit};
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::direct::{blindness, connections};
 use crate::core::error::Result;
@@ -15,7 +15,7 @@ use crate::core::shell;
 
 const SHARD_WAIT: Duration = Duration::from_secs(5);
 
-pub async fn clients(cluster: &Cluster, table: &Table, diagnosis: &mut Diagnosis) {
+pub async fn clients(cluster: &Cluster, table: &Table, unfit: &Unfit, diagnosis: &mut Diagnosis) {
     let mut used = Vec::from_iter(table.collections().filter(|own| !own.record.direct_clients.is_empty()));
     used.sort_by_key(|own| own.namespace());
     for collection in used {
@@ -34,7 +34,7 @@ pub async fn clients(cluster: &Cluster, table: &Table, diagnosis: &mut Diagnosis
     }
     // A shard that doesn't answer has a finding of its own.
     let up = table.shard_ids();
-    let up = up.iter().filter(|&shard| cluster.backend(shard).is_ok_and(|backend| backend.has_primary()));
+    let up = up.iter().filter(|&shard| unfit.state_of(shard).is_none());
     let notes = join_all(
         Vec::from_iter(up).into_iter().map(|shard| timeout(SHARD_WAIT, unseen(cluster, table, shard))),
     );

@@ -1,11 +1,15 @@
-//! `diagnoseCluster`: names what is wrong with a live cluster's keys, load and balancing. It changes nothing.
+//! `diagnoseCluster`: names what is wrong with a live cluster's shards, keys, load and balancing. It changes nothing.
 
 mod balancing;
 mod data;
 mod direct;
+mod health;
+mod leases;
 mod load;
+mod members;
 mod restored;
 mod shards;
+mod speed;
 mod transactions;
 
 use std::sync::Arc;
@@ -13,6 +17,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
+pub use health::{Health, Unfit};
 pub use transactions::older_proxies;
 
 use crate::cluster::context::Cluster;
@@ -22,12 +27,13 @@ use crate::core::key::Key;
 use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::shell;
 use crate::insight::check::finding::Report;
+use crate::insight::outage::unless_catalog_is_down;
 use crate::insight::sampling::documents::Source;
 use crate::insight::saved;
 
 const COLLECTIONS_AT_ONCE: usize = 4;
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Diagnosis {
     pub findings: Vec<Finding>,
@@ -38,7 +44,7 @@ pub struct Diagnosis {
     pub sampled_statements: i64,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Finding {
     /// One of the names in `docs/choosing-a-key.md`.
     pub kind: &'static str,
@@ -57,23 +63,49 @@ struct Examined<'a> {
 }
 
 pub async fn diagnose(cluster: &Arc<Cluster>) -> Result<Diagnosis> {
+    let health = Box::pin(Health::check(cluster)).await;
+    let data = examine_data(cluster, &health).await;
+    conclude(&cluster.table(), health, data)
+}
+
+/// The costly part of a diagnosis, which reads the catalog and samples documents.
+pub async fn examine_data(cluster: &Arc<Cluster>, health: &Health) -> Result<Diagnosis> {
+    match &health.catalog_problem {
+        Some(problem) => Err(problem.clone()),
+        None => unless_catalog_is_down(cluster, examine_all(cluster, &health.unfit)).await,
+    }
+}
+
+/// Joins the two parts. Without the second, no lack of findings may pass for an all-clear.
+pub fn conclude(table: &Table, health: Health, data: Result<Diagnosis>) -> Result<Diagnosis> {
+    let mut all = match data {
+        Err(error) if !health.findings.is_empty() => Diagnosis {
+            unchecked: vec![format!("the collections and the balancer: {error}")],
+            ..Diagnosis::default()
+        },
+        data => data?,
+    };
+    all.findings = [health.findings, all.findings].concat();
+    (all.shards, all.collections) = (table.shards().len() as i64, count_sharded(table) as i64);
+    Ok(all)
+}
+
+fn count_sharded(table: &Table) -> usize {
+    table.collections().filter(|collection| !collection.record.unsplittable).count()
+}
+
+async fn examine_all(cluster: &Arc<Cluster>, unfit: &Unfit) -> Result<Diagnosis> {
     cluster.sampler.store(&cluster.catalog, &cluster.table()).await?;
-    let table = cluster.reload().await?;
+    let (table, mut all) = (cluster.table(), Diagnosis::default());
     let mut collections: Vec<_> = table.collections().cloned().collect();
     collections.sort_by(|a, b| a.namespace().cmp(b.namespace()));
-    let sharded = collections.iter().filter(|collection| !collection.record.unsplittable).count();
-    let mut all = Diagnosis {
-        shards: table.shards().len() as i64,
-        collections: sharded as i64,
-        ..Diagnosis::default()
-    };
     all.findings.extend(saved_documents(cluster).await?);
-    all.findings.extend(balancing::of_cluster(cluster, &table, sharded).await?);
+    all.findings.extend(balancing::of_cluster(cluster, &table, count_sharded(&table)).await?);
     all.findings.extend(transactions::check(cluster, &table).await?);
-    all.findings.extend(restored::check(cluster, &table).await?);
-    direct::clients(cluster, &table, &mut all).await;
-    let each =
-        stream::iter(collections).map(|collection| examine(cluster.clone(), table.clone(), collection));
+    all.findings.extend(restored::check(cluster, &table, unfit).await?);
+    direct::clients(cluster, &table, unfit, &mut all).await;
+    let each = stream::iter(collections)
+        .map(|collection| examine(cluster.clone(), table.clone(), collection, unfit.clone()));
     for own in each.buffered(COLLECTIONS_AT_ONCE).collect::<Vec<_>>().await {
         all.findings.extend(own.findings);
         all.unchecked.extend(own.unchecked);
@@ -96,36 +128,53 @@ async fn saved_documents(cluster: &Cluster) -> Result<Vec<Finding>> {
     Ok(saved::counts(&cluster.catalog).await?.into_iter().map(finding).collect())
 }
 
-async fn examine(cluster: Arc<Cluster>, table: Arc<Table>, collection: Arc<Collection>) -> Diagnosis {
+async fn examine(
+    cluster: Arc<Cluster>,
+    table: Arc<Table>,
+    collection: Arc<Collection>,
+    unfit: Unfit,
+) -> Diagnosis {
     let shards = table.shards().iter().filter(|shard| !shard.draining).count();
     let (examined, mut found) =
         (Examined { table: &table, collection: &collection, shards }, Diagnosis::default());
-    // Asking a shard that is down would take as long as a failover may.
-    let down = collection
-        .shards_with_copy()
-        .iter()
-        .find(|&shard| !cluster.backend(shard).is_ok_and(|backend| backend.has_primary()));
-    let outcome = match down {
-        Some(shard) => Err(format!("{} is down", table.shard_name(shard))),
-        None => examined.examine(&cluster, &mut found).await.map_err(|error| error.to_string()),
+    // The load needs only the catalog, and may be the reason why a shard is slow.
+    let load = examined.judge_load(&cluster, &mut found).await;
+    let obstacle =
+        collection.shards_with_copy().iter().find_map(|shard| Some((shard, unfit.state_of(shard)?)));
+    let outcome = match (load, obstacle) {
+        (Err(error), _) => Err(error.to_string()),
+        (_, Some((shard, state))) => Err(format!("{} is {state}", table.shard_name(shard))),
+        _ => examined.examine(&cluster, &mut found).await.map_err(|error| error.to_string()),
     };
     found.unchecked.extend(outcome.err().map(|cause| format!("{}: {cause}", collection.namespace())));
     found
 }
 
 impl Examined<'_> {
+    fn can_spread(&self) -> bool {
+        !self.collection.record.unsplittable && self.shards > 1
+    }
+
+    async fn judge_load(&self, cluster: &Cluster, found: &mut Diagnosis) -> Result<()> {
+        if !self.can_spread() {
+            return Ok(());
+        }
+        let namespace = self.collection.namespace();
+        let traffic =
+            Traffic::read(&cluster.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
+        found.sampled_statements = traffic.samples.len() as i64;
+        found.findings.extend(load::check(self, &traffic));
+        if traffic.samples.len() < load::SAMPLES_MIN as usize {
+            found
+                .unchecked
+                .push(format!("{namespace}: too little traffic in the last 10 minutes to judge its load"));
+        }
+        Ok(())
+    }
+
     async fn examine(&self, cluster: &Arc<Cluster>, found: &mut Diagnosis) -> Result<()> {
         let namespace = self.collection.namespace();
-        if !self.collection.record.unsplittable && self.shards > 1 {
-            let traffic =
-                Traffic::read(&cluster.catalog, namespace, Some(self.collection), Window::PRESENT).await?;
-            found.sampled_statements = traffic.samples.len() as i64;
-            found.findings.extend(load::check(self, &traffic));
-            if traffic.samples.len() < load::SAMPLES_MIN as usize {
-                found.unchecked.push(format!(
-                    "{namespace}: too little traffic in the last 10 minutes to judge its load"
-                ));
-            }
+        if self.can_spread() {
             let source = Source::new(cluster, self.table, namespace).await?;
             found.findings.extend(data::check(self, &source).await?);
             found.findings.extend(balancing::uneven_shards(self, cluster, &source).await?);

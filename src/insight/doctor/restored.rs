@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::Finding;
+use super::{Finding, Unfit};
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::Listed;
 use crate::core::error::{Error, Result};
@@ -14,7 +14,7 @@ use crate::core::wire::Doc;
 /// This long after the drop, the collection is assumed to be unsharded on purpose.
 const REMEMBERED: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
+pub async fn check(cluster: &Cluster, table: &Table, unfit: &Unfit) -> Result<Vec<Finding>> {
     let recent = raw! {
         "time" => raw! { "$gt" => bson::DateTime::from_system_time(SystemTime::now() - REMEMBERED) },
         "what" => raw! { "$in" => list!["dropCollection", "shardCollection.end"] },
@@ -31,9 +31,10 @@ pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for dropped in cluster.catalog.backend.read(OWN_DATABASE, read).await? {
         let namespace = Namespace::parse(dropped.doc().str("_id").unwrap_or_default())?;
-        let primary = cluster.backend(table.primary(namespace.database()))?;
+        let shard = table.primary(namespace.database());
+        let primary = cluster.backend(shard)?;
         if table.collection(&namespace).is_none()
-            && primary.has_primary()
+            && unfit.state_of(shard).is_none()
             && Listed::read(&primary, &namespace).await?.is_some_and(|listed| listed.immovability().is_none())
         {
             findings.push(finding(namespace, &primary.name, dropped.doc())?);

@@ -1,11 +1,11 @@
-//! Shards that are up but unfit, and what a restore has left.
+//! Shards that are down or unfit, and what a restore has left.
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Finding, capitalized};
+use crate::cluster::backend::Backend;
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::check_arbiters;
 use crate::core::error::{Code, Error};
@@ -14,8 +14,8 @@ use crate::core::routing::records::ShardRecord;
 
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn check(cluster: &Cluster, table: &Table) -> Vec<Finding> {
-    let shards = join_all(table.shards().iter().map(|shard| check_shard(cluster, shard))).await;
+/// The faults that the proxy knows of without asking any server.
+pub fn known_faults(cluster: &Cluster, table: &Table) -> Vec<Finding> {
     let clocks = table.shards().iter().filter_map(|shard| {
         let error = cluster.backend(shard.number).ok()?.check_clock().err()?;
         of_error("clock-skew", format!("The clock of the shard {} is too far ahead.", shard.name), &error)
@@ -32,19 +32,31 @@ pub async fn check(cluster: &Cluster, table: &Table) -> Vec<Finding> {
         let finding = of_error("incomplete", problem, &collection.check_complete(table).err()?)?;
         Some(Finding { ns: Some(collection.namespace().clone()), ..finding })
     });
-    shards.into_iter().flatten().chain(clocks).chain(incomplete).chain(restored).collect()
+    clocks.chain(incomplete).chain(restored).collect()
 }
 
-async fn check_shard(cluster: &Cluster, shard: &ShardRecord) -> Option<Finding> {
-    let backend = cluster.backend(shard.number).ok().filter(|backend| backend.has_primary())?;
-    let (kind, problem, error) = match backend.trust().refusal() {
-        Some(refusal) => ("shard-locked-out", "is up, but this proxy doesn't use it", refusal),
-        None => {
-            let error = timeout(ANSWER_WAIT, check_arbiters(&backend)).await.ok()?.err()?;
-            ("arbiter", "can't spare a member", Some(error).filter(|error| error.is(Code::OPERATION_FAILED))?)
-        }
-    };
-    of_error(kind, format!("The shard {} {problem}.", shard.name), &error)
+pub fn down(shard: &ShardRecord) -> Finding {
+    Finding {
+        kind: "shard-down",
+        ns: None,
+        problem: format!("The shard {} serves nothing.", shard.name),
+        evidence: format!("This proxy finds no primary in {}.", shard.host),
+        cure: "Bring back a majority of its members.".to_owned(),
+    }
+}
+
+pub fn locked_out(shard: &ShardRecord, refusal: &Error) -> Option<Finding> {
+    of_error(
+        "shard-locked-out",
+        format!("The shard {} is up, but this proxy doesn't use it.", shard.name),
+        refusal,
+    )
+}
+
+pub async fn arbiter(backend: &Backend, shard: &ShardRecord) -> Option<Finding> {
+    let error = timeout(ANSWER_WAIT, check_arbiters(backend)).await.ok()?.err();
+    let error = error.filter(|error| error.is(Code::OPERATION_FAILED))?;
+    of_error("arbiter", format!("The shard {} can't spare a member.", shard.name), &error)
 }
 
 /// Makes a finding of an error whose message has its cause, a semicolon and its cure.

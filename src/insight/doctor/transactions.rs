@@ -17,10 +17,14 @@ use crate::insight::commits::{InDoubt, in_doubt};
 const PRESSURE_PERIOD: &str = "cachePressureQueryPeriodMilliseconds";
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
+pub fn lasting_doubts(cluster: &Cluster) -> Vec<Finding> {
     // A younger doubt delays nobody yet, and the proxies are about to end it.
     let lasting = in_doubt(cluster).into_iter().filter(|own| own.age >= BLOCKS_AFTER);
-    let mut findings = Vec::from_iter(lasting.map(|own| lasting_doubt(&own)));
+    lasting.map(|own| lasting_doubt(&own)).collect()
+}
+
+pub async fn check(cluster: &Cluster, table: &Table) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
     if table.shards().len() > 1 {
         findings.extend(table.shards().iter().filter_map(|shard| short_lifetime(cluster, shard)));
         let aborting =

@@ -31,7 +31,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Namespace;
 use crate::core::task::Task;
 use crate::core::wire::DocBuf;
-use crate::insight::check;
+use crate::insight::{check, outage};
 
 /// Runs a sharding command that has been authorized. `repairCluster` inserts its documents through `client`.
 pub async fn run(
@@ -53,6 +53,12 @@ pub async fn run(
         Id::ListMoves => return jobs::list_moves(cluster, user.map(Arc::as_ref)).await,
         Id::ClusterStatus if command.body.flag("commitsOnly") => {
             return Ok(reports::commits_in_doubt(cluster));
+        }
+        Id::ClusterStatus if command.body.flag("allowPartialResults") => {
+            let loaded = outage::reload(cluster).await;
+            let request = Request { cluster, command, body: command.body, table: cluster.table() };
+            request.check_dry_run()?;
+            return request.partial_status(loaded).await;
         }
         _ => {}
     }

@@ -18,6 +18,7 @@ use crate::core::routing::{Collection, Namespace, ShardSet, TEMPORARY_PREFIX, Ta
 use crate::core::wire::{Doc, DocBuf, List};
 use crate::insight::commits::{InDoubt, in_doubt};
 use crate::insight::doctor::older_proxies;
+use crate::insight::outage::unless_catalog_is_down;
 
 /// How long `currentOp` waits for the list of jobs. It is short, since that report is most wanted in an
 /// outage.
@@ -109,8 +110,25 @@ pub fn commits_in_doubt(cluster: &Cluster) -> DocBuf {
 }
 
 impl Request<'_> {
-    /// The reply to `clusterStatus`, for `shardgate status`. A shard that is down shows without its sizes.
+    /// The reply to `clusterStatus`.
     pub(super) async fn cluster_status(&self) -> Result<DocBuf> {
+        let shards = self.status_of_shards().await?;
+        Ok(shards.into_builder().extend(self.status_in_catalog().await?.doc()).finish())
+    }
+
+    /// The same with `allowPartialResults`. What only the catalog knows may give way to `catalogProblem`.
+    pub(super) async fn partial_status(&self, loaded: Result<()>) -> Result<DocBuf> {
+        let shards = self.status_of_shards().await?;
+        let rest = match loaded {
+            Ok(()) => unless_catalog_is_down(self.cluster, self.status_in_catalog()).await,
+            Err(error) => Err(error),
+        };
+        let rest = rest.unwrap_or_else(|error| raw! { "catalogProblem" => error.to_string() });
+        Ok(shards.into_builder().extend(rest.doc()).finish())
+    }
+
+    /// A shard that is down shows without its sizes.
+    async fn status_of_shards(&self) -> Result<DocBuf> {
         let (cluster, table) = (&**self.cluster, &*self.table);
         let problems = join_all(table.shards().iter().map(|shard| cluster.problem_of(shard.number))).await;
         let states = table.shards().iter().zip(&problems);
@@ -130,6 +148,12 @@ impl Request<'_> {
         for collection in sorted(table) {
             collections.push(self.describe(collection, &up).await?);
         }
+        let status = raw! { "shards" => states.map(shard).collect::<List>(), "collections" => collections };
+        Ok(status.into_builder().extend(commits_in_doubt(cluster).doc()).finish())
+    }
+
+    async fn status_in_catalog(&self) -> Result<DocBuf> {
+        let (cluster, table) = (&**self.cluster, &*self.table);
         let (settings, state) =
             tokio::try_join!(cluster.catalog.balancing(), cluster.catalog.balancer_state())?;
         let clock = |minute: u32| format!("{:02}:{:02}", minute / 60, minute % 60);
@@ -138,13 +162,11 @@ impl Request<'_> {
             "window" => settings.window.map(|(start, stop)| format!("{}-{}", clock(start), clock(stop))),
             "inWindow" => balancer::is_in_window(&settings), "maxBytesPerSecond" => settings.bytes_per_second.map(|rate| rate as i64),
         };
-        let status = raw! {
-            "shards" => states.map(shard).collect::<List>(), "balancer" => balancer,
-            "collections" => collections, "jobs" => jobs::operations(cluster).await?,
+        Ok(raw! {
+            "balancer" => balancer, "jobs" => jobs::operations(cluster).await?,
             "savedDocuments" => self.saved_counts().await?,
             "olderProxies" => older_proxies(cluster, table).await?.iter().collect::<List>(),
-        };
-        Ok(status.into_builder().extend(commits_in_doubt(cluster).doc()).finish())
+        })
     }
 
     async fn describe(&self, collection: &Collection, up: &ShardSet) -> Result<DocBuf> {

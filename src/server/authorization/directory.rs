@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::cluster::auth::scram::{Keys, Mechanism};
 use crate::cluster::auth::{Privileges, User, needs_login};
-use crate::cluster::backend::Lane;
+use crate::cluster::backend::{Backend, Lane};
 use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::wire::{Doc, DocBuf, List};
@@ -31,51 +31,28 @@ pub struct Directory {
 impl Directory {
     /// The authentication mechanisms that the oldest shard was started with.
     pub async fn mechanisms(&self, cluster: &Cluster) -> Result<&Vec<Mechanism>> {
-        let read = async || {
-            let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
-            let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
-            Ok(reply
-                .doc()
-                .array("authenticationMechanisms")
-                .values()
-                .filter_map(|name| Mechanism::named(name.as_str()?))
-                .collect())
-        };
+        let read = async || read_mechanisms(&*cluster.default_backend()?).await;
         self.mechanisms.get_or_try_init(read).await
     }
 
     /// Reads a user from the oldest shard, with its credentials, privileges and restrictions.
     pub async fn look_up(cluster: &Cluster, database: &str, name: &str) -> Result<Option<DocBuf>> {
-        let command = raw! {
-            "usersInfo" => raw! { "user" => name, "db" => database },
-            "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
-        };
-        let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
-        Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
+        read_user(&*cluster.default_backend()?, database, name).await
     }
 
     /// Registers the user whom [`Directory::look_up`] found, once a client has proved to be that user.
     pub fn admit(&self, cluster: &Cluster, found: Doc, keys: Keys) -> Arc<User> {
-        let text = |field| found.str(field).unwrap_or_default().to_owned();
-        let (database, name, id) = (text("db"), text("user"), id_of(cluster, found));
+        let (new, id) = (unregistered_user(found, keys), id_of(cluster, found));
         let mut users = self.users.lock();
-        let entry = users.entry((database.clone(), name.clone())).or_default();
+        let entry = users.entry((new.database.clone(), new.name.clone())).or_default();
         if let Some(known) = entry.upgrade() {
             if known.id == id && !known.is_dropped() {
-                known.keys.store(Arc::new(keys));
+                known.keys.store(new.keys.into_inner());
                 return known;
             }
             known.is_dropped.store(true, Relaxed);
         }
-        let user = Arc::new(User {
-            name,
-            database,
-            serial: self.serials.fetch_add(1, Relaxed) + 1,
-            keys: ArcSwap::from_pointee(keys),
-            privileges: ArcSwap::from_pointee(Privileges::new(found.array("inheritedPrivileges"))),
-            id,
-            is_dropped: false.into(),
-        });
+        let user = Arc::new(User { serial: self.serials.fetch_add(1, Relaxed) + 1, id, ..new });
         *entry = Arc::downgrade(&user);
         user
     }
@@ -100,6 +77,36 @@ impl Directory {
                 tracing::debug!(%error, "can't read the users' privileges");
             }
         }
+    }
+}
+
+pub(super) async fn read_mechanisms(shard: &Backend) -> Result<Vec<Mechanism>> {
+    let command = raw! { "getParameter" => 1, "authenticationMechanisms" => 1 };
+    let reply = shard.run_in(Lane::Login, None, command).await?;
+    let names = reply.doc().array("authenticationMechanisms").values();
+    Ok(names.filter_map(|name| Mechanism::named(name.as_str()?)).collect())
+}
+
+pub(super) async fn read_user(shard: &Backend, database: &str, name: &str) -> Result<Option<DocBuf>> {
+    let command = raw! {
+        "usersInfo" => raw! { "user" => name, "db" => database },
+        "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
+    };
+    let reply = shard.run_in(Lane::Login, None, command).await?;
+    Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
+}
+
+/// The user that `usersInfo` has shown. It has no serial of its own yet, so nothing may reach a shard as this user.
+pub fn unregistered_user(found: Doc, keys: Keys) -> User {
+    let text = |field| found.str(field).unwrap_or_default().to_owned();
+    User {
+        name: text("user"),
+        database: text("db"),
+        serial: u64::MAX,
+        keys: ArcSwap::from_pointee(keys),
+        privileges: ArcSwap::from_pointee(Privileges::new(found.array("inheritedPrivileges"))),
+        id: None,
+        is_dropped: false.into(),
     }
 }
 

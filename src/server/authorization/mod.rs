@@ -2,6 +2,8 @@
 
 mod directory;
 mod rules;
+mod source;
 
-pub use directory::{Directory, fresh_privileges};
+pub use directory::{Directory, fresh_privileges, unregistered_user};
 pub use rules::Rules;
+pub use source::{REPORT_APP_NAME, UserSource};

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::login::Exchange;
+use super::report::ReportLogin;
 use super::{Counted, Frontend};
 use crate::cluster::auth::User;
 use crate::cluster::fence::Peer;
@@ -27,11 +28,21 @@ pub struct Client {
     pub application: Option<Box<str>>,
     pub user: Option<Arc<User>>,
     pub exchange: Option<Box<Exchange>>,
+    pub report_login: Option<Box<ReportLogin>>,
 }
 
 impl Client {
     pub fn new(frontend: Arc<Frontend>, peer: SocketAddr, local: IpAddr, id: i32) -> Self {
-        Client { frontend, peer, local, id, application: None, user: None, exchange: None }
+        Client {
+            frontend,
+            peer,
+            local,
+            id,
+            application: None,
+            user: None,
+            exchange: None,
+            report_login: None,
+        }
     }
 
     /// Whether the client has yet to log in to a proxy that requires it.
@@ -94,23 +105,26 @@ impl Client {
             }
         }
         router.cluster.metrics.request(command, &reach, time, is_ok);
-        self.log_if_slow(command, &reply, time);
+        self.log_if_slow(command, &reply, time, &reach);
         if has_error { self.as_own_topology(reply) } else { reply }
     }
 
     /// The log leaves out the command's fields, since they may contain passwords and users' data.
-    fn log_if_slow(&self, command: &Command, reply: &DocBuf, time: Duration) {
+    fn log_if_slow(&self, command: &Command, reply: &DocBuf, time: Duration, reach: &Reach) {
         let is_waiting = || {
             let cursor = reply.doc().doc("cursor").filter(|_| command.id == CommandId::GetMore);
             cursor.is_some_and(|own| own.has("postBatchResumeToken") || own.array("nextBatch").is_empty())
         };
         if time.as_millis() >= u128::from(self.frontend.settings().slow_ms) && !is_waiting() {
+            let (table, slowest) = (self.frontend.router.cluster.table(), reach.slowest());
             tracing::info!(
                 target: "shardgate::slow",
                 command = command.name,
                 database = command.database,
                 collection = command.subject.as_str().filter(|name| !name.contains("://")).or(command.body.str("collection")),
                 ms = time.as_millis() as u64,
+                shard = slowest.map(|(shard, _)| table.shard_name(shard)),
+                shard_ms = slowest.map(|(_, wait)| wait.as_millis() as u64),
                 code = reply.doc().int("code"),
                 reply_bytes = reply.bytes().len(),
                 client = %self.peer,

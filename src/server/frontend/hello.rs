@@ -49,7 +49,7 @@ impl Client {
             }
             Id::SaslContinue => return Some(boxed(|| self.continue_login(command.body)).await),
             Id::Logout => {
-                self.user = None;
+                (self.user, self.report_login) = (None, None);
                 raw! { "ok" => 1.0 }
             }
             Id::ConnectionStatus if self.is_unauthenticated() => {
@@ -58,6 +58,9 @@ impl Client {
             }
             Id::BuildInfo if self.is_unauthenticated() => {
                 return Some(boxed(|| self.frontend.public_build_info()).await);
+            }
+            Id::ClusterStatus | Id::DiagnoseCluster if self.report_login.is_some() => {
+                return Some(boxed(|| self.report(command)).await);
             }
             // Every command below this arm, and every one for the router, needs a login.
             _ if self.is_unauthenticated() => return Some(Err(needs_login(name))),

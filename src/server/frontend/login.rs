@@ -1,11 +1,12 @@
 //! A client's login: `saslStart`, which may come inside `hello`, and `saslContinue`.
 
 use super::client::Client;
+use super::report::ReportLogin;
 use crate::cluster::auth::admits;
 use crate::cluster::auth::scram::{self, Greeting, Keys, Mechanism, Verifier};
 use crate::core::error::{Code, Error, Result};
 use crate::core::wire::{Doc, DocBuf, List};
-use crate::server::authorization::Directory;
+use crate::server::authorization::UserSource;
 
 /// The state of a login that has started and not finished.
 pub struct Exchange {
@@ -39,14 +40,15 @@ impl Client {
                 format!("the mechanism {name:?} is not supported; use SCRAM-SHA-256 or SCRAM-SHA-1");
             Error::new(Code::NO_SUCH_MECHANISM, message)
         })?;
-        if !self.frontend.router.users.mechanisms(cluster).await?.contains(&mechanism) {
+        let source = self.user_source()?;
+        if !source.mechanisms(cluster, &self.frontend.router.users).await?.contains(&mechanism) {
             let message =
                 format!("the mechanism {name:?} is not among the replica set's authenticationMechanisms");
             return Err(Error::new(Code::NO_SUCH_MECHANISM, message));
         }
         let greeting =
             payload(request).and_then(Greeting::parse).ok_or_else(|| self.failed(None, "malformed"))?;
-        let found = Directory::look_up(cluster, database, &greeting.user).await?;
+        let found = source.look_up(cluster, database, &greeting.user).await?;
         let found = found.ok_or_else(|| self.failed(None, "no such user"))?;
         let credentials = found.doc().doc("credentials").unwrap_or(Doc::EMPTY);
         let (verifier, challenge) =
@@ -78,12 +80,17 @@ impl Client {
         // The password may have changed since `saslStart`. The old one must neither let the client in nor
         // replace the user's keys, so the user is read again.
         let (router, text) = (&self.frontend.router, |field| found.doc().str(field).unwrap_or_default());
-        let current = Directory::look_up(&router.cluster, text("db"), text("user")).await?;
+        let source = self.user_source()?;
+        let current = source.look_up(&router.cluster, text("db"), text("user")).await?;
         let current =
             current.filter(|current| current.doc().get("credentials") == found.doc().get("credentials"));
         let current = current.ok_or_else(|| self.failed(Some(&found), "changed meanwhile"))?;
         if !admits(current.doc(), self.peer.ip(), self.local) {
             return Err(self.failed(Some(&found), "authenticationRestrictions"));
+        }
+        if matches!(source, UserSource::Copies(_)) {
+            self.report_login = Some(Box::new(ReportLogin { found: current, keys }));
+            return Ok(answer(&message, true));
         }
         let user = router.users.admit(&router.cluster, current.doc(), keys);
         if self.user.as_ref().is_some_and(|first| first.serial != user.serial && !first.is_dropped()) {
@@ -98,9 +105,10 @@ impl Client {
     pub(super) async fn mechanisms_of(&self, user: &str) -> Option<List> {
         let (cluster, (database, name)) = (&self.frontend.router.cluster, user.split_once('.')?);
         cluster.account()?;
-        let found = Directory::look_up(cluster, database, name).await.ok()??;
+        let source = self.user_source().ok()?;
+        let found = source.look_up(cluster, database, name).await.ok()??;
         let credentials = found.doc().doc("credentials")?;
-        let enabled = self.frontend.router.users.mechanisms(cluster).await.ok()?;
+        let enabled = source.mechanisms(cluster, &self.frontend.router.users).await.ok()?;
         Some(enabled.iter().map(|mechanism| mechanism.name()).filter(|name| credentials.has(name)).collect())
     }
 

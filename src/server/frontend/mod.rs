@@ -6,6 +6,7 @@ mod fail_point;
 mod hello;
 mod listener;
 mod login;
+mod report;
 mod status;
 mod totals;
 mod transfer;

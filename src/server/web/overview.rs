@@ -17,7 +17,8 @@ use crate::core::routing::layout::sample_cuts;
 use crate::core::routing::{Collection, Namespace, Table};
 use crate::core::wire::{DocBuf, Message};
 use crate::insight::commits::{InDoubt, in_doubt};
-use crate::insight::doctor::{Diagnosis, diagnose};
+use crate::insight::doctor::{self, Diagnosis, Health, Unfit};
+use crate::insight::outage::unless_catalog_is_down;
 use crate::insight::sampling::documents::Source;
 use crate::server::admin;
 
@@ -25,7 +26,7 @@ pub const HEAT_SPAN: Duration = Duration::from_secs(600);
 const HEAT_ROWS: usize = 24;
 const ROW_DOCUMENTS: usize = 2000;
 const PART_WAIT: Duration = Duration::from_secs(8);
-/// How long the diagnosis and the heat map's rows are cached, since both have to sample documents.
+/// How long the diagnosis of the data and the heat map's rows are cached, since both have to sample documents.
 const REMEMBERED: Duration = Duration::from_secs(30);
 const BUSIEST_LISTED: usize = 20;
 
@@ -36,7 +37,7 @@ pub struct Overview {
     pub doubts: Vec<InDoubt>,
     /// The reply to `clusterStatus`.
     pub status: Result<DocBuf>,
-    pub diagnosis: Result<Arc<Diagnosis>>,
+    pub diagnosis: Result<Diagnosis>,
     /// The collections to choose from: the busiest first, and then the other ones that the catalog lists.
     pub collections: Vec<Namespace>,
     pub chosen: Option<Chosen>,
@@ -56,7 +57,7 @@ pub struct Chosen {
 
 #[derive(Default)]
 pub struct Memory {
-    diagnosis: Mutex<Option<Dated<Arc<Diagnosis>>>>,
+    diagnosis: Mutex<Option<Dated<(Unfit, Diagnosis)>>>,
     rows: Mutex<HashMap<Keyed, Dated<Vec<Key>>>>,
 }
 
@@ -73,13 +74,13 @@ impl Overview {
     ) -> Overview {
         let table = cluster.table();
         let chosen = async {
-            let busy = in_time(async {
+            let busy = in_time(unless_catalog_is_down(cluster, async {
                 cluster
                     .sampler
                     .store(&cluster.catalog, &cluster.table())
                     .await
                     .and(busiest(&cluster.catalog, HEAT_SPAN).await)
-            })
+            }))
             .await;
             let mut names = Vec::from_iter(busy.unwrap_or_default().into_iter().take(BUSIEST_LISTED));
             let listed: BTreeSet<_> = table
@@ -95,11 +96,11 @@ impl Overview {
             };
             (names, chosen)
         };
-        let message =
-            Message { body: raw! { "clusterStatus" => 1, "$db" => "admin" }, sequences: Vec::new() };
+        let body = raw! { "clusterStatus" => 1, "allowPartialResults" => true, "$db" => "admin" };
+        let message = Message { body, sequences: Vec::new() };
         let status = in_time(async { admin::run(cluster, &Command::parse(&message)?, None, None).await });
         let (status, diagnosis, (collections, chosen)) =
-            tokio::join!(status, in_time(memory.diagnosis(cluster)), Box::pin(chosen));
+            tokio::join!(status, Box::pin(memory.diagnosis(cluster)), Box::pin(chosen));
         let has_lease = |id| {
             cluster.shard(id).is_ok_and(|shard| shard.backend.has_primary() && !shard.lease_left().is_zero())
         };
@@ -122,7 +123,8 @@ impl Chosen {
             .map(|own| own.pattern.clone())
             .or_else(|| KeyPattern::parse(raw! { "_id" => 1 }.doc()).ok())?;
         let window = Window { least: HEAT_SPAN, most: HEAT_SPAN, ..Window::PRESENT };
-        let traffic = in_time(Traffic::read(&cluster.catalog, &namespace, collection.as_deref(), window));
+        let traffic = Traffic::read(&cluster.catalog, &namespace, collection.as_deref(), window);
+        let traffic = in_time(unless_catalog_is_down(cluster, traffic));
         let (traffic, cuts) =
             tokio::join!(traffic, in_time(memory.cuts(cluster, table, &namespace, &pattern)));
         let mut rows = [vec![pattern.full_range().min], cuts.unwrap_or_default()].concat();
@@ -133,12 +135,24 @@ impl Chosen {
 }
 
 impl Memory {
-    async fn diagnosis(&self, cluster: &Arc<Cluster>) -> Result<Arc<Diagnosis>> {
+    /// The shards' health is never cached, so that the page shows an outage at once.
+    async fn diagnosis(&self, cluster: &Arc<Cluster>) -> Result<Diagnosis> {
+        let health = Health::check(cluster).await;
+        let data = in_time(self.data(cluster, &health)).await;
+        doctor::conclude(&cluster.table(), health, data)
+    }
+
+    async fn data(&self, cluster: &Arc<Cluster>, health: &Health) -> Result<Diagnosis> {
         let mut last = self.diagnosis.lock().await;
-        match last.as_ref().filter(|(at, _)| at.elapsed() < REMEMBERED) {
-            Some((_, diagnosis)) => Ok(diagnosis.clone()),
-            None => Ok(last.insert((Instant::now(), Arc::new(diagnose(cluster).await?))).1.clone()),
+        if let Some((at, (unfit, diagnosis))) = last.as_ref()
+            && at.elapsed() < REMEMBERED
+            && *unfit == health.unfit
+        {
+            return Ok(diagnosis.clone());
         }
+        let diagnosis = doctor::examine_data(cluster, health).await?;
+        *last = Some((Instant::now(), (health.unfit.clone(), diagnosis.clone())));
+        Ok(diagnosis)
     }
 
     async fn cuts(
@@ -152,6 +166,15 @@ impl Memory {
         all.retain(|_, (at, _)| at.elapsed() < REMEMBERED);
         if let Some((_, cuts)) = all.get(&name) {
             return Ok(cuts.clone());
+        }
+        // A sample would wait for a shard that is down, and the page with it.
+        let is_up = |shard| cluster.backend(shard).is_ok_and(|backend| backend.has_primary());
+        let can_sample = match table.collection(namespace) {
+            Some(collection) => collection.holders().iter().all(is_up),
+            None => is_up(table.primary(namespace.database())),
+        };
+        if !can_sample {
+            return Ok(Vec::new());
         }
         let sample = Source::new(cluster, table, namespace)
             .await?

@@ -36,7 +36,7 @@ pub fn render(overview: &Overview, is_paused: bool) -> String {
                     @if is_paused { button { "Resume" } } @else { button name="paused" { "Pause" } }
                 }
             }
-            section #findings { h2 { "Doctor" } (part(&overview.diagnosis, |diagnosis| findings(diagnosis))) }
+            section #findings { h2 { "Doctor" } (part(&overview.diagnosis, |diagnosis| findings(diagnosis, &overview.leases))) }
             @if !overview.doubts.is_empty() { section #doubts { h2 { "Commits in doubt" } (doubts(&overview.doubts)) } }
             div.pair {
                 section #shards { h2 { "Shards" } (shards(overview)) }
@@ -58,12 +58,20 @@ pub fn render(overview: &Overview, is_paused: bool) -> String {
 }
 
 fn part<T>(read: &Result<T>, show: impl FnOnce(&T) -> Markup) -> Markup {
-    read.as_ref().map_or_else(|error| html! { p.bad { "Not known just now: " (error) } }, show)
+    read.as_ref().map_or_else(|error| unknown(&error.to_string()), show)
 }
 
-fn findings(diagnosis: &Diagnosis) -> Markup {
+fn unknown(cause: &str) -> Markup {
+    html! { p.bad { "Not known just now: " (cause) } }
+}
+
+/// `leases` are read last, and so can show an outage that began after the diagnosis.
+fn findings(diagnosis: &Diagnosis, leases: &[bool]) -> Markup {
     html! {
-        @if diagnosis.findings.is_empty() { p.good { "All clear." } }
+        @if diagnosis.findings.is_empty() {
+            @if leases.contains(&false) { p.bad { "A shard has just gone out of reach. Reload for the cause." } }
+            @else { p.good { "All clear." } }
+        }
         @for finding in &diagnosis.findings {
             article {
                 p { span.tag { (finding.kind) } " " @if let Some(ns) = &finding.ns { b { (ns) } ": " } (prose(&finding.problem)) }
@@ -124,6 +132,9 @@ fn shards(overview: &Overview) -> Markup {
 }
 
 fn jobs(status: Doc) -> Markup {
+    if let Some(problem) = status.str("catalogProblem") {
+        return unknown(problem);
+    }
     let (balancer, jobs) = (status.doc("balancer").unwrap_or(Doc::EMPTY), status.array("jobs"));
     let bytes = |doc: Doc, field| doc.int(field).map(i64::unsigned_abs);
     html! {

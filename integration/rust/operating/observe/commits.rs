@@ -1,17 +1,14 @@
 //! What an operator sees of commits on several shards, and of what is in their way.
 
-use std::process::Stdio;
-
-use bson::{DateTime, Document, Timestamp, doc};
+use bson::{DateTime, Document, doc};
 use serde_json::json;
 use shardgate::{Proxy, Step, Stop};
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
 use tokio::task::JoinHandle;
 
+use super::advance_cluster_time;
 use super::http::{get, metrics};
-use crate::harness::{Cluster, Db, Socket, eventually, rows, run};
-use crate::operating::operator::{json, says};
+use crate::harness::{Cluster, Db, eventually, rows, run};
+use crate::operating::operator::{json, output, says};
 
 /// A name that must reach the page as text.
 const NAME: &str = "<i>accounts";
@@ -114,14 +111,7 @@ fn a_commit_is_shown_while_its_other_shard_or_the_catalog_is_down() {
             let member = &cluster.shards.sets[down].members()[0];
             member.kill();
             await_doubt(&cluster.proxy, "rs1", 6.0).await;
-            let mut status = Command::new(env!("CARGO_BIN_EXE_shardgate"));
-            status.args(["status", "--uri", &format!("mongodb://{}/", db.address)]).kill_on_drop(true);
-            let mut status = status.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-            let row = if down == 0 {
-                first_row(status.stderr.take().unwrap()).await
-            } else {
-                first_row(status.stdout.take().unwrap()).await
-            };
+            let row = first_row(&output(&cluster.proxy.uri(), "status").await.1);
             assert_eq!([&row[0], &row[1], &row[4], &row[5]], ["rs1", "1", "rs0", &format!("rs{down}")]);
 
             member.restart().await.unwrap();
@@ -134,11 +124,8 @@ fn a_commit_is_shown_while_its_other_shard_or_the_catalog_is_down() {
 }
 
 /// The cells of the first row in the table of commits in doubt.
-async fn first_row(output: impl tokio::io::AsyncRead + Unpin) -> Vec<String> {
-    let mut lines = BufReader::new(output).lines();
-    while !lines.next_line().await.unwrap().unwrap().contains("Commits in doubt") {}
-    lines.next_line().await.unwrap();
-    let row = lines.next_line().await.unwrap().unwrap();
+fn first_row(status: &str) -> Vec<String> {
+    let row = status.lines().skip_while(|line| !line.contains("Commits in doubt")).nth(2).expect(status);
     row.split(['│', '┆']).skip(1).map(|cell| cell.trim().to_owned()).collect()
 }
 
@@ -209,13 +196,7 @@ fn a_short_lifetime_limit_and_a_clock_that_is_ahead_are_named() {
                 .await;
         }
 
-        // Without access control, mongod follows any time that a client shows it.
-        let ahead =
-            Timestamp { time: (DateTime::now().timestamp_millis() / 1000 + 3600) as u32, increment: 1 };
-        let hash = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: vec![0; 20] };
-        let gossip = doc! { "clusterTime": ahead, "signature": { "hash": hash, "keyId": 0_i64 } };
-        let mut socket = Socket::connect(cluster.shards.sets[2].members()[0].address()).await;
-        socket.ok("admin", doc! { "appendOplogNote": 1, "data": {}, "$clusterTime": gossip }).await;
+        advance_cluster_time(cluster.shards.sets[2].members()[0].address(), 3600).await;
         eventually("it is noticed", async || metrics(proxy).await["shard_clock_skewed{shard=rs2}"] == 1.0)
             .await;
         assert_eq!(metrics(proxy).await["shard_clock_skewed{shard=rs1}"], 0.0);

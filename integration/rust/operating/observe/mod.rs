@@ -3,14 +3,17 @@
 mod advisor;
 mod commits;
 mod doctor;
+mod health;
 mod heat;
 mod http;
 
-use bson::{Document, doc};
+use std::net::SocketAddr;
+
+use bson::{DateTime, Document, Timestamp, doc};
 use shardgate::Settings;
 use tokio::sync::{OnceCell, RwLock};
 
-use crate::harness::{Cluster, Db};
+use crate::harness::{Cluster, Db, Socket};
 
 /// The keys are those below it, and each shard has a third.
 const KEYS: i64 = 3000;
@@ -30,6 +33,17 @@ async fn watched() -> &'static Cluster {
         cluster
     };
     SHARED.get_or_init(start).await
+}
+
+/// Puts a primary's cluster time ahead of the wall clock. Without access control, mongod follows any time that a
+/// client shows it.
+async fn advance_cluster_time(primary: SocketAddr, seconds: i64) {
+    let ahead =
+        Timestamp { time: (DateTime::now().timestamp_millis() / 1000 + seconds) as u32, increment: 1 };
+    let hash = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: vec![0; 20] };
+    let gossip = doc! { "clusterTime": ahead, "signature": { "hash": hash, "keyId": 0_i64 } };
+    let mut socket = Socket::connect(primary).await;
+    socket.ok("admin", doc! { "appendOplogNote": 1, "data": {}, "$clusterTime": gossip }).await;
 }
 
 /// Goes through all keys, in no order.

@@ -5,6 +5,7 @@ mod guardrails;
 mod journey;
 mod legacy;
 mod logins;
+mod outage;
 mod page;
 mod privileges;
 mod recovery;
