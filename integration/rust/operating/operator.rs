@@ -69,7 +69,7 @@ fn a_set_grows_into_a_cluster_and_back_from_the_terminal() {
         says(&db, "shard shop.orders --key paddnig", 1, r#"did you mean "padding"?"#).await;
         says(&db, "shard shop.ordres --key k --force --dry-run", 0, "no data would move").await;
         assert_eq!(db.names_on(0).await, ["notes", "orders"]);
-        says(&db, "shard shop.orders --key k --dry-run", 1, "no index for the shard key").await;
+        says(&db, "shard shop.orders --key k --dry-run", 0, "It needs an index first").await;
         db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "k": 1 }, "name": "k" }] }).await;
         assert_eq!(would_move(&db, "shard shop.orders --key k:1").await, 2);
         says(&db, r#"shard shop.orders --key {"k":1} --wait"#, 1, "balancer is stopped").await;
