@@ -49,6 +49,8 @@ impl Health {
             join_all(known.shards().iter().map(|record| visit_shard(cluster, record))),
             OptionFuture::from((!is_on_a_shard).then(|| Box::pin(visit_catalog(catalog)))),
         );
+        let visits = known.shards().iter().zip(visits);
+        let visits = Vec::from_iter(visits.map(|(record, visit)| unless_down(cluster, record, visit)));
         let states = known.shards().iter().zip(&visits);
         let unfit = Unfit(states.filter_map(|(record, visit)| Some((record.number, visit.state?))).collect());
         let catalog_problem = loaded.err();
@@ -65,19 +67,20 @@ impl Health {
     }
 }
 
-async fn visit_shard(cluster: &Cluster, record: &ShardRecord) -> Visit {
-    let visit = match cluster.shard(record.number) {
-        Ok(shard) if shard.backend.has_primary() => {
-            // A primary that goes down meanwhile explains whatever the visit has found.
-            Some(Box::pin(visit_live_shard(&shard, record)).await).filter(|_| shard.backend.has_primary())
-        }
-        _ => None,
-    };
-    visit.unwrap_or_else(|| Visit {
+/// A primary that has gone down during the check explains whatever the visit has found.
+fn unless_down(cluster: &Cluster, record: &ShardRecord, visit: Option<Visit>) -> Visit {
+    // A shard that has been removed meanwhile is not down.
+    let Ok(backend) = cluster.backend(record.number) else { return Visit::default() };
+    visit.filter(|_| backend.has_primary()).unwrap_or_else(|| Visit {
         findings: vec![shards::down(record)],
         state: Some("down"),
         ..Visit::default()
     })
+}
+
+async fn visit_shard(cluster: &Cluster, record: &ShardRecord) -> Option<Visit> {
+    let shard = cluster.shard(record.number).ok().filter(|shard| shard.backend.has_primary())?;
+    Some(Box::pin(visit_live_shard(&shard, record)).await)
 }
 
 async fn visit_live_shard(shard: &Shard, record: &ShardRecord) -> Visit {
