@@ -26,7 +26,7 @@ fn a_secured_cluster_gets_its_data_and_its_users_back() {
         let backup =
             |client| Backup { client, to: folder.path().to_owned(), progress: ProgressBar::hidden() };
         let refusal = format!("{:#}", backup(reader).run().await.err().unwrap());
-        assert!(refusal.contains("appendOplogNote"), "{refusal}");
+        assert!(refusal.contains("not authorized"), "{refusal}");
         assert_eq!(backup(saver).run().await.unwrap().documents, 5);
 
         app.drop().await.unwrap();

@@ -6,6 +6,7 @@ mod guardrails;
 mod journey;
 mod legacy;
 mod logins;
+mod outage;
 mod page;
 mod privileges;
 mod recovery;
