@@ -6,17 +6,18 @@ use tokio::process::Command;
 
 use crate::harness::{Db, Shards, run};
 
+/// Its exit code, its stdout and its stderr.
+pub async fn output(uri: &str, line: &str) -> (i32, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    let output = command.args(line.split(' ')).env("SHARDGATE_URI", uri).output().await.unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (output.status.code().unwrap(), stdout, stderr)
+}
+
 /// Its exit code, and its stdout or, after a failure, its stderr.
 pub async fn shardgate(db: &Db, line: &str) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
-    let output = command
-        .args(line.split(' '))
-        .env("SHARDGATE_URI", format!("mongodb://{}/", db.address))
-        .output()
-        .await
-        .unwrap();
-    let text = if matches!(output.status.code(), Some(0 | 3)) { output.stdout } else { output.stderr };
-    (output.status.code().unwrap(), String::from_utf8(text).unwrap())
+    let (code, stdout, stderr) = output(&format!("mongodb://{}/", db.address), line).await;
+    (code, if matches!(code, 0 | 3) { stdout } else { stderr })
 }
 
 pub async fn says(db: &Db, line: &str, code: i32, words: &str) {
@@ -68,7 +69,7 @@ fn a_set_grows_into_a_cluster_and_back_from_the_terminal() {
         says(&db, "shard shop.orders --key paddnig", 1, r#"did you mean "padding"?"#).await;
         says(&db, "shard shop.ordres --key k --force --dry-run", 0, "no data would move").await;
         assert_eq!(db.names_on(0).await, ["notes", "orders"]);
-        says(&db, "shard shop.orders --key k --dry-run", 0, "needs an index first").await;
+        says(&db, "shard shop.orders --key k --dry-run", 0, "It needs an index first").await;
         says(&db, "shard shop.orders --key k", 1, "no index for the shard key").await;
         db.ok(doc! { "createIndexes": "orders", "indexes": [{ "key": { "k": 1 }, "name": "k" }] }).await;
         assert_eq!(would_move(&db, "shard shop.orders --key k:1").await, 2);
