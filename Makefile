@@ -1,4 +1,4 @@
-# Needs Rust, make, a C compiler and Python 3, and for the tests Chromium. Everything else is installed into CACHE on first use.
+# Needs Rust, make, a C compiler and Python 3, and for the tests Chromium and haproxy. Everything else is installed into CACHE on first use.
 # Set MONGO_BIN to a folder that holds mongod to use your own.
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shardgate

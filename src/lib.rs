@@ -28,6 +28,7 @@ pub use crate::cluster::recovery::{Recovered, Recovery};
 #[doc(hidden)]
 pub use crate::core::{shell::shell_literal, spelling::closest};
 pub use crate::server::proxy::Proxy;
+pub use crate::support::network::Network;
 pub use crate::support::settings::Settings;
 #[doc(hidden)]
 pub use crate::support::{tls::cure as tls_cure, uri::parse as parse_uri};

@@ -40,8 +40,8 @@ def baseline(group: Group) -> list[str]:
     file = baseline_file(group)
     if not file.exists():
         print(f"{group.name}: finding the tests that pass on mongos", flush=True)
-        with mongos_cluster() as uri:
-            tests = passed(group.run(uri, LOGS / f"{group.name}.mongos.log"))
+        with mongos_cluster(group.load_balanced) as uri:
+            tests = passed(group.run(uri, LOGS / f"{group.name}.mongos.log", on_mongos=True))
         if not tests:
             sys.exit(f"No test passed on mongos; see {LOGS}")
         file.parent.mkdir(exist_ok=True)

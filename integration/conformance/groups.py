@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance.haproxy import load_balancers
 from processes import running
 from setup import install
 
@@ -23,11 +25,15 @@ class Group:
     modules: tuple[str, ...]
     percent_min: int
     sharded: bool = False
+    load_balanced: bool = False
 
-    def run(self, uri: str, log: Path, only: list[str] | None = None) -> dict[str, str]:
+    def run(
+        self, uri: str, log: Path, only: list[str] | None = None, on_mongos: bool = False
+    ) -> dict[str, str]:
         """Returns the outcome of each test that ran: passed, failed or skipped."""
         plugins = ["routers_plugin", "sharding_plugin"] if self.sharded else ["routers_plugin"]
-        with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
+        with ExitStack() as stack, log.open("w") as output:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
             outcomes, wanted = Path(scratch, "outcomes.json"), Path(scratch, "only.json")
             command = [
                 sys.executable,
@@ -44,6 +50,9 @@ class Group:
                 wanted.write_text(json.dumps(only))
                 command.append(f"--only={wanted}")
             env = {**os.environ, "MONGODB_URI": uri, "PYTHONPATH": str(INTEGRATION)}
+            if self.load_balanced:
+                # mongos takes a load balancer's connections only with the PROXY protocol.
+                env |= stack.enter_context(load_balancers(uri, sends_header=on_mongos))
             tests = install.pymongo_tests()
             with running(command, stdout=output, stop=signal.SIGINT, env=env, cwd=tests) as pytest:
                 status = pytest.wait()
@@ -62,6 +71,7 @@ GROUPS = (
     Group("retryable-writes", ("retryable_writes", "retryable_writes_unified"), 95),
     Group("transactions", TRANSACTIONS, 95),
     Group("change-streams", ("change_stream",), 95),
+    Group("load-balancer", ("load_balancer",), 100, load_balanced=True),
     Group("crud-sharded", CRUD, 95, sharded=True),
     Group("transactions-sharded", TRANSACTIONS, 95, sharded=True),
     Group("change-streams-sharded", ("change_stream",), 95, sharded=True),

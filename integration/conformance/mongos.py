@@ -19,18 +19,23 @@ SHARDS = ("rs0", "rs1", "rs2")
 
 
 @contextmanager
-def mongos_cluster() -> Iterator[str]:
-    """Yields a URI that names two routers."""
+def mongos_cluster(load_balanced: bool) -> Iterator[str]:
+    """Yields a URI that names two routers, at their ports for load balancers if so asked."""
     with ExitStack() as stack:
         data = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardgate-mongos-")))
         catalog = start_set(stack, data / "catalog", "--configsvr")
         shards = [start_set(stack, data / name, "--shardsvr") for name in SHARDS]
-        routers = [start(stack, "mongos", "--configdb", catalog) for _ in range(2)]
+        routers, balanced = [], []
+        for _ in range(2):
+            port = free_port()
+            options = [f"--setParameter=loadBalancerPort={port}"] if load_balanced else []
+            routers.append(start(stack, "mongos", "--configdb", catalog, *options))
+            balanced.append(f"127.0.0.1:{port}")
         with MongoClient[dict[str, Any]](routers[0]) as client:
             for shard in shards:
                 client.admin.command("addShard", shard)
             client.admin.command("balancerStop")
-        yield f"mongodb://{','.join(routers)}/"
+        yield f"mongodb://{','.join(balanced if load_balanced else routers)}/"
 
 
 def start_set(stack: ExitStack, folder: Path, role: str) -> str:

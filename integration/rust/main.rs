@@ -3,6 +3,7 @@
 mod harness;
 
 mod constraints;
+mod deploying;
 mod failures;
 mod moving;
 mod operating;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use shardgate::{Proxy, Settings};
+use shardgate::{Network, Proxy, Settings};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::stop::Stop;
@@ -32,6 +32,12 @@ pub struct Args {
     /// How logs are written to stderr
     #[arg(long, value_name = "FORMAT", default_value = "text", env = "SHARDGATE_LOG_FORMAT")]
     pub log_format: super::logs::Format,
+    /// The IP address and port for load balancers that send a PROXY protocol header
+    #[arg(long, value_name = "ADDR", value_parser = super::address, help_heading = "Further ports")]
+    proxy_protocol_listen: Option<SocketAddr>,
+    /// The IP addresses or ranges of those load balancers, with commas between them
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = "Further ports")]
+    proxy_protocol_from: Option<Vec<Network>>,
     /// Holds the password for a URI that names only a user
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     password_file: Option<PathBuf>,
@@ -145,6 +151,8 @@ impl Args {
         };
         settings.backend = self.backend.unwrap_or(settings.backend);
         settings.listen = self.listen.unwrap_or(settings.listen);
+        settings.proxy_protocol_listen = self.proxy_protocol_listen.or(settings.proxy_protocol_listen);
+        settings.proxy_protocol_from = self.proxy_protocol_from.unwrap_or(settings.proxy_protocol_from);
         settings.catalog = self.catalog.or(settings.catalog);
         settings.http = self.http.or(settings.http);
         settings.sample_traffic = self.sample_traffic.unwrap_or(settings.sample_traffic);
@@ -210,11 +218,14 @@ mod tests {
                      --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
                      --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15 \
-                     --sample-traffic false --max-read-ahead-mb 16";
+                     --sample-traffic false --max-read-ahead-mb 16 \
+                     --proxy-protocol-listen 127.0.0.1:17 --proxy-protocol-from ::1,10.0.0.0/8";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
         expected.http = "[::1]:2".parse().ok();
+        expected.proxy_protocol_listen = "127.0.0.1:17".parse().ok();
+        expected.proxy_protocol_from = ["::1/128", "10.0.0.0/8"].map(|range| range.parse().unwrap()).into();
         (expected.pool_size, expected.pool_wait_ms, expected.failover_wait_ms) = (3, 4, 5);
         (expected.cursor_timeout_ms, expected.hold_limit_ms, expected.delete_pause_ms) = (6, 7, 8);
         (expected.verify_moves, expected.allow_unauthenticated) = (false, true);

@@ -73,6 +73,7 @@ impl Code {
     pub const NO_SUCH_MECHANISM: Code = Code(334, "MechanismUnavailable");
     pub const ABORTED: Code = Code(341, "ReshardCollectionAborted");
     pub const UNSUPPORTED_OP_QUERY: Code = Code(352, "UnsupportedOpQueryCommand");
+    pub const LOAD_BALANCER_MISMATCH: Code = Code(354, "LoadBalancerSupportMismatch");
     pub const UUID_MISMATCH: Code = Code(361, "CollectionUUIDMismatch");
     pub const CANNOT_DROP_KEY_INDEX: Code = Code(370, "CannotDropShardKeyIndex");
     pub const TRANSACTION_TOO_LARGE: Code = Code(388, "TransactionTooLargeForCache");

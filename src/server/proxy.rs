@@ -23,7 +23,7 @@ use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
 use crate::server::cursor::drop_abandoned_workspaces;
 use crate::server::execute::Router;
-use crate::server::frontend::{Frontend, read_tls_files};
+use crate::server::frontend::{Frontend, Port, read_tls_files};
 use crate::server::web;
 use crate::support::settings::Settings;
 use crate::support::worker::Workers;
@@ -58,6 +58,10 @@ impl Proxy {
         let bind = |address| listen_on(address).with_context(|| format!("can't listen on {address}"));
         let (listener, http) = (bind(settings.listen)?, settings.http.map(bind).transpose()?);
         let address = listener.local_addr()?;
+        let mut listeners = vec![(Port::Usual, listener)];
+        listeners.extend(
+            settings.proxy_protocol_listen.map(bind).transpose()?.map(|own| (Port::ProxyProtocol, own)),
+        );
         let workers =
             Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
         let cluster = join_cluster(settings).await?;
@@ -78,7 +82,7 @@ impl Proxy {
         cluster.spawn(async move { keeper.router.upkeep().await });
         cluster.spawn(frontend.clone().stay_listed());
         cluster.spawn(drop_abandoned_workspaces(cluster.clone()));
-        cluster.spawn(frontend.clone().accept(listener, workers.clone()));
+        cluster.spawn(frontend.clone().accept(listeners, workers.clone()));
         Ok(Proxy { address, http_address, frontend, resigned, _workers: workers })
     }
 
@@ -166,14 +170,15 @@ fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
 
 async fn join_cluster(settings: Settings) -> Result<Arc<Cluster>> {
     let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
-    ensure!(
-        first.account().is_some()
-            || settings.allow_unauthenticated
-            || settings.listen.ip().to_canonical().is_loopback(),
-        "without authentication, whoever can reach {} could read and change all data; put an account in the \
-         backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated",
-        settings.listen
-    );
+    for (_, address) in settings.client_ports() {
+        ensure!(
+            first.account().is_some()
+                || settings.allow_unauthenticated
+                || address.ip().to_canonical().is_loopback(),
+            "without authentication, whoever can reach {address} could read and change all data; put an account in \
+             the backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated"
+        );
+    }
     let catalog_set = match &settings.catalog {
         Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
         None => first.clone(),

@@ -4,6 +4,7 @@ pub mod clock;
 pub mod fresh;
 pub mod future;
 pub mod memory;
+pub mod network;
 pub mod settings;
 pub mod socket;
 pub mod tls;

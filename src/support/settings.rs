@@ -8,6 +8,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, de};
 use toml::de::DeTable;
 
+use crate::support::network::Network;
+
 /// A year: beyond any real need, and far from overflowing a clock.
 const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
 const THREADS_MAX: usize = 1024;
@@ -24,6 +26,11 @@ pub struct Settings {
     /// Where clients connect. Port 0 picks a free one.
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
+    /// Where load balancers connect that start each connection with a header of the PROXY protocol.
+    #[serde(deserialize_with = "address")]
+    pub proxy_protocol_listen: Option<SocketAddr>,
+    /// The load balancers that may connect to `proxy_protocol_listen`.
+    pub proxy_protocol_from: Vec<Network>,
     /// The URI of the first shard's replica set. Its account and TLS options serve every shard.
     pub backend: String,
     /// The URI of the replica set that holds the catalog, if that isn't the backend.
@@ -82,6 +89,8 @@ impl Settings {
     pub fn new(backend: impl Into<String>) -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 27017).into(),
+            proxy_protocol_listen: None,
+            proxy_protocol_from: Vec::new(),
             backend: backend.into(),
             catalog: None,
             password_file: None,
@@ -120,10 +129,20 @@ impl Settings {
     /// Checks that a proxy can run with these settings. The error names the first one that is wrong.
     pub fn validate(&self) -> Result<()> {
         self.checks().try_for_each(|(_, outcome)| outcome)?;
+        let ports =
+            Vec::from_iter(self.http.map(|http| ("http", http)).into_iter().chain(self.client_ports()));
+        for (index, (key, address)) in ports.iter().enumerate() {
+            if let Some((other, _)) = ports[index + 1..].iter().find(|(_, own)| own == address) {
+                ensure!(
+                    address.port() == 0,
+                    "{key} and {other} are both {address}; give them different ports"
+                );
+            }
+        }
         ensure!(
-            self.listen.port() == 0 || self.http != Some(self.listen),
-            "http and listen are both {}; give them different ports",
-            self.listen
+            self.proxy_protocol_listen.is_some() != self.proxy_protocol_from.is_empty(),
+            "set proxy_protocol_listen and proxy_protocol_from together; the second lists the load balancers, \
+             since whoever may send a PROXY header can claim any client's address"
         );
         ensure!(
             self.tls_ca_file.is_none() || self.tls_certificate_key_file.is_some(),
@@ -131,6 +150,12 @@ impl Settings {
              authority, put tlsCAFile in the backend's URI"
         );
         Ok(())
+    }
+
+    /// Each address at which clients connect, with its key.
+    pub(crate) fn client_ports(&self) -> impl Iterator<Item = (&'static str, SocketAddr)> {
+        let ports = [("listen", Some(self.listen)), ("proxy_protocol_listen", self.proxy_protocol_listen)];
+        ports.into_iter().filter_map(|(key, address)| Some((key, address?)))
     }
 
     /// Caps the failover wait at 10 s, for a replica set that an operator has just named: a wrong address
@@ -261,6 +286,8 @@ mod tests {
         assert!(complaint(|s| s.backend = "localhost:27018".into()).starts_with("backend must be"));
         assert!(complaint(|s| s.catalog = Some(String::new())).starts_with("catalog must be"));
         assert!(complaint(|s| s.http = Some(s.listen)).starts_with("http and listen are both"));
+        assert!(complaint(|s| s.proxy_protocol_listen = Some(s.listen)).contains("are both"));
+        assert!(complaint(|s| s.proxy_protocol_listen = "[::1]:1".parse().ok()).contains("together"));
         assert_eq!(complaint(|s| s.pool_size = 0), "pool_size is 0, but must be from 1 to 65535");
         assert!(complaint(|s| s.hold_limit_ms = u64::MAX).starts_with("hold_limit_ms is 1844"));
     }
@@ -277,6 +304,7 @@ mod tests {
             ("http = 'localhost:9090'", "an IP address and a port"),
             ("catalog = 'mongodb://h/?replicaSet=rs0 '", "catalog starts or ends with a space"),
             ("backend = 'localhost'", "backend"),
+            ("proxy_protocol_from = ['10.0.0.0/33']", "an IP address or a range"),
         ] {
             let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());
             assert!(error.contains("line 3") && error.contains(key), "{error}");

@@ -74,7 +74,11 @@ impl Traffic {
 
     /// Starts clients that would see any error: increments, `updateMany` and full scans.
     pub async fn add_strict_clients(&mut self, db: &Db) {
-        let client = connect(&format!("mongodb://{}/?retryWrites=false", db.address)).await;
+        self.add_strict_clients_at(&format!("mongodb://{}/?retryWrites=false", db.address), db).await;
+    }
+
+    pub async fn add_strict_clients_at(&mut self, uri: &str, db: &Db) {
+        let client = connect(uri).await;
         for role in [Role::IncrementBy("k"), Role::IncrementBy("_id"), Role::IncrementAll, Role::Scan] {
             self.add(client.database(&db.name).collection("c"), role);
         }

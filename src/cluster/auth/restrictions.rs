@@ -2,16 +2,14 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
-
 use crate::core::wire::{Doc, Value};
+use crate::support::network::Network;
 
 /// `user` is as `usersInfo` shows it. The user's own list, and that of each role, must have an entry that passes.
 pub fn admits(user: Doc, client: IpAddr, server: IpAddr) -> bool {
     let passes = |entry: Doc| {
         [("clientSource", client), ("serverAddress", server)].into_iter().all(|(field, address)| {
-            !entry.has(field)
-                || entry.array(field).values().any(|range| contains(range, address.to_canonical()))
+            !entry.has(field) || entry.array(field).values().any(|range| contains(range, address))
         })
     };
     let inherited = user.array("inheritedAuthenticationRestrictions").values().filter_map(Value::as_array);
@@ -22,6 +20,5 @@ pub fn admits(user: Doc, client: IpAddr, server: IpAddr) -> bool {
 }
 
 fn contains(range: Value, address: IpAddr) -> bool {
-    let range = range.as_str().unwrap_or_default();
-    range.parse() == Ok(address) || range.parse::<IpNet>().is_ok_and(|range| range.contains(&address))
+    range.as_str().unwrap_or_default().parse::<Network>().is_ok_and(|range| range.contains(address))
 }

@@ -237,6 +237,14 @@ impl Transaction {
         }
     }
 
+    /// Aborts it, unless its client has asked for the commit. The driver may then ask again on any connection.
+    pub async fn abandon_unless_committing(&self, cluster: &Arc<Cluster>) {
+        let _alone = self.take_turn().await;
+        if self.is_open() {
+            self.abandon(cluster).await;
+        }
+    }
+
     /// This goes under the proxy's account, since the user may have been dropped or have a new password.
     async fn abort_on(&self, shard: ShardId, backend: &Backend) -> Result<DocBuf> {
         let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };

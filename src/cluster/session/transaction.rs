@@ -153,6 +153,10 @@ impl Transaction {
         (state.first, state.is_implicit) = (first, true);
     }
 
+    pub fn is_open(&self) -> bool {
+        self.state.lock().phase == Phase::Open
+    }
+
     pub fn is_implicit(&self) -> bool {
         self.state.lock().is_implicit
     }

@@ -267,7 +267,11 @@ impl Cursors {
         }
     }
 
-    /// Kills a cursor whose client has left in the middle of a stream.
+    pub fn is_open(&self, id: i64) -> bool {
+        self.entries.lock().contains_key(&id)
+    }
+
+    /// Kills a cursor that its client can't continue, since their connection is lost.
     pub async fn abandon(&self, id: i64) {
         let entry = self.entries.lock().remove(&id);
         kill(entry.into_iter().collect()).await;

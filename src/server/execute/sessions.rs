@@ -12,8 +12,8 @@ use crate::cluster::auth::User;
 use crate::cluster::commit::snapshot::pause;
 use crate::cluster::context::LiveLedgers;
 use crate::cluster::fence::access::{LedgerView, ShardAccess};
-use crate::cluster::session::Caller;
-use crate::core::command::CommandId;
+use crate::cluster::session::{Caller, Transaction};
+use crate::core::command::{Command, CommandId};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::{ShardSet, Table};
 use crate::core::wire::{Doc, DocBuf, List};
@@ -40,6 +40,11 @@ impl Router {
         };
         self.cursors.end_transaction(caller).await;
         result
+    }
+
+    /// The transaction that a command has run in, if this proxy has it.
+    pub fn transaction_of(&self, command: &Command, user: Option<&Arc<User>>) -> Option<Arc<Transaction>> {
+        self.sessions.find(&Caller::new(&self.cluster, command, user)).ok()?
     }
 
     pub(super) async fn on_sessions(&self, caller: &Caller<'_>) -> Result<DocBuf> {

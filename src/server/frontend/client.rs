@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::load_balanced::{Opened, may_be_sent_away};
 use super::login::Exchange;
-use super::{Counted, Frontend};
+use super::{Counted, Frontend, Port};
 use crate::cluster::auth::User;
 use crate::cluster::fence::Peer;
 use crate::cluster::metrics::Reach;
@@ -19,6 +20,7 @@ use crate::support::future::boxed;
 
 pub struct Client {
     pub frontend: Arc<Frontend>,
+    pub port: Port,
     pub peer: SocketAddr,
     /// The proxy's address that the client connected to.
     pub local: IpAddr,
@@ -27,11 +29,23 @@ pub struct Client {
     pub application: Option<Box<str>>,
     pub user: Option<Arc<User>>,
     pub exchange: Option<Box<Exchange>>,
+    /// What ends with this connection. It is `None` unless the handshake had `loadBalanced`.
+    pub opened: Option<Box<Opened>>,
 }
 
 impl Client {
-    pub fn new(frontend: Arc<Frontend>, peer: SocketAddr, local: IpAddr, id: i32) -> Self {
-        Client { frontend, peer, local, id, application: None, user: None, exchange: None }
+    pub fn new(frontend: Arc<Frontend>, port: Port, peer: SocketAddr, local: IpAddr, id: i32) -> Self {
+        Client {
+            frontend,
+            port,
+            peer,
+            local,
+            id,
+            application: None,
+            user: None,
+            exchange: None,
+            opened: None,
+        }
     }
 
     /// Whether the client has yet to log in to a proxy that requires it.
@@ -54,6 +68,9 @@ impl Client {
             }
             None => self.route(command).await,
         };
+        if let Some(opened) = &mut self.opened {
+            opened.note(&self.frontend.router, command, self.user.as_ref(), reply.doc());
+        }
         Ok(match failure {
             Some(failure) => failure.after(reply),
             None => reply,
@@ -79,6 +96,11 @@ impl Client {
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
             router.cluster.metrics.request(command, &reach, Duration::ZERO, false);
+            return router.cluster.stamp(of_error(&error, command));
+        }
+        if self.opened.is_some() && self.frontend.is_leaving() && may_be_sent_away(command) {
+            let error =
+                Error::new(Code::SHUTTING_DOWN, "this proxy is stopping, so this was not run; try again");
             return router.cluster.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());

@@ -40,6 +40,9 @@ impl Connection {
         {
             tracing::info!(client = %self.client.peer, %error, "closed a connection");
         }
+        if let Some(opened) = self.client.opened.take() {
+            boxed(|| opened.end(&frontend.router)).await;
+        }
     }
 
     /// Answers the first request with this error.
@@ -129,13 +132,7 @@ impl Connection {
 
     /// As on mongod, a read ends when its client leaves, and a write runs to its end.
     async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
-        let is_read = match command.id {
-            CommandId::Aggregate => {
-                !command.body.array("pipeline").docs().any(|stage| stage.has("$out") || stage.has("$merge"))
-            }
-            _ => command.spec().is_query || is_hello(command),
-        };
-        let ends_with_client = is_read && !header.more_to_come && !command.in_transaction;
+        let ends_with_client = is_read(command) && !header.more_to_come && !command.in_transaction;
         // `select!` would copy the request's kilobytes of state twice, and so would `pin!`.
         let running = boxed(|| self.client.run(command, header));
         if !ends_with_client {
@@ -157,6 +154,15 @@ impl Connection {
             frontend.budget.send(&mut self.socket, &frame).await?;
         }
         Ok(self.replies)
+    }
+}
+
+pub fn is_read(command: &Command) -> bool {
+    match command.id {
+        CommandId::Aggregate => {
+            !command.body.array("pipeline").docs().any(|stage| stage.has("$out") || stage.has("$merge"))
+        }
+        _ => command.spec().is_query || is_hello(command),
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::Frontend;
 use super::client::Client;
 use super::fail_point::is_for_fail_point;
 use super::transfer::SMALL_BYTES;
+use super::{Frontend, Port};
 use crate::cluster::auth::needs_login;
 use crate::cluster::session::SESSION_TIMEOUT;
 use crate::core::command::{Command, CommandId as Id};
@@ -85,6 +85,17 @@ impl Client {
         if body.bytes().len() > SMALL_BYTES || !command.sequences.is_empty() {
             return Err(Error::new(Code::INVALID_LENGTH, "a hello must fit 16 KiB"));
         }
+        let is_balanced = body.flag("loadBalanced");
+        if is_balanced {
+            self.opened.get_or_insert_default();
+        } else if self.port == Port::ProxyProtocol && self.opened.is_none() {
+            let cause =
+                "this connection came through a load balancer, where cursors and transactions would fail";
+            return Err(Error::new(
+                Code::LOAD_BALANCER_MISMATCH,
+                format!("{cause}; add loadBalanced=true to the URI"),
+            ));
+        }
         match (body.doc("topologyVersion"), body.get("maxAwaitTimeMS").map(|wait| wait.as_int())) {
             (None, None) => {}
             (Some(seen), Some(Some(wait @ 0..)))
@@ -125,6 +136,7 @@ impl Client {
             "helloOk" => body.flag("helloOk").then_some(true),
             "msg" => "isdbgrid",
             "topologyVersion" => self.topology_version(),
+            "serviceId" => is_balanced.then_some(self.frontend.process),
             "maxBsonObjectSize" => DOCUMENT_BYTES_MAX as i32,
             "maxMessageSizeBytes" => MESSAGE_BYTES_MAX as i32,
             "maxWriteBatchSize" => WRITE_BATCH_MAX as i32,

@@ -5,7 +5,9 @@ mod connection;
 mod fail_point;
 mod hello;
 mod listener;
+mod load_balanced;
 mod login;
+mod proxy_protocol;
 mod status;
 mod totals;
 mod transfer;
@@ -37,6 +39,14 @@ const QUIET: Duration = Duration::from_millis(500);
 /// How long running requests get once the time for draining is up.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 
+/// The kinds of port on which clients connect.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Port {
+    Usual,
+    /// A load balancer starts each connection with a header that names the client.
+    ProxyProtocol,
+}
+
 pub struct Frontend {
     pub router: Router,
     totals: Totals,
@@ -45,7 +55,7 @@ pub struct Frontend {
     pub tls: ArcSwapOption<ServerConfig>,
     /// The MongoDB version that the proxy reports to clients.
     version: OnceCell<String>,
-    /// The proxy's `topologyVersion.processId`.
+    /// The proxy's `topologyVersion.processId`, and its `serviceId` behind a load balancer.
     process: ObjectId,
     /// The number of requests that are running.
     requests: AtomicUsize,
@@ -110,6 +120,11 @@ impl Frontend {
 
     pub fn is_stopping(&self) -> bool {
         self.is_stopping.load(Relaxed)
+    }
+
+    /// Asking the token takes a lock, so the flag comes first.
+    fn is_leaving(&self) -> bool {
+        self.is_stopping() && self.leaving.is_cancelled()
     }
 
     pub fn open_connections(&self) -> usize {
