@@ -38,6 +38,15 @@ pub struct Args {
     /// The IP addresses or ranges of those load balancers, with commas between them
     #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = "Further ports")]
     proxy_protocol_from: Option<Vec<Network>>,
+    /// The IP address and port for clients whose URI must have replicaSet
+    #[arg(long, value_name = "ADDR", value_parser = super::address, help_heading = "Further ports")]
+    replica_set_listen: Option<SocketAddr>,
+    /// Where those clients reach this very proxy [default: that address, or this machine's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Further ports")]
+    replica_set_host: Option<String>,
+    /// The replicaSet in their URI [default: shardgate]
+    #[arg(long, value_name = "NAME", help_heading = "Further ports")]
+    replica_set_name: Option<String>,
     /// Holds the password for a URI that names only a user
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     password_file: Option<PathBuf>,
@@ -153,6 +162,9 @@ impl Args {
         settings.listen = self.listen.unwrap_or(settings.listen);
         settings.proxy_protocol_listen = self.proxy_protocol_listen.or(settings.proxy_protocol_listen);
         settings.proxy_protocol_from = self.proxy_protocol_from.unwrap_or(settings.proxy_protocol_from);
+        settings.replica_set_listen = self.replica_set_listen.or(settings.replica_set_listen);
+        settings.replica_set_host = self.replica_set_host.or(settings.replica_set_host);
+        settings.replica_set_name = self.replica_set_name.unwrap_or(settings.replica_set_name);
         settings.catalog = self.catalog.or(settings.catalog);
         settings.http = self.http.or(settings.http);
         settings.sample_traffic = self.sample_traffic.unwrap_or(settings.sample_traffic);
@@ -219,11 +231,14 @@ mod tests {
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
                      --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15 \
                      --sample-traffic false --max-read-ahead-mb 16 \
-                     --proxy-protocol-listen 127.0.0.1:17 --proxy-protocol-from ::1,10.0.0.0/8";
+                     --proxy-protocol-listen 127.0.0.1:17 --proxy-protocol-from ::1,10.0.0.0/8 \
+                     --replica-set-listen 127.0.0.1:18 --replica-set-host h:19 --replica-set-name n";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
         expected.http = "[::1]:2".parse().ok();
+        expected.replica_set_listen = "127.0.0.1:18".parse().ok();
+        (expected.replica_set_host, expected.replica_set_name) = (Some("h:19".into()), "n".into());
         expected.proxy_protocol_listen = "127.0.0.1:17".parse().ok();
         expected.proxy_protocol_from = ["::1/128", "10.0.0.0/8"].map(|range| range.parse().unwrap()).into();
         (expected.pool_size, expected.pool_wait_ms, expected.failover_wait_ms) = (3, 4, 5);

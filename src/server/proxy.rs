@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::{BoxFuture, LocalBoxFuture, join_all};
+use futures_util::future::{BoxFuture, LocalBoxFuture, OptionFuture, join_all};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +23,7 @@ use crate::core::routing::ShardId;
 use crate::core::routing::records::ShardRecord;
 use crate::server::cursor::drop_abandoned_workspaces;
 use crate::server::execute::Router;
-use crate::server::frontend::{Frontend, Port, read_tls_files};
+use crate::server::frontend::{Frontend, Member, Port, read_tls_files};
 use crate::server::web;
 use crate::support::settings::Settings;
 use crate::support::worker::Workers;
@@ -62,9 +62,20 @@ impl Proxy {
         listeners.extend(
             settings.proxy_protocol_listen.map(bind).transpose()?.map(|own| (Port::ProxyProtocol, own)),
         );
+        let as_member = settings.replica_set_listen.map(bind).transpose()?;
+        let member_address = as_member.as_ref().map(TcpListener::local_addr).transpose()?;
+        listeners.extend(as_member.map(|own| (Port::ReplicaSet, own)));
         let workers =
             Arc::new(Workers::start(settings.threads).context("can't start the threads for clients")?);
         let cluster = join_cluster(settings).await?;
+        let joining = OptionFuture::from(member_address.map(|address| Member::join(&cluster, address)));
+        let member = match joining.await.transpose() {
+            Ok(member) => member,
+            Err(error) => {
+                cluster.stop().await;
+                return Err(error);
+            }
+        };
         let resigned = CancellationToken::new();
         let campaign = jobs::campaign(cluster.clone(), cluster.hooks.clone(), beside_jobs).await;
         let campaign = resigned.clone().run_until_cancelled_owned(campaign);
@@ -75,12 +86,13 @@ impl Proxy {
                 () = leader.disowned() => {}
             }
         });
-        let frontend = Arc::new(Frontend::new(Router::new(cluster.clone()), address, tls));
+        let frontend = Arc::new(Frontend::new(Router::new(cluster.clone()), address, member, tls));
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
         http.into_iter().for_each(|http| cluster.spawn(web::serve(frontend.clone(), http)));
         let keeper = frontend.clone();
         cluster.spawn(async move { keeper.router.upkeep().await });
         cluster.spawn(frontend.clone().stay_listed());
+        cluster.spawn(frontend.clone().stay_member());
         cluster.spawn(drop_abandoned_workspaces(cluster.clone()));
         cluster.spawn(frontend.clone().accept(listeners, workers.clone()));
         Ok(Proxy { address, http_address, frontend, resigned, _workers: workers })
@@ -133,6 +145,7 @@ impl Proxy {
                     frontend.router.close(),
                     resigning,
                     frontend.unlist(),
+                    frontend.step_down(),
                     jobs::direct::give_back_profilers(cluster)
                 )
             };

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use mongodb::options::ServerAddress;
 use serde::{Deserialize, Deserializer, de};
 use toml::de::DeTable;
 
@@ -31,6 +32,13 @@ pub struct Settings {
     pub proxy_protocol_listen: Option<SocketAddr>,
     /// The load balancers that may connect to `proxy_protocol_listen`.
     pub proxy_protocol_from: Vec<Network>,
+    /// Where clients connect whose URI has `replicaSet`. They see the proxies as the members of a replica set.
+    #[serde(deserialize_with = "address")]
+    pub replica_set_listen: Option<SocketAddr>,
+    /// The `HOST:PORT` at which those clients reach this very proxy.
+    pub replica_set_host: Option<String>,
+    /// The `replicaSet` in those clients' URI.
+    pub replica_set_name: String,
     /// The URI of the first shard's replica set. Its account and TLS options serve every shard.
     pub backend: String,
     /// The URI of the replica set that holds the catalog, if that isn't the backend.
@@ -91,6 +99,9 @@ impl Settings {
             listen: (Ipv4Addr::LOCALHOST, 27017).into(),
             proxy_protocol_listen: None,
             proxy_protocol_from: Vec::new(),
+            replica_set_listen: None,
+            replica_set_host: None,
+            replica_set_name: "shardgate".to_owned(),
             backend: backend.into(),
             catalog: None,
             password_file: None,
@@ -145,6 +156,10 @@ impl Settings {
              since whoever may send a PROXY header can claim any client's address"
         );
         ensure!(
+            self.replica_set_host.is_none() || self.replica_set_listen.is_some(),
+            "replica_set_host says how clients reach replica_set_listen; set that too"
+        );
+        ensure!(
             self.tls_ca_file.is_none() || self.tls_certificate_key_file.is_some(),
             "tls_ca_file checks clients' certificates, and needs tls_certificate_key_file; for the replica sets' \
              authority, put tlsCAFile in the backend's URI"
@@ -154,7 +169,11 @@ impl Settings {
 
     /// Each address at which clients connect, with its key.
     pub(crate) fn client_ports(&self) -> impl Iterator<Item = (&'static str, SocketAddr)> {
-        let ports = [("listen", Some(self.listen)), ("proxy_protocol_listen", self.proxy_protocol_listen)];
+        let ports = [
+            ("listen", Some(self.listen)),
+            ("proxy_protocol_listen", self.proxy_protocol_listen),
+            ("replica_set_listen", self.replica_set_listen),
+        ];
         ports.into_iter().filter_map(|(key, address)| Some((key, address?)))
     }
 
@@ -196,6 +215,8 @@ impl Settings {
         [
             ("backend", check_uri("backend", &self.backend)),
             ("catalog", self.catalog.as_ref().map_or(Ok(()), |uri| check_uri("catalog", uri))),
+            ("replica_set_host", self.replica_set_host.as_deref().map_or(Ok(()), check_member_host)),
+            ("replica_set_name", check_set_name(&self.replica_set_name)),
             ("threads", within("threads", self.threads as u64, 1, THREADS_MAX as u64)),
             ("pool_size", within("pool_size", self.pool_size as u64, 1, POOL_SIZE_MAX as u64)),
             duration("pool_wait_ms", self.pool_wait_ms, 1),
@@ -254,6 +275,23 @@ fn within(key: &str, value: u64, least: u64, most: u64) -> Result<()> {
     Ok(())
 }
 
+fn check_member_host(host: &str) -> Result<()> {
+    let is_plain = !host.contains([',', '/', '@', ' ']);
+    ensure!(
+        is_plain && matches!(ServerAddress::parse(host), Ok(ServerAddress::Tcp { port: Some(_), .. })),
+        "replica_set_host must be this proxy's own host and port, like proxy1:27022"
+    );
+    Ok(())
+}
+
+fn check_set_name(name: &str) -> Result<()> {
+    ensure!(
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)),
+        "replica_set_name must consist of letters, digits, dashes, underscores and dots"
+    );
+    Ok(())
+}
+
 /// The URI itself stays out of the message, since it may hold a password.
 fn check_uri(key: &str, uri: &str) -> Result<()> {
     let cure = || format!("{key} must be a replica set's URI, like mongodb://HOST:PORT/?replicaSet=NAME");
@@ -304,6 +342,8 @@ mod tests {
             ("http = 'localhost:9090'", "an IP address and a port"),
             ("catalog = 'mongodb://h/?replicaSet=rs0 '", "catalog starts or ends with a space"),
             ("backend = 'localhost'", "backend"),
+            ("replica_set_host = 'proxy1'", "own host and port"),
+            ("replica_set_name = ''", "replica_set_name"),
             ("proxy_protocol_from = ['10.0.0.0/33']", "an IP address or a range"),
         ] {
             let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());

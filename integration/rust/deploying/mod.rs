@@ -1,6 +1,7 @@
 //! The other ways in which clients reach the proxies.
 
 mod load_balancer;
+mod replica_set;
 
 use bson::{Document, doc};
 use mongodb::{Client, ClientSession};

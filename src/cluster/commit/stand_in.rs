@@ -27,6 +27,11 @@ impl Salt {
         Salt((number & ((1 << SALT_BITS) - 1)) as i32)
     }
 
+    /// The salt that a stand-in's `txnNumber` carries.
+    pub fn within(number: i64) -> Salt {
+        Salt::of(number >> CLIENT_BITS)
+    }
+
     pub fn number(self) -> i32 {
         self.0
     }
@@ -52,7 +57,7 @@ pub fn is_number(number: i64) -> bool {
 
 /// The client's session and `txnNumber`, if these are a stand-in's.
 pub fn original(session: Uuid, number: i64) -> Option<(Uuid, i64)> {
-    is_number(number).then(|| (Salt::of(number >> CLIENT_BITS).mask(session), number & CLIENT_NUMBER_MAX))
+    is_number(number).then(|| (Salt::within(number).mask(session), number & CLIENT_NUMBER_MAX))
 }
 
 /// Gives a change event with its client's session in place of a stand-in, or with none in place of an implicit

@@ -23,6 +23,8 @@ pub struct Peer<'a> {
     /// The address of ours that it connected to.
     pub proxy: SocketAddr,
     pub application: Option<&'a str>,
+    /// Its driver takes the proxies for a replica set, and so may send no `recoveryToken`.
+    pub sees_replica_set: bool,
 }
 
 pub enum Subject {

@@ -10,7 +10,7 @@ use super::joint::{Joint, LiveStatements};
 use super::moment::Habits;
 use super::recovery::{Recovery, outcome_on};
 use super::transaction::{Phase, Transaction, aborted};
-use super::{Caller, Purpose, Sessions};
+use super::{Caller, Purpose, Sessions, search};
 use crate::cluster::backend::{Backend, Lane};
 use crate::cluster::context::{Cluster, LiveLedgers};
 use crate::cluster::fence::ledger::LEDGER;
@@ -27,12 +27,16 @@ impl Sessions {
     pub async fn commit(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         match self.find(caller)? {
             Some(own) => own.commit(&Caller { transaction: Some(&own), ..*caller }, &self.habits).await,
+            None if search::is_needed(caller) => boxed(|| search::commit(caller)).await,
             None => boxed(|| async { Recovery::new(caller).await?.commit().await }).await,
         }
     }
 
     pub async fn abort(&self, caller: &Caller<'_>) -> Result<DocBuf> {
         let Some(transaction) = self.find(caller)? else {
+            if search::is_needed(caller) {
+                return boxed(|| search::abort(caller)).await;
+            }
             return boxed(|| async { Recovery::new(caller).await?.abort().await }).await;
         };
         let (shards, phase) = {
@@ -98,7 +102,7 @@ impl Transaction {
             self.unpin();
         }
         // A repeated joint commit must still give a time after that of every shard's part.
-        let is_joint = self.state.lock().writers.len() > 1;
+        let is_joint = self.state.lock().committers().len() > 1;
         Ok(if is_joint { reply.doc().without(&["operationTime", "$clusterTime"]).finish() } else { reply })
     }
 
@@ -134,7 +138,7 @@ impl Transaction {
     async fn prepare(&self, caller: &Caller<'_>, decider: ShardId, habits: &Habits) -> Result<Option<Joint>> {
         let (shards, writers, table) = {
             let state = self.state.lock();
-            (state.shards(), state.writers.clone(), state.table.clone())
+            (state.shards(), state.committers(), state.table.clone())
         };
         self.confirm_probes(caller).await?;
         self.check_moment(caller, habits).await?;

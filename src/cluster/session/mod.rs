@@ -15,6 +15,7 @@ mod receipt;
 mod recovery;
 mod replay;
 mod scans;
+mod search;
 mod statement;
 mod transaction;
 mod trial;

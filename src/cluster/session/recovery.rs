@@ -21,7 +21,7 @@ use crate::core::routing::ShardId;
 use crate::core::wire::{Doc, DocBuf};
 
 /// A shard that doesn't answer in this time aborts its part at the lifetime limit.
-const ABORT_WAIT: Duration = Duration::from_secs(2);
+pub(super) const ABORT_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Recovery<'a> {
     caller: &'a Caller<'a>,
@@ -53,26 +53,40 @@ impl<'a> Recovery<'a> {
         })
     }
 
+    /// Stands for a token that names this shard as the first and the decider. It has no real salt, so it is good
+    /// only for [`Recovery::outcome`].
+    pub fn assuming(caller: &'a Caller<'a>, first: ShardId) -> Self {
+        Recovery {
+            caller,
+            envelope: envelope_of(caller),
+            decider: Some(first),
+            first: Some((first, Salt::of(0))),
+        }
+    }
+
     pub async fn commit(&self) -> Result<DocBuf> {
-        let outcome = async {
-            // A transaction that wrote nothing can safely run again.
-            let decider = self.decider.ok_or_else(aborted)?;
-            if let Some(Verdict::Pending(decision)) = self.verdict().await? {
-                let ledgers = LiveLedgers(self.caller.cluster);
-                let completing =
-                    resolver::patiently(&ledgers, || resolver::complete(&ledgers, decider, &decision));
-                self.caller.in_time(completing).await?;
-            }
-            outcome_on(self.caller, decider, self.envelope_on(decider).doc()).await
-        };
-        let outcome = outcome.await;
+        let outcome = self.outcome().await;
         if outcome.as_ref().is_err_and(|error| error.is(Code::NO_SUCH_TRANSACTION)) {
             self.abort_all().await;
         }
+        outcome
+    }
+
+    /// Aborts the decider's part unless it has committed, and otherwise finishes the commit.
+    pub async fn outcome(&self) -> Result<DocBuf> {
+        // A transaction that wrote nothing can safely run again.
+        let decider = self.decider.ok_or_else(aborted)?;
+        if let Some(Verdict::Pending(decision)) = self.verdict().await? {
+            let ledgers = LiveLedgers(self.caller.cluster);
+            let completing =
+                resolver::patiently(&ledgers, || resolver::complete(&ledgers, decider, &decision));
+            self.caller.in_time(completing).await?;
+        }
+        let reply = outcome_on(self.caller, decider, self.envelope_on(decider).doc()).await?;
         // The reply's time must be after the commit of every shard, and the decider's is only after its own.
         Ok(match self.first {
-            Some(_) => outcome?.doc().without(&["operationTime", "$clusterTime"]).finish(),
-            None => outcome?,
+            Some(_) => reply.doc().without(&["operationTime", "$clusterTime"]).finish(),
+            None => reply,
         })
     }
 
@@ -105,11 +119,7 @@ impl<'a> Recovery<'a> {
 
     /// Frees the transaction's locks. The token may be from before it reached its last shard, so all are asked.
     async fn abort_all(&self) {
-        let abort_on = async |shard| {
-            let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };
-            let abort = abort.into_builder().extend(self.envelope_on(shard).doc()).finish();
-            self.caller.cluster.backend(shard)?.run_in(Lane::Release, self.caller.user, abort).await
-        };
+        let abort_on = |shard| abort_part(self.caller, shard, self.salt_on(shard));
         if self.first.is_some() {
             let _ =
                 timeout(ABORT_WAIT, join_all(self.caller.cluster.table().shard_ids().iter().map(abort_on)))
@@ -124,6 +134,15 @@ impl<'a> Recovery<'a> {
     fn envelope_on(&self, shard: ShardId) -> DocBuf {
         with_session(self.envelope.doc(), session_in(self.envelope.doc(), self.salt_on(shard), None))
     }
+}
+
+/// Frees the locks that the caller's transaction has on one shard, in the stand-in of this salt if there is one.
+pub(super) async fn abort_part(caller: &Caller<'_>, shard: ShardId, salt: Option<Salt>) -> Result<DocBuf> {
+    let envelope = envelope_of(caller);
+    let envelope = with_session(envelope.doc(), session_in(envelope.doc(), salt, None));
+    let abort = raw! { "abortTransaction" => 1, "writeConcern" => raw! { "w" => 1 } };
+    let abort = abort.into_builder().extend(envelope.doc()).finish();
+    caller.cluster.backend(shard)?.run_in(Lane::Release, caller.user, abort).await
 }
 
 /// Aborts the transaction on one shard. A refusal because it has committed is the one proof of success.

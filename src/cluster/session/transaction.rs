@@ -62,6 +62,9 @@ pub(super) struct State {
     pub joint: Option<Arc<Joint>>,
     /// The proxy has begun it for a write that its client sent outside any. Such a write promises no one moment.
     pub is_implicit: bool,
+    /// Its driver may send no recovery token. So its first shard decides it even if it hasn't written there, since
+    /// only there can another proxy find it by the client's session.
+    pub may_lack_token: bool,
     pub probed: Probed,
 }
 
@@ -96,9 +99,15 @@ impl State {
         *self.first.get_or_insert(shard) != shard && self.may_write_on_several()
     }
 
-    /// The shard whose commit is that of the whole transaction, if it has written.
+    /// The shard whose commit is that of the whole transaction, if it has written or may lack a token.
     pub fn decider(&self) -> Option<ShardId> {
-        if self.writers.len() > 1 { self.first } else { self.writers.only() }
+        if self.writers.len() > 1 || self.may_lack_token { self.first } else { self.writers.only() }
+    }
+
+    /// The shards that must commit together.
+    pub fn committers(&self) -> ShardSet {
+        let first = self.first.filter(|_| self.may_lack_token && !self.writers.is_empty());
+        self.writers.iter().chain(first).collect()
     }
 }
 
@@ -118,7 +127,7 @@ impl Transaction {
             read_concern: command.read_concern.map(Doc::to_buf),
             salt,
             kind,
-            state: Mutex::default(),
+            state: Mutex::new(State { may_lack_token: may_lack_token(caller), ..State::default() }),
             turn: tokio::sync::Mutex::default(),
             holder,
         }
@@ -150,7 +159,7 @@ impl Transaction {
     pub fn make_implicit(&self, namespace: &Namespace, pin: &Pin, first: Option<ShardId>) {
         let mut state = self.state.lock();
         (state.table, state.pins) = (pin.table.clone(), vec![(namespace.clone(), pin.clone())]);
-        (state.first, state.is_implicit) = (first, true);
+        (state.first, state.is_implicit, state.may_lack_token) = (first, true, false);
     }
 
     pub fn is_open(&self) -> bool {
@@ -313,6 +322,10 @@ impl Transaction {
         let state = self.state.lock();
         state.phase != Phase::Open && state.pins.is_empty() && state.joint.is_none()
     }
+}
+
+pub(super) fn may_lack_token(caller: &Caller) -> bool {
+    caller.peer.is_some_and(|peer| peer.sees_replica_set)
 }
 
 /// The fields by which a client's command names its transaction.

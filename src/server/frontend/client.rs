@@ -31,6 +31,8 @@ pub struct Client {
     pub exchange: Option<Box<Exchange>>,
     /// What ends with this connection. It is `None` unless the handshake had `loadBalanced`.
     pub opened: Option<Box<Opened>>,
+    /// On the replica set's port, how often the members had changed by the last `hello`.
+    pub changes_told: Option<i64>,
 }
 
 impl Client {
@@ -45,6 +47,7 @@ impl Client {
             user: None,
             exchange: None,
             opened: None,
+            changes_told: None,
         }
     }
 
@@ -104,7 +107,12 @@ impl Client {
             return router.cluster.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());
-        let peer = Peer { address: self.peer, proxy, application: self.application.as_deref() };
+        let peer = Peer {
+            address: self.peer,
+            proxy,
+            application: self.application.as_deref(),
+            sees_replica_set: self.port == Port::ReplicaSet,
+        };
         let reply = router.run(command, self.user.as_ref(), &peer, &reach).await;
         let time = began.elapsed();
         let (mut is_ok, mut has_error) = (false, false);

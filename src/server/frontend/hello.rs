@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::client::Client;
 use super::fail_point::is_for_fail_point;
+use super::member::Member;
 use super::transfer::SMALL_BYTES;
 use super::{Frontend, Port};
 use crate::cluster::auth::needs_login;
@@ -101,7 +102,7 @@ impl Client {
             (Some(seen), Some(Some(wait @ 0..)))
                 if seen.get("processId") == self.topology_version().doc().get("processId") =>
             {
-                let wait = tokio::time::sleep(Duration::from_millis(wait as u64));
+                let wait = tokio::time::timeout(Duration::from_millis(wait as u64), self.members_changed());
                 self.frontend.leaving.run_until_cancelled(wait).await;
             }
             (Some(_), Some(Some(0..))) => {}
@@ -131,10 +132,12 @@ impl Client {
             .filter(|name| name.as_str().and_then(Compressor::named).is_some());
         let wire_version =
             self.frontend.router.cluster.wire_version().unwrap_or(WIRE_VERSION_MAX).min(WIRE_VERSION_MAX);
-        Ok(raw! {
-            if command.id == Id::Hello { "isWritablePrimary" } else { "ismaster" } => true,
+        let set = self.member().map(Member::describe);
+        self.changes_told = set.as_ref().map(|set| set.changes);
+        let reply = raw! {
+            if command.id == Id::Hello { "isWritablePrimary" } else { "ismaster" } => set.as_ref().is_none_or(|set| set.is_primary),
             "helloOk" => body.flag("helloOk").then_some(true),
-            "msg" => "isdbgrid",
+            "msg" => set.is_none().then_some("isdbgrid"),
             "topologyVersion" => self.topology_version(),
             "serviceId" => is_balanced.then_some(self.frontend.process),
             "maxBsonObjectSize" => DOCUMENT_BYTES_MAX as i32,
@@ -149,11 +152,30 @@ impl Client {
             "saslSupportedMechs" => mechanisms,
             "speculativeAuthenticate" => login.map(|login| login.doc().without(&["ok"]).finish()),
             "ok" => 1.0,
+        };
+        Ok(match set {
+            Some(set) => reply.into_builder().extend(set.fields.doc()).finish(),
+            None => reply,
         })
     }
 
-    /// The proxy's `topologyVersion` changes only when it sends drivers away.
+    fn member(&self) -> Option<&Member> {
+        self.frontend.member.as_ref().filter(|_| self.port == Port::ReplicaSet)
+    }
+
+    /// Returns once this connection has news to hear. A router never has any.
+    async fn members_changed(&self) {
+        match (self.member(), self.changes_told) {
+            (Some(member), Some(told)) => member.changed_since(told).await,
+            (Some(_), None) => {}
+            (None, _) => std::future::pending().await,
+        }
+    }
+
+    /// The proxy's `topologyVersion` changes only when it sends drivers away, or when its set's members change.
     pub(super) fn topology_version(&self) -> DocBuf {
-        raw! { "processId" => self.frontend.process, "counter" => i64::from(self.frontend.leaving.is_cancelled()) }
+        let counter =
+            self.member().map_or(0, Member::changes) + i64::from(self.frontend.leaving.is_cancelled());
+        raw! { "processId" => self.frontend.process, "counter" => counter }
     }
 }

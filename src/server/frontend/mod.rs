@@ -7,6 +7,7 @@ mod hello;
 mod listener;
 mod load_balanced;
 mod login;
+mod member;
 mod proxy_protocol;
 mod status;
 mod totals;
@@ -31,6 +32,7 @@ use crate::server::execute::Router;
 use crate::support::settings::Settings;
 use crate::support::tls;
 use fail_point::FailPoints;
+pub use member::Member;
 use totals::Totals;
 use transfer::Budget;
 
@@ -45,6 +47,8 @@ pub enum Port {
     Usual,
     /// A load balancer starts each connection with a header that names the client.
     ProxyProtocol,
+    /// The proxy answers `hello` as a member of a replica set.
+    ReplicaSet,
 }
 
 pub struct Frontend {
@@ -52,6 +56,7 @@ pub struct Frontend {
     totals: Totals,
     fail_points: FailPoints,
     address: SocketAddr,
+    member: Option<Member>,
     pub tls: ArcSwapOption<ServerConfig>,
     /// The MongoDB version that the proxy reports to clients.
     version: OnceCell<String>,
@@ -71,7 +76,12 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn new(router: Router, address: SocketAddr, tls: Option<Arc<ServerConfig>>) -> Self {
+    pub fn new(
+        router: Router,
+        address: SocketAddr,
+        member: Option<Member>,
+        tls: Option<Arc<ServerConfig>>,
+    ) -> Self {
         Frontend {
             requests: AtomicUsize::new(0),
             budget: Budget::new(router.cluster.settings.max_buffered_mb),
@@ -79,6 +89,7 @@ impl Frontend {
             totals: Totals::new(),
             fail_points: FailPoints::default(),
             address,
+            member,
             tls: ArcSwapOption::new(tls),
             version: OnceCell::new(),
             process: ObjectId::new(),

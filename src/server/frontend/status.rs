@@ -36,7 +36,7 @@ impl Frontend {
 
     /// The name uses the host name, since proxies on different machines often listen on the same address.
     fn listed_name(&self) -> String {
-        format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.address.port())
+        format!("{}:{}", host_name(), self.address.port())
     }
 
     pub(super) async fn server_status(&self, command: Doc<'_>) -> DocBuf {
@@ -76,6 +76,10 @@ impl Frontend {
         let info = self.router.cluster.default_backend()?.run("admin", raw! { "buildInfo" => 1 }).await?;
         Ok(info.doc().str("version").unwrap_or_default().to_owned())
     }
+}
+
+pub(super) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// Reports the process's memory in MiB, if the system has `/proc`.
