@@ -13,7 +13,7 @@ cargo install --locked --root from-git --git "file://$scratch/clone" "$@" shardg
 cargo package --locked --no-verify --manifest-path clone/Cargo.toml --package shardgate --target-dir packed
 tar -xzf packed/package/shardgate-*.crate
 cargo install --locked --root from-package --path shardgate-* "$@"
-ls shardgate-*/{LICENSE,packaging/shardgate.service,config/shardgate.toml}
+ls shardgate-*/{LICENSE,packaging/{shardgate.service,Dockerfile,kubernetes.yaml},config/{shardgate.toml,grafana.json}}
 rm -rf clone shardgate-*
 
 for root in from-git from-package; do

@@ -143,6 +143,24 @@ async fn serve_prints_only_its_uri_and_stops_cleanly_on_either_signal() {
 }
 
 #[tokio::test]
+async fn serve_tells_systemd_when_it_is_ready_and_when_it_stops() {
+    let (set, folder) = (ReplicaSet::start("first", 1).await.unwrap(), TempDir::new().unwrap());
+    let path = folder.path().join("notify");
+    let systemd = tokio::net::UnixDatagram::bind(&path).unwrap();
+    let notice = async || {
+        let mut text = Vec::with_capacity(64);
+        timeout(LIMIT, systemd.recv_buf(&mut text)).await.unwrap().unwrap();
+        String::from_utf8(text).unwrap()
+    };
+    let mut command = program(&["serve", "--listen", "127.0.0.1:0", "--backend", &set.uri()]);
+    let mut run = Run::spawn(command.env("NOTIFY_SOCKET", &path));
+    assert_eq!(notice().await, "READY=1\n");
+    assert_eq!(shard_names(&run.line().await.unwrap()).await, ["first"]);
+    assert!(run.stop(Signal::TERM).await.success());
+    assert_eq!(notice().await, "STOPPING=1\n");
+}
+
+#[tokio::test]
 #[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
 async fn serve_opens_an_http_port_only_when_asked() {
     let set = ReplicaSet::start("first", 1).await.unwrap();

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use shardgate::{Network, Proxy, Settings};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -135,6 +136,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     proxy.page_url().inspect(|url| tracing::info!("the status page is at {url}"));
     let announced = writeln!(io::stdout(), "{}", proxy.uri()).context("can't print the proxy's URI");
     if announced.is_ok() {
+        tell_systemd(NotifyState::Ready);
         let reloading = async {
             while hangup.recv().await.is_some() {
                 match proxy.reload_tls().await {
@@ -146,10 +148,18 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             }
         };
         let _ = stop.or(reloading).await;
+        tell_systemd(NotifyState::Stopping);
         tracing::info!("stopping; a second signal stops at once");
     }
     let code = stop.or(proxy.shutdown()).await.err().unwrap_or(ExitCode::SUCCESS);
     announced.map(|()| code)
+}
+
+/// Does nothing unless systemd has asked for notices.
+fn tell_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "can't reach systemd at NOTIFY_SOCKET");
+    }
 }
 
 impl Args {

@@ -67,7 +67,8 @@ fn metrics_and_checks_follow_requests_a_move_and_an_outage() {
         })
         .await;
 
-        let rules = include_str!("../../../../config/alerts.yml");
+        let dashboard: serde_json::Value = include_str!("../../../../config/grafana.json").parse().unwrap();
+        let rules = format!("{}{dashboard}", include_str!("../../../../config/alerts.yml"));
         for name in rules
             .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .filter_map(|word| word.strip_prefix("shardgate_"))
