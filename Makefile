@@ -19,7 +19,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench bench-wide bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
-.PHONY: fuzz simulate chaos test-package test-upgrade test-versions mongod mongo-tools mongosh node python
+.PHONY: fuzz simulate chaos test-package test-srv test-upgrade test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 # A release would take several times as long to build.
@@ -124,6 +124,10 @@ test-django: python $(CLUSTER)
 # Needs Chromium, on the PATH or in CHROMIUM. It starts a cluster of its own.
 test-page: python $(CLUSTER)
 	$(PYTHON) -m pytest -q integration/page
+
+# Needs unshare, ip and mount, and a kernel that lets users make namespaces.
+test-srv: python debug-build
+	unshare --user --map-root-user --mount --net $(PYTHON) -m pytest -q integration/srv
 
 test-tools: python mongo-tools $(CLUSTER)
 	PATH="$(CACHE)/mongo-tools/bin:$$PATH" $(PYTEST) integration/python/tools

@@ -29,6 +29,7 @@ pub use crate::cluster::recovery::{Recovered, Recovery};
 pub use crate::core::{shell::shell_literal, spelling::closest};
 pub use crate::server::proxy::Proxy;
 pub use crate::support::network::Network;
+pub use crate::support::set_access::SetAccess;
 pub use crate::support::settings::Settings;
 #[doc(hidden)]
 pub use crate::support::{tls::cure as tls_cure, uri::parse as parse_uri};

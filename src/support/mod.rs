@@ -5,6 +5,7 @@ pub mod fresh;
 pub mod future;
 pub mod memory;
 pub mod network;
+pub mod set_access;
 pub mod settings;
 pub mod socket;
 pub mod tls;

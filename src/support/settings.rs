@@ -1,15 +1,17 @@
 //! What an operator can set, from flags or from a TOML file.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mongodb::options::ServerAddress;
+use mongodb::options::{ClientOptions, ServerAddress};
 use serde::{Deserialize, Deserializer, de};
 use toml::de::DeTable;
 
 use crate::support::network::Network;
+use crate::support::set_access::{SetAccess, read_password};
 
 /// A year: beyond any real need, and far from overflowing a clock.
 const DURATION_MS_MAX: u64 = 365 * 24 * 60 * 60 * 1000;
@@ -39,12 +41,14 @@ pub struct Settings {
     pub replica_set_host: Option<String>,
     /// The `replicaSet` in those clients' URI.
     pub replica_set_name: String,
-    /// The URI of the first shard's replica set. Its account and TLS options serve every shard.
+    /// The URI of the first shard's replica set. Its account and TLS options are every shard's defaults.
     pub backend: String,
     /// The URI of the replica set that holds the catalog, if that isn't the backend.
     pub catalog: Option<String>,
     /// Holds the password for a URI that names a user and no password.
     pub password_file: Option<PathBuf>,
+    /// The replica sets, by name, that have an account or TLS files of their own.
+    pub replica_sets: BTreeMap<String, SetAccess>,
     /// Whether a proxy without an account may listen beyond loopback.
     pub allow_unauthenticated: bool,
     /// The proxy's certificate chain and private key, as PEM. With it, clients must use TLS.
@@ -105,6 +109,7 @@ impl Settings {
             backend: backend.into(),
             catalog: None,
             password_file: None,
+            replica_sets: BTreeMap::new(),
             allow_unauthenticated: false,
             tls_certificate_key_file: None,
             tls_ca_file: None,
@@ -159,6 +164,10 @@ impl Settings {
             self.replica_set_host.is_none() || self.replica_set_listen.is_some(),
             "replica_set_host says how clients reach replica_set_listen; set that too"
         );
+        let has_account = crate::support::uri::parse(&self.backend)?.credential.is_some();
+        for (set, access) in &self.replica_sets {
+            access.check(has_account).with_context(|| format!("replica_sets.{set}"))?;
+        }
         ensure!(
             self.tls_ca_file.is_none() || self.tls_certificate_key_file.is_some(),
             "tls_ca_file checks clients' certificates, and needs tls_certificate_key_file; for the replica sets' \
@@ -183,18 +192,20 @@ impl Settings {
         Settings { failover_wait_ms: self.failover_wait_ms.min(10_000), ..self.clone() }
     }
 
-    /// What `password_file` holds, less the line end and the byte order mark that editors add.
+    /// What `password_file` holds.
     pub(crate) fn password(&self) -> Result<Option<String>> {
-        let Some(path) = &self.password_file else { return Ok(None) };
-        let text = fs::read_to_string(path)
-            .with_context(|| format!("can't read password_file {}", path.display()))?;
-        let password = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-        ensure!(
-            !password.is_empty() && !password.contains(['\r', '\n']),
-            "password_file {} must hold the password alone, on one line",
-            path.display()
-        );
-        Ok(Some(password.to_owned()))
+        self.password_file.as_deref().map(read_password).transpose()
+    }
+
+    /// Gives the options from a URI their password, and whatever `replica_sets` has for their set.
+    pub(crate) fn complete(&self, set: &str, options: &mut ClientOptions) -> Result<()> {
+        if let Some(access) = self.replica_sets.get(set) {
+            access.apply(options).with_context(|| format!("replica_sets.{set}"))?;
+        }
+        if let Some(account) = options.credential.as_mut().filter(|given| given.password.is_none()) {
+            account.password = self.password()?;
+        }
+        Ok(())
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -301,98 +312,4 @@ fn check_uri(key: &str, uri: &str) -> Result<()> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const BACKEND: &str = "mongodb://localhost:27018/?replicaSet=rs0";
-
-    fn complaint(change: impl FnOnce(&mut Settings)) -> String {
-        let mut settings = Settings::new(BACKEND);
-        change(&mut settings);
-        format!("{:#}", settings.validate().unwrap_err())
-    }
-
-    #[test]
-    fn a_file_with_only_a_backend_gives_the_defaults() {
-        let settings: Settings = toml::from_str(&format!("backend = '{BACKEND}'")).unwrap();
-        assert_eq!(settings, Settings::new(BACKEND));
-        settings.validate().unwrap();
-    }
-
-    #[test]
-    fn a_wrong_value_is_named() {
-        assert!(complaint(|s| s.backend = "localhost:27018".into()).starts_with("backend must be"));
-        assert!(complaint(|s| s.catalog = Some(String::new())).starts_with("catalog must be"));
-        assert!(complaint(|s| s.http = Some(s.listen)).starts_with("http and listen are both"));
-        assert!(complaint(|s| s.proxy_protocol_listen = Some(s.listen)).contains("are both"));
-        assert!(complaint(|s| s.proxy_protocol_listen = "[::1]:1".parse().ok()).contains("together"));
-        assert_eq!(complaint(|s| s.pool_size = 0), "pool_size is 0, but must be from 1 to 65535");
-        assert!(complaint(|s| s.hold_limit_ms = u64::MAX).starts_with("hold_limit_ms is 1844"));
-    }
-
-    #[test]
-    fn a_mistake_in_a_file_names_its_line_and_key() {
-        for (line, key) in [
-            ("pool_sise = 4", "pool_sise"),
-            ("pool_size = 'many'", "pool_size"),
-            ("pool_size = 0", "pool_size"),
-            ("hold_limit_ms = -1", "hold_limit_ms"),
-            ("listen = 127.0.0.1:27017", "listen"),
-            ("listen = 27017", "listen"),
-            ("http = 'localhost:9090'", "an IP address and a port"),
-            ("catalog = 'mongodb://h/?replicaSet=rs0 '", "catalog starts or ends with a space"),
-            ("backend = 'localhost'", "backend"),
-            ("replica_set_host = 'proxy1'", "own host and port"),
-            ("replica_set_name = ''", "replica_set_name"),
-            ("proxy_protocol_from = ['10.0.0.0/33']", "an IP address or a range"),
-        ] {
-            let error = format!("{:#}", Settings::parse(&format!("# A comment.\n\n{line}\n")).unwrap_err());
-            assert!(error.contains("line 3") && error.contains(key), "{error}");
-        }
-    }
-
-    #[test]
-    fn no_message_has_the_password() {
-        for line in [
-            "backend = 'mongodb://u:s3cret@h/",
-            "backend = mongodb://u:s3cret@h/",
-            "backend = 'mongodb://u:s3cret/x@h/'",
-            "backend = 'mongodb://u:s3cret@h/?maxPoolSize=x'",
-            "bakend = 'mongodb://u:s3cret@h/'",
-            "pool_size = 'mongodb://u:s3cret@h/'",
-        ] {
-            let error = format!("{:?}", Settings::parse(line).unwrap_err());
-            assert!(error.contains("line 1") && !error.contains("s3cret"), "{error}");
-        }
-        assert!(!format!("{:?}", Settings::new("mongodb://u:s3cret@h/")).contains("s3cret"));
-    }
-
-    #[test]
-    fn a_password_file_reads_the_same_from_any_editor() {
-        let (file, mut settings) = (tempfile::NamedTempFile::new().unwrap(), Settings::new(BACKEND));
-        settings.password_file = Some(file.path().to_owned());
-        for text in [" pä ss", " pä ss\n", "\u{feff} pä ss\r\n\r\n"] {
-            fs::write(&file, text).unwrap();
-            assert_eq!(settings.password().unwrap().unwrap(), " pä ss");
-        }
-        fs::write(&file, "user\npass\n").unwrap();
-        assert!(settings.password().unwrap_err().to_string().contains("on one line"));
-    }
-
-    #[test]
-    fn a_file_saved_on_windows_reads_the_same() {
-        let text = format!("\u{feff}# A comment.\r\nbackend = '{BACKEND}'\r\n");
-        assert_eq!(Settings::parse(&text).unwrap(), Settings::new(BACKEND));
-    }
-
-    #[test]
-    fn the_examples_load() {
-        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("config");
-        let paths = fs::read_dir(&examples).unwrap().map(|entry| entry.unwrap().path());
-        for path in paths.filter(|path| path.extension().is_some_and(|kind| kind == "toml")) {
-            Settings::load(&path).unwrap().validate().unwrap();
-        }
-        let defaults = Settings::load(&examples.join("shardgate.toml")).unwrap();
-        assert_eq!(defaults, Settings::new(&defaults.backend), "this example claims to show the defaults");
-    }
-}
+mod tests;

@@ -41,6 +41,11 @@ impl Account {
         (database, name) == (Some(&self.database), Some(&self.name))
     }
 
+    /// Whether both are the same user with the same password, so that one's record can stand for the other's.
+    pub fn is_same(&self, other: &Account) -> bool {
+        (&self.database, &self.name, &self.password) == (&other.database, &other.name, &other.password)
+    }
+
     pub async fn keys(&self, salting: Salting) -> Option<Keys> {
         let mut derived = self.derived.lock().await;
         if derived.as_ref().is_none_or(|keys| keys.salting != salting) {

@@ -24,7 +24,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use mongodb::options::{ClientOptions, ConnectionString, HostInfo, ServerAddress};
+use mongodb::error::ErrorKind;
+use mongodb::options::{ClientOptions, ServerAddress};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use account::check_account;
@@ -72,17 +73,16 @@ pub struct Backend {
 impl Backend {
     /// Starts to monitor the replica set, which need not be up.
     pub async fn new(uri: &str, settings: &Settings) -> Result<Backend> {
-        Backend::watch(parse(uri)?, settings).await
+        Backend::watch(resolve(uri).await?, settings)
     }
 
-    /// Monitors the set at `set/host:port,host:port`, using the account and TLS options of the first shard.
+    /// Monitors the set at `set/host:port,host:port`, by default with the account and TLS options of the first shard.
     pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
         let (set, hosts) = Backend::split_seed(seed)?;
         let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();
-        let mut uri = parse(&settings.backend)?;
-        uri.host_info = HostInfo::HostIdentifiers(hosts.map_err(invalid)?);
-        (uri.replica_set, uri.direct_connection) = (Some(set.to_owned()), None);
-        Backend::watch(uri, settings).await
+        let (hosts, mut options) = (hosts.map_err(invalid)?, resolve(&settings.backend).await?);
+        (options.hosts, options.repl_set_name) = (hosts, Some(set.to_owned()));
+        Backend::watch(options, settings)
     }
 
     pub fn split_seed(seed: &str) -> Result<(&str, &str)> {
@@ -93,16 +93,13 @@ impl Backend {
         })
     }
 
-    async fn watch(uri: ConnectionString, settings: &Settings) -> Result<Backend> {
-        let mut options = ClientOptions::parse(uri).await.map_err(invalid)?;
-        if let Some(credential) = options.credential.as_mut().filter(|given| given.password.is_none()) {
-            let password =
-                settings.password().map_err(|error| Error::new(Code::BAD_VALUE, format!("{error:#}")));
-            credential.password = password?;
-        }
+    fn watch(mut options: ClientOptions, settings: &Settings) -> Result<Backend> {
         let name = options.repl_set_name.clone().ok_or_else(|| {
             Error::new(Code::FAILED_TO_PARSE, "the URI names no replica set; add ?replicaSet=NAME")
         })?;
+        settings
+            .complete(&name, &mut options)
+            .map_err(|error| Error::new(Code::BAD_VALUE, format!("{error:#}")))?;
         let failover_wait = Duration::from_millis(settings.failover_wait_ms);
         let dialer = Arc::new(Dialer::new(&options)?);
         let topology = Arc::new(Topology::new(settings, dialer.clone()));
@@ -131,6 +128,11 @@ impl Backend {
 
     pub fn account(&self) -> Option<&Account> {
         self.dialer.account.as_ref()
+    }
+
+    /// Whether the proxy has another account here than on `other`.
+    pub fn has_other_account_than(&self, other: &Backend) -> bool {
+        self.account().zip(other.account()).is_some_and(|(own, other)| !own.is_same(other))
     }
 
     /// Reloads the TLS files for new connections, unless the set rejects the new files.
@@ -277,8 +279,20 @@ fn start_driver(options: &ClientOptions, topology: &Arc<Topology>) -> Result<mon
     mongodb::Client::with_options(options).map_err(invalid)
 }
 
-fn parse(uri: &str) -> Result<ConnectionString> {
-    crate::support::uri::parse(uri).map_err(|error| Error::new(Code::FAILED_TO_PARSE, error.to_string()))
+/// For `mongodb+srv`, this looks up the hosts in DNS, and perhaps the set's name and the account's database.
+async fn resolve(uri: &str) -> Result<ClientOptions> {
+    let uri = crate::support::uri::parse(uri)
+        .map_err(|error| Error::new(Code::FAILED_TO_PARSE, error.to_string()))?;
+    ClientOptions::parse(uri).await.map_err(|error| match &*error.kind {
+        ErrorKind::DnsResolve { message, .. } => {
+            let cure = "check the name's SRV and TXT records, or list the members in a mongodb:// URI";
+            Error::new(
+                Code::HOST_UNREACHABLE,
+                format!("can't look up the mongodb+srv name: {message}; {cure}"),
+            )
+        }
+        _ => invalid(error),
+    })
 }
 
 fn invalid(error: mongodb::error::Error) -> Error {

@@ -141,7 +141,7 @@ impl Cluster {
         self.backend(self.table().default_shard())
     }
 
-    /// Gives the account that the proxy uses on every shard. If there is one, clients must log in.
+    /// Gives the account that the proxy uses on its backend. If there is one, clients must log in.
     pub fn account(&self) -> Option<&Account> {
         self.first.account()
     }

@@ -54,12 +54,17 @@ impl Roster {
         Ok(Roster(all))
     }
 
-    pub async fn compare<'a>(&'a self, target: &'a Backend) -> Result<Difference<'a>> {
+    /// `source` is the set that this roster was read from.
+    pub async fn compare<'a>(&'a self, source: &Backend, target: &'a Backend) -> Result<Difference<'a>> {
         let present = Roster::read(target).await?;
+        // An account that only the target has must be neither replaced nor dropped, or the proxy would be locked out.
+        let apart = target.account().filter(|_| target.has_other_account_than(source));
+        let apart = apart.map(|own| (Kind::User, format!("{}.{}", own.database, own.name)));
+        let is_shared = |name: &Name| Some(name) != apart.as_ref();
         let listed = target.read(OWN_DATABASE, raw! { "find" => COPIED }).await?;
         let listed: BTreeSet<Name> = listed.iter().filter_map(|entry| name_in(entry.doc())).collect();
         let mut changed = Vec::new();
-        for (name, wanted) in &self.0 {
+        for (name, wanted) in self.0.iter().filter(|(name, _)| is_shared(name)) {
             let (found, doc) = (present.0.get(name).map(DocBuf::doc), wanted.doc());
             let wanted = match found {
                 Some(own) if is_account(target, doc) => {
@@ -74,8 +79,9 @@ impl Roster {
                 changed.push((name, wanted));
             }
         }
-        let unlisted = self.0.keys().filter(|name| !listed.contains(name)).collect();
-        let dropped = listed.into_iter().filter(|name| !self.0.contains_key(name)).collect();
+        let unlisted = self.0.keys().filter(|name| is_shared(name) && !listed.contains(name)).collect();
+        let dropped =
+            listed.into_iter().filter(|name| is_shared(name) && !self.0.contains_key(name)).collect();
         Ok(Difference { target, present, changed, unlisted, dropped })
     }
 }
@@ -194,16 +200,19 @@ impl Difference<'_> {
 }
 
 pub async fn copy_to_all(cluster: &Cluster) -> Result<()> {
-    let (table, roster) = (cluster.table(), Roster::read(&*cluster.default_backend()?).await?);
-    let copy = async |shard| roster.compare(&*cluster.backend(shard)?).await?.apply().await;
+    let (table, source) = (cluster.table(), cluster.default_backend()?);
+    let roster = Roster::read(&source).await?;
+    let copy = async |shard| roster.compare(&source, &*cluster.backend(shard)?).await?.apply().await;
     join_all(table.shards().iter().skip(1).map(|shard| copy(shard.number))).await.into_iter().collect()
 }
 
 /// A shard that becomes the oldest says who exists, so its own users would get into the whole cluster.
 pub async fn check_may_inherit(cluster: &Cluster, heir: &Backend) -> Result<()> {
     let (shared, own) = (Roster::read(&*cluster.default_backend()?).await?, Roster::read(heir).await?);
-    let private = own.0.keys().filter(|name| name.0 == Kind::User && !shared.0.contains_key(name));
-    match Vec::from_iter(private.map(|name| name.1.as_str())).join(", ") {
+    let private = own.0.iter().filter(|(name, user)| {
+        name.0 == Kind::User && !shared.0.contains_key(name) && !is_account(heir, user.doc())
+    });
+    match Vec::from_iter(private.map(|(name, _)| name.1.as_str())).join(", ") {
         names if names.is_empty() || cluster.account().is_none() => Ok(()),
         names => Err(Error::new(
             Code::ILLEGAL_OPERATION,
@@ -238,7 +247,7 @@ async fn review(cluster: &Cluster) -> Result<()> {
     };
     let roster = Roster::read(source).await?;
     for target in others.iter().filter(|target| target.has_primary()) {
-        if !roster.compare(target).await?.is_empty() {
+        if !roster.compare(source, target).await?.is_empty() {
             let job = cluster.catalog.run_job(Namespace::of_database(OWN_DATABASE), Task::CopyUsers {});
             return succeeded(job.await?).map(drop);
         }

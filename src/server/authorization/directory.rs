@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::cluster::auth::scram::{Keys, Mechanism};
 use crate::cluster::auth::{Privileges, User, needs_login};
-use crate::cluster::backend::Lane;
+use crate::cluster::backend::{Backend, Lane};
 use crate::cluster::context::Cluster;
 use crate::core::error::Result;
 use crate::core::wire::{Doc, DocBuf, List};
@@ -46,11 +46,15 @@ impl Directory {
 
     /// Reads a user from the oldest shard, with its credentials, privileges and restrictions.
     pub async fn look_up(cluster: &Cluster, database: &str, name: &str) -> Result<Option<DocBuf>> {
+        Directory::look_up_on(&*cluster.default_backend()?, database, name).await
+    }
+
+    pub async fn look_up_on(backend: &Backend, database: &str, name: &str) -> Result<Option<DocBuf>> {
         let command = raw! {
             "usersInfo" => raw! { "user" => name, "db" => database },
             "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,
         };
-        let reply = cluster.default_backend()?.run_in(Lane::Login, None, command).await?;
+        let reply = backend.run_in(Lane::Login, None, command).await?;
         Ok(reply.doc().array("users").docs().next().map(|user| reply.share(user)))
     }
 

@@ -25,7 +25,8 @@ impl Kept {
             return Ok(());
         }
         let (users, roles) = (source(caller, "tempUsersCollection")?, source(caller, "tempRolesCollection")?);
-        let (Some(account), Some(user), true) = (cluster.account(), caller.user, command.body.flag("drop"))
+        let backend = cluster.default_backend()?;
+        let (Some(account), Some(user), true) = (backend.account(), caller.user, command.body.flag("drop"))
         else {
             return Ok(());
         };
@@ -38,7 +39,6 @@ impl Kept {
         let role_ids =
             inherited.filter_map(|role| Some(format!("{}.{}", role.str("db")?, role.str("role")?)));
         let user_ids = list![format!("{}.{}", account.database, account.name)];
-        let backend = cluster.default_backend()?;
         for (target, stored, ids) in
             [(users, "system.users", user_ids), (roles, "system.roles", role_ids.collect())]
         {

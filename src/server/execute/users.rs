@@ -2,6 +2,7 @@
 
 use super::Router;
 use super::restore_users::Kept;
+use crate::cluster::backend::Backend;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::Pin;
 use crate::cluster::session::Caller;
@@ -20,7 +21,7 @@ impl Router {
         forward: Forward,
         pin: Option<Pin>,
     ) -> Result<DocBuf> {
-        check_spares_account(&self.cluster, caller.command).await?;
+        check_spares_accounts(&self.cluster, caller.command).await?;
         let mut kept = Kept::default();
         let reply = match kept.add(caller).await {
             Ok(()) => self.forward(&Caller { pin: pin.as_ref(), ..*caller }, forward).await,
@@ -42,25 +43,40 @@ impl Router {
     }
 }
 
-/// Refuses a change that could lock out the proxies' own account. Without it no proxy could reach the shards,
-/// not even to undo the change.
-async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Result<()> {
-    let Some(account) = cluster.account() else { return Ok(()) };
+/// Refuses a change that could lock out one of the proxies' own accounts. Without it no proxy could reach its
+/// shards, not even to undo the change.
+async fn check_spares_accounts(cluster: &Cluster, command: &Command<'_>) -> Result<()> {
+    let oldest = cluster.default_backend()?;
+    check_spares_account(&oldest, command, false).await?;
+    for shard in Vec::from_iter(cluster.table().shard_ids().iter()) {
+        let backend = cluster.backend(shard)?;
+        if backend.has_other_account_than(&oldest) {
+            check_spares_account(&backend, command, true).await?;
+        }
+    }
+    Ok(())
+}
+
+/// If the account `is_apart` from the oldest shard's, no user is copied over it. Its roles still could be.
+async fn check_spares_account(backend: &Backend, command: &Command<'_>, is_apart: bool) -> Result<()> {
+    let Some(account) = backend.account() else { return Ok(()) };
     let (database, name) = (Some(command.database), command.subject.as_str());
     let is_harmed = match command.id {
-        CommandId::DropAllUsersFromDatabase => account.database == command.database,
-        CommandId::DropUser | CommandId::RevokeRolesFromUser => account.is(database, name),
-        CommandId::UpdateUser => {
+        CommandId::DropAllUsersFromDatabase if !is_apart => account.database == command.database,
+        CommandId::DropUser | CommandId::RevokeRolesFromUser if !is_apart => account.is(database, name),
+        CommandId::UpdateUser if !is_apart => {
             let vital = ["pwd", "roles", "mechanisms", "authenticationRestrictions"];
             account.is(database, name) && vital.iter().any(|field| command.body.has(field))
         }
-        CommandId::DropRole
+        CommandId::CreateRole if !is_apart => false,
+        CommandId::CreateRole
+        | CommandId::DropRole
         | CommandId::UpdateRole
         | CommandId::RevokeRolesFromRole
         | CommandId::RevokePrivilegesFromRole
         | CommandId::DropAllRolesFromDatabase => {
             let own =
-                Directory::look_up(cluster, &account.database, &account.name).await?.unwrap_or_default();
+                Directory::look_up_on(backend, &account.database, &account.name).await?.unwrap_or_default();
             let mut roles =
                 own.doc().array("inheritedRoles").docs().filter(|role| role.str("db") == database);
             roles.any(|role| {
@@ -71,8 +87,8 @@ async fn check_spares_account(cluster: &Cluster, command: &Command<'_>) -> Resul
     };
     if is_harmed {
         let cause = format!(
-            "{} could lock out {}@{}, the proxies' own account",
-            command.name, account.name, account.database
+            "{} could lock out {}@{}, the proxies' own account on {}",
+            command.name, account.name, account.database, backend.name
         );
         let cure = "make a new account, and restart the proxies with that first";
         return Err(Error::new(Code::ILLEGAL_OPERATION, format!("{cause}; {cure}")));

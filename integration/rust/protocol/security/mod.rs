@@ -1,5 +1,6 @@
 //! Authentication and TLS, on replica sets that require both.
 
+mod accounts;
 mod cursors;
 mod guardrails;
 mod journey;
@@ -58,6 +59,11 @@ async fn secured() -> &'static Secured {
 
 impl Sets {
     async fn start(members: &[usize]) -> Self {
+        Self::start_from(0, members).await
+    }
+
+    /// The sets' names count from `first`.
+    async fn start_from(first: usize, members: &[usize]) -> Self {
         let pki = Pki::new();
         let (certificate, authority) = (pki.issue("127.0.0.1"), pki.authority());
         let start = async |(index, &members)| {
@@ -66,7 +72,7 @@ impl Sets {
             let args =
                 ["--keyFile", &key, "--tlsMode", "preferTLS", "--tlsCAFile", authority.to_str().unwrap()];
             let args = [&args[..], &["--tlsCertificateKeyFile", certificate.to_str().unwrap()]].concat();
-            let set = ReplicaSet::start_with(&format!("rs{index}"), members, &args).await.unwrap();
+            let set = ReplicaSet::start_with(&format!("rs{}", first + index), members, &args).await.unwrap();
             add_root(&set.uri()).await;
             let root = log_in(&set.uri(), "root").await;
             admin(&root, documented_role()).await;

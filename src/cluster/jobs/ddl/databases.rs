@@ -66,8 +66,9 @@ impl Script<'_> {
         self.check_unused(&databases, backend).await?;
         copy_default_concerns(&*self.cluster.default_backend()?, backend).await?;
         GateStore { backend, cluster_id: self.cluster.catalog.cluster_id }.raise(table.version).await?;
-        let roster = Roster::read(&*self.cluster.default_backend()?).await?;
-        let users = roster.compare(backend).await?;
+        let source = self.cluster.default_backend()?;
+        let roster = Roster::read(&source).await?;
+        let users = roster.compare(&source, backend).await?;
         users.apply().await?;
         let reply = reply.doc().without(&[]).extend(users.replaced().doc()).finish();
         if !scopes.is_empty() {
