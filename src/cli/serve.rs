@@ -7,7 +7,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use shardgate::{Proxy, Settings};
+use sd_notify::NotifyState;
+use shardgate::{Network, Proxy, Settings};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::stop::Stop;
@@ -32,6 +33,21 @@ pub struct Args {
     /// How logs are written to stderr
     #[arg(long, value_name = "FORMAT", default_value = "text", env = "SHARDGATE_LOG_FORMAT")]
     pub log_format: super::logs::Format,
+    /// The IP address and port for load balancers that send a PROXY protocol header
+    #[arg(long, value_name = "ADDR", value_parser = super::address, help_heading = "Further ports")]
+    proxy_protocol_listen: Option<SocketAddr>,
+    /// The IP addresses or ranges of those load balancers, with commas between them
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = "Further ports")]
+    proxy_protocol_from: Option<Vec<Network>>,
+    /// The IP address and port for clients whose URI must have replicaSet
+    #[arg(long, value_name = "ADDR", value_parser = super::address, help_heading = "Further ports")]
+    replica_set_listen: Option<SocketAddr>,
+    /// Where those clients reach this very proxy [default: that address, or this machine's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Further ports")]
+    replica_set_host: Option<String>,
+    /// The replicaSet in their URI [default: shardgate]
+    #[arg(long, value_name = "NAME", help_heading = "Further ports")]
+    replica_set_name: Option<String>,
     /// Holds the password for a URI that names only a user
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     password_file: Option<PathBuf>,
@@ -120,6 +136,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     proxy.page_url().inspect(|url| tracing::info!("the status page is at {url}"));
     let announced = writeln!(io::stdout(), "{}", proxy.uri()).context("can't print the proxy's URI");
     if announced.is_ok() {
+        tell_systemd(NotifyState::Ready);
         let reloading = async {
             while hangup.recv().await.is_some() {
                 match proxy.reload_tls().await {
@@ -131,10 +148,18 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             }
         };
         let _ = stop.or(reloading).await;
+        tell_systemd(NotifyState::Stopping);
         tracing::info!("stopping; a second signal stops at once");
     }
     let code = stop.or(proxy.shutdown()).await.err().unwrap_or(ExitCode::SUCCESS);
     announced.map(|()| code)
+}
+
+/// Does nothing unless systemd has asked for notices.
+fn tell_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "can't reach systemd at NOTIFY_SOCKET");
+    }
 }
 
 impl Args {
@@ -145,6 +170,11 @@ impl Args {
         };
         settings.backend = self.backend.unwrap_or(settings.backend);
         settings.listen = self.listen.unwrap_or(settings.listen);
+        settings.proxy_protocol_listen = self.proxy_protocol_listen.or(settings.proxy_protocol_listen);
+        settings.proxy_protocol_from = self.proxy_protocol_from.unwrap_or(settings.proxy_protocol_from);
+        settings.replica_set_listen = self.replica_set_listen.or(settings.replica_set_listen);
+        settings.replica_set_host = self.replica_set_host.or(settings.replica_set_host);
+        settings.replica_set_name = self.replica_set_name.unwrap_or(settings.replica_set_name);
         settings.catalog = self.catalog.or(settings.catalog);
         settings.http = self.http.or(settings.http);
         settings.sample_traffic = self.sample_traffic.unwrap_or(settings.sample_traffic);
@@ -210,11 +240,17 @@ mod tests {
                      --hold-limit-ms 7 --delete-pause-ms 8 --verify-moves false --password-file p \
                      --allow-unauthenticated --tls-certificate-key-file k --tls-ca-file c --max-connections 9 \
                      --max-requests 10 --max-cursors 11 --max-buffered-mb 120 --slow-ms 13 --drain-ms 14 --threads 15 \
-                     --sample-traffic false --max-read-ahead-mb 16";
+                     --sample-traffic false --max-read-ahead-mb 16 \
+                     --proxy-protocol-listen 127.0.0.1:17 --proxy-protocol-from ::1,10.0.0.0/8 \
+                     --replica-set-listen 127.0.0.1:18 --replica-set-host h:19 --replica-set-name n";
         let mut expected = Settings::new("mongodb://a");
         expected.catalog = Some("mongodb://b".into());
         expected.listen = "127.0.0.1:1".parse().unwrap();
         expected.http = "[::1]:2".parse().ok();
+        expected.replica_set_listen = "127.0.0.1:18".parse().ok();
+        (expected.replica_set_host, expected.replica_set_name) = (Some("h:19".into()), "n".into());
+        expected.proxy_protocol_listen = "127.0.0.1:17".parse().ok();
+        expected.proxy_protocol_from = ["::1/128", "10.0.0.0/8"].map(|range| range.parse().unwrap()).into();
         (expected.pool_size, expected.pool_wait_ms, expected.failover_wait_ms) = (3, 4, 5);
         (expected.cursor_timeout_ms, expected.hold_limit_ms, expected.delete_pause_ms) = (6, 7, 8);
         (expected.verify_moves, expected.allow_unauthenticated) = (false, true);

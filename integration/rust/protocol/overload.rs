@@ -3,7 +3,7 @@
 use bson::{Document, bson, doc};
 
 use crate::harness::socket::{batch, session};
-use crate::harness::{Cluster, Db, Shards, code, has_label, ids, number, rows, run};
+use crate::harness::{Cluster, Db, Shards, Transaction, code, has_label, ids, number, rows, run};
 
 const SHED: i64 = 462;
 
@@ -64,7 +64,22 @@ fn a_shed_request_may_be_repeated_only_if_nothing_ran() {
         cursors(&fixture(&cluster, "cursors").await).await;
         transactions(&fixture(&cluster, "transactions").await).await;
         definitions(&fixture(&cluster, "definitions").await).await;
+        elsewhere(&cluster, &fixture(&cluster, "elsewhere").await).await;
     });
+}
+
+/// The proxy that was shed must not take the transaction for aborted, since it has committed through another.
+async fn elsewhere(cluster: &Cluster, db: &Db) {
+    let (other, mut transaction) = (cluster.another_proxy().await, Transaction::new());
+    shed(db, &["update"], Some("c"), None).await;
+    assert_is_shed(&transaction.clone().reply(db, increment(&[100])).await, true);
+    recover(db).await;
+    let through_other = cluster.shards.db(&other, &db.name).await;
+    transaction.ok(&through_other, increment(&[100])).await;
+    transaction.commit(&through_other).await;
+    assert!(transaction.outcome(db).await);
+    assert_eq!(counters(db).await, [0, 1]);
+    other.shutdown().await;
 }
 
 async fn writes(db: &Db) {

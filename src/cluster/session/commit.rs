@@ -10,7 +10,7 @@ use super::joint::{Joint, LiveStatements};
 use super::moment::Habits;
 use super::recovery::{Recovery, outcome_on};
 use super::transaction::{Phase, Transaction, aborted};
-use super::{Caller, Purpose, Sessions};
+use super::{Caller, Purpose, Sessions, search};
 use crate::cluster::backend::{Backend, Lane};
 use crate::cluster::context::{Cluster, LiveLedgers};
 use crate::cluster::fence::ledger::LEDGER;
@@ -25,14 +25,18 @@ const ABORT_WAIT: Duration = Duration::from_secs(5);
 
 impl Sessions {
     pub async fn commit(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        match self.find(caller)? {
+        match self.find_to_end(caller)? {
             Some(own) => own.commit(&Caller { transaction: Some(&own), ..*caller }, &self.habits).await,
+            None if search::is_needed(caller) => boxed(|| search::commit(caller)).await,
             None => boxed(|| async { Recovery::new(caller).await?.commit().await }).await,
         }
     }
 
     pub async fn abort(&self, caller: &Caller<'_>) -> Result<DocBuf> {
-        let Some(transaction) = self.find(caller)? else {
+        let Some(transaction) = self.find_to_end(caller)? else {
+            if search::is_needed(caller) {
+                return boxed(|| search::abort(caller)).await;
+            }
             return boxed(|| async { Recovery::new(caller).await?.abort().await }).await;
         };
         let (shards, phase) = {
@@ -53,12 +57,28 @@ impl Sessions {
         }
         results.into_iter().reduce(Result::and).unwrap_or_else(|| Err(aborted()))
     }
+
+    /// A first statement that reached no shard from here may have been sent again, under the same number, to another
+    /// proxy. This proxy's record then says nothing of the outcome.
+    fn find_to_end(&self, caller: &Caller) -> Result<Option<Arc<Transaction>>> {
+        let can_ask_shards = || {
+            search::is_needed(caller)
+                || caller.command.body.doc("recoveryToken").is_some_and(|token| !token.is_empty())
+        };
+        Ok(self.find(caller)?.filter(|own| !(own.has_reached_no_shard() && can_ask_shards())))
+    }
 }
 
 impl Transaction {
     async fn commit(&self, caller: &Caller<'_>, habits: &Habits) -> Result<DocBuf> {
         let decider = {
+            // While a first statement is on its way, no shard knows the transaction, and another proxy that is asked
+            // to commit it reports an abort.
+            let is_early = self.is_busy() && search::is_needed(caller);
             let _alone = self.take_turn().await;
+            if is_early && self.is_open() {
+                self.abandon(caller.cluster).await;
+            }
             let (decider, phase, is_alone) = {
                 let state = self.state.lock();
                 (
@@ -98,7 +118,7 @@ impl Transaction {
             self.unpin();
         }
         // A repeated joint commit must still give a time after that of every shard's part.
-        let is_joint = self.state.lock().writers.len() > 1;
+        let is_joint = self.state.lock().committers().len() > 1;
         Ok(if is_joint { reply.doc().without(&["operationTime", "$clusterTime"]).finish() } else { reply })
     }
 
@@ -134,7 +154,7 @@ impl Transaction {
     async fn prepare(&self, caller: &Caller<'_>, decider: ShardId, habits: &Habits) -> Result<Option<Joint>> {
         let (shards, writers, table) = {
             let state = self.state.lock();
-            (state.shards(), state.writers.clone(), state.table.clone())
+            (state.shards(), state.committers(), state.table.clone())
         };
         self.confirm_probes(caller).await?;
         self.check_moment(caller, habits).await?;
@@ -234,6 +254,14 @@ impl Transaction {
         let ended = timeout(ABORT_WAIT, join_all(shards.iter().map(has_ended))).await;
         if !is_in_doubt || ended.is_ok_and(|ended| ended.iter().all(|&has_ended| has_ended)) {
             self.unpin();
+        }
+    }
+
+    /// Aborts it, unless its client has asked for the commit. The driver may then ask again on any connection.
+    pub async fn abandon_unless_committing(&self, cluster: &Arc<Cluster>) {
+        let _alone = self.take_turn().await;
+        if self.is_open() {
+            self.abandon(cluster).await;
         }
     }
 

@@ -15,6 +15,7 @@ mod receipt;
 mod recovery;
 mod replay;
 mod scans;
+mod search;
 mod statement;
 mod transaction;
 mod trial;
@@ -45,6 +46,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::plan::Access;
 use crate::core::routing::Table;
 use crate::support::clock::Moment;
+use crate::support::future::boxed;
 
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -130,13 +132,18 @@ impl Sessions {
         }
     }
 
-    pub fn resume(&self, caller: &Caller) -> Result<Arc<Transaction>> {
-        self.find(caller)?.ok_or_else(|| {
-            Error::new(
-                Code::NO_SUCH_TRANSACTION,
-                "this proxy has no such transaction in progress; start it again",
-            )
-        })
+    pub async fn resume(&self, caller: &Caller<'_>) -> Result<Arc<Transaction>> {
+        if let Some(transaction) = self.find(caller)? {
+            return Ok(transaction);
+        }
+        // This driver isn't tied to one proxy, and could yet commit on the first without this statement.
+        if search::is_needed(caller) {
+            let _ = boxed(|| search::abort(caller)).await;
+        }
+        Err(Error::new(
+            Code::NO_SUCH_TRANSACTION,
+            "this proxy has no such transaction in progress; start it again",
+        ))
     }
 
     /// Readies a transaction for a statement that touches `access`.

@@ -87,7 +87,7 @@ pub(super) async fn read_mechanisms(shard: &Backend) -> Result<Vec<Mechanism>> {
     Ok(names.filter_map(|name| Mechanism::named(name.as_str()?)).collect())
 }
 
-pub(super) async fn read_user(shard: &Backend, database: &str, name: &str) -> Result<Option<DocBuf>> {
+pub async fn read_user(shard: &Backend, database: &str, name: &str) -> Result<Option<DocBuf>> {
     let command = raw! {
         "usersInfo" => raw! { "user" => name, "db" => database },
         "showCredentials" => true, "showPrivileges" => true, "showAuthenticationRestrictions" => true,

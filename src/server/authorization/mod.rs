@@ -4,6 +4,6 @@ mod directory;
 mod rules;
 mod source;
 
-pub use directory::{Directory, fresh_privileges, unregistered_user};
+pub use directory::{Directory, fresh_privileges, read_user, unregistered_user};
 pub use rules::Rules;
 pub use source::{REPORT_APP_NAME, UserSource};

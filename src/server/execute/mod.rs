@@ -211,7 +211,7 @@ impl Router {
         let claim = self.cluster.recent_ids.claim();
         let transaction = match command.starts_transaction {
             true => self.begin(caller, &claim).await?,
-            false => self.sessions.resume(caller)?,
+            false => self.sessions.resume(caller).await?,
         };
         let _turn = transaction.take_turn().await;
         let result = self

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::load_balanced::{Opened, may_be_sent_away};
 use super::login::Exchange;
 use super::report::ReportLogin;
-use super::{Counted, Frontend};
+use super::{Counted, Frontend, Port};
 use crate::cluster::auth::User;
 use crate::cluster::fence::Peer;
 use crate::cluster::metrics::Reach;
@@ -20,6 +21,7 @@ use crate::support::future::boxed;
 
 pub struct Client {
     pub frontend: Arc<Frontend>,
+    pub port: Port,
     pub peer: SocketAddr,
     /// The proxy's address that the client connected to.
     pub local: IpAddr,
@@ -29,12 +31,17 @@ pub struct Client {
     pub user: Option<Arc<User>>,
     pub exchange: Option<Box<Exchange>>,
     pub report_login: Option<Box<ReportLogin>>,
+    /// What ends with this connection. It is `None` unless the handshake had `loadBalanced`.
+    pub opened: Option<Box<Opened>>,
+    /// On the replica set's port, how often the members had changed by the last `hello`.
+    pub changes_told: Option<i64>,
 }
 
 impl Client {
-    pub fn new(frontend: Arc<Frontend>, peer: SocketAddr, local: IpAddr, id: i32) -> Self {
+    pub fn new(frontend: Arc<Frontend>, port: Port, peer: SocketAddr, local: IpAddr, id: i32) -> Self {
         Client {
             frontend,
+            port,
             peer,
             local,
             id,
@@ -42,6 +49,8 @@ impl Client {
             user: None,
             exchange: None,
             report_login: None,
+            opened: None,
+            changes_told: None,
         }
     }
 
@@ -65,6 +74,9 @@ impl Client {
             }
             None => self.route(command).await,
         };
+        if let Some(opened) = &mut self.opened {
+            opened.note(&self.frontend.router, command, self.user.as_ref(), reply.doc());
+        }
         Ok(match failure {
             Some(failure) => failure.after(reply),
             None => reply,
@@ -92,8 +104,18 @@ impl Client {
             router.cluster.metrics.request(command, &reach, Duration::ZERO, false);
             return router.cluster.stamp(of_error(&error, command));
         }
+        if self.opened.is_some() && self.frontend.is_leaving() && may_be_sent_away(command) {
+            let error =
+                Error::new(Code::SHUTTING_DOWN, "this proxy is stopping, so this was not run; try again");
+            return router.cluster.stamp(of_error(&error, command));
+        }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());
-        let peer = Peer { address: self.peer, proxy, application: self.application.as_deref() };
+        let peer = Peer {
+            address: self.peer,
+            proxy,
+            application: self.application.as_deref(),
+            sees_replica_set: self.port == Port::ReplicaSet,
+        };
         let reply = router.run(command, self.user.as_ref(), &peer, &reach).await;
         let time = began.elapsed();
         let (mut is_ok, mut has_error) = (false, false);

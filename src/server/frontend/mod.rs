@@ -5,7 +5,10 @@ mod connection;
 mod fail_point;
 mod hello;
 mod listener;
+mod load_balanced;
 mod login;
+mod member;
+mod proxy_protocol;
 mod report;
 mod status;
 mod totals;
@@ -30,6 +33,7 @@ use crate::server::execute::Router;
 use crate::support::settings::Settings;
 use crate::support::tls;
 use fail_point::FailPoints;
+pub use member::Member;
 use totals::Totals;
 use transfer::Budget;
 
@@ -38,15 +42,26 @@ const QUIET: Duration = Duration::from_millis(500);
 /// How long running requests get once the time for draining is up.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 
+/// The kinds of port on which clients connect.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Port {
+    Usual,
+    /// A load balancer starts each connection with a header that names the client.
+    ProxyProtocol,
+    /// The proxy answers `hello` as a member of a replica set.
+    ReplicaSet,
+}
+
 pub struct Frontend {
     pub router: Router,
     totals: Totals,
     fail_points: FailPoints,
     address: SocketAddr,
+    member: Option<Member>,
     pub tls: ArcSwapOption<ServerConfig>,
     /// The MongoDB version that the proxy reports to clients.
     version: OnceCell<String>,
-    /// The proxy's `topologyVersion.processId`.
+    /// The proxy's `topologyVersion.processId`, and its `serviceId` behind a load balancer.
     process: ObjectId,
     /// The number of requests that are running.
     requests: AtomicUsize,
@@ -62,7 +77,12 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn new(router: Router, address: SocketAddr, tls: Option<Arc<ServerConfig>>) -> Self {
+    pub fn new(
+        router: Router,
+        address: SocketAddr,
+        member: Option<Member>,
+        tls: Option<Arc<ServerConfig>>,
+    ) -> Self {
         Frontend {
             requests: AtomicUsize::new(0),
             budget: Budget::new(router.cluster.settings.max_buffered_mb),
@@ -70,6 +90,7 @@ impl Frontend {
             totals: Totals::new(),
             fail_points: FailPoints::default(),
             address,
+            member,
             tls: ArcSwapOption::new(tls),
             version: OnceCell::new(),
             process: ObjectId::new(),
@@ -111,6 +132,11 @@ impl Frontend {
 
     pub fn is_stopping(&self) -> bool {
         self.is_stopping.load(Relaxed)
+    }
+
+    /// Asking the token takes a lock, so the flag comes first.
+    fn is_leaving(&self) -> bool {
+        self.is_stopping() && self.leaving.is_cancelled()
     }
 
     pub fn open_connections(&self) -> usize {
