@@ -105,5 +105,20 @@ fn a_driver_follows_the_primary_through_a_crash_and_a_stop_and_learns_each_outco
         assert!(is_primary(ports[2]).await);
         assert_eq!(balances(&bank).await, [-3, 3]);
         traffic.verify(&load).await;
+
+        // A shard that has left may have been the one that decided a transaction.
+        let removal = doc! { "what": "removeShard", "time": bson::DateTime::now() };
+        cluster.shards.direct[0]
+            .database("_shardgate")
+            .collection("changelog")
+            .insert_one(removal)
+            .await
+            .unwrap();
+        eventually("no abort is reported", async || {
+            let mut unknown = Transaction::new();
+            unknown.wrap(doc! {});
+            has_label(&end(ports[2], &unknown, "commitTransaction").await, "RetryableWriteError")
+        })
+        .await;
     });
 }

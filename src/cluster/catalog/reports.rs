@@ -67,6 +67,13 @@ impl Catalog {
         Ok(())
     }
 
+    pub async fn has_removed_shard_within(&self, time: Duration) -> Result<bool> {
+        let since =
+            bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - time.as_millis() as i64);
+        let removal = doc! { "time": { "$gt": since }, "what": "removeShard" };
+        Ok(self.collection("changelog").find_one(removal).max_time(UNLIMITED).await?.is_some())
+    }
+
     /// The error of the last balancer round that failed after `since`, unless a later round moved chunks.
     pub async fn balancer_failure(&self, since: bson::DateTime) -> Result<Option<String>> {
         let telling = [doc! { "details.errorOccurred": true }, doc! { "details.chunksMoved": { "$gt": 0 } }];

@@ -3,6 +3,8 @@
 //! Only the first shard has such a transaction in the client's own session, and that shard decides it. So it has
 //! committed if any shard says so, and never will once every shard has denied that.
 
+use std::time::Duration;
+
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
@@ -15,6 +17,9 @@ use crate::cluster::commit::stand_in::{self, CLIENT_NUMBER_MAX, Salt};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::ShardId;
 use crate::core::wire::DocBuf;
+
+/// A driver repeats a commit for two minutes, and the rest allows for clocks that differ.
+const RETRY_TIME: Duration = Duration::from_secs(300);
 
 pub fn is_needed(caller: &Caller) -> bool {
     may_lack_token(caller) && !caller.command.body.has("recoveryToken")
@@ -37,6 +42,10 @@ pub async fn commit(caller: &Caller<'_>) -> Result<DocBuf> {
         return Err(doubt);
     }
     let _ = timeout(ABORT_WAIT, join_all(shards.iter().map(|shard| abort_stand_ins(caller, *shard)))).await;
+    if caller.in_time(caller.cluster.catalog.has_removed_shard_within(RETRY_TIME)).await? {
+        let cause = "the transaction's outcome is unknown, since a shard that may have decided it has just been removed";
+        return Err(Error::new(Code::HOST_UNREACHABLE, format!("{cause}; read its documents to find out")));
+    }
     Err(aborted())
 }
 
