@@ -13,8 +13,10 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpStream;
 
 use super::{accounts, add, balances, through, transfer};
-use crate::harness::socket::{batch, body, message};
-use crate::harness::{Cluster, Db, Socket, Traffic, Transaction, code, eventually, number, run, shared};
+use crate::harness::socket::{batch, body, message, session};
+use crate::harness::{
+    Cluster, Db, Socket, Traffic, Transaction, code, eventually, has_label, number, run, shared,
+};
 
 /// Starts haproxy with one round-robin port for each list of servers, and gives a URI for each.
 async fn haproxy<const N: usize>(lists: [[String; 2]; N]) -> (Process, [String; N]) {
@@ -137,6 +139,44 @@ fn cursors_and_transactions_end_with_a_load_balanced_connection_and_with_no_othe
         db.ok(more(kept)).await;
         assert!(committed.outcome(&db).await && !open.outcome(&db).await);
         assert_eq!(balances(&db).await, [11, 0, 0, 10, 0, 0]);
+    });
+}
+
+#[test]
+fn a_stopping_proxy_turns_away_only_what_a_load_balanced_driver_sends_again() {
+    run(async {
+        let (cluster, name) = (shared().await, "lb_stopping");
+        cluster.db(name).await.insert("c", [doc! { "k": 1, "n": 0 }]).await;
+        let proxy = cluster.another_proxy().await;
+        let db = cluster.shards.db(&proxy, name).await;
+        let (mut socket, mut busy) = (balanced_socket(&db).await, db.socket().await);
+        // A running request keeps the proxy from closing its connections.
+        let mut holder = Transaction::new();
+        let elsewhere = cluster.db(name).await;
+        holder.ok(&elsewhere, add(1, 1)).await;
+        let before = requests_of(proxy.address()).await;
+        busy.send(&message(0, &[body(name, add(1, 1))])).await;
+        eventually("the write waits", async || requests_of(proxy.address()).await > before).await;
+        let stopping = tokio::spawn(proxy.shutdown());
+        eventually("it is leaving", async || {
+            code(&socket.command("admin", doc! { "hello": 1 }).await).is_some()
+        })
+        .await;
+
+        let mut write = doc! { "insert": "c", "documents": [{ "k": 2, "n": 5 }] };
+        socket.ok(name, write.clone()).await;
+        assert!(has_label(
+            &socket.command(name, Transaction::new().wrap(write.clone())).await,
+            "TransientTransactionError"
+        ));
+        write.extend(doc! { "lsid": session(), "txnNumber": 1_i64 });
+        assert!(has_label(&socket.command(name, write).await, "RetryableWriteError"));
+        socket.send(&message(0, &[body(name, doc! { "find": "c" })])).await;
+        assert!(socket.receive().await.is_none());
+        holder.commit(&elsewhere).await;
+        assert_eq!(code(&busy.receive().await.unwrap().document()), None);
+        stopping.await.unwrap();
+        assert_eq!(balances(&elsewhere).await, [2, 5]);
     });
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::load_balanced::{Opened, may_be_sent_away};
+use super::load_balanced::{Opened, send_away};
 use super::login::Exchange;
 use super::{Counted, Frontend, Port};
 use crate::cluster::auth::User;
@@ -59,6 +59,12 @@ impl Client {
     pub async fn run(&mut self, command: &Command<'_>, header: Header) -> io::Result<DocBuf> {
         self.frontend.totals.traffic(self.id).count(command);
         self.frontend.router.cursors.note_session(command, self.user.as_ref());
+        if self.opened.is_some()
+            && self.frontend.is_leaving()
+            && let Some(refusal) = send_away(command)?
+        {
+            return Ok(self.frontend.router.cluster.stamp(refusal));
+        }
         let failure = self.frontend.fail_points.failure_for(command, self.application.as_deref());
         if let Some(failure) = &failure
             && let Some(reply) = boxed(|| failure.before(command)).await?
@@ -99,11 +105,6 @@ impl Client {
                 format!("{cause}, so this one was not run; try again, or raise it"),
             );
             router.cluster.metrics.request(command, &reach, Duration::ZERO, false);
-            return router.cluster.stamp(of_error(&error, command));
-        }
-        if self.opened.is_some() && self.frontend.is_leaving() && may_be_sent_away(command) {
-            let error =
-                Error::new(Code::SHUTTING_DOWN, "this proxy is stopping, so this was not run; try again");
             return router.cluster.stamp(of_error(&error, command));
         }
         let proxy = SocketAddr::new(self.local, self.frontend.address.port());

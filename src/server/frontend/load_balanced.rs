@@ -2,18 +2,21 @@
 //!
 //! Such a driver can't choose a proxy. It keeps each cursor and transaction on the connection that began it, and
 //! so can never end them once that connection is lost. It monitors no proxy either, and so hears that one is
-//! stopping only from the reply to a request.
+//! stopping only when it sends a request.
 
+use std::io;
 use std::sync::{Arc, Weak};
 
 use futures_util::future::join_all;
 
 use super::connection::is_read;
+use super::hello::is_hello;
 use crate::cluster::auth::User;
 use crate::cluster::session::Transaction;
 use crate::core::command::{Command, CommandId};
-use crate::core::wire::Doc;
-use crate::server::execute::Router;
+use crate::core::error::{Code, Error};
+use crate::core::wire::{Doc, DocBuf};
+use crate::server::execute::{Router, of_error};
 
 /// The cursors and transactions that one connection has begun. Some of them may have ended.
 #[derive(Default)]
@@ -45,12 +48,20 @@ impl Opened {
     }
 }
 
-/// Whether a driver sends this command again after a shutdown error. That error also makes it drop its idle
-/// connections to this proxy, so the commands that it wouldn't send again go elsewhere without ever failing.
-pub fn may_be_sent_away(command: &Command) -> bool {
-    match command.in_transaction {
-        true => command.starts_transaction,
-        false => command.is_retryable_write() || is_read(command),
+/// Sends the driver to another proxy, if it would send this command again. It then also drops its idle
+/// connections to this one, so the commands that it wouldn't send again go elsewhere without ever failing.
+///
+/// A read gets no reply but a closed connection, since Node's driver retries any other error of a `find` on the
+/// same connection.
+#[cold]
+pub fn send_away(command: &Command) -> io::Result<Option<DocBuf>> {
+    if command.starts_transaction || command.is_retryable_write() {
+        let error = Error::new(Code::SHUTTING_DOWN, "this proxy is stopping, so this was not run; try again");
+        Ok(Some(of_error(&error, command)))
+    } else if is_read(command) && !is_hello(command) && !command.in_transaction {
+        Err(io::ErrorKind::ConnectionAborted.into())
+    } else {
+        Ok(None)
     }
 }
 
