@@ -19,7 +19,7 @@ NODE_TEST := $(ON_CLUSTER) node --test --test-isolation=none --test-timeout=1800
 NODE_PACKAGES := integration/node/node_modules/.package-lock.json
 
 .PHONY: demo bench bench-wide bench-backup bench-spreading bench-growth bench-constraints differential lint test test-rust test-page $(SUITES) conformance debug-build
-.PHONY: fuzz simulate chaos test-package test-srv test-upgrade test-versions mongod mongo-tools mongosh node python
+.PHONY: fuzz simulate chaos test-long test-package test-srv test-upgrade test-versions mongod mongo-tools mongosh node python
 .NOTPARALLEL:
 
 # A release would take several times as long to build.
@@ -84,6 +84,9 @@ test: test-rust
 test-rust: mongod
 	$(WITH_MONGOD) cargo test --workspace
 
+test-long: mongod
+	$(WITH_MONGOD) cargo test --workspace --test integration -- --ignored --skip upgrade
+
 # ARGS may be `--debug`.
 test-package: mongod
 	$(WITH_MONGOD) packaging/test.sh $(ARGS)
@@ -107,7 +110,7 @@ test-versions:
 		echo "Testing on mongod $$version"; \
 		if [ $$version = 6.0 ]; then other=8.3; else other=6.0; fi; \
 		MONGO_BIN="$(CACHE)/mongodb-$$version/bin" OTHER_MONGO_BIN="$(CACHE)/mongodb-$$other/bin" \
-			cargo test --test integration -- $(ARGS) || failed="$$failed $$version"; \
+			cargo test --test integration -- --include-ignored --skip failures::upgrade $(ARGS) || failed="$$failed $$version"; \
 	done; \
 	if [ -n "$$failed" ]; then echo "Failed on mongod$$failed"; exit 1; fi
 

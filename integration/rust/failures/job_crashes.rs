@@ -139,6 +139,7 @@ fn another_proxy_finishes_the_jobs_of_a_leader_killed_at_each_step() {
 }
 
 #[test]
+#[ignore = "takes minutes, so `make test-long` runs it"]
 fn a_leader_paused_at_each_step_harms_nothing_when_it_wakes() {
     run(async {
         let (leader, _cluster, mut cases) = frozen_leader().await;

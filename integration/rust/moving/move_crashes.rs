@@ -113,6 +113,7 @@ fn another_proxy_finishes_the_moves_of_a_leader_killed_at_each_step() {
 }
 
 #[test]
+#[ignore = "takes minutes, so `make test-long` runs it"]
 fn a_leader_paused_past_its_lease_at_each_step_harms_nothing_when_it_wakes() {
     run(async {
         let (leader, cluster, mut shuttles) = frozen_leader().await;
@@ -144,6 +145,7 @@ fn a_leader_paused_past_its_lease_at_each_step_harms_nothing_when_it_wakes() {
 }
 
 #[test]
+#[ignore = "takes minutes, so `make test-long` runs it"]
 fn moves_outlive_a_step_down_of_each_primary_at_each_step() {
     run(async {
         let cluster = Cluster::start_with(&[2, 2], |settings| settings.hold_limit_ms = HOLD_LIMIT_MS).await;

@@ -20,6 +20,7 @@ fn ranged_chunks_move_unnoticed() {
 }
 
 #[test]
+#[ignore = "takes minutes, so `make test-long` runs it"]
 fn hashed_chunks_move_unnoticed_through_two_proxies() {
     run(async {
         let cluster = shared().await;
