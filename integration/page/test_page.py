@@ -144,4 +144,4 @@ def test_it_stays_small_with_ten_thousand_chunks_and_shows_unsharded_collections
 
         page.get_by_role("button", name="app.plain").click()
         expect(page.locator("#collection")).to_contain_text("shardgate advise app.plain")
-        expect(page.locator("#shapes code")).to_have_text(["insert"])
+        expect(page.locator("#shapes code")).to_have_text(["insert, ordered"])

@@ -87,7 +87,9 @@ impl Drop for Folder {
 pub fn path_of(root: &Path, namespace: &Namespace, ending: &str) -> PathBuf {
     let mut stem = utf8_percent_encode(namespace.collection(), ESCAPED).to_string();
     if stem.len() > STEM_MAX {
-        stem = format!("{}{SHORTENED}{:032x}", &stem[..STEM_KEPT], xxh3_128(stem.as_bytes()));
+        // mongorestore refuses a name with half of an escape.
+        let kept = stem[STEM_KEPT - 2..STEM_KEPT].find('%').map_or(STEM_KEPT, |at| STEM_KEPT - 2 + at);
+        stem = format!("{}{SHORTENED}{:032x}", &stem[..kept], xxh3_128(stem.as_bytes()));
         stem.truncate(STEM_MAX);
     }
     root.join(namespace.database()).join(format!("{stem}.{ending}"))

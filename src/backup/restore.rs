@@ -211,10 +211,20 @@ impl Restore {
         }
         for load in direct {
             let restore = async {
-                if present.contains_key(&load.name) {
-                    remote.drop(&load.name).await?;
+                match (present.contains_key(&load.name), load.name.collection()) {
+                    // MongoDB 6.0 can't drop this one.
+                    (true, name @ "system.js") => {
+                        let all = raw! { "q" => raw! {}, "limit" => 0 };
+                        remote
+                            .write(load.name.database(), raw! { "delete" => name, "deletes" => list![all] })
+                            .await?;
+                    }
+                    (true, _) => {
+                        remote.drop(&load.name).await?;
+                        load.create().await?;
+                    }
+                    (false, _) => load.create().await?,
                 }
-                load.create().await?;
                 load.fill(&self.from, &self.progress).await
             };
             restore.await.with_context(|| format!("can't restore {}", load.name))?;

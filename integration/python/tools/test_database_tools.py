@@ -77,8 +77,8 @@ def test_mongorestore_loads_a_backup_unless_it_is_unfinished(
     new_database, new_collection, tmp_path
 ):
     db, copy = new_database(), new_database()
-    sharded, odd = new_collection("hashed", db), db["é/ +%" * 25]
-    for collection in (sharded, odd):
+    sharded, odd, long = new_collection("hashed", db), db["é/ +%"], db["é/" * 40]
+    for collection in (sharded, odd, long):
         collection.insert_many(readings())
     sharded.create_index("rank", partialFilterExpression={"k": {"$gt": bson.Int64(5)}})
     db.create_collection("first", viewOn=sharded.name, pipeline=[{"$match": {"k": {"$lt": 9}}}])
@@ -94,6 +94,7 @@ def test_mongorestore_loads_a_backup_unless_it_is_unfinished(
     (tmp_path / ".unfinished").rmdir()
     run("mongorestore", "--stopOnError", *names, tmp_path)
     assert contents(copy[sharded.name]) == contents(copy[odd.name]) == readings()
+    assert contents(copy[long.name]) == readings()
     assert copy[sharded.name].index_information() == sharded.index_information()
     assert (contents(copy.first), contents(copy.series)) == (readings()[:9], contents(db.series))
 
