@@ -76,6 +76,8 @@ fn a_backup_under_transfers_and_moves_restores_onto_more_shards() {
         let (old, new) = tokio::join!(Cluster::start(&[1, 1]), Cluster::start(&[1, 1, 1]));
         let (bank, shop, folder) = (old.db("bank").await, old.db("shop").await, tempfile::tempdir().unwrap());
         tokio::join!(open_bank(&bank), furnish(&shop));
+        // One chunk stays on rs1, so the accounts are on both shards wherever the moving one is.
+        bank.split("accounts", doc! { "branch": 150 }).await;
         let (path, is_saved) = (folder.path().join("backup"), AtomicBool::new(false));
         let (backup, restore) =
             (format!("backup --to {}", path.display()), format!("restore --from {}", path.display()));
