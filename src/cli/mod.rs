@@ -61,6 +61,8 @@ enum Command {
     AddShard(shards::Add),
     /// Move everything off a shard, and remove it
     RemoveShard(shards::Remove),
+    /// Bring the catalog to another shard, or to a replica set of its own
+    MoveCatalog(shards::MoveCatalog),
     /// Shard a collection; the balancer then spreads it
     Shard(collections::Shard),
     /// Bring a sharded collection back to one shard
@@ -83,7 +85,7 @@ enum Command {
     Restore(backup::Restore),
     /// Name one time to which your own backups of all replica sets can be restored
     RestorePoint(remote::Args),
-    /// Put a cluster back into service after a restore, or a copy of one on other hosts
+    /// Put a cluster back into service after a restore or the loss of a shard or the catalog, or a copy of one on other hosts
     Recover(recover::Args),
     /// Show the documents that were saved from a delete or in a transaction's recovery, or discard some
     Saved(saved::Args),
@@ -107,6 +109,7 @@ impl Cli {
             Command::Doctor(args) => doctor::run(args).await,
             Command::AddShard(args) => args.run().await,
             Command::RemoveShard(args) => args.run().await,
+            Command::MoveCatalog(args) => args.run().await,
             Command::Shard(args) => args.run().await,
             Command::Unshard(args) => args.run().await,
             Command::Reshard(args) => args.run().await,

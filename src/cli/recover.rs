@@ -12,10 +12,10 @@ use super::remote::{print_json, printable, say};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "It talks to the replica sets, and needs no running proxy. It deletes no document.")]
 pub struct Args {
-    /// The first shard, as the proxies will be given it
+    /// Any shard that is up
     #[arg(long, value_name = "URI", env = "SHARDGATE_BACKEND", hide_env_values = true)]
     backend: Option<String>,
-    /// The replica set that holds the catalog [default: the backend]
+    /// The replica set that holds the catalog [default: the one that the backend knows]
     #[arg(long, value_name = "URI", env = "SHARDGATE_CATALOG", hide_env_values = true)]
     catalog: Option<String>,
     /// A proxy's TOML file; flags override it
@@ -31,6 +31,12 @@ pub struct Args {
     /// The name that `shardgate restore-point` gave to the time that every replica set was restored to
     #[arg(long, value_name = "NAME")]
     restore_point: Option<ObjectId>,
+    /// Make a lost catalog anew from the shards, on the backend or on the replica set in --catalog
+    #[arg(long, conflicts_with = "restore_point")]
+    rebuild_catalog: bool,
+    /// Remove a shard that is gone for good; --dry-run reports what goes with it. Repeat it for each such shard
+    #[arg(long = "lost-shard", value_name = "SHARD")]
+    lost_shards: Vec<String>,
     /// Go on with a shard or a catalog from the past, without the writes that it has lost
     #[arg(long)]
     accept_loss: bool,
@@ -53,6 +59,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         password_file,
         shards,
         restore_point,
+        rebuild_catalog,
+        lost_shards,
         accept_loss,
         take_over,
         dry_run,
@@ -64,7 +72,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     settings.password_file = password_file.or(settings.password_file);
     ensure!(!settings.backend.is_empty(), "no backend; pass the --backend or the --config of a proxy");
     settings.validate()?;
-    let report = Recovery { shards, restore_point, accept_loss, take_over, dry_run }.run(&settings).await?;
+    let report =
+        Recovery { shards, restore_point, rebuild_catalog, lost_shards, accept_loss, take_over, dry_run }
+            .run(&settings)
+            .await?;
     if json {
         print_json(&report)?;
     } else {

@@ -15,7 +15,7 @@ use super::stop::Stop;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The first shard, adopted with its data: 'mongodb://[USER:PASSWORD@]HOST:PORT/?replicaSet=NAME'
+    /// The replica set to adopt with its data, or later any shard: 'mongodb://[USER:PASSWORD@]HOST:PORT/?replicaSet=NAME'
     #[arg(long, value_name = "URI", env = "SHARDGATE_BACKEND", hide_env_values = true)]
     backend: Option<String>,
     /// A TOML file with any of these settings; flags override it
@@ -24,7 +24,7 @@ pub struct Args {
     /// The IP address and port for clients; port 0 picks a free one [default: 127.0.0.1:27017]
     #[arg(long, value_name = "ADDR", value_parser = super::address)]
     listen: Option<SocketAddr>,
-    /// The replica set that holds the catalog [default: the backend]
+    /// The replica set that holds the catalog [default: the one that the backend knows, at first itself]
     #[arg(long, value_name = "URI", env = "SHARDGATE_CATALOG", hide_env_values = true)]
     catalog: Option<String>,
     /// Serve the status page, /metrics, /healthz and /readyz at this IP address and port

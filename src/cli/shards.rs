@@ -1,4 +1,4 @@
-//! `shardgate add-shard` and `remove-shard`.
+//! `shardgate add-shard`, `remove-shard` and `move-catalog`.
 
 use std::process::ExitCode;
 
@@ -7,9 +7,11 @@ use bson::{Document, doc};
 use serde::Deserialize;
 use tokio::time::sleep;
 
-use super::remote::printable;
+use super::remote::{self, Remote, printable};
 use super::status::Status;
 use super::work::{self, POLL, Work, bytes_bar, count_down};
+
+const BEFORE_STOPPING: &str = "Before you switch a replica set off, take it out of each proxy's `backend` and `catalog`; that needs no restart.";
 
 #[derive(Debug, clap::Args)]
 pub struct Add {
@@ -27,7 +29,8 @@ pub struct Add {
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "After Ctrl-C the shard goes on draining. Run the command again to finish, or with --cancel."
+    after_help = "After Ctrl-C the shard goes on draining. Run the command again to finish, or with --cancel. For a shard \
+                  that is gone for good, see `shardgate recover --lost-shard`."
 )]
 pub struct Remove {
     shard: String,
@@ -39,6 +42,14 @@ pub struct Remove {
     cancel: bool,
     #[command(flatten)]
     work: work::Args,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct MoveCatalog {
+    /// A shard's name, or a replica set as NAME/HOST:PORT
+    to: String,
+    #[command(flatten)]
+    remote: remote::Args,
 }
 
 #[derive(Deserialize)]
@@ -99,7 +110,26 @@ impl Remove {
         // A dry run first reports anything that can't be moved, before any data has moved.
         work.remote.admin::<Document>(doc! { "removeShard": shard, "to": &to, "dryRun": true }).await?;
         drain(&work, shard, &to).await?;
-        work.conclude(&format!("Removed the shard {shard}. All its data is on the others."))
+        let (mut outcome, catalog) = (
+            format!("Removed the shard {shard}. All its data is on the others."),
+            Status::read(&work.remote).await?.catalog,
+        );
+        if catalog != status.catalog {
+            outcome += &format!(" The catalog is now on {catalog}.");
+        }
+        work.conclude(&format!("{outcome} {BEFORE_STOPPING}"))
+    }
+}
+
+impl MoveCatalog {
+    pub async fn run(self) -> Result<ExitCode> {
+        let work =
+            Work { remote: Remote::new(&self.remote).await?, is_dry_run: false, is_json: self.remote.json };
+        work.follow(doc! { "moveCatalog": &self.to }, "_shardgate").await?;
+        work.conclude(&format!(
+            "The catalog is on {}. {BEFORE_STOPPING}",
+            Status::read(&work.remote).await?.catalog
+        ))
     }
 }
 

@@ -16,6 +16,9 @@ use super::remote::{self, Remote, print_json, printable, say, table};
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub shards: Vec<Shard>,
+    /// The name of the replica set that holds the catalog.
+    #[serde(default)]
+    pub catalog: String,
     pub balancer: Balancer,
     pub collections: Vec<Collection>,
     pub jobs: Vec<Job>,
@@ -206,8 +209,13 @@ impl Status {
             format!("\n{}", table(["Job", "On", "Step", "Copied", "Id"], self.jobs.iter().map(job)))
         });
         format!(
-            "{}\n{}{}{}",
+            "{}\n{}{}{}{}",
             tables(&self.shards, &self.collections, &self.commits_in_doubt),
+            if self.catalog.is_empty() {
+                String::new()
+            } else {
+                format!("The catalog is on {}.\n", printable(&self.catalog))
+            },
             self.balancing(),
             jobs.unwrap_or_default(),
             self.warnings()

@@ -65,6 +65,10 @@ pub enum Task {
     RemoveShard {
         shard: ShardId,
     },
+    /// Brings the catalog to a shard, or to the replica set at this address.
+    MoveCatalog {
+        to: String,
+    },
     /// Resumes a blocked range deletion, which saves and then deletes what clients wrote until `accepted`.
     ResumeDelete {
         range: ObjectId,

@@ -15,7 +15,7 @@ const LOAD_WAIT: Duration = Duration::from_secs(10);
 /// Loads the latest routing, or says why the catalog doesn't give it.
 pub async fn reload(cluster: &Arc<Cluster>) -> Result<()> {
     let silent = |_| {
-        let set = &cluster.catalog.backend.name;
+        let set = &cluster.catalog.backend().name;
         Error::new(Code::EXCEEDED_TIME_LIMIT, format!("the catalog on {set} gave no answer in {LOAD_WAIT:?}"))
     };
     timeout(LOAD_WAIT, unless_catalog_is_down(cluster, cluster.reload())).await.map_err(silent)?.map(drop)
@@ -26,7 +26,7 @@ pub async fn unless_catalog_is_down<T>(
     cluster: &Cluster,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let backend = &cluster.catalog.backend;
+    let backend = &cluster.catalog.backend();
     tokio::select! {
         result = Box::pin(work) => result,
         () = backend.absence(ReadPreference::PRIMARY) => Err(Error::new(

@@ -12,15 +12,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cluster::backend::Backend;
 use crate::cluster::balancer;
-use crate::cluster::catalog::Catalog;
 use crate::cluster::context::Cluster;
-use crate::cluster::fence::gate::Gate;
 #[cfg(feature = "hooks")]
 use crate::cluster::hooks;
 use crate::cluster::jobs;
-use crate::cluster::recovery::check_original;
-use crate::core::routing::ShardId;
-use crate::core::routing::records::ShardRecord;
+use crate::cluster::recovery::open_catalog;
 use crate::server::cursor::drop_abandoned_workspaces;
 use crate::server::execute::Router;
 use crate::server::frontend::{Frontend, Member, Port, read_tls_files};
@@ -44,7 +40,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Adopts the backend as the first shard unless a proxy has done so before, and starts serving.
+    /// Adopts the backend as the first shard unless it is a shard already, and starts serving.
     /// Leases and jobs run on the current tokio runtime, and clients on threads of their own.
     // The body of a public `async fn` is compiled again in each crate that awaits it, with all that it calls.
     #[inline(never)]
@@ -182,41 +178,21 @@ fn listen_on(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 async fn join_cluster(settings: Settings) -> Result<Arc<Cluster>> {
-    let first = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
+    let named = Arc::new(Backend::new(&settings.backend, &settings).await.context("backend")?);
     for (_, address) in settings.client_ports() {
         ensure!(
-            first.account().is_some()
+            named.account().is_some()
                 || settings.allow_unauthenticated
                 || address.ip().to_canonical().is_loopback(),
             "without authentication, whoever can reach {address} could read and change all data; put an account in \
              the backend's URI, listen on 127.0.0.1, or pass --allow-unauthenticated"
         );
     }
-    let catalog_set = match &settings.catalog {
-        Some(uri) => watch_set(uri, &settings).await.context("catalog")?,
-        None => first.clone(),
-    };
-    let host = jobs::check_backend(&first).await.context("backend")?.host;
-    let gate = Gate::on(&first).await?;
-    match jobs::check_arbiters(&first).await {
-        // A cluster that exists must be able to restart.
-        Err(error) if gate.cluster.is_some() => tracing::warn!("{error}"),
-        result => result.context("backend")?,
-    }
-    let last_seen = gate.counter.as_ref().map(|counter| counter.catalog.as_str());
-    let record = ShardRecord::new(&first.name, host, ShardId::FIRST);
-    let catalog = Catalog::open(catalog_set, record, gate.cluster, last_seen).await?;
-    check_original(&catalog, &first).await?;
-    let cluster = Cluster::start(settings, Arc::new(catalog), first).await?;
+    let (catalog, number) = open_catalog(&named, &settings).await?;
+    let cluster = Cluster::start(settings, Arc::new(catalog), (named, number)).await?;
     if let Err(error) = cluster.await_witnesses().await {
         cluster.stop().await;
         return Err(error.into());
     }
     Ok(cluster)
-}
-
-async fn watch_set(uri: &str, settings: &Settings) -> Result<Arc<Backend>> {
-    let backend = Backend::new(uri, settings).await?;
-    backend.check_seeds().await?;
-    Ok(Arc::new(backend))
 }

@@ -41,9 +41,9 @@ pub struct Settings {
     pub replica_set_host: Option<String>,
     /// The `replicaSet` in those clients' URI.
     pub replica_set_name: String,
-    /// The URI of the first shard's replica set. Its account and TLS options are every shard's defaults.
+    /// The URI of any shard, or of the replica set that is to be the first. Its account and TLS options are every shard's defaults.
     pub backend: String,
-    /// The URI of the replica set that holds the catalog, if that isn't the backend.
+    /// The URI of the replica set that holds the catalog, if the backend isn't to be asked.
     pub catalog: Option<String>,
     /// Holds the password for a URI that names a user and no password.
     pub password_file: Option<PathBuf>,

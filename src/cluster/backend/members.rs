@@ -30,6 +30,11 @@ impl Membership {
         Membership { id: None, host: host.to_owned() }
     }
 
+    /// The name of the replica set.
+    pub fn set(&self) -> &str {
+        self.host.split('/').next().unwrap_or_default()
+    }
+
     pub fn hosts(&self) -> impl Iterator<Item = &str> {
         self.host.split_once('/').map_or("", |(_, hosts)| hosts).split(',')
     }

@@ -76,7 +76,7 @@ impl Backend {
         Backend::watch(resolve(uri).await?, settings)
     }
 
-    /// Monitors the set at `set/host:port,host:port`, by default with the account and TLS options of the first shard.
+    /// Monitors the set at `set/host:port,host:port`, by default with the account and TLS options of the backend.
     pub async fn from_seed(seed: &str, settings: &Settings) -> Result<Backend> {
         let (set, hosts) = Backend::split_seed(seed)?;
         let hosts: Result<_, _> = hosts.split(',').map(ServerAddress::parse).collect();

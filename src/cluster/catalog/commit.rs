@@ -8,11 +8,12 @@ use mongodb::error::Result as DriverResult;
 use mongodb::options::WriteConcern;
 use serde::Serialize;
 
+use super::home::ELSEWHERE;
 use super::{Catalog, by_id};
 use crate::core::command::majority;
 use crate::core::error::Result;
 use crate::core::routing::records::{ChunkRecord, RemovalRecord, RoutingRecord, binary};
-use crate::core::routing::{Change, Edit, OWN_DATABASE};
+use crate::core::routing::{Change, Edit, OWN_DATABASE, Table};
 use crate::core::wire::{DocBuf, Timestamp};
 
 /// A finished job whose record is larger than this drops its task, so that the reply fits.
@@ -22,11 +23,12 @@ impl Catalog {
     /// Has no effect unless the catalog still has the version and epoch that the change was made
     /// from. Whether it took effect shows in the next [`Catalog::load`].
     pub async fn commit(&self, change: &Change<'_>, time: Option<Timestamp>) -> Result<()> {
-        let mut session = self.backend.driver().start_session().await?;
+        let mut session = self.backend().driver().start_session().await?;
         session.start_transaction().write_concern(WriteConcern::majority()).await?;
         let routing = self.database().collection("routing");
-        let replace =
-            routing.replace_one(origin_of(change), RoutingRecord { time, ..change.routing() }).hint(by_id());
+        let replace = routing
+            .replace_one(origin_of(change.table), RoutingRecord { time, ..change.routing() })
+            .hint(by_id());
         let routing = replace.session(&mut session).await?;
         if routing.matched_count == 0 {
             return Ok(session.abort_transaction().await?);
@@ -55,13 +57,13 @@ impl Catalog {
     /// that is open.
     pub async fn rule_out(&self, change: &Change<'_>, wait: Duration) -> Result<bool> {
         let touch = raw! {
-            "q" => DocBuf::try_from(&origin_of(change))?, "u" => raw! { "$inc" => raw! { "failures" => 1 } }, "hint" => "_id_",
+            "q" => DocBuf::try_from(&origin_of(change.table))?, "u" => raw! { "$inc" => raw! { "failures" => 1 } }, "hint" => "_id_",
         };
         // This uses no session: while it waits for a stalled transaction, the session's next user would too.
         let update = raw! {
             "update" => "routing", "updates" => list![touch], "writeConcern" => majority(), "maxTimeMS" => wait.as_millis() as i64,
         };
-        Ok(self.backend.run(OWN_DATABASE, update).await?.doc().flag("n"))
+        Ok(self.backend().run(OWN_DATABASE, update).await?.doc().flag("n"))
     }
 
     /// Tells the proxies of a change that has been committed.
@@ -193,6 +195,7 @@ impl Catalog {
     }
 }
 
-fn origin_of(change: &Change) -> Document {
-    doc! { "version": change.table.version, "epoch": change.table.epoch }
+/// Matches the routing record while it is that of `table`, on the replica set that holds the catalog.
+pub(super) fn origin_of(table: &Table) -> Document {
+    doc! { "version": table.version, "epoch": table.epoch, ELSEWHERE: null }
 }

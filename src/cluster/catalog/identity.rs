@@ -7,12 +7,13 @@ use bson::{Document, RawDocumentBuf, doc};
 use mongodb::options::ReadConcern;
 use serde::Deserialize;
 
+use super::home::SEALED;
 use super::{Catalog, UNLIMITED, by_id};
 use crate::cluster::backend::Membership;
 use crate::core::error::Result;
 use crate::core::routing::ShardId;
 
-const IDENTITY: &str = "identity";
+pub(super) const IDENTITY: &str = "identity";
 /// A recovery replaces this many bytes of the cluster's id at random. The rest identify the original cluster.
 const OWN_BYTES: usize = 4;
 
@@ -26,6 +27,9 @@ pub struct IdentityRecord {
     pub cluster: Option<ObjectId>,
     /// A recovery has begun to change the gates.
     pub recovering: bool,
+    /// The addresses from which the catalog has moved. The gate of a shard that was removed may still name one.
+    #[serde(rename = "formerHomes")]
+    pub former_homes: Vec<String>,
     /// Each shard's counter, by shard number. Those of removed shards stay, for a proxy that still lists one.
     counters: BTreeMap<String, i64>,
 }
@@ -44,9 +48,7 @@ impl Catalog {
 
     /// Reads the record and the routing version with `linearizable`, so both include every earlier commit.
     pub async fn latest_identity(&self) -> Result<(IdentityRecord, i64)> {
-        let routing = self.collection("routing");
-        let routing = routing.find_one(doc! {}).hint(by_id()).read_concern(ReadConcern::linearizable());
-        let version = routing.max_time(UNLIMITED).await?.and_then(|routing| routing.get_i64("version").ok());
+        let version = self.version(ReadConcern::linearizable()).await?;
         Ok((self.read_identity(ReadConcern::linearizable()).await?, version.unwrap_or(0)))
     }
 
@@ -61,9 +63,11 @@ impl Catalog {
     }
 
     /// Adds one to each of these counters, if they all still have these values. Without that condition,
-    /// a write that was held up could make a restored catalog look current.
-    pub async fn advance_counters(&self, counters: &[(ShardId, i64)]) -> Result<()> {
-        let (mut filter, mut values) = (doc! { "_id": IDENTITY }, Document::new());
+    /// a write that was held up could make a restored catalog look current. Nothing is added while the catalog is sealed
+    /// at `version`, since its copy would then look restored.
+    pub async fn advance_counters(&self, counters: &[(ShardId, i64)], version: i64) -> Result<()> {
+        let mut filter = doc! { "_id": IDENTITY, SEALED: { "$not": { "$gte": version } } };
+        let mut values = Document::new();
         for &(shard, value) in counters {
             let field = format!("counters.{}", shard.0);
             filter.insert(&field, (value > 0).then_some(value));

@@ -1,10 +1,13 @@
 //! The queue of jobs. Any proxy adds to it, and the leader works it off.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
 use bson::{RawDocumentBuf, doc};
 use futures_util::TryStreamExt;
+use mongodb::error::{ErrorKind, WriteFailure};
 use mongodb::options::ReadConcern;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -86,6 +89,10 @@ fn read(stored: RawDocumentBuf) -> Result<JobRecord, UnreadableJob> {
     })
 }
 
+fn is_duplicate(error: &mongodb::error::Error) -> bool {
+    matches!(&*error.kind, ErrorKind::Write(WriteFailure::WriteError(own)) if own.code == Code::DUPLICATE_KEY.0)
+}
+
 impl Catalog {
     /// Queues a job and waits for its reply. The job goes on if the caller goes away.
     pub async fn run_job(&self, scope: Namespace, task: Task) -> Result<DocBuf> {
@@ -105,7 +112,13 @@ impl Catalog {
                 "the command is too large to queue; keep it under 16 MiB",
             ));
         }
-        self.jobs().insert_one(&job).await?;
+        let insert = || async {
+            match self.jobs().insert_one(&job).await {
+                Err(error) if is_duplicate(&error) => Ok(()),
+                inserted => Ok(inserted.map(drop)?),
+            }
+        };
+        self.durably(insert).await?;
         self.notifier.notify_of_jobs();
         Ok(job.id)
     }
@@ -118,9 +131,15 @@ impl Catalog {
             Some(Err(job)) => return Err(Error::unsupported(job.problem)),
             _ => doc! { "_id": id, "$or": kinds.to_vec(), "finished": null },
         };
-        let marked = self.jobs().update_one(unfinished, doc! { "$set": { "cancelled": true } }).await?;
+        let is_marked = AtomicBool::new(false);
+        let mark = || async {
+            let marked =
+                self.jobs().update_one(unfinished.clone(), doc! { "$set": { "cancelled": true } }).await?;
+            Ok(is_marked.fetch_or(marked.matched_count > 0, Relaxed))
+        };
+        self.durably(mark).await?;
         self.notifier.notify_of_jobs();
-        Ok(marked.matched_count > 0)
+        Ok(is_marked.into_inner())
     }
 
     /// Cancels a job and waits for its reply. Returns `None` if [`Catalog::mark_cancelled`] finds no job.
@@ -180,10 +199,14 @@ impl Catalog {
 
     /// Like [`Catalog::unfinished_job`], but also returns a job that this proxy can't read.
     pub async fn find_unfinished(&self, id: ObjectId) -> Result<Option<Result<JobRecord, UnreadableJob>>> {
-        let jobs = self.jobs().clone_with_type::<RawDocumentBuf>();
-        let find = jobs.find_one(doc! { "_id": id, "finished": null });
-        let find = find.read_concern(ReadConcern::linearizable()).max_time(Duration::from_secs(5));
-        Ok(self.backend.hurry(find.into_future()).await?.map(read))
+        // A job that ran though a transfer had missed it would be queued again, and run twice.
+        let find = || async {
+            let jobs = self.jobs().clone_with_type::<RawDocumentBuf>();
+            let find = jobs.find_one(doc! { "_id": id, "finished": null });
+            let find = find.read_concern(ReadConcern::linearizable()).max_time(Duration::from_secs(5));
+            Ok(self.backend().hurry(find.into_future()).await?)
+        };
+        Ok(self.durably(find).await?.map(read))
     }
 
     pub fn job_changes(&self) -> watch::Receiver<()> {

@@ -2,20 +2,23 @@
 
 mod ages;
 mod commit;
+mod home;
 mod identity;
 mod jobs;
 mod leader;
 mod members;
+mod mirror;
 mod notifier;
 mod open;
 mod ordering_points;
 mod profilers;
+mod rebuild;
 mod reports;
 mod saved;
 mod schema;
 mod settings;
+mod transfer;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bson::oid::ObjectId;
@@ -29,15 +32,19 @@ pub use identity::IdentityRecord;
 pub use jobs::{JobRecord, Queue, UnreadableJob};
 pub use leader::LeaderRecord;
 pub use members::{MEMBER_LAPSE, Members};
+pub use mirror::{MIRROR, Mirror};
+pub use open::LOST_CURE;
 pub use ordering_points::ORDERING_POINTS_KEPT;
 pub use profilers::ProfilerRecord;
+pub use rebuild::Mirrored;
 pub use reports::{BalancerState, ProgressRecord, TRAFFIC_KEPT};
 pub use saved::{Origin, Saved};
 pub use settings::{Balancing, CHUNK_MEGABYTES};
+pub use transfer::Transfer;
 
 use crate::cluster::backend::Backend;
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::records::{CATALOG_FORMAT, FORMAT};
+use crate::core::routing::records::{CATALOG_FORMAT, FORMAT, RoutingRecord};
 use crate::core::routing::{OWN_DATABASE, ShardId, Snapshot};
 use crate::core::wire::read_record;
 
@@ -45,7 +52,7 @@ use crate::core::wire::read_record;
 const UNLIMITED: Duration = Duration::ZERO;
 
 pub struct Catalog {
-    pub backend: Arc<Backend>,
+    home: home::Home,
     pub cluster_id: ObjectId,
     /// Notified whenever the routing may have changed.
     pub routing_changed: Notify,
@@ -57,27 +64,31 @@ pub struct Catalog {
 impl Catalog {
     /// Reads the routing from one snapshot. `known` is the version that the caller already has.
     pub async fn load(&self, known: i64) -> Result<Snapshot> {
+        let (rows, is_partial) = self.rows_since(known, &[]).await?;
+        snapshot(&rows, is_partial)
+    }
+
+    /// Gives the records that are newer than `known`, each under the name of its collection, and those that the
+    /// stages `more` add. The flag is false if it had to read all databases, collections and zones.
+    async fn rows_since(&self, known: i64, more: &[Document]) -> Result<(Vec<RawDocumentBuf>, bool)> {
         if known > 0 {
-            let snapshot = self.read(known, true).await?;
-            if snapshot.routing.version <= known || snapshot.routing.has_removals_after(known) {
-                return Ok(snapshot);
+            let rows = self.rows(known, true, more).await?;
+            let routing = routing_in(&rows)?;
+            if routing.version <= known || routing.has_removals_after(known) {
+                return Ok((rows, true));
             }
         }
-        self.read(known, false).await
+        Ok((self.rows(known, false, more).await?, false))
     }
 
     /// Reads all the routing collections with one aggregation, which takes one round trip.
-    async fn read(&self, known: i64, is_partial: bool) -> Result<Snapshot> {
-        let tagged = |name: &str| doc! { "$replaceWith": { name: "$$ROOT" } };
-        let all = |name: &str| doc! { "$unionWith": { "coll": name, "pipeline": [tagged(name)] } };
-        let changed = |name: &str, field: &str| {
-            let newer = doc! { "$match": { field: { "$gt": known } } };
-            doc! { "$unionWith": { "coll": name, "pipeline": [newer, tagged(name)] } }
-        };
-        let listed = |name: &str, field: &str| if is_partial { changed(name, field) } else { all(name) };
+    async fn rows(&self, known: i64, is_partial: bool, more: &[Document]) -> Result<Vec<RawDocumentBuf>> {
+        let changed = |name: &str, field: &str| union(name, doc! { field: { "$gt": known } });
+        let listed =
+            |name: &str, field: &str| if is_partial { changed(name, field) } else { union(name, doc! {}) };
         let mut pipeline = vec![
             tagged("routing"),
-            all("shards"),
+            union("shards", doc! {}),
             listed("databases", "version"),
             listed("collections", "revision"),
             listed("tags", "version"),
@@ -86,25 +97,17 @@ impl Catalog {
             changed("sessions", "version"),
         ];
         pipeline.extend(is_partial.then(|| changed("removals", "version")));
-        let routing = self.collection("routing");
-        let rows = routing.aggregate(pipeline).max_time(UNLIMITED).read_concern(ReadConcern::snapshot());
-        let rows: Vec<RawDocumentBuf> = rows.batch_size(1_000_000).with_type().await?.try_collect().await?;
-
-        let routing = rows.iter().find_map(|row| row.get_document("routing").ok());
-        check_up_to(routing.and_then(|routing| routing.get_i32("format").ok()).unwrap_or(0), CATALOG_FORMAT)?;
-        Ok(Snapshot {
-            routing: records(&rows, "routing")?
-                .pop()
-                .ok_or_else(|| Error::internal("the catalog has been deleted"))?,
-            shards: records(&rows, "shards")?,
-            removals: is_partial.then(|| records(&rows, "removals")).transpose()?,
-            databases: records(&rows, "databases")?,
-            collections: records(&rows, "collections")?,
-            chunks: records(&rows, "chunks")?,
-            retries: records(&rows, "retries")?,
-            sessions: records(&rows, "sessions")?,
-            zones: records(&rows, "tags")?,
+        pipeline.extend_from_slice(more);
+        let pipeline = &pipeline;
+        self.read_at_home(|home| async move {
+            let routing = database_on(&home).collection::<Document>("routing");
+            let rows = routing.aggregate(pipeline.clone()).max_time(UNLIMITED).batch_size(1_000_000);
+            let rows: Vec<RawDocumentBuf> =
+                rows.read_concern(ReadConcern::snapshot()).with_type().await?.try_collect().await?;
+            let has_left = named(&rows, "routing").any(home::points_elsewhere);
+            Ok((!has_left).then_some(rows))
         })
+        .await
     }
 
     /// The highest number of a shard that has been removed.
@@ -129,7 +132,7 @@ impl Catalog {
     }
 
     fn database(&self) -> mongodb::Database {
-        database_on(&self.backend)
+        database_on(&self.backend())
     }
 }
 
@@ -159,8 +162,46 @@ fn check_up_to(format: i32, highest: i32) -> Result<()> {
     Ok(())
 }
 
+/// The stage that puts each record under the name of its collection.
+fn tagged(name: &str) -> Document {
+    doc! { "$replaceWith": { name: "$$ROOT" } }
+}
+
+/// The stage that adds a collection's matching records to the rows.
+fn union(name: &str, filter: Document) -> Document {
+    doc! { "$unionWith": { "coll": name, "pipeline": [{ "$match": filter }, tagged(name)] } }
+}
+
+fn named<'r>(rows: &'r [RawDocumentBuf], name: &'r str) -> impl Iterator<Item = &'r RawDocument> {
+    rows.iter().filter_map(move |row| row.get_document(name).ok())
+}
+
+fn routing_in(rows: &[RawDocumentBuf]) -> Result<RoutingRecord> {
+    let routing = named(rows, "routing").next().ok_or_else(deleted)?;
+    check_up_to(routing.get_i32("format").unwrap_or(0), CATALOG_FORMAT)?;
+    record(routing, "routing")
+}
+
+fn deleted() -> Error {
+    Error::internal("the catalog has been deleted")
+}
+
+fn snapshot(rows: &[RawDocumentBuf], is_partial: bool) -> Result<Snapshot> {
+    Ok(Snapshot {
+        routing: routing_in(rows)?,
+        shards: records(rows, "shards")?,
+        removals: is_partial.then(|| records(rows, "removals")).transpose()?,
+        databases: records(rows, "databases")?,
+        collections: records(rows, "collections")?,
+        chunks: records(rows, "chunks")?,
+        retries: records(rows, "retries")?,
+        sessions: records(rows, "sessions")?,
+        zones: records(rows, "tags")?,
+    })
+}
+
 fn records<T: DeserializeOwned>(rows: &[RawDocumentBuf], name: &str) -> Result<Vec<T>> {
-    rows.iter().filter_map(|row| row.get_document(name).ok()).map(|stored| record(stored, name)).collect()
+    named(rows, name).map(|stored| record(stored, name)).collect()
 }
 
 fn record<T: DeserializeOwned>(stored: &RawDocument, name: &str) -> Result<T> {

@@ -8,11 +8,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use bson::doc;
+use mongodb::options::ReadConcern;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::{Catalog, UNLIMITED, by_id, schema};
+use super::{Catalog, schema};
 use crate::cluster::backend::Backend;
 use crate::core::error::Result;
 use crate::core::routing::OWN_DATABASE;
@@ -52,8 +52,12 @@ impl Catalog {
     pub async fn watch(&self, loaded: impl Fn() -> i64) {
         let listen = async {
             loop {
-                if let Err(error) = self.listen().await {
-                    tracing::warn!(%error, "can't follow the catalog's change notifications; trying again");
+                let home = self.backend();
+                tokio::select! {
+                    () = self.home.left(&home) => continue,
+                    ended = self.listen(&home) => if let Err(error) = ended {
+                        tracing::warn!(%error, "can't follow the catalog's change notifications; trying again");
+                    },
                 }
                 sleep(RETRY_PAUSE).await;
             }
@@ -66,27 +70,27 @@ impl Catalog {
         loop {
             is_due.notified().await;
             let note = raw! { "routing" => routing.swap(false, SeqCst), "jobs" => jobs.swap(false, SeqCst) };
-            while add(&self.backend, note.clone()).await.is_err() {
+            while add(&self.backend(), note.clone()).await.is_err() {
                 sleep(RETRY_PAUSE).await;
             }
         }
     }
 
-    async fn listen(&self) -> Result<()> {
-        install(&self.backend).await?;
+    async fn listen(&self, home: &Backend) -> Result<()> {
+        install(home).await?;
         let find = raw! { "find" => NOTIFIER, "tailable" => true, "awaitData" => true };
-        let mut notes = self.backend.open(OWN_DATABASE, find).await?;
+        let mut notes = home.open(OWN_DATABASE, find).await?;
         // Anything may have happened before the cursor opened.
         self.hear(raw! { "routing" => true, "jobs" => true }.doc());
         while let Some(batch) = notes.next(raw! { "maxTimeMS" => WAIT_MS }.doc()).await? {
             batch.iter().for_each(|note| self.hear(note.doc()));
             // The cursor is on a former primary, which may be cut off and never get another note.
-            if self.backend.primary().await?.address != notes.server.address {
+            if home.primary().await?.address != notes.server.address {
                 return Ok(());
             }
         }
         // mongod closes a tailable cursor on an empty collection, so add a note for the next one.
-        add(&self.backend, raw! {}).await
+        add(home, raw! {}).await
     }
 
     fn hear(&self, note: Doc) {
@@ -102,9 +106,7 @@ impl Catalog {
     async fn look(&self, loaded: impl Fn() -> i64) {
         loop {
             sleep(LOOK_PERIOD).await;
-            let routing = self.collection("routing");
-            let newer = routing.find_one(doc! { "version": { "$gt": loaded() } });
-            if let Ok(Some(_)) = newer.hint(by_id()).max_time(UNLIMITED).await {
+            if self.version(ReadConcern::majority()).await.is_ok_and(|version| version > Some(loaded())) {
                 self.routing_changed.notify_one();
             }
         }
@@ -126,7 +128,7 @@ pub async fn install(backend: &Backend) -> Result<()> {
     add(backend, raw! {}).await
 }
 
-async fn add(backend: &Backend, note: DocBuf) -> Result<()> {
+pub(super) async fn add(backend: &Backend, note: DocBuf) -> Result<()> {
     let insert =
         raw! { "insert" => NOTIFIER, "documents" => list![note], "writeConcern" => raw! { "w" => 1 } };
     backend.run(OWN_DATABASE, insert).await.map(drop)

@@ -25,7 +25,7 @@ pub struct ProfilerRecord {
 
 impl Catalog {
     pub async fn profilers(&self) -> Result<Vec<ProfilerRecord>> {
-        let records = self.backend.read(OWN_DATABASE, raw! { "find" => PROFILERS }).await?;
+        let records = self.backend().read(OWN_DATABASE, raw! { "find" => PROFILERS }).await?;
         records.iter().map(|record| Ok(read_record(record.bytes())?)).collect()
     }
 
@@ -33,7 +33,7 @@ impl Catalog {
         let fields = DocBuf::from(bson::serialize_to_raw_document_buf(record)?);
         let updates = list![raw! { "q" => record.filter(), "u" => fields, "upsert" => true }];
         let command = raw! { "update" => PROFILERS, "updates" => updates, "writeConcern" => majority() };
-        self.backend.run(OWN_DATABASE, command).await.map(drop)
+        self.durably(|| async { self.backend().run(OWN_DATABASE, command.clone()).await }).await.map(drop)
     }
 
     /// Uses `w: 1`. If a failover brings the record back, the profiler is only turned off once more.
@@ -41,7 +41,7 @@ impl Catalog {
         let deletes = list![raw! { "q" => record.filter().doc().with("proxy", &record.proxy), "limit" => 1 }];
         let command =
             raw! { "delete" => PROFILERS, "deletes" => deletes, "writeConcern" => raw! { "w" => 1 } };
-        self.backend.run(OWN_DATABASE, command).await.map(drop)
+        self.backend().run(OWN_DATABASE, command).await.map(drop)
     }
 }
 

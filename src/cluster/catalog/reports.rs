@@ -91,7 +91,7 @@ impl Catalog {
         for records in batches(&records, INSERT_BYTES_MAX, |record| record.bytes().len()) {
             let documents: List = records.iter().collect();
             let insert = raw! { "insert" => "traffic", "documents" => documents, "ordered" => false, "writeConcern" => raw! { "w" => 1 } };
-            self.backend.run(OWN_DATABASE, insert).await?;
+            self.backend().run(OWN_DATABASE, insert).await?;
         }
         Ok(())
     }

@@ -3,6 +3,9 @@
 //!
 //! An entry's id is a digest of its content, so saving twice is harmless and nothing is overwritten.
 
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use sha2::{Digest, Sha256};
 
 use super::Catalog;
@@ -115,7 +118,7 @@ impl Catalog {
             "sort" => raw! { "_id" => 1 }, "hint" => "_id_", "batchSize" => PAGE_ENTRIES, "singleBatch" => true,
         };
         let mut page = Vec::new();
-        for record in self.backend.read(OWN_DATABASE, find).await? {
+        for record in self.backend().read(OWN_DATABASE, find).await? {
             page.push(self.whole(record.doc()).await?);
         }
         Ok(page)
@@ -133,7 +136,7 @@ impl Catalog {
             let group = row.doc().doc("_id")?;
             Some((Namespace::parse(group.str("ns")?).ok()?, Origin::of(group), row.doc().int("count")?))
         };
-        Ok(self.backend.read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
+        Ok(self.backend().read(OWN_DATABASE, command).await?.iter().filter_map(count).collect())
     }
 
     /// Whether a repair has removed a misplaced document of this collection from its shard, and has neither
@@ -141,7 +144,7 @@ impl Catalog {
     pub async fn has_misplaced_saved(&self, namespace: &Namespace) -> Result<bool> {
         let filter = raw! { "ns" => namespace.as_str(), "origin" => Origin::Misplaced.name(), "conflicts" => Value::NULL };
         let find = raw! { "find" => SAVED, "filter" => filter, "hint" => "_id_", "limit" => 1, "projection" => raw! { "_id" => 1 } };
-        Ok(!self.backend.read(OWN_DATABASE, find).await?.is_empty())
+        Ok(!self.backend().read(OWN_DATABASE, find).await?.is_empty())
     }
 
     /// Notes that only an operator can place this entry.
@@ -180,7 +183,13 @@ impl Catalog {
 
     async fn write_saved(&self, name: &str, field: &str, statements: List) -> Result<i64> {
         let command = raw! { name => SAVED, field => statements, "writeConcern" => majority() };
-        Ok(self.backend.run(OWN_DATABASE, command).await?.doc().int("n").unwrap_or(0))
+        // A repeated delete finds nothing.
+        let most = AtomicI64::new(0);
+        let write = || async {
+            let reply = self.backend().run(OWN_DATABASE, command.clone()).await?;
+            Ok(most.fetch_max(reply.doc().int("n").unwrap_or(0), Relaxed))
+        };
+        self.durably(write).await.map(|_| most.into_inner())
     }
 
     async fn whole(&self, record: Doc<'_>) -> Result<Saved> {
@@ -189,7 +198,7 @@ impl Catalog {
         let mut bytes = piece(record).unwrap_or_default();
         if Doc::at(&bytes).is_none() {
             let find = raw! { "find" => SAVED, "filter" => raw! { "_id" => tail_of(id) } };
-            let tail = self.backend.read(OWN_DATABASE, find).await?.pop();
+            let tail = self.backend().read(OWN_DATABASE, find).await?.pop();
             bytes.extend(tail.and_then(|tail| piece(tail.doc())).unwrap_or_default());
         }
         let read = || {

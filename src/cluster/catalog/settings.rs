@@ -39,6 +39,10 @@ impl Catalog {
     }
 
     pub async fn set_balancer(&self, is_on: bool) -> Result<()> {
+        self.durably(|| self.switch_balancer(is_on)).await
+    }
+
+    async fn switch_balancer(&self, is_on: bool) -> Result<()> {
         let settings = self.collection("settings");
         let mode = doc! { "$set": { "mode": if is_on { "full" } else { "off" }, "stopped": !is_on } };
         // Forget the time of the last round, so that the time spent stopped isn't reported as a fault.

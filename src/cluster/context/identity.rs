@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Cluster, Shard};
 use crate::cluster::backend::Membership;
 use crate::cluster::catalog::IdentityRecord;
-use crate::cluster::fence::access::Sight;
+use crate::cluster::fence::access::{GateAccess, ReadLevel, Sight};
 use crate::cluster::fence::gate::OPERATION_TIMEOUT;
 use crate::cluster::fence::locked_out;
 use crate::core::error::{Code, Error, Result};
@@ -130,7 +130,7 @@ impl Cluster {
     pub async fn await_witnesses(&self) -> Result<()> {
         let began = Instant::now();
         let mut others = Vec::from_iter(self.fence.shards().values().map(|shard| shard.backend.clone()));
-        others.retain(|backend| backend.name != self.catalog.backend.name);
+        others.retain(|backend| backend.name != self.catalog.backend().name);
         loop {
             self.check_catalog()?;
             let mut trusts = others.iter().map(|backend| backend.trust());
@@ -165,7 +165,26 @@ impl Cluster {
                 join_all(self.table().shards().iter().map(|record| self.look_for(record))).await;
             }
         };
-        tokio::join!(compare, follow);
+        let find_catalog = async {
+            loop {
+                sleep(PERIOD / 2).await;
+                let _ = timeout(self.failover_wait(), self.look_for_catalog()).await;
+            }
+        };
+        tokio::join!(compare, follow, find_catalog);
+    }
+
+    /// Asks the gates where the catalog is, in case it has moved and its old replica set was switched off before this
+    /// proxy noticed.
+    async fn look_for_catalog(&self) -> Option<()> {
+        let (home, table) = (Some(self.catalog.backend()).filter(|home| !home.has_primary())?, self.table());
+        let shards = Vec::from_iter(table.shard_ids().iter().flat_map(|id| self.shard(id)));
+        let up = shards.iter().filter(|shard| shard.backend.has_primary());
+        let gates = join_all(up.map(|shard| shard.read_gate(ReadLevel::Local))).await;
+        let latest =
+            gates.into_iter().flatten().filter_map(|(gate, _)| gate.counter).max_by_key(|own| own.version);
+        let latest = latest.filter(|own| own.version > table.version && own.catalog_set() != home.name)?;
+        self.catalog.look_at(&latest.catalog, latest.version).await.ok()
     }
 
     /// What was seen is taken before the catalog is read, so the catalog must have all of it.
@@ -179,7 +198,7 @@ impl Cluster {
         if ahead(&record, version).is_some() {
             (record, version) = self.catalog.latest_identity().await?;
         }
-        let set = &self.catalog.backend.name;
+        let set = &self.catalog.backend().name;
         if record.recovering || record.cluster.is_some_and(|id| id != self.catalog.cluster_id) {
             self.disown(format!("`shardgate recover` has run on the catalog on {set}; restart this proxy"));
         } else if let Some(shard) = ahead(&record, version) {

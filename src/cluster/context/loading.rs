@@ -92,8 +92,8 @@ impl Cluster {
         let shards = Arc::clone(&self.fence.shards());
         let mut added = Vec::new();
         for record in table.shards().iter().filter(|record| !shards.contains_key(&record.number)) {
-            let backend = match record.number {
-                ShardId::FIRST => self.first.clone(),
+            let backend = match &self.named {
+                (named, Some(number)) if *number == record.number => named.clone(),
                 _ => {
                     // A backend's monitors stay on the runtime that starts them, and this may be a client's thread.
                     let (cluster, seed) = (self.clone(), record.host.clone());
@@ -111,7 +111,13 @@ impl Cluster {
             self.witness.note_catalog(&self.catalog.identity().await?, added.iter().map(|shard| shard.id));
         }
         added.iter().for_each(|shard| shard.backend.trust().set_guarded(true));
-        self.fence.publish(table, &added).into_iter().for_each(|shard| self.let_go(shard));
+        // Clients read `config` from the catalog's replica set, as from a shard that needs no lease.
+        let home = self.catalog.backend();
+        let is_new = shards.get(&ShardId::CATALOG).is_none_or(|old| !Arc::ptr_eq(&old.backend, &home));
+        let home = is_new.then(|| LiveShard::new(home, self.catalog.cluster_id, None));
+        let home = home.map(|access| Shard::new(ShardId::CATALOG, access, &self.incarnation));
+        let published = Vec::from_iter(added.iter().cloned().chain(home));
+        self.fence.publish(table, &published).into_iter().for_each(|shard| self.let_go(shard));
         added.into_iter().for_each(|shard| self.start_leasing(shard));
         Ok(())
     }
@@ -129,12 +135,12 @@ impl Cluster {
     fn let_go(&self, shard: Arc<Shard>) {
         shard.removed.cancel();
         shard.backend.trust().set_guarded(false);
+        let catalog = self.catalog.clone();
         self.spawn(async move {
             // Requests that ask every shard may be under way, so the lease is left to run out.
             tokio::time::sleep(LEASE).await;
             shard.leave(shard.give_up_lease().as_deref()).await;
-            // The first replica set may be the catalog's too.
-            if shard.id != ShardId::FIRST {
+            if !Arc::ptr_eq(&shard.backend, &catalog.backend()) {
                 shard.backend.close().await;
             }
         });

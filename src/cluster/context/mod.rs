@@ -64,7 +64,8 @@ pub struct Cluster {
     pub lines: lines::Lines,
     /// Hashes of recent duplicates in global indexes whose cause wasn't found. One that comes again is believed.
     pub doubted_duplicates: [AtomicU64; 32],
-    first: Arc<Backend>,
+    /// The replica set that the setting `backend` names, with its number if it is a shard.
+    named: (Arc<Backend>, Option<ShardId>),
     loads: Loads,
     witness: identity::Witness,
     runtime: Handle,
@@ -76,15 +77,12 @@ impl Cluster {
     pub async fn start(
         settings: Settings,
         catalog: Arc<Catalog>,
-        first: Arc<Backend>,
+        named: (Arc<Backend>, Option<ShardId>),
     ) -> Result<Arc<Cluster>> {
         let incarnation = format!("{:016x}", rand::random::<u64>());
         let clock = Arc::new(ClusterClock::new(settings.max_clock_skew_ms));
-        clock.compare_wall_clocks([first.gossip().wall_lead()].into_iter());
-        let catalog_set = LiveShard::new(catalog.backend.clone(), catalog.cluster_id, None);
-        let catalog_set = Shard::new(ShardId::CATALOG, catalog_set, &incarnation);
-        let fence =
-            Fence::new(SystemClock, Duration::from_millis(settings.failover_wait_ms), Some(catalog_set));
+        clock.compare_wall_clocks([named.0.gossip().wall_lead()].into_iter());
+        let fence = Fence::new(SystemClock, Duration::from_millis(settings.failover_wait_ms));
         let cluster = Arc::new(Cluster {
             incarnation,
             metrics: Metrics::new(settings.http.is_some()),
@@ -102,7 +100,7 @@ impl Cluster {
             hooks: Arc::default(),
             routes: fence.routes.clone(),
             fence,
-            first,
+            named,
             loads: Loads::default(),
             witness: Default::default(),
             runtime: Handle::current(),
@@ -143,7 +141,7 @@ impl Cluster {
 
     /// Gives the account that the proxy uses on its backend. If there is one, clients must log in.
     pub fn account(&self) -> Option<&Account> {
-        self.first.account()
+        self.named.0.account()
     }
 
     /// Gives every replica set in use, including the catalog's.

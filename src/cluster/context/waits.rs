@@ -80,7 +80,7 @@ impl Waits {
     /// Adds the proxies' reports. Without them, every obstacle is a whole proxy.
     pub async fn with_holders(mut self, cluster: &Cluster) -> Result<Waits> {
         if !self.gates.is_empty() {
-            let found = cluster.catalog.backend.read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
+            let found = cluster.catalog.backend().read(OWN_DATABASE, raw! { "find" => "holders" }).await?;
             let parse = |report: &DocBuf| read_record(report.bytes()).ok();
             self.reports = found.iter().filter_map(parse).collect();
         }
@@ -230,6 +230,6 @@ impl Cluster {
             raw! { "update" => "holders", "updates" => list![raw! { "q" => own, "u" => report, "upsert" => true }] }
         };
         let command = command.doc().with("writeConcern", raw! { "w" => 1 });
-        self.catalog.backend.run(OWN_DATABASE, command).await.map(drop)
+        self.catalog.backend().run(OWN_DATABASE, command).await.map(drop)
     }
 }

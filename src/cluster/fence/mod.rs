@@ -58,9 +58,8 @@ pub struct Fence<S: ShardAccess> {
 }
 
 impl<S: ShardAccess> Fence<S> {
-    /// `catalog` is the catalog's replica set, if clients may read from it.
-    pub fn new(clock: S::Clock, failover_wait: Duration, catalog: Option<Arc<LeasedShard<S>>>) -> Self {
-        let shards = ArcSwap::from_pointee(catalog.into_iter().map(|shard| (shard.id, shard)).collect());
+    pub fn new(clock: S::Clock, failover_wait: Duration) -> Self {
+        let shards = ArcSwap::default();
         Fence { routes: Arc::default(), clock, failover_wait, shards, suspect: watch::Sender::default() }
     }
 

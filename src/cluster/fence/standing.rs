@@ -32,6 +32,13 @@ pub struct Counter {
     pub shards: Vec<ShardRecord>,
 }
 
+impl Counter {
+    /// The name of the catalog's replica set.
+    pub fn catalog_set(&self) -> &str {
+        self.catalog.split('/').next().unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Objection {
     OtherCluster,

@@ -1,5 +1,5 @@
 //! The leader's part in a cluster's identity: it raises the counters, follows the replica sets'
-//! members, and watches for what a restore does to single collections.
+//! members, mirrors the routing, and watches for what a restore does to single collections.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::leader::Leader;
-use super::restores;
+use super::{mirrors, restores};
 use crate::cluster::backend::Membership;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::gate::OPERATION_TIMEOUT;
@@ -34,13 +34,13 @@ pub async fn run(leader: &Leader) {
             let _ = timeout(COUNTER_PERIOD - COUNTER_PAUSE, change).await;
         }
     };
-    tokio::join!(counting, restores::run(leader));
+    tokio::join!(counting, restores::run(leader), mirrors::run(leader));
 }
 
 async fn count(leader: &Leader) -> Result<()> {
     let (cluster, table) = (&leader.cluster, leader.cluster.table());
-    let (record, catalog) =
-        tokio::try_join!(cluster.catalog.identity(), cluster.catalog.backend.membership())?;
+    let home = cluster.catalog.backend();
+    let (record, catalog) = tokio::try_join!(cluster.catalog.identity(), home.membership())?;
     let advance = async |shard: &ShardRecord| {
         let value = record.counter(shard.number);
         let members = timeout(OPERATION_TIMEOUT, advance(cluster, shard.number, value, &catalog)).await;
@@ -51,7 +51,7 @@ async fn count(leader: &Leader) -> Result<()> {
         return Ok(());
     }
     let counters = Vec::from_iter(advanced.iter().map(|&(shard, value, _)| (shard, value)));
-    cluster.catalog.advance_counters(&counters).await?;
+    cluster.catalog.advance_counters(&counters, table.version).await?;
     // A set with another id is a new one at the old address, which only an operator may accept.
     if record.members.as_ref().is_none_or(|old| *old != catalog && old.id == catalog.id) {
         cluster.catalog.put_members(&catalog).await?;

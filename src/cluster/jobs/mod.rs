@@ -21,6 +21,7 @@ pub mod last_writes;
 mod leader;
 mod live;
 mod meter;
+mod mirrors;
 pub mod mover;
 mod pace;
 pub mod range_deletion;
@@ -46,8 +47,8 @@ pub use collections::{
 #[cfg(test)]
 pub use ddl::next_part;
 pub use ddl::{
-    NO_KEY_INDEX, Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections,
-    user_databases,
+    NO_KEY_INDEX, Remains, catalog_target, check_arbiters, check_backend, check_keyable, check_movable,
+    movable_collections, user_databases,
 };
 pub use fencing_token::orphan_count_changes;
 pub use identity::COUNTER_PERIOD;
@@ -56,4 +57,4 @@ pub use live::campaign;
 pub use restores::{has_misplaced, is_in_place};
 pub use scopes::shards_of_move;
 pub use size::{Size, orphan_count, owned_and_orphans, size_of};
-pub use users::{is_copied_user, keep_users_alike};
+pub use users::{check_may_inherit, is_copied_user, keep_users_alike};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 use crate::cluster::fence::Fence;
 use crate::cluster::fence::access::{FenceOwner, ShardAccess};
@@ -79,6 +79,19 @@ impl<C: ChangeStore> Term<C> {
             self.clock().sleep(REFUSAL_PAUSE).await;
         }
         stored
+    }
+
+    /// Keeps the routing as it is until the guard is dropped. That begins only while no request waits for a critical
+    /// section to end.
+    pub async fn stand_still(&self) -> (MutexGuard<'_, ()>, Arc<Table>) {
+        loop {
+            self.fence().routes.wait_for(|table| table.critical_sections.is_empty()).await;
+            let alone = self.committing.lock().await;
+            let table = self.own(self.table()).await;
+            if table.critical_sections.is_empty() {
+                return (alone, table);
+            }
+        }
     }
 
     /// No list of error codes tells an outage from a refusal. An attempt counts as refused if the

@@ -61,8 +61,7 @@ impl Roster {
         let apart = target.account().filter(|_| target.has_other_account_than(source));
         let apart = apart.map(|own| (Kind::User, format!("{}.{}", own.database, own.name)));
         let is_shared = |name: &Name| Some(name) != apart.as_ref();
-        let listed = target.read(OWN_DATABASE, raw! { "find" => COPIED }).await?;
-        let listed: BTreeSet<Name> = listed.iter().filter_map(|entry| name_in(entry.doc())).collect();
+        let listed = copied_to(target).await?;
         let mut changed = Vec::new();
         for (name, wanted) in self.0.iter().filter(|(name, _)| is_shared(name)) {
             let (found, doc) = (present.0.get(name).map(DocBuf::doc), wanted.doc());
@@ -199,6 +198,11 @@ impl Difference<'_> {
     }
 }
 
+async fn copied_to(shard: &Backend) -> Result<BTreeSet<Name>> {
+    let listed = shard.read(OWN_DATABASE, raw! { "find" => COPIED }).await?;
+    Ok(listed.iter().filter_map(|entry| name_in(entry.doc())).collect())
+}
+
 pub async fn copy_to_all(cluster: &Cluster) -> Result<()> {
     let (table, source) = (cluster.table(), cluster.default_backend()?);
     let roster = Roster::read(&source).await?;
@@ -207,13 +211,13 @@ pub async fn copy_to_all(cluster: &Cluster) -> Result<()> {
 }
 
 /// A shard that becomes the oldest says who exists, so its own users would get into the whole cluster.
-pub async fn check_may_inherit(cluster: &Cluster, heir: &Backend) -> Result<()> {
-    let (shared, own) = (Roster::read(&*cluster.default_backend()?).await?, Roster::read(heir).await?);
+pub async fn check_may_inherit(heir: &Backend) -> Result<()> {
+    let (copied, own) = (copied_to(heir).await?, Roster::read(heir).await?);
     let private = own.0.iter().filter(|(name, user)| {
-        name.0 == Kind::User && !shared.0.contains_key(name) && !is_account(heir, user.doc())
+        name.0 == Kind::User && !copied.contains(name) && !is_account(heir, user.doc())
     });
     match Vec::from_iter(private.map(|(name, _)| name.1.as_str())).join(", ") {
-        names if names.is_empty() || cluster.account().is_none() => Ok(()),
+        names if names.is_empty() || heir.account().is_none() => Ok(()),
         names => Err(Error::new(
             Code::ILLEGAL_OPERATION,
             format!(

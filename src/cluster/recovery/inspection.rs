@@ -7,15 +7,15 @@ use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
 use tokio::time::sleep;
 
-use super::point;
 use super::start::is_in_use;
+use super::{Recovery, lost, point};
 use crate::cluster::backend::{Backend, Membership};
-use crate::cluster::catalog::{Catalog, IdentityRecord};
+use crate::cluster::catalog::{Catalog, IdentityRecord, Mirrored};
 use crate::cluster::fence::gate::Gate;
-use crate::cluster::fence::{GateStore, Objection};
+use crate::cluster::fence::{Counter, GateStore, Objection};
 use crate::cluster::jobs::{COUNTER_PERIOD, check_backend, is_in_place};
 use crate::core::routing::records::{Incomplete, ShardRecord};
-use crate::core::routing::{Collection, Namespace, ShardId, Table};
+use crate::core::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::support::settings::Settings;
 
 /// A leader raises every counter within this time.
@@ -33,8 +33,16 @@ pub struct Inspection {
     pub absent: Vec<String>,
     /// The collections that were replaced on a shard, each with that shard.
     pub replaced: Vec<(Namespace, ShardId)>,
-    /// Whether every replica set is at one restore point, so that the routing is right for all of them.
-    pub is_at_point: bool,
+    /// The shards that the operator has given up.
+    pub lost: Vec<ShardRecord>,
+    /// What goes with them, in sentences.
+    losses: Vec<String>,
+    /// The catalog that is to be stored, if it is being rebuilt.
+    pub mirrored: Option<Mirrored>,
+    /// What a job was changing when that catalog was mirrored. The change may have ended since.
+    in_flux: Option<Namespace>,
+    /// Whether the routing is known to be right for every shard: at a restore point, or from a current mirror.
+    pub is_exact: bool,
 }
 
 pub struct Found {
@@ -54,35 +62,74 @@ impl Inspection {
     /// `opened`.
     pub async fn take(
         catalog: &Catalog,
-        first: Arc<Backend>,
-        seeds: &[String],
+        mirrored: Option<Mirrored>,
+        (named, gate): (Arc<Backend>, &Gate),
+        recovery: &Recovery,
         settings: &Settings,
         opened: &mut Vec<Arc<Backend>>,
     ) -> Result<Inspection> {
-        let table = Table::default().advanced(catalog.load(0).await?)?;
-        let (identity, members) = (catalog.identity().await?, catalog.backend.membership().await?);
-        let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&first, &catalog.backend));
+        let loaded;
+        let (table, identity, former) = match &mirrored {
+            Some(own) => (&own.table, own.identity.clone(), own.last_former_shard),
+            None => {
+                loaded = Table::default().advanced(catalog.load(0).await?)?;
+                (&loaded, catalog.identity().await?, catalog.last_former_shard().await?)
+            }
+        };
+        let as_first = table.shard(ShardId::FIRST).ok().filter(|_| Arc::ptr_eq(&named, &catalog.backend()));
         let recorded = identity.members.clone().or(as_first.map(|shard| Membership::at(&shard.host)));
-        let (ahead, shards, absent, replaced, is_at_point) = Default::default();
-        let mut inspection =
-            Inspection { identity, members, recorded, ahead, shards, absent, replaced, is_at_point };
-        let (mut records, former) = (table.shards().to_vec(), catalog.last_former_shard().await?);
-        let mut visited = 0;
+        let members = catalog.backend().membership().await?;
+        let (ahead, shards, absent, replaced, lost, losses, in_flux, is_exact) = Default::default();
+        let mut inspection = Inspection {
+            identity,
+            members,
+            recorded,
+            ahead,
+            shards,
+            absent,
+            replaced,
+            lost,
+            losses,
+            mirrored: None,
+            in_flux,
+            is_exact,
+        };
+        // A copy may have any name, but its gate knows which shard it is.
+        let own = gate
+            .counter
+            .as_ref()
+            .map(|own| own.shard)
+            .filter(|own| Some(*own) > former || table.shard(*own).is_ok());
+        let by_name = table.shards().iter().find(|shard| shard.set() == named.name).map(|shard| shard.number);
+        let own = own.or(by_name).unwrap_or(ShardId::FIRST);
+        let (mut records, mut visited) = (table.shards().to_vec(), 0);
         while let Some(record) = records.get(visited).cloned() {
-            let given = seeds.iter().find_map(|seed| address_for(&record, seed));
-            let seed = given.unwrap_or(&record.host);
-            let backend = match record.number {
-                ShardId::FIRST => first.clone(),
-                _ => Arc::new(Backend::from_seed(seed, settings).await?),
-            };
-            opened.extend((record.number != ShardId::FIRST).then(|| backend.clone()));
-            // An address that the operator has given must be right.
-            if given.is_none() && !matches!(backend.check_seeds().await, Ok(None)) {
+            let given = recovery.shards.iter().find_map(|seed| address_for(&record, seed));
+            let (seed, is_named) = (given.unwrap_or(&record.host), record.number == own);
+            ensure!(
+                !is_named || given.is_none(),
+                "--backend and --shard both give the address of {}; leave out that --shard",
+                record.name
+            );
+            let backend =
+                if is_named { named.clone() } else { Arc::new(Backend::from_seed(seed, settings).await?) };
+            opened.extend((!is_named).then(|| backend.clone()));
+            let answers = matches!(backend.check_seeds().await, Ok(None));
+            if recovery.lost_shards.contains(&record.name) {
+                ensure!(
+                    !answers,
+                    "the shard {0} answers at {seed}, so nothing was changed. To keep its data, run `shardgate \
+                     remove-shard {0}`. To give it up, stop all its members first",
+                    record.name
+                );
+                inspection.lost.push(record.clone());
+            } else if given.is_none() && !answers {
                 inspection.absent.push(seed.to_owned());
             } else {
+                // This fails for an address that the operator has given, and that doesn't answer.
                 let found = inspection.examine(catalog, &record, backend).await?;
-                let is_where_listed = given.is_none() && record.number != ShardId::FIRST;
-                let is_unlisted = table.shard(record.number).is_err();
+                let (is_where_listed, is_unlisted) =
+                    (given.is_none() && !is_named, table.shard(record.number).is_err());
                 inspection.shards.push(Found { is_where_listed, is_unlisted, ..found });
             }
             visited += 1;
@@ -90,60 +137,109 @@ impl Inspection {
                 records.extend(inspection.added_since(&records, former));
             }
         }
-        for seed in seeds {
-            let (shard, address) = seed.split_once('=').unzip();
-            let set = Backend::split_seed(address.unwrap_or(seed)).context("--shard")?.0;
-            ensure!(
-                records
-                    .iter()
-                    .any(|shard| address_for(shard, seed).is_some() && shard.number != ShardId::FIRST),
-                "--shard names {}, which is the first shard or no shard of this cluster; give the first shard's address \
-                 with --backend, and a replica set with a new name as SHARD=SET/HOST:PORT",
-                shard.unwrap_or(set)
-            );
-        }
+        inspection.check_names(recovery, &records)?;
         for collection in table.collections() {
             if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
                 inspection.find_replaced(collection).await?;
             }
         }
+        inspection.losses = lost::report(table, &inspection.lost);
+        match &mirrored {
+            Some(mirrored) => inspection.compare_mirror(mirrored),
+            None => inspection.compare_catalog(catalog, table.version).await?,
+        }
+        Ok(Inspection { mirrored, ..inspection })
+    }
+
+    /// Fails if the operator has named a shard that isn't among these.
+    fn check_names(&self, recovery: &Recovery, records: &[ShardRecord]) -> Result<()> {
+        let names = Vec::from_iter(records.iter().map(|shard| shard.name.as_str())).join(", ");
+        for seed in &recovery.shards {
+            let (shard, address) = seed.split_once('=').unzip();
+            let set = Backend::split_seed(address.unwrap_or(seed)).context("--shard")?.0;
+            ensure!(
+                records.iter().any(|shard| address_for(shard, seed).is_some()),
+                "--shard names {}, and the shards are {names}; give a replica set with a new name as SHARD=SET/HOST:PORT",
+                shard.unwrap_or(set)
+            );
+        }
+        // A recovery that was interrupted may have removed it already.
+        for name in recovery.lost_shards.iter().filter(|_| !self.identity.recovering) {
+            ensure!(
+                records.iter().any(|own| own.name == *name),
+                "--lost-shard names {name}, and the shards are {names}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Finds the shards that have seen a later catalog. `loaded` is its version from before their gates were read.
+    async fn compare_catalog(&mut self, catalog: &Catalog, loaded: i64) -> Result<()> {
         let (latest, version) = catalog.latest_identity().await?;
-        for Found { record, gate, objection, is_unlisted, .. } in &inspection.shards {
+        for Found { record, gate, objection, is_unlisted, .. } in &self.shards {
             let has_seen_more =
                 gate.count_for(record.number) > latest.counter(record.number) + 1 || gate.required > version;
             // A running leader may have just added the unlisted shard, but then the version has changed too.
-            if (objection.is_none() && has_seen_more) || (*is_unlisted && version == table.version) {
-                inspection.ahead.push(record.name.clone());
+            if (objection.is_none() && has_seen_more) || (*is_unlisted && version == loaded) {
+                self.ahead.push(record.name.clone());
             }
         }
-        Ok(inspection)
+        Ok(())
+    }
+
+    /// Data changes its owner only after a barrier, which leaves its version in a gate. So a mirror is as good as the
+    /// catalog if no gate has a later version, and no job stood between its barrier and its commit.
+    fn compare_mirror(&mut self, mirrored: &Mirrored) {
+        let ahead = self
+            .shards
+            .iter()
+            .filter(|shard| shard.is_unlisted || shard.version_seen() > mirrored.table.version);
+        self.ahead = ahead.map(|shard| shard.record.name.clone()).collect();
+        self.in_flux = point::in_flux(&mirrored.table, &mirrored.jobs).cloned();
+        self.is_exact = self.is_in_step();
+    }
+
+    /// The address of the catalog that the shards last obeyed.
+    pub fn last_catalog(&self) -> Option<Membership> {
+        self.latest_counter().map(|counter| Membership::at(&counter.catalog))
+    }
+
+    /// That address, if the catalog at hand is from before a move there.
+    pub fn later_catalog(&self) -> Option<Membership> {
+        let own = [Some(&self.members), self.recorded.as_ref()];
+        self.last_catalog()
+            .filter(|last| !self.ahead.is_empty() && own.iter().flatten().all(|own| own.set() != last.set()))
+    }
+
+    fn latest_counter(&self) -> Option<&Counter> {
+        self.shards
+            .iter()
+            .filter_map(|shard| shard.gate.counter.as_ref())
+            .max_by_key(|counter| counter.version)
     }
 
     /// Fails unless every replica set in reach is at this restore point.
     pub async fn confirm_point(&mut self, catalog: &Catalog, name: ObjectId) -> Result<()> {
         for set in self.sets(catalog) {
             ensure!(
-                point::is_at(set, name).await?,
+                point::is_at(&set, name).await?,
                 "the replica set {} is not at the restore point {name}, so nothing was changed; restore it up to and \
                  including that point's time, or give the address of its copy",
                 set.name
             );
         }
-        let is_in_step = self.ahead.is_empty()
-            && self.estranged().next().is_none()
-            && !self.shards.iter().any(Found::is_behind);
         ensure!(
-            is_in_step,
+            self.is_in_step(),
             "{} So these replica sets are not all at the restore point {name}, and nothing was changed",
             self.findings().join(" ")
         );
-        self.is_at_point = true;
+        self.is_exact = true;
         Ok(())
     }
 
     /// The replica sets in reach, including the catalog's.
-    pub fn sets<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = &'a Backend> {
-        self.shards.iter().map(|shard| &*shard.backend).chain([&*catalog.backend])
+    pub fn sets(&self, catalog: &Catalog) -> Vec<Arc<Backend>> {
+        self.shards.iter().map(|shard| shard.backend.clone()).chain([catalog.backend()]).collect()
     }
 
     /// Finds every shard on which the collection was replaced. The catalog names only the first that was
@@ -161,8 +257,7 @@ impl Inspection {
 
     /// The shards that the latest gate names, and that joined after all those which the catalog has known.
     fn added_since(&self, known: &[ShardRecord], former: Option<ShardId>) -> Vec<ShardRecord> {
-        let counters = self.shards.iter().filter_map(|shard| shard.gate.counter.as_ref());
-        let latest = counters.max_by_key(|counter| counter.version).map_or(&[][..], |own| &own.shards);
+        let latest = self.latest_counter().map_or(&[][..], |own| &own.shards);
         let last = known.iter().map(|shard| shard.number).max().max(former);
         let is_new = |shard: &&ShardRecord| {
             Some(shard.number) > last
@@ -187,8 +282,8 @@ impl Inspection {
         ensure!(
             backend.name == record.set()
                 || gate.counter.as_ref().is_some_and(|own| own.shard == record.number),
-            "{members} is no copy of the shard {}, so nothing was changed; --backend must be the first shard, and \
-             each --shard the one that it names",
+            "{members} is no copy of the shard {}, so nothing was changed; each --shard must be the one that it \
+             names",
             record.name
         );
         Ok(Found {
@@ -209,6 +304,7 @@ impl Inspection {
 
     pub fn needs_new_id(&self) -> bool {
         self.moved_from().is_some()
+            || self.mirrored.is_some()
             || !self.ahead.is_empty()
             || self.identity.recovering
             || self.estranged().next().is_some()
@@ -223,14 +319,23 @@ impl Inspection {
 
     /// Whether collections may have been made, sharded or moved without the catalog knowing.
     pub fn may_be_outdated(&self) -> bool {
-        !self.ahead.is_empty() || self.identity.recovering
+        !self.ahead.is_empty() || self.in_flux.is_some() || self.identity.recovering
+    }
+
+    /// Whether the catalog and the shards in reach are from one time.
+    fn is_in_step(&self) -> bool {
+        self.ahead.is_empty()
+            && self.in_flux.is_none()
+            && self.estranged().next().is_none()
+            && !self.shards.iter().any(Found::is_behind)
     }
 
     pub fn has_loss(&self) -> bool {
-        !self.ahead.is_empty()
-            || !self.replaced.is_empty()
-            || self.shards.iter().any(Found::is_behind)
-            || self.estranged().next().is_some()
+        !(self.is_in_step() && self.replaced.is_empty() && self.lost.is_empty())
+    }
+
+    pub fn lost_ids(&self) -> ShardSet {
+        self.lost.iter().map(|shard| shard.number).collect()
     }
 
     /// Whether the shard gets a new gate, and what it holds may disagree with the routing.
@@ -240,9 +345,23 @@ impl Inspection {
 
     pub fn findings(&self) -> Vec<String> {
         let mut findings = Vec::new();
-        findings.extend(self.moved_from().map(|old| {
-            format!("The catalog was written on {old}, and is now on another replica set, {}.", self.members)
-        }));
+        match (&self.mirrored, self.moved_from()) {
+            (Some(mirrored), _) => findings.push(format!(
+                "The catalog is rebuilt on {} from a mirror with {} shards and {} collections. The mirror has no saved \
+                 documents and no changelog.",
+                self.members,
+                mirrored.table.shards().len(),
+                mirrored.table.collections().count()
+            )),
+            (None, Some(old)) => findings
+                .push(format!("The catalog was written on {old}, and is now on another replica set, {}.", self.members)),
+            (None, None) => {}
+        }
+        findings.extend(
+            self.in_flux
+                .iter()
+                .map(|scope| format!("A job was changing {scope}, and may have gone further.")),
+        );
         findings.extend((!self.ahead.is_empty()).then(|| {
             format!("The catalog is from the past: a later one was seen by {}.", self.ahead.join(", "))
         }));
@@ -263,6 +382,7 @@ impl Inspection {
             format!("The shard {} and the catalog are from either side of a recovery.", shard.record.name)
         }));
         findings.extend(self.absent.iter().map(|address| format!("Nothing answers at {address}.")));
+        findings.extend(self.losses.iter().cloned());
         findings
     }
 }
@@ -274,6 +394,11 @@ impl Found {
             .counter
             .as_ref()
             .map_or_else(|| Membership::at(&self.record.host), |own| own.members.clone())
+    }
+
+    /// The highest routing version that the gate shows.
+    pub fn version_seen(&self) -> i64 {
+        self.gate.required.max(self.gate.counter.as_ref().map_or(0, |own| own.version))
     }
 
     fn is_behind(&self) -> bool {
@@ -295,7 +420,7 @@ impl Found {
 }
 
 /// The address in `SET/HOSTS` or `SHARD=SET/HOSTS`, if that is meant for this shard.
-fn address_for<'s>(shard: &ShardRecord, seed: &'s str) -> Option<&'s str> {
+pub(super) fn address_for<'s>(shard: &ShardRecord, seed: &'s str) -> Option<&'s str> {
     match seed.split_once('=') {
         Some((name, address)) => (name == shard.name).then_some(address),
         None => (seed.split('/').next() == Some(shard.set())).then_some(seed),

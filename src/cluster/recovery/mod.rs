@@ -1,11 +1,13 @@
-//! `shardgate recover`: puts a cluster back into service after a restore, or on other hosts.
+//! `shardgate recover`: puts a cluster back into service after a restore or a loss, or on other hosts.
 //!
 //! It talks to the replica sets itself, since no proxy starts on a catalog that is a copy or from the
 //! past. Such a catalog gets a new cluster id, so that from then on no proxy of the original can use its
 //! shards, nor its proxies the original's. After a crash at any step it can run again.
 
 mod inspection;
+mod lost;
 mod point;
+mod rebuild;
 mod resharding;
 mod routing;
 mod shard_copies;
@@ -14,20 +16,23 @@ mod unlisted;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bson::oid::ObjectId;
 use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use serde::Serialize;
 use tokio::time::sleep;
 
-use inspection::Inspection;
+use inspection::{Found, Inspection};
 pub use point::{RestorePoint, whole_time};
-pub use start::check_original;
+pub use start::open_catalog;
 
 use crate::cluster::backend::Backend;
 use crate::cluster::catalog::Catalog;
+use crate::cluster::fence::gate::Gate;
 use crate::cluster::fence::lease::{LEASE, RENEWAL_PERIOD};
 use crate::cluster::fence::{Counter, GateStore};
+use crate::cluster::jobs::check_backend;
+use crate::core::routing::records::ShardRecord;
 use crate::support::settings::Settings;
 
 /// What an operator has decided.
@@ -38,6 +43,10 @@ pub struct Recovery {
     pub shards: Vec<String>,
     /// The restore point to which every replica set has been restored.
     pub restore_point: Option<ObjectId>,
+    /// Make the catalog anew from the shards' mirrors of it, on the backend unless the settings name another set.
+    pub rebuild_catalog: bool,
+    /// The shards that are gone for good, and are to be removed with all that was on them.
+    pub lost_shards: Vec<String>,
     /// Go on with a shard, a collection or a catalog from the past, without the writes that it has lost.
     pub accept_loss: bool,
     /// Let a catalog on other hosts have shards that have stayed where they were.
@@ -64,16 +73,21 @@ impl Recovery {
 
     async fn connect_and_run(&self, settings: &Settings) -> Result<Recovered> {
         let settings = &settings.without_failover_wait();
-        let first = Arc::new(Backend::new(&settings.backend, settings).await.context("backend")?);
-        let catalog_set = match &settings.catalog {
-            Some(uri) => Arc::new(Backend::new(uri, settings).await.context("catalog")?),
-            None => first.clone(),
-        };
-        let mut opened = vec![first.clone(), catalog_set.clone()];
+        let named = Arc::new(Backend::new(&settings.backend, settings).await.context("backend")?);
+        let mut opened = vec![named.clone()];
         let outcome = async {
-            let catalog = Catalog::find(catalog_set).await?;
+            check_backend(&named).await.context("backend")?;
+            let gate = Gate::on(&named).await?;
+            let (catalog, mirrored) = match self.rebuild_catalog {
+                true => rebuild::prepare(self, &named, &gate, settings).await?,
+                false => match start::find_catalog(&named, &gate, settings).await? {
+                    Ok(catalog) => (catalog, None),
+                    Err(set) => return Err(start::missing(&named, &gate, &set)),
+                },
+            };
+            opened.push(catalog.backend());
             let mut inspection =
-                Inspection::take(&catalog, first, &self.shards, settings, &mut opened).await?;
+                Inspection::take(&catalog, mirrored, (named, &gate), self, settings, &mut opened).await?;
             if let Some(name) = self.restore_point {
                 inspection.confirm_point(&catalog, name).await?;
             }
@@ -100,24 +114,44 @@ impl Recovery {
             return Ok(Recovered { findings, outcome: outcome.to_owned() });
         }
         let checked = self.check(catalog, inspection, settings).await;
-        checked.map_err(|error| anyhow::anyhow!("{} Nothing was changed: {error:#}", findings.join(" ")))?;
+        let refusal = |error| anyhow!("{} Nothing was changed: {error:#}", findings.join("\n"));
+        checked.map_err(refusal)?;
+        let lacks_consent = inspection.has_loss() && !self.accept_loss;
         if self.dry_run {
+            let flag = if lacks_consent { " with --accept-loss" } else { "" };
             return Ok(Recovered {
                 findings,
-                outcome: "It can be recovered. Nothing was changed.".to_owned(),
+                outcome: format!("It can be recovered{flag}. Nothing was changed."),
             });
+        }
+        if lacks_consent {
+            let cure = "Restore later data if you can, or add --accept-loss";
+            return Err(refusal(anyhow!("going on loses the writes that the data at hand lacks. {cure}")));
+        }
+        if let Some(mirrored) = &inspection.mirrored {
+            catalog.rebuild(mirrored).await?;
         }
         let cluster_id =
             if inspection.needs_new_id() { catalog.begin_recovery().await? } else { catalog.cluster_id };
         let version = routing::adjust(catalog, inspection).await?;
-        for shard in inspection.shards.iter().filter(|shard| inspection.resets(shard)) {
-            let (id, members, at) = (shard.record.number, shard.members.clone(), bson::DateTime::now());
-            // A copy must stay known as one until the end, in case this has to run again.
-            let members = if inspection.needs_new_id() { shard.original() } else { members };
+        let counter_of = |shard: &Found, members| {
+            let (id, at) = (shard.record.number, bson::DateTime::now());
             let (value, catalog) = (inspection.identity.counter(id) + 1, inspection.members.host.clone());
-            let shards = Vec::from_iter(inspection.shards.iter().map(|shard| shard.record.clone()));
-            let counter = Counter { shard: id, value, version, at, members, catalog, shards };
-            GateStore { backend: &shard.backend, cluster_id }.reset(&counter).await?;
+            let record = |own: &Found| ShardRecord { host: own.members.host.clone(), ..own.record.clone() };
+            Counter {
+                shard: id,
+                value,
+                version,
+                at,
+                members,
+                catalog,
+                shards: inspection.shards.iter().map(record).collect(),
+            }
+        };
+        for shard in inspection.shards.iter().filter(|shard| inspection.resets(shard)) {
+            // A copy must stay known as one until the end, in case this has to run again.
+            let members = if inspection.needs_new_id() { shard.original() } else { shard.members.clone() };
+            GateStore { backend: &shard.backend, cluster_id }.reset(&counter_of(shard, members)).await?;
         }
         let mut outcome = "Recovered.".to_owned();
         if inspection.needs_new_id() {
@@ -126,13 +160,18 @@ impl Recovery {
                 sleep(LEASE + RENEWAL_PERIOD).await;
             }
             catalog.end_recovery(cluster_id, &inspection.members).await?;
+            // From now on a proxy may start from any of the copies.
+            for shard in inspection.shards.iter().filter(|shard| shard.is_copy()) {
+                let counter = counter_of(shard, shard.members.clone());
+                GateStore { backend: &shard.backend, cluster_id }.advance(&counter).await?;
+            }
             outcome += " Start the proxies.";
         }
         // Otherwise every later backup of these sets would seem to be from that point.
         if let Some(name) = self.restore_point {
-            try_join_all(inspection.sets(catalog).map(|set| point::forget(set, name))).await?;
+            try_join_all(inspection.sets(catalog).iter().map(|set| point::forget(set, name))).await?;
         }
-        if inspection.has_loss() || (inspection.needs_new_id() && !inspection.is_at_point) {
+        if inspection.has_loss() || (inspection.needs_new_id() && !inspection.is_exact) {
             outcome += " Then run `shardgate check --repair`: what has moved since a backup may be misplaced. Such \
                         documents are kept, and their collection waits for the repair.";
         }
@@ -146,23 +185,41 @@ impl Recovery {
             ensure!(
                 inspection.moved_from().is_some() && kept.is_empty(),
                 "the shard {} is the replica set {}, not {}. Replica sets can have new names only in a copy of the whole \
-                 cluster. --backend must be the first shard",
+                 cluster",
                 shard.record.name,
                 shard.record.set(),
                 shard.backend.name
             );
         }
+        if let Some(absent) =
+            inspection.absent.first().filter(|_| inspection.needs_new_id() || !inspection.lost.is_empty())
+        {
+            bail!(
+                "every shard must be in reach; start {absent}, give its new address with --shard, or, if it is gone for \
+                 good, name it with --lost-shard"
+            );
+        }
+        lost::check(inspection).await?;
         if inspection.needs_new_id() {
-            if let Some(absent) = inspection.absent.first() {
-                anyhow::bail!(
-                    "every shard must be in reach; start {absent}, or give its new address with --shard"
+            if let Some(later) = inspection.later_catalog().filter(|_| !self.rebuild_catalog) {
+                ensure!(
+                    self.take_over,
+                    "the catalog has since moved to {later}, and this is an old one. Give that as --catalog. If it is \
+                     gone for good, use --rebuild-catalog, or go on with this one by adding --take-over"
                 );
             }
-            if let Some(original) = inspection.moved_from().filter(|_| !kept.is_empty()) {
+            if self.rebuild_catalog {
+                rebuild::check_gone(inspection, settings).await?;
+                ensure!(
+                    self.take_over || kept.is_empty() || kept.len() == inspection.shards.len(),
+                    "some of these shards are copies, and the others would leave their cluster. Name a copy of each with \
+                     --shard, or, if the original cluster is gone for good, add --take-over"
+                );
+            } else if let Some(original) = inspection.moved_from().filter(|_| !kept.is_empty()) {
                 let names = Vec::from_iter(kept.iter().map(|shard| shard.record.name.as_str())).join(", ");
                 let cure = format!("restore a copy of {names} too, and name each copy with --shard");
                 ensure!(
-                    !inspection::is_in_service(&catalog.backend, original, &inspection.members).await,
+                    !inspection::is_in_service(&catalog.backend(), original, &inspection.members).await,
                     "the original catalog is running at {original}, and the shards are its own. For a second cluster, {cure}"
                 );
                 ensure!(
@@ -185,10 +242,6 @@ impl Recovery {
                 inspection::check_abandoned(shard, catalog, settings).await?;
             }
         }
-        ensure!(
-            self.accept_loss || !inspection.has_loss(),
-            "going on loses the writes since the older backup. Restore later data if you can, or add --accept-loss"
-        );
         Ok(())
     }
 }

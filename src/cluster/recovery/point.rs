@@ -11,6 +11,7 @@ use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::backend::Backend;
+use crate::cluster::catalog::JobRecord;
 use crate::cluster::context::{Cluster, LiveLedgers};
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
@@ -55,8 +56,8 @@ pub async fn whole_time(cluster: &Arc<Cluster>) -> Result<(Timestamp, ShardSet)>
 
 impl RestorePoint {
     pub async fn create(cluster: &Arc<Cluster>) -> Result<RestorePoint> {
-        // A catalog on a replica set of its own needs the cluster time for nothing else.
-        cluster.catalog.backend.share_clock(&cluster.clock);
+        // The catalog needs the cluster time for nothing else.
+        cluster.catalog.backend().share_clock(&cluster.clock);
         let deadline = Instant::now() + CALM_WAIT;
         loop {
             match RestorePoint::attempt(cluster).await {
@@ -72,10 +73,12 @@ impl RestorePoint {
         let (before, name) = (calm_state(cluster).await?, ObjectId::new());
         let (table, sets) = (cluster.table(), cluster.backends());
         let pick = async {
-            let insert = raw! { "insert" => POINTS, "documents" => list![raw! { "_id" => name }], "writeConcern" => majority() };
+            // The catalog's replica set may be among these twice.
+            let put = raw! { "q" => raw! { "_id" => name }, "u" => raw! {}, "upsert" => true };
+            let insert = raw! { "update" => POINTS, "updates" => list![put], "writeConcern" => majority() };
             try_join_all(sets.iter().map(|set| set.run(OWN_DATABASE, insert.clone()))).await?;
             let (time, _) = whole_time(cluster).await?;
-            cluster.catalog.backend.reach(time).await.and(Ok(time))
+            cluster.catalog.backend().reach(time).await.and(Ok(time))
         };
         let time: Result<Timestamp> = pick.await;
         try_join_all(sets.iter().map(|set| forget(set, name))).await?;
@@ -104,8 +107,17 @@ pub(super) async fn forget(set: &Backend, name: ObjectId) -> Result<()> {
 /// Gives the routing version and the shards' counters. Fails while a job may have changed only some shards.
 async fn calm_state(cluster: &Arc<Cluster>) -> Result<(i64, Vec<i64>)> {
     let catalog = &cluster.catalog;
-    let (identity, version) = catalog.backend.hurry(catalog.latest_identity()).await?;
+    let (identity, version) = catalog.backend().hurry(catalog.latest_identity()).await?;
     let (jobs, table) = (catalog.unfinished_jobs().await?, cluster.reload().await?);
+    match in_flux(&table, &jobs) {
+        Some(scope) => Err(busy(&format!("a job is changing {scope}"))),
+        None if table.version != version => Err(busy("the routing keeps changing")),
+        None => Ok((version, table.shard_ids().iter().map(|shard| identity.counter(shard)).collect())),
+    }
+}
+
+/// A namespace that a job may have changed on only some shards.
+pub(super) fn in_flux<'a>(table: &'a Table, jobs: &'a [JobRecord]) -> Option<&'a Namespace> {
     // Outside its critical sections, a job that copies has made only orphans, which the routing lists.
     let copies = |task: &Task| {
         matches!(
@@ -118,11 +130,7 @@ async fn calm_state(cluster: &Arc<Cluster>) -> Result<(i64, Vec<i64>)> {
         )
     };
     let altered = jobs.iter().filter(|job| job.started && !copies(&job.task)).map(|job| &job.scope);
-    match altered.chain(table.critical_sections.iter().map(|section| &section.record.scope)).next() {
-        Some(scope) => Err(busy(&format!("a job is changing {scope}"))),
-        None if table.version != version => Err(busy("the routing keeps changing")),
-        None => Ok((version, table.shard_ids().iter().map(|shard| identity.counter(shard)).collect())),
-    }
+    altered.chain(table.critical_sections.iter().map(|section| &section.record.scope)).next()
 }
 
 fn busy(cause: &str) -> Error {

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
-use super::inspection::Inspection;
-use super::{resharding, shard_copies, unlisted};
+use super::inspection::{Found, Inspection};
+use super::{lost, resharding, shard_copies, unlisted};
 use crate::cluster::catalog::{Catalog, JobRecord};
 use crate::cluster::jobs::views;
 use crate::core::error::{Code, Error};
@@ -35,6 +35,9 @@ pub async fn adjust(catalog: &Catalog, inspection: &Inspection) -> Result<i64> {
         build(change, inspection, catalog.unfinished_jobs().await?).await
     })
     .await?;
+    if !inspection.lost.is_empty() {
+        commit(catalog, inspection, async |change| lost::remove(change, inspection).await).await?;
+    }
     commit(catalog, inspection, async |change| list_views(change, inspection).await).await
 }
 
@@ -62,9 +65,8 @@ async fn commit(
 ) -> Result<i64> {
     let mut table = load(catalog).await?;
     for _ in 0..TRIES_MAX {
-        let gates = inspection.shards.iter().map(|shard| &shard.gate);
-        let seen = gates.map(|gate| gate.required.max(gate.counter.as_ref().map_or(0, |own| own.version)));
-        let version = seen.fold(table.version, i64::max) + VERSION_MARGIN;
+        let version =
+            inspection.shards.iter().map(Found::version_seen).fold(table.version, i64::max) + VERSION_MARGIN;
         let mut change = Change { version, epoch: version, ..Change::new(&table) };
         build(&mut change).await?;
         let failure = catalog.commit(&change, None).await.err();
@@ -89,7 +91,8 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
     }
     change.log("recover", "", raw! { "findings" => inspection.findings().join(" ") });
     let reset = inspection.shards.iter().filter(|shard| inspection.resets(shard));
-    let reset = ShardSet::from_iter(reset.map(|shard| shard.record.number));
+    let reset =
+        ShardSet::from_iter(reset.map(|shard| shard.record.number).chain(inspection.lost_ids().iter()));
     if reset.is_empty() && inspection.replaced.is_empty() {
         return Ok(());
     }
@@ -103,8 +106,8 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         if !is_affected && collection.recipients().next().is_none() {
             continue;
         }
-        if inspection.is_at_point {
-            change.put_collection(at_point(collection, inspection, change.version).await?);
+        if inspection.is_exact {
+            change.put_collection(exact(collection, inspection, change.version).await?);
             continue;
         }
         let orphaned = safe_to_delete(collection, &restored, change.version);
@@ -134,14 +137,12 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
     Ok(())
 }
 
-/// At a restore point the owners have all documents, and the orphans are where the catalog lists them.
-async fn at_point(
-    collection: &Collection,
-    inspection: &Inspection,
-    version: i64,
-) -> Result<CollectionRecord> {
+/// If the routing is exact, the owners have all documents, and the orphans are where the catalog lists them.
+async fn exact(collection: &Collection, inspection: &Inspection, version: i64) -> Result<CollectionRecord> {
     let mut record = collection.record.clone();
-    record.orphaned = safe_to_delete(collection, &ShardSet::default(), version);
+    record.orphaned = safe_to_delete(collection, &inspection.lost_ids(), version);
+    record.restored |= record.orphaned.len() < collection.orphaned.len();
+    record.incomplete.take_if(|_| inspection.replaced.iter().any(|(own, _)| *own == record.namespace));
     record.shard_copies = shard_copies::find(
         &record.namespace,
         record.shard_copies,
@@ -149,7 +150,9 @@ async fn at_point(
         &collection.shards_with_copy(),
     )
     .await?;
-    for shard in inspection.shards.iter().filter(|_| !collection.orphaned.is_empty()) {
+    for shard in
+        inspection.shards.iter().filter(|_| !collection.orphaned.is_empty() && inspection.mirrored.is_none())
+    {
         // The restored oplog may begin later, and may show the restore itself as direct writes.
         let now = shard.backend.latest_time().await?;
         for orphaned in record.orphaned.iter_mut().filter(|own| own.shard == shard.record.number) {
@@ -185,7 +188,11 @@ async fn end_jobs(
 
 /// The orphaned ranges that are still safe to delete, since neither their shard nor their owners were
 /// restored.
-fn safe_to_delete(collection: &Collection, restored: &ShardSet, version: i64) -> Vec<OrphanRangeRecord> {
+pub(super) fn safe_to_delete(
+    collection: &Collection,
+    restored: &ShardSet,
+    version: i64,
+) -> Vec<OrphanRangeRecord> {
     let is_sound = |old: &&OrphanRange| {
         !restored.contains(old.record.shard)
             && !collection.chunks.within(&old.range).any(|chunk| restored.contains(chunk.shard))
@@ -206,6 +213,7 @@ fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
         | Task::Gather { .. }
         | Task::Colocate { .. }
         | Task::MovePrimary { .. }
+        | Task::MoveCatalog { .. }
         | Task::RemoveShard { .. } => false,
         Task::Reshard(_) => {
             let both =

@@ -134,7 +134,7 @@ impl Traffic {
         let filter = raw! { "ns" => namespace.as_str(), "at" => since(window.most), "format" => raw! { "$lte" => FORMAT } };
         let size = raw! { "batchSize" => 32 };
         let find = raw! { "find" => "traffic", "filter" => filter, "sort" => raw! { "at" => -1 }, "batchSize" => 32 };
-        let mut cursor = catalog.backend.open(OWN_DATABASE, find).await?;
+        let mut cursor = catalog.backend().open(OWN_DATABASE, find).await?;
         let (mut samples, mut span) = (Vec::new(), None);
         'reading: while let Some(batch) = cursor.next(size.doc()).await? {
             for record in batch.iter().map(DocBuf::doc) {
@@ -170,7 +170,7 @@ pub async fn busiest(catalog: &Catalog, within: Duration) -> Result<Vec<Namespac
         raw! { "$sort" => raw! { "statements" => -1 } },
     ];
     let command = raw! { "aggregate" => "traffic", "pipeline" => pipeline, "cursor" => raw! {} };
-    let rows = catalog.backend.read(OWN_DATABASE, command).await?;
+    let rows = catalog.backend().read(OWN_DATABASE, command).await?;
     Ok(rows.iter().filter_map(|row| Namespace::parse(row.doc().str("_id")?).ok()).collect())
 }
 

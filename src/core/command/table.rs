@@ -138,6 +138,7 @@ commands! {
     ShardDrainingStatus ["shardDrainingStatus"] => admin(Cluster("removeShard"));
     CommitShardRemoval ["commitShardRemoval"] => admin(Cluster("removeShard"));
     AddShardToZone ["addShardToZone"] => admin(ASSIGN_ZONE);
+    MoveCatalog ["moveCatalog"] => admin(Cluster("removeShard"));
     RemoveShardFromZone ["removeShardFromZone"] => admin(ASSIGN_ZONE);
     UpdateZoneKeyRange ["updateZoneKeyRange"] => admin(SET_ZONE_RANGE);
 

@@ -29,6 +29,7 @@ pub enum OrderingEvent {
     },
     Leave {
         shard: ShardId,
+        /// This is empty if the shard was lost, and its last events with it.
         host: String,
     },
 }

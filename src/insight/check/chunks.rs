@@ -28,7 +28,7 @@ pub async fn check(audit: &Audit<'_>, report: &mut Report) -> Result<()> {
     let table = table.filter(|table| table.version == stored.routing.version);
     let mut chunks: HashMap<Uuid, Vec<&ChunkRecord>> = HashMap::new();
     stored.chunks.iter().for_each(|chunk| chunks.entry(chunk.uuid).or_default().push(chunk));
-    let catalog = collection_on(&cluster.catalog.backend, &Namespace::new(OWN_DATABASE, "chunks"));
+    let catalog = collection_on(&cluster.catalog.backend(), &Namespace::new(OWN_DATABASE, "chunks"));
     for record in stored.collections.iter().filter(|record| audit.covers(&record.namespace)) {
         let chunks = chunks.remove(&record.uuid).unwrap_or_default();
         let model = table.as_deref().and_then(|table| Some((table, table.collection(&record.namespace)?)));

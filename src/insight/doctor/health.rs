@@ -39,7 +39,7 @@ impl Unfit {
 
 impl Health {
     pub async fn check(cluster: &Arc<Cluster>) -> Health {
-        let (known, catalog) = (cluster.table(), &cluster.catalog.backend);
+        let (known, catalog) = (cluster.table(), &cluster.catalog.backend());
         let is_on_a_shard = known
             .shards()
             .iter()

@@ -29,7 +29,7 @@ pub async fn check(cluster: &Cluster, table: &Table, unfit: &Unfit) -> Result<Ve
     ];
     let read = raw! { "aggregate" => "changelog", "pipeline" => pipeline, "cursor" => raw! {} };
     let mut findings = Vec::new();
-    for dropped in cluster.catalog.backend.read(OWN_DATABASE, read).await? {
+    for dropped in cluster.catalog.backend().read(OWN_DATABASE, read).await? {
         let namespace = Namespace::parse(dropped.doc().str("_id").unwrap_or_default())?;
         let shard = table.primary(namespace.database());
         let primary = cluster.backend(shard)?;

@@ -105,7 +105,7 @@ impl Request<'_> {
         let (mut matched, mut modified) = (0, 0);
         for (statement, wish) in statements.iter().zip(wishes) {
             let find = raw! { "find" => "collections", "filter" => statement.get("q"), "limit" => (!statement.flag("multi")).then_some(1) };
-            for found in self.cluster.catalog.backend.read(OWN_DATABASE, find).await? {
+            for found in self.cluster.catalog.backend().read(OWN_DATABASE, find).await? {
                 matched += 1;
                 if found.doc().flag("noBalance") != wish {
                     let namespace = Namespace::parse(found.doc().str("_id").unwrap_or_default())?;

@@ -255,6 +255,7 @@ fn command_of(job: &JobRecord, table: &Table) -> Option<DocBuf> {
             raw! { "unshardCollection" => name, "toShard" => table.shard_name(*to) }
         }
         Task::Gather { to, .. } => raw! { "moveCollection" => name, "toShard" => table.shard_name(*to) },
+        Task::MoveCatalog { to } => raw! { "moveCatalog" => to },
         Task::MovePrimary { to, .. } => raw! { "movePrimary" => name, "to" => table.shard_name(*to) },
         _ => return None,
     })

@@ -75,6 +75,7 @@ pub async fn run(
         Id::StopShardDraining => request.set_draining(false).await,
         Id::ShardDrainingStatus => request.draining_status().await,
         Id::CommitShardRemoval => request.commit_removal().await,
+        Id::MoveCatalog => request.move_catalog().await,
         Id::AddShardToZone => request.set_zone(true).await,
         Id::RemoveShardFromZone => request.set_zone(false).await,
         Id::UpdateZoneKeyRange => request.set_zone_range().await,

@@ -148,7 +148,7 @@ impl Request<'_> {
         for collection in sorted(table) {
             collections.push(self.describe(collection, &up).await?);
         }
-        let status = raw! { "shards" => states.map(shard).collect::<List>(), "collections" => collections };
+        let status = raw! { "shards" => states.map(shard).collect::<List>(), "collections" => collections, "catalog" => &cluster.catalog.backend().name };
         Ok(status.into_builder().extend(commits_in_doubt(cluster).doc()).finish())
     }
 

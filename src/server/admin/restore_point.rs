@@ -22,7 +22,7 @@ impl Request<'_> {
         let shards = table.shards().iter().map(|shard| raw! { "_id" => &shard.name, "host" => &shard.host });
         Ok(raw! {
             "name" => name.to_hex(), "clusterTime" => time, "shards" => List::from_iter(shards),
-            "catalog" => &self.cluster.catalog.backend.name, "ok" => 1.0,
+            "catalog" => &self.cluster.catalog.backend().name, "ok" => 1.0,
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::{Request, ok};
 use crate::cluster::backend::Backend;
 use crate::cluster::balancer;
-use crate::cluster::jobs::{Remains, check_backend, movable_collections};
+use crate::cluster::jobs::{Remains, catalog_target, check_backend, movable_collections};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::records::{Bounds, ShardRecord};
 use crate::core::routing::{Namespace, OWN_DATABASE, ShardId};
@@ -93,6 +93,12 @@ impl Request<'_> {
             ));
         }
         self.job(Namespace::of_database(OWN_DATABASE), Task::RemoveShard { shard: shard.number }).await
+    }
+
+    pub(super) async fn move_catalog(&self) -> Result<DocBuf> {
+        // This also keeps a URI that was given by mistake, perhaps with a password, out of the catalog.
+        let to = catalog_target(&self.table, self.subject()?)?;
+        self.job(Namespace::of_database(OWN_DATABASE), Task::MoveCatalog { to }).await
     }
 
     pub(super) async fn set_zone(&self, is_member: bool) -> Result<DocBuf> {

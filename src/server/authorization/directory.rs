@@ -142,6 +142,10 @@ async fn refresh(cluster: &Cluster, users: &[Arc<User>]) -> Result<()> {
 
 /// Gives `None` for the proxy's own account, since that has a different id on each shard.
 fn id_of(cluster: &Cluster, found: Doc) -> Option<Uuid> {
-    let is_own = cluster.account().is_some_and(|own| own.is(found.str("db"), found.str("user")));
+    let is_own = cluster
+        .backends()
+        .iter()
+        .filter_map(|set| set.account())
+        .any(|own| own.is(found.str("db"), found.str("user")));
     found.get("userId")?.as_uuid().filter(|_| !is_own)
 }

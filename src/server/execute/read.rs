@@ -1,7 +1,10 @@
 //! Forwarding to one shard, and merging cursors from several.
 
+use std::sync::Arc;
+
 use super::Router;
-use crate::cluster::backend::around_notablescan;
+use crate::cluster::backend::{Backend, around_notablescan};
+use crate::cluster::context::Cluster;
 use crate::cluster::fence::Pin;
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::command::CommandId;
@@ -21,9 +24,17 @@ impl Router {
             .then(|| body.as_ref().map_or(command.body, DocBuf::doc));
         let body = writing.map(|body| body.with("cursor", raw! {})).or(body);
         let body = body.as_ref().map_or(command.body, DocBuf::doc);
+        let catalog = &caller.cluster.catalog;
+        let settings_write = match shard == ShardId::CATALOG && writes {
+            true => Some(boxed(|| unsealed(caller.cluster)).await?),
+            false => None,
+        };
         let mut answer = caller
             .relay(shard, body, command.sequences, if writes { Purpose::Write } else { Purpose::Read })
             .await?;
+        if let Some((set, lifted)) = &settings_write {
+            boxed(|| catalog.confirm(set, *lifted)).await?;
+        }
         // MongoDB's own `config` is exempt from `notablescan`.
         if shard == ShardId::CATALOG
             && let Some(hinted) = around_notablescan(body, answer.reply.doc())
@@ -101,4 +112,11 @@ fn ownership_filter(caller: &Caller, namespace: &Namespace, find: &DocBuf) -> Op
 /// them.
 fn cursor_pin(caller: &Caller, shards: ShardSet) -> Option<Pin> {
     caller.pin.filter(|_| caller.transaction.is_none()).cloned().inspect(|pin| pin.narrow(shards))
+}
+
+/// Waits while the catalog moves, and gives its replica set with the last seal.
+async fn unsealed(cluster: &Arc<Cluster>) -> Result<(Arc<Backend>, i64)> {
+    let lifted = cluster.catalog.await_unsealed().await?;
+    cluster.reload().await?;
+    Ok((cluster.backend(ShardId::CATALOG)?, lifted))
 }

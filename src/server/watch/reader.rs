@@ -100,6 +100,7 @@ impl Fetch {
         let (mut reader, reply) = match (reader, &self.former) {
             (Some(reader), _) => self.go_on(reader).await?,
             (None, None) => self.open(self.cluster.backend(self.shard).map_err(|_| has_just_left())?).await?,
+            (None, Some(seed)) if seed.is_empty() => return Err(has_been_lost()),
             (None, Some(seed)) => self.open_former(seed).await?,
         };
         let mut events = reply.doc().cursor_batch().docs().map(|event| reply.share(event)).collect();
@@ -166,6 +167,11 @@ impl Fetch {
     fn identity(&self) -> Identity<'_> {
         Identity { user: self.request.user.as_ref(), ..Identity::own(&APP_NAME) }
     }
+}
+
+fn has_been_lost() -> Error {
+    let cause = "a shard has been lost since that point, with its last events";
+    Error::new(Code::HISTORY_LOST, format!("{cause}; read the data again, and open a new stream"))
 }
 
 fn has_just_left() -> Error {

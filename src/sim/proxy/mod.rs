@@ -85,7 +85,7 @@ impl Proxy {
             links: world.sets.iter().map(link).collect(),
             target: Cell::new(0),
             world: world.clone(),
-            fence: Fence::new(ProcessClock(process.clone()), FAILOVER_WAIT, None),
+            fence: Fence::new(ProcessClock(process.clone()), FAILOVER_WAIT),
             loads: Loads::default(),
             cluster_time,
             snapshots: Snapshots::default(),

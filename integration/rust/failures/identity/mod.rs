@@ -1,7 +1,9 @@
 //! A cluster knows its own replica sets from copies of them, and from their past.
 
+mod catalog_moves;
 mod copies;
 mod joining;
+mod losses;
 mod members;
 mod restores;
 
@@ -48,8 +50,13 @@ async fn own(set: &Client, collection: &str) -> Document {
 
 /// Waits until a backup that was taken before the call is from the past.
 async fn await_counting(shards: &Shards) {
+    await_counting_on(shards, 0).await;
+}
+
+/// The same with the catalog on this set.
+async fn await_counting_on(shards: &Shards, home: usize) {
     let counter = async || {
-        let counters = own(&shards.direct[0], "identity").await.get_document("counters").cloned();
+        let counters = own(&shards.direct[home], "identity").await.get_document("counters").cloned();
         counters.ok().filter(|counters| counters.contains_key("1")).map_or(0, |own| number(&own, "1"))
     };
     let target = counter().await + 3;

@@ -2,6 +2,7 @@
 
 use super::databases::user_databases;
 use crate::cluster::backend::{Backend, Membership};
+use crate::cluster::catalog::MIRROR;
 use crate::cluster::context::{Cluster, NOTES, SCRATCH};
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::jobs::Listed;
@@ -13,8 +14,8 @@ use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::{Doc, DocBuf};
 
 /// What a removed shard keeps in its own database, none of which is anybody's data.
-const BOOKKEEPING: [&str; 9] =
-    ["gate", "tokens", "markers", DIRECT_WRITES, DROPS, "copiedUsers", "workspaces", NOTES, SCRATCH];
+const BOOKKEEPING: [&str; 10] =
+    [MIRROR, "gate", "tokens", "markers", DIRECT_WRITES, DROPS, "copiedUsers", "workspaces", NOTES, SCRATCH];
 
 /// Refuses a set that may hold a part of some cluster's collections.
 pub async fn check_free(cluster: &Cluster, backend: &Backend, gate: &Gate) -> Result<()> {
@@ -22,9 +23,13 @@ pub async fn check_free(cluster: &Cluster, backend: &Backend, gate: &Gate) -> Re
     let former = cluster.catalog.last_former_shard().await?;
     let was_removed = |shard| Some(shard) <= former && cluster.table().shard(shard).is_err();
     // A copy of a cluster of one shard keeps its id, so the catalog's address must tell the two apart.
-    let members = cluster.catalog.backend.membership().await?;
+    let members = cluster.catalog.backend().membership().await?;
+    let mut homes =
+        Vec::from_iter(cluster.catalog.identity().await?.former_homes.iter().map(|own| Membership::at(own)));
+    homes.push(members.clone());
     let obeys_another = gate.counter.as_ref().is_some_and(|own| {
-        !Membership::at(&own.catalog).is_same_set(&members) && own.members.id != members.id
+        homes.iter().all(|home| !Membership::at(&own.catalog).is_same_set(home))
+            && own.members.id != members.id
     });
     let message = match gate.cluster {
         None => return Ok(()),
@@ -34,8 +39,8 @@ pub async fn check_free(cluster: &Cluster, backend: &Backend, gate: &Gate) -> Re
                     "it holds no data, so if that cluster no longer lists it, drop the database {OWN_DATABASE} on it"
                 ),
                 false => "it holds data of that cluster, which may be nowhere else. Run `shardgate remove-shard` there \
-                          first; or, if that cluster has lost its catalog, restore the catalog from a backup and run \
-                          `shardgate recover`"
+                          first; or, if that cluster has lost its catalog, rebuild the catalog or restore it from a \
+                          backup, with `shardgate recover`"
                     .to_owned(),
             };
             format!("{set} is a shard of {}, and a replica set can serve only one; {cure}", gate.master())

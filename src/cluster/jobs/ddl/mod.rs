@@ -3,6 +3,7 @@
 
 mod alter;
 pub mod builds;
+mod catalog;
 mod chunks;
 mod colocate;
 mod configure;
@@ -20,6 +21,7 @@ mod staging;
 mod unique;
 mod views;
 
+pub use catalog::catalog_target;
 pub use databases::{check_backend, user_databases};
 #[cfg(test)]
 pub use gather::next_part;
@@ -138,6 +140,7 @@ impl<'a> Script<'a> {
             Task::Untrack {} => self.untrack().await,
             Task::MovePrimary { from, to } => self.move_primary(*from, *to).await,
             Task::RemoveShard { shard } => self.remove_shard(*shard).await,
+            Task::MoveCatalog { to } => self.move_catalog(to).await,
             Task::ResumeDelete { range, accepted } => {
                 range_deletion::accept(self.leader, self.namespace, *range, *accepted).await?;
                 self.finish(ok(), |change| range_deletion::resume(change, self.namespace, *range)).await

@@ -102,6 +102,7 @@ impl Script<'_> {
             self.drop_empty_copies(shard).await?;
         }
         self.leave_collections(shard).await?;
+        self.bring_catalog_off(shard).await?;
         // With no collection left to watch there, this restores the shard's profiler settings.
         direct::look(&self.leader.term, &self.leader.direct_clients, shard, Duration::MAX).await;
         self.leader.hooks.reach(self.namespace, Step::Before("drop copies")).await;
@@ -116,7 +117,7 @@ impl Script<'_> {
         if let Some(heir) = heir {
             // The next oldest shard is about to become the source of users and roles.
             users::copy_to_all(self.cluster).await?;
-            users::check_may_inherit(self.cluster, &*self.cluster.backend(heir)?).await?;
+            users::check_may_inherit(&*self.cluster.backend(heir)?).await?;
             let (table, backend) = (self.cluster.table(), self.cluster.backend(heir)?);
             for database in
                 user_databases(&backend).await?.iter().filter(|name| table.database(name).is_none())
