@@ -4,18 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::cluster::backend::{Backend, Membership};
 use crate::cluster::catalog::{Catalog, LOST_CURE};
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::fence::lease::RENEWAL_PERIOD;
-use crate::cluster::jobs::{check_arbiters, check_backend};
+use crate::cluster::jobs::{COUNTER_PERIOD, check_arbiters, check_backend};
 use crate::core::error::Error;
 use crate::core::routing::records::ShardRecord;
 use crate::core::routing::{OWN_DATABASE, ShardId};
 use crate::support::settings::Settings;
 
+const GATE_POLL: Duration = Duration::from_millis(250);
 /// Long enough for several heartbeats of a leader.
 const BEAT_WAIT: Duration = Duration::from_secs(2);
 /// How many lease renewals to wait for. They take longer than the replacement of a leader that has stopped.
@@ -26,13 +27,21 @@ const RENEWALS_SEEN: usize = 3;
 pub async fn open_catalog(named: &Arc<Backend>, settings: &Settings) -> Result<(Catalog, Option<ShardId>)> {
     let found = check_backend(named).await.context("backend")?;
     // Read before the catalog, so that a gate proves that there is one.
-    let gate = Gate::on(named).await?;
+    let mut gate = Gate::on(named).await?;
     match check_arbiters(named).await {
         // A cluster that exists must be able to restart.
         Err(error) if gate.cluster.is_some() => tracing::warn!("{error}"),
         result => result.context("backend")?,
     }
-    let catalog = match find_catalog(named, &gate, settings).await? {
+    let (mut catalog, deadline) =
+        (find_catalog(named, &gate, settings).await?, Instant::now() + COUNTER_PERIOD * 2);
+    // The leader has yet to give the catalog's address to a shard that has just been added.
+    while catalog.is_err() && gate.cluster.is_some() && gate.counter.is_none() && Instant::now() < deadline {
+        sleep(GATE_POLL).await;
+        gate = Gate::on(named).await?;
+        catalog = find_catalog(named, &gate, settings).await?;
+    }
+    let catalog = match catalog {
         Ok(catalog) => catalog,
         Err(set) if gate.cluster.is_some() => return Err(missing(named, &gate, &set)),
         Err(set) => {
