@@ -27,6 +27,8 @@ pub struct IdentityRecord {
     pub cluster: Option<ObjectId>,
     /// A recovery has begun to change the gates.
     pub recovering: bool,
+    /// That recovery has rebuilt the catalog. The value says whether its mirror was current.
+    pub rebuilt: Option<bool>,
     /// The addresses from which the catalog has moved. The gate of a shard that was removed may still name one.
     #[serde(rename = "formerHomes")]
     pub former_homes: Vec<String>,
@@ -37,6 +39,13 @@ pub struct IdentityRecord {
 impl IdentityRecord {
     pub fn counter(&self, shard: ShardId) -> i64 {
         self.counters.get(&shard.0.to_string()).copied().unwrap_or(0)
+    }
+
+    /// Takes in values that the counters are known to have had.
+    pub fn raise(&mut self, reached: &[(ShardId, i64)]) {
+        for (shard, value) in reached {
+            self.counters.insert(shard.0.to_string(), self.counter(*shard).max(*value));
+        }
     }
 }
 
@@ -98,7 +107,14 @@ impl Catalog {
         let vacate = doc! { "$set": { "proxy": null } };
         self.collection("leader").update_one(doc! { "_id": "leader" }, vacate).await?;
         let fields = doc! { "cluster": cluster_id, "home": bson::serialize_to_document(members)? };
-        self.put_identity(doc! { "$set": fields, "$unset": { "recovering": 1 } }).await
+        self.put_identity(doc! { "$set": fields, "$unset": { "recovering": 1, "rebuilt": 1 } }).await
+    }
+
+    /// Stores the counters of a rebuilt catalog, and marks it so that an interrupted recovery goes on as it began.
+    pub(super) async fn begin_rebuilt(&self, identity: &IdentityRecord, is_exact: bool) -> Result<()> {
+        let counters = bson::serialize_to_document(&identity.counters)?;
+        self.put_identity(doc! { "$set": { "recovering": true, "rebuilt": is_exact, "counters": counters } })
+            .await
     }
 
     async fn put_identity(&self, update: Document) -> Result<()> {

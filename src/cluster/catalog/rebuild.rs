@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use bson::oid::ObjectId;
 use bson::{RawDocument, RawDocumentBuf, doc};
+use mongodb::options::ReadConcern;
 use serde::Serialize;
 
+use super::home::{points_elsewhere, routing_on};
 use super::identity::IDENTITY;
 use super::mirror::{self, Entry, WHOLE};
 use super::open::cluster_on;
 use super::{Catalog, IdentityRecord, JobRecord, by_id, deleted, named, records, snapshot};
 use crate::cluster::backend::Backend;
-use crate::core::error::{Code, Error, Result};
+use crate::core::error::Result;
 use crate::core::routing::{Change, Edit, ShardId, Table};
 use crate::core::wire::DocBuf;
 
@@ -88,19 +90,19 @@ impl Mirrored {
 }
 
 impl Catalog {
-    /// Fails if the replica set holds another cluster's catalog.
-    pub async fn check_replaceable(&self) -> Result<()> {
+    /// The cluster id and the routing version of the catalog that this very replica set holds, as far as it has them.
+    pub async fn present(&self) -> Result<Option<(ObjectId, Option<i64>)>> {
         let set = self.backend();
-        if cluster_on(&set).await?.is_some_and(|id| !self.is_related(id)) {
-            let message =
-                format!("{} has the catalog of another cluster; name another with --catalog", set.name);
-            return Err(Error::new(Code::ILLEGAL_OPERATION, message));
-        }
-        Ok(())
+        let (routing, cluster_id) =
+            tokio::try_join!(routing_on(&set, ReadConcern::majority()), cluster_on(&set))?;
+        let has_left = routing.as_deref().is_some_and(points_elsewhere);
+        Ok(cluster_id
+            .filter(|_| !has_left)
+            .map(|id| (id, routing.and_then(|own| own.get_i64("version").ok()))))
     }
 
     /// Stores the mirrored catalog, marked as being recovered. An older catalog keeps its saved documents and its logs.
-    pub async fn rebuild(&self, mirrored: &Mirrored) -> Result<()> {
+    pub async fn rebuild(&self, mirrored: &Mirrored, is_exact: bool) -> Result<()> {
         self.complete().await?;
         // Until these two are back, nobody takes the rest for a catalog.
         let last = ["routing", "version"];
@@ -120,7 +122,7 @@ impl Catalog {
         for name in WHOLE.into_iter().chain(["shards", "formerShards", IDENTITY]) {
             self.replace(name, mirrored.latest(name)).await?;
         }
-        self.begin_recovery().await?;
+        self.begin_rebuilt(&mirrored.identity, is_exact).await?;
         for name in last {
             self.replace(name, mirrored.latest(name)).await?;
         }

@@ -2,9 +2,11 @@
 //! only if the routing is still as it was copied. [`home`](super::home) has the proxies' side.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::{Bson, Document, RawDocumentBuf, doc};
 use mongodb::options::{ReadConcern, WriteConcern};
+use tokio::time::timeout;
 
 use super::home::{ELSEWHERE, Elsewhere, SEALED, points_elsewhere, routing_on};
 use super::identity::IDENTITY;
@@ -43,6 +45,7 @@ const COPIED: [&str; 23] = [
     "actionlog",
     SAVED,
 ];
+const WRITE_WAIT: Duration = Duration::from_secs(30);
 const BATCH_RECORDS: i32 = 4000;
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -84,7 +87,7 @@ impl<'a> Transfer<'a> {
         let source = catalog.backend();
         let (from, to) = tokio::try_join!(source.membership(), target.membership())?;
         let transfer = Transfer { source, target, table, token, from, to };
-        transfer.claim().await.and(Ok(transfer))
+        transfer.bounded(transfer.claim()).await.and(Ok(transfer))
     }
 
     async fn claim(&self) -> Result<()> {
@@ -153,6 +156,18 @@ impl<'a> Transfer<'a> {
 
     /// Commits the command only while the claim stands, so a leader that was paused and replaced writes nothing.
     async fn write(&self, command: DocBuf) -> Result<()> {
+        self.bounded(self.write_fenced(command)).await
+    }
+
+    /// All jobs wait for the transfer, so it mustn't wait for long on a target that stores no majority write.
+    async fn bounded(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
+        timeout(WRITE_WAIT, write).await.unwrap_or_else(|_| {
+            let cause = format!("{} stored no write with a majority in {WRITE_WAIT:?}", self.target.name);
+            Err(Error::new(Code::EXCEEDED_TIME_LIMIT, cause))
+        })
+    }
+
+    async fn write_fenced(&self, command: DocBuf) -> Result<()> {
         let (database, command) =
             (database_on(&self.target), RawDocumentBuf::from_bytes(command.bytes().to_vec())?);
         let mut session = database.client().start_session().await?;

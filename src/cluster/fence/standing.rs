@@ -30,6 +30,9 @@ pub struct Counter {
     /// The cluster's shards at that time. A catalog from the past learns from these which it lacks.
     #[serde(default)]
     pub shards: Vec<ShardRecord>,
+    /// The catalog's counters at that time. Without the catalog, these still show a shard from the past.
+    #[serde(default)]
+    pub reached: Vec<(ShardId, i64)>,
 }
 
 impl Counter {
@@ -109,8 +112,9 @@ mod tests {
 
     fn gate(shard: u16, value: i64) -> Gate {
         let (at, members) = (bson::DateTime::MIN, Membership::at("rs/a:1"));
-        let (catalog, shards) = Default::default();
-        let counter = Counter { shard: ShardId(shard), value, version: 1, at, members, catalog, shards };
+        let (catalog, shards, reached) = Default::default();
+        let counter =
+            Counter { shard: ShardId(shard), value, version: 1, at, members, catalog, shards, reached };
         Gate { cluster: Some(CLUSTER), counter: Some(counter), ..Gate::default() }
     }
 

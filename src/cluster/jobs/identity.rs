@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::leader::Leader;
 use super::{mirrors, restores};
 use crate::cluster::backend::Membership;
+use crate::cluster::catalog::IdentityRecord;
 use crate::cluster::context::Cluster;
 use crate::cluster::fence::gate::OPERATION_TIMEOUT;
 use crate::cluster::fence::{Counter, GateStore};
@@ -43,7 +44,7 @@ async fn count(leader: &Leader) -> Result<()> {
     let (record, catalog) = tokio::try_join!(cluster.catalog.identity(), home.membership())?;
     let advance = async |shard: &ShardRecord| {
         let value = record.counter(shard.number);
-        let members = timeout(OPERATION_TIMEOUT, advance(cluster, shard.number, value, &catalog)).await;
+        let members = timeout(OPERATION_TIMEOUT, advance(cluster, shard.number, &record, &catalog)).await;
         Some((shard.number, value, members.ok()?.ok()??))
     };
     let advanced = Vec::from_iter(join_all(table.shards().iter().map(advance)).await.into_iter().flatten());
@@ -64,11 +65,11 @@ async fn count(leader: &Leader) -> Result<()> {
     Ok(())
 }
 
-/// Gives the shard's members, if its counter is now one above `value`.
+/// Gives the shard's members, if its counter is now one above the catalog's.
 async fn advance(
     cluster: &Cluster,
     id: ShardId,
-    value: i64,
+    record: &IdentityRecord,
     catalog: &Membership,
 ) -> Result<Option<Membership>> {
     let backend = cluster.backend(id)?;
@@ -78,7 +79,9 @@ async fn advance(
     }
     let (members, table, at) = (backend.membership().await?, cluster.table(), bson::DateTime::now());
     let (version, catalog, shards) = (table.version, catalog.host.clone(), table.shards().to_vec());
-    let counter = Counter { shard: id, value: value + 1, version, at, members, catalog, shards };
+    let reached = Vec::from_iter(table.shard_ids().iter().map(|shard| (shard, record.counter(shard))));
+    let counter =
+        Counter { shard: id, value: record.counter(id) + 1, version, at, members, catalog, shards, reached };
     let store = GateStore { backend: &backend, cluster_id: cluster.catalog.cluster_id };
     Ok(store.advance(&counter).await?.then_some(counter.members))
 }

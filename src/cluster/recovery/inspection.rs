@@ -102,6 +102,10 @@ impl Inspection {
             .filter(|own| Some(*own) > former || table.shard(*own).is_ok());
         let by_name = table.shards().iter().find(|shard| shard.set() == named.name).map(|shard| shard.number);
         let own = own.or(by_name).unwrap_or(ShardId::FIRST);
+        // The addresses in a copy's catalog are those of the original's shards, which answer or not.
+        let found = named.membership().await?;
+        let is_copy = inspection.moved_from().is_some()
+            && gate.counter.as_ref().is_some_and(|own| !own.members.is_same_set(&found));
         let (mut records, mut visited) = (table.shards().to_vec(), 0);
         while let Some(record) = records.get(visited).cloned() {
             let given = recovery.shards.iter().find_map(|seed| address_for(&record, seed));
@@ -117,7 +121,7 @@ impl Inspection {
             let answers = matches!(backend.check_seeds().await, Ok(None));
             if recovery.lost_shards.contains(&record.name) {
                 ensure!(
-                    !answers,
+                    !answers || is_copy,
                     "the shard {0} answers at {seed}, so nothing was changed. To keep its data, run `shardgate \
                      remove-shard {0}`. To give it up, stop all its members first",
                     record.name
@@ -139,13 +143,19 @@ impl Inspection {
         }
         inspection.check_names(recovery, &records)?;
         for collection in table.collections() {
-            if let Some(Incomplete::ReplacedOn(_)) = collection.record.incomplete {
-                inspection.find_replaced(collection).await?;
+            let is_noticed = matches!(collection.record.incomplete, Some(Incomplete::ReplacedOn(_)));
+            // Without a catalog, no leader has looked since.
+            if is_noticed || mirrored.is_some() {
+                inspection.find_replaced(collection, is_noticed).await?;
             }
         }
         inspection.losses = lost::report(table, &inspection.lost);
         match &mirrored {
             Some(mirrored) => inspection.compare_mirror(mirrored),
+            // The gates that an interrupted recovery has reset no longer show what they had seen.
+            None if inspection.identity.rebuilt == Some(true) => {
+                inspection.is_exact = inspection.is_in_step()
+            }
             None => inspection.compare_catalog(catalog, table.version).await?,
         }
         Ok(Inspection { mirrored, ..inspection })
@@ -243,9 +253,9 @@ impl Inspection {
     }
 
     /// Finds every shard on which the collection was replaced. The catalog names only the first that was
-    /// seen.
-    async fn find_replaced(&mut self, collection: &Collection) -> Result<()> {
-        for shard in &self.shards {
+    /// seen. A copy that was made by mongorestore has new UUIDs throughout, so it counts only `with_copies`.
+    async fn find_replaced(&mut self, collection: &Collection, with_copies: bool) -> Result<()> {
+        for shard in self.shards.iter().filter(|shard| with_copies || !shard.is_copy()) {
             if let Some(shard_copy) = collection.copy_on(shard.record.number)
                 && !is_in_place(&shard.backend, collection.namespace(), shard_copy).await?
             {
@@ -319,7 +329,11 @@ impl Inspection {
 
     /// Whether collections may have been made, sharded or moved without the catalog knowing.
     pub fn may_be_outdated(&self) -> bool {
-        !self.ahead.is_empty() || self.in_flux.is_some() || self.identity.recovering
+        !self.is_exact && (!self.ahead.is_empty() || self.in_flux.is_some() || self.identity.recovering)
+    }
+
+    pub fn is_rebuilt(&self) -> bool {
+        self.mirrored.is_some() || self.identity.rebuilt.is_some()
     }
 
     /// Whether the catalog and the shards in reach are from one time.

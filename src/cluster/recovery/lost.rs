@@ -2,6 +2,7 @@
 //! their databases, without the data.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
@@ -9,7 +10,7 @@ use super::inspection::{Found, Inspection};
 use super::routing::safe_to_delete;
 use crate::cluster::jobs::{Listed, check_may_inherit, replicate};
 use crate::core::command::majority;
-use crate::core::routing::records::{Incomplete, ShardCopyRecord, ShardRecord};
+use crate::core::routing::records::{Incomplete, ReshardingState, ShardCopyRecord, ShardRecord};
 use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardSet, Table};
 use crate::core::wire::Timestamp;
 
@@ -25,6 +26,21 @@ pub fn report(table: &Table, lost: &[ShardRecord]) -> Vec<String> {
         lines.push(format!("The shard {} is removed, with all that was on it:", shard.name));
         for collection in collections.iter().filter(|own| own.chunks.owners().contains(shard.number)) {
             lines.push(format!("- {}", loss_of(table, collection, shard)));
+        }
+        let is_in_use = |own: &&Arc<Collection>| own.record.temporary != Some(ReshardingState::Abandoned);
+        for temporary in
+            table.temporary_collections().filter(is_in_use).filter(|own| own.copy_on(shard.number).is_some())
+        {
+            lines.push(format!(
+                "- A resharding ends, and {} is dropped. The other shards may have the last copies of lost documents in it, \
+                 so dump it there first.",
+                temporary.namespace()
+            ));
+            let may_have_swapped = temporary.record.temporary == Some(ReshardingState::Chosen);
+            let loss = may_have_swapped.then(|| loss_of(table, temporary, shard));
+            lines.extend(loss.map(|loss| {
+                format!("- If it has already replaced its original, the loss is by the new key: {loss}")
+            }));
         }
         let databases = table.databases().map(|own| own.name.as_str());
         for name in BTreeSet::from_iter(databases.filter(|name| table.primary(name) == shard.number)) {
@@ -127,7 +143,8 @@ async fn hand_over(
 ) -> Result<()> {
     let (heir, name, mut record) = (heir(inspection)?, collection.namespace(), collection.record.clone());
     let has_lost_chunks = collection.chunks.owners().iter().any(|owner| lost.contains(owner));
-    let goes_to_heir = has_lost_chunks || lost.contains(change.table.primary(name.database()));
+    let has_lost_primary = lost.contains(change.table.primary(name.database()));
+    let goes_to_heir = has_lost_chunks || has_lost_primary;
     if !goes_to_heir && !collection.shards_with_copy().iter().any(|shard| lost.contains(shard)) {
         return Ok(());
     }
@@ -137,21 +154,25 @@ async fn hand_over(
         .incomplete
         .take_if(|cause| matches!(cause, Incomplete::ReplacedOn(shard) if lost.contains(*shard)));
     record.orphaned = safe_to_delete(collection, lost, change.version);
+    if record.shard_copies.is_empty() {
+        change.forget_collection(record.uuid);
+        return Ok(());
+    }
     if goes_to_heir && record.temporary.is_none() {
-        let Some(model) =
-            inspection.shards.iter().find(|own| collection.copy_on(own.record.number).is_some())
-        else {
-            change.forget_collection(record.uuid);
-            return Ok(());
-        };
         if collection.copy_on(heir.record.number).is_none() {
-            let uuid = replicate(&model.backend, &heir.backend, name, true).await?;
+            let Some((model, present)) = model_of(collection, inspection).await? else {
+                change.forget_collection(record.uuid);
+                return Ok(());
+            };
+            let uuid = replicate(&model.backend, &heir.backend, &present, present == *name).await?;
             record.shard_copies.push(ShardCopyRecord {
                 shard: heir.record.number,
                 uuid,
                 min_cluster_time: None,
             });
         }
+        // The primary shard's copy comes first.
+        record.shard_copies.sort_by_key(|copy| has_lost_primary && copy.shard != heir.record.number);
         // Other shards may have the last copies of what was lost.
         (record.restored, record.may_have_orphans) = (true, true);
     }
@@ -160,4 +181,20 @@ async fn hand_over(
     }
     change.put_collection(record);
     Ok(())
+}
+
+/// A shard that still has the collection, and its name there. A drop or a rename may have been waiting for the lost shard.
+async fn model_of<'s>(
+    collection: &Collection,
+    inspection: &'s Inspection,
+) -> Result<Option<(&'s Found, Namespace)>> {
+    let (database, mut models) = (collection.namespace().database(), Vec::new());
+    for shard in &inspection.shards {
+        if let Some(copy) = collection.copy_on(shard.record.number) {
+            let all = Listed::all(&shard.backend, database).await?;
+            let own = all.iter().find(|listed| listed.uuid().ok() == Some(copy.uuid));
+            models.extend(own.map(|own| (shard, Namespace::new(database, own.name()))));
+        }
+    }
+    Ok(models.into_iter().min_by_key(|(_, name)| name != collection.namespace()))
 }

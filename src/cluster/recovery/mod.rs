@@ -32,6 +32,7 @@ use crate::cluster::fence::gate::Gate;
 use crate::cluster::fence::lease::{LEASE, RENEWAL_PERIOD};
 use crate::cluster::fence::{Counter, GateStore};
 use crate::cluster::jobs::check_backend;
+use crate::core::routing::Namespace;
 use crate::core::routing::records::ShardRecord;
 use crate::support::settings::Settings;
 
@@ -129,11 +130,15 @@ impl Recovery {
             return Err(refusal(anyhow!("going on loses the writes that the data at hand lacks. {cure}")));
         }
         if let Some(mirrored) = &inspection.mirrored {
-            catalog.rebuild(mirrored).await?;
+            catalog.rebuild(mirrored, inspection.is_exact).await?;
         }
         let cluster_id =
             if inspection.needs_new_id() { catalog.begin_recovery().await? } else { catalog.cluster_id };
         let version = routing::adjust(catalog, inspection).await?;
+        if inspection.is_rebuilt() {
+            // What an older catalog has saved may have been put back long ago, and deleted since.
+            catalog.doubt_saved(&Namespace::everything()).await?;
+        }
         let counter_of = |shard: &Found, members| {
             let (id, at) = (shard.record.number, bson::DateTime::now());
             let (value, catalog) = (inspection.identity.counter(id) + 1, inspection.members.host.clone());
@@ -146,6 +151,7 @@ impl Recovery {
                 members,
                 catalog,
                 shards: inspection.shards.iter().map(record).collect(),
+                reached: Vec::new(),
             }
         };
         for shard in inspection.shards.iter().filter(|shard| inspection.resets(shard)) {

@@ -38,6 +38,10 @@ pub async fn adjust(catalog: &Catalog, inspection: &Inspection) -> Result<i64> {
     if !inspection.lost.is_empty() {
         commit(catalog, inspection, async |change| lost::remove(change, inspection).await).await?;
     }
+    // By now each database has a primary shard that is there.
+    if inspection.may_be_outdated() {
+        commit(catalog, inspection, async |change| unlisted::list(change, inspection).await).await?;
+    }
     commit(catalog, inspection, async |change| list_views(change, inspection).await).await
 }
 
@@ -106,7 +110,7 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         if !is_affected && collection.recipients().next().is_none() {
             continue;
         }
-        if inspection.is_exact {
+        if inspection.is_exact && inspection.replaced.iter().all(|(own, _)| own != name) {
             change.put_collection(exact(collection, inspection, change.version).await?);
             continue;
         }
@@ -131,9 +135,6 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
         }
         change.put_collection(record);
     }
-    if inspection.may_be_outdated() {
-        unlisted::list(change, inspection).await?;
-    }
     Ok(())
 }
 
@@ -142,7 +143,6 @@ async fn exact(collection: &Collection, inspection: &Inspection, version: i64) -
     let mut record = collection.record.clone();
     record.orphaned = safe_to_delete(collection, &inspection.lost_ids(), version);
     record.restored |= record.orphaned.len() < collection.orphaned.len();
-    record.incomplete.take_if(|_| inspection.replaced.iter().any(|(own, _)| *own == record.namespace));
     record.shard_copies = shard_copies::find(
         &record.namespace,
         record.shard_copies,
@@ -151,7 +151,7 @@ async fn exact(collection: &Collection, inspection: &Inspection, version: i64) -
     )
     .await?;
     for shard in
-        inspection.shards.iter().filter(|_| !collection.orphaned.is_empty() && inspection.mirrored.is_none())
+        inspection.shards.iter().filter(|_| !collection.orphaned.is_empty() && !inspection.is_rebuilt())
     {
         // The restored oplog may begin later, and may show the restore itself as direct writes.
         let now = shard.backend.latest_time().await?;

@@ -178,7 +178,7 @@ async fn check_original(
 
 /// Whether a leader is sending heartbeats. No proxy starts on a copy, so a catalog with a leader is the
 /// original. That leader may be of a release that didn't record the members, or be about to record them.
-async fn is_led(catalog: &Catalog) -> Result<bool> {
+pub(super) async fn is_led(catalog: &Catalog) -> Result<bool> {
     let before = catalog.leader().await?;
     sleep(BEAT_WAIT).await;
     Ok(catalog.leader().await?.beat != before.beat)

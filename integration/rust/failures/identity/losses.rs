@@ -88,6 +88,16 @@ fn a_lost_catalog_is_rebuilt_as_it_was() {
             &recover(&shards, 1, "--rebuild-catalog --dry-run").await.1,
             "It can be recovered. Nothing",
         );
+        // The first run is interrupted once it has begun to change the gates.
+        let (mut settings, old) = (shards.settings(), own(&shards.direct[0], "gate").await);
+        settings.backend = shards.sets[1].uri();
+        let rebuild = Recovery { rebuild_catalog: true, ..Recovery::default() };
+        let has_new_id = async || own(&shards.direct[0], "gate").await.get("cluster") != old.get("cluster");
+        tokio::select! {
+            ended = rebuild.run(&settings) => panic!("{ended:?}"),
+            () = eventually("a gate has changed", has_new_id) => {}
+        }
+        assert_says(&refused_start(&settings).await, "run `shardgate recover`");
         let (code, report) = recover(&shards, 1, "--rebuild-catalog --json").await;
         assert_eq!(code, 0, "{report}");
         assert_says(&report, r#""Recovered. Start the proxies.""#);
@@ -190,5 +200,68 @@ fn a_lost_shard_is_removed_while_the_others_serve() {
         db.move_key("d", doc! { "k": 202 }, 1).await;
         let survivors = Shards { sets: Vec::new(), direct: shards.direct[..2].to_vec() };
         traffic.verify(&survivors.db(&cluster.proxy, "app").await).await;
+    });
+}
+
+#[test]
+fn a_rebuild_notices_what_the_shards_have_lost_and_spares_another_catalog() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        let member = |set: usize| &shards.sets[set].members()[0];
+        await_mirror(&shards, 0, 1, "").await;
+        let old = Backup::of(member(1)).await;
+        await_counting(&shards).await;
+
+        let staging = old.restore_elsewhere("rs1").await;
+        let settings = with_catalog(settings_for("rs1", staging.address()), &shards.sets[0]);
+        let rebuild =
+            Recovery { rebuild_catalog: true, accept_loss: true, take_over: true, ..Recovery::default() };
+        assert_says(&refused_recovery(&rebuild, &settings).await, "as recent as its mirrors");
+        assert_eq!(all(&db).await, [1, 101]);
+
+        proxy.shutdown().await;
+        old.restore(member(1)).await;
+        await_primary(member(1)).await;
+        shards.direct[0].database("_shardgate").collection::<Document>("routing").drop().await.unwrap();
+        db.direct(0).collection::<Document>("c").drop().await.unwrap();
+        let (code, report) = recover(&shards, 0, "--rebuild-catalog").await;
+        assert_eq!(code, 1);
+        for words in
+            ["The shard rs1 is from the past", "app.c was dropped or replaced on rs0", "add --accept-loss"]
+        {
+            assert_says(&report, words);
+        }
+    });
+}
+
+#[test]
+fn what_was_sharded_after_the_last_mirror_is_whole_though_its_primary_shard_is_lost() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1, 1]).await;
+        let (db, shards) = (cluster.db("app").await, &cluster.shards);
+        db.shard("known", doc! { "k": 1 }).await;
+        await_mirror(shards, 0, 2, "app.known").await;
+        let mirror =
+            |set: usize| shards.direct[set].database("_shardgate").collection::<Document>("catalogMirror");
+        let version = own(&shards.direct[0], "routing").await.get_i64("version").unwrap();
+        db.ranged("c", "k", &[100, 200]).await;
+        insert(&db, &[1, 101, 201]).await;
+        db.await_settled("c").await;
+        await_mirror(shards, 0, 1, "").await;
+        await_mirror(shards, 0, 2, "").await;
+        shards.sets[0].members()[0].kill();
+        for set in [1, 2] {
+            mirror(set).delete_many(doc! { "version": { "$gt": version } }).await.unwrap();
+        }
+        let Cluster { proxy, shards } = cluster;
+        drop(proxy);
+
+        let (code, report) = recover(&shards, 1, "--rebuild-catalog --lost-shard rs0 --accept-loss").await;
+        assert!(code == 0 && report.contains("The catalog is from the past"), "{report}");
+        let proxy = Proxy::start(settings_for("rs2", shards.sets[2].members()[0].address())).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        assert!(super::code(&db.reply(doc! { "find": "c" }).await).is_some());
+        output(&proxy.uri(), "check --repair").await;
+        await_all(&db, &[101, 201]).await;
     });
 }

@@ -80,7 +80,7 @@ fn copies_of_the_sets_at_a_restore_point_become_a_cluster_under_new_names() {
                 &originals,
                 "only in a copy of the whole cluster",
             ),
-            (recovery.clone(), &swapped, "is no copy of the shard rs0"),
+            (recovery.clone(), &swapped, "both give the address of rs1"),
         ] {
             let refusal = format!("{:#}", wrong.run(settings).await.unwrap_err());
             assert!(refusal.contains(words), "{refusal}");
