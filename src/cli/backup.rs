@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::json;
 use shardgate::Summary;
 
+use super::check::counted;
 use super::remote::{self, Remote, print_json, printable, say};
 use super::stop::Stop;
 use super::work::bytes_bar;
@@ -103,11 +104,10 @@ fn conclude(verb: &str, summary: &Summary, is_json: bool) -> Result<ExitCode> {
             "collections": collections, "documents": documents, "bytes": bytes, "notes": notes, "problems": problems,
         }))?;
     } else {
-        let (documents, bytes) = (HumanCount(documents.unsigned_abs()), HumanBytes(bytes.unsigned_abs()));
-        say(format!(
-            "{verb} {documents} documents ({bytes}) in {collections} collections, as of {}.",
-            date(*time)
-        ))?;
+        let (documents, bytes) =
+            (counted(documents.unsigned_abs(), "document"), HumanBytes(bytes.unsigned_abs()));
+        let collections = counted(*collections as u64, "collection");
+        say(format!("{verb} {documents} ({bytes}) in {collections}, as of {}.", date(*time)))?;
         notes.iter().chain(problems).try_for_each(|note| say(printable(note)))?;
     }
     Ok(ExitCode::from(if problems.is_empty() { 0 } else { 3 }))

@@ -75,8 +75,13 @@ fn loss_of(table: &Table, collection: &Collection, shard: &ShardRecord) -> Strin
         named.extend(
             (ranges.len() > RANGES_MAX).then(|| format!("and {} more ranges", ranges.len() - RANGES_MAX)),
         );
+        let key = collection.pattern.doc();
         let own = collection.chunks.all().filter(|chunk| chunk.shard == shard.number).count();
-        format!("{name} loses {own} of its {} chunks: {}.", collection.chunks.count(), named.join(", "))
+        format!(
+            "{name} loses {own} of its {} chunks: {}. Its key is {key:?}.",
+            collection.chunks.count(),
+            named.join(", ")
+        )
     };
     let mut copies = collection.orphaned.iter().filter(|old| old.record.shard != shard.number);
     match copies.find(|old| ranges.iter().any(|range| range.overlaps(&old.range))) {
