@@ -62,7 +62,7 @@ pub struct Reshard {
     /// The collection, as DATABASE.COLLECTION
     namespace: String,
     /// The new key, as region:1,device:hashed or as a document
-    #[arg(long, value_parser = values::key, required_unless_present = "abort")]
+    #[arg(long, value_parser = values::key, required_unless_present = "ending")]
     key: Option<Document>,
     /// How many chunks it starts with [default: one for each shard]
     #[arg(long, value_name = "N")]
@@ -71,16 +71,34 @@ pub struct Reshard {
     #[arg(long, value_name = "ARRAY", value_parser = values::value)]
     zones: Option<Bson>,
     /// Keep it on the same shards as this collection, whose key has the same values
-    #[arg(long, value_name = "COLLECTION", conflicts_with_all = ["chunks", "zones", "abort"])]
+    #[arg(long, value_name = "COLLECTION", conflicts_with_all = ["chunks", "zones"])]
     with: Option<String>,
     /// Go on even if the key is the same, or has a field that no document has
     #[arg(long)]
     force: bool,
-    /// Stop the resharding that is under way
-    #[arg(long, conflicts_with_all = ["key", "chunks", "zones", "force", "dry_run"])]
-    abort: bool,
+    /// Keep the old layout current after the swap, until --undo or --release
+    #[arg(long, conflicts_with = "with")]
+    keep_old: bool,
+    #[command(flatten)]
+    ending: Ending,
     #[command(flatten)]
     work: work::Args,
+}
+
+/// The ways to end a resharding, or the keeping of its old layout.
+#[derive(Debug, clap::Args)]
+#[group(id = "ending", multiple = false)]
+#[group(conflicts_with_all = ["key", "chunks", "zones", "with", "force", "keep_old", "dry_run"])]
+struct Ending {
+    /// Stop the resharding that is under way
+    #[arg(long)]
+    abort: bool,
+    /// Go back to the old layout that --keep-old has kept
+    #[arg(long)]
+    undo: bool,
+    /// Drop the old layout that --keep-old has kept
+    #[arg(long)]
+    release: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -153,16 +171,31 @@ impl Unshard {
 impl Reshard {
     pub async fn run(self) -> Result<ExitCode> {
         let (work, name) = (Work::new(&self.work).await?, &self.namespace);
-        let Some(key) = self.key.filter(|_| !self.abort) else {
-            return work
-                .perform(doc! { "abortReshardCollection": name }, name, format!("{name} keeps its key."))
-                .await;
+        let Some(key) = self.key else {
+            let (command, outcome) = match self.ending {
+                Ending { undo: true, .. } => ("undoReshardCollection", "has its old key and chunks again"),
+                Ending { release: true, .. } => {
+                    ("releaseOldLayout", "keeps its key, and its old layout is released")
+                }
+                _ => ("abortReshardCollection", "keeps its key"),
+            };
+            return work.perform(doc! { command: name }, name, format!("{name} {outcome}.")).await;
         };
         let command = doc! {
             "reshardCollection": name, "key": &key, "numInitialChunks": self.chunks.map(i64::from), "forceRedistribution": self.force,
-            "zones": self.zones, "colocateWith": beside(name, self.with.as_deref()),
+            "zones": self.zones, "colocateWith": beside(name, self.with.as_deref()), "keepOldLayout": self.keep_old,
         };
-        work.perform(command, name, format!("{name} is sharded by {key}.")).await
+        let mut outcome = format!("{name} is sharded by {key}.");
+        if self.keep_old {
+            // An older proxy would ignore the option, and drop the old layout.
+            ensure!(
+                Status::read(&work.remote).await?.old_layouts.is_some(),
+                "this proxy's release can't keep an old layout; upgrade every proxy first"
+            );
+            outcome +=
+                &format!(" Its old layout is kept until `shardgate reshard {name} --undo` or `--release`.");
+        }
+        work.perform(command, name, outcome).await
     }
 }
 

@@ -1,10 +1,11 @@
 //! `shardgate status`.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bson::{Document, doc};
-use indicatif::{HumanBytes, HumanCount};
+use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use serde::{Deserialize, Serialize};
 use shardgate::START_GAP;
 
@@ -19,6 +20,8 @@ pub struct Status {
     pub balancer: Balancer,
     pub collections: Vec<Collection>,
     pub jobs: Vec<Job>,
+    /// `None` from a proxy of a release that keeps none.
+    pub old_layouts: Option<Vec<OldLayout>>,
     #[serde(default)]
     saved_documents: Vec<Saved>,
     #[serde(default)]
@@ -35,6 +38,16 @@ struct PartialStatus {
     shards: Vec<Shard>,
     collections: Vec<Collection>,
     commits_in_doubt: Vec<InDoubt>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OldLayout {
+    ns: String,
+    key: Document,
+    seconds_kept: u64,
+    seconds_behind: u64,
+    problem: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -226,6 +239,7 @@ impl Status {
         });
         let direct = self.collections.iter().filter_map(Collection::direct_use);
         direct
+            .chain(self.old_layouts.iter().flatten().map(OldLayout::text))
             .chain(older)
             .chain(self.saved_documents.iter().map(saved))
             .map(|line| format!("\n{}", printable(&line)))
@@ -309,6 +323,20 @@ impl Collection {
             [name, key, part.shard.clone(), chunks, count(part.documents), size, count(part.orphans)]
         };
         self.shards.iter().map(row).collect()
+    }
+}
+
+impl OldLayout {
+    fn text(&self) -> String {
+        let OldLayout { ns, key, seconds_behind, .. } = self;
+        let kept = HumanDuration(Duration::from_secs(self.seconds_kept));
+        let outlook = match &self.problem {
+            Some(problem) => format!("Its last try to catch up failed: {problem}"),
+            None => format!("{ns} isn't balanced until `shardgate reshard {ns} --undo` or `--release`."),
+        };
+        format!(
+            "The old layout of {ns}, by {key}, has been kept for {kept}, and is {seconds_behind} s behind. {outlook}"
+        )
     }
 }
 

@@ -71,6 +71,7 @@ impl Code {
     pub const CURSOR_IN_USE: Code = Code(292, "CursorInUse");
     pub const API_STRICT: Code = Code(323, "APIStrictError");
     pub const NO_SUCH_MECHANISM: Code = Code(334, "MechanismUnavailable");
+    pub const NO_RESHARDING: Code = Code(339, "NoSuchReshardCollection");
     pub const ABORTED: Code = Code(341, "ReshardCollectionAborted");
     pub const UNSUPPORTED_OP_QUERY: Code = Code(352, "UnsupportedOpQueryCommand");
     pub const LOAD_BALANCER_MISMATCH: Code = Code(354, "LoadBalancerSupportMismatch");

@@ -43,6 +43,10 @@ pub enum Task {
         are_unique: Option<bool>,
     },
     Reshard(ReshardSpec),
+    /// Asks the job that keeps an old layout to go back to it, and gives the outcome.
+    UndoReshard {
+        keeper: ObjectId,
+    },
     /// Brings a collection's chunks to the shards of another's, and has it join that one's group. With `None`, it leaves
     /// its group.
     Colocate {
@@ -136,6 +140,21 @@ pub struct ReshardSpec {
     pub shards: Vec<ShardId>,
     /// The user's own chunks: the lower bound of each, in key order, with its shard.
     pub ranges: Vec<(DocBuf, ShardId)>,
+    #[serde(default)]
+    pub old_layout: OldLayout,
+}
+
+/// What a resharding has to do with the collection's earlier key and chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum OldLayout {
+    #[default]
+    Drop,
+    /// The swap sets the original aside, and starts a job with `Follow`.
+    Keep,
+    /// This resharding leads back to the old layout. Its copy is complete from the start, and follows the
+    /// collection's changes until an operator asks for the swap or releases it.
+    Follow,
 }
 
 /// A change of chunks' bounds or marks. It moves no document.
@@ -183,6 +202,11 @@ pub struct CollectionOptions {
 impl Task {
     /// The tasks that can be cancelled, by their stored names.
     pub const CANCELLABLE: [&str; 5] = ["move", "reshard", "colocate", "gather", "movePrimary"];
+
+    /// Whether the job keeps an old layout, and so lasts until an operator ends it.
+    pub fn is_keeper(&self) -> bool {
+        matches!(self, Task::Reshard(spec) if spec.old_layout == OldLayout::Follow)
+    }
 }
 
 impl MoveSpec {

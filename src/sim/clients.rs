@@ -218,6 +218,7 @@ fn queue_rewrite(world: &World, collection: Id) {
             zones: None,
             shards: Vec::new(),
             ranges,
+            old_layout: Default::default(),
         })
     } else {
         Task::Gather { to: any_shard(), is_sharded: true }

@@ -7,6 +7,7 @@ pub mod failover;
 pub mod identity;
 pub mod job_crashes;
 pub mod news;
-pub mod outages;
+pub mod old_layouts;
+mod outages;
 pub mod restart;
 pub mod upgrade;

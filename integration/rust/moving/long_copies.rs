@@ -126,15 +126,15 @@ fn a_move_outlasts_the_time_out_of_cursors() {
     });
 }
 
-const SHORT_OPLOG: [&str; 4] = ["--oplogSize", "30", "--syncdelay", "1"];
+pub const SHORT_OPLOG: [&str; 4] = ["--oplogSize", "30", "--syncdelay", "1"];
 
-async fn oplog_end(cluster: &Cluster, direction: i32) -> Timestamp {
+pub async fn oplog_end(cluster: &Cluster, direction: i32) -> Timestamp {
     let oplog = cluster.shards.direct[0].database("local").collection::<Document>("oplog.rs");
     let entry = oplog.find_one(doc! {}).sort(doc! { "$natural": direction }).await.unwrap();
     entry.unwrap().get_timestamp("ts").unwrap()
 }
 
-async fn add_megabytes(db: &Db, collection: &str, megabytes: i32) {
+pub async fn add_megabytes(db: &Db, collection: &str, megabytes: i32) {
     for k in 0..megabytes {
         db.insert(collection, (0..10).map(|_| doc! { "k": k, "text": "x".repeat(100_000) })).await;
     }

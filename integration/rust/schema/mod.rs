@@ -9,4 +9,5 @@ pub mod ddl_rename;
 pub mod placement;
 pub mod removal;
 pub mod reshard;
+pub mod undo;
 pub mod zones;

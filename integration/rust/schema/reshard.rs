@@ -10,14 +10,14 @@ fn reshard(db: &Db, key: Document) -> Document {
     doc! { "reshardCollection": db.ns("c"), "key": key }
 }
 
-async fn fixture(name: &str) -> Db {
+pub async fn fixture(name: &str) -> Db {
     let db = shared().await.db(name).await;
     db.ranged("c", "k", &[50]).await;
     db.insert("c", (0..100).map(|id| doc! { "_id": id, "k": id, "g": id % 10, "n": 0 })).await;
     db
 }
 
-async fn await_no_draft(db: &Db) {
+pub async fn await_no_draft(db: &Db) {
     for shard in 0..3 {
         eventually("the draft is gone", async || db.names_on(shard).await.iter().all(|name| name == "c"))
             .await;

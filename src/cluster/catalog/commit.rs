@@ -132,6 +132,17 @@ impl Catalog {
                 self.collection("collections").delete_one(own.clone()).session(&mut *session).await?;
                 self.collection("chunks").update_many(own, name).session(session).await?;
             }
+            Edit::Successor { job, scope, task } => {
+                let record = raw! {
+                    "_id" => job, "scope" => scope.as_str(), "task" => task, "started" => true, "cancelled" => false,
+                };
+                let record = RawDocumentBuf::from_bytes(record.bytes().to_vec())?;
+                self.database()
+                    .collection::<RawDocumentBuf>("jobs")
+                    .insert_one(record)
+                    .session(session)
+                    .await?;
+            }
             Edit::Started(job, is_started) => {
                 let started = doc! { "$set": { "started": is_started } };
                 self.collection("jobs").update_one(doc! { "_id": job }, started).session(session).await?;

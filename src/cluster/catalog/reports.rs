@@ -32,6 +32,7 @@ pub struct BalancerState {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ProgressRecord {
     #[serde(rename = "_id")]
     pub job: ObjectId,
@@ -40,6 +41,12 @@ pub struct ProgressRecord {
     pub bytes: i64,
     /// An estimate of the bytes to copy.
     pub total: Option<i64>,
+    /// An old layout has all that was written before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caught_up: Option<bson::DateTime>,
+    /// When an old layout last failed to catch up, and why. The time also keeps this record from expiring.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<(bson::DateTime, String)>,
 }
 
 impl Catalog {

@@ -9,8 +9,8 @@ use crate::cluster::backend::{Backend, ControlCursor};
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
 use crate::core::own_session;
-use crate::core::routing::{Namespace, OWN_DATABASE};
-use crate::core::wire::{DocBuf, Timestamp, ValueBuf};
+use crate::core::routing::{Namespace, OWN_DATABASE, TEMPORARY_PREFIX};
+use crate::core::wire::{Doc, DocBuf, Timestamp, ValueBuf};
 
 const MARKERS: &str = "markers";
 /// What a stream that is already open gets when the oplog has turned over.
@@ -26,6 +26,8 @@ pub struct Changes {
     /// A query operator for the collection's `operationType`.
     kinds: Option<DocBuf>,
     has_contents: bool,
+    /// A drop or a rename up to this time was of an earlier collection of the name.
+    named_since: Option<Timestamp>,
     /// When the last marker was written.
     pub marked: Timestamp,
     /// The start, or the latest event. A majority read after it sees all that we have been told of.
@@ -75,6 +77,7 @@ impl Changes {
             marker: ObjectId::new(),
             kinds: None,
             has_contents: false,
+            named_since: None,
             marked: time,
             time,
         }
@@ -92,6 +95,11 @@ impl Changes {
     /// Has the events keep their `fullDocument` or `updateDescription`.
     pub fn with_contents(self) -> Self {
         Changes { has_contents: true, ..self }
+    }
+
+    /// Reads on across the swap by which the collection had got its name at this time.
+    pub fn named_since(self, time: Option<Timestamp>) -> Self {
+        Changes { named_since: time, ..self }
     }
 
     pub async fn mark(&mut self) -> Result<()> {
@@ -132,6 +140,7 @@ impl Changes {
                     let event = self.has_contents.then(|| event.to_buf());
                     events.documents.push(Written { id: id.to_buf(), time, operation, event });
                 }
+                (None, None) if Some(time) <= self.named_since || is_setting_aside(event) => {}
                 (None, None) => events.replaced = events.replaced.or(Some(time)),
             }
         }
@@ -159,7 +168,7 @@ impl Changes {
         let marker = raw! { "$cond" => list![is_marker, "$fullDocument.marker", "$$REMOVE"] };
         let contents = self.has_contents.then_some(1);
         let fields = raw! {
-            "documentKey" => 1, "operationType" => 1, "clusterTime" => 1, "lsid" => 1, "marker" => marker,
+            "documentKey" => 1, "operationType" => 1, "clusterTime" => 1, "lsid" => 1, "to" => 1, "marker" => marker,
             "fullDocument" => contents, "updateDescription" => contents,
         };
         let pipeline = list![
@@ -171,6 +180,11 @@ impl Changes {
         ];
         raw! { "aggregate" => 1, "pipeline" => pipeline, "cursor" => raw! { "batchSize" => 10_000 }, "lsid" => &self.session }
     }
+}
+
+/// Whether the event is the rename by which resharding sets an old layout aside, ahead of its swap.
+pub fn is_setting_aside(event: Doc) -> bool {
+    event.doc("to").and_then(|to| to.str("coll")).is_some_and(|name| name.starts_with(TEMPORARY_PREFIX))
 }
 
 /// A filter for the change events whose `field` is this collection.

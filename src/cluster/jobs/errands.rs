@@ -85,6 +85,9 @@ async fn run_job<L: ErrandAccess>(leader: &L, id: ObjectId, signals: &Signals) {
             let order = Move { job: id, namespace: job.scope, spec: spec.clone(), is_part: false };
             drop(Box::pin(mover::run(leader, order, signals)).await);
         }
+        Task::Reshard(spec) if job.task.is_keeper() => {
+            Box::pin(reshard::keeper::run(leader, &job, spec, signals)).await
+        }
         Task::Reshard(spec) => Box::pin(reshard::run(leader, &job, spec, signals)).await,
         _ => leader.run_script(&job, signals).await,
     }

@@ -38,7 +38,7 @@ pub mod term;
 mod upkeep;
 mod users;
 
-pub use changes::named;
+pub use changes::{is_setting_aside, named};
 pub use collections::{
     Listed, as_spec, create_indexes, expired_on, indexes, is_empty, replicate, simple_collation, views,
     with_ids,
@@ -46,8 +46,8 @@ pub use collections::{
 #[cfg(test)]
 pub use ddl::next_part;
 pub use ddl::{
-    NO_KEY_INDEX, Remains, check_arbiters, check_backend, check_keyable, check_movable, movable_collections,
-    user_databases,
+    NO_KEY_INDEX, Remains, check_arbiters, check_backend, check_keyable, check_movable, is_placeholder,
+    movable_collections, user_databases,
 };
 pub use fencing_token::orphan_count_changes;
 pub use identity::COUNTER_PERIOD;

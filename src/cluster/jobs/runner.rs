@@ -79,8 +79,8 @@ pub async fn run(leader: &(impl Lead + JobStore), tasks: impl Tasks) {
         if let Some(Ok(mut queue)) = clock.timeout(QUEUE_WAIT, leader.queue()).await {
             let (table, jobs, now) = (term.table(), std::mem::take(&mut queue.jobs), clock.now());
             runner.pass_over(&queue.unreadable);
-            is_idle =
-                jobs.is_empty() && table.eventful().all(|collection| !collection.record.may_have_orphans);
+            is_idle = jobs.iter().all(|job| job.task.is_keeper())
+                && table.eventful().all(|collection| !collection.record.may_have_orphans);
             version = table.version;
             runner.start_direct_client_watches(&table);
             runner.start_range_deletions(&table);

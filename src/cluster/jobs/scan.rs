@@ -68,6 +68,11 @@ impl Source {
         Some((self.index.as_ref()?, self.uuid))
     }
 
+    /// By this time, the shard had this collection under its present name.
+    pub fn min_cluster_time(&self) -> Option<Timestamp> {
+        self.collection.record.shard_copies.iter().find(|own| own.uuid == self.uuid)?.min_cluster_time
+    }
+
     /// Where a document comes in a scan.
     pub fn position(&self, document: &DocBuf) -> Result<Key> {
         match self.index {

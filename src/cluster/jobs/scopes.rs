@@ -14,6 +14,9 @@ pub struct Claim {
     shards: Option<ShardSet>,
     /// An index command needs only its own indexes.
     indexes: Option<DocBuf>,
+    is_keeper: bool,
+    /// It changes nothing of a collection that is sharded already, and so can run beside a keeper of its old layout.
+    only_declares: bool,
     pub rank: Rank,
 }
 
@@ -63,6 +66,8 @@ impl Claim {
             scopes,
             shards: shards_of_move(job, table),
             indexes: builds::index_command(job, table),
+            is_keeper: job.task.is_keeper(),
+            only_declares: matches!(job.task, Task::Shard(_) | Task::PlaceDatabase { .. }),
             rank: Rank::of(&job.task),
         }
     }
@@ -77,6 +82,8 @@ impl Claim {
         let commands = self.indexes.as_ref().zip(other.indexes.as_ref());
         let are_apart =
             are_apart || commands.is_some_and(|(own, other)| builds::are_apart(own.doc(), other.doc()));
+        let are_apart =
+            are_apart || (self.is_keeper && other.only_declares) || (other.is_keeper && self.only_declares);
         !are_apart && self.scopes.iter().any(|own| other.scopes.iter().any(|other| own.overlaps(other)))
     }
 }

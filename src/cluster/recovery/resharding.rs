@@ -9,7 +9,8 @@ use anyhow::{Result, bail};
 
 use super::inspection::Inspection;
 use crate::cluster::backend::Backend;
-use crate::cluster::jobs::{KeyIndex, Listed, create_indexes, indexes, replicate};
+use crate::cluster::jobs::reshard::steps::Reshard;
+use crate::cluster::jobs::{KeyIndex, Listed, create_indexes, indexes, is_placeholder, replicate};
 use crate::core::command::majority;
 use crate::core::routing::records::ReshardingState;
 use crate::core::routing::{Collection, Namespace};
@@ -30,6 +31,7 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
         if temporary.copy_on(id).or(original.copy_on(id)).is_none() {
             continue;
         }
+        put_back(backend, temporary, original).await?;
         let uuid = Listed::read(backend, name).await?.and_then(|listed| listed.uuid().ok());
         holders.extend(uuid.map(|uuid| (backend, uuid)));
         match Listed::read(backend, temporary.namespace()).await? {
@@ -62,6 +64,28 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
         }
     }
     Ok(true)
+}
+
+/// Gives the original its name again, on a shard that has set it aside to keep it and hasn't swapped since.
+async fn put_back(shard: &Backend, temporary: &Collection, original: &Collection) -> Result<()> {
+    let name = original.namespace();
+    let aside = Reshard { job: temporary.record.made_by, namespace: name.clone() }.old_layout_name();
+    let exists = async |name| {
+        Listed::read(shard, name).await.map(|own| own.is_some_and(|own| !is_placeholder(own.options())))
+    };
+    if !exists(&aside).await? {
+        return Ok(());
+    }
+    if !exists(name).await? {
+        let rename = raw! {
+            "renameCollection" => aside.as_str(), "to" => name.as_str(), "dropTarget" => true, "writeConcern" => majority(),
+        };
+        shard.run("admin", rename).await?;
+    } else if exists(temporary.namespace()).await? {
+        // A direct client's write has made another collection under the name.
+        merge(shard, &aside, name).await?;
+    }
+    Ok(())
 }
 
 async fn merge(shard: &Backend, from: &Namespace, into: &Namespace) -> Result<()> {

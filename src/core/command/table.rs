@@ -149,6 +149,8 @@ commands! {
     AbortReshardCollection ["abortReshardCollection"] => admin(RESHARD);
     CommitReshardCollection ["commitReshardCollection"] => admin(RESHARD);
     CleanupReshardCollection ["cleanupReshardCollection"] => admin(RESHARD);
+    UndoReshardCollection ["undoReshardCollection"] => admin(RESHARD);
+    ReleaseOldLayout ["releaseOldLayout"] => admin(RESHARD);
     UnshardCollection ["unshardCollection"] => admin(UNSHARD).dry_run();
     AbortUnshardCollection ["abortUnshardCollection"] => admin(UNSHARD);
     MoveCollection ["moveCollection"] => admin(MOVE_COLLECTION).dry_run();

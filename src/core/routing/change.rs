@@ -51,6 +51,12 @@ pub enum Edit {
     /// Stores the shard's sessions: all of them, not only the new ones.
     Sessions(ShardId, Sessions),
     OrderingPoint(OrderingPoint),
+    /// Adds a job that counts as started, so that it goes before those that are waiting. `task` is as stored.
+    Successor {
+        job: ObjectId,
+        scope: Namespace,
+        task: DocBuf,
+    },
     /// Whether the job has changed something, and so goes before any other on its namespace.
     Started(ObjectId, bool),
     Finished {

@@ -72,6 +72,7 @@ impl MemoryCatalog {
                 Edit::Retries(retries) => stored.retries.push(retries),
                 Edit::Finished { reply, .. } => self.replies.push(reply),
                 Edit::Started(..)
+                | Edit::Successor { .. }
                 | Edit::OrderingPoint(_)
                 | Edit::Log { .. }
                 | Edit::ForgetCollection(_)

@@ -193,8 +193,11 @@ pub struct CollectionRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "draft")]
     pub temporary: Option<ReshardingState>,
-    /// On a temporary resharding collection that is `Chosen`: for each of the original's shards, the time up
-    /// to which its writes have been copied.
+    /// Set on a temporary resharding collection that is the old layout of this collection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_layout_of: Option<Namespace>,
+    /// On a temporary resharding collection that is `Chosen`, or is an old layout: for each of the original's
+    /// shards, a time up to which its writes have been copied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied: Vec<(ShardId, Timestamp)>,
     /// The clients that use the collection around the proxy. While there are any, none of its data changes
@@ -436,6 +439,7 @@ impl CollectionRecord {
             restored: false,
             incomplete: None,
             temporary: None,
+            old_layout_of: None,
             copied: Vec::new(),
             direct_clients: Vec::new(),
             allow_direct_clients: false,

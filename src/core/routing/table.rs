@@ -138,6 +138,17 @@ impl Table {
         self.eventful.values().filter(|collection| collection.record.temporary.is_some())
     }
 
+    /// The old layouts that are being kept, each with the name of its collection.
+    pub fn old_layouts(&self) -> impl Iterator<Item = (&Namespace, &Arc<Collection>)> {
+        self.temporary_collections()
+            .filter(|own| own.record.temporary != Some(ReshardingState::Abandoned))
+            .filter_map(|own| Some((own.record.old_layout_of.as_ref()?, own)))
+    }
+
+    pub fn old_layout_of(&self, namespace: &Namespace) -> Option<&Arc<Collection>> {
+        self.old_layouts().find(|(name, _)| *name == namespace).map(|(_, old)| old)
+    }
+
     /// Whether resharding may by now have replaced the collection on some shard.
     pub fn is_being_replaced(&self, namespace: &Namespace) -> bool {
         let has_chosen = |job| {

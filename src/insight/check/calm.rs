@@ -64,8 +64,7 @@ impl<'a> Calm<'a> {
             return Ok(false);
         }
         let jobs = self.cluster.catalog.unfinished_jobs().await?;
-        Ok(jobs
-            .iter()
-            .any(|job| job.started && job.scope == *self.namespace && !matches!(job.task, Task::Move(_))))
+        let alters = |task: &Task| !matches!(task, Task::Move(_)) && !task.is_keeper();
+        Ok(jobs.iter().any(|job| job.started && job.scope == *self.namespace && alters(&job.task)))
     }
 }

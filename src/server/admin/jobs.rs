@@ -11,6 +11,7 @@ use crate::cluster::catalog::{JobRecord, Queue, UnreadableJob};
 use crate::cluster::context::Cluster;
 use crate::cluster::context::waits::{incoming, old_copies};
 use crate::cluster::jobs::direct;
+use crate::cluster::jobs::reshard::old_layout::{in_the_way, ways_out};
 use crate::core::command::Command;
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::JOB_OPERATION;
@@ -140,12 +141,17 @@ impl Request<'_> {
     }
 
     pub(super) async fn abort(&self) -> Result<DocBuf> {
-        let JobRecord { id, scope: namespace, .. } = self.rewrite().await?;
+        let too_late = |namespace: &Namespace, more: &str| {
+            let cause = format!("it is too late: the work on {namespace} is done{more}");
+            Err(Error::new(Code(345, "ReshardCollectionCommitted"), cause))
+        };
+        let namespace = self.namespace()?;
+        if self.table.old_layout_of(&namespace).is_some() {
+            return too_late(&namespace, &format!(", but its old layout is kept; {}", ways_out(&namespace)));
+        }
+        let id = self.rewrite().await?.id;
         match self.cluster.catalog.cancel_job(id).await?.ok_or_else(|| no_rewrite(&namespace))? {
-            reply if reply.doc().flag("ok") => Err(Error::new(
-                Code(345, "ReshardCollectionCommitted"),
-                format!("it is too late: the work on {namespace} is done"),
-            )),
+            reply if reply.doc().flag("ok") => too_late(&namespace, ""),
             _ => Ok(ok()),
         }
     }
@@ -153,6 +159,9 @@ impl Request<'_> {
     /// Fails if the collection is being resharded, unsharded or moved, since a second job would undo the
     /// first.
     pub(super) async fn check_no_rewrite(&self, namespace: &Namespace) -> Result<()> {
+        if self.table.old_layout_of(namespace).is_some() {
+            return Err(in_the_way(namespace));
+        }
         if self
             .cluster
             .catalog
@@ -197,14 +206,11 @@ impl Request<'_> {
 }
 
 fn no_rewrite(namespace: &Namespace) -> Error {
-    Error::new(
-        Code(339, "NoSuchReshardCollection"),
-        format!("{namespace} is not being resharded, unsharded or moved"),
-    )
+    Error::new(Code::NO_RESHARDING, format!("{namespace} is not being resharded, unsharded or moved"))
 }
 
 fn is_rewrite(job: &JobRecord) -> bool {
-    matches!(job.task, Task::Reshard(_) | Task::Gather { .. })
+    matches!(job.task, Task::Reshard(_) | Task::Gather { .. }) && !job.task.is_keeper()
 }
 
 fn was_cancelled(reply: &DocBuf) -> bool {
@@ -216,8 +222,9 @@ pub async fn operations(cluster: &Cluster) -> Result<List> {
     let (Queue { jobs, unreadable }, table) = (cluster.catalog.queue().await?, cluster.table());
     let reports = cluster.catalog.progress_of(jobs.iter().map(|job| job.id).collect()).await?;
     let row = |job: &JobRecord| {
+        let worker = if let Task::UndoReshard { keeper } = job.task { keeper } else { job.id };
         let (command, progress) =
-            (command_of(job, &table)?, reports.iter().find(|report| report.job == job.id));
+            (command_of(job, &table)?, reports.iter().find(|report| report.job == worker));
         let millis =
             (bson::DateTime::now().timestamp_millis() - job.id.timestamp().timestamp_millis()).max(0);
         let step =
@@ -247,6 +254,9 @@ fn command_of(job: &JobRecord, table: &Table) -> Option<DocBuf> {
             "moveChunk" => name, "min" => &spec.bounds.min, "max" => &spec.bounds.max,
             "fromShard" => donor(job, spec, table), "toShard" => table.shard_name(spec.to), "byBalancer" => spec.is_by_balancer,
         },
+        // A script that kills long operations would otherwise release an old layout.
+        task if task.is_keeper() => return None,
+        Task::UndoReshard { .. } => raw! { "undoReshardCollection" => name },
         Task::Reshard(spec) => raw! { "reshardCollection" => name, "key" => &spec.key },
         Task::Colocate { with } => {
             raw! { "setColocation" => name, "colocateWith" => with.as_ref().map(Namespace::as_str) }

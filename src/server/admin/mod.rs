@@ -10,6 +10,7 @@ mod direct;
 mod fields;
 mod jobs;
 mod moves;
+mod old_layout;
 mod placement;
 mod preview;
 mod reports;
@@ -82,6 +83,8 @@ pub async fn run(
         Id::ShardCollection => request.shard_collection().await,
         Id::RefineCollectionShardKey => request.refine().await,
         Id::ReshardCollection => request.reshard().await,
+        Id::UndoReshardCollection => request.undo_reshard().await,
+        Id::ReleaseOldLayout => request.release_old_layout().await,
         Id::UnshardCollection => request.unshard().await,
         Id::MoveCollection => request.move_collection().await,
         Id::MovePrimary => request.move_primary().await,

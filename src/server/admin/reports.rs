@@ -164,6 +164,7 @@ impl Request<'_> {
         };
         Ok(raw! {
             "balancer" => balancer, "jobs" => jobs::operations(cluster).await?,
+            "oldLayouts" => self.old_layouts().await?,
             "savedDocuments" => self.saved_counts().await?,
             "olderProxies" => older_proxies(cluster, table).await?.iter().collect::<List>(),
         })

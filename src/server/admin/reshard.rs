@@ -11,7 +11,7 @@ use crate::core::key::{KeyPattern, KeyRange};
 use crate::core::routing::colocation;
 use crate::core::routing::records::ZoneRecord;
 use crate::core::routing::{Namespace, ShardId};
-use crate::core::task::{ReshardSpec, Task};
+use crate::core::task::{OldLayout, ReshardSpec, Task};
 use crate::core::wire::{Doc, DocBuf, Value};
 
 impl Request<'_> {
@@ -27,7 +27,8 @@ impl Request<'_> {
         self.check_no_rewrite(&order.namespace).await?;
         let (shards, ranges) = self.distribution(&pattern)?;
         let (key, zones) = (pattern.doc().to_buf(), self.new_zones(&order.namespace)?);
-        let mut spec = ReshardSpec { key, chunks: self.initial_chunks()?, zones, shards, ranges };
+        let (chunks, old_layout) = (self.initial_chunks()?, OldLayout::Drop);
+        let mut spec = ReshardSpec { key, chunks, zones, shards, ranges, old_layout };
         let model = self.model(&order.namespace, &pattern)?;
         if let Some(model) = model {
             let chunks = Vec::from_iter(model.chunks.all());
@@ -47,6 +48,7 @@ impl Request<'_> {
         }
         let is_forced = self.body.flag("forceRedistribution");
         let is_needless = original.pattern == pattern && !is_forced;
+        spec.old_layout = self.old_layout_wish(original, is_needless, model.is_some())?;
         if !is_forced && !is_needless {
             self.check_fields(&order.namespace, &pattern, "--force, or forceRedistribution: true").await?;
         }

@@ -26,6 +26,7 @@ pub use tail::Tails;
 
 use crate::cluster::commit::stand_in::unmasked;
 use crate::cluster::context::Cluster;
+use crate::cluster::jobs::{is_placeholder, is_setting_aside};
 use crate::cluster::session::{Caller, Purpose};
 use crate::core::error::{Code, Error, Result};
 use crate::core::plan::watch::SPECIAL;
@@ -311,5 +312,6 @@ impl Watch {
 fn is_housekeeping(event: Doc, namespace: &Namespace) -> bool {
     let description = event.doc("operationDescription").unwrap_or(Doc::EMPTY);
     namespace.collection().starts_with(TEMPORARY_PREFIX)
-        || description.doc("validator").is_some_and(|validator| validator.has("placeholderOfRename"))
+        || is_setting_aside(event)
+        || is_placeholder(description)
 }

@@ -3,6 +3,7 @@
 mod copies;
 mod joining;
 mod members;
+mod old_layouts;
 mod restores;
 
 use std::fs;

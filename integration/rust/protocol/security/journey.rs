@@ -125,6 +125,9 @@ fn the_documented_role_is_enough_for_every_job_and_users_outlive_the_first_shard
         admin(root, doc! { "addShard": cluster.sets.sets[1].seed() }).await;
         let reader = cluster.user("reader", &[role("read", "jobs")]).await;
         spread(root, "jobs").await;
+        for command in [doc! { "undoReshardCollection": "jobs.c" }, doc! { "releaseOldLayout": "jobs.c" }] {
+            assert_eq!(super::outcome(&reader.database("admin"), command).await, 13);
+        }
         for command in [
             doc! { "createIndexes": "c", "indexes": [{ "key": { "k": 1, "secret": 1 }, "name": "i" }, { "key": { "x": 1 }, "name": "x" }] },
             doc! { "dropIndexes": "c", "index": "x" },
@@ -140,7 +143,10 @@ fn the_documented_role_is_enough_for_every_job_and_users_outlive_the_first_shard
             doc! { "analyzeShardKey": "jobs.c", "key": { "k": 1 } },
             doc! { "split": "jobs.c", "find": { "k": 1 } },
             doc! { "refineCollectionShardKey": "jobs.c", "key": { "k": 1, "secret": 1 } },
-            doc! { "reshardCollection": "jobs.c", "key": { "_id": "hashed" } },
+            doc! { "reshardCollection": "jobs.c", "key": { "_id": "hashed" }, "keepOldLayout": true },
+            doc! { "undoReshardCollection": "jobs.c" },
+            doc! { "reshardCollection": "jobs.c", "key": { "_id": "hashed" }, "keepOldLayout": true },
+            doc! { "releaseOldLayout": "jobs.c" },
             doc! { "renameCollection": "jobs.c", "to": "jobs.d" },
             doc! { "checkCluster": 1 },
             doc! { "clusterStatus": 1 },

@@ -284,6 +284,8 @@ fn resharding_unsharding_and_a_new_primary_shard_neither_show_nor_invalidate() {
         );
         let start = live.token.clone();
         let jobs = [
+            doc! { "reshardCollection": db.ns("c"), "key": { "_id": "hashed" }, "keepOldLayout": true },
+            doc! { "undoReshardCollection": db.ns("c") },
             doc! { "reshardCollection": db.ns("c"), "key": { "_id": "hashed" } },
             doc! { "unshardCollection": db.ns("c"), "toShard": "rs2" },
             doc! { "movePrimary": &db.name, "to": "rs2" },
@@ -301,7 +303,7 @@ fn resharding_unsharding_and_a_new_primary_shard_neither_show_nor_invalidate() {
             Stream::of(&db, options.into_iter().chain([("resumeAfter".into(), start.into())]).collect())
                 .await;
         for stream in [&mut late, &mut resumed] {
-            for (n, event) in (1..).zip(stream.take(4).await) {
+            for (n, event) in (1..).zip(stream.take(6).await) {
                 assert_eq!(
                     event.get_document("updateDescription").unwrap().get("updatedFields"),
                     Some(&doc! { "n": n }.into())

@@ -20,6 +20,7 @@ use bson::oid::ObjectId;
 use futures_util::future::{join_all, try_join_all};
 
 use super::Size;
+use super::collections::{id_of, naming};
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::RangeMap;
 use crate::core::routing::{Collection, ShardId};
@@ -40,6 +41,8 @@ pub struct Copy<L: CopyAccess> {
     is_by_key: bool,
     target: Arc<Collection>,
     destinations: RangeMap<ShardId>,
+    /// The original, if each donor must own all that it has of it.
+    must_own: Option<Arc<Collection>>,
     donors: BTreeMap<ShardId, Donor<L>>,
     recipients: BTreeMap<ShardId, Recipient<L>>,
     verifying: Option<Reading<L>>,
@@ -72,8 +75,8 @@ impl<L: CopyAccess> Copy<L> {
     async fn copy(&mut self) -> Result<Outcome> {
         let batches = try_join_all(self.donors.values_mut().map(Donor::next)).await?;
         let (read, mut parts) = (batches.iter().map(Vec::len).sum::<usize>(), Parts::new());
-        for (donor, batch) in self.donors.values().zip(batches) {
-            self.sort_into(&mut parts, donor, batch)?;
+        for (from, batch) in self.donors.keys().zip(batches) {
+            self.sort_into(&mut parts, *from, batch)?;
         }
         if self.is_by_key && parts.values().map(Vec::len).sum::<usize>() != read {
             return Err(Error::internal(
@@ -97,8 +100,14 @@ impl<L: CopyAccess> Copy<L> {
     }
 
     /// Leaves out the documents that stay where they are.
-    fn sort_into(&self, parts: &mut Parts, donor: &Donor<L>, documents: Vec<DocBuf>) -> Result<()> {
+    fn sort_into(&self, parts: &mut Parts, from: ShardId, documents: Vec<DocBuf>) -> Result<()> {
+        let donor = &self.donors[&from];
         for document in documents {
+            if let Some(original) = &self.must_own
+                && original.chunks.owner(&donor.source.key_of(&original.pattern, &document)?) != from
+            {
+                return Err(misplaced(original, &document));
+            }
             let key = donor.source.key_of(&self.target.pattern, &document)?;
             if let Some(to) = self.destinations.get(&key)
                 && let Some(range) = self.recipients[to].ranges.get(&key)
@@ -124,12 +133,12 @@ impl<L: CopyAccess> Copy<L> {
             let batches =
                 try_join_all(reads.map(|(lookup, donor)| lookup.next_batch(donor.changes.time()))).await?;
             let (is_last, mut parts) = (batches.iter().all(Option::is_none), Parts::new());
-            for (donor, batch) in self.donors.values().zip(batches) {
+            for ((from, donor), batch) in self.donors.iter().zip(batches) {
                 let mut behind = Vec::new();
                 for document in batch.into_iter().flatten() {
                     behind.extend((!donor.will_give(&document)?).then_some(document));
                 }
-                self.sort_into(&mut parts, donor, behind)?;
+                self.sort_into(&mut parts, *from, behind)?;
             }
             self.replace(std::mem::take(&mut stale), parts).await?;
             if is_last {
@@ -211,4 +220,14 @@ impl<L: CopyAccess> Copy<L> {
             sessions: donor.source.sessions_to_record().await?,
         }))
     }
+}
+
+/// Clients would see such a document under the new key, and no longer after an undo.
+fn misplaced(original: &Collection, document: &DocBuf) -> Error {
+    let cause = format!(
+        "the old layout of {} can't be kept, since the document with {} is on a shard that doesn't own it",
+        original.namespace(),
+        naming(id_of(document).as_slice())
+    );
+    Error::new(Code::OPERATION_FAILED, format!("{cause}; run `shardgate check --repair`, and reshard again"))
 }

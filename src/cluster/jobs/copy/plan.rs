@@ -33,6 +33,8 @@ pub struct Plan {
     pub token: i64,
     /// The bytes of the ranges, if they are known.
     pub bytes: Option<i64>,
+    /// Whether a document fails the copy if its donor doesn't own it.
+    pub refuses_misplaced: bool,
 }
 
 /// The copy has every document before each donor's frontier, with the changes before that donor's time.
@@ -84,6 +86,7 @@ impl Plan {
             is_by_key: checkpoint.is_by_key,
             target: self.target,
             destinations: self.destinations,
+            must_own: self.refuses_misplaced.then_some(self.original),
             donors,
             recipients,
             verifying: None,
@@ -93,7 +96,15 @@ impl Plan {
     fn checkpoint_in(&self, token: Doc) -> Result<Checkpoint> {
         let stored = token.doc("checkpoint").map(|stored| read_record(stored.bytes()));
         let own = stored.transpose()?.filter(|checkpoint: &Checkpoint| checkpoint.id == self.id);
-        own.ok_or_else(|| Error::new(Code::HISTORY_LOST, "the copy stopped before its first checkpoint"))
+        own.or_else(|| self.checkpoint_at_swap())
+            .ok_or_else(|| Error::new(Code::HISTORY_LOST, "the copy stopped before its first checkpoint"))
+    }
+
+    /// An old layout was a complete copy when it was set aside.
+    fn checkpoint_at_swap(&self) -> Option<Checkpoint> {
+        let record = &self.target.record;
+        let donors = record.copied.iter().map(|&(shard, time)| (shard, Frontier::End, time)).collect();
+        record.old_layout_of.is_some().then_some(Checkpoint { id: self.id, is_by_key: false, donors })
     }
 
     async fn first_checkpoint<L: CopyAccess>(&self, leader: &L) -> Result<Checkpoint> {

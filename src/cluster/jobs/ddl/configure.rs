@@ -2,6 +2,7 @@
 
 use bson::oid::ObjectId;
 
+use super::super::reshard::old_layout::check_may_drain;
 use crate::core::error::{Code, Error, Result};
 use crate::core::key::KeyPattern;
 use crate::core::routing::records::{Bounds, ShardRecord, ZoneRecord};
@@ -67,6 +68,7 @@ fn set_draining(change: &mut Change, id: ShardId, draining: bool) -> Result<()> 
     let shard = change.table.shard(id)?;
     if draining {
         check_may_leave(change.table, shard)?;
+        check_may_drain(change.table, id)?;
     }
     change.log(
         if draining { "removeShard.start" } else { "removeShard.stop" },

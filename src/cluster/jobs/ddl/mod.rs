@@ -17,6 +17,7 @@ mod rename;
 mod shard;
 mod shard_copies;
 mod staging;
+mod swap;
 mod unique;
 mod views;
 
@@ -28,6 +29,7 @@ pub use joining::check_arbiters;
 pub use keys::{NO_KEY_INDEX, check_keyable};
 pub use primary::movable_collections;
 pub use removal::Remains;
+pub use rename::is_placeholder;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -133,6 +135,7 @@ impl<'a> Script<'a> {
             Task::Refine { key } => self.refine(key.doc()).await,
             Task::UniqueIds { are_unique } => self.set_unique_ids(*are_unique).await,
             Task::Colocate { with } => self.colocate(with.as_ref()).await,
+            Task::UndoReshard { keeper } => self.report_undo(*keeper).await,
             Task::Discard {} => self.discard().await,
             Task::Gather { to, is_sharded } => self.gather(*to, *is_sharded).await,
             Task::Untrack {} => self.untrack().await,

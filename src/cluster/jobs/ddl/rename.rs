@@ -13,40 +13,39 @@ use bson::Uuid;
 use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 
-use super::super::collections::indexes;
 use super::super::collections::{Listed, is_empty};
 use super::super::fencing_token::{self, FencedSession, Role, orphan_count_changes};
-use super::super::last_writes::save_last_writes;
 use super::super::range_deletion::{self, machine::Problem};
-use super::super::reshard::steps::Reshard;
-use super::super::reshard::steps::ReshardStep::Abandon;
 use super::staging::check_alike;
-use super::unique::needs_receipts;
 use super::{Script, ok};
 use crate::cluster::fence::Awaited;
 use crate::cluster::hooks::Step;
 use crate::core::command::majority;
 use crate::core::error::{Code, Error, Result};
-use crate::core::routing::index::global_among;
 use crate::core::routing::records::{CollectionRecord, ZoneRecord};
-use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardId, ShardSet, zones};
-use crate::core::task::ReshardSpec;
+use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardId, ShardSet};
 use crate::core::wire::{Doc, DocBuf, Timestamp, kind};
 
-struct Rename<'a> {
-    script: &'a Script<'a>,
-    from: &'a Namespace,
-    to: &'a Namespace,
-    command: Doc<'a>,
-    source: Option<&'a Arc<Collection>>,
-    target: Option<&'a Arc<Collection>>,
+/// The field that the validator of a placeholder names.
+const PLACEHOLDER: &str = "placeholderOfRename";
+
+#[derive(Clone, Copy)]
+pub(super) struct Rename<'a> {
+    pub script: &'a Script<'a>,
+    pub from: &'a Namespace,
+    pub to: &'a Namespace,
+    pub command: Doc<'a>,
+    pub source: Option<&'a Arc<Collection>>,
+    pub target: Option<&'a Arc<Collection>>,
     /// The source if the catalog lists it, and otherwise the target.
-    sharded: &'a Collection,
-    primary: ShardId,
+    pub sharded: &'a Collection,
+    pub primary: ShardId,
+    /// A rename that can't be refused once this one is done, and so is checked with it.
+    pub next: Option<&'a Rename<'a>>,
 }
 
 /// What the catalog needs to know of a shard on which the rename is done.
-struct Renamed {
+pub(super) struct Renamed {
     shard: ShardId,
     time: Option<Timestamp>,
     /// The changes to the counts of its orphaned ranges, which its fencing tokens keep under the old name.
@@ -60,82 +59,22 @@ impl Script<'_> {
         let (source, target) = (table.collection(from), table.collection(to));
         let sharded = source.or(target).ok_or_else(|| self.no_longer_sharded())?;
         let primary = table.primary(from.database());
-        let rename = Rename { script: self, from, to, command, source, target, sharded, primary };
+        let rename = Rename { script: self, from, to, command, source, target, sharded, primary, next: None };
         // Report every error as transient. Any other would end the job and its critical sections half-way.
         rename.run().await.map_err(|error| match self.is_started() {
             true => Error::new(Code::HOST_UNREACHABLE, error.to_string()),
             false => error,
         })
     }
+}
 
-    /// Renames the temporary resharding collection over the original, which has been in a critical section
-    /// since before the catalog chose the temporary one.
-    pub(super) async fn switch(&self, order: &Reshard, spec: &ReshardSpec) -> Result<()> {
-        let (table, to, command) = (self.cluster.table(), self.namespace, raw! { "dropTarget" => true });
-        let (temporary, original) = (order.temporary(&table)?, table.sharded(to)?);
-        let (from, primary) = (temporary.namespace(), table.primary(to.database()));
-        let (source, target) = (Some(temporary), Some(original));
-        let rename = Rename {
-            script: self,
-            from,
-            to,
-            command: command.doc(),
-            source,
-            target,
-            sharded: temporary,
-            primary,
-        };
-        // From here, each proxy ends the cursors that might read across the swap.
-        self.drain(std::slice::from_ref(to), &original.shards_with_copy(), Awaited::Commands).await?;
-        let renamed = match rename.everywhere().await? {
-            Ok(renamed) => renamed,
-            Err(refusal) => {
-                return self
-                    .leader
-                    .commit(|change| order.apply(Abandon { reply: Some(refusal.to_reply()) }, change))
-                    .await
-                    .map(drop);
-            }
-        };
-        let saves = temporary
-            .record
-            .copied
-            .iter()
-            .map(|&(shard, since)| save_last_writes(self.cluster, to, shard, since));
-        let (records, _) = tokio::try_join!(self.retirement(original), try_join_all(Vec::from_iter(saves)))?;
-        let times = self.mark(Vec::from_iter(rename.shards().iter())).await?;
-        let global_indexes =
-            global_among(&indexes(&*self.cluster.backend(primary)?, to).await?, &temporary.pattern);
-        let unique_ids = self.unique_ids(original, None);
-        let has_receipts =
-            original.record.has_receipts || needs_receipts(&global_indexes, &temporary.pattern, unique_ids);
-        self.finish(ok(), |change| {
-            change.put_ordering_point(to, times, OrderingEvent::Data {});
-            // Sessions beyond a shard's first record are refused their retries, as after a drop.
-            let (mut sessions, mut surplus): (Vec<(ShardId, _)>, _) = (Vec::new(), Vec::new());
-            for record in records {
-                match sessions.iter().any(|(shard, _)| *shard == record.shard) {
-                    true => surplus.push(record),
-                    false => sessions.push((record.shard, record.sessions().collect())),
-                }
-            }
-            change.retire(surplus);
-            let zones = spec.zones.clone().unwrap_or_else(|| change.table.zones_of(to).cloned().collect());
-            // A zone that was defined for the old key in the meantime is dropped with that key.
-            change.put_zones(
-                to,
-                zones.iter().filter_map(|zone| zones::completed(zone, &temporary.pattern).ok()).collect(),
-            );
-            let record =
-                CollectionRecord { global_indexes, unique_ids, has_receipts, ..temporary.record.clone() };
-            order.replace(change, after(record, &renamed), &sessions)
-        })
-        .await
-    }
+/// Whether a collection with these options is the placeholder of some rename.
+pub fn is_placeholder(options: Doc) -> bool {
+    options.doc("validator").is_some_and(|validator| validator.has(PLACEHOLDER))
 }
 
 /// A collection's record, once the shards have renamed it.
-fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
+pub(super) fn after(mut record: CollectionRecord, renamed: &[Renamed]) -> CollectionRecord {
     for Renamed { shard, time, changes, problems } in renamed {
         time.iter().for_each(|&time| record.raise_min_cluster_time(*shard, time));
         for orphaned in record.orphaned.iter_mut().filter(|orphaned| orphaned.shard == *shard) {
@@ -177,7 +116,7 @@ impl Rename<'_> {
             .await
     }
 
-    fn shards(&self) -> ShardSet {
+    pub fn shards(&self) -> ShardSet {
         self.source
             .iter()
             .chain(&self.target)
@@ -187,11 +126,22 @@ impl Rename<'_> {
     }
 
     /// Renames on every shard. The inner error is the reason why no shard has renamed, or will.
-    async fn everywhere(&self) -> Result<Result<Vec<Renamed>>> {
-        let (script, shards) = (self.script, self.shards());
-        if let Some(refusal) = self.decide().await? {
-            return Ok(Err(refusal));
+    pub async fn everywhere(&self) -> Result<Result<Vec<Renamed>>> {
+        match self.decide().await? {
+            Some(refusal) => Ok(Err(refusal)),
+            None => self.complete().await.map(Ok),
         }
+    }
+
+    /// Renames on every shard, after an earlier rename has decided that this one follows.
+    pub async fn without_refusal(&self) -> Result<Vec<Renamed>> {
+        self.rename_on(self.primary).await?;
+        self.complete().await
+    }
+
+    /// Has the other shards follow the primary shard.
+    async fn complete(&self) -> Result<Vec<Renamed>> {
+        let (script, shards) = (self.script, self.shards());
         // A rename that a failover could still undo decides nothing.
         let first = self.conclude(self.primary).await?;
         script.leader.hooks.reach(script.namespace, Step::HalfRenamed).await;
@@ -210,7 +160,7 @@ impl Rename<'_> {
         renamed.push(first);
         script.leader.hooks.reach(script.namespace, Step::Renamed).await;
         script.leader.hooks.reach(script.namespace, Step::Before("record")).await;
-        Ok(Ok(renamed))
+        Ok(renamed)
     }
 
     /// Renames on the primary shard, or gives the reason why nothing is renamed.
@@ -219,7 +169,7 @@ impl Rename<'_> {
             return Ok(None);
         }
         let may_pass = |error: &Error| error.is_transient() || error.is(Code::INTERRUPTED);
-        let refusal = match self.check().await {
+        let refusal = match self.check_with_next().await {
             Err(error) if may_pass(&error) => return Err(error),
             Err(error) => error,
             Ok(()) => {
@@ -248,6 +198,14 @@ impl Rename<'_> {
         let (backend, token) = (self.script.cluster.backend(self.primary)?, self.script.leader.draw_token());
         fencing_token::raise(&backend, self.sharded, Role::Rename, token, None).await?;
         Ok((!self.is_done(self.primary, self.found(self.primary).await?.as_ref())).then_some(refusal))
+    }
+
+    async fn check_with_next(&self) -> Result<()> {
+        self.check().await?;
+        match self.next {
+            Some(next) => next.check().await,
+            None => Ok(()),
+        }
     }
 
     async fn check(&self) -> Result<()> {
@@ -392,7 +350,7 @@ impl Rename<'_> {
 
     /// The validator by which this job knows its placeholders.
     fn mark(&self) -> DocBuf {
-        raw! { "placeholderOfRename" => self.script.id }
+        raw! { PLACEHOLDER => self.script.id }
     }
 
     fn is_placeholder(&self, listed: &Listed) -> bool {

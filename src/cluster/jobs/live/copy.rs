@@ -82,6 +82,7 @@ impl CopyAccess for Leader {
 
     fn changes_since(&self, source: &Source, time: Timestamp) -> Changes {
         Changes::since(source.backend.clone(), source.collection.namespace().clone(), time)
+            .named_since(source.min_cluster_time())
     }
 
     fn watch(&self, namespace: &Namespace, shard: ShardId, ranges: &RangeMap<ObjectId>) -> Incoming {

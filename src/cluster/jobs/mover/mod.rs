@@ -275,6 +275,7 @@ impl<L: MoveAccess> Driver<'_, L> {
             id: copies.first().ok_or_else(|| Error::internal("the move isn't announced"))?.record.id,
             token,
             bytes: order.spec.bytes,
+            refuses_misplaced: false,
         })
     }
 

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
+use bson::oid::ObjectId;
+
 use super::super::barriers::barrier;
 use super::super::copy::attempts::{Attempts, Recovery};
 use super::super::copy::rounds::{Next, Rounds};
 use super::super::copy::work::{Outcome, Work};
+use super::old_layout::{check_no_direct_client, with_cure};
 use super::steps::{Reshard, ReshardStep};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::cluster::hooks;
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::Table;
-use crate::core::routing::records::{OrphanRangeRecord, ReshardingState};
+use crate::core::routing::records::OrphanRangeRecord;
 use crate::support::clock::Moment;
 
 /// Call [`Resharder::next`] with `Done` first, and then with the outcome of each action that it gives.
@@ -20,6 +23,8 @@ pub struct Resharder {
     hold_limit: Duration,
     verifies: bool,
     is_cancelled: bool,
+    /// The job that has asked for an undo. A failure ends that job instead of this one.
+    request: Option<ObjectId>,
     attempts: Attempts,
     state: State,
     rounds: Rounds,
@@ -76,18 +81,21 @@ impl Resharder {
             hold_limit,
             verifies,
             is_cancelled: false,
+            request: None,
             attempts: Attempts::default(),
             state: State::Starting,
             rounds,
         }
     }
 
-    /// `None` once the job has ended.
+    /// Goes back to an old layout. That was verified when the collection was copied from it.
+    pub fn undoing(order: Reshard, hold_limit: Duration, request: ObjectId) -> Self {
+        Resharder { request: Some(request), ..Resharder::new(order, hold_limit, false) }
+    }
+
+    /// `None` once the job has ended, or an undo has failed.
     pub fn next(&mut self, outcome: Result<Outcome>, table: &Table, now: Moment) -> Option<Action> {
-        let is_chosen = self
-            .order
-            .temporary(table)
-            .is_ok_and(|temporary| temporary.record.temporary == Some(ReshardingState::Chosen));
+        let is_chosen = self.order.is_chosen(table);
         let (state, action) = match outcome {
             Ok(_) if matches!(self.state, State::Ending) => return None,
             Err(_) if is_chosen => (State::Starting, Action::Pause(Duration::from_millis(500))),
@@ -157,6 +165,10 @@ impl Resharder {
     }
 
     fn go_round(&mut self, outcome: Outcome, table: &Table, now: Moment) -> Result<(State, Action)> {
+        // An undo can't be aborted, so it mustn't wait for as long as such a client stays.
+        if self.request.is_some() {
+            check_no_direct_client(self.order.original(table)?)?;
+        }
         let next = self.rounds.next(outcome, self.order.is_in_critical_section(table), now);
         if self.rounds.take_gain() {
             self.attempts.note_gain();
@@ -187,11 +199,13 @@ impl Resharder {
         match self.attempts.after(error, self.order.is_placed(table), matches!(self.state, State::Reopening))
         {
             Recovery::Resume => return (State::Resuming, Action::Commit(ReshardStep::Resume)),
-            Recovery::Restart => {
+            Recovery::Restart if self.request.is_none() => {
                 return (State::RollingBack, Action::Commit(ReshardStep::Abandon { reply: None }));
             }
-            Recovery::GiveUp => {}
+            Recovery::Restart | Recovery::GiveUp => {}
         }
+        let error =
+            &if self.request.is_some() { with_cure(error, &self.order.namespace) } else { error.clone() };
         // The shard's own code would tell a driver something about the proxy.
         if error.is_from_shard() || error.is_transient() {
             return self.end(&Error::new(Code::OPERATION_FAILED, format!("{}: {error}", self.stays())));
@@ -200,7 +214,11 @@ impl Resharder {
     }
 
     fn end(&self, error: &Error) -> (State, Action) {
-        (State::Ending, Action::Commit(ReshardStep::Abandon { reply: Some(error.to_reply()) }))
+        let step = match self.request {
+            Some(request) => ReshardStep::Decline { request, reply: error.to_reply() },
+            None => ReshardStep::Abandon { reply: Some(error.to_reply()) },
+        };
+        (State::Ending, Action::Commit(step))
     }
 
     fn stays(&self) -> String {
@@ -217,7 +235,7 @@ impl Action {
             Action::Commit(ReshardStep::EnterCriticalSection { .. }) => "hold",
             Action::Commit(ReshardStep::Choose) => "commit",
             Action::Commit(ReshardStep::Abandon { reply: None }) => "roll back",
-            Action::Commit(ReshardStep::Abandon { .. }) => "end",
+            Action::Commit(ReshardStep::Abandon { .. } | ReshardStep::Decline { .. }) => "end",
             Action::AwaitRouting(_) => "await delete",
             Action::Pause(_) => "pause",
             Action::Reach(_) => "hook",

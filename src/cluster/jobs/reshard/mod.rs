@@ -2,8 +2,11 @@
 //! recipient, and is then renamed over the original on each shard.
 //!
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file drives them.
+//! [`keeper`] drives the resharding that leads back to an old layout.
 
+pub(super) mod keeper;
 pub mod machine;
+pub mod old_layout;
 pub mod steps;
 pub mod temporary;
 
@@ -24,13 +27,15 @@ use crate::cluster::catalog::{JobRecord, ProgressRecord};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, ShardId, Table};
-use crate::core::task::ReshardSpec;
+use crate::core::task::{OldLayout, ReshardSpec};
 use crate::support::clock::Clock;
 use machine::{Action, Resharder};
 use steps::{Reshard, ReshardStep};
 pub use temporary::plan;
 
 pub(super) const QUARANTINE_POLL: Duration = Duration::from_millis(250);
+/// An old layout falls behind while its undo waits for a quarantine to end.
+const UNDO_WAIT_MAX: Duration = Duration::from_secs(30);
 
 pub trait ReshardAccess: CopyAccess {
     /// Chooses the new chunks, and changes nothing.
@@ -75,26 +80,30 @@ pub(super) async fn run<L: ReshardAccess>(
 ) {
     let order = Reshard { job: job.id, namespace: job.scope.clone() };
     let JobSettings { hold_limit, verifies, .. } = leader.settings();
-    let mut machine = Resharder::new(order.clone(), hold_limit, verifies);
     let mut driver = Driver { leader, job, order: &order, spec, signals, copy: None };
-    let mut outcome = Ok(Outcome::Done);
-    loop {
-        if signals.cancelled.is_cancelled() {
-            machine.cancel();
-        }
-        let table = leader.term().table();
-        machine.set_paused(leader.awaits_direct_clients(&table, &job.scope));
-        let Some(action) = machine.next(outcome, &table, leader.term().clock().now()) else { return };
-        announce(leader, &job.scope, signals, action.name()).await;
-        outcome =
-            within_critical_section(leader, job.id, machine.release_at(&action), driver.act(action)).await;
-        if let Err(error) = &outcome {
-            tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
-        }
-    }
+    driver.drive(Resharder::new(order.clone(), hold_limit, verifies)).await;
 }
 
 impl<L: ReshardAccess> Driver<'_, L> {
+    async fn drive(&mut self, mut machine: Resharder) {
+        let Driver { leader, job, signals, .. } = *self;
+        let mut outcome = Ok(Outcome::Done);
+        loop {
+            if signals.cancelled.is_cancelled() {
+                machine.cancel();
+            }
+            let table = leader.term().table();
+            machine.set_paused(leader.awaits_direct_clients(&table, &job.scope));
+            let Some(action) = machine.next(outcome, &table, leader.term().clock().now()) else { return };
+            announce(leader, &job.scope, signals, action.name()).await;
+            outcome =
+                within_critical_section(leader, job.id, machine.release_at(&action), self.act(action)).await;
+            if let Err(error) = &outcome {
+                tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
+            }
+        }
+    }
+
     async fn act(&mut self, action: Action) -> Result<Outcome> {
         let (term, table, cancelled) =
             (self.leader.term(), self.leader.term().table(), &self.signals.cancelled);
@@ -148,7 +157,12 @@ impl<L: ReshardAccess> Driver<'_, L> {
             }
             Action::Begin { resumes } => {
                 self.copy = None;
-                let plan = copy_plan(self.order.original(&table)?, self.order.temporary(&table)?);
+                let original = match self.spec.old_layout {
+                    // Following moves nothing, so it goes on while moves are disabled.
+                    OldLayout::Follow => table.sharded(&self.order.namespace)?,
+                    _ => self.order.original(&table)?,
+                };
+                let plan = copy_plan(original, self.order.temporary(&table)?, self.spec);
                 self.copy = Some(Copies::new(vec![plan.begin(self.leader, resumes).await?]));
             }
             Action::Transfer(work) => {
@@ -169,10 +183,14 @@ impl<L: ReshardAccess> Driver<'_, L> {
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
         let (fence, clock) = (self.leader.term().fence(), self.leader.term().clock());
         fence.pass(&barriers).await?;
+        let began = clock.now();
         while try_join_all(barriers.iter().map(|barrier| fence.is_quarantined(barrier.shard)))
             .await?
             .contains(&true)
         {
+            if self.spec.old_layout == OldLayout::Follow && clock.now().since(began) > UNDO_WAIT_MAX {
+                return Err(old_layout::in_quarantine(&self.order.namespace));
+            }
             self.signals.report("await a revoked lease");
             clock.sleep(QUARANTINE_POLL).await;
             // Only a barrier follows up a revocation, and a deposed leader may have made one since.
@@ -187,7 +205,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
 }
 
 /// The copy reads even the shards without a chunk, since whatever they have would be lost in the switch.
-fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>) -> Plan {
+fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>, spec: &ReshardSpec) -> Plan {
     let id = temporary.record.made_by;
     let whole = |shard| (shard, [(temporary.pattern.full_range(), id)].into_iter().collect());
     Plan {
@@ -200,5 +218,6 @@ fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>) -> Plan {
         id,
         token: temporary.record.version,
         bytes: None,
+        refuses_misplaced: spec.old_layout == OldLayout::Keep,
     }
 }

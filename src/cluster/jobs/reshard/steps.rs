@@ -12,7 +12,8 @@ use crate::core::routing::layout::Layout;
 use crate::core::routing::records::{
     CollectionRecord, CriticalSectionRecord, ReshardingState, ShardCopyRecord,
 };
-use crate::core::routing::{Change, Collection, Marks, Namespace, ShardId, TEMPORARY_PREFIX, Table};
+use crate::core::routing::{Change, Collection, Edit, Marks, Namespace, ShardId, TEMPORARY_PREFIX, Table};
+use crate::core::task::{OldLayout, ReshardSpec, Task};
 use crate::core::wire::{DocBuf, Timestamp};
 
 #[derive(Clone, Debug)]
@@ -44,6 +45,11 @@ pub enum ReshardStep {
     Abandon {
         reply: Option<DocBuf>,
     },
+    /// Ends the critical section, and fails the job that asked for an undo. The old layout stays.
+    Decline {
+        request: ObjectId,
+        reply: DocBuf,
+    },
 }
 
 impl Reshard {
@@ -58,6 +64,16 @@ impl Reshard {
     /// Whether the shards have the temporary resharding collection, and so perhaps a checkpoint of its copy.
     pub fn is_placed(&self, table: &Table) -> bool {
         self.temporary(table).is_ok_and(|temporary| !temporary.record.shard_copies.is_empty())
+    }
+
+    pub fn is_chosen(&self, table: &Table) -> bool {
+        self.temporary(table)
+            .is_ok_and(|temporary| temporary.record.temporary == Some(ReshardingState::Chosen))
+    }
+
+    /// The name under which this job sets the original aside, if it keeps the old layout.
+    pub fn old_layout_name(&self) -> Namespace {
+        Namespace::new(self.namespace.database(), &format!("{TEMPORARY_PREFIX}old.{}", self.job))
     }
 
     pub fn is_in_critical_section(&self, table: &Table) -> bool {
@@ -119,6 +135,10 @@ impl Reshard {
             }
             ReshardStep::Choose => self.choose(change, Vec::new())?,
             ReshardStep::Abandon { reply } => self.abandon(change, reply),
+            ReshardStep::Decline { request, reply } => {
+                change.release(self.job);
+                change.finish(request, reply);
+            }
         }
         Ok(())
     }
@@ -166,9 +186,50 @@ impl Reshard {
             self.namespace.as_str(),
             raw! { "oldKey" => &old.key, "key" => &record.key },
         );
-        let record = CollectionRecord { temporary: None, copied: Vec::new(), ..record }.with_settings_of(old);
+        let record = CollectionRecord { temporary: None, old_layout_of: None, copied: Vec::new(), ..record }
+            .with_settings_of(old);
         change.rename_collection(record, &self.namespace);
         Ok(())
+    }
+
+    /// Call this with [`Reshard::replace`], once every shard has set the original aside. It lists the original as
+    /// the temporary collection of a new job, which follows each of the new layout's shards from its time in `copied`.
+    pub fn keep_old_layout(&self, change: &mut Change, copied: Vec<(ShardId, Timestamp)>) -> Result<()> {
+        let (table, keeper) = (change.table, ObjectId::new());
+        let old = table.sharded(&self.namespace)?;
+        let record = CollectionRecord {
+            temporary: Some(ReshardingState::Filling),
+            old_layout_of: Some(self.namespace.clone()),
+            copied,
+            unique: old.record.unique,
+            default_collation: old.record.default_collation.clone(),
+            shard_copies: old.record.shard_copies.clone(),
+            ..CollectionRecord::new(self.old_layout_name(), old.record.key.clone(), change.stamp(), keeper)
+        };
+        for chunk in old.chunks.all() {
+            change.put_chunk(&record, ObjectId::new(), old.bounds(&chunk.range), chunk.shard, chunk.marks);
+        }
+        change.put_collection(record);
+        let task = Task::Reshard(ReshardSpec {
+            key: old.record.key.clone(),
+            chunks: None,
+            zones: Some(table.zones_of(&self.namespace).cloned().collect()),
+            shards: Vec::new(),
+            ranges: Vec::new(),
+            old_layout: OldLayout::Follow,
+        });
+        let task = bson::serialize_to_raw_document_buf(&task)?.into();
+        change.edits.push(Edit::Successor { job: keeper, scope: self.namespace.clone(), task });
+        Ok(())
+    }
+
+    /// Ends the job that keeps an old layout, which the leader then drops.
+    pub fn release_old_layout(&self, change: &mut Change) {
+        // A recovery may have abandoned it already.
+        let _ = self.mark(change, ReshardingState::Abandoned);
+        change.log("reshardCollection.release", self.namespace.as_str(), raw! {});
+        let cause = format!("the old layout of {} was released, so it keeps its key", self.namespace);
+        change.finish(self.job, Error::new(Code::ABORTED, cause).to_reply());
     }
 
     fn mark(&self, change: &mut Change, state: ReshardingState) -> Result<()> {
