@@ -167,6 +167,7 @@ fn what_would_part_the_layouts_is_refused_until_the_release() {
         db.ok(index(doc! { "k": 1 }, "k_1")).await;
         says(&db, &format!("check {name}"), 0, "").await;
         assert_eq!(db.database().list_collection_names().await.unwrap(), ["c"]);
+        assert_eq!(number(&db.ok(doc! { "dbStats": 1 }).await, "objects"), 100);
 
         assert_eq!(json(&db, &format!("reshard {name} --release")).await["ok"], true);
         assert_eq!((key(&db).await, old_layout(&db).await), (doc! { "g": 1 }, None));

@@ -13,6 +13,7 @@ use super::verdict::{self, Verdict};
 use crate::cluster::backend::ControlSession;
 use crate::cluster::catalog::{Origin, Saved};
 use crate::cluster::context::Cluster;
+use crate::cluster::jobs::reshard::old_layout::ways_out;
 use crate::cluster::jobs::with_ids;
 use crate::core::error::{Code, Result};
 use crate::core::routing::{Namespace, ShardId, Table};
@@ -60,7 +61,13 @@ impl Repair<'_> {
         let conflicts = staying.into_iter().filter_map(|own| own.finding);
         report.findings.extend(conflicts.map(|finding| Finding { kind: "conflict", ..finding }));
         if !movable.is_empty() && self.is_being_resharded(namespace).await? {
-            report.give_up(namespace, "some documents");
+            if self.cluster.table().old_layout_of(namespace).is_some() {
+                let reason =
+                    format!("no document is repaired while the old layout is kept; {}", ways_out(namespace));
+                report.unchecked.push(raw! { "ns" => namespace.as_str(), "reason" => reason });
+            } else {
+                report.give_up(namespace, "some documents");
+            }
             return Ok(());
         }
         movable.sort_by_key(|own| (own.shard, own.origin.name()));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Replies;
 use crate::cluster::session::Purpose;
 use crate::core::error::Result;
-use crate::core::routing::{OWN_DATABASE, ShardId, TEMPORARY_PREFIX};
+use crate::core::routing::{OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX};
 use crate::core::wire::{Builder, Doc, DocBuf, List};
 
 /// What the shards hold of a database that is no client's data: orphans, and temporary collections.
@@ -119,13 +119,23 @@ impl Replies<'_> {
         }
         let names = raw! { "$gte" => TEMPORARY_PREFIX, "$lt" => format!("{TEMPORARY_PREFIX}{}", char::MAX) };
         let list = raw! { "listCollections" => 1, "nameOnly" => true, "filter" => raw! { "name" => names }, "$db" => database };
-        for temporary in self.ask(primary, list).await?.doc().cursor_batch().docs() {
-            let stats = stats(primary, temporary.str("name").unwrap_or_default()).await?;
-            let number = |name| stats.doc().int(name).unwrap_or(0);
-            surplus.collections += 1;
-            surplus.indexes += number("nindexes");
-            surplus.documents += number("count");
-            surplus.bytes += number("size");
+        let resharded =
+            self.table.temporary_collections().filter(|own| own.namespace().database() == database);
+        let resharded =
+            ShardSet::from_iter(resharded.flat_map(|own| &own.record.shard_copies).map(|own| own.shard));
+        for &(shard, _) in
+            self.parts.iter().filter(|(shard, _)| *shard == primary || resharded.contains(*shard))
+        {
+            for temporary in self.ask(shard, list.clone()).await?.doc().cursor_batch().docs() {
+                let stats = stats(shard, temporary.str("name").unwrap_or_default()).await?;
+                let number = |name| stats.doc().int(name).unwrap_or(0);
+                surplus.documents += number("count");
+                surplus.bytes += number("size");
+                if shard == primary {
+                    surplus.collections += 1;
+                    surplus.indexes += number("nindexes");
+                }
+            }
         }
         Ok(surplus)
     }
