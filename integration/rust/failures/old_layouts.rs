@@ -114,6 +114,28 @@ fn an_old_layout_outlasts_the_primary_that_has_the_catalog_and_its_checkpoint() 
 }
 
 #[test]
+#[ignore = "waits for a shard that is down, so `make test-long` runs it"]
+fn an_undo_fails_before_its_swap_if_a_shard_with_an_empty_part_is_down() {
+    run(async {
+        let cluster = Cluster::start_with(&[1, 1], |settings| settings.failover_wait_ms = 2000).await;
+        let db = cluster.db("app").await;
+        db.ranged("c", "k", &[0]).await;
+        db.move_key("c", doc! { "k": 0 }, 0).await;
+        let mut command = by_id(&db);
+        command.insert("shardDistribution", [doc! { "shard": "rs0" }].to_vec());
+        db.admin(command).await;
+        let member = &cluster.shards.sets[1].members()[0];
+        member.kill();
+        assert!(db.admin_reply(undo(&db)).await.get_str("errmsg").unwrap().contains("keeps its key"));
+        db.insert("c", [doc! { "_id": 1, "k": 1 }]).await;
+
+        member.restart().await.unwrap();
+        eventually("the undo succeeds", async || code(&db.admin_reply(undo(&db)).await).is_none()).await;
+        assert_eq!((key(&db).await, db.find("c", doc! {}).await.len()), (doc! { "k": 1 }, 1));
+    });
+}
+
+#[test]
 #[ignore = "turns an oplog over, so `make test-long` runs it"]
 fn an_old_layout_that_has_fallen_off_the_oplog_never_comes_back() {
     run(async {

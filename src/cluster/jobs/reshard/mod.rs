@@ -208,13 +208,19 @@ impl<L: ReshardAccess> Driver<'_, L> {
 fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>, spec: &ReshardSpec) -> Plan {
     let id = temporary.record.made_by;
     let whole = |shard| (shard, [(temporary.pattern.full_range(), id)].into_iter().collect());
+    // The swap waits for each shard that has the temporary collection, so one that is down must fail the copy first.
+    // An old layout may be on shards that have no chunk of either layout.
+    let recipients = match spec.old_layout {
+        OldLayout::Follow => temporary.shards_with_copy(),
+        _ => temporary.chunks.owners().clone(),
+    };
     Plan {
         original: original.clone(),
         donors: original.shards_with_copy(),
         ranges: vec![original.pattern.full_range()],
         target: temporary.clone(),
         destinations: temporary.chunks.all().map(|chunk| (chunk.range.clone(), chunk.shard)).collect(),
-        incoming: temporary.chunks.owners().iter().map(whole).collect(),
+        incoming: recipients.iter().map(whole).collect(),
         id,
         token: temporary.record.version,
         bytes: None,
