@@ -5,6 +5,7 @@ use std::time::Duration;
 use bson::oid::ObjectId;
 
 use super::access::{JobStore, Lead};
+use super::keeper;
 use super::mover::steps::Move;
 use super::mover::{self, MoveAccess};
 use super::range_deletion::{self, RangeDeletionAccess};
@@ -86,7 +87,7 @@ async fn run_job<L: ErrandAccess>(leader: &L, id: ObjectId, signals: &Signals) {
             drop(Box::pin(mover::run(leader, order, signals)).await);
         }
         Task::Reshard(spec) if job.task.is_keeper() => {
-            Box::pin(reshard::keeper::run(leader, &job, spec, signals)).await
+            Box::pin(keeper::run(leader, &job, spec, signals)).await
         }
         Task::Reshard(spec) => Box::pin(reshard::run(leader, &job, spec, signals)).await,
         _ => leader.run_script(&job, signals).await,

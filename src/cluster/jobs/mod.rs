@@ -16,6 +16,7 @@ pub mod election;
 pub mod errands;
 pub mod fencing_token;
 mod identity;
+mod keeper;
 mod key_index;
 pub mod last_writes;
 mod leader;

@@ -2,9 +2,7 @@
 //! recipient, and is then renamed over the original on each shard.
 //!
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file drives them.
-//! [`keeper`] drives the resharding that leads back to an old layout.
 
-pub(super) mod keeper;
 pub mod machine;
 pub mod old_layout;
 pub mod steps;
@@ -63,13 +61,13 @@ pub trait ReshardAccess: CopyAccess {
     ) -> Result<()>;
 }
 
-struct Driver<'a, L: ReshardAccess> {
-    leader: &'a L,
-    job: &'a JobRecord,
-    order: &'a Reshard,
-    spec: &'a ReshardSpec,
-    signals: &'a Signals,
-    copy: Option<Copies<L>>,
+pub(super) struct Driver<'a, L: ReshardAccess> {
+    pub leader: &'a L,
+    pub job: &'a JobRecord,
+    pub order: &'a Reshard,
+    pub spec: &'a ReshardSpec,
+    pub signals: &'a Signals,
+    pub copy: Option<Copies<L>>,
 }
 
 pub(super) async fn run<L: ReshardAccess>(
@@ -85,7 +83,7 @@ pub(super) async fn run<L: ReshardAccess>(
 }
 
 impl<L: ReshardAccess> Driver<'_, L> {
-    async fn drive(&mut self, mut machine: Resharder) {
+    pub async fn drive(&mut self, mut machine: Resharder) {
         let Driver { leader, job, signals, .. } = *self;
         let mut outcome = Ok(Outcome::Done);
         loop {
@@ -104,7 +102,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
         }
     }
 
-    async fn act(&mut self, action: Action) -> Result<Outcome> {
+    pub async fn act(&mut self, action: Action) -> Result<Outcome> {
         let (term, table, cancelled) =
             (self.leader.term(), self.leader.term().table(), &self.signals.cancelled);
         match action {
@@ -176,7 +174,7 @@ impl<L: ReshardAccess> Driver<'_, L> {
         Ok(Outcome::Done)
     }
 
-    async fn commit(&self, step: ReshardStep) -> Result<()> {
+    pub async fn commit(&self, step: ReshardStep) -> Result<()> {
         self.leader.term().commit(|change| self.order.apply(step, change)).await.map(drop)
     }
 

@@ -42,7 +42,7 @@ pub(super) fn in_quarantine(namespace: &Namespace) -> Error {
 }
 
 /// Adds the cure to an error that keeps an old layout from catching up.
-pub(super) fn with_cure(error: &Error, namespace: &Namespace) -> Error {
+pub fn with_cure(error: &Error, namespace: &Namespace) -> Error {
     let cause = if error.is(Code::HISTORY_LOST) {
         format!(
             "can never catch up, since an oplog no longer has the changes that it lacks; run `shardgate reshard \
