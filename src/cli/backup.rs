@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bson::{DateTime, Document, Timestamp, doc};
-use indicatif::{HumanBytes, HumanCount, ProgressStyle};
+use indicatif::{HumanBytes, ProgressStyle};
 use serde::Deserialize;
 use serde_json::json;
 use shardgate::Summary;

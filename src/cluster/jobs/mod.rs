@@ -16,6 +16,7 @@ pub mod election;
 pub mod errands;
 pub mod fencing_token;
 mod identity;
+mod keeper;
 mod key_index;
 pub mod last_writes;
 mod leader;
@@ -39,7 +40,7 @@ pub mod term;
 mod upkeep;
 mod users;
 
-pub use changes::named;
+pub use changes::{is_setting_aside, named};
 pub use collections::{
     Listed, as_spec, create_indexes, expired_on, indexes, is_empty, replicate, simple_collation, views,
     with_ids,
@@ -48,7 +49,7 @@ pub use collections::{
 pub use ddl::next_part;
 pub use ddl::{
     NO_KEY_INDEX, Remains, catalog_target, check_arbiters, check_backend, check_keyable, check_movable,
-    movable_collections, user_databases,
+    is_placeholder, movable_collections, user_databases,
 };
 pub use fencing_token::orphan_count_changes;
 pub use identity::COUNTER_PERIOD;

@@ -7,6 +7,7 @@ mod health;
 mod leases;
 mod load;
 mod members;
+mod old_layouts;
 mod restored;
 mod shards;
 mod speed;
@@ -103,6 +104,7 @@ async fn examine_all(cluster: &Arc<Cluster>, unfit: &Unfit) -> Result<Diagnosis>
     all.findings.extend(balancing::of_cluster(cluster, &table, count_sharded(&table)).await?);
     all.findings.extend(transactions::check(cluster, &table).await?);
     all.findings.extend(restored::check(cluster, &table, unfit).await?);
+    all.findings.extend(old_layouts::check(cluster, &table).await?);
     direct::clients(cluster, &table, unfit, &mut all).await;
     let each = stream::iter(collections)
         .map(|collection| examine(cluster.clone(), table.clone(), collection, unfit.clone()));

@@ -5,6 +5,7 @@ mod copies;
 mod joining;
 mod losses;
 mod members;
+mod old_layouts;
 mod restores;
 
 use std::fs;

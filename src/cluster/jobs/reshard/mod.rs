@@ -4,6 +4,7 @@
 //! [`machine`] decides, [`steps`] says what each step changes in the catalog, and this file drives them.
 
 pub mod machine;
+pub mod old_layout;
 pub mod steps;
 pub mod temporary;
 
@@ -24,13 +25,15 @@ use crate::cluster::catalog::{JobRecord, ProgressRecord};
 use crate::cluster::fence::{Awaited, Barrier};
 use crate::core::error::Result;
 use crate::core::routing::{Collection, ShardId, Table};
-use crate::core::task::ReshardSpec;
+use crate::core::task::{OldLayout, ReshardSpec};
 use crate::support::clock::Clock;
 use machine::{Action, Resharder};
 use steps::{Reshard, ReshardStep};
 pub use temporary::plan;
 
 pub(super) const QUARANTINE_POLL: Duration = Duration::from_millis(250);
+/// An old layout falls behind while its undo waits for a quarantine to end.
+const UNDO_WAIT_MAX: Duration = Duration::from_secs(30);
 
 pub trait ReshardAccess: CopyAccess {
     /// Chooses the new chunks, and changes nothing.
@@ -58,13 +61,13 @@ pub trait ReshardAccess: CopyAccess {
     ) -> Result<()>;
 }
 
-struct Driver<'a, L: ReshardAccess> {
-    leader: &'a L,
-    job: &'a JobRecord,
-    order: &'a Reshard,
-    spec: &'a ReshardSpec,
-    signals: &'a Signals,
-    copy: Option<Copies<L>>,
+pub(super) struct Driver<'a, L: ReshardAccess> {
+    pub leader: &'a L,
+    pub job: &'a JobRecord,
+    pub order: &'a Reshard,
+    pub spec: &'a ReshardSpec,
+    pub signals: &'a Signals,
+    pub copy: Option<Copies<L>>,
 }
 
 pub(super) async fn run<L: ReshardAccess>(
@@ -75,27 +78,31 @@ pub(super) async fn run<L: ReshardAccess>(
 ) {
     let order = Reshard { job: job.id, namespace: job.scope.clone() };
     let JobSettings { hold_limit, verifies, .. } = leader.settings();
-    let mut machine = Resharder::new(order.clone(), hold_limit, verifies);
     let mut driver = Driver { leader, job, order: &order, spec, signals, copy: None };
-    let mut outcome = Ok(Outcome::Done);
-    loop {
-        if signals.cancelled.is_cancelled() {
-            machine.cancel();
-        }
-        let table = leader.term().table();
-        machine.set_paused(leader.awaits_direct_clients(&table, &job.scope));
-        let Some(action) = machine.next(outcome, &table, leader.term().clock().now()) else { return };
-        announce(leader, &job.scope, signals, action.name()).await;
-        outcome =
-            within_critical_section(leader, job.id, machine.release_at(&action), driver.act(action)).await;
-        if let Err(error) = &outcome {
-            tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
-        }
-    }
+    driver.drive(Resharder::new(order.clone(), hold_limit, verifies)).await;
 }
 
 impl<L: ReshardAccess> Driver<'_, L> {
-    async fn act(&mut self, action: Action) -> Result<Outcome> {
+    pub async fn drive(&mut self, mut machine: Resharder) {
+        let Driver { leader, job, signals, .. } = *self;
+        let mut outcome = Ok(Outcome::Done);
+        loop {
+            if signals.cancelled.is_cancelled() {
+                machine.cancel();
+            }
+            let table = leader.term().table();
+            machine.set_paused(leader.awaits_direct_clients(&table, &job.scope));
+            let Some(action) = machine.next(outcome, &table, leader.term().clock().now()) else { return };
+            announce(leader, &job.scope, signals, action.name()).await;
+            outcome =
+                within_critical_section(leader, job.id, machine.release_at(&action), self.act(action)).await;
+            if let Err(error) = &outcome {
+                tracing::warn!(namespace = %job.scope, %error, "a step of resharding failed");
+            }
+        }
+    }
+
+    pub async fn act(&mut self, action: Action) -> Result<Outcome> {
         let (term, table, cancelled) =
             (self.leader.term(), self.leader.term().table(), &self.signals.cancelled);
         match action {
@@ -148,7 +155,12 @@ impl<L: ReshardAccess> Driver<'_, L> {
             }
             Action::Begin { resumes } => {
                 self.copy = None;
-                let plan = copy_plan(self.order.original(&table)?, self.order.temporary(&table)?);
+                let original = match self.spec.old_layout {
+                    // Following moves nothing, so it goes on while moves are disabled.
+                    OldLayout::Follow => table.sharded(&self.order.namespace)?,
+                    _ => self.order.original(&table)?,
+                };
+                let plan = copy_plan(original, self.order.temporary(&table)?, self.spec);
                 self.copy = Some(Copies::new(vec![plan.begin(self.leader, resumes).await?]));
             }
             Action::Transfer(work) => {
@@ -162,17 +174,21 @@ impl<L: ReshardAccess> Driver<'_, L> {
         Ok(Outcome::Done)
     }
 
-    async fn commit(&self, step: ReshardStep) -> Result<()> {
+    pub async fn commit(&self, step: ReshardStep) -> Result<()> {
         self.leader.term().commit(|change| self.order.apply(step, change)).await.map(drop)
     }
 
     async fn drain(&self, mut barriers: Vec<Barrier>, grace: Duration) -> Result<()> {
         let (fence, clock) = (self.leader.term().fence(), self.leader.term().clock());
         fence.pass(&barriers).await?;
+        let began = clock.now();
         while try_join_all(barriers.iter().map(|barrier| fence.is_quarantined(barrier.shard)))
             .await?
             .contains(&true)
         {
+            if self.spec.old_layout == OldLayout::Follow && clock.now().since(began) > UNDO_WAIT_MAX {
+                return Err(old_layout::in_quarantine(&self.order.namespace));
+            }
             self.signals.report("await a revoked lease");
             clock.sleep(QUARANTINE_POLL).await;
             // Only a barrier follows up a revocation, and a deposed leader may have made one since.
@@ -187,18 +203,25 @@ impl<L: ReshardAccess> Driver<'_, L> {
 }
 
 /// The copy reads even the shards without a chunk, since whatever they have would be lost in the switch.
-fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>) -> Plan {
+fn copy_plan(original: &Arc<Collection>, temporary: &Arc<Collection>, spec: &ReshardSpec) -> Plan {
     let id = temporary.record.made_by;
     let whole = |shard| (shard, [(temporary.pattern.full_range(), id)].into_iter().collect());
+    // The swap waits for each shard that has the temporary collection, so one that is down must fail the copy first.
+    // An old layout may be on shards that have no chunk of either layout.
+    let recipients = match spec.old_layout {
+        OldLayout::Follow => temporary.shards_with_copy(),
+        _ => temporary.chunks.owners().clone(),
+    };
     Plan {
         original: original.clone(),
         donors: original.shards_with_copy(),
         ranges: vec![original.pattern.full_range()],
         target: temporary.clone(),
         destinations: temporary.chunks.all().map(|chunk| (chunk.range.clone(), chunk.shard)).collect(),
-        incoming: temporary.chunks.owners().iter().map(whole).collect(),
+        incoming: recipients.iter().map(whole).collect(),
         id,
         token: temporary.record.version,
         bytes: None,
+        refuses_misplaced: spec.old_layout == OldLayout::Keep,
     }
 }
