@@ -127,6 +127,9 @@ fn a_document_that_the_old_key_cannot_hold_puts_the_undo_off_until_it_is_mended(
         db.insert("c", [doc! { "_id": 500, "k": [1, 2], "g": 1 }, doc! { "_id": 501, "k": 60, "g": 1 }])
             .await;
         await_problem(&db, "_id 500").await;
+        let findings = crate::harness::rows(&db.admin(doc! { "diagnoseCluster": 1 }).await, "findings");
+        let mut own = findings.iter().filter(|finding| finding.get_str("ns").ok() == Some(&db.ns("c")));
+        assert!(own.any(|finding| finding.get_str("kind").unwrap() == "old-layout-stalled"), "{findings:?}");
         assert!(refusal(&db, undo(&db)).await.contains("change or delete that document"));
         assert_eq!((key(&db).await, db.find("c", doc! {}).await.len()), (doc! { "g": 1 }, 102));
 
