@@ -104,6 +104,10 @@ fn every_kind_of_write_comes_back_with_its_retries_and_the_zones() {
         db.admin(doc! { "removeShardFromZone": "rs0", "zone": "undo" }).await;
         assert!(refusal(&db, undo(&db)).await.contains("addShardToZone"));
         db.admin(doc! { "addShardToZone": "rs0", "zone": "undo" }).await;
+        let stray = db.direct(1).collection::<Document>("c");
+        stray.insert_one(doc! { "_id": 999 }).await.unwrap();
+        assert!(refusal(&db, undo(&db)).await.contains("didn't come through a proxy"));
+        stray.drop().await.unwrap();
         db.admin(undo(&db)).await;
         for write in retried {
             assert_eq!(number(&db.ok(write).await, "n"), 1);
@@ -127,7 +131,7 @@ fn a_document_that_the_old_key_cannot_hold_puts_the_undo_off_until_it_is_mended(
         db.insert("c", [doc! { "_id": 500, "k": [1, 2], "g": 1 }, doc! { "_id": 501, "k": 60, "g": 1 }])
             .await;
         await_problem(&db, "_id 500").await;
-        let findings = crate::harness::rows(&db.admin(doc! { "diagnoseCluster": 1 }).await, "findings");
+        let findings = rows(&db.admin(doc! { "diagnoseCluster": 1 }).await, "findings");
         let mut own = findings.iter().filter(|finding| finding.get_str("ns").ok() == Some(&db.ns("c")));
         assert!(own.any(|finding| finding.get_str("kind").unwrap() == "old-layout-stalled"), "{findings:?}");
         assert!(refusal(&db, undo(&db)).await.contains("change or delete that document"));
@@ -146,6 +150,10 @@ fn what_would_part_the_layouts_is_refused_until_the_release() {
         let name = db.ns("c");
         db.expect_codes("admin", [(339, undo(&db)), (72, keep(&db, doc! { "k": 1 }))]).await;
         db.admin(keep(&db, doc! { "g": 1 })).await;
+        db.shard("a", doc! { "k": 1 }).await;
+        db.expect_codes(&db.name, [(117, doc! { "dropDatabase": 1 })]).await;
+        assert!(db.listing("a").await.is_some());
+        db.ok(doc! { "drop": "a" }).await;
         let index = |key: Document, name: &str| doc! { "createIndexes": "c", "indexes": [{ "key": key, "name": name }] };
         let changes = [
             index(doc! { "n": 1 }, "n"),

@@ -19,7 +19,7 @@ use super::scopes::Claim;
 use super::signals::Signals;
 use crate::cluster::catalog::JobRecord;
 use crate::cluster::hooks::Step;
-use crate::core::error::{Error, Result};
+use crate::core::error::{Code, Error, Result};
 use crate::core::task::{ReshardSpec, Task};
 use crate::support::clock::Clock;
 
@@ -59,6 +59,14 @@ pub async fn run<L: ReshardAccess + JobStore>(
         return keeper.driver.drive(Resharder::new(order.clone(), hold_limit, false)).await;
     }
     while let Wish::Undo(request) = keeper.keep().await {
+        // A swap that is refused only after the choice drops the old layout.
+        if let Err(error) = leader.check_switch(job, signals, &order).await {
+            let reply = Error::new(Code::OPERATION_FAILED, format!("{} keeps its key: {error}", job.scope))
+                .to_reply();
+            // The request comes up again if this fails.
+            let _ = keeper.driver.commit(ReshardStep::Decline { request, reply }).await;
+            continue;
+        }
         if let Ok(collection) = term.table().sharded(&job.scope) {
             leader.look_for_direct_clients(&job.scope, &collection.shards_with_copy()).await;
         }

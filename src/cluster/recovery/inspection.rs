@@ -35,10 +35,11 @@ pub struct Inspection {
     pub replaced: Vec<(Namespace, ShardId)>,
     /// The shards that the operator has given up.
     pub lost: Vec<ShardRecord>,
-    /// What goes with them, in sentences.
+    /// What a recovery gives up, in sentences.
     losses: Vec<String>,
     /// The catalog that is to be stored, if it is being rebuilt.
     pub mirrored: Option<Mirrored>,
+    rebuilds: bool,
     /// What a job was changing when that catalog was mirrored. The change may have ended since.
     in_flux: Option<Namespace>,
     /// Whether the routing is known to be right for every shard: at a restore point, or from a current mirror.
@@ -91,6 +92,7 @@ impl Inspection {
             lost,
             losses,
             mirrored: None,
+            rebuilds: mirrored.is_some(),
             in_flux,
             is_exact,
         };
@@ -158,6 +160,8 @@ impl Inspection {
             }
             None => inspection.compare_catalog(catalog, table.version).await?,
         }
+        let old_layouts = inspection.old_layouts(table);
+        inspection.losses.extend(old_layouts);
         Ok(Inspection { mirrored, ..inspection })
     }
 
@@ -314,7 +318,7 @@ impl Inspection {
 
     pub fn needs_new_id(&self) -> bool {
         self.moved_from().is_some()
-            || self.mirrored.is_some()
+            || self.rebuilds
             || !self.ahead.is_empty()
             || self.identity.recovering
             || self.estranged().next().is_some()
@@ -346,6 +350,34 @@ impl Inspection {
 
     pub fn has_loss(&self) -> bool {
         !(self.is_in_step() && self.replaced.is_empty() && self.lost.is_empty())
+    }
+
+    /// Whether both layouts of a collection are just as the job that keeps the old one has left them.
+    pub fn spares(&self, old: &Collection, new: &Collection) -> bool {
+        let has_part = |id| old.copy_on(id).or(new.copy_on(id)).is_some();
+        (self.is_exact || !self.needs_new_id())
+            && !self.lost_ids().iter().any(has_part)
+            && !self
+                .shards
+                .iter()
+                .any(|own| has_part(own.record.number) && (own.is_behind() || own.is_copy()))
+            && self.replaced.iter().all(|(name, _)| name != new.namespace())
+    }
+
+    /// Says which old layouts a recovery would give up.
+    fn old_layouts(&self, table: &Table) -> Vec<String> {
+        let is_due = self.needs_new_id() || self.has_loss();
+        let ends = |(name, old): &(&Namespace, &Arc<Collection>)| {
+            is_due && table.collection(name).is_none_or(|new| !self.spares(old, new))
+        };
+        let sentence = |(name, old): (&Namespace, &Arc<Collection>)| {
+            format!(
+                "The resharding of {name} can no longer be undone. Its old layout stays on the shards as {}, since it may \
+                 have the last copies of documents. Drop it there when you no longer need it.",
+                old.namespace()
+            )
+        };
+        table.old_layouts().filter(ends).map(sentence).collect()
     }
 
     pub fn lost_ids(&self) -> ShardSet {
@@ -415,7 +447,7 @@ impl Found {
         self.gate.required.max(self.gate.counter.as_ref().map_or(0, |own| own.version))
     }
 
-    fn is_behind(&self) -> bool {
+    pub fn is_behind(&self) -> bool {
         self.objection == Some(Objection::Behind)
     }
 

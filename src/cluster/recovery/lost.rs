@@ -2,7 +2,6 @@
 //! their databases, without the data.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
@@ -10,7 +9,9 @@ use super::inspection::{Found, Inspection};
 use super::routing::safe_to_delete;
 use crate::cluster::jobs::{Listed, check_may_inherit, replicate};
 use crate::core::command::majority;
-use crate::core::routing::records::{Incomplete, ReshardingState, ShardCopyRecord, ShardRecord};
+use crate::core::routing::records::{
+    CollectionRecord, Incomplete, ReshardingState, ShardCopyRecord, ShardRecord,
+};
 use crate::core::routing::{Change, Collection, Namespace, OrderingEvent, ShardSet, Table};
 use crate::core::wire::Timestamp;
 
@@ -27,10 +28,15 @@ pub fn report(table: &Table, lost: &[ShardRecord]) -> Vec<String> {
         for collection in collections.iter().filter(|own| own.chunks.owners().contains(shard.number)) {
             lines.push(format!("- {}", loss_of(table, collection, shard)));
         }
-        let is_in_use = |own: &&Arc<Collection>| own.record.temporary != Some(ReshardingState::Abandoned);
-        for temporary in
-            table.temporary_collections().filter(is_in_use).filter(|own| own.copy_on(shard.number).is_some())
-        {
+        let has_chunks_in =
+            |database| table.collections_in(database).any(|own| own.chunks.owners().contains(shard.number));
+        for temporary in table.temporary_collections() {
+            let CollectionRecord { temporary: state, old_layout_of, namespace, .. } = &temporary.record;
+            let is_affected =
+                has_chunks_in(namespace.database()) || temporary.copy_on(shard.number).is_some();
+            if *state == Some(ReshardingState::Abandoned) || old_layout_of.is_some() || !is_affected {
+                continue;
+            }
             lines.push(format!(
                 "- A resharding ends, and {} is dropped. The other shards may have the last copies of lost documents in it, \
                  so dump it there first.",

@@ -25,27 +25,37 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
             "{name} was in the middle of the swap of resharding, so every shard must be in reach; start {absent}"
         );
     }
-    let (mut unswapped, mut holders) = (Vec::new(), Vec::new());
+    // An old layout has the UUIDs that a shard from before the first swap has too, though no undo has begun there.
+    let is_following = temporary.record.old_layout_of.is_some() && !is_chosen;
+    if is_following && !inspection.may_be_outdated() {
+        return Ok(false);
+    }
+    let aside = Reshard { job: temporary.record.made_by, namespace: name.clone() }.old_layout_name();
+    let (mut unswapped, mut holders, mut set_aside) = (Vec::new(), Vec::new(), Vec::new());
     for shard in &inspection.shards {
         let (id, backend) = (shard.record.number, &*shard.backend);
         if temporary.copy_on(id).or(original.copy_on(id)).is_none() {
             continue;
         }
-        put_back(backend, temporary, original).await?;
+        let is_set_aside = exists(backend, &aside).await?;
+        let has_draft = Listed::read(backend, temporary.namespace()).await?.is_some();
+        let may_put_back = is_set_aside && (has_draft || !exists(backend, name).await?);
+        set_aside.extend(may_put_back.then_some(backend));
         let uuid = Listed::read(backend, name).await?.and_then(|listed| listed.uuid().ok());
         holders.extend(uuid.map(|uuid| (backend, uuid)));
-        match Listed::read(backend, temporary.namespace()).await? {
-            Some(_) => unswapped.push((backend, uuid)),
-            None if uuid.is_some() && uuid == temporary.copy_on(id).map(|shard_copy| shard_copy.uuid) => {
-                has_swapped = true
-            }
+        if has_draft {
+            unswapped.push((backend, uuid));
+        } else if !(is_following && shard.is_behind()) && !(is_set_aside && temporary.copy_on(id).is_none()) {
+            let [new, old] =
+                [temporary, original].map(|own| own.copy_on(id).map(|shard_copy| shard_copy.uuid));
             // mongorestore changes every UUID, so the catalog must say whether a swap was possible.
-            None => {
-                has_swapped |= is_chosen && uuid != original.copy_on(id).map(|shard_copy| shard_copy.uuid)
-            }
+            has_swapped |= (uuid.is_some() && uuid == new) || (is_chosen && uuid != old);
         }
     }
     if !has_swapped {
+        for backend in set_aside {
+            put_back(backend, &aside, name).await?;
+        }
         return Ok(false);
     }
     for (backend, uuid) in unswapped {
@@ -66,25 +76,20 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
     Ok(true)
 }
 
-/// Gives the original its name again, on a shard that has set it aside to keep it and hasn't swapped since.
-async fn put_back(shard: &Backend, temporary: &Collection, original: &Collection) -> Result<()> {
-    let name = original.namespace();
-    let aside = Reshard { job: temporary.record.made_by, namespace: name.clone() }.old_layout_name();
-    let exists = async |name| {
-        Listed::read(shard, name).await.map(|own| own.is_some_and(|own| !is_placeholder(own.options())))
-    };
-    if !exists(&aside).await? {
-        return Ok(());
-    }
-    if !exists(name).await? {
-        let rename = raw! {
-            "renameCollection" => aside.as_str(), "to" => name.as_str(), "dropTarget" => true, "writeConcern" => majority(),
-        };
-        shard.run("admin", rename).await?;
-    } else if exists(temporary.namespace()).await? {
+async fn exists(shard: &Backend, name: &Namespace) -> Result<bool> {
+    Ok(Listed::read(shard, name).await?.is_some_and(|own| !is_placeholder(own.options())))
+}
+
+/// Gives the original its name again. Once any shard has swapped, it may be out of date, and so stays aside.
+async fn put_back(shard: &Backend, aside: &Namespace, name: &Namespace) -> Result<()> {
+    if exists(shard, name).await? {
         // A direct client's write has made another collection under the name.
-        merge(shard, &aside, name).await?;
+        return merge(shard, aside, name).await;
     }
+    let rename = raw! {
+        "renameCollection" => aside.as_str(), "to" => name.as_str(), "dropTarget" => true, "writeConcern" => majority(),
+    };
+    shard.run("admin", rename).await?;
     Ok(())
 }
 

@@ -100,7 +100,8 @@ async fn build(change: &mut Change<'_>, inspection: &Inspection, jobs: Vec<JobRe
     if reset.is_empty() && inspection.replaced.is_empty() {
         return Ok(());
     }
-    let (resumed, ended): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| must_go_on(job, table, &reset));
+    let (resumed, ended): (Vec<_>, Vec<_>) =
+        jobs.iter().partition(|job| must_go_on(job, table, inspection, &reset));
     let folded = end_jobs(change, inspection, &ended).await?;
     for collection in table.collections() {
         let (name, is_folded) = (collection.namespace(), folded.contains(collection.namespace()));
@@ -178,6 +179,11 @@ async fn end_jobs(
         {
             folded.insert(job.scope.clone());
         }
+        // Unlisted, an old layout isn't dropped.
+        if temporary.record.old_layout_of.is_some() {
+            change.forget_collection(temporary.record.uuid);
+            continue;
+        }
         change.put_collection(CollectionRecord {
             temporary: Some(ReshardingState::Abandoned),
             ..temporary.record.clone()
@@ -207,7 +213,7 @@ pub(super) fn safe_to_delete(
 
 /// Whether a job continues after the recovery. Queued jobs and copying jobs don't: a queued job may have run
 /// long ago, and a copy's checkpoint is no longer valid.
-fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
+fn must_go_on(job: &JobRecord, table: &Table, inspection: &Inspection, reset: &ShardSet) -> bool {
     match job.task {
         Task::Move(_)
         | Task::Gather { .. }
@@ -215,6 +221,10 @@ fn must_go_on(job: &JobRecord, table: &Table, reset: &ShardSet) -> bool {
         | Task::MovePrimary { .. }
         | Task::MoveCatalog { .. }
         | Task::RemoveShard { .. } => false,
+        Task::Reshard(_) if job.task.is_keeper() && !table.is_being_replaced(&job.scope) => {
+            let layouts = temporary_of(job, table).zip(table.collection(&job.scope));
+            layouts.is_some_and(|(old, new)| inspection.spares(old, new))
+        }
         Task::Reshard(_) => {
             let both =
                 temporary_of(job, table).into_iter().chain(table.collection(&job.scope).map(|own| &**own));

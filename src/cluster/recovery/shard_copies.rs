@@ -38,6 +38,7 @@ pub async fn find(
             (None, _) => continue,
         };
         match shard_copies.iter_mut().find(|shard_copy| shard_copy.shard == id) {
+            Some(shard_copy) if shard_copy.uuid == uuid && !shard.is_copy() && !shard.is_behind() => {}
             // The minimum cluster time may be later than the clock of a set that was restored.
             Some(shard_copy) => (shard_copy.uuid, shard_copy.min_cluster_time) = (uuid, None),
             None => shard_copies.push(ShardCopyRecord { shard: id, uuid, min_cluster_time: None }),

@@ -32,6 +32,7 @@ pub use reply::of_error;
 use crate::cluster::auth::User;
 use crate::cluster::context::{Claim, Cluster};
 use crate::cluster::fence::{Peer, Pin};
+use crate::cluster::jobs::reshard::old_layout::in_the_way;
 use crate::cluster::metrics::Reach;
 use crate::cluster::session::{Caller, Effects, Sessions, Transaction, rerouted};
 use crate::core::command::{Command, CommandId, CommandRoute, TransactionRole};
@@ -146,6 +147,9 @@ impl Router {
                     return boxed(|| self.with_orphan_counts(caller, collection)).await;
                 }
                 Plan::DropFirst(collections) => {
+                    if let Some(kept) = collections.iter().find(|name| table.old_layout_of(name).is_some()) {
+                        return Err(in_the_way(kept));
+                    }
                     for namespace in collections {
                         match succeeded(self.run_job(caller, namespace, Task::Drop { uuid: None }).await?) {
                             Err(error) if !error.is(Code::STALE_ROUTING) => return Err(error),

@@ -49,6 +49,11 @@ impl ReshardAccess for Leader {
     }
 
     /// Stands in for the rename in `jobs::ddl`. A shard without the temporary collection drops the original.
+    /// The model's shards refuse no rename.
+    async fn check_switch(&self, _: &JobRecord, _: &Signals, _: &Reshard) -> Result<()> {
+        Ok(())
+    }
+
     async fn switch(&self, _: &JobRecord, _: &Signals, order: &Reshard, _: &ReshardSpec) -> Result<()> {
         let (proxy, table) = (&self.proxy, self.proxy.table());
         let (temporary, original) = (order.temporary(&table)?, table.sharded(&order.namespace)?);

@@ -11,7 +11,7 @@ use crate::harness::{Traffic, driver_code, only, run};
 use crate::operating::operator::{output, says};
 
 /// Waits until a set's mirror has the routing and these bytes, such as a setting's name.
-async fn await_mirror(shards: &Shards, home: usize, keeper: usize, word: &str) {
+pub async fn await_mirror(shards: &Shards, home: usize, keeper: usize, word: &str) {
     eventually("the mirror is current", async || {
         let version = own(&shards.direct[home], "routing").await.get_i64("version").unwrap();
         let mirror = shards.direct[keeper].database("_shardgate").collection::<Document>("catalogMirror");

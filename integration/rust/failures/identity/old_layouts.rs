@@ -3,8 +3,9 @@
 use bson::doc;
 use shardgate::{Proxy, Recovery, Step};
 
+use super::losses::await_mirror;
 use super::{Backup, await_all, await_counting, await_primary, insert, start};
-use crate::harness::{Cluster, Db, Shards, eventually, run};
+use crate::harness::{Cluster, Db, Shards, eventually, ids, run};
 use crate::schema::undo::{keep, key, undo};
 
 /// Restores rs1, recovers, and starts a proxy.
@@ -20,7 +21,7 @@ async fn recover(shards: &Shards, backup: Backup) -> (Proxy, Db) {
 
 #[test]
 #[ignore = "restarts a shard, so `make test-long` runs it"]
-fn a_recovery_releases_an_old_layout_of_which_a_part_is_from_the_past() {
+fn a_recovery_leaves_aside_an_old_layout_of_which_a_part_is_from_the_past() {
     run(async {
         let (Cluster { proxy, shards }, db) = start().await;
         let mut command = keep(&db, doc! { "_id": 1 });
@@ -34,7 +35,7 @@ fn a_recovery_releases_an_old_layout_of_which_a_part_is_from_the_past() {
         let (_proxy, db) = recover(&shards, backup).await;
         db.expect_codes("admin", [(339, undo(&db))]).await;
         await_all(&db, &[1, 101, 102]).await;
-        eventually("the old layout is gone", async || db.names_on(1).await.is_empty()).await;
+        assert!(db.names_on(1).await[0].starts_with("_shardgate.tmp.old."));
     });
 }
 
@@ -56,5 +57,46 @@ fn a_recovery_puts_back_an_original_that_was_set_aside() {
         await_all(&db, &[1, 101]).await;
         assert_eq!(key(&db).await, doc! { "k": 1 });
         eventually("only the original is left", async || db.names_on(0).await == ["c"]).await;
+    });
+}
+
+#[test]
+#[ignore = "restarts a shard, so `make test-long` runs it"]
+fn a_shard_from_before_the_swap_brings_no_deleted_document_back_on_another() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        let backup = Backup::of(&shards.sets[1].members()[0]).await;
+        let mut command = keep(&db, doc! { "_id": 1 });
+        command.insert("shardDistribution", [doc! { "shard": "rs0" }].to_vec());
+        db.admin(command).await;
+        await_counting(&shards).await;
+        let following = proxy.stop_at("app.c", Step::Before("follow"));
+        following.reached().await;
+        db.collection("c").delete_one(doc! { "_id": 1 }).await.unwrap();
+        drop(proxy);
+
+        let (_proxy, db) = recover(&shards, backup).await;
+        assert_eq!(ids(&db.find("c", doc! {}).await), [101]);
+    });
+}
+
+#[test]
+#[ignore = "waits for leases to end, so `make test-long` runs it"]
+fn a_resharding_can_still_be_undone_after_the_catalog_is_rebuilt() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        db.admin(keep(&db, doc! { "_id": "hashed" })).await;
+        proxy.stop_at("app.c", Step::Before("follow")).reached().await;
+        await_mirror(&shards, 0, 1, "").await;
+        insert(&db, &[102]).await;
+        drop(proxy);
+        shards.direct[0].database("_shardgate").collection::<bson::Document>("routing").drop().await.unwrap();
+
+        Recovery { rebuild_catalog: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        let proxy = Proxy::start(shards.settings()).await.unwrap();
+        let db = shards.db(&proxy, "app").await;
+        insert(&db, &[2]).await;
+        db.admin(undo(&db)).await;
+        assert_eq!(db.placement("c").await, [vec![1, 2], vec![101, 102]]);
     });
 }

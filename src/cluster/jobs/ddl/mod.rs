@@ -102,6 +102,16 @@ pub async fn switch(
     Script::new(leader, job, signals).switch(order, spec).await
 }
 
+/// Fails if the shards would refuse that step.
+pub async fn check_switch(
+    leader: &Leader,
+    job: &JobRecord,
+    signals: &Signals,
+    order: &Reshard,
+) -> Result<()> {
+    Script::new(leader, job, signals).check_switch(order).await
+}
+
 impl<'a> Script<'a> {
     fn new(leader: &'a Leader, job: &'a JobRecord, signals: &'a Signals) -> Self {
         Script {

@@ -208,7 +208,7 @@ impl Rename<'_> {
         }
     }
 
-    async fn check(&self) -> Result<()> {
+    pub async fn check(&self) -> Result<()> {
         let (script, from, to) = (self.script, self.from, self.to);
         let exists = |message: String| Err(Error::new(Code::NAMESPACE_EXISTS, message));
         script.check_uuid(from, self.command.get("collectionUUID")).await?;

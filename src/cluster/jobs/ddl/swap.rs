@@ -22,7 +22,7 @@ use crate::core::routing::index::global_among;
 use crate::core::routing::records::{CollectionRecord, RetriesRecord};
 use crate::core::routing::{Change, Collection, OrderingEvent, ShardId, zones};
 use crate::core::task::{OldLayout, ReshardSpec};
-use crate::core::wire::Timestamp;
+use crate::core::wire::{DocBuf, Timestamp};
 
 impl Script<'_> {
     /// The original has been in a critical section since before the catalog chose the temporary collection.
@@ -30,17 +30,7 @@ impl Script<'_> {
         let (table, to, command) = (self.cluster.table(), self.namespace, raw! { "dropTarget" => true });
         let (temporary, original) = (order.temporary(&table)?, table.sharded(to)?);
         let (primary, keeps) = (table.primary(to.database()), spec.old_layout == OldLayout::Keep);
-        let swap = Rename {
-            script: self,
-            from: temporary.namespace(),
-            to,
-            command: command.doc(),
-            source: Some(temporary),
-            target: Some(original),
-            sharded: temporary,
-            primary,
-            next: None,
-        };
+        let swap = self.swap(temporary, original, primary, &command);
         // From here, each proxy ends the cursors that might read across the swap.
         self.drain(std::slice::from_ref(to), &original.shards_with_copy(), Awaited::Commands).await?;
         let renamed =
@@ -79,6 +69,33 @@ impl Script<'_> {
             order.replace(change, after(record, &renamed), &sessions)
         })
         .await
+    }
+
+    /// Fails if the shards would refuse the swap.
+    pub(super) async fn check_switch(&self, order: &Reshard) -> Result<()> {
+        let (table, command) = (self.cluster.table(), raw! { "dropTarget" => true });
+        let (original, primary) = (table.sharded(self.namespace)?, table.primary(self.namespace.database()));
+        self.swap(order.temporary(&table)?, original, primary, &command).check().await
+    }
+
+    fn swap<'s>(
+        &'s self,
+        temporary: &'s Arc<Collection>,
+        original: &'s Arc<Collection>,
+        primary: ShardId,
+        command: &'s DocBuf,
+    ) -> Rename<'s> {
+        Rename {
+            script: self,
+            from: temporary.namespace(),
+            to: self.namespace,
+            command: command.doc(),
+            source: Some(temporary),
+            target: Some(original),
+            sharded: temporary,
+            primary,
+            next: None,
+        }
     }
 
     /// This job has its turn only when the keeper has ended, and gives the operator that job's outcome.

@@ -60,7 +60,8 @@ impl LeaderStore for Arc<Cluster> {
     }
 
     async fn has_unfinished_jobs(&self) -> Result<bool> {
-        Ok(!self.catalog.unfinished_jobs().await?.is_empty())
+        // Following an old layout passes no barrier.
+        Ok(self.catalog.unfinished_jobs().await?.iter().any(|job| !job.task.is_keeper()))
     }
 }
 

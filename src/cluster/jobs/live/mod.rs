@@ -138,6 +138,10 @@ impl ReshardAccess for Leader {
         temporary::create(&self.cluster, original, temporary).await
     }
 
+    async fn check_switch(&self, job: &JobRecord, signals: &Signals, order: &Reshard) -> Result<()> {
+        Box::pin(ddl::check_switch(self, job, signals, order)).await
+    }
+
     async fn switch(
         &self,
         job: &JobRecord,

@@ -51,6 +51,9 @@ pub trait ReshardAccess: CopyAccess {
         temporary: &Collection,
     ) -> Result<Vec<(ShardId, Uuid)>>;
 
+    /// Fails if the shards would refuse to do the next.
+    async fn check_switch(&self, job: &JobRecord, signals: &Signals, order: &Reshard) -> Result<()>;
+
     /// Renames it over the original on each shard. That finishes the job, unless it gives an error.
     async fn switch(
         &self,
