@@ -8,7 +8,7 @@ use crate::core::routing::Namespace;
 /// A point in a move, a rename or a commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// The mover, the range deletion or a commit is about to take the action of this name.
+    /// The mover, the range deletion, a write or a commit is about to take the action of this name.
     Before(&'static str),
     /// The range has been copied, and not caught up.
     Copied,

@@ -142,6 +142,13 @@ impl Error {
             || self.has_label(OVERLOADED)
     }
 
+    /// Whether other work has got in a transaction's way, so that the transaction may succeed from its start.
+    pub fn is_conflict(&self) -> bool {
+        [Code::WRITE_CONFLICT, Code::NO_SUCH_TRANSACTION, Code::SNAPSHOT_UNAVAILABLE]
+            .iter()
+            .any(|code| self.is(*code))
+    }
+
     /// Whether an overloaded shard turned the request away without running it.
     pub fn is_shed(&self) -> bool {
         self.0.reply.as_ref().is_some_and(|reply| is_shed(reply.doc()))

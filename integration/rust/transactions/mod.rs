@@ -1,5 +1,6 @@
 //! Transactions and snapshots over several shards.
 
+mod aborts;
 mod clock;
 mod commits;
 mod crashes;

@@ -12,6 +12,10 @@ pub fn of_error(error: &Error, command: &Command) -> DocBuf {
         _ if error.is(Code::SNAPSHOT_UNAVAILABLE) && command.in_transaction => {
             Some("TransientTransactionError")
         }
+        // A failed statement has aborted its transaction. A failed commit may not have.
+        _ if error.is_conflict() && command.in_transaction && command.spec().retry != Retry::Alone => {
+            Some("TransientTransactionError")
+        }
         _ => retry_label(command).filter(|_| error.is_transient()),
     };
     label.map_or_else(|| error.to_reply(), |label| error.to_reply().doc().with("errorLabels", list![label]))

@@ -38,10 +38,7 @@ async fn under_transfers<T>(db: &Db, work: impl Future<Output = T>) -> T {
                 if is_open {
                     let reply = transaction.reply(db, statement).await;
                     is_open = code(&reply).is_none();
-                    // A move that aborts the transaction in mid-statement gives 251 as a write error, with no label.
-                    let is_aborted =
-                        code(&reply) == Some(251) || has_label(&reply, "TransientTransactionError");
-                    assert!(is_open || is_aborted, "{reply}");
+                    assert!(is_open || has_label(&reply, "TransientTransactionError"), "{reply}");
                 }
             }
             match is_open {

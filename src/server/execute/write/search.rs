@@ -12,6 +12,7 @@ use super::choice::Choice;
 use super::relocation::{has_passed_by, may_travel, needs_transaction, take_leavers};
 use super::sender::{Sender, identity};
 use super::{stale, upsert};
+use crate::cluster::hooks::Step;
 use crate::cluster::session::{Answer, Purpose, Receipt, lenient, was_replayed};
 use crate::core::error::{Code, Error, Result, succeeded};
 use crate::core::plan::{LEAVES, Part, Search, place};
@@ -33,6 +34,14 @@ pub async fn run(sender: &Sender<'_>, index: usize, search: &Search) -> Result<R
     let (earlier, mut found) = join(first, look(sender, search)).await;
     if let Some(reply) = earlier? {
         return Ok(Ok(reply));
+    }
+    if cfg!(feature = "hooks") {
+        sender
+            .caller
+            .cluster
+            .hooks
+            .reach(sender.plan.collection.namespace(), Step::Before("write match"))
+            .await;
     }
     let choice = Choice::new(sender, index)
         .filter(|_| !search.is_by_id && (search.parts.len() > 1 || search.is_upsert));

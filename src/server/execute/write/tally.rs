@@ -80,9 +80,10 @@ impl Tally {
     }
 
     /// Whether an error fails the whole command. The driver then runs it all again, and the shards skip what
-    /// they have done.
+    /// they have done. A write error has no labels, so it would keep a driver from running a transaction again.
     fn fails_whole(&self, error: &Error) -> bool {
         (error.is_transient() && (self.is_retryable || self.in_transaction))
+            || (error.is_conflict() && self.in_transaction)
             || error.is(Code::TRANSACTION_TOO_OLD)
     }
 

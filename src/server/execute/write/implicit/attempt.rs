@@ -189,8 +189,7 @@ impl Attempt<'_> {
 
 /// Only errors that say that the transaction is aborted become outcomes.
 fn judge(error: Error) -> Result<Outcome> {
-    let is_any = |codes: &[Code]| codes.iter().any(|code| error.is(*code));
-    if is_any(&[Code::WRITE_CONFLICT, Code::NO_SUCH_TRANSACTION, Code::SNAPSHOT_UNAVAILABLE, LOCK_TIMEOUT]) {
+    if error.is_conflict() || error.is(LOCK_TIMEOUT) {
         return Ok(Outcome::Conflicted(error));
     }
     if is_too_large(&error) { Ok(Outcome::Failed(0, error)) } else { Err(error) }
