@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{KEYS, add, adding, counters, fixture};
 use crate::harness::socket::batch;
-use crate::harness::{Cluster, Db, Transaction, code, has_label, number, run, shared};
+use crate::harness::{Cluster, Db, Transaction, code, eventually, has_label, number, run, shared};
 
 fn read(key: i32) -> Document {
     doc! { "find": "c", "filter": { "k": key } }
@@ -118,6 +118,49 @@ fn no_reader_with_a_snapshot_or_a_session_sees_half_of_a_commit() {
             drop(stop);
         };
         assert!(tokio::join!(transaction.outcome(&db), reading).0);
+    });
+}
+
+#[test]
+fn a_causal_read_looks_for_commits_from_a_shards_first_one_on_and_not_before() {
+    run(async {
+        let cluster = Cluster::start(&[1, 1]).await;
+        let (proxy, db) = (cluster.another_proxy().await, fixture(&cluster, "snapshot_first").await);
+        let other = cluster.shards.db(&proxy, &db.name).await;
+        let after = |seen: &Document| {
+            doc! { "find": "c", "filter": { "k": 101 }, "readConcern": { "afterClusterTime": seen.get("operationTime") } }
+        };
+        let own = cluster.shards.direct[1].database("_shardgate");
+        own.run_command(doc! { "profile": 2 }).await.unwrap();
+        let profile = own.collection::<Document>("system.profile");
+        let looks = async || profile.count_documents(doc! { "ns": "_shardgate.commits" }).await.unwrap();
+        eventually("causal reads skip the ledger", async || {
+            let before = looks().await;
+            for _ in 0..10 {
+                other.ok(after(&other.ok(add(1, 0)).await)).await;
+            }
+            looks().await == before
+        })
+        .await;
+
+        let (transaction, stop) = (
+            adding(&db, &[1, 101]).await,
+            cluster.proxy.stop_at(&db.ns("c"), Step::Before("commit participant")),
+        );
+        let reading = async {
+            stop.reached().await;
+            let seen = other.ok(read(1)).await;
+            assert_eq!(values(&seen), [1]);
+            let mut hasty = after(&seen);
+            hasty.insert("maxTimeMS", 300);
+            // On a slow machine, a sweep may have finished the commit by now.
+            let reply = other.reply(hasty).await;
+            assert!(code(&reply) == Some(50) || values(&reply) == [1], "{reply}");
+            drop(stop);
+            assert_eq!(values(&other.ok(after(&seen)).await), [1]);
+        };
+        assert!(tokio::join!(transaction.outcome(&db), reading).0);
+        proxy.shutdown().await;
     });
 }
 

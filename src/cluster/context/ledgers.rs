@@ -178,7 +178,8 @@ impl Ledgers for LiveLedgers<'_> {
 impl Pauses for LiveLedgers<'_> {
     async fn pause_commits(&self, shard: ShardId, is_paused: bool) -> Result<()> {
         let paused = if is_paused { ValueBuf::new("for a snapshot") } else { ValueBuf::new(0) };
-        let update = raw! { "q" => raw! { "_id" => SWITCH }, "u" => raw! { "paused" => paused } };
+        let update =
+            raw! { "q" => raw! { "_id" => SWITCH }, "u" => raw! { "$set" => raw! { "paused" => paused } } };
         let command =
             raw! { "update" => LEDGER, "updates" => list![update], "writeConcern" => raw! { "w" => 1 } };
         self.0.backend(shard)?.run(OWN_DATABASE, command).await.map(drop)

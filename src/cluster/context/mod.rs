@@ -1,5 +1,6 @@
 //! What one proxy knows of its cluster, and what all of its requests and jobs share.
 
+mod announcement;
 mod clock;
 mod identity;
 mod ledgers;

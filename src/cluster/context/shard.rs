@@ -18,7 +18,7 @@ use crate::cluster::fence::{GateStore, LeasedShard};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::{DocBuf, Timestamp};
-use crate::support::clock::SystemClock;
+use crate::support::clock::{Moment, SystemClock};
 use crate::support::fresh::Fresh;
 
 const LEDGER_WAIT: Duration = Duration::from_secs(10);
@@ -37,6 +37,8 @@ pub struct LiveShard {
     pub(super) has_workspace: OnceCell<()>,
     pub(super) has_ledger: OnceCell<()>,
     pub(super) has_no_older_proxy: OnceCell<()>,
+    /// From this moment on, every proxy looks for intents here.
+    pub(super) announced_at: OnceCell<Moment>,
     confirmed_term: Fresh<Result<i64>>,
     cluster_id: ObjectId,
 }
@@ -52,6 +54,7 @@ impl LiveShard {
             has_workspace,
             has_ledger,
             has_no_older_proxy,
+            announced_at: OnceCell::new(),
             confirmed_term: Fresh::default(),
             cluster_id,
         }

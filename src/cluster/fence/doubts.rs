@@ -14,6 +14,9 @@ use crate::support::clock::Moment;
 
 /// Every proxy holds back the writes to an intent's collections once it is this old, or else has stopped writing.
 pub const BLOCKS_AFTER: Duration = Duration::from_secs(5);
+/// For this long, a sweep that found a shard unused shows that no commit with an intent there has been decided.
+/// Every proxy of a cluster must agree on it.
+pub const UNUSED_FOR: Duration = Duration::from_millis(1500);
 /// A commit may take this long, before other proxies take its own for dead.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -104,6 +107,11 @@ impl Doubts {
         self.swept.is_some()
     }
 
+    /// Whether a recent sweep that began at `since` or later has found the shard unused.
+    pub fn is_unused(&self, since: Moment, now: Moment) -> bool {
+        !self.is_used && self.swept.is_some_and(|swept| since <= swept && now < swept + UNUSED_FOR)
+    }
+
     /// Lets a write go to a member that is the primary of `term`. `touches` says if it concerns an intent.
     pub fn permit(
         &self,
@@ -162,5 +170,22 @@ impl Doubts {
 
     pub fn time(&self) -> Option<Timestamp> {
         self.time
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_recent_sweep_under_the_present_lease_shows_a_shard_to_be_unused() {
+        let at = |ms| Moment::default() + Duration::from_millis(ms);
+        let swept =
+            |is_used| Doubts::default().after(Ledger { is_used, ..Ledger::default() }, at(1000), at(1400));
+        assert!(swept(false).is_unused(at(900), at(2400)));
+        assert!(!swept(false).is_unused(at(900), at(1000) + UNUSED_FOR));
+        assert!(!swept(false).is_unused(at(1100), at(1500)));
+        assert!(!swept(true).is_unused(at(900), at(1500)));
+        assert!(!Doubts::default().is_unused(at(0), at(0)));
     }
 }

@@ -92,6 +92,14 @@ impl<S: ShardAccess> LeasedShard<S> {
         self.lease.load().name_prefix()
     }
 
+    /// Whether the shard has had no intent, as far as any read that has arrived by now can tell. A first commit
+    /// waits only for the proxies that the gate lists, so a sweep from before this lease doesn't count.
+    pub fn is_known_unused(&self) -> bool {
+        let now = self.clock().now();
+        let since = self.lease.load().permit(now).and_then(|registration| registration.first_renewal);
+        since.is_some_and(|since| self.sweeps.doubts().is_unused(since, now))
+    }
+
     /// Gives a ticket if a write under this pin may go to the primary of `term` now.
     pub fn ticket(&self, term: i64, pin: Option<&Pin>) -> Option<Ticket> {
         self.sweeps.doubts().permit(term, self.clock().now(), |intent| is_touched(intent, pin)).ok()

@@ -32,6 +32,8 @@ pub struct Registration {
     /// What the gate required when we joined. Barriers up to it may have passed without us.
     pub min_routing_version: i64,
     pub valid_until: Moment,
+    /// The gate has listed it since before this moment.
+    pub first_renewal: Option<Moment>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,8 +73,13 @@ impl Lease {
                 name,
                 min_routing_version: gate.required,
                 valid_until: Moment::default(),
+                first_renewal: None,
             }),
-            Some(registration) => Some(Registration { valid_until: asked + LEASE, ..registration }),
+            Some(registration) => Some(Registration {
+                valid_until: asked + LEASE,
+                first_renewal: registration.first_renewal.or(Some(asked)),
+                ..registration
+            }),
         };
     }
 

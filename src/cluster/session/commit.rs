@@ -185,6 +185,7 @@ impl Transaction {
                 "the client has missed the reply to one of its writes",
             ));
         }
+        caller.cluster.announce_intents(writers.iter().filter(|shard| *shard != decider)).await?;
         let (ledgers, statements) =
             (LiveLedgers(caller.cluster), LiveStatements { transaction: self, caller, decider });
         let commit = statements.commit(&writers);

@@ -23,7 +23,7 @@ pub async fn translate(
         // These can't wait for a time, and the shard says so if the client asked to.
         (Some("linearizable"), _) => return Ok(concern.map(Doc::to_buf)),
         // A commit that the session has seen on its decider lands here later than that time.
-        (_, Some(_)) if shard.sweeps.doubts().is_used => Some(boxed(|| shard.backend.latest_time()).await?),
+        (_, Some(_)) if shard.may_have_intents() => Some(boxed(|| shard.backend.latest_time()).await?),
         // The time may be another shard's, which this one would reach only with its next write. It has nothing
         // between its last write and that time, so the read waits for the earlier of the two.
         (_, Some(time)) if time > shard.backend.gossip().reached() => {

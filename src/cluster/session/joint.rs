@@ -73,10 +73,6 @@ impl Statements for LiveStatements<'_> {
             // A piece that went to another primary fails the comparison with the transaction's term.
             term = term.filter(|earlier| *earlier != intent.term).or(Some(stored));
         }
-        let shard = self.caller.cluster.shard(intent.own.shard)?;
-        if !shard.sweeps.doubts().is_used {
-            shard.sweeps.hurry();
-        }
         Ok(term)
     }
 

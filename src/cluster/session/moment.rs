@@ -116,7 +116,7 @@ impl Caller<'_> {
         let scopes = self.scopes(&access.namespaces);
         let await_on = async |id| {
             let shard = self.cluster.shard(id)?;
-            if !shard.sweeps.doubts().is_used {
+            if !shard.may_have_intents() {
                 return Ok(());
             }
             let open = shard.read_ledger(LedgerView::Local).await?.open.into_iter();
@@ -176,7 +176,7 @@ impl Transaction {
     /// One shard by itself may lack its part of a commit, and yet have a write that followed from another part.
     pub(super) fn may_see_half(&self, caller: &Caller) -> bool {
         let state = self.state.lock();
-        let is_used = |shard| caller.cluster.shard(shard).is_ok_and(|own| own.sweeps.doubts().is_used);
+        let is_used = |shard| caller.cluster.shard(shard).is_ok_and(|own| own.may_have_intents());
         state.snapshot.is_none()
             && state.footprint.loose_reads().next().is_some()
             && state.first.is_some_and(is_used)

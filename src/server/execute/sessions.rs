@@ -90,7 +90,7 @@ impl Router {
         let ledgers = LiveLedgers(&self.cluster);
         let used: ShardSet = shards
             .iter()
-            .filter(|&id| self.cluster.shard(id).is_ok_and(|own| own.sweeps.doubts().is_used))
+            .filter(|&id| self.cluster.shard(id).is_ok_and(|own| own.may_have_intents()))
             .collect();
         let is_idle = async |id| {
             let Ok(shard) = self.cluster.shard(id) else { return true };
