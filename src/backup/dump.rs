@@ -84,7 +84,8 @@ impl Dump<'_> {
         let (mut keys, mut last) = (inventory::layout(self.remote).await?.keys(), self.pick().await?);
         let mut follower = Follower::new(self.remote, &self.folder.work, last.time)?;
         self.progress.set_message("copying");
-        follower.during(self.survey(last.time, &BTreeSet::new(), &BTreeSet::new())).await?;
+        let listed = inventory::entries(self.remote).await?;
+        follower.during(self.survey(listed, last.time, &BTreeSet::new(), &BTreeSet::new())).await?;
         self.progress.set_message("catching up");
         let mut obstacle = String::new();
         for _ in 0..ROUNDS_MAX {
@@ -96,15 +97,16 @@ impl Dump<'_> {
             // No event shows the index that resharding builds.
             let known = std::mem::replace(&mut keys, layout.keys());
             redefined.extend(keys.difference(&known).map(|(name, _)| name.clone()));
+            let listed = inventory::entries(self.remote).await?;
             let mut cause = match redefined.first() {
                 Some(name) => Some(format!("{name} was created, dropped or altered")),
                 None if moment.shards != last.shards => Some("shards were added or removed".to_owned()),
-                None => self.overlooked().await?.map(|name| format!("{name} was created or dropped")),
+                None => self.overlooked(&listed).map(|name| format!("{name} was created or dropped")),
             };
             let round = async {
                 let too_old = self.read_again(changes, &replaced, moment.time).await?;
                 if cause.is_some() {
-                    return self.survey(moment.time, &replaced, &redefined).await.and(Ok(cause));
+                    return self.survey(listed, moment.time, &replaced, &redefined).await.and(Ok(cause));
                 }
                 if too_old.is_some() { Ok(too_old) } else { self.read_whole(moment.time).await }
             };
@@ -137,22 +139,21 @@ impl Dump<'_> {
     }
 
     /// A collection that has come or gone with no event: in `admin`, or by a rollback of what the last survey saw.
-    async fn overlooked(&self) -> Result<Option<Namespace>> {
-        let listed = BTreeSet::from_iter(
-            inventory::entries(self.remote).await?.into_iter().map(|entry| entry.namespace),
-        );
-        Ok(listed.symmetric_difference(&self.entries.keys().cloned().collect()).next().cloned())
+    fn overlooked(&self, listed: &[Entry]) -> Option<Namespace> {
+        let listed = BTreeSet::from_iter(listed.iter().map(|entry| &entry.namespace));
+        listed.symmetric_difference(&self.entries.keys().collect()).next().map(|name| (*name).clone())
     }
 
-    /// Lists the collections again, and scans those that are new or replaced, as they are some time after `since`.
+    /// Takes the collections as they were `listed` after `since`, and scans those that are new or replaced.
     async fn survey(
         &mut self,
+        listed: Vec<Entry>,
         since: Timestamp,
         replaced: &BTreeSet<Namespace>,
         redefined: &BTreeSet<Namespace>,
     ) -> Result<()> {
         let (remote, mut known) = (self.remote, std::mem::take(&mut self.entries));
-        for mut entry in inventory::entries(remote).await? {
+        for mut entry in listed {
             entry.indexes =
                 match known.remove(&entry.namespace).filter(|_| !redefined.contains(&entry.namespace)) {
                     Some(old) => old.indexes,

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::manifest::{Entry, Layout};
 use super::remote::Remote;
 use crate::core::error::Code;
-use crate::core::routing::{Namespace, TEMPORARY_PREFIX, is_internal};
+use crate::core::routing::{Namespace, is_internal, is_scratch};
 use crate::core::wire::DocBuf;
 
 /// The collections and views that a backup has, without their indexes.
@@ -19,8 +19,7 @@ pub async fn entries(remote: Remote<'_>) -> Result<Vec<Entry>> {
         for (namespace, listed) in all {
             let entry = Entry { namespace, listed, indexes: Vec::new(), contents: None };
             let name = entry.namespace.collection();
-            let is_hidden =
-                ["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own));
+            let is_hidden = name.starts_with("system.") || is_scratch(name);
             ensure!(
                 names.contains(&entry.source()),
                 "the time-series collection {} has no collection of buckets, so this shardgate can't back it up; use \

@@ -10,7 +10,7 @@ use crate::core::error::{Code, Error, Result};
 use crate::core::key::{Key, KeyPattern};
 use crate::core::routing::index::without_simple_collation;
 use crate::core::routing::records::ViewRecord;
-use crate::core::routing::{Namespace, TEMPORARY_PREFIX};
+use crate::core::routing::{Namespace, is_scratch};
 use crate::core::wire::{Builder, Doc, DocBuf, List, Value, ValueBuf, batches};
 
 const BATCH_ID_BYTES_MAX: usize = 1024 * 1024;
@@ -51,8 +51,7 @@ impl Listed {
     /// Whether it holds documents that a client put there.
     pub fn is_data(&self) -> bool {
         let name = self.name();
-        let is_own =
-            ["system.buckets.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|own| name.starts_with(own));
+        let is_own = name.starts_with("system.buckets.") || is_scratch(name);
         self.kind() != "view" && !is_own && !["system.views", "system.profile"].contains(&name)
     }
 

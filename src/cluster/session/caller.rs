@@ -51,6 +51,8 @@ pub struct Caller<'a> {
     pub room: Option<&'a Room<'a>>,
     /// Its transaction notes which documents each write changes, for [`Transaction::take_touched`].
     pub notes_writes: bool,
+    /// Its batch runs in a session that the proxy has lent it, and so is known to name no document twice.
+    pub is_lent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +97,7 @@ impl<'a> Caller<'a> {
             peer: None,
             room: None,
             notes_writes: false,
+            is_lent: false,
             lane: if command.continues_transaction() { Lane::Transaction } else { Lane::Client },
         }
     }

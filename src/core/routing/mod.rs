@@ -22,7 +22,8 @@ pub use change::{Change, Edit};
 pub use chunks::{Chunk, Marks};
 pub use collection::{Collection, OrphanRange};
 pub use names::{
-    Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, not_temporary, starting_with,
+    Namespace, OWN_DATABASE, ShardId, ShardSet, TEMPORARY_PREFIX, is_internal, is_scratch, not_temporary,
+    starting_with,
 };
 pub use ordering_points::{OrderingEvent, OrderingPoint};
 pub use sessions::Sessions;

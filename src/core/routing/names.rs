@@ -24,6 +24,11 @@ pub fn is_internal(database: &str) -> bool {
     ["admin", "config", "local", OWN_DATABASE].contains(&database)
 }
 
+/// Whether mongod or the proxy keeps a collection of this name only while some work runs.
+pub fn is_scratch(collection: &str) -> bool {
+    ["tmp.agg_out.", TEMPORARY_PREFIX].iter().any(|prefix| collection.starts_with(prefix))
+}
+
 /// A query operator that matches the name of any collection except the proxy's temporary ones.
 pub fn not_temporary() -> DocBuf {
     raw! { "$not" => starting_with(TEMPORARY_PREFIX) }

@@ -15,7 +15,7 @@ use crate::cluster::catalog::Origin;
 use crate::cluster::context::Cluster;
 use crate::cluster::jobs::{Listed, size_of};
 use crate::core::error::Result;
-use crate::core::routing::{Namespace, ShardId, TEMPORARY_PREFIX, Table};
+use crate::core::routing::{Namespace, ShardId, Table, is_scratch};
 use crate::core::wire::{DocBuf, ValueBuf};
 
 const PAGE_DOCUMENTS: i64 = 500;
@@ -60,8 +60,8 @@ pub async fn misplaced_ones(
 
 /// mongod makes collections of its own wherever a profiler or an aggregation runs, and so does the proxy.
 pub fn can_be_misplaced(namespace: &Namespace) -> bool {
-    let is_own = |prefix: &&str| namespace.collection().starts_with(prefix);
-    !is_internal(namespace.database()) && !["system.", "tmp.agg_out.", TEMPORARY_PREFIX].iter().any(is_own)
+    let name = namespace.collection();
+    !is_internal(namespace.database()) && !name.starts_with("system.") && !is_scratch(name)
 }
 
 /// The next documents of a misplaced collection, for a repair. A collection that can't be repaired is

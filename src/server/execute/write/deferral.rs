@@ -38,7 +38,8 @@ impl Deferral {
         if !(caller.command.is_retryable_write() && would_pay(caller, plan)) {
             return None;
         }
-        Some(Deferral { terms: Mutex::default(), repeats: repeats(plan)? })
+        let repeats = if caller.is_lent { BTreeSet::new() } else { repeats(plan)? };
+        Some(Deferral { terms: Mutex::default(), repeats })
     }
 
     /// Whether the earlier statements must be confirmed before this one runs, if it is in their window.

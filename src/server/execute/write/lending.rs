@@ -36,7 +36,7 @@ impl Router {
             body.extend(session.envelope().doc().iter().filter(|field| field.name != b"autocommit"));
             let message = Message { body: body.finish(), sequences: caller.command.sequences.to_vec() };
             let command = Command::parse(&message)?;
-            let caller = &Caller { command: &command, ..*caller };
+            let caller = &Caller { command: &command, is_lent: true, ..*caller };
             let mut result = self.outside_transaction_with(caller, claim).await;
             if is_interrupted(&result) {
                 result = self.outside_transaction(caller).await;

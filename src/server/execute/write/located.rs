@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
 
-use super::search;
 use super::sender::Sender;
 use super::tally::Tally;
+use super::{relocation, search};
 use crate::cluster::backend::Backend;
 use crate::cluster::session::{Caller, was_replayed};
 use crate::core::command::Command;
@@ -69,10 +69,11 @@ impl<'a> Located<'a> {
             Err(error) if error.is_from_shard() && !error.is_transient() => return Ok(None),
             owners => owners?,
         };
-        let (absent, mut passing) =
-            (BTreeSet::from_iter(ids.into_iter().filter(|id| !owners.contains_key(id))), Owners::new());
         // A document that is changing shards may have been on neither.
-        if !absent.is_empty() && located.may_travel() {
+        let absent =
+            searches().filter(|(index, id, _)| !owners.contains_key(id) && located.may_travel(*index));
+        let (absent, mut passing) = (BTreeSet::from_iter(absent.map(|(_, id, _)| id)), Owners::new());
+        if !absent.is_empty() {
             let access = Access {
                 namespaces: [plan.collection.namespace().clone()].into(),
                 shards: shards.clone(),
@@ -109,15 +110,16 @@ impl<'a> Located<'a> {
     /// Notes that a statement waits to be sent.
     pub fn enlist(&mut self, index: usize) {
         self.waiting
-            .extend(self.id_at(index).filter(|_| self.may_travel() && self.parts.contains_key(&index)));
+            .extend(self.id_at(index).filter(|_| self.parts.contains_key(&index) && self.may_travel(index)));
     }
 
     /// Some of these statements have matched nothing. Runs those again whose documents had left for another shard.
     pub async fn follow(&mut self, sent: &[usize], tally: &mut Tally) -> Result<()> {
         let (sender, plan) = (self.sender, self.sender.plan);
         let last = sent.last().copied();
-        let sent = Vec::from_iter(sent.iter().filter_map(|index| Some((*index, self.part(*index)?.shard))));
-        let shards: ShardSet = sent.iter().map(|(_, shard)| *shard).filter(|_| self.may_travel()).collect();
+        let travelling = sent.iter().filter(|index| self.may_travel(**index));
+        let sent = Vec::from_iter(travelling.filter_map(|index| Some((*index, self.part(*index)?.shard))));
+        let shards: ShardSet = sent.iter().map(|(_, shard)| *shard).collect();
         for (shard, (ids, known)) in self.departures.iter_mut().filter(|(shard, _)| shards.contains(**shard))
         {
             let backend = sender.caller.cluster.backend(*shard)?;
@@ -158,8 +160,9 @@ impl<'a> Located<'a> {
         Ok(())
     }
 
-    fn may_travel(&self) -> bool {
-        self.sender.plan.collection.record.has_receipts
+    fn may_travel(&self, index: usize) -> bool {
+        let route = &self.sender.plan.statements[index].route;
+        matches!(route, Route::Search(search) if relocation::may_travel(self.sender, index, &search.parts))
     }
 
     fn id_at(&self, index: usize) -> Option<Key> {
