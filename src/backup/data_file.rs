@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
@@ -17,6 +18,8 @@ use crate::core::wire::{Doc, Value, kind};
 
 /// The most cancellations that are in memory at once, which take about 70 MB.
 const CANCELLED_MAX: u64 = 1_500_000;
+/// After so many more bytes, the file is written to the disk in the background, so that little is left for the end.
+const SYNC_BYTES: u64 = 16 << 20;
 /// This bit of a log's entry marks a cancellation.
 const CANCELS: u128 = 1;
 
@@ -26,6 +29,8 @@ pub struct DataFile {
     log: PathBuf,
     tally: Tally,
     cancelled: u64,
+    unsynced_bytes: u64,
+    syncing: Option<JoinHandle<io::Result<()>>>,
 }
 
 /// Sums up the documents of a file.
@@ -52,7 +57,7 @@ impl DataFile {
     pub fn create(path: PathBuf) -> io::Result<DataFile> {
         let log = path.with_extension("ids");
         new_file(&path).and(new_file(&log))?;
-        Ok(DataFile { path, log, tally: Tally::default(), cancelled: 0 })
+        Ok(DataFile { path, log, tally: Tally::default(), cancelled: 0, unsynced_bytes: 0, syncing: None })
     }
 
     pub fn remove(self) -> io::Result<()> {
@@ -72,7 +77,20 @@ impl DataFile {
             file.write_all(document.bytes())?;
             log.write_all(&digest(document.get("_id").unwrap_or(Value::NULL)).to_le_bytes())?;
         }
-        file.flush().and(log.flush()).and(Ok((self.tally.bytes - before).unsigned_abs()))
+        let (file, added) = (file.into_inner()?, (self.tally.bytes - before).unsigned_abs());
+        self.unsynced_bytes += added;
+        if self.unsynced_bytes >= SYNC_BYTES && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.await_sync()?;
+            (self.syncing, self.unsynced_bytes) =
+                (Some(thread::Builder::new().spawn(move || file.sync_data())?), 0);
+        }
+        log.flush().and(Ok(added))
+    }
+
+    /// The system reports a failed write only once, so the last sync can't stand for this one.
+    fn await_sync(&mut self) -> io::Result<()> {
+        let Some(syncing) = self.syncing.take() else { return Ok(()) };
+        syncing.join().map_err(|_| io::Error::other("the thread that writes it to the disk has failed"))?
     }
 
     /// Cancels the documents with these digests that have been appended so far.
@@ -91,6 +109,7 @@ impl DataFile {
     }
 
     fn finish_within(mut self, cancelled_max: u64) -> io::Result<Contents> {
+        self.await_sync()?;
         let file = OpenOptions::new().write(true).open(&self.path)?;
         if self.cancelled > 0 {
             let dead = self.dead(self.cancelled.div_ceil(cancelled_max))?;

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use mongodb::Client;
@@ -20,13 +20,19 @@ use super::data_file::{DataFile, digest};
 use super::folder::{Folder, path_of};
 use super::inventory;
 use super::manifest::{Entry, Manifest, Summary};
-use super::remote::{Remote, pause_after, retrying};
+use super::remote::{Cursor, Remote, pause_after, retrying};
 use crate::core::error::{Code, Error};
+use crate::core::plan::{SLICE, Slice};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, Value};
 
-/// So many collections are read at once, each from all of its shards.
+/// So many collections are read at once, each from up to so many of its shards.
 const PARALLEL: usize = 4;
+/// After so many attempts, a collection is read by one cursor, which no change of routing can refuse.
+const SLICED_ATTEMPTS_MAX: u32 = 3;
+/// Most small collections fit in it. A full one of 16 MiB would keep the shard, the proxy and the backup from
+/// working at the same time.
+const FIRST_BATCH: i32 = 2000;
 const ROUNDS_MAX: usize = 40;
 /// MongoDB 8.0 is the first that reads capped collections at a snapshot.
 const WIRE_VERSION_8_0: i64 = 25;
@@ -184,24 +190,41 @@ impl Dump<'_> {
 
     /// Replaces the file's documents with all of the collection's.
     async fn scan(&self, entry: &Entry, concern: DocBuf) -> Result<()> {
-        let (source, mut tries) = (entry.source(), 0);
-        let find = raw! { "find" => source.collection(), "readConcern" => concern, "batchSize" => i32::MAX };
+        let (source, mut attempts, mut tries) = (entry.source(), 0, 0);
+        let find =
+            raw! { "find" => source.collection(), "readConcern" => concern, "batchSize" => FIRST_BATCH };
         loop {
-            self.with_file(&source, DataFile::clear)?;
-            let append = async {
-                let mut cursor = self.remote.open(source.database(), &find).await?;
-                while let Some(batch) = cursor.next().await? {
-                    self.progress.inc(self.with_file(&source, |file| file.append(batch.documents()))?);
-                }
-                Ok(())
+            attempts += 1;
+            let slices = match attempts <= SLICED_ATTEMPTS_MAX && !is_read_whole(entry) {
+                true => inventory::slices(self.remote, &source, PARALLEL).await?,
+                false => Vec::new(),
             };
-            match append.await {
+            match self.copy(&source, &find, &slices).await {
                 Ok(()) => return Ok(()),
+                Err(error) if error.is(Code::STALE_ROUTING) && !slices.is_empty() => {}
                 Err(error) => {
                     pause_after(error, &mut tries).await.with_context(|| format!("can't read {source}"))?
                 }
             }
         }
+    }
+
+    /// Makes one attempt at a scan, with a cursor for each slice, or with one if there are no slices.
+    async fn copy(&self, source: &Namespace, find: &DocBuf, slices: &[Slice]) -> Result<(), Error> {
+        self.with_file(source, DataFile::clear)?;
+        let sliced = slices.iter().map(|slice| find.doc().with(SLICE, slice.encode()));
+        let finds = Vec::from_iter(sliced.chain(slices.is_empty().then(|| find.clone())));
+        // All are awaited, since a cursor that nobody kills would hold up range deletions.
+        let opened = join_all(finds.iter().map(|find| self.remote.open(source.database(), find))).await;
+        let append = async |mut cursor: Cursor| {
+            while let Some(batch) = cursor.next().await? {
+                self.progress.inc(self.with_file(source, |file| file.append(batch.documents()))?);
+            }
+            Ok(())
+        };
+        try_join_all(opened.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter().map(append))
+            .await
+            .map(drop)
     }
 
     /// Reads the changed documents at `time`. Says why, if some had to be read at a later time.

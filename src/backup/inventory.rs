@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::manifest::{Entry, Layout};
 use super::remote::Remote;
 use crate::core::error::Code;
+use crate::core::plan::Slice;
 use crate::core::routing::{Namespace, is_internal, is_scratch};
 use crate::core::wire::DocBuf;
 
@@ -44,6 +45,18 @@ pub async fn indexes(remote: Remote<'_>, namespace: &Namespace) -> Result<Vec<Do
         }
         listed => Ok(listed?.into_iter().filter(|index| !index.doc().has("buildUUID")).collect()),
     }
+}
+
+/// Divides a collection's shards among up to `most` readers. Gives nothing if one shard has it all.
+pub async fn slices(remote: Remote<'_>, namespace: &Namespace, most: usize) -> Result<Vec<Slice>> {
+    let find = raw! { "find" => "collections", "filter" => raw! { "_id" => namespace.as_str() } };
+    let Some(record) = remote.read("config", find).await?.pop() else { return Ok(Vec::new()) };
+    let own = raw! { "$match" => raw! { "uuid" => record.doc().get("uuid") } };
+    let pipeline = list![own, raw! { "$group" => raw! { "_id" => "$shard" } }];
+    let owners = raw! { "aggregate" => "chunks", "pipeline" => pipeline, "cursor" => raw! {} };
+    let count = remote.read("config", owners).await?.len().min(most) as u64;
+    let version = record.doc().int("version").unwrap_or(0).unsigned_abs();
+    Ok((0..count).filter(|_| count > 1).map(|index| Slice { index, count, version }).collect())
 }
 
 pub async fn layout(remote: Remote<'_>) -> Result<Layout> {

@@ -18,7 +18,8 @@ use crate::core::wire::{Doc, DocBuf};
 const TRIES_MAX: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const CAPPED_POSITION_LOST: Code = Code(136, "CappedPositionLost");
-const EVENT_WAIT: Duration = Duration::from_millis(50);
+/// Each round waits this long twice for the stream's position. The proxy answers an idle stream by itself.
+const EVENT_WAIT: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub struct Remote<'a>(pub &'a Client);

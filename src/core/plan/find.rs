@@ -3,7 +3,7 @@
 use super::hint::ordering_index;
 use super::planner::{Targets, optional_count};
 use super::{Forward, Plan, Planner, Scatter};
-use super::{Lifetime, MergeSpec, OWNED, SORT_KEY};
+use super::{Lifetime, MergeSpec, OWNED, SLICE, SORT_KEY, Slice};
 use crate::core::error::{Error, Result};
 use crate::core::key::{KeyPattern, compare, equality};
 use crate::core::routing::{Location, Namespace};
@@ -13,14 +13,17 @@ use crate::core::wire::{Builder, Doc, DocBuf, Element, Value, kind};
 pub const FIRST_BATCH: u64 = 101;
 
 /// The fields of a scattered `find` that don't go to the shards as they are.
-const OURS: [&str; 7] =
-    ["filter", "projection", "skip", "limit", "batchSize", "singleBatch", "allowPartialResults"];
+const OURS: [&str; 8] =
+    ["filter", "projection", "skip", "limit", "batchSize", "singleBatch", "allowPartialResults", SLICE];
 
 impl<'a> Planner<'a, '_> {
     // Kept out of line, this hot path spans fewer pages of code than it would among the other commands.
     #[inline(never)]
     pub(super) fn find(&mut self) -> Result<Plan<'a>> {
         let namespace = self.namespace()?;
+        if let Some(slice) = self.option(SLICE)? {
+            return self.find_slice(namespace, Slice::parse(slice)?);
+        }
         if self.is_view_over_shards(&namespace)? {
             return self.find_on_view(namespace);
         }
@@ -36,11 +39,21 @@ impl<'a> Planner<'a, '_> {
         let may_leave_out = self.command.body.flag("allowPartialResults") && !self.is_snapshot_read();
         match targets.shards.only().filter(|_| !may_leave_out) {
             Some(shard) => Ok(Plan::Forward(self.forward(shard, false))),
-            None => self.scatter_find(namespace, &targets, filter),
+            None => self.scatter_find(namespace, &targets, filter).map(Plan::Scatter),
         }
     }
 
-    fn scatter_find(&self, namespace: Namespace, targets: &Targets, filter: Doc) -> Result<Plan<'a>> {
+    /// Each shard gets what it would for the whole `find`, with its ownership filter.
+    #[cold]
+    fn find_slice(&mut self, namespace: Namespace, slice: Slice) -> Result<Plan<'a>> {
+        let Location::Sharded(collection) = self.locate(&namespace)? else { return Err(Slice::outdated()) };
+        let filter = self.option("filter")?.unwrap_or(Doc::EMPTY);
+        let targets = self.target(collection, filter, self.option("collation")?);
+        let mut scatter = self.scatter_find(namespace, &targets, filter)?;
+        slice.cut(collection, &mut scatter.parts).and(Ok(Plan::Scatter(scatter)))
+    }
+
+    fn scatter_find(&self, namespace: Namespace, targets: &Targets, filter: Doc) -> Result<Scatter> {
         let body = self.command.body;
         let skip = optional_count(body, "skip")?.unwrap_or(0);
         let limit = optional_count(body, "limit")?.filter(|&limit| limit > 0);
@@ -85,14 +98,14 @@ impl<'a> Planner<'a, '_> {
             }
             Ok((shard, part.put("projection", &projection).finish()))
         };
-        Ok(Plan::Scatter(Scatter {
+        Ok(Scatter {
             namespace,
             parts: targets.shards.iter().map(part).collect::<Result<_>>()?,
             merge: MergeSpec { descending, index, skip, limit, needs_rework: marks || is_by_distance },
             first_batch: first_batch as usize,
             is_single_batch: body.flag("singleBatch"),
             allows_partial: body.flag("allowPartialResults"),
-        }))
+        })
     }
 }
 

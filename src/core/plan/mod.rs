@@ -24,6 +24,7 @@ mod planner;
 mod rare;
 mod references;
 mod reports;
+mod slice;
 mod statistics;
 pub mod unique;
 mod view;
@@ -47,6 +48,7 @@ use planner::Planner;
 pub use planner::{REPAIR_COMMENT, and};
 pub use references::{reached_from, references};
 pub use reports::{ORPHAN_COUNT_CHANGES, ROWS, Rows};
+pub use slice::{SLICE, Slice};
 pub use statistics::{Statistics, Summary};
 pub use write::{LEAVES, Part, Route, Search, Statement, WriteKind, WritePlan, place};
 

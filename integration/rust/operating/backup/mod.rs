@@ -1,6 +1,7 @@
 //! Backups and restores, while a bank's clients go on.
 
 mod point;
+mod slices;
 mod whole;
 
 use std::sync::atomic::Ordering::Relaxed;
