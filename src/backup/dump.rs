@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use mongodb::Client;
@@ -20,13 +20,19 @@ use super::data_file::{DataFile, digest};
 use super::folder::{Folder, path_of};
 use super::inventory;
 use super::manifest::{Entry, Manifest, Summary};
-use super::remote::{Remote, pause_after, retrying};
+use super::remote::{Cursor, Remote, pause_after, retrying};
 use crate::core::error::{Code, Error};
+use crate::core::plan::{SLICE, Slice};
 use crate::core::routing::Namespace;
 use crate::core::wire::{Doc, DocBuf, List, Timestamp, Value};
 
-/// So many collections are read at once, each from all of its shards.
+/// So many collections are read at once, each from up to so many of its shards.
 const PARALLEL: usize = 4;
+/// After so many attempts, a collection is read by one cursor, which no change of routing can refuse.
+const SLICED_ATTEMPTS_MAX: u32 = 3;
+/// Most small collections fit in it. A full one of 16 MiB would keep the shard, the proxy and the backup from
+/// working at the same time.
+const FIRST_BATCH: i32 = 2000;
 const ROUNDS_MAX: usize = 40;
 /// MongoDB 8.0 is the first that reads capped collections at a snapshot.
 const WIRE_VERSION_8_0: i64 = 25;
@@ -84,7 +90,8 @@ impl Dump<'_> {
         let (mut keys, mut last) = (inventory::layout(self.remote).await?.keys(), self.pick().await?);
         let mut follower = Follower::new(self.remote, &self.folder.work, last.time)?;
         self.progress.set_message("copying");
-        follower.during(self.survey(last.time, &BTreeSet::new(), &BTreeSet::new())).await?;
+        let listed = inventory::entries(self.remote).await?;
+        follower.during(self.survey(listed, last.time, &BTreeSet::new(), &BTreeSet::new())).await?;
         self.progress.set_message("catching up");
         let mut obstacle = String::new();
         for _ in 0..ROUNDS_MAX {
@@ -96,15 +103,16 @@ impl Dump<'_> {
             // No event shows the index that resharding builds.
             let known = std::mem::replace(&mut keys, layout.keys());
             redefined.extend(keys.difference(&known).map(|(name, _)| name.clone()));
+            let listed = inventory::entries(self.remote).await?;
             let mut cause = match redefined.first() {
                 Some(name) => Some(format!("{name} was created, dropped or altered")),
                 None if moment.shards != last.shards => Some("shards were added or removed".to_owned()),
-                None => self.overlooked().await?.map(|name| format!("{name} was created or dropped")),
+                None => self.overlooked(&listed).map(|name| format!("{name} was created or dropped")),
             };
             let round = async {
                 let too_old = self.read_again(changes, &replaced, moment.time).await?;
                 if cause.is_some() {
-                    return self.survey(moment.time, &replaced, &redefined).await.and(Ok(cause));
+                    return self.survey(listed, moment.time, &replaced, &redefined).await.and(Ok(cause));
                 }
                 if too_old.is_some() { Ok(too_old) } else { self.read_whole(moment.time).await }
             };
@@ -137,22 +145,21 @@ impl Dump<'_> {
     }
 
     /// A collection that has come or gone with no event: in `admin`, or by a rollback of what the last survey saw.
-    async fn overlooked(&self) -> Result<Option<Namespace>> {
-        let listed = BTreeSet::from_iter(
-            inventory::entries(self.remote).await?.into_iter().map(|entry| entry.namespace),
-        );
-        Ok(listed.symmetric_difference(&self.entries.keys().cloned().collect()).next().cloned())
+    fn overlooked(&self, listed: &[Entry]) -> Option<Namespace> {
+        let listed = BTreeSet::from_iter(listed.iter().map(|entry| &entry.namespace));
+        listed.symmetric_difference(&self.entries.keys().collect()).next().map(|name| (*name).clone())
     }
 
-    /// Lists the collections again, and scans those that are new or replaced, as they are some time after `since`.
+    /// Takes the collections as they were `listed` after `since`, and scans those that are new or replaced.
     async fn survey(
         &mut self,
+        listed: Vec<Entry>,
         since: Timestamp,
         replaced: &BTreeSet<Namespace>,
         redefined: &BTreeSet<Namespace>,
     ) -> Result<()> {
         let (remote, mut known) = (self.remote, std::mem::take(&mut self.entries));
-        for mut entry in inventory::entries(remote).await? {
+        for mut entry in listed {
             entry.indexes =
                 match known.remove(&entry.namespace).filter(|_| !redefined.contains(&entry.namespace)) {
                     Some(old) => old.indexes,
@@ -183,24 +190,41 @@ impl Dump<'_> {
 
     /// Replaces the file's documents with all of the collection's.
     async fn scan(&self, entry: &Entry, concern: DocBuf) -> Result<()> {
-        let (source, mut tries) = (entry.source(), 0);
-        let find = raw! { "find" => source.collection(), "readConcern" => concern, "batchSize" => i32::MAX };
+        let (source, mut attempts, mut tries) = (entry.source(), 0, 0);
+        let find =
+            raw! { "find" => source.collection(), "readConcern" => concern, "batchSize" => FIRST_BATCH };
         loop {
-            self.with_file(&source, DataFile::clear)?;
-            let append = async {
-                let mut cursor = self.remote.open(source.database(), &find).await?;
-                while let Some(batch) = cursor.next().await? {
-                    self.progress.inc(self.with_file(&source, |file| file.append(batch.documents()))?);
-                }
-                Ok(())
+            attempts += 1;
+            let slices = match attempts <= SLICED_ATTEMPTS_MAX && !is_read_whole(entry) {
+                true => inventory::slices(self.remote, &source, PARALLEL).await?,
+                false => Vec::new(),
             };
-            match append.await {
+            match self.copy(&source, &find, &slices).await {
                 Ok(()) => return Ok(()),
+                Err(error) if error.is(Code::STALE_ROUTING) && !slices.is_empty() => {}
                 Err(error) => {
                     pause_after(error, &mut tries).await.with_context(|| format!("can't read {source}"))?
                 }
             }
         }
+    }
+
+    /// Makes one attempt at a scan, with a cursor for each slice, or with one if there are no slices.
+    async fn copy(&self, source: &Namespace, find: &DocBuf, slices: &[Slice]) -> Result<(), Error> {
+        self.with_file(source, DataFile::clear)?;
+        let sliced = slices.iter().map(|slice| find.doc().with(SLICE, slice.encode()));
+        let finds = Vec::from_iter(sliced.chain(slices.is_empty().then(|| find.clone())));
+        // All are awaited, since a cursor that nobody kills would hold up range deletions.
+        let opened = join_all(finds.iter().map(|find| self.remote.open(source.database(), find))).await;
+        let append = async |mut cursor: Cursor| {
+            while let Some(batch) = cursor.next().await? {
+                self.progress.inc(self.with_file(source, |file| file.append(batch.documents()))?);
+            }
+            Ok(())
+        };
+        try_join_all(opened.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter().map(append))
+            .await
+            .map(drop)
     }
 
     /// Reads the changed documents at `time`. Says why, if some had to be read at a later time.
