@@ -53,6 +53,8 @@ fn partial_results_leave_out_a_shard_that_is_paused_or_dead() {
         assert_eq!(code(&db.reply(doc! { "find": "c", "maxTimeMS": 100 }).await), Some(50));
         cluster.shards.sets[1].members()[0].kill();
         assert_eq!(found(find(doc! {})).await, (vec![1], true));
+        let causal = doc! { "afterClusterTime": db.ok(find(doc! {})).await.get("operationTime") };
+        assert_eq!(found(find(doc! { "readConcern": causal })).await, (vec![1], true));
     });
 }
 

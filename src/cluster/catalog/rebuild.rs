@@ -91,14 +91,13 @@ impl Mirrored {
 
 impl Catalog {
     /// The cluster id and the routing version of the catalog that this very replica set holds, as far as it has them.
+    /// A catalog that has moved away has no version.
     pub async fn present(&self) -> Result<Option<(ObjectId, Option<i64>)>> {
         let set = self.backend();
         let (routing, cluster_id) =
             tokio::try_join!(routing_on(&set, ReadConcern::majority()), cluster_on(&set))?;
-        let has_left = routing.as_deref().is_some_and(points_elsewhere);
-        Ok(cluster_id
-            .filter(|_| !has_left)
-            .map(|id| (id, routing.and_then(|own| own.get_i64("version").ok()))))
+        let routing = routing.filter(|own| !points_elsewhere(own));
+        Ok(cluster_id.map(|id| (id, routing.and_then(|own| own.get_i64("version").ok()))))
     }
 
     /// Stores the mirrored catalog, marked as being recovered. An older catalog keeps its saved documents and its logs.

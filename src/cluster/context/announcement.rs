@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
 use super::{Cluster, Shard};
@@ -24,10 +25,18 @@ const MARGIN: Duration = Duration::from_millis(100);
 /// This field of the switch says that the wait is over, so that a proxy which starts later needn't repeat it.
 const ANNOUNCED: &str = "announced";
 
+/// It holds for one registration, since a shard that has been restored may have lost its switch.
+#[derive(Default)]
+pub(super) struct Announcement {
+    registration: Option<Arc<str>>,
+    /// From this moment on, every proxy looks for intents on the shard.
+    at: OnceCell<Moment>,
+}
+
 impl Shard {
     /// Whether a read has to look for commits that have been decided, and have yet to land here.
     pub fn may_have_intents(&self) -> bool {
-        self.announced_at.initialized() || !self.is_known_unused()
+        self.announcement.load().at.initialized() || !self.is_known_unused()
     }
 
     /// Gives the switch, once a majority has it.
@@ -54,7 +63,12 @@ impl Cluster {
     pub async fn announce_intents(&self, shards: impl Iterator<Item = ShardId>) -> Result<()> {
         let announce = async |id| {
             let shard = self.shard(id)?;
-            let at = *shard.announced_at.get_or_try_init(|| Box::pin(self.begin_announcing(&shard))).await?;
+            let (registration, mut own) = (shard.registered_name(), shard.announcement.load_full());
+            if own.registration != registration {
+                own = Arc::new(Announcement { registration, at: OnceCell::new() });
+                shard.announcement.store(own.clone());
+            }
+            let at = *own.at.get_or_try_init(|| Box::pin(self.begin_announcing(&shard))).await?;
             // Even a sleep of no length would wait for the timer's next tick.
             if Moment::now() < at {
                 sleep(at.since(Moment::now())).await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use bson::oid::ObjectId;
 use futures_util::future::try_join_all;
 use metrics::Histogram;
@@ -10,6 +11,7 @@ use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::announcement::Announcement;
 use crate::cluster::backend::{Backend, Shares, Trust};
 use crate::cluster::fence::access::{GateAccess, LedgerView, ReadLevel, ShardAccess, Sight};
 use crate::cluster::fence::gate::{Entry, Gate, RevocationEvent};
@@ -18,7 +20,7 @@ use crate::cluster::fence::{GateStore, LeasedShard};
 use crate::core::error::{Code, Error, Result};
 use crate::core::routing::OWN_DATABASE;
 use crate::core::wire::{DocBuf, Timestamp};
-use crate::support::clock::{Moment, SystemClock};
+use crate::support::clock::SystemClock;
 use crate::support::fresh::Fresh;
 
 const LEDGER_WAIT: Duration = Duration::from_secs(10);
@@ -37,8 +39,7 @@ pub struct LiveShard {
     pub(super) has_workspace: OnceCell<()>,
     pub(super) has_ledger: OnceCell<()>,
     pub(super) has_no_older_proxy: OnceCell<()>,
-    /// From this moment on, every proxy looks for intents here.
-    pub(super) announced_at: OnceCell<Moment>,
+    pub(super) announcement: ArcSwap<Announcement>,
     confirmed_term: Fresh<Result<i64>>,
     cluster_id: ObjectId,
 }
@@ -54,7 +55,7 @@ impl LiveShard {
             has_workspace,
             has_ledger,
             has_no_older_proxy,
-            announced_at: OnceCell::new(),
+            announcement: ArcSwap::default(),
             confirmed_term: Fresh::default(),
             cluster_id,
         }

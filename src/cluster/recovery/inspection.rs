@@ -1,25 +1,19 @@
 //! Finds out which of a cluster's replica sets are copies, and which are from the past. It writes nothing.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bson::oid::ObjectId;
-use tokio::time::sleep;
 
-use super::start::is_in_use;
 use super::{Recovery, lost, point};
 use crate::cluster::backend::{Backend, Membership};
 use crate::cluster::catalog::{Catalog, IdentityRecord, Mirrored};
 use crate::cluster::fence::gate::Gate;
 use crate::cluster::fence::{Counter, GateStore, Objection};
-use crate::cluster::jobs::{COUNTER_PERIOD, check_backend, is_in_place};
+use crate::cluster::jobs::{check_backend, is_in_place};
 use crate::core::routing::records::{Incomplete, ShardRecord};
 use crate::core::routing::{Collection, Namespace, ShardId, ShardSet, Table};
 use crate::support::settings::Settings;
-
-/// A leader raises every counter within this time.
-const LEADER_WAIT: Duration = COUNTER_PERIOD.saturating_mul(3);
 
 pub struct Inspection {
     pub identity: IdentityRecord,
@@ -27,7 +21,7 @@ pub struct Inspection {
     pub members: Membership,
     recorded: Option<Membership>,
     /// The shards that have seen a later catalog.
-    ahead: Vec<String>,
+    pub ahead: Vec<String>,
     pub shards: Vec<Found>,
     /// The addresses of the shards that are out of reach.
     pub absent: Vec<String>,
@@ -36,12 +30,12 @@ pub struct Inspection {
     /// The shards that the operator has given up.
     pub lost: Vec<ShardRecord>,
     /// What a recovery gives up, in sentences.
-    losses: Vec<String>,
+    pub losses: Vec<String>,
     /// The catalog that is to be stored, if it is being rebuilt.
     pub mirrored: Option<Mirrored>,
     rebuilds: bool,
     /// What a job was changing when that catalog was mirrored. The change may have ended since.
-    in_flux: Option<Namespace>,
+    pub in_flux: Option<Namespace>,
     /// Whether the routing is known to be right for every shard: at a restore point, or from a current mirror.
     pub is_exact: bool,
 }
@@ -103,7 +97,7 @@ impl Inspection {
             .map(|own| own.shard)
             .filter(|own| Some(*own) > former || table.shard(*own).is_ok());
         let by_name = table.shards().iter().find(|shard| shard.set() == named.name).map(|shard| shard.number);
-        let own = own.or(by_name).unwrap_or(ShardId::FIRST);
+        let own = own.or(by_name).or(gate.counter.is_none().then_some(ShardId::FIRST));
         // The addresses in a copy's catalog are those of the original's shards, which answer or not.
         let found = named.membership().await?;
         let is_copy = inspection.moved_from().is_some()
@@ -111,7 +105,7 @@ impl Inspection {
         let (mut records, mut visited) = (table.shards().to_vec(), 0);
         while let Some(record) = records.get(visited).cloned() {
             let given = recovery.shards.iter().find_map(|seed| address_for(&record, seed));
-            let (seed, is_named) = (given.unwrap_or(&record.host), record.number == own);
+            let (seed, is_named) = (given.unwrap_or(&record.host), Some(record.number) == own);
             ensure!(
                 !is_named || given.is_none(),
                 "--backend and --shard both give the address of {}; leave out that --shard",
@@ -147,18 +141,17 @@ impl Inspection {
         for collection in table.collections() {
             let is_noticed = matches!(collection.record.incomplete, Some(Incomplete::ReplacedOn(_)));
             // Without a catalog, no leader has looked since.
-            if is_noticed || mirrored.is_some() {
+            if is_noticed || inspection.is_rebuilt() {
                 inspection.find_replaced(collection, is_noticed).await?;
             }
         }
         inspection.losses = lost::report(table, &inspection.lost);
         match &mirrored {
             Some(mirrored) => inspection.compare_mirror(mirrored),
-            // The gates that an interrupted recovery has reset no longer show what they had seen.
-            None if inspection.identity.rebuilt == Some(true) => {
-                inspection.is_exact = inspection.is_in_step()
+            None => {
+                inspection.compare_catalog(catalog, table.version).await?;
+                inspection.is_exact = inspection.identity.rebuilt == Some(true) && inspection.is_in_step();
             }
-            None => inspection.compare_catalog(catalog, table.version).await?,
         }
         let old_layouts = inspection.old_layouts(table);
         inspection.losses.extend(old_layouts);
@@ -337,7 +330,7 @@ impl Inspection {
     }
 
     pub fn is_rebuilt(&self) -> bool {
-        self.mirrored.is_some() || self.identity.rebuilt.is_some()
+        self.rebuilds || self.identity.rebuilt.is_some()
     }
 
     /// Whether the catalog and the shards in reach are from one time.
@@ -364,22 +357,6 @@ impl Inspection {
             && self.replaced.iter().all(|(name, _)| name != new.namespace())
     }
 
-    /// Says which old layouts a recovery would give up.
-    fn old_layouts(&self, table: &Table) -> Vec<String> {
-        let is_due = self.needs_new_id() || self.has_loss();
-        let ends = |(name, old): &(&Namespace, &Arc<Collection>)| {
-            is_due && table.collection(name).is_none_or(|new| !self.spares(old, new))
-        };
-        let sentence = |(name, old): (&Namespace, &Arc<Collection>)| {
-            format!(
-                "The resharding of {name} can no longer be undone. Its old layout stays on the shards as {}, since it may \
-                 have the last copies of documents. Drop it there when you no longer need it.",
-                old.namespace()
-            )
-        };
-        table.old_layouts().filter(ends).map(sentence).collect()
-    }
-
     pub fn lost_ids(&self) -> ShardSet {
         self.lost.iter().map(|shard| shard.number).collect()
     }
@@ -387,49 +364,6 @@ impl Inspection {
     /// Whether the shard gets a new gate, and what it holds may disagree with the routing.
     pub fn resets(&self, shard: &Found) -> bool {
         self.needs_new_id() || shard.is_behind()
-    }
-
-    pub fn findings(&self) -> Vec<String> {
-        let mut findings = Vec::new();
-        match (&self.mirrored, self.moved_from()) {
-            (Some(mirrored), _) => findings.push(format!(
-                "The catalog is rebuilt on {} from a mirror with {} shards and {} collections. The mirror has no saved \
-                 documents and no changelog.",
-                self.members,
-                mirrored.table.shards().len(),
-                mirrored.table.collections().count()
-            )),
-            (None, Some(old)) => findings
-                .push(format!("The catalog was written on {old}, and is now on another replica set, {}.", self.members)),
-            (None, None) => {}
-        }
-        findings.extend(
-            self.in_flux
-                .iter()
-                .map(|scope| format!("A job was changing {scope}, and may have gone further.")),
-        );
-        findings.extend((!self.ahead.is_empty()).then(|| {
-            format!("The catalog is from the past: a later one was seen by {}.", self.ahead.join(", "))
-        }));
-        for shard in &self.shards {
-            let name = &shard.record.name;
-            findings.extend(shard.is_unlisted.then(|| format!("The shard {name} has been added since.")));
-            let replaced = self.replaced.iter().filter(|(_, on)| *on == shard.record.number);
-            findings.extend(replaced.map(|(lost, _)| format!("{lost} was dropped or replaced on {name}.")));
-            findings
-                .extend(shard.has_moved().then(|| format!("The shard {name} is now at {}.", shard.members)));
-            findings.extend(
-                shard
-                    .is_behind()
-                    .then(|| format!("The shard {name} is from the past: {}.", shard.gate.age())),
-            );
-        }
-        findings.extend(self.estranged().map(|shard| {
-            format!("The shard {} and the catalog are from either side of a recovery.", shard.record.name)
-        }));
-        findings.extend(self.absent.iter().map(|address| format!("Nothing answers at {address}.")));
-        findings.extend(self.losses.iter().cloned());
-        findings
     }
 }
 
@@ -471,52 +405,4 @@ pub(super) fn address_for<'s>(shard: &ShardRecord, seed: &'s str) -> Option<&'s 
         Some((name, address)) => (name == shard.name).then_some(address),
         None => (seed.split('/').next() == Some(shard.set())).then_some(seed),
     }
-}
-
-/// Whether a host of `original` that isn't one of `present` still answers as a member of the set.
-pub async fn is_in_service(backend: &Backend, original: &Membership, present: &Membership) -> bool {
-    let others = original.hosts().filter(|host| present.hosts().all(|own| own != *host));
-    !backend.greet_all(others).await.is_empty()
-}
-
-/// Fails if some leader is raising these shards' counters. It then has a catalog that is in step with
-/// them, whether or not that is in reach from here.
-pub async fn check_unled(shards: &[&Found]) -> Result<()> {
-    if shards.is_empty() {
-        return Ok(());
-    }
-    sleep(LEADER_WAIT).await;
-    for shard in shards {
-        let gate = Gate::on(&shard.backend).await?;
-        // A leader of format 1 raises no counter.
-        let is_used = gate.counter != shard.gate.counter
-            || (gate.counter.is_none() && is_in_use(&shard.backend).await?);
-        ensure!(
-            !is_used,
-            "the shard {} is in use by the running proxies of {}. For a second cluster, restore a copy of each shard, \
-             and name them with --shard",
-            shard.record.name,
-            gate.master()
-        );
-    }
-    Ok(())
-}
-
-/// Fails if the shard's latest data is still at the address that the catalog has.
-pub async fn check_abandoned(shard: &Found, catalog: &Catalog, settings: &Settings) -> Result<()> {
-    let ShardRecord { name, host, number, .. } = &shard.record;
-    if !is_in_service(&shard.backend, &Membership::at(host), &shard.members).await {
-        return Ok(());
-    }
-    let (old, reached) =
-        (Backend::from_seed(host, settings).await?, catalog.identity().await?.counter(*number));
-    let gate = GateStore { backend: &old, cluster_id: catalog.cluster_id }.inspect("linearizable").await;
-    old.close().await;
-    ensure!(
-        gate.is_ok_and(|(gate, _)| gate.objection(catalog.cluster_id, *number, reached).is_some()),
-        "the shard {name} is still running at {host}, and {} may be only a copy of it; correct the address, or stop \
-         the old members first",
-        shard.members
-    );
-    Ok(())
 }

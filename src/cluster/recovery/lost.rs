@@ -203,7 +203,11 @@ async fn model_of<'s>(
     for shard in &inspection.shards {
         if let Some(copy) = collection.copy_on(shard.record.number) {
             let all = Listed::all(&shard.backend, database).await?;
-            let own = all.iter().find(|listed| listed.uuid().ok() == Some(copy.uuid));
+            // mongorestore changes every UUID.
+            let by_name = all
+                .iter()
+                .find(|listed| shard.is_copy() && listed.name() == collection.namespace().collection());
+            let own = all.iter().find(|listed| listed.uuid().ok() == Some(copy.uuid)).or(by_name);
             models.extend(own.map(|own| (shard, Namespace::new(database, own.name()))));
         }
     }

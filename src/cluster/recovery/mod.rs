@@ -4,6 +4,8 @@
 //! past. Such a catalog gets a new cluster id, so that from then on no proxy of the original can use its
 //! shards, nor its proxies the original's. After a crash at any step it can run again.
 
+mod findings;
+mod guards;
 mod inspection;
 mod lost;
 mod point;
@@ -16,7 +18,7 @@ mod unlisted;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use bson::oid::ObjectId;
 use futures_util::future::{LocalBoxFuture, join_all, try_join_all};
 use serde::Serialize;
@@ -182,72 +184,5 @@ impl Recovery {
                         documents are kept, and their collection waits for the repair.";
         }
         Ok(Recovered { findings, outcome })
-    }
-
-    async fn check(&self, catalog: &Catalog, inspection: &Inspection, settings: &Settings) -> Result<()> {
-        let kept = Vec::from_iter(inspection.shards.iter().filter(|shard| !shard.is_copy()));
-        // The original answers under its old name, so the checks below wouldn't find it running.
-        if let Some(shard) = inspection.shards.iter().find(|shard| shard.backend.name != shard.record.set()) {
-            ensure!(
-                inspection.moved_from().is_some() && kept.is_empty(),
-                "the shard {} is the replica set {}, not {}. Replica sets can have new names only in a copy of the whole \
-                 cluster",
-                shard.record.name,
-                shard.record.set(),
-                shard.backend.name
-            );
-        }
-        if let Some(absent) =
-            inspection.absent.first().filter(|_| inspection.needs_new_id() || !inspection.lost.is_empty())
-        {
-            bail!(
-                "every shard must be in reach; start {absent}, give its new address with --shard, or, if it is gone for \
-                 good, name it with --lost-shard"
-            );
-        }
-        lost::check(inspection).await?;
-        if inspection.needs_new_id() {
-            if let Some(later) = inspection.later_catalog().filter(|_| !self.rebuild_catalog) {
-                ensure!(
-                    self.take_over,
-                    "the catalog has since moved to {later}, and this is an old one. Give that as --catalog. If it is \
-                     gone for good, use --rebuild-catalog, or go on with this one by adding --take-over"
-                );
-            }
-            if self.rebuild_catalog {
-                rebuild::check_gone(inspection, settings).await?;
-                ensure!(
-                    self.take_over || kept.is_empty() || kept.len() == inspection.shards.len(),
-                    "some of these shards are copies, and the others would leave their cluster. Name a copy of each with \
-                     --shard, or, if the original cluster is gone for good, add --take-over"
-                );
-            } else if let Some(original) = inspection.moved_from().filter(|_| !kept.is_empty()) {
-                let names = Vec::from_iter(kept.iter().map(|shard| shard.record.name.as_str())).join(", ");
-                let cure = format!("restore a copy of {names} too, and name each copy with --shard");
-                ensure!(
-                    !inspection::is_in_service(&catalog.backend(), original, &inspection.members).await,
-                    "the original catalog is running at {original}, and the shards are its own. For a second cluster, {cure}"
-                );
-                ensure!(
-                    self.take_over,
-                    "the original catalog would lose its shards. If it is gone for good, or these are its own new \
-                     members, add --take-over. For a second cluster, {cure}"
-                );
-            }
-            if let Some(shard) = inspection.estranged().find(|shard| !shard.is_copy()) {
-                let (name, master) = (&shard.record.name, shard.gate.master());
-                ensure!(
-                    self.take_over,
-                    "{name} last served {master}. If that catalog is gone for good, add --take-over"
-                );
-            }
-            inspection::check_unled(&kept).await?;
-        }
-        if inspection.moved_from().is_none() {
-            for shard in inspection.shards.iter().filter(|shard| shard.has_moved()) {
-                inspection::check_abandoned(shard, catalog, settings).await?;
-            }
-        }
-        Ok(())
     }
 }

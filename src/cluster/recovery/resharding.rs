@@ -37,21 +37,29 @@ pub async fn fold(temporary: &Collection, original: &Collection, inspection: &In
         if temporary.copy_on(id).or(original.copy_on(id)).is_none() {
             continue;
         }
-        let is_set_aside = exists(backend, &aside).await?;
         let has_draft = Listed::read(backend, temporary.namespace()).await?.is_some();
-        let may_put_back = is_set_aside && (has_draft || !exists(backend, name).await?);
-        set_aside.extend(may_put_back.then_some(backend));
+        if exists(backend, &aside).await? {
+            let is_vacant = !exists(backend, name).await?;
+            // If the swap hasn't ended, its critical section has kept the original current.
+            if has_draft || (is_vacant && is_chosen && !inspection.may_be_outdated()) {
+                put_back(backend, &aside, name).await?;
+            } else if is_vacant {
+                set_aside.push(backend);
+                continue;
+            }
+        }
         let uuid = Listed::read(backend, name).await?.and_then(|listed| listed.uuid().ok());
         holders.extend(uuid.map(|uuid| (backend, uuid)));
         if has_draft {
             unswapped.push((backend, uuid));
-        } else if !(is_following && shard.is_behind()) && !(is_set_aside && temporary.copy_on(id).is_none()) {
+        } else if !(is_following && shard.is_behind()) {
             let [new, old] =
                 [temporary, original].map(|own| own.copy_on(id).map(|shard_copy| shard_copy.uuid));
             // mongorestore changes every UUID, so the catalog must say whether a swap was possible.
             has_swapped |= (uuid.is_some() && uuid == new) || (is_chosen && uuid != old);
         }
     }
+    // Once any shard has swapped, the other originals may be out of date, and so stay aside.
     if !has_swapped {
         for backend in set_aside {
             put_back(backend, &aside, name).await?;
@@ -80,7 +88,7 @@ async fn exists(shard: &Backend, name: &Namespace) -> Result<bool> {
     Ok(Listed::read(shard, name).await?.is_some_and(|own| !is_placeholder(own.options())))
 }
 
-/// Gives the original its name again. Once any shard has swapped, it may be out of date, and so stays aside.
+/// Gives the original its name again.
 async fn put_back(shard: &Backend, aside: &Namespace, name: &Namespace) -> Result<()> {
     if exists(shard, name).await? {
         // A direct client's write has made another collection under the name.

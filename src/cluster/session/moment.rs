@@ -112,13 +112,10 @@ impl Caller<'_> {
 
     /// A session that has seen a commit on its decider must see it on the other shards too. So a read after
     /// `time` waits for the commits that may have been decided by then.
-    pub async fn await_commits(&self, access: &Access, time: Timestamp) -> Result<()> {
+    pub async fn await_commits(&self, access: &Access, time: Timestamp, allows_partial: bool) -> Result<()> {
         let scopes = self.scopes(&access.namespaces);
         let await_on = async |id| {
             let shard = self.cluster.shard(id)?;
-            if !shard.may_have_intents() {
-                return Ok(());
-            }
             let open = shard.read_ledger(LedgerView::Local).await?.open.into_iter();
             let earlier = open.filter(|intent| intent.time < time && intent.touches(&scopes));
             let outlasting = shard.outlast(earlier.map(|intent| intent.id).collect(), LedgerView::Local);
@@ -127,7 +124,15 @@ impl Caller<'_> {
                 Err(Error::new(Code::EXCEEDED_TIME_LIMIT, format!("{cause}; see `shardgate status`")))
             })
         };
-        self.in_time(try_join_all(access.shards.iter().map(await_on))).await.map(drop)
+        let may_have_intents = |id: &ShardId| self.cluster.shard(*id).is_ok_and(|own| own.may_have_intents());
+        let unless_down =
+            async |id| match self.unless_absent(allows_partial, id, Box::pin(await_on(id))).await {
+                Err(error) if allows_partial && error.is(Code::NO_SUCH_MEMBER) => Ok(()),
+                outcome => outcome,
+            };
+        self.in_time(try_join_all(access.shards.iter().filter(may_have_intents).map(unless_down)))
+            .await
+            .map(drop)
     }
 }
 

@@ -46,7 +46,8 @@ impl Router {
             return Ok(Some(with_time(reply, time)));
         }
         if let Some(time) = time_in(concern, "afterClusterTime") {
-            caller.await_commits(&access, time).await?;
+            let allows_partial = matches!(&plan, Plan::Scatter(scatter) if scatter.allows_partial);
+            caller.await_commits(&access, time, allows_partial).await?;
         }
         self.execute(caller, plan, Some(pin)).await.map(Some)
     }

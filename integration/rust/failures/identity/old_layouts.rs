@@ -100,3 +100,27 @@ fn a_resharding_can_still_be_undone_after_the_catalog_is_rebuilt() {
         assert_eq!(db.placement("c").await, [vec![1, 2], vec![101, 102]]);
     });
 }
+
+#[test]
+#[ignore = "restarts a shard, so `make test-long` runs it"]
+fn a_shard_that_loses_all_during_the_swap_takes_nothing_from_another() {
+    run(async {
+        let (Cluster { proxy, shards }, db) = start().await;
+        db.ok(doc! { "createIndexes": "c", "indexes": [{ "key": { "x": 1 }, "name": "x" }] }).await;
+        insert(&db, &Vec::from_iter(2..20)).await;
+        await_counting(&shards).await;
+        let set_aside = proxy.stop_at("app.c", Step::Before("record"));
+        let _resharding = db.start(keep(&db, doc! { "_id": "hashed" }));
+        set_aside.reached().await;
+        drop(proxy);
+        for name in ["app", "_shardgate"] {
+            shards.direct[1].database(name).drop().await.unwrap();
+        }
+
+        Recovery { accept_loss: true, ..Recovery::default() }.run(&shards.settings()).await.unwrap();
+        let kept = ids(&db.stored(0, "c").await);
+        assert!((1..20).all(|id| kept.contains(&id)), "{kept:?}");
+        let indexes = db.direct(0).collection::<bson::Document>("c").list_index_names().await.unwrap();
+        assert!(indexes.contains(&"x".to_owned()), "{indexes:?}");
+    });
+}
