@@ -206,7 +206,7 @@ async fn serve_names_each_mistake_at_the_start() {
             format!("--backend mongodb://ann:secret@{member}/?replicaSet=first"),
             "refuses the login of ann@admin".into(),
         ),
-        (format!("--backend {backend} --catalog {catalog}"), "the same --backend and --catalog".into()),
+        (format!("--backend {backend} --catalog {catalog}"), "Check --backend and --catalog".into()),
         (named(member), "is in the replica set first, not wrong".into()),
         (named(standalone.address()), "is a standalone mongod".into()),
         (named(uninitiated.address()), "is not initiated".into()),
