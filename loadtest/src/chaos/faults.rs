@@ -1,6 +1,5 @@
 //! Breaks things, one or two at a time, and lets the moves recover in between.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use shardgate::dev::{Interception, Relay};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::data::SHARDED;
+use super::data::{CLAIMS, SHARDED, Table};
 use super::history::FaultKind::{self, *};
 use super::history::{Event, Fault, Recorder, seconds};
 use super::testbed::Testbed;
@@ -127,9 +126,8 @@ impl Faults<'_> {
         let (since, deadline) = (bson::DateTime::now(), Instant::now() + RECOVERY_LIMIT);
         loop {
             let migrations = self.testbed.migrations(since, self.recorder).await.unwrap_or_default();
-            if migrations.iter().map(|migration| &migration.namespace).collect::<HashSet<_>>().len()
-                == SHARDED.len()
-            {
+            let has_moved = |table: Table| migrations.iter().any(|own| own.namespace == table.namespace());
+            if SHARDED.into_iter().chain([CLAIMS]).all(has_moved) {
                 return Ok(());
             }
             ensure!(Instant::now() < deadline, "moves stand still, {RECOVERY_LIMIT:?} after the last fault");
